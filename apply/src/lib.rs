@@ -1,0 +1,1 @@
+//! Make a set of Kubernetes objects match a desired set.

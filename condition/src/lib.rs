@@ -1,0 +1,1 @@
+//! Read and set Kubernetes status conditions of any shape.

@@ -1,0 +1,1 @@
+//! Kubernetes controllers with shared indexed caches and handler chains.

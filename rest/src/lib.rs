@@ -1,0 +1,1 @@
+//! Kubernetes API requests with deadlines, safe retries and errors that hold no secrets.

@@ -1,0 +1,1 @@
+//! A real etcd and kube-apiserver for tests and demos.

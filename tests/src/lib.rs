@@ -1,0 +1,1 @@
+//! Tests of every crate against a real API server.
