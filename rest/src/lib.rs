@@ -1,1 +1,28 @@
-//! Kubernetes API requests with deadlines, safe retries and errors that hold no secrets.
+//! The one way in which Remuda talks to the API server.
+//!
+//! [`Rest`] wraps a [`kube::Client`] and adds what an unattended process needs: a deadline on every call,
+//! retries only where repeating is safe, an optional rate limit, and [`Error`]s that name the action and
+//! hold no Secret value. It reports each write to a [`WriteObserver`], which is how caches show our own
+//! writes at once.
+
+mod discovery;
+mod error;
+mod impersonation;
+mod key;
+mod limiter;
+mod observer;
+mod raw;
+mod redact;
+mod resource;
+mod transport;
+mod verbs;
+
+pub use error::{Error, ErrorKind, Result};
+pub use impersonation::Impersonation;
+pub use key::{Key, ParseKeyError};
+pub use limiter::RateLimit;
+pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
+pub use raw::{DecodeError, RawObject, decode};
+pub use resource::{ResourceType, Scope, Verb};
+pub use transport::{BodyStream, Rest, client_for, describe_chain};
+pub use verbs::Representation;

@@ -1,0 +1,146 @@
+//! Finds out what the server serves, asking only about the API groups in use.
+
+use std::{collections::HashMap, sync::Arc};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIGroupList, APIResource, APIResourceList};
+use kube::core::{ApiResource, GroupVersion, GroupVersionKind};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, ErrorKind, ResourceType, Rest, Result, verbs::checked};
+
+/// The kinds of each group version asked about so far. A miss is never remembered, so new CRDs are found.
+#[derive(Default)]
+pub(crate) struct Catalog(Mutex<HashMap<GroupVersion, Arc<[ResourceType]>>>);
+
+impl Rest {
+    /// Finds a kind. Makes no request if it was found before; fails with [`Error::is_not_served`] if it is absent.
+    pub async fn resolve(&self, gvk: &GroupVersionKind) -> Result<ResourceType> {
+        let version = GroupVersion::gv(&gvk.group, &gvk.version);
+        let found = self.find(&version, |api| api.kind == gvk.kind).await?;
+        found.ok_or_else(|| not_served(format_args!("{} {}", gvk.api_version(), gvk.kind)))
+    }
+
+    /// Finds a kind in the most preferred version of `group` that has it.
+    pub async fn resolve_kind(&self, group: &str, kind: &str) -> Result<ResourceType> {
+        self.find_in_group(group, kind, |api| api.kind == kind).await
+    }
+
+    /// Finds a resource by its lower-case plural, in the most preferred version of `group` that has it.
+    pub async fn resolve_plural(&self, group: &str, plural: &str) -> Result<ResourceType> {
+        self.find_in_group(group, plural, |api| api.plural == plural).await
+    }
+
+    /// Forgets what was found about the API version of `gvk`. Call it when a request finds the kind gone.
+    pub fn forget(&self, gvk: &GroupVersionKind) {
+        self.catalog.0.lock().remove(&GroupVersion::gv(&gvk.group, &gvk.version));
+    }
+
+    /// Every kind that can be watched, in its most preferred version, with the errors of groups that did not answer.
+    pub async fn watchable_kinds(&self) -> Result<(Vec<ResourceType>, Vec<Error>)> {
+        let groups: APIGroupList = self.document("/apis").await?;
+        let versions = groups.groups.iter().flat_map(versions_of);
+        let (mut kinds, mut errors) = (Vec::<ResourceType>::new(), Vec::new());
+        for version in std::iter::once(GroupVersion::gv("", "v1")).chain(versions) {
+            let served =
+                self.resources(&version).await.map_err(|error| errors.push(error)).unwrap_or_default();
+            for resource in served.iter().filter(|resource| resource.verbs.iter().any(|verb| verb == "watch"))
+            {
+                if !kinds
+                    .iter()
+                    .any(|known| known.api().group == version.group && known.api().kind == resource.kind)
+                {
+                    kinds.push(resource_type(&version, resource));
+                }
+            }
+        }
+        Ok((kinds, errors))
+    }
+
+    async fn find_in_group(
+        &self,
+        group: &str,
+        name: &str,
+        wanted: impl Fn(&ApiResource) -> bool,
+    ) -> Result<ResourceType> {
+        let missing = || not_served(format_args!("{name} in API group {group:?}"));
+        let versions = match group {
+            "" => vec![GroupVersion::gv("", "v1")],
+            _ => match self.document::<APIGroup>(&format!("/apis/{}", segment(group)?)).await {
+                Err(error) if error.is_not_served() => return Err(missing()),
+                other => versions_of(&other?),
+            },
+        };
+        for version in versions {
+            if let Some(found) = self.find(&version, &wanted).await? {
+                return Ok(found);
+            }
+        }
+        Err(missing())
+    }
+
+    async fn find(
+        &self,
+        version: &GroupVersion,
+        wanted: impl Fn(&ApiResource) -> bool,
+    ) -> Result<Option<ResourceType>> {
+        let pick = |kinds: &[ResourceType]| kinds.iter().find(|kind| wanted(kind.api())).cloned();
+        let known = self.catalog.0.lock().get(version).cloned();
+        if let Some(found) = known.as_deref().and_then(pick) {
+            return Ok(Some(found));
+        }
+        let kinds: Arc<[_]> =
+            self.resources(version).await?.iter().map(|found| resource_type(version, found)).collect();
+        if !kinds.is_empty() {
+            self.catalog.0.lock().insert(version.clone(), kinds.clone());
+        }
+        Ok(pick(&kinds))
+    }
+
+    /// The resources of a group version, without subresources. Empty if it is not served.
+    async fn resources(&self, version: &GroupVersion) -> Result<Vec<APIResource>> {
+        let path = match &*version.group {
+            "" => format!("/api/{}", segment(&version.version)?),
+            group => format!("/apis/{}/{}", segment(group)?, segment(&version.version)?),
+        };
+        match self.document::<APIResourceList>(&path).await {
+            Err(error) if error.is_not_served() => Ok(Vec::new()),
+            other => {
+                Ok(other?.resources.into_iter().filter(|resource| !resource.name.contains('/')).collect())
+            }
+        }
+    }
+
+    async fn document<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let decoded = self
+            .get_path(path)
+            .await
+            .and_then(|raw| raw.decode().map_err(|error| Error::new("", error.into())));
+        decoded.map_err(|error| Error::new(format_args!("read discovery at {path}"), error.kind().clone()))
+    }
+}
+
+/// The versions of a group, the preferred one first.
+fn versions_of(group: &APIGroup) -> Vec<GroupVersion> {
+    let preferred = group.preferred_version.as_ref();
+    let others = group.versions.iter().filter(|version| Some(*version) != preferred);
+    preferred
+        .into_iter()
+        .chain(others)
+        .map(|version| GroupVersion::gv(&group.name, &version.version))
+        .collect()
+}
+
+fn resource_type(version: &GroupVersion, resource: &APIResource) -> ResourceType {
+    let gvk = version.clone().with_kind(&resource.kind);
+    ResourceType::new(ApiResource::from_gvk_with_plural(&gvk, &resource.name), resource.namespaced)
+}
+
+fn segment(text: &str) -> Result<&str> {
+    let invalid = || ErrorKind::Invalid("it is not a valid API group or version".to_owned());
+    checked(text).map_err(|_| Error::new(format_args!("look up {text:?}"), invalid()))
+}
+
+fn not_served(what: std::fmt::Arguments<'_>) -> Error {
+    Error::new(format_args!("find {what}"), ErrorKind::NotServed)
+}

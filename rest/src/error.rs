@@ -1,0 +1,153 @@
+use std::{fmt, time::Duration};
+
+use kube::core::Status;
+
+use crate::{DecodeError, Key, ResourceType, Verb};
+
+/// The result of a request.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failed request: what was attempted, on which object, and why it failed.
+#[derive(Debug, Clone)]
+pub struct Error(Box<Failure>);
+
+#[derive(Debug, Clone)]
+struct Failure {
+    action: String,
+    kind: ErrorKind,
+    advice: Option<String>,
+}
+
+/// Why a request failed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The server refused it.
+    #[error("{}", if .0.message.is_empty() { &.0.reason } else { &.0.message })]
+    Refused(Box<Status>),
+    /// The server does not serve this kind.
+    #[error("the server does not serve this kind; install its CRD, or check the API version")]
+    NotServed,
+    /// No complete answer came in time. A write may or may not have happened.
+    #[error("no answer from the API server within {0:?}")]
+    TimedOut(Duration),
+    /// The connection failed. A write may or may not have happened.
+    #[error("the connection to the API server failed: {0}")]
+    Connection(String),
+    /// The answer does not fit the Rust type.
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    /// The request or the client's configuration is malformed, so nothing was sent.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    /// An error that reads `cannot <action>: <kind>`.
+    pub fn new(action: impl fmt::Display, kind: ErrorKind) -> Self {
+        Self(Box::new(Failure { action: action.to_string(), kind, advice: None }))
+    }
+
+    /// The failure of `verb` on one object, or on a collection.
+    pub fn request(verb: Verb, resource: &ResourceType, key: Option<&Key>, kind: ErrorKind) -> Self {
+        let action = match key {
+            Some(key) => format!("{verb} {resource} {key}"),
+            None => format!("{verb} {resource}"),
+        };
+        let mut error = Self::new(action, kind);
+        if error.status().is_some_and(|status| status.code == 403 && status.message.contains(" cannot ")) {
+            error.0.advice = Some(format!("grant \"{verb}\""));
+        }
+        error
+    }
+
+    /// The error that the server gives for a missing object. For mocks.
+    pub fn not_found(name: &str) -> Self {
+        Self::refusal(404, "NotFound", name, "not found")
+    }
+
+    /// The error that the server gives for a stale resourceVersion. For mocks.
+    pub fn conflict(name: &str) -> Self {
+        Self::refusal(409, "Conflict", name, "the object has been modified")
+    }
+
+    /// The error that the server gives for a name that is taken. For mocks.
+    pub fn already_exists(name: &str) -> Self {
+        Self::refusal(409, "AlreadyExists", name, "already exists")
+    }
+
+    /// The error that the server gives for a request that RBAC denies. For mocks.
+    pub fn forbidden(name: &str) -> Self {
+        Self::refusal(403, "Forbidden", name, "forbidden")
+    }
+
+    fn refusal(code: u16, reason: &str, name: &str, message: &str) -> Self {
+        Self::new(
+            format_args!("access {name}"),
+            ErrorKind::Refused(Status::failure(message, reason).with_code(code).boxed()),
+        )
+    }
+
+    /// Why the request failed.
+    pub fn kind(&self) -> &ErrorKind {
+        &self.0.kind
+    }
+
+    /// The server's answer, if it refused. For Secrets, the values that it quotes are removed.
+    pub fn status(&self) -> Option<&Status> {
+        match self.kind() {
+            ErrorKind::Refused(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    /// The server said that the object does not exist. False when it does not serve the kind at all.
+    pub fn is_not_found(&self) -> bool {
+        self.status().is_some_and(Status::is_not_found)
+    }
+
+    /// The server does not serve the kind, or not in this version.
+    pub fn is_not_served(&self) -> bool {
+        matches!(self.kind(), ErrorKind::NotServed)
+    }
+
+    /// The object changed since it was read.
+    pub fn is_conflict(&self) -> bool {
+        self.status().is_some_and(Status::is_conflict)
+    }
+
+    /// The name is taken.
+    pub fn is_already_exists(&self) -> bool {
+        self.status().is_some_and(Status::is_already_exists)
+    }
+
+    /// RBAC or admission denied the request.
+    pub fn is_forbidden(&self) -> bool {
+        self.status().is_some_and(Status::is_forbidden)
+    }
+
+    /// The object failed the server's validation.
+    pub fn is_invalid(&self) -> bool {
+        self.status().is_some_and(Status::is_invalid)
+    }
+
+    /// The resourceVersion or continue token is too old.
+    pub fn is_expired(&self) -> bool {
+        self.status().is_some_and(|status| status.code == 410)
+    }
+
+    /// How long the server asked us to wait.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let seconds = self.status()?.details.as_ref()?.retry_after_seconds;
+        (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot {}: {}", self.0.action, self.0.kind)?;
+        self.0.advice.as_ref().map_or(Ok(()), |advice| write!(f, "; {advice}"))
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,44 @@
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::{Key, RawObject, ResourceType, Verb};
+
+/// A write that the server accepted. Dry runs are not reported.
+#[derive(Debug)]
+pub struct Write<'a> {
+    /// The kind written to.
+    pub resource: &'a ResourceType,
+    /// What was done.
+    pub kind: WriteKind<'a>,
+    /// The server's answer.
+    pub answer: &'a RawObject,
+}
+
+/// What a [`Write`] did, and so what its answer holds.
+#[derive(Debug, Clone, Copy)]
+pub enum WriteKind<'a> {
+    /// A create, update or patch. The answer is the object.
+    Object,
+    /// An update or patch of the status. The answer is the object.
+    Status,
+    /// A write to another subresource of this object. The answer is of some other kind.
+    Subresource(&'a Key),
+    /// A delete of this object. The answer is the object or a `Status`.
+    Delete(&'a Key),
+    /// A delete of many objects. The answer lists them.
+    DeleteCollection,
+}
+
+/// Hears of each write before the writer does.
+#[async_trait]
+pub trait WriteObserver: Send + Sync {
+    /// The write's call returns once this does.
+    async fn wrote(&self, write: Write<'_>);
+}
+
+/// Hears of each request, for metrics.
+pub trait RequestObserver: Send + Sync {
+    /// `resource` is absent for discovery, and `code` when no answer came. `took` ends with the headers.
+    fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration);
+}

@@ -1,0 +1,88 @@
+//! Keeps values out of error text.
+
+use kube::core::Status;
+
+/// serde's message, cut down to the parts that come from the type and not from the data.
+pub(crate) fn serde_message(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let text =
+        text.rsplit_once(" at line ").filter(|_| error.line() > 0).map_or(&*text, |(message, _)| message);
+    if !error.is_data() || text.starts_with("missing field") || text.starts_with("duplicate field") {
+        return text.to_owned();
+    }
+    let problem = ["invalid type", "invalid value", "invalid length", "unknown variant", "unknown field"]
+        .into_iter()
+        .find(|problem| text.starts_with(problem));
+    match (problem, text.rsplit_once(", expected ")) {
+        (Some(problem), Some((_, expected))) => format!("{problem}, expected {expected}"),
+        _ => problem.unwrap_or("invalid value").to_owned(),
+    }
+}
+
+/// Rewrites the server's refusal of a write to a Secret so that it cannot quote the Secret.
+///
+/// Validation, patch and admission errors echo values in any encoding, so free text is dropped, not searched.
+/// Field paths and the server's reason codes stay.
+pub(crate) fn secret_refusal(status: &mut Status) {
+    // These come from authentication, RBAC and storage, none of which reads the body.
+    let denied_by_rbac = status.code == 403 && status.message.contains("cannot ") && {
+        let (_, cause) = status.message.split_once(" is forbidden: ").unwrap_or_default();
+        cause.starts_with("User \"")
+    };
+    let stale = status.code == 409 && status.message.starts_with("Operation cannot be fulfilled");
+    let absent_or_taken =
+        matches!(&*status.reason, "NotFound" | "AlreadyExists") && !status.message.contains("denied");
+    if denied_by_rbac || stale || absent_or_taken || status.code == 401 {
+        return;
+    }
+
+    let mut fields = Vec::new();
+    for cause in status.details.iter_mut().flat_map(|details| &mut details.causes) {
+        let immutable = cause.message.contains("field is immutable");
+        cause.message = if immutable { "field is immutable".to_owned() } else { cause.reason.clone() };
+        if !cause.field.is_empty() {
+            fields.push(format!("{}: {}", cause.field, cause.message));
+        }
+    }
+    let gatekeeper = ["admission webhook \"", "ValidatingAdmissionPolicy '"].into_iter().find_map(|lead| {
+        let (_, rest) = status.message.split_once(lead)?;
+        let (name, _) = rest.split_once(['"', '\''])?;
+        Some(format!("denied by {}{name}", &lead[..lead.len() - 1]))
+    });
+    fields.extend(gatekeeper);
+    if status.message.contains("exceeded quota") {
+        fields.push("exceeded quota".to_owned());
+    }
+    fields.push("the server's text is withheld, since it may quote the Secret".to_owned());
+    status.message = format!("{} ({}): {}", status.reason, status.code, fields.join("; "));
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_keeps_the_field_and_loses_the_value() {
+        let mut status: Status = serde_json::from_value(json!({
+            "code": 422, "reason": "Invalid", "message": "Secret \"s\" is invalid: data[k]: Invalid value: \"hunter2\"",
+            "details": {"causes": [{"reason": "FieldValueInvalid", "field": "data[k]", "message": "bad \"hunter2\""}]},
+        }))
+        .unwrap();
+        secret_refusal(&mut status);
+        assert!(!format!("{status:?}").contains("hunter2"));
+        assert!(status.is_invalid() && status.message.contains("data[k]: FieldValueInvalid"), "{status}");
+    }
+
+    #[test]
+    fn a_webhook_is_named_but_not_quoted() {
+        let message = "admission webhook \"guard.example.com\" denied the request: cannot use hunter2";
+        let mut status = Status::failure(message, "Forbidden").with_code(403);
+        secret_refusal(&mut status);
+        assert!(
+            status.message.contains("guard.example.com") && !status.message.contains("hunter2"),
+            "{status}"
+        );
+    }
+}
