@@ -1,1 +1,48 @@
-//! A real etcd and kube-apiserver for tests and demos.
+//! A real etcd and kube-apiserver on loopback, for tests and demos.
+//!
+//! ```no_run
+//! use k8s_openapi::api::core::v1::ConfigMap;
+//! use remuda_testenv::TestEnv;
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let env = TestEnv::start().await?;
+//! let config_maps = kube::Api::<ConfigMap>::namespaced(env.client()?, &env.namespace().await?);
+//! assert!(config_maps.list(&Default::default()).await?.items.is_empty());
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
+//! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
+//!
+//! # Binaries
+//!
+//! `etcd`, `kube-apiserver` and `kube-controller-manager` come from the folder that `KUBEBUILDER_ASSETS`
+//! names. Without it, on x86-64 Linux, they are installed once from conda-forge into `remuda/testenv` in the
+//! user's cache folder. `REMUDA_TESTENV_CHANNEL` gives the URL of a mirror of that channel.
+
+mod admin;
+mod audit;
+mod builder;
+mod control_plane;
+mod crds;
+mod credentials;
+mod env;
+mod error;
+mod etcd;
+mod folder;
+mod install;
+mod port;
+mod process;
+mod proxy;
+mod user;
+mod wait;
+
+pub use audit::AuditedRequest;
+pub use builder::Builder;
+pub use env::{Snapshot, TestEnv};
+pub use error::{Error, Result};
+pub use http::Method;
+pub use proxy::{Fault, FaultProxy, Hold, Match, ProxiedRequest, Rule};
+pub use user::User;
+pub use wait::{eventually, eventually_within};

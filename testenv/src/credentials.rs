@@ -1,0 +1,146 @@
+//! Certificates, tokens, and the kubeconfigs that carry them.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use rcgen::{
+    BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, KeyPair,
+};
+use serde_json::json;
+
+use crate::{Result, error::Context, folder::Folder};
+
+/// `N` bytes from the operating system's generator.
+pub(crate) fn random_hex<const N: usize>() -> Result<String> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).cannot("get random bytes")?;
+    Ok(hex::encode(bytes))
+}
+
+/// kube's default provider. With a second one in the build, rustls could not choose for kube and would panic.
+#[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum algorithms")]
+pub(crate) fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// A certificate authority whose key stays in this process.
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+pub(crate) struct Issued {
+    pub(crate) certificate: Certificate,
+    pub(crate) key: KeyPair,
+}
+
+impl Authority {
+    pub(crate) fn generate() -> Result<Self> {
+        let mut params = subject("remuda-testenv", None);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = KeyPair::generate().and_then(|key| CertifiedIssuer::self_signed(params, key));
+        issuer.map(Self).cannot("make a certificate authority")
+    }
+
+    pub(crate) fn pem(&self) -> String {
+        self.0.pem()
+    }
+
+    pub(crate) fn server(&self) -> Result<Issued> {
+        let names = ["127.0.0.1".to_owned(), "localhost".to_owned()];
+        let params = CertificateParams::new(names).cannot("name a certificate")?;
+        self.issue(params, ExtendedKeyUsagePurpose::ServerAuth)
+    }
+
+    pub(crate) fn client(&self, user: &str, group: Option<&str>) -> Result<Credential> {
+        let issued = self.issue(subject(user, group), ExtendedKeyUsagePurpose::ClientAuth)?;
+        Ok(Credential::Certificate { certificate: issued.certificate.pem(), key: issued.key.serialize_pem() })
+    }
+
+    fn issue(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> Result<Issued> {
+        params.extended_key_usages = vec![purpose];
+        let key = KeyPair::generate().cannot("generate a key")?;
+        Ok(Issued { certificate: params.signed_by(&key, &self.0).cannot("sign a certificate")?, key })
+    }
+}
+
+fn subject(name: &str, organization: Option<&str>) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    if let Some(organization) = organization {
+        params.distinguished_name.push(DnType::OrganizationName, organization);
+    }
+    params
+}
+
+pub(crate) enum Credential {
+    Token(String),
+    Certificate { certificate: String, key: String },
+}
+
+/// One identity's way to one server, both as a value and as a file.
+#[derive(Clone)]
+pub(crate) struct Access {
+    config: kube::Config,
+    kubeconfig: PathBuf,
+}
+
+impl Access {
+    pub(crate) fn new(
+        folder: &Folder,
+        server: SocketAddr,
+        authority: &Authority,
+        credential: Credential,
+        namespace: Option<&str>,
+    ) -> Result<Self> {
+        let url = format!("https://{server}");
+        let namespace = namespace.unwrap_or("default");
+        let user = match credential {
+            Credential::Token(token) => json!({ "token": token }),
+            Credential::Certificate { certificate, key } => json!({
+                "client-certificate-data": STANDARD.encode(certificate),
+                "client-key-data": STANDARD.encode(key),
+            }),
+        };
+        let cluster =
+            json!({ "server": url, "certificate-authority-data": STANDARD.encode(authority.pem()) });
+        let context = json!({ "cluster": "testenv", "user": "testenv", "namespace": namespace });
+        let document = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{ "name": "testenv", "cluster": cluster }],
+            "users": [{ "name": "testenv", "user": user }],
+            "contexts": [{ "name": "testenv", "context": context }],
+            "current-context": "testenv",
+        });
+        let kubeconfig =
+            folder.write(&format!("kubeconfig-{}", random_hex::<8>()?), format!("{document:#}\n"))?;
+
+        // Not loaded from the file, which would let HTTPS_PROXY divert it.
+        let mut config = kube::Config::new(url.parse().cannot("make the server's URL")?);
+        config.root_cert = Some(vec![authority.0.der().to_vec()]);
+        config.auth_info = serde_json::from_value(user).cannot("make a client configuration")?;
+        config.default_namespace = namespace.to_owned();
+        Ok(Self { config, kubeconfig })
+    }
+
+    pub(crate) fn config(&self) -> kube::Config {
+        self.config.clone()
+    }
+
+    pub(crate) fn client(&self) -> Result<kube::Client> {
+        client(self.config())
+    }
+
+    pub(crate) fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+}
+
+pub(crate) fn client(config: kube::Config) -> Result<kube::Client> {
+    tokio::runtime::Handle::try_current().cannot("make a client")?;
+    kube::Client::try_from(config).cannot("make a client")
+}

@@ -1,0 +1,115 @@
+use std::{
+    collections::VecDeque,
+    fs::File,
+    io::{self, BufRead, BufReader, Write},
+    path::PathBuf,
+    time::Instant,
+};
+
+use http::Method;
+
+use super::Match;
+
+const RECENT: usize = 10_000;
+
+/// A request that reached a [`FaultProxy`](super::FaultProxy).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProxiedRequest {
+    /// The HTTP method.
+    pub method: Method,
+    /// The path, as sent.
+    pub path: String,
+    /// The query as sent, without the `?`. Empty if there was none.
+    pub query: String,
+    /// When it arrived.
+    pub at: Instant,
+}
+
+impl ProxiedRequest {
+    /// Whether `matcher` chooses this request.
+    pub fn matches(&self, matcher: &Match) -> bool {
+        matcher.matches(&self.method, &self.path, &self.query)
+    }
+}
+
+/// All requests so far. Older ones move to a file, so that memory is bounded and counts stay exact.
+pub(super) struct History {
+    recent: VecDeque<ProxiedRequest>,
+    path: PathBuf,
+    older: Option<File>,
+}
+
+impl History {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { recent: VecDeque::new(), path, older: None }
+    }
+
+    pub(super) fn record(&mut self, request: ProxiedRequest) {
+        self.recent.push_back(request);
+        if self.recent.len() > RECENT
+            && let Err(error) = self.move_oldest()
+        {
+            tracing::warn!(%error, "cannot write the proxy's older requests; keeping them in memory");
+        }
+    }
+
+    pub(super) fn recent(&self) -> Vec<ProxiedRequest> {
+        self.recent.iter().cloned().collect()
+    }
+
+    pub(super) fn count(&self, matcher: &Match) -> usize {
+        let older = self.count_older(matcher).unwrap_or_else(|error| {
+            tracing::error!(%error, "cannot read the proxy's older requests; the count leaves them out");
+            0
+        });
+        older + self.recent.iter().filter(|request| request.matches(matcher)).count()
+    }
+
+    fn move_oldest(&mut self) -> io::Result<()> {
+        let file = match &mut self.older {
+            Some(file) => file,
+            unopened => unopened.insert(File::create(&self.path)?),
+        };
+        if let Some(ProxiedRequest { method, path, query, .. }) = self.recent.front() {
+            file.write_all(format!("{method} {path} {query}\n").as_bytes())?;
+        }
+        self.recent.pop_front();
+        Ok(())
+    }
+
+    fn count_older(&self, matcher: &Match) -> io::Result<usize> {
+        if self.older.is_none() {
+            return Ok(0);
+        }
+        let mut count = 0;
+        for line in BufReader::new(File::open(&self.path)?).lines() {
+            if let [method, path, query] = line?.splitn(3, ' ').collect::<Vec<_>>()[..] {
+                count +=
+                    usize::from(matcher.matches(&method.parse().map_err(io::Error::other)?, path, query));
+            }
+        }
+        Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_stay_exact_past_what_memory_keeps() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut history = History::new(folder.path().join("older"));
+        for index in 0..RECENT + 100 {
+            let (method, query) =
+                if index % 2 == 0 { (Method::PUT, "") } else { (Method::GET, "watch=true") };
+            let path = format!("/api/v1/nodes/{index}");
+            history.record(ProxiedRequest { method, path, query: query.into(), at: Instant::now() });
+        }
+        assert_eq!(history.recent().len(), RECENT);
+        assert_eq!(history.recent()[0].path, "/api/v1/nodes/100");
+        assert_eq!(history.count(&Match::writes()), RECENT / 2 + 50);
+        assert_eq!(history.count(&Match::watch()), RECENT / 2 + 50);
+    }
+}

@@ -1,0 +1,116 @@
+use http::Method;
+
+/// Chooses requests, for a fault, a hold or a count.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Match {
+    kind: Kind,
+    in_path: Vec<String>,
+    in_query: Vec<String>,
+    pub(super) times: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Any,
+    Watch,
+    List,
+    Writes,
+    Method(Method),
+}
+
+impl Match {
+    /// Every request.
+    pub fn any() -> Self {
+        Self::of(Kind::Any)
+    }
+
+    /// Watches.
+    pub fn watch() -> Self {
+        Self::of(Kind::Watch)
+    }
+
+    /// Each page of a list; not watches, gets or discovery.
+    pub fn list() -> Self {
+        Self::of(Kind::List)
+    }
+
+    /// POST, PUT, PATCH and DELETE.
+    pub fn writes() -> Self {
+        Self::of(Kind::Writes)
+    }
+
+    /// Requests with this HTTP method.
+    pub fn method(method: Method) -> Self {
+        Self::of(Kind::Method(method))
+    }
+
+    /// Only requests whose path, as sent, also contains this text.
+    pub fn path_contains(mut self, text: impl Into<String>) -> Self {
+        self.in_path.push(text.into());
+        self
+    }
+
+    /// Only requests whose query, as sent and so percent-encoded, also contains this text.
+    pub fn query_contains(mut self, text: impl Into<String>) -> Self {
+        self.in_query.push(text.into());
+        self
+    }
+
+    /// Makes a rule hit only this many requests, open ones included. Counts and holds ignore it.
+    pub fn times(mut self, times: usize) -> Self {
+        self.times = times;
+        self
+    }
+
+    fn of(kind: Kind) -> Self {
+        Self { kind, in_path: Vec::new(), in_query: Vec::new(), times: usize::MAX }
+    }
+
+    pub(super) fn matches(&self, method: &Method, path: &str, query: &str) -> bool {
+        let watches = || query.split('&').any(|pair| matches!(pair, "watch=true" | "watch=1"));
+        let kind = match &self.kind {
+            Kind::Any => true,
+            Kind::Watch => method == Method::GET && watches(),
+            Kind::List => method == Method::GET && !watches() && is_collection(path),
+            Kind::Writes => !method.is_safe(),
+            Kind::Method(wanted) => method == wanted,
+        };
+        kind && self.in_path.iter().all(|text| path.contains(text))
+            && self.in_query.iter().all(|text| query.contains(text))
+    }
+}
+
+fn is_collection(path: &str) -> bool {
+    let segments: Vec<_> = path.trim_matches('/').split('/').collect();
+    match segments[..] {
+        ["api", _, "namespaces", _, "status" | "finalize"] => false,
+        ["api", _, ref rest @ ..] | ["apis", _, _, ref rest @ ..] => {
+            matches!(rest, [_] | ["namespaces", _, _])
+        }
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_told_from_gets_watches_and_discovery() {
+        for (path, query, is_list) in [
+            ("/api/v1/pods", "", true),
+            ("/api/v1/namespaces", "limit=2", true),
+            ("/apis/apps/v1/namespaces/a/deployments", "watch=false", true),
+            ("/apis/apps/v1/namespaces/a/deployments", "&watch=true", false),
+            ("/apis/apps/v1/namespaces/a/deployments/b", "", false),
+            ("/api/v1/namespaces/a", "", false),
+            ("/api/v1/namespaces/a/status", "", false),
+            ("/api/v1/nodes/a/status", "", false),
+            ("/apis/apps/v1", "", false),
+            ("/version", "", false),
+        ] {
+            assert_eq!(Match::list().matches(&Method::GET, path, query), is_list, "{path}?{query}");
+        }
+    }
+}

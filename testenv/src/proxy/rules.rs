@@ -1,0 +1,207 @@
+//! Faults, and which requests they have hit.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{Match, ProxiedRequest};
+use crate::{
+    Result,
+    error::Context,
+    wait::{DEADLINE, within},
+};
+
+/// What the proxy does to a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Waits before forwarding the request.
+    Delay(Duration),
+    /// Delivers each piece of the response body this long after the server sent it; the delays do not add up.
+    /// Also hits open requests. Removing the rule delivers what is waiting.
+    DelayEvents(Duration),
+    /// Drops the connection, without forwarding the request. Also hits open requests.
+    Cut,
+    /// Keeps the connection open and forwards nothing, either way. Also hits open requests. Removing the rule
+    /// lets them go on; for a connection that stays dead, use [`Match::times`] and leave the rule in place.
+    Stall,
+    /// Answers with a Kubernetes `Status`, without forwarding the request.
+    Status {
+        /// The HTTP status.
+        code: u16,
+        /// The `Retry-After` header, rounded up to seconds.
+        retry_after: Option<Duration>,
+    },
+    /// Lets the server carry out the request, then answers with a Kubernetes `Status` instead.
+    StatusAfterForwarding {
+        /// The HTTP status.
+        code: u16,
+    },
+}
+
+/// An injected fault.
+#[derive(Clone, Debug)]
+pub struct Rule(Arc<RuleState>);
+
+#[derive(Debug)]
+struct RuleState {
+    matcher: Match,
+    fault: Fault,
+    hits: watch::Sender<Hits>,
+    removed: CancellationToken,
+}
+
+#[derive(Debug, Default)]
+struct Hits {
+    count: usize,
+    first: Option<ProxiedRequest>,
+}
+
+impl Rule {
+    /// Ends the fault.
+    pub fn remove(&self) {
+        self.0.removed.cancel();
+    }
+
+    /// How many requests it has hit.
+    pub fn hits(&self) -> usize {
+        self.0.hits.borrow().count
+    }
+
+    pub(super) fn fault(&self) -> Fault {
+        self.0.fault
+    }
+
+    pub(super) fn is_removed(&self) -> bool {
+        self.0.removed.is_cancelled()
+    }
+
+    pub(super) async fn removed(&self) {
+        self.0.removed.cancelled().await;
+    }
+
+    fn is_active(&self) -> bool {
+        !self.is_removed() && self.hits() < self.0.matcher.times
+    }
+
+    /// Returns whether the rule applied.
+    fn hit(&self, open: &OpenRequest) -> bool {
+        if !self.is_active() || !open.request.matches(&self.0.matcher) || open.connection.is_cancelled() {
+            return false;
+        }
+        self.0.hits.send_modify(|hits| {
+            hits.count += 1;
+            hits.first.get_or_insert_with(|| open.request.clone());
+        });
+        open.rules.lock().push(self.clone());
+        if self.fault() == Fault::Cut {
+            open.connection.cancel();
+        }
+        true
+    }
+}
+
+/// One request kept from the server. Dropping the hold releases it.
+#[derive(Debug)]
+#[must_use = "dropping a hold releases it"]
+pub struct Hold(Rule);
+
+impl Hold {
+    /// Waits up to 30 seconds for the request to reach the proxy.
+    pub async fn arrived(&self) -> Result<ProxiedRequest> {
+        let state = &self.0.0;
+        let mut hits = state.hits.subscribe();
+        within(DEADLINE, &format!("a request that fits {:?}", state.matcher), async {
+            loop {
+                if let Some(request) = hits.borrow_and_update().first.clone() {
+                    return Ok(request);
+                }
+                hits.changed().await.cannot("wait for the held request")?;
+            }
+        })
+        .await?
+    }
+
+    /// Forwards the request, if its client still waits.
+    pub fn release(&self) {
+        self.0.remove();
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+/// A request whose response has not ended.
+pub(super) struct OpenRequest {
+    request: ProxiedRequest,
+    connection: CancellationToken,
+    rules: Mutex<Vec<Rule>>,
+}
+
+impl OpenRequest {
+    /// The rules that have hit it so far.
+    pub(super) fn rules(&self) -> Vec<Rule> {
+        self.rules.lock().clone()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Rules(Mutex<Table>);
+
+/// Under one lock, so that a rule meets each request exactly once: as it arrives, or as an open one.
+#[derive(Default)]
+struct Table {
+    rules: Vec<Rule>,
+    open: Vec<Weak<OpenRequest>>,
+}
+
+impl Rules {
+    pub(super) fn inject(&self, matcher: Match, fault: Fault) -> Rule {
+        self.add(matcher, fault, matches!(fault, Fault::DelayEvents(_) | Fault::Cut | Fault::Stall))
+    }
+
+    pub(super) fn hold(&self, matcher: Match) -> Hold {
+        Hold(self.add(matcher.times(1), Fault::Stall, false))
+    }
+
+    pub(super) fn clear(&self) {
+        self.0.lock().rules.drain(..).for_each(|rule| rule.remove());
+    }
+
+    /// Registers a new request, with the rules that hit it. Cancelling `connection` cuts it.
+    pub(super) fn admit(&self, request: ProxiedRequest, connection: CancellationToken) -> Arc<OpenRequest> {
+        let open = Arc::new(OpenRequest { request, connection, rules: Mutex::default() });
+        let mut table = self.0.lock();
+        for rule in &table.rules {
+            let answers = matches!(rule.fault(), Fault::Status { .. } | Fault::StatusAfterForwarding { .. });
+            if rule.hit(&open) && answers {
+                break;
+            }
+        }
+        table.open.retain(|open| open.strong_count() > 0);
+        table.open.push(Arc::downgrade(&open));
+        open
+    }
+
+    fn add(&self, matcher: Match, fault: Fault, hits_open: bool) -> Rule {
+        let (hits, removed) = Default::default();
+        let rule = Rule(Arc::new(RuleState { matcher, fault, hits, removed }));
+        let mut table = self.0.lock();
+        if hits_open {
+            for open in table.open.iter().filter_map(Weak::upgrade) {
+                rule.hit(&open);
+            }
+        }
+        // A used-up rule stays while a request that it hit is open, so that `clear` can still release it.
+        table.rules.retain(|rule| rule.is_active() || (!rule.is_removed() && Arc::strong_count(&rule.0) > 1));
+        table.rules.push(rule.clone());
+        rule
+    }
+}

@@ -1,0 +1,10 @@
+//! Every test that needs a real API server, in one binary so that they can share one.
+#![allow(
+    clippy::expect_used,
+    clippy::panic,
+    clippy::unwrap_used,
+    reason = "a test's helpers fail by panicking"
+)]
+
+mod support;
+mod testenv;
