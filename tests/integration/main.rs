@@ -6,5 +6,6 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod condition;
 mod support;
 mod testenv;
