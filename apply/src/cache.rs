@@ -1,0 +1,60 @@
+//! What apply needs of a cache.
+
+use std::{any::Any, sync::Arc};
+
+use remuda_rest::{Key, RawObject, ResourceType};
+
+/// Why a cache could not answer.
+pub type CacheFailure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Something that has a cache of one kind, such as a controller.
+#[doc(alias = "InformerGetter")]
+pub trait CacheSource {
+    /// The cache.
+    fn object_cache(&self) -> Arc<dyn ObjectCache>;
+}
+
+impl<T: CacheSource + ?Sized> CacheSource for Arc<T> {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        T::object_cache(self)
+    }
+}
+
+impl<T: CacheSource + ?Sized> CacheSource for &T {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        T::object_cache(self)
+    }
+}
+
+/// A cache of one kind. It must show apply's own writes by the time that they return.
+pub trait ObjectCache: Any + Send + Sync {
+    /// The kind that it holds.
+    fn resource_type(&self) -> &ResourceType;
+
+    /// The namespaces that it watches; `None` for all. Apply searches no further, unless a child is put there.
+    fn namespaces(&self) -> Option<&[String]>;
+
+    /// False when a selector may hide objects, or it holds only metadata. Apply then asks the server.
+    fn is_complete(&self) -> bool;
+
+    /// The objects whose [`HASH_LABEL`](crate::HASH_LABEL) is `hash`. Fails while the cache is unfilled.
+    fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure>;
+
+    /// One object. Fails while the cache is unfilled.
+    fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure>;
+}
+
+/// One version of an object.
+pub trait CachedObject: Send + Sync {
+    /// Its namespace and name.
+    fn key(&self) -> &Key;
+
+    /// Its UID.
+    fn uid(&self) -> &str;
+
+    /// Its resourceVersion.
+    fn resource_version(&self) -> &str;
+
+    /// The server's JSON. May be costly, so apply asks only when it has to compare.
+    fn json(&self) -> Result<RawObject, CacheFailure>;
+}

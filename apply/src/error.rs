@@ -1,0 +1,158 @@
+use std::time::Duration;
+
+use crate::{CacheFailure, HookFailure, KindName, Membership, ObjectId, Report};
+
+/// The result of applying.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a pass failed. No variant holds a Secret's value. Match on [`Error::failures`] to see each cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named for what the messages say")]
+pub enum Error {
+    /// The pass met several failures, or made changes besides failing.
+    #[error("{}", summary(failures))]
+    Incomplete { failures: Vec<Error>, done: Report },
+    /// A request failed.
+    #[error(transparent)]
+    Request(#[from] remuda_rest::Error),
+    /// A cache could not answer.
+    #[error("cannot read the cache of {kind}: {cause}")]
+    Cache { kind: KindName, cause: CacheFailure },
+    /// The set is not named.
+    #[error("cannot apply a set that has neither an id nor an owner; call with_set_id or with_owner")]
+    Unnamed,
+    /// A desired object is malformed.
+    #[error("cannot apply {object}: {problem}")]
+    InvalidObject { object: String, problem: String },
+    /// Nothing would prune this kind once it left the set.
+    #[error(
+        "cannot apply {0}: the kind is not declared; add it with with_cache_types or with_kind, \
+         or turn on dynamic lookup"
+    )]
+    UndeclaredKind(KindName),
+    /// The set is restricted to namespaced kinds.
+    #[error(
+        "cannot apply {0}: it is cluster-scoped; set allow_cluster_scoped, or drop with_restrict_cluster_scoped"
+    )]
+    ClusterScoped(ObjectId),
+    /// The set is restricted to another namespace.
+    #[error(
+        "cannot apply {object}: it is outside namespace {allowed}; set allow_cross_namespace, \
+         or drop with_restrict_namespace"
+    )]
+    CrossNamespace { object: ObjectId, allowed: String },
+    /// Going on would move a child out of `default`, where Go's wrangler put it.
+    #[error(
+        "cannot apply {0}: it names no namespace, and the set already has it in namespace default; to keep it \
+         there, set the default namespace to \"default\" (default_namespace, or with_forced_default_namespace); \
+         to move it, name its namespace"
+    )]
+    MemberInDefault(ObjectId),
+    /// The object exists, and belongs to no set.
+    #[error(
+        "cannot apply {0}: it exists and is not a member of the set; to adopt it, use \
+         with_adoption(Adoption::Unlabelled)"
+    )]
+    NotAdopted(ObjectId),
+    /// The object belongs to another set.
+    #[error(
+        "cannot apply {object}: conflict with {}, to which it belongs; to take it, use \
+         with_adoption(Adoption::Any)",
+        .set.as_ref().map_or_else(|| "another set".to_owned(), ToString::to_string)
+    )]
+    OtherSet { object: ObjectId, set: Option<Box<Membership>> },
+    /// The change needs a replacement, and the object may not be deleted.
+    #[error("cannot replace {object}, which the change requires: {protection} forbids deleting it")]
+    Protected { object: ObjectId, protection: &'static str },
+    /// The pass began with a copy of the owner that is out of date.
+    #[error("cannot apply for {0}: it has been deleted")]
+    OwnerGone(ObjectId),
+    /// The object's annotations, or the builder, name no owner.
+    #[error("no owner is recorded")]
+    #[doc(alias = "ErrOwnerNotFound")]
+    NoOwner,
+    /// Nothing is wrong, but the server is not ready for this object.
+    #[error("{object} is waiting for {awaited}")]
+    Pending { object: ObjectId, awaited: &'static str },
+    /// Another writer keeps undoing our change, so the next repair is put off.
+    #[error(
+        "{} keeps changing {field} of {object}; stop it, or leave the field to it with with_ignored_field",
+        .manager.as_ref().map_or_else(|| "another writer".to_owned(), |name| format!("manager {name:?}"))
+    )]
+    Fight { object: ObjectId, field: String, manager: Option<String>, wait: Duration },
+    /// An injector, patcher, reconciler or cache factory failed.
+    #[error("{hook} failed: {cause}")]
+    Hook { hook: String, cause: HookFailure },
+    /// The token given to `with_cancellation` was cancelled.
+    #[error("the pass was cancelled")]
+    Cancelled,
+}
+
+const PENDING_RETRY: Duration = Duration::from_secs(2);
+
+/// The text ends up in conditions and logs, so a thousand like failures must not all be in it.
+fn summary(failures: &[Error]) -> String {
+    const MOST_SHOWN: usize = 10;
+    let mut parts: Vec<_> = failures.iter().take(MOST_SHOWN).map(Error::to_string).collect();
+    if failures.len() > MOST_SHOWN {
+        parts.push(format!("and {} more", failures.len() - MOST_SHOWN));
+    }
+    parts.join(", ")
+}
+
+impl Error {
+    /// Each single failure.
+    pub fn failures(&self) -> &[Error] {
+        match self {
+            Self::Incomplete { failures, .. } => failures,
+            single => std::slice::from_ref(single),
+        }
+    }
+
+    /// What the pass changed although it failed.
+    pub fn changes(&self) -> &[crate::Change] {
+        match self {
+            Self::Incomplete { done, .. } => done.changes(),
+            _ => &[],
+        }
+    }
+
+    /// Every failure was a 409 or a stale read, so a quiet retry is in order.
+    pub fn is_conflict(&self) -> bool {
+        self.failures().iter().all(|failure| match failure {
+            Self::Request(error) => error.is_conflict() || error.is_already_exists(),
+            other => matches!(other, Self::OwnerGone(_)),
+        })
+    }
+
+    /// Every failure is a mere "not yet".
+    pub fn is_pending(&self) -> bool {
+        self.failures().iter().all(|failure| matches!(failure, Self::Pending { .. }))
+    }
+
+    /// When to try again, if every failure is a "not yet" or a repair put off by a fight.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let waits = self.failures().iter().map(|failure| match failure {
+            Self::Pending { .. } => Some(PENDING_RETRY),
+            Self::Fight { wait, .. } => Some(*wait),
+            _ => None,
+        });
+        waits.min().flatten()
+    }
+
+    pub(crate) fn invalid(object: impl ToString, problem: impl ToString) -> Self {
+        Self::InvalidObject { object: object.to_string(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn cache(resource: &remuda_rest::ResourceType, cause: CacheFailure) -> Self {
+        Self::Cache { kind: KindName(resource.gvk()), cause }
+    }
+
+    pub(crate) fn request(&self) -> Option<&remuda_rest::Error> {
+        match self {
+            Self::Request(error) => Some(error),
+            _ => None,
+        }
+    }
+}

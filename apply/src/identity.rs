@@ -1,0 +1,162 @@
+//! Which set an object belongs to.
+
+use std::fmt;
+
+use kube::core::{GroupVersionKind, ObjectMeta};
+use remuda_rest::Key;
+use serde_json::Value;
+use sha1::{Digest, Sha1};
+
+use crate::{
+    ObjectId, json,
+    kind::{Kinded, split_api_version},
+    record,
+};
+
+/// The label by which the members of a set are found.
+#[doc(alias = "LabelHash")]
+pub const HASH_LABEL: &str = "objectset.rio.cattle.io/hash";
+/// The label that, with the value `false`, keeps apply from deleting an object.
+#[doc(alias = "LabelPrune")]
+pub const PRUNE_LABEL: &str = "objectset.rio.cattle.io/prune";
+/// The annotation that holds the set's id.
+#[doc(alias = "LabelID")]
+pub const ID_ANNOTATION: &str = "objectset.rio.cattle.io/id";
+/// The annotation that holds the owner's kind, such as `apps/v1, Kind=Deployment`.
+#[doc(alias = "LabelGVK")]
+pub const OWNER_GVK_ANNOTATION: &str = "objectset.rio.cattle.io/owner-gvk";
+/// The annotation that holds the owner's name.
+#[doc(alias = "LabelName")]
+pub const OWNER_NAME_ANNOTATION: &str = "objectset.rio.cattle.io/owner-name";
+/// The annotation that holds the owner's namespace.
+#[doc(alias = "LabelNamespace")]
+pub const OWNER_NAMESPACE_ANNOTATION: &str = "objectset.rio.cattle.io/owner-namespace";
+
+/// In the order in which they are hashed.
+const ANNOTATIONS: [&str; 4] =
+    [ID_ANNOTATION, OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION];
+
+/// Names a set.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Membership {
+    /// The set's id. May be empty if there is an owner.
+    pub set_id: String,
+    /// The set's owner.
+    pub owner: Option<(GroupVersionKind, Key)>,
+}
+
+impl Membership {
+    /// The set that a child's annotations name.
+    pub fn of(meta: &ObjectMeta) -> Option<Self> {
+        let annotations = meta.annotations.as_ref()?;
+        Self::read(|key| annotations.get(key).map(String::as_str))
+    }
+
+    pub(crate) fn of_json(object: &Value) -> Option<Self> {
+        Self::read(|key| json::annotation(object, key))
+    }
+
+    fn read<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
+        let [set_id, gvk, name, namespace] = ANNOTATIONS.map(|key| annotation(key).unwrap_or_default());
+        let owner = match gvk {
+            "" if set_id.is_empty() => return None,
+            "" => None,
+            _ if name.is_empty() => return None,
+            _ => {
+                let (api_version, kind) = gvk.split_once(", Kind=")?;
+                let (group, version) = split_api_version(api_version);
+                Some((GroupVersionKind::gvk(group, version, kind), Key::new(Some(namespace), name)))
+            }
+        };
+        Some(Self { set_id: set_id.to_owned(), owner })
+    }
+
+    /// The value of [`HASH_LABEL`] on the set's members. Different sets can have the same one.
+    #[doc(alias = "GetLabelsAndAnnotations")]
+    pub fn label_value(&self) -> String {
+        Identity::new(&self.set_id, self.owner.as_ref().map(|(gvk, key)| (gvk, key))).hash
+    }
+}
+
+impl fmt::Display for Membership {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "set {:?}", self.set_id)?;
+        self.owner
+            .as_ref()
+            .map_or(Ok(()), |(gvk, key)| write!(f, " of {} {} {key}", gvk.api_version(), gvk.kind))
+    }
+}
+
+/// A set's marks, as they are stored.
+#[derive(Hash)]
+pub(crate) struct Identity {
+    pub hash: String,
+    values: [Option<String>; 4],
+}
+
+/// What an object's marks say of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// It has the set's label and annotations. Only such an object is ever pruned.
+    Member,
+    /// It has the label or the annotations, and nothing speaks for another set.
+    Lapsed,
+    /// It has no set's label, or is a copy of a member.
+    Stranger,
+    OtherSet,
+}
+
+impl Identity {
+    pub fn new(set_id: &str, owner: Option<(&GroupVersionKind, &Key)>) -> Self {
+        let values = [
+            Some(set_id.to_owned()),
+            owner.map(|(gvk, _)| [&gvk.group, "/", &gvk.version, ", Kind=", &gvk.kind].concat()),
+            owner.map(|(_, key)| key.name().to_owned()),
+            owner.map(|(_, key)| key.namespace().unwrap_or_default().to_owned()),
+        ];
+        let digest = values.iter().flatten().fold(Sha1::new(), Digest::chain_update).finalize();
+        Self { hash: hex::encode(digest), values }
+    }
+
+    /// Marks `object` as a member, in place of any other set's marks.
+    pub fn stamp(&self, object: &mut Value) {
+        json::edit(object, &["metadata", "labels"], |labels| {
+            labels.insert(HASH_LABEL.into(), (&*self.hash).into())
+        });
+        for (key, value) in ANNOTATIONS.into_iter().zip(&self.values) {
+            json::set_annotation(object, key, value.clone());
+        }
+    }
+
+    pub fn standing(&self, id: &ObjectId, live: &Value, record: Option<&Value>) -> Standing {
+        let found = ANNOTATIONS.map(|key| json::annotation(live, key));
+        let pairs =
+            || found.iter().zip(&self.values).map(|(found, ours)| (*found, ours.as_deref().unwrap_or("")));
+        let annotated = pairs().all(|(found, ours)| found.unwrap_or_default() == ours);
+        let contradicted = pairs().any(|(found, ours)| found.is_some_and(|found| found != ours));
+        let label = json::label(live, HASH_LABEL);
+        let labelled = label == Some(&self.hash);
+        let standing = match (labelled, annotated) {
+            (true, true) => Standing::Member,
+            (false, true) => Standing::Lapsed,
+            (true, false) if !contradicted => Standing::Lapsed,
+            _ if label.is_none() => return Standing::Stranger,
+            _ => return Standing::OtherSet,
+        };
+        if record.is_some_and(|record| !describes(record, id)) { Standing::Stranger } else { standing }
+    }
+}
+
+/// Whether `record` was written for this very object. Go cuts long names, and often leaves out the kind.
+fn describes(record: &Value, id: &ObjectId) -> bool {
+    let (group, kind) = id.resource.group_kind();
+    let agrees = |recorded: &str, actual: &str| recorded.is_empty() || record::agrees(recorded, actual);
+    agrees(json::meta(record, "name"), id.key.name())
+        && id.key.namespace().is_none_or(|namespace| agrees(json::meta(record, "namespace"), namespace))
+        && agrees(record["kind"].as_str().unwrap_or_default(), kind)
+        && record["apiVersion"].as_str().is_none_or(|recorded| {
+            let (recorded, _) = split_api_version(recorded);
+            // Deployments, DaemonSets and Ingresses were once written through this group.
+            recorded == group || recorded == "extensions"
+        })
+}

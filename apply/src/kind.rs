@@ -1,0 +1,73 @@
+use std::{fmt, str::FromStr};
+
+use kube::core::GroupVersionKind;
+use remuda_rest::{ResourceType, Rest};
+
+/// A kind as kubectl spells it in full: `Deployment.v1.apps`, and `ConfigMap.v1.` for the core group.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct KindName(pub GroupVersionKind);
+
+/// Text that is not a [`KindName`].
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a kind; write Kind.version.group, such as Deployment.v1.apps or ConfigMap.v1.")]
+pub struct ParseKindError(String);
+
+impl fmt::Display for KindName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0.kind, self.0.version, self.0.group)
+    }
+}
+
+impl FromStr for KindName {
+    type Err = ParseKindError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.splitn(3, '.').collect::<Vec<_>>()[..] {
+            [kind, version, group] if !kind.is_empty() && !version.is_empty() => {
+                Ok(Self(GroupVersionKind::gvk(group, version, kind)))
+            }
+            _ => Err(ParseKindError(text.to_owned())),
+        }
+    }
+}
+
+/// A kind in any version.
+pub(crate) type GroupKind<'a> = (&'a str, &'a str);
+
+pub(crate) const CRD: GroupKind<'static> = ("apiextensions.k8s.io", "CustomResourceDefinition");
+pub(crate) const JOB: GroupKind<'static> = ("batch", "Job");
+pub(crate) const NAMESPACE: GroupKind<'static> = ("", "Namespace");
+pub(crate) const SECRET: GroupKind<'static> = ("", "Secret");
+pub(crate) const SERVICE: GroupKind<'static> = ("", "Service");
+
+pub(crate) trait Kinded {
+    fn group_kind(&self) -> GroupKind<'_>;
+}
+
+impl Kinded for GroupVersionKind {
+    fn group_kind(&self) -> GroupKind<'_> {
+        (&self.group, &self.kind)
+    }
+}
+
+impl Kinded for ResourceType {
+    fn group_kind(&self) -> GroupKind<'_> {
+        (&self.api().group, &self.api().kind)
+    }
+}
+
+/// Splits an `apiVersion` into group and version.
+pub(crate) fn split_api_version(api_version: &str) -> (&str, &str) {
+    api_version.split_once('/').unwrap_or(("", api_version))
+}
+
+/// Finds a kind in the given version or, if that is no longer served, in another.
+pub(crate) async fn resolve_any_version(
+    rest: &Rest,
+    gvk: &GroupVersionKind,
+) -> remuda_rest::Result<ResourceType> {
+    match rest.resolve(gvk).await {
+        Err(error) if error.is_not_served() => rest.resolve_kind(&gvk.group, &gvk.kind).await,
+        other => other,
+    }
+}

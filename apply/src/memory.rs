@@ -1,0 +1,106 @@
+//! What one pass leaves for the next. Losing it costs time, and changes no result.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    hash::{BuildHasher, Hash, RandomState},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use remuda_rest::RateLimit;
+
+use crate::{fight::Fight, owner::Place};
+
+/// Sets whose end we never hear of are forgotten once twice this many others have been applied.
+const SETS_IN_A_GENERATION: usize = 100_000;
+
+/// Locked for the length of a pass, so that the passes of one set take turns.
+pub(crate) type SetLock = Arc<tokio::sync::Mutex<SetMemory>>;
+
+#[derive(Default)]
+pub(crate) struct Memory {
+    /// Randomly keyed, so that no input can be made to collide with another.
+    hasher: RandomState,
+    generations: Mutex<[HashMap<u64, SetLock>; 2]>,
+}
+
+#[derive(Default, Clone)]
+pub(crate) struct SetMemory {
+    pub children: HashMap<u64, Memo>,
+    pub places: BTreeSet<Place>,
+    pub limit: Option<Arc<RateLimit>>,
+}
+
+/// Fingerprints of a child at the time when it last matched.
+#[derive(Clone)]
+pub(crate) struct Memo {
+    /// Of the desired text, the options that bear on it, and the live UID and resourceVersion.
+    pub settled: Option<u64>,
+    /// Of the desired value.
+    pub desired: u64,
+    pub fight: Option<Box<Fight>>,
+}
+
+impl Memory {
+    pub fn fingerprint(&self, value: impl Hash) -> u64 {
+        self.hasher.hash_one(value)
+    }
+
+    /// The memory of a set. A new one is kept only if `keep` says so.
+    pub fn recall(&self, set: u64, keep: bool) -> SetLock {
+        let [young, old] = &mut *self.generations.lock();
+        if let Some(known) = young.get(&set) {
+            return known.clone();
+        }
+        let known = old.remove(&set);
+        let keep = keep || known.is_some();
+        let lock = known.unwrap_or_default();
+        if keep {
+            if young.len() >= SETS_IN_A_GENERATION {
+                *old = std::mem::take(young);
+            }
+            young.insert(set, lock.clone());
+        }
+        lock
+    }
+
+    pub fn forget(&self, set: u64) {
+        for sets in &mut *self.generations.lock() {
+            if sets.remove(&set).is_some() && sets.len() < sets.capacity() / 8 {
+                sets.shrink_to_fit();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn held(memory: &Memory) -> usize {
+        memory.generations.lock().iter().map(HashMap::len).sum()
+    }
+
+    #[test]
+    fn only_kept_sets_take_room_and_only_until_they_go() {
+        let memory = Memory::default();
+        memory.recall(1, false);
+        assert_eq!(held(&memory), 0);
+        assert!(Arc::ptr_eq(&memory.recall(1, true), &memory.recall(1, false)));
+        memory.forget(1);
+        assert_eq!(held(&memory), 0);
+    }
+
+    #[test]
+    fn a_set_in_use_outlives_any_number_of_abandoned_ones() {
+        let memory = Memory::default();
+        let in_use = memory.recall(0, true);
+        for set in 1..3 * SETS_IN_A_GENERATION as u64 {
+            memory.recall(set, true);
+            if set % 1000 == 0 {
+                assert!(Arc::ptr_eq(&in_use, &memory.recall(0, true)));
+            }
+        }
+        assert!(held(&memory) <= 2 * SETS_IN_A_GENERATION);
+    }
+}

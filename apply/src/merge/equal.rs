@@ -1,0 +1,128 @@
+//! Tells a real difference from the way in which the server stores a value.
+//!
+//! These tables hold the common cases. One that is missing costs a child one more patch, which notes the
+//! stored form in an annotation. A wrong entry would hide drift, so a field whose zero has a meaning, such as
+//! `replicas` or `automountServiceAccountToken`, must never be here.
+
+use serde_json::Value;
+
+use super::quantity;
+
+/// Maps whose keys are the user's, and so say nothing about the value.
+const TEXT_MAPS: [&str; 9] = [
+    "annotations",
+    "binaryData",
+    "data",
+    "labels",
+    "matchLabels",
+    "nodeSelector",
+    "options",
+    "parameters",
+    "volumeAttributes",
+];
+const QUANTITY_MAPS: [&str; 11] = [
+    "capacity",
+    "default",
+    "defaultRequest",
+    "hard",
+    "limits",
+    "max",
+    "maxLimitRequestRatio",
+    "min",
+    "overhead",
+    "podFixed",
+    "requests",
+];
+
+/// Whether the server shows `desired`, as field `name` of field `parent`, as `live`. Null stands for absent.
+pub(super) fn is_stored_as(built_in: bool, parent: &str, name: &str, desired: &Value, live: &Value) -> bool {
+    let typed = |parent: &str| built_in && parent != "selector" && !TEXT_MAPS.contains(&parent);
+    match (desired, live) {
+        (Value::Object(ours), Value::Object(theirs)) => {
+            let is_set = |key: &String| ours.get(key).is_some_and(|value| !value.is_null());
+            let unset = |key: &str, value: &Value| value.is_null() || typed(name) && is_default(key, value);
+            ours.iter()
+                .all(|(key, value)| value.is_null() || is_stored_as(built_in, name, key, value, &live[key]))
+                && theirs.iter().all(|(key, value)| is_set(key) || unset(key, value))
+        }
+        (Value::Array(ours), Value::Array(theirs)) => {
+            ours.len() == theirs.len()
+                && ours
+                    .iter()
+                    .zip(theirs)
+                    .all(|(ours, theirs)| is_stored_as(built_in, parent, name, ours, theirs))
+        }
+        _ if desired == live => true,
+        (Value::Number(ours), Value::Number(theirs)) => {
+            (ours.is_f64() || theirs.is_f64()) && ours.as_f64() == theirs.as_f64()
+        }
+        _ if !typed(parent) => false,
+        (_, Value::Null) => is_omitted(parent, name, desired),
+        _ => {
+            let is_quantity = QUANTITY_MAPS.contains(&parent)
+                || matches!(
+                    (parent, name),
+                    (_, "sizeLimit" | "divisor" | "averageValue") | ("target", "value")
+                );
+            is_quantity && quantity::same(desired, live)
+        }
+    }
+}
+
+/// Whether the server leaves the field out when it has this value.
+fn is_omitted(parent: &str, name: &str, value: &Value) -> bool {
+    match value {
+        // In a CRD's schema, an empty default is a value.
+        _ if name == "default" || parent == "default" => false,
+        Value::Array(items) => items.is_empty(),
+        Value::Object(map) => map.is_empty() && (TEXT_MAPS.contains(&name) || QUANTITY_MAPS.contains(&name)),
+        Value::String(text) => {
+            text.is_empty()
+                && (matches!(
+                    name,
+                    "value"
+                        | "subPath"
+                        | "workingDir"
+                        | "medium"
+                        | "priorityClassName"
+                        | "serviceAccountName"
+                ) || matches!(
+                    (parent, name),
+                    ("subjects", "apiGroup") | ("tolerations", "key" | "effect")
+                ))
+        }
+        Value::Bool(false) => {
+            matches!(
+                name,
+                "hostNetwork"
+                    | "hostPID"
+                    | "hostIPC"
+                    | "stdin"
+                    | "tty"
+                    | "paused"
+                    | "publishNotReadyAddresses"
+            ) || matches!((parent, name), ("volumeMounts" | "persistentVolumeClaim", "readOnly"))
+        }
+        _ => *value == 0 && matches!(name, "initialDelaySeconds" | "minReadySeconds" | "hostPort"),
+    }
+}
+
+/// Whether the server gives the field this value when it is not set.
+pub(super) fn is_default(name: &str, value: &Value) -> bool {
+    match (name, value.as_str()) {
+        ("metadata" | "resources" | "spec" | "strategy" | "updateStrategy", None) => {
+            crate::json::is_hollow(value)
+        }
+        ("status", None) => {
+            value.as_object().is_some_and(|status| status.len() == 1) && value["phase"] == "Pending"
+        }
+        ("protocol", Some("TCP"))
+        | ("apiGroup", Some("rbac.authorization.k8s.io"))
+        | ("apiVersion", Some("v1"))
+        | ("kind", Some("PersistentVolumeClaim"))
+        | ("volumeMode", Some("Filesystem"))
+        | ("divisor", Some("0"))
+        | ("scope", Some("*")) => true,
+        _ => false,
+    }
+}

@@ -1,0 +1,238 @@
+//! How each field of the built-in kinds merges. A test holds this against the server's OpenAPI documents.
+
+use std::collections::HashSet;
+
+use kube::core::GroupVersionKind;
+use serde_json::Value;
+
+use super::path::ItemKey;
+use crate::kind::{GroupKind, Kinded};
+
+/// How the items of a list are matched with each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ListRule {
+    /// They are not: the list is replaced whole.
+    Whole,
+    /// By the item itself, which is a string.
+    ByValue,
+    /// By this field.
+    ByField(&'static str),
+    /// By the number in this field, and the protocol.
+    ByPort(&'static str),
+}
+
+/// How apply merges the list at `path`, which names fields and skips list items.
+///
+/// ```
+/// use kube::core::GroupVersionKind;
+/// use remuda_apply::{ListRule, list_rule};
+///
+/// let pod = GroupVersionKind::gvk("", "v1", "Pod");
+/// assert_eq!(list_rule(&pod, &["spec", "containers", "env"]), ListRule::ByField("name"));
+/// ```
+pub fn list_rule(gvk: &GroupVersionKind, path: &[&str]) -> ListRule {
+    let shape = path.iter().fold(Shape::of(gvk.group_kind()), |shape, name| match shape.rule {
+        Rule::List(_, item) => item.field(name),
+        _ => shape.field(name),
+    });
+    match shape.rule {
+        Rule::List(rule, _) => rule,
+        _ => ListRule::Whole,
+    }
+}
+
+#[derive(PartialEq)]
+pub(super) struct Shape {
+    pub rule: Rule,
+    fields: &'static [(&'static str, &'static Shape)],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rule {
+    /// A map merges by key, and goes whole when it is dropped. A list is replaced.
+    Plain,
+    /// A map to which others add entries. Dropping it removes only ours.
+    Shared,
+    /// A map of alternatives. When it changes, only the desired keys stay.
+    Union,
+    /// A map that is replaced whole.
+    Whole,
+    /// A list that merges by item, and the shape of its items.
+    List(ListRule, &'static Shape),
+}
+
+const fn plain(fields: &'static [(&'static str, &'static Shape)]) -> Shape {
+    Shape { rule: Rule::Plain, fields }
+}
+
+const fn leaf(rule: Rule) -> Shape {
+    Shape { rule, fields: &[] }
+}
+
+const fn list(rule: ListRule, item: &'static Shape) -> Shape {
+    leaf(Rule::List(rule, item))
+}
+
+const fn by(field: &'static str) -> Shape {
+    list(ListRule::ByField(field), &PLAIN)
+}
+
+const PLAIN: Shape = plain(&[]);
+const SHARED: Shape = leaf(Rule::Shared);
+const UNION: Shape = leaf(Rule::Union);
+const NAMED: Shape = by("name");
+const STRINGS: Shape = list(ListRule::ByValue, &PLAIN);
+
+const METADATA: (&str, &Shape) = (
+    "metadata",
+    &Shape {
+        rule: Rule::Shared,
+        fields: &[
+            ("labels", &SHARED),
+            ("annotations", &SHARED),
+            ("finalizers", &STRINGS),
+            ("ownerReferences", &by("uid")),
+        ],
+    },
+);
+const CONTAINERS: Shape = list(
+    ListRule::ByField("name"),
+    &plain(&[
+        ("env", &NAMED),
+        ("ports", &list(ListRule::ByPort("containerPort"), &PLAIN)),
+        ("volumeMounts", &by("mountPath")),
+        ("volumeDevices", &by("devicePath")),
+    ]),
+);
+const VOLUME: Shape = Shape {
+    rule: Rule::Union,
+    fields: &[("ephemeral", &plain(&[("volumeClaimTemplate", &plain(&[METADATA]))]))],
+};
+const POD_SPEC: Shape = plain(&[
+    ("containers", &CONTAINERS),
+    ("initContainers", &CONTAINERS),
+    ("ephemeralContainers", &CONTAINERS),
+    ("volumes", &list(ListRule::ByField("name"), &VOLUME)),
+    ("resourceClaims", &list(ListRule::ByField("name"), &UNION)),
+    ("imagePullSecrets", &NAMED),
+    ("schedulingGates", &NAMED),
+    ("hostAliases", &by("ip")),
+    ("topologySpreadConstraints", &by("topologyKey")),
+]);
+const POD: Shape = plain(&[METADATA, ("spec", &POD_SPEC)]);
+const WORKLOAD: Shape = plain(&[METADATA, ("spec", &plain(&[("template", &POD)]))]);
+const WEBHOOKS: Shape = list(ListRule::ByField("name"), &plain(&[("matchConditions", &NAMED)]));
+
+/// A kind with metadata and one more field of note.
+macro_rules! kind {
+    ($name:literal: $shape:expr) => {{
+        const KIND: Shape = plain(&[METADATA, ($name, &$shape)]);
+        &KIND
+    }};
+    ($name:literal { $($field:literal: $shape:expr),+ }) => {{
+        const INNER: Shape = plain(&[$(($field, &$shape)),+]);
+        kind!($name: INNER)
+    }};
+}
+
+impl Shape {
+    pub fn of(kind: GroupKind<'_>) -> &'static Self {
+        const ADMISSION: &str = "admissionregistration.k8s.io";
+        const ANY: Shape = plain(&[METADATA, ("data", &SHARED), ("binaryData", &SHARED)]);
+        match kind {
+            ("", "Pod") => &POD,
+            ("", "PodTemplate") => kind!("template": POD),
+            ("", "ReplicationController")
+            | ("apps", "DaemonSet" | "ReplicaSet" | "StatefulSet")
+            | ("batch", "Job") => &WORKLOAD,
+            ("apps", "Deployment") => kind!("spec" { "template": POD, "strategy": UNION }),
+            ("batch", "CronJob") => kind!("spec" { "jobTemplate": WORKLOAD }),
+            ("", "Service") => kind!("spec" { "ports": list(ListRule::ByPort("port"), &PLAIN) }),
+            ("", "ServiceAccount") => kind!("secrets": NAMED),
+            ("", "Node") => kind!("spec" { "podCIDRs": STRINGS }),
+            ("", "ComponentStatus") => kind!("conditions": by("type")),
+            ("policy", "PodDisruptionBudget") => kind!("spec" { "selector": leaf(Rule::Whole) }),
+            ("storage.k8s.io", "CSINode") => kind!("spec" { "drivers": NAMED }),
+            ("resource.k8s.io", "ResourceClaimTemplate") => kind!("spec": plain(&[METADATA])),
+            (ADMISSION, "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration") => {
+                kind!("webhooks": WEBHOOKS)
+            }
+            (ADMISSION, "ValidatingAdmissionPolicy") => {
+                kind!("spec" { "matchConditions": NAMED, "variables": NAMED })
+            }
+            (ADMISSION, "MutatingAdmissionPolicy") => kind!("spec" { "matchConditions": NAMED }),
+            _ => &ANY,
+        }
+    }
+
+    pub fn field(&self, name: &str) -> &'static Self {
+        self.fields.iter().find(|(known, _)| *known == name).map_or(&PLAIN, |(_, shape)| shape)
+    }
+
+    /// Whether others may have entries of their own in it.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.rule, Rule::Shared | Rule::List(..))
+    }
+
+    /// Whether this is a keyed list, and each of `items` has a key of its own.
+    pub fn can_merge(&self, items: &[Value]) -> bool {
+        let Rule::List(rule, _) = self.rule else { return false };
+        let mut seen = HashSet::new();
+        items.iter().all(|item| ItemKey::of(rule, item).is_some_and(|key| seen.insert(key)))
+    }
+
+    fn outline(&self, value: &Value, key: Option<&str>) -> Value {
+        match (value, self.rule) {
+            (Value::Object(map), _) => Value::Object(
+                map.iter()
+                    .map(|(name, value)| {
+                        let is_key = key.is_some_and(|key| name == key || name == "protocol");
+                        (
+                            name.clone(),
+                            if is_key { value.clone() } else { self.field(name).outline(value, None) },
+                        )
+                    })
+                    .collect(),
+            ),
+            (Value::Array(items), Rule::List(ListRule::ByField(key) | ListRule::ByPort(key), item)) => {
+                items.iter().map(|value| item.outline(value, Some(key))).collect()
+            }
+            (Value::Array(items), Rule::Plain) => items.iter().take(1).map(|_| "").collect(),
+            (Value::String(_), _) => "".into(),
+            _ => value.clone(),
+        }
+    }
+}
+
+/// No more of a record than it takes to remove dropped fields: its metadata, field names and list keys.
+pub(crate) fn outline(kind: GroupKind<'_>, record: &Value) -> Value {
+    let mut outline = Shape::of(kind).outline(record, None);
+    for (name, value) in outline.as_object_mut().into_iter().flatten() {
+        if matches!(&**name, "apiVersion" | "kind" | "metadata") {
+            value.clone_from(&record[name]);
+        }
+    }
+    outline
+}
+
+/// Whether the server keeps the kind in Go structs, which drop empty values and rewrite quantities.
+pub(super) fn is_built_in((group, _): GroupKind<'_>) -> bool {
+    const GROUPS: [&str; 14] = [
+        "admissionregistration",
+        "apiextensions",
+        "apiregistration",
+        "certificates",
+        "coordination",
+        "discovery",
+        "events",
+        "flowcontrol.apiserver",
+        "networking",
+        "node",
+        "rbac.authorization",
+        "resource",
+        "scheduling",
+        "storage",
+    ];
+    // The group of a custom resource has a dot.
+    !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|name| GROUPS.contains(&name))
+}

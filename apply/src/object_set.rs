@@ -1,0 +1,164 @@
+use std::{any::Any, fmt, sync::Arc};
+
+use kube::{
+    Resource,
+    api::DynamicObject,
+    core::{GroupVersionKind, TypeMeta},
+};
+use remuda_rest::{DecodeError, Key};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Error, Result, json, kind::split_api_version};
+
+/// The objects that a set should have, of any kinds, typed or dynamic.
+///
+/// Of two objects with the same group, kind, namespace and name, the later wins. An object that cannot be
+/// added, such as one with no name, makes the pass fail before any request. `Debug` shows only names.
+#[derive(Clone, Default)]
+pub struct ObjectSet {
+    entries: Vec<Entry>,
+    /// The first object that could not be added, and why.
+    fault: Option<(String, String)>,
+}
+
+/// An object is kept as text, which is cheap to make and to recognise on the next pass.
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub gvk: GroupVersionKind,
+    pub key: Key,
+    pub json: Arc<[u8]>,
+}
+
+impl ObjectSet {
+    /// An empty set. Applying it prunes every member.
+    #[doc(alias = "NewObjectSet")]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The set with `object` added.
+    #[must_use]
+    pub fn with<K: Resource<DynamicType: 'static> + Serialize>(mut self, object: &K) -> Self {
+        self.add(object);
+        self
+    }
+
+    /// Adds a typed object, or a [`DynamicObject`] that has its `apiVersion` and `kind`.
+    pub fn add<K: Resource<DynamicType: 'static> + Serialize>(&mut self, object: &K) -> &mut Self {
+        match Entry::of(object) {
+            Ok(entry) => self.push(entry),
+            Err(fault) => self.fault = self.fault.take().or(Some(fault)),
+        }
+        self
+    }
+
+    /// Adds the objects of `other`.
+    pub fn append(&mut self, other: Self) -> &mut Self {
+        self.entries.extend(other.entries);
+        self.fault = self.fault.take().or(other.fault);
+        self
+    }
+
+    /// The number of objects added.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether nothing was added.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty() && self.fault.is_none()
+    }
+
+    /// The kind and key of each object, in the order of adding.
+    pub fn keys(&self) -> impl Iterator<Item = (&GroupVersionKind, &Key)> {
+        self.entries.iter().map(|entry| (&entry.gvk, &entry.key))
+    }
+
+    /// Copies of the objects, in the order of adding.
+    #[doc(alias = "All")]
+    pub fn objects(&self) -> Result<Vec<DynamicObject>> {
+        self.entries()?.iter().map(|entry| dynamic(&entry.parse()?, &entry.gvk)).collect()
+    }
+
+    pub(crate) fn push(&mut self, entry: Entry) {
+        self.entries.push(entry);
+    }
+
+    pub(crate) fn entries(&self) -> Result<&[Entry]> {
+        match &self.fault {
+            Some((object, problem)) => Err(Error::invalid(object, problem)),
+            None => Ok(&self.entries),
+        }
+    }
+}
+
+impl<'a, K: Resource<DynamicType: 'static> + Serialize> Extend<&'a K> for ObjectSet {
+    fn extend<I: IntoIterator<Item = &'a K>>(&mut self, objects: I) {
+        for object in objects {
+            self.add(object);
+        }
+    }
+}
+
+impl<'a, K: Resource<DynamicType: 'static> + Serialize> FromIterator<&'a K> for ObjectSet {
+    fn from_iter<I: IntoIterator<Item = &'a K>>(objects: I) -> Self {
+        let mut set = Self::new();
+        set.extend(objects);
+        set
+    }
+}
+
+impl fmt::Debug for ObjectSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.keys().map(|(gvk, key)| format!("{} {key}", gvk.kind))).finish()
+    }
+}
+
+impl Entry {
+    pub fn of<K: Resource<DynamicType: 'static> + Serialize>(object: &K) -> Result<Self, (String, String)> {
+        let key = Key::of(object);
+        let fault = |problem: &str| (format!("object {:?}", key.as_str()), problem.to_owned());
+        let json = serde_json::to_vec(object).map_err(|_| fault("it cannot be written as JSON"))?;
+        let gvk = match (&() as &dyn Any).downcast_ref::<K::DynamicType>() {
+            Some(typed) => GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)),
+            None => {
+                let types: TypeMeta = serde_json::from_slice(&json).unwrap_or_default();
+                let (group, version) = split_api_version(&types.api_version);
+                GroupVersionKind::gvk(group, version, &types.kind)
+            }
+        };
+        if gvk.version.is_empty() || gvk.kind.is_empty() {
+            return Err(fault("it needs an apiVersion and a kind"));
+        }
+        if key.name().is_empty() {
+            let problem = "it has no metadata.name, by which the next pass would find it";
+            return Err((format!("a {}", gvk.kind), problem.to_owned()));
+        }
+        Ok(Self { gvk, key, json: json.into() })
+    }
+
+    pub fn parse(&self) -> Result<Value> {
+        let mut object = remuda_rest::decode(&self.json)
+            .map_err(|error| Error::invalid(format_args!("{} {}", self.gvk.kind, self.key), error))?;
+        set_type(&mut object, &self.gvk);
+        Ok(object)
+    }
+}
+
+fn set_type(object: &mut Value, gvk: &GroupVersionKind) {
+    json::edit(object, &[], |fields| {
+        fields.insert("apiVersion".into(), gvk.api_version().into());
+        fields.insert("kind".into(), (&*gvk.kind).into());
+    });
+}
+
+/// `object` as users get it. Items of lists come without their kind, so it is filled in.
+pub(crate) fn dynamic(object: &Value, gvk: &GroupVersionKind) -> Result<DynamicObject> {
+    let mut typed = object.clone();
+    set_type(&mut typed, gvk);
+    serde_json::from_value(typed).map_err(|error| {
+        let name = json::meta(object, "name");
+        Error::invalid(format_args!("{} {name}", gvk.kind), DecodeError::new("metadata", &error))
+    })
+}
