@@ -7,7 +7,7 @@ use serde_saphyr::Spanned;
 use crate::{ObjectSet, json, object_set::Entry};
 
 const LARGEST_INPUT: usize = 256 << 20;
-const DEEPEST_NESTING: usize = 100;
+const DEEPEST_NESTING: usize = 64;
 const MOST_NODES: usize = 20_000_000;
 const MOST_DOCUMENTS: usize = 1_000_000;
 
@@ -31,7 +31,7 @@ impl ObjectSet {
     /// Reads YAML or JSON: any number of documents, each an object, a `List` or an array of objects.
     ///
     /// Plain scalars mean what they mean to kubectl, so `yes` is a boolean and `0644` is octal. The input may
-    /// be up to 256 MiB long and 100 levels deep.
+    /// be up to 256 MiB long, and 64 levels deep (128 for JSON).
     ///
     /// ```
     /// let set = remuda_apply::ObjectSet::load("{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}")?;

@@ -1,1 +1,3 @@
 //! Example operators.
+
+pub mod apply_set;

@@ -6,6 +6,7 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod apply;
 mod condition;
 mod support;
 mod testenv;

@@ -3,3 +3,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/testing-env.md")]
 mod testing_env {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/apply.md")]
+mod apply {}
