@@ -150,4 +150,9 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    /// A conflict has the server's `Status` as its source, by which it is still known inside an `anyhow::Error`.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.status().filter(|status| status.is_conflict()).map(|status| status as _)
+    }
+}

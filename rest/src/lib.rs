@@ -24,5 +24,5 @@ pub use limiter::RateLimit;
 pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode};
 pub use resource::{ResourceType, Scope, Verb};
-pub use transport::{BodyStream, Rest, client_for, describe_chain};
+pub use transport::{BodyStream, Rest, describe_chain};
 pub use verbs::Representation;

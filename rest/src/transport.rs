@@ -1,6 +1,6 @@
 //! Sending: deadlines, retries, and turning answers into errors.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, header};
@@ -23,7 +23,7 @@ const MOST_ATTEMPTS: u32 = 5;
 const LARGEST_ERROR_BODY: usize = 16 << 20;
 
 /// Builds a client whose own retries are off, since kube's repeat a create that may have succeeded.
-pub fn client_for(mut config: Config) -> Result<Client> {
+fn client_for(mut config: Config) -> Result<Client> {
     config.default_retry = false;
     Client::try_from(config)
         .map_err(|error| Error::new("set up the API client", ErrorKind::Invalid(describe_chain(&error))))
@@ -45,6 +45,8 @@ pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
 #[derive(Clone)]
 pub struct Rest {
     client: Client,
+    /// Whether the client came from outside, and so may have kube's retries on.
+    foreign: bool,
     timeout: Duration,
     headers: Option<Arc<HeaderMap>>,
     limit: Option<Arc<RateLimit>>,
@@ -85,6 +87,7 @@ impl Rest {
     pub fn new(client: Client) -> Self {
         Self {
             client,
+            foreign: true,
             timeout: DEFAULT_TIMEOUT,
             headers: None,
             limit: None,
@@ -112,7 +115,7 @@ impl Rest {
         let url = &config.cluster_url;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
         let address = format!("{}{port}", url.host().unwrap_or_default());
-        let rest = Self::new(client_for(config)?);
+        let rest = Self { foreign: false, ..Self::new(client_for(config)?) };
         match rest.clone().with_timeout(Duration::from_secs(10)).get_path("/version").await {
             Err(error) if !error.is_forbidden() => {
                 Err(Error::new(format_args!("reach {address}"), error.kind().clone()))
@@ -214,7 +217,10 @@ impl Rest {
         action: &Action,
         request: Request<Bytes>,
     ) -> Result<Response<Body>, (Option<u16>, ErrorKind)> {
-        let request = request.map(Body::from);
+        let mut request = request.map(Body::from);
+        if self.foreign {
+            request = unrepeatable(request).await.map_err(|error| (None, connection(&error)))?;
+        }
         let answer = self.client.send(request).await.map_err(|error| (None, connection(&error)))?;
         if answer.status().is_success() {
             return Ok(answer);
@@ -222,6 +228,17 @@ impl Rest {
         let code = answer.status().as_u16();
         Err((Some(code), refusal(action, answer).await))
     }
+}
+
+/// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made
+/// one, by a client that echoes it. There is no more direct way to get such a body.
+async fn unrepeatable(request: Request<Body>) -> Result<Request<Body>, kube::Error> {
+    let echo = tower::service_fn(async |request: Request<Body>| {
+        Ok::<_, Infallible>(Response::new(request.into_body()))
+    });
+    let (head, body) = request.into_parts();
+    let echoed = Client::new(echo, "").send(Request::new(body)).await?;
+    Ok(Request::from_parts(head, echoed.into_body()))
 }
 
 fn connection(error: &kube::Error) -> ErrorKind {
