@@ -1,0 +1,65 @@
+//! The store as apply reads it. These reads subscribe nobody: a generating handler follows its children by itself.
+
+use std::{any::Any, sync::Arc};
+
+use remuda_apply::{CacheFailure, CachedObject, HASH_LABEL, ObjectCache};
+use remuda_rest::{Key, RawObject, Representation, ResourceType};
+
+use crate::{Selector, informer::SharedInformer, store::Entry};
+
+/// The informer behind a cache, if it is one of ours.
+pub(crate) fn informer_of(cache: &Arc<dyn ObjectCache>) -> Option<Arc<SharedInformer>> {
+    (cache.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+impl ObjectCache for SharedInformer {
+    fn resource_type(&self) -> &ResourceType {
+        &self.resource
+    }
+
+    fn namespaces(&self) -> Option<&[String]> {
+        self.store.namespaces()
+    }
+
+    fn is_complete(&self) -> bool {
+        // Every member has the hash label, so a cache that asks only for that hides none.
+        let keeps_members = self
+            .settings
+            .labels
+            .0
+            .iter()
+            .all(|wanted| wanted.key == HASH_LABEL && wanted.test == crate::selector::Test::Exists);
+        keeps_members
+            && self.settings.fields.selects_everything()
+            && self.representation == Representation::Whole
+    }
+
+    fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
+        self.readable()?;
+        let members = self.store.select(None, &Selector::everything().equal(HASH_LABEL, hash)?);
+        Ok(members.into_iter().map(|entry| entry as _).collect())
+    }
+
+    fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure> {
+        self.readable()?;
+        Ok(self.store.get(key).map(|entry| entry as _))
+    }
+}
+
+impl CachedObject for Entry {
+    fn key(&self) -> &Key {
+        self.key()
+    }
+
+    fn uid(&self) -> &str {
+        self.uid()
+    }
+
+    fn resource_version(&self) -> &str {
+        self.version()
+    }
+
+    fn json(&self) -> Result<RawObject, CacheFailure> {
+        Ok(self.with_json(<[u8]>::to_vec).into())
+    }
+}

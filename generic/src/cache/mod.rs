@@ -1,0 +1,91 @@
+//! Typed reads of a kind's store.
+
+mod for_apply;
+mod typed;
+
+use std::sync::Arc;
+
+pub(crate) use for_apply::informer_of;
+use kube::core::ObjectMeta;
+use remuda_apply::CacheSource;
+pub use typed::Cache;
+pub(crate) use typed::metadata_of;
+
+use crate::{CacheError, HandlerError, Object, Selector};
+
+/// Maps an object to the values that it is found under. It must be quick. If it fails or panics, that is logged and
+/// the object is left out of that index.
+pub type Indexer<K> = Box<dyn Fn(&K) -> Result<Vec<String>, HandlerError> + Send + Sync>;
+
+/// The calls of a cache that are the same in both scopes.
+pub trait IndexedCache<K: Object>: CacheSource + Send + Sync {
+    /// Adds an index, before or after start. [`CacheExt::add_indexer`] takes a plain closure.
+    fn add_boxed_indexer(&self, name: &str, indexer: Indexer<K>) -> Result<(), CacheError>;
+
+    /// The objects that the indexer put under `value`.
+    ///
+    /// The indexer cannot be asked about an undecodable object, so while there is one every lookup fails.
+    fn get_by_index(&self, name: &str, value: &str) -> Result<Vec<Arc<K>>, CacheError>;
+
+    /// The objects with an owner reference to this UID.
+    fn owned_by(&self, uid: &str) -> Result<Vec<Arc<K>>, CacheError>;
+}
+
+/// Reads the cached objects of a namespaced kind, with no request.
+///
+/// A cache never lies: one that is not filled fails, and one that is filled shows our own writes at once. Lists come
+/// in key order. A read in a handler makes its key [run again](crate::run) when the answer would change.
+pub trait CacheInterface<K: Object>: IndexedCache<K> {
+    /// One object, or `None` if the cache has none of that name.
+    fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError>;
+
+    /// The selected objects in one namespace, or in all that are watched.
+    #[allow(clippy::needless_lifetimes, reason = "mockall needs the name")]
+    fn list<'a>(&self, namespace: Option<&'a str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError>;
+
+    /// Like `get`, but decodes only the metadata.
+    fn get_metadata(&self, namespace: &str, name: &str) -> Result<Option<ObjectMeta>, CacheError>;
+
+    /// Like `list`, but decodes only the metadata.
+    #[allow(clippy::needless_lifetimes, reason = "mockall needs the name")]
+    fn list_metadata<'a>(
+        &self,
+        namespace: Option<&'a str>,
+        selector: &Selector,
+    ) -> Result<Vec<ObjectMeta>, CacheError>;
+
+    /// The same cache, whose reads leave out objects that do not fit `K` instead of failing.
+    fn skipping_undecodable(&self) -> Arc<dyn CacheInterface<K>>;
+}
+
+/// [`CacheInterface`] for a cluster-scoped kind.
+pub trait NonNamespacedCacheInterface<K: Object>: IndexedCache<K> {
+    /// One object, or `None` if the cache has none of that name.
+    fn get(&self, name: &str) -> Result<Option<Arc<K>>, CacheError>;
+
+    /// The selected objects.
+    fn list(&self, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError>;
+
+    /// Like `get`, but decodes only the metadata.
+    fn get_metadata(&self, name: &str) -> Result<Option<ObjectMeta>, CacheError>;
+
+    /// Like `list`, but decodes only the metadata.
+    fn list_metadata(&self, selector: &Selector) -> Result<Vec<ObjectMeta>, CacheError>;
+
+    /// The same cache, whose reads leave out objects that do not fit `K` instead of failing.
+    fn skipping_undecodable(&self) -> Arc<dyn NonNamespacedCacheInterface<K>>;
+}
+
+/// Conveniences for every cache.
+pub trait CacheExt<K: Object>: IndexedCache<K> {
+    /// Adds an [`Indexer`] under a name that must be new, before or after start.
+    fn add_indexer(
+        &self,
+        name: &str,
+        indexer: impl Fn(&K) -> Result<Vec<String>, HandlerError> + Send + Sync + 'static,
+    ) -> Result<(), CacheError> {
+        self.add_boxed_indexer(name, Box::new(indexer))
+    }
+}
+
+impl<K: Object, C: IndexedCache<K> + ?Sized> CacheExt<K> for C {}

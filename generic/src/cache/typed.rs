@@ -1,0 +1,174 @@
+use std::{marker::PhantomData, sync::Arc};
+
+use kube::core::ObjectMeta;
+use remuda_apply::{CacheSource, ObjectCache};
+use remuda_rest::{DecodeError, Key};
+use serde::Deserialize;
+
+use super::{CacheInterface, IndexedCache, Indexer, NonNamespacedCacheInterface};
+use crate::{
+    CacheError, Object, Selector,
+    informer::SharedInformer,
+    run::{Run, Topic},
+    store::Entry,
+};
+
+/// The cache behind both trait families.
+pub struct Cache<K> {
+    informer: Arc<SharedInformer>,
+    skip_undecodable: bool,
+    object: PhantomData<fn() -> K>,
+}
+
+impl<K: Object> Cache<K> {
+    pub(crate) fn new(informer: Arc<SharedInformer>) -> Self {
+        informer.want();
+        Self { informer, skip_undecodable: false, object: PhantomData }
+    }
+
+    fn skipping(&self) -> Self {
+        Self { skip_undecodable: true, ..Self::new(self.informer.clone()) }
+    }
+
+    /// Subscribes the running handler, and checks that the cache can answer for `namespace`.
+    fn open(&self, namespace: Option<&str>, topic: impl FnOnce() -> Topic) -> Result<(), CacheError> {
+        Run::track(&self.informer.dependents, topic);
+        self.informer.readable()?;
+        match namespace.filter(|_| self.informer.store.source_of(namespace).is_none()) {
+            Some(namespace) => Err(CacheError::NotWatched {
+                resource: self.informer.resource.clone(),
+                namespace: namespace.into(),
+            }),
+            None => Ok(()),
+        }
+    }
+
+    fn find(&self, key: &Key) -> Result<Option<Arc<Entry>>, CacheError> {
+        self.open(key.namespace(), || Topic::Object(key.clone()))?;
+        Ok(self.informer.store.get(key))
+    }
+
+    fn select(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<Entry>>, CacheError> {
+        self.open(namespace, || Topic::List(namespace.map(str::to_owned), selector.clone()))?;
+        Ok(self.informer.store.select(namespace, selector))
+    }
+
+    fn checked<T>(&self, entry: &Entry, decoded: Result<T, DecodeError>) -> Result<Option<T>, CacheError> {
+        match decoded {
+            Ok(object) => Ok(Some(object)),
+            Err(_) if self.skip_undecodable => Ok(None),
+            Err(cause) => Err(CacheError::Undecodable {
+                resource: self.informer.resource.clone(),
+                key: entry.key().clone(),
+                cause,
+            }),
+        }
+    }
+
+    fn object(&self, entry: &Arc<Entry>) -> Result<Option<Arc<K>>, CacheError> {
+        self.checked(entry, self.informer.store.read(entry))
+    }
+
+    fn metadata(&self, entry: &Arc<Entry>) -> Result<Option<ObjectMeta>, CacheError> {
+        self.checked(entry, metadata_of(entry))
+    }
+
+    fn one<T>(&self, key: &Key, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
+        self.find(key)?.map_or(Ok(None), |entry| decode(self, &entry))
+    }
+
+    fn each<T>(&self, entries: Vec<Arc<Entry>>, decode: Decode<Self, T>) -> Result<Vec<T>, CacheError> {
+        let mut decoded = Vec::with_capacity(entries.len());
+        for entry in entries {
+            decoded.extend(decode(self, &entry)?);
+        }
+        Ok(decoded)
+    }
+}
+
+type Decode<C, T> = fn(&C, &Arc<Entry>) -> Result<Option<T>, CacheError>;
+
+pub(crate) fn metadata_of(entry: &Entry) -> Result<ObjectMeta, DecodeError> {
+    #[derive(Deserialize)]
+    struct Partial {
+        metadata: ObjectMeta,
+    }
+    entry.with_json(|json| remuda_rest::decode::<Partial>(json)).map(|partial| partial.metadata)
+}
+
+impl<K> CacheSource for Cache<K> {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        self.informer.clone()
+    }
+}
+
+impl<K: Object> IndexedCache<K> for Cache<K> {
+    fn add_boxed_indexer(&self, name: &str, indexer: Indexer<K>) -> Result<(), CacheError> {
+        let repeated =
+            || CacheError::RepeatedIndex { resource: self.informer.resource.clone(), index: name.into() };
+        self.informer.store.add_indexer(name, indexer).then_some(()).ok_or_else(repeated)
+    }
+
+    fn get_by_index(&self, name: &str, value: &str) -> Result<Vec<Arc<K>>, CacheError> {
+        self.open(None, || Topic::Index(name.into(), value.into()))?;
+        let unknown =
+            || CacheError::UnknownIndex { resource: self.informer.resource.clone(), index: name.into() };
+        let [found, unplaced] = self.informer.store.indexed(name, value).ok_or_else(unknown)?;
+        for entry in unplaced.iter().filter(|_| !self.skip_undecodable) {
+            self.checked(entry, entry.decode::<K>())?;
+        }
+        self.each(found, Self::object)
+    }
+
+    fn owned_by(&self, uid: &str) -> Result<Vec<Arc<K>>, CacheError> {
+        self.each(self.select(None, &Selector::owned_by(uid))?, Self::object)
+    }
+}
+
+impl<K: Object> CacheInterface<K> for Cache<K> {
+    fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError> {
+        self.one(&Key::namespaced(namespace, name), Self::object)
+    }
+
+    fn list(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
+        self.each(self.select(namespace, selector)?, Self::object)
+    }
+
+    fn get_metadata(&self, namespace: &str, name: &str) -> Result<Option<ObjectMeta>, CacheError> {
+        self.one(&Key::namespaced(namespace, name), Self::metadata)
+    }
+
+    fn list_metadata(
+        &self,
+        namespace: Option<&str>,
+        selector: &Selector,
+    ) -> Result<Vec<ObjectMeta>, CacheError> {
+        self.each(self.select(namespace, selector)?, Self::metadata)
+    }
+
+    fn skipping_undecodable(&self) -> Arc<dyn CacheInterface<K>> {
+        Arc::new(self.skipping())
+    }
+}
+
+impl<K: Object> NonNamespacedCacheInterface<K> for Cache<K> {
+    fn get(&self, name: &str) -> Result<Option<Arc<K>>, CacheError> {
+        CacheInterface::get(self, "", name)
+    }
+
+    fn list(&self, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
+        CacheInterface::list(self, None, selector)
+    }
+
+    fn get_metadata(&self, name: &str) -> Result<Option<ObjectMeta>, CacheError> {
+        CacheInterface::get_metadata(self, "", name)
+    }
+
+    fn list_metadata(&self, selector: &Selector) -> Result<Vec<ObjectMeta>, CacheError> {
+        CacheInterface::list_metadata(self, None, selector)
+    }
+
+    fn skipping_undecodable(&self) -> Arc<dyn NonNamespacedCacheInterface<K>> {
+        Arc::new(self.skipping())
+    }
+}

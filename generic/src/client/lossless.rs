@@ -1,0 +1,190 @@
+//! Carries the fields that a Rust type does not know across an update.
+//!
+//! Three documents take part: what is *stored*, what the type makes of it (*known*), and the *edited* form of that.
+//! Whatever is stored but not known goes back in, unless the edit removed what held it.
+
+use remuda_rest::DecodeError;
+use serde_json::{Map, Value};
+
+use crate::Object;
+
+/// The fields that say which item of a list this is. The first that an item has counts.
+const IDENTITIES: [&str; 8] =
+    ["uid", "mountPath", "devicePath", "name", "id", "containerPort", "port", "type"];
+/// Items that neither equality nor identity has paired are compared each with each, up to this many comparisons.
+const MOST_COMPARISONS: usize = 250_000;
+
+/// `edited` as JSON, with what `K` would drop from `stored`.
+pub(crate) fn overlay<K: Object>(stored: &[u8], edited: &K) -> Result<Value, DecodeError> {
+    let to_value = |object: &K| serde_json::to_value(object).map_err(|error| DecodeError::new(".", &error));
+    let known = to_value(&remuda_rest::decode(stored)?)?;
+    Ok(restore(remuda_rest::decode(stored)?, &known, to_value(edited)?))
+}
+
+fn restore(stored: Value, known: &Value, edited: Value) -> Value {
+    if edited == *known {
+        return stored;
+    }
+    match (stored, known, edited) {
+        (Value::Object(stored), Value::Object(known), Value::Object(edited)) => {
+            restore_fields(stored, known, edited).into()
+        }
+        (Value::Array(mut stored), Value::Array(known), Value::Array(edited))
+            if stored.len() == known.len() =>
+        {
+            let origins = origins(known, &edited);
+            let items = edited.into_iter().zip(origins).map(|(item, origin)| match origin {
+                Some(origin) => restore(stored[origin].take(), &known[origin], item),
+                None => item,
+            });
+            items.collect()
+        }
+        (_, _, edited) => edited,
+    }
+}
+
+fn restore_fields(
+    stored: Map<String, Value>,
+    known: &Map<String, Value>,
+    mut edited: Map<String, Value>,
+) -> Map<String, Value> {
+    for (field, stored) in stored {
+        match (known.get(&field), edited.get_mut(&field)) {
+            (Some(known), Some(edited)) => *edited = restore(stored, known, edited.take()),
+            (None, None) => drop(edited.insert(field, stored)),
+            // The type left the field out because all that it knew of it was empty.
+            (None, Some(edited)) => *edited = restore(stored, &Map::new().into(), edited.take()),
+            (Some(_), None) => {}
+        }
+    }
+    edited
+}
+
+/// For each edited item, the known item that it came from.
+fn origins(known: &[Value], edited: &[Value]) -> Vec<Option<usize>> {
+    let mut origins = vec![None; edited.len()];
+    let mut free: Vec<usize> =
+        (0..known.len()).filter(|at| known[*at].is_object() || known[*at].is_array()).collect();
+    let mut pair_by = |same: &dyn Fn(usize, usize) -> bool| {
+        for (at, origin) in origins.iter_mut().enumerate().filter(|(_, origin)| origin.is_none()) {
+            *origin = free.iter().position(|from| same(*from, at)).map(|found| free.remove(found));
+        }
+    };
+    pair_by(&|from, at| known[from] == edited[at]);
+
+    // Of the rest, the most alike pair first. Items that name themselves differently are different items.
+    let mut pairs = Vec::new();
+    let open: Vec<usize> = (0..edited.len()).filter(|at| origins[*at].is_none()).collect();
+    let exhaustive = open.len() * free.len() <= MOST_COMPARISONS;
+    let identities: Vec<_> = known.iter().map(identity).collect();
+    for at in open {
+        let wanted = identity(&edited[at]);
+        let in_place = |from: usize| from == at && known.len() == edited.len();
+        for &from in free
+            .iter()
+            .filter(|from| exhaustive || wanted.is_some() && identities[**from] == wanted || in_place(**from))
+        {
+            let (shared, named_alike) = (likeness(&known[from], &edited[at]), identities[from] == wanted);
+            let renamed = !named_alike && in_place(from) && only_identity_differs(&known[from], &edited[at]);
+            if renamed || named_alike && (wanted.is_some() || shared > 0 || in_place(from)) {
+                pairs.push((std::cmp::Reverse((named_alike, shared)), from.abs_diff(at), at, from));
+            }
+        }
+    }
+    pairs.sort_unstable();
+    let mut taken = vec![false; known.len()];
+    for (_, _, at, from) in pairs {
+        if origins[at].is_none() && !std::mem::replace(&mut taken[from], true) {
+            origins[at] = Some(from);
+        }
+    }
+    origins
+}
+
+fn identity(item: &Value) -> Option<(&'static str, &Value)> {
+    IDENTITIES.into_iter().find_map(|field| Some((field, item.get(field).filter(|value| !value.is_null())?)))
+}
+
+/// A number or a type that changes in place is an edit. A new name or UID is a new item.
+fn only_identity_differs(known: &Value, edited: &Value) -> bool {
+    let Some((field, _)) = identity(known).filter(|(field, _)| !matches!(*field, "uid" | "name" | "id"))
+    else {
+        return false;
+    };
+    let others =
+        |item: &Value| item.as_object().cloned().map(|mut fields| (fields.remove(field).is_some(), fields));
+    others(known) == others(edited) && known.as_object().is_some_and(|fields| fields.len() > 1)
+}
+
+/// How many leaves the two have in common.
+fn likeness(a: &Value, b: &Value) -> usize {
+    match (a, b) {
+        (Value::Object(a), Value::Object(b)) => {
+            a.iter().filter_map(|(field, a)| Some(likeness(a, b.get(field)?))).sum()
+        }
+        (Value::Array(a), Value::Array(b)) => a.iter().zip(b).map(|(a, b)| likeness(a, b)).sum(),
+        _ => usize::from(a == b && !a.is_null()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Edits `stored` through a type that does not know any field named `x`.
+    fn edit(stored: Value, edited: Value) -> Value {
+        fn strip(value: &Value) -> Value {
+            match value {
+                Value::Object(fields) => {
+                    fields.iter().filter(|(k, _)| *k != "x").map(|(k, v)| (k.clone(), strip(v))).collect()
+                }
+                Value::Array(items) => items.iter().map(strip).collect(),
+                other => other.clone(),
+            }
+        }
+        restore(stored.clone(), &strip(&stored), edited)
+    }
+
+    #[test]
+    fn unknown_fields_stay_unless_their_holder_goes() {
+        let stored = json!({"x": 1, "a": {"x": 2, "n": 1}, "b": {"x": 3}, "c": 1});
+        assert_eq!(edit(stored, json!({"a": {"n": 2}})), json!({"x": 1, "a": {"x": 2, "n": 2}}));
+    }
+
+    #[test]
+    fn they_follow_named_items_that_move_and_change() {
+        let stored = json!([{"name": "a", "n": 1, "x": "a"}, {"name": "b", "n": 1, "x": "b"}, {"name": "c", "n": 1, "x": "c"}]);
+        let edited = json!([{"name": "new", "n": 1}, {"name": "c", "n": 2}, {"name": "b", "n": 1}]);
+        let expected = json!([{"name": "new", "n": 1}, {"name": "c", "n": 2, "x": "c"}, {"name": "b", "n": 1, "x": "b"}]);
+        assert_eq!(edit(stored, edited), expected);
+    }
+
+    #[test]
+    fn they_follow_nameless_items_by_likeness() {
+        let stored = json!([{"host": "a", "n": 1, "x": "a"}, {"host": "b", "n": 2, "x": "b"}]);
+        let edited = json!([{"host": "c", "n": 0}, {"host": "b", "n": 3}, {"host": "a", "n": 1}]);
+        let expected =
+            json!([{"host": "c", "n": 0}, {"host": "b", "n": 3, "x": "b"}, {"host": "a", "n": 1, "x": "a"}]);
+        assert_eq!(edit(stored, edited), expected);
+    }
+
+    #[test]
+    fn an_item_edited_in_place_keeps_them() {
+        assert_eq!(edit(json!([{"n": 1, "x": 1}]), json!([{"n": 2}])), json!([{"n": 2, "x": 1}]));
+        let stored = json!([{"port": 80, "protocol": "TCP", "x": 1}]);
+        assert_eq!(
+            edit(stored, json!([{"port": 81, "protocol": "TCP"}])),
+            json!([{"port": 81, "protocol": "TCP", "x": 1}])
+        );
+    }
+
+    #[test]
+    fn items_with_one_name_are_told_apart_by_the_rest() {
+        let stored =
+            json!([{"port": 53, "protocol": "TCP", "x": "t"}, {"port": 53, "protocol": "UDP", "x": "u"}]);
+        let edited = json!([{"port": 53, "protocol": "UDP", "n": 1}]);
+        assert_eq!(edit(stored, edited), json!([{"port": 53, "protocol": "UDP", "n": 1, "x": "u"}]));
+    }
+}

@@ -1,0 +1,181 @@
+//! One pass of a key through the handlers, which may each take another Rust type.
+
+use std::{any::Any, pin::pin, sync::Arc, time::Duration};
+
+use futures::{FutureExt, future::BoxFuture};
+use remuda_rest::{DecodeError, Key};
+use serde_json::Value;
+use tokio::time::{Instant, timeout};
+use tracing::Instrument;
+
+use crate::{
+    Handler, HandlerError, Object,
+    client::lossless,
+    handler::{Verdict, guarded_async},
+    informer::{SharedInformer, report_undecodable},
+    metrics::HandlerMetrics,
+    run::Run,
+    store::Entry,
+};
+
+/// An object on its way to the next handler.
+pub(crate) trait Passed: Any + Send + Sync {
+    fn has_uid(&self) -> bool;
+    fn over(&self, stored: &[u8]) -> Result<Value, DecodeError>;
+}
+
+impl<K: Object> Passed for K {
+    fn has_uid(&self) -> bool {
+        self.meta().uid.as_ref().is_some_and(|uid| !uid.is_empty())
+    }
+
+    fn over(&self, stored: &[u8]) -> Result<Value, DecodeError> {
+        lossless::overlay(stored, self)
+    }
+}
+
+/// What the next handler gets.
+struct Input {
+    entry: Option<Arc<Entry>>,
+    /// The entry as an earlier handler decoded it.
+    decoded: Option<Arc<dyn Passed>>,
+    /// What an earlier handler returned in its place.
+    returned: Option<Arc<dyn Passed>>,
+}
+
+impl Input {
+    fn of(entry: Option<Arc<Entry>>) -> Self {
+        Self { entry, decoded: None, returned: None }
+    }
+
+    /// The last handler gets the only reference, so that it can change the object without a copy.
+    fn get<K: Object>(&mut self, last: bool) -> Result<Option<Arc<K>>, DecodeError> {
+        let typed =
+            |object: &Arc<dyn Passed>| (object.clone() as Arc<dyn Any + Send + Sync>).downcast::<K>().ok();
+        let object = match (self.returned.as_ref().or(self.decoded.as_ref()).and_then(typed), &self.entry) {
+            (Some(object), _) => object,
+            (None, None) => return Ok(None),
+            (None, Some(entry)) => match &self.returned {
+                None => entry.decode()?,
+                Some(returned) => {
+                    let json = entry.with_json(|stored| returned.over(stored))?;
+                    Arc::new(serde_json::from_value(json).map_err(|error| DecodeError::new(".", &error))?)
+                }
+            },
+        };
+        self.decoded = (!last).then(|| object.clone() as _);
+        Ok(Some(object))
+    }
+
+    fn is(&self, object: &Arc<dyn Passed>) -> bool {
+        self.decoded.as_ref().is_some_and(|given| std::ptr::addr_eq(Arc::as_ptr(given), Arc::as_ptr(object)))
+    }
+}
+
+type Called = BoxFuture<'static, Result<Option<Arc<dyn Passed>>, HandlerError>>;
+type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
+
+pub(super) struct Link {
+    name: String,
+    call: Box<Call>,
+    metrics: HandlerMetrics,
+}
+
+impl Link {
+    pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
+        let call = move |key: Key, input: &mut Input, last: bool| {
+            let (object, handler) = (input.get::<K>(last)?, handler.clone());
+            let called = guarded_async(move || handler.call(key, object));
+            Ok(called
+                .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
+                .boxed())
+        };
+        Self { name: name.to_owned(), call: Box::new(call), metrics }
+    }
+}
+
+/// What a pass asks of the queue.
+#[derive(Default)]
+pub(super) struct Outcome {
+    /// Some handler failed, or worked from stale data.
+    pub failed: bool,
+    /// Some failure named no time of its own.
+    pub backs_off: bool,
+    pub retry_after: Option<Duration>,
+    /// The failures to log.
+    pub errors: Vec<String>,
+}
+
+impl Outcome {
+    pub fn note(&mut self, what: std::fmt::Arguments<'_>, error: &HandlerError) {
+        let verdict = error.verdict();
+        self.retry_after = self.retry_after.into_iter().chain(error.retry_delay()).min();
+        if matches!(verdict, Verdict::Stale | Verdict::Failed) {
+            self.failed = true;
+            self.backs_off |= error.retry_delay().is_none();
+        }
+        match verdict {
+            Verdict::Failed => self.errors.push(format!("{what}: {error}")),
+            _ => tracing::debug!("{what}: {error}"),
+        }
+    }
+}
+
+pub(super) async fn pass(
+    links: &[Arc<Link>],
+    informer: &SharedInformer,
+    run: &Run,
+    entry: Option<Arc<Entry>>,
+    outcome: &mut Outcome,
+) {
+    let (mut input, mut undecodable) = (Input::of(entry), None);
+    for (position, link) in links.iter().enumerate() {
+        let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
+            Ok(called) => called,
+            Err(error) => {
+                undecodable = Some(error);
+                continue;
+            }
+        };
+        let (kind, handler) = (informer.resource.api().kind.as_str(), link.name.as_str());
+        let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
+        let (started, saves) = (Instant::now(), run.saves());
+        let result = watched(called, informer).instrument(span.clone()).await;
+        link.metrics
+            .ran(started.elapsed(), result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
+
+        let returned = result.unwrap_or_else(|mut error| {
+            span.in_scope(|| outcome.note(format_args!("handler {handler}"), &error));
+            error.take_passed()
+        });
+        let returned = returned.filter(|object| object.has_uid() && !input.is(object));
+        if run.saves() > saves
+            && let Some(saved) = run
+                .cached()
+                .filter(|saved| input.entry.as_ref().is_some_and(|entry| entry.uid() == saved.uid()))
+        {
+            input = Input::of(Some(saved));
+        }
+        input.returned = returned.or(input.returned);
+    }
+    if let Some(error) = undecodable {
+        report_undecodable(&informer.resource, &run.key, &error);
+    }
+}
+
+/// Reports a handler that is stuck, and ends one that passes its deadline.
+async fn watched(called: Called, informer: &SharedInformer) -> Result<Option<Arc<dyn Passed>>, HandlerError> {
+    let (started, mut called) = (Instant::now(), pin!(called));
+    let stuck = informer.context.options.timeouts.stuck.max(Duration::from_millis(10));
+    let deadline = informer.settings.handler_timeout.unwrap_or(Duration::MAX);
+    loop {
+        if let Ok(result) = timeout(stuck.min(deadline.saturating_sub(started.elapsed())), &mut called).await
+        {
+            return result;
+        }
+        if started.elapsed() >= deadline {
+            return Err(format!("cancelled at its deadline of {deadline:?}").into());
+        }
+        tracing::warn!(running = ?started.elapsed(), "the handler has not returned, and holds a worker");
+    }
+}

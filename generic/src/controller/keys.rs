@@ -1,0 +1,76 @@
+//! What a controller remembers about each key between and during its runs. An idle key that read nothing has no state.
+
+use std::{collections::HashMap, time::Duration};
+
+use remuda_rest::Key;
+use tokio::time::Instant;
+
+use super::pace::Pace;
+use crate::{
+    queue::LONGEST_DELAY,
+    run::{Cause, Departure, Subscription, Trigger},
+};
+
+/// A run that is woken more often than this is taken to have been woken by somebody else.
+const MOST_WAKES: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct KeyState {
+    /// Why the key is queued.
+    cause: Option<Cause>,
+    /// Why it waits for a time.
+    timer: Option<(Instant, Cause)>,
+    /// While it runs, what has woken it since it started.
+    pub wakes: Option<Vec<Trigger>>,
+    pub departed: Option<Departed>,
+    pub subscriptions: Vec<Subscription>,
+    pub pace: Pace,
+}
+
+/// An object that left the cache, and that the handlers have yet to hear of.
+#[derive(Clone)]
+pub(super) struct Departed {
+    pub uid: String,
+    /// Unknown in a filtered cache until the server is asked.
+    pub how: Option<Departure>,
+}
+
+impl KeyState {
+    /// Notes a wake of a running key. False if the key is not running.
+    pub fn defer(&mut self, trigger: &Trigger) -> bool {
+        let Some(wakes) = &mut self.wakes else { return false };
+        if wakes.len() == MOST_WAKES {
+            *wakes = vec![trigger.cause.clone().into()];
+        }
+        wakes.push(trigger.clone());
+        true
+    }
+
+    pub fn expect(&mut self, cause: &Cause, delay: Duration) {
+        let due = Instant::now() + delay.min(LONGEST_DELAY);
+        if delay.is_zero() {
+            self.cause.get_or_insert_with(|| cause.clone());
+        } else if self.timer.as_ref().is_none_or(|(earlier, _)| due < *earlier) {
+            self.timer = Some((due, cause.clone()));
+        }
+    }
+
+    pub fn start(&mut self) -> Cause {
+        self.wakes = Some(Vec::new());
+        // The timer is noted a moment apart from the queue's own.
+        let timed = self.timer.take_if(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
+        self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog)
+    }
+
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.cause.is_none()
+            && self.timer.as_ref().is_none_or(|(due, _)| *due + Duration::from_secs(60) < now)
+            && self.wakes.is_none()
+            && self.departed.is_none()
+            && self.subscriptions.is_empty()
+            && self.pace.is_at_rest(now)
+    }
+}
+
+/// Boxed, since most keys have state only for a moment and the table would keep its size.
+pub(super) type Keys = HashMap<Key, Box<KeyState>>;

@@ -1,0 +1,160 @@
+//! A kind's queue and chain, and the ways into them.
+
+use std::{
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use remuda_rest::Key;
+use tokio::time::Instant;
+
+use super::{
+    chain::Link,
+    keys::{Departed, KeyState, Keys},
+};
+use crate::{
+    Handler, Object, Registration,
+    informer::SharedInformer,
+    metrics::resource_label,
+    queue::Queue,
+    run::{Cause, Departure, Trigger},
+    store::Change,
+};
+
+pub(crate) struct SharedController {
+    pub informer: Arc<SharedInformer>,
+    /// Made when first needed, so that a kind that is only written to has no queue metrics.
+    queue: OnceLock<Queue<Key>>,
+    /// `None` until the first handler comes, which starts the workers.
+    pub(super) links: Mutex<Option<Arc<[Arc<Link>]>>>,
+    pub(super) keys: Mutex<Keys>,
+}
+
+pub(crate) fn wake_all(keys: Vec<(Weak<SharedController>, Key)>, trigger: &Trigger) {
+    for (controller, key) in keys {
+        controller.upgrade().into_iter().for_each(|controller| controller.wake(key.clone(), trigger));
+    }
+}
+
+impl SharedController {
+    pub fn new(informer: Arc<SharedInformer>) -> Self {
+        Self { informer, queue: OnceLock::new(), links: Mutex::default(), keys: Mutex::default() }
+    }
+
+    pub(super) fn queue(&self) -> &Queue<Key> {
+        let SharedInformer { resource, settings, context, .. } = &*self.informer;
+        self.queue.get_or_init(|| {
+            Queue::metered(&resource_label(resource), settings.backoff.clone(), &context.metrics)
+        })
+    }
+
+    pub fn register<K: Object>(self: &Arc<Self>, name: &str, handler: Handler<K>) -> Registration {
+        let metrics = self.informer.context.metrics.handler(&self.informer.resource, name);
+        let (controller, link) = (self.clone(), Arc::new(Link::new(name, handler, metrics)));
+        Registration::staged(move || controller.append(link))
+    }
+
+    fn append(self: Arc<Self>, link: Arc<Link>) -> Registration {
+        if self.informer.is_stopped() {
+            return Registration::default();
+        }
+        let handle = Arc::downgrade(&link);
+        let earlier = {
+            let mut links = self.links.lock();
+            let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
+            links.replace(longer)
+        };
+        match earlier {
+            Some(_) => self.wake_everything(),
+            None => {
+                let controller = Arc::downgrade(&self);
+                self.informer.listen(move |change| {
+                    controller.upgrade().into_iter().for_each(|controller| controller.changed(change))
+                });
+                self.spawn_workers();
+            }
+        }
+        let controller = Arc::downgrade(&self);
+        Registration::new(move || {
+            if let Some((controller, link)) = controller.upgrade().zip(handle.upgrade()) {
+                let mut links = controller.links.lock();
+                *links = links
+                    .as_ref()
+                    .map(|links| links.iter().filter(|other| !Arc::ptr_eq(other, &link)).cloned().collect());
+            }
+        })
+    }
+
+    pub fn has_handlers(&self) -> bool {
+        self.links.lock().as_ref().is_some_and(|links| !links.is_empty())
+    }
+
+    fn changed(&self, change: &Change) {
+        let Some(entry) = change.latest() else { return };
+        if change.new.is_none() {
+            self.queue().forget(entry.key());
+            let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
+            let mut keys = self.keys.lock();
+            let state = keys.entry(entry.key().clone()).or_default();
+            state.departed = Some(Departed { uid: entry.uid().to_owned(), how });
+            state.pace.end_echoes();
+        }
+        if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {
+            self.wake(entry.key().clone(), &Trigger::current());
+        }
+    }
+
+    pub fn wake(&self, key: Key, trigger: &Trigger) {
+        // A related object may point into a namespace that is some other process's business.
+        if trigger.cause != Cause::Enqueued
+            && key.namespace().is_some()
+            && self.informer.store.source_of(key.namespace()).is_none()
+        {
+            return;
+        }
+        if trigger.cause == Cause::Backlog {
+            return self.queue().add_to_backlog(key);
+        }
+        let mut keys = self.keys.lock();
+        let state = keys.entry(key.clone()).or_default();
+        if !state.defer(trigger) {
+            self.schedule(state, key, trigger, Duration::ZERO);
+        }
+    }
+
+    /// Queues the key after `delay`, or later if a change woke it and it is being paced.
+    pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
+        let delay = delay.max(trigger.sighting.map_or(Duration::ZERO, |_| state.pace.hold(Instant::now())));
+        state.expect(&trigger.cause, delay);
+        self.queue().add_after(key, delay);
+    }
+
+    pub fn wake_after(&self, key: Key, delay: Duration) {
+        let mut keys = self.keys.lock();
+        self.schedule(keys.entry(key.clone()).or_default(), key, &Cause::Enqueued.into(), delay);
+    }
+
+    pub fn wake_everything(&self) {
+        self.informer.want();
+        self.informer
+            .store
+            .all()
+            .into_iter()
+            .for_each(|entry| self.queue().add_to_backlog(entry.key().clone()));
+    }
+
+    /// The keys that are running, each with its kind.
+    pub fn running(&self) -> Vec<String> {
+        let keys = self.keys.lock();
+        let running = keys.iter().filter(|(_, state)| state.wakes.is_some());
+        running.map(|(key, _)| format!("{} {key}", self.informer.resource.api().kind)).collect()
+    }
+
+    /// Drops the handlers, which often hold their own controller.
+    pub fn stop(&self) {
+        self.queue.get().into_iter().for_each(Queue::shut_down);
+        let _links = self.links.lock().replace(Arc::new([]));
+        let _keys = std::mem::take(&mut *self.keys.lock());
+    }
+}

@@ -1,0 +1,106 @@
+use std::{fmt, time::Duration};
+
+use remuda_rest::{DecodeError, Key, ResourceType};
+
+use crate::ClientError;
+
+/// Why a cache cannot answer.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum CacheError {
+    /// The first list is not in yet.
+    #[error("the cache of {resource} is not filled: {}", if *.started { "waiting for the API server's first list" } else { "start the factory" })]
+    NotFilled {
+        /// The kind.
+        resource: ResourceType,
+        /// Whether the factory was started.
+        started: bool,
+    },
+    /// Listing or watching fails. It is retried.
+    #[error("the cache of {resource} is not ready: {cause}")]
+    Failing {
+        /// The kind.
+        resource: ResourceType,
+        /// The last failure.
+        #[source]
+        cause: ClientError,
+    },
+    /// The factory has shut down, or was dropped.
+    #[error("the cache of {0} has stopped, since its factory was shut down or dropped")]
+    Stopped(ResourceType),
+    /// The cache does not watch that namespace, and so cannot know.
+    #[error(
+        "the cache of {resource} does not watch namespace {namespace:?}; add it to the options, or ask the client"
+    )]
+    NotWatched {
+        /// The kind.
+        resource: ResourceType,
+        /// The namespace asked for.
+        namespace: String,
+    },
+    /// The answer would, or might, hold an object that does not fit the Rust type.
+    #[error(
+        "cannot read {resource} {key}: {cause}; fix the object or the type, or use skipping_undecodable()"
+    )]
+    Undecodable {
+        /// The kind.
+        resource: ResourceType,
+        /// The object.
+        key: Key,
+        /// The field at fault.
+        cause: DecodeError,
+    },
+    /// No index has that name.
+    #[error("the cache of {resource} has no index {index:?}; add it with add_indexer")]
+    UnknownIndex {
+        /// The kind.
+        resource: ResourceType,
+        /// The name asked for.
+        index: String,
+    },
+    /// An index already has that name.
+    #[error("the cache of {resource} already has an index {index:?}; choose another name")]
+    RepeatedIndex {
+        /// The kind.
+        resource: ResourceType,
+        /// The name that is taken.
+        index: String,
+    },
+}
+
+/// The caches that are not filled or not watching, each with the reason.
+#[derive(Debug, Clone)]
+pub struct NotReady(pub Vec<CacheError>);
+
+impl fmt::Display for NotReady {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl std::error::Error for NotReady {}
+
+/// A remove handler's name that makes no valid finalizer.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "cannot register the remove handler {0:?}: the name goes into a finalizer, so use up to 63 letters, digits, '-', \
+     '_' or '.', starting and ending with a letter or digit"
+)]
+pub struct InvalidHandlerName(pub String);
+
+/// Why a factory's run did not end cleanly.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RunError {
+    /// A factory runs once.
+    #[error("cannot run the factory: it is running or has run; build a new one")]
+    AlreadyRan,
+    /// These handlers did not end in time, and were cancelled.
+    #[error("cancelled what was still running after {grace:?}: {}", .running.join(", "))]
+    GraceExceeded {
+        /// The grace period.
+        grace: Duration,
+        /// Each as kind and key.
+        running: Vec<String>,
+    },
+}

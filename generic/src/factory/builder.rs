@@ -1,0 +1,64 @@
+use kube::core::GroupVersionKind;
+use remuda_rest::{RateLimit, ResourceType, Rest};
+
+use super::{KindOptions, SharedControllerFactory, Timeouts, options::Options};
+use crate::{ClientError, Kind};
+
+/// Sets up a [`SharedControllerFactory`].
+#[derive(Debug, Default)]
+#[must_use]
+#[doc(alias = "SharedControllerFactoryOptions", alias = "FactoryOptions")]
+pub struct FactoryBuilder {
+    options: Options,
+    rate_limit: Option<RateLimit>,
+}
+
+impl FactoryBuilder {
+    /// Settings for every kind.
+    pub fn defaults(mut self, options: KindOptions) -> Self {
+        self.options.defaults = options;
+        self
+    }
+
+    /// Settings for `K`, which take precedence.
+    pub fn kind<K: Kind>(self, options: KindOptions) -> Self {
+        self.dynamic_kind(&ResourceType::of::<K>().gvk(), options)
+    }
+
+    /// Settings for a kind that has no Rust type. They hold for all of its versions.
+    pub fn dynamic_kind(mut self, gvk: &GroupVersionKind, options: KindOptions) -> Self {
+        self.options.kinds.insert((gvk.group.clone(), gvk.kind.clone()), options);
+        self
+    }
+
+    /// The bounds on waiting.
+    pub fn timeouts(mut self, timeouts: Timeouts) -> Self {
+        self.options.timeouts = timeouts;
+        self
+    }
+
+    /// Limits the rate of all requests. By default only the server does.
+    pub fn rate_limit(self, limit: RateLimit) -> Self {
+        Self { rate_limit: Some(limit), ..self }
+    }
+
+    /// Connects as the kubeconfig or the pod's service account says. Fails within 10 s if the server does not answer.
+    pub async fn try_default(self) -> Result<SharedControllerFactory, ClientError> {
+        Ok(self.finish(Rest::try_default().await?))
+    }
+
+    /// Connects as `config` says. Fails within 10 s if the server does not answer.
+    pub async fn connect(self, config: kube::Config) -> Result<SharedControllerFactory, ClientError> {
+        Ok(self.finish(Rest::connect(config).await?))
+    }
+
+    /// Uses `client`, and makes no request yet.
+    pub fn build(self, client: kube::Client) -> SharedControllerFactory {
+        self.finish(Rest::new(client))
+    }
+
+    fn finish(self, rest: Rest) -> SharedControllerFactory {
+        let rest = self.rate_limit.into_iter().fold(rest, Rest::with_rate_limit);
+        SharedControllerFactory::assemble(rest, self.options)
+    }
+}

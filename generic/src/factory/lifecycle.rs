@@ -1,0 +1,170 @@
+//! Starting, running and stopping a factory.
+
+use std::{
+    fmt,
+    future::Future,
+    io::Write,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use futures::future::join_all;
+use tokio::{
+    runtime::Handle,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Core, Owner, SharedControllerFactory};
+use crate::{CacheError, NotReady, RunError, informer::SharedInformer};
+
+/// How long cancelled tasks get to end. Only code that blocks its thread takes any time.
+const CANCEL_WAIT: Duration = Duration::from_secs(1);
+/// Lists that keep moving hold the handlers back for at most this many times [`Timeouts::startup`](crate::Timeouts::startup).
+const LONGEST_START: u32 = 12;
+
+/// Reports a fault that keeps the program from working. With no `tracing` subscriber it goes to standard error, since
+/// the program would otherwise wait in silence.
+pub(crate) fn announce(message: fmt::Arguments<'_>) {
+    if tracing::dispatcher::has_been_set() {
+        tracing::warn!("{message}");
+    } else {
+        drop(writeln!(std::io::stderr(), "{message}"));
+    }
+}
+
+/// Ends at SIGTERM or Ctrl-C. It listens from when it is called, which must be within a tokio runtime.
+#[doc(alias = "SetupSignalContext")]
+pub fn shutdown_signal() -> impl Future<Output = ()> + Send {
+    #[cfg(unix)]
+    let signals = {
+        use tokio::signal::unix::{SignalKind, signal};
+        [SignalKind::terminate(), SignalKind::interrupt()].map(signal)
+    };
+    #[cfg(windows)]
+    let signals = [tokio::signal::windows::ctrl_c()];
+    async move {
+        let waits = signals.map(|signal| {
+            Box::pin(async move {
+                match signal {
+                    Ok(mut signal) => drop(signal.recv().await),
+                    Err(error) => {
+                        announce(format_args!("cannot listen for a shutdown signal: {error}"));
+                        std::future::pending().await
+                    }
+                }
+            })
+        });
+        futures::future::select_all(waits).await;
+    }
+}
+
+impl SharedControllerFactory {
+    /// Starts the caches but no handler, and returns at once. Kinds that are first used later start by themselves.
+    /// Repeating it is harmless.
+    pub async fn start(&self) {
+        self.core.context.caches.start(&Handle::current());
+    }
+
+    /// Whether every cache in use is filled and watching.
+    pub fn readiness(&self) -> Result<(), NotReady> {
+        let causes: Vec<_> =
+            self.core.in_use().iter().filter_map(|informer| informer.readiness().err()).collect();
+        if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
+    }
+
+    /// Waits, for as long as it takes, until every cache in use is filled and watching. Fails if the factory stops first.
+    pub async fn ready(&self) -> Result<(), NotReady> {
+        loop {
+            join_all(self.core.in_use().iter().map(|informer| informer.settled())).await;
+            match self.readiness() {
+                Err(_) if !self.core.context.caches.is_cancelled() => {}
+                settled => return settled,
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Like [`ready`](Self::ready), but after `patience` it fails with what is not ready, and why.
+    pub async fn wait_for_cache_sync(&self, patience: Duration) -> Result<(), NotReady> {
+        timeout(patience, self.ready()).await.unwrap_or_else(|_| self.readiness())
+    }
+
+    /// Fills the caches, runs handlers until `shutdown` ends, lets the running ones finish, and stops everything.
+    ///
+    /// A kind that cannot be listed is reported and retried, and holds back only its own handlers. Handlers that
+    /// outlast [`Timeouts::shutdown`](crate::Timeouts::shutdown) are cancelled. Dropping the future is like
+    /// [`abort`](Self::abort).
+    pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
+        let (core, context) = (&self.core, &self.core.context);
+        if core.ran.swap(true, Ordering::AcqRel) {
+            return Err(RunError::AlreadyRan);
+        }
+        let stop = Owner(core.clone());
+        self.start().await;
+        let work = async {
+            core.await_first_lists().await;
+            context.workers.start(&Handle::current());
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            () = shutdown => {}
+            () = context.workers.cancelled() => {}
+            () = work => {}
+        }
+
+        context.draining.cancel();
+        context.workers.close();
+        let grace = context.options.timeouts.shutdown;
+        let drained = timeout(grace, context.workers.ended_or_cancelled()).await.is_ok();
+        let running = core.controllers.lock().iter().flat_map(|controller| controller.running()).collect();
+        drop(stop);
+        drop(
+            timeout(CANCEL_WAIT, futures::future::join(context.workers.ended(), context.caches.ended()))
+                .await,
+        );
+        if drained { Ok(()) } else { Err(RunError::GraceExceeded { grace, running }) }
+    }
+
+    /// Stops everything now. Each running handler is cancelled at its next `await`, and [`run`](Self::run) returns.
+    pub fn abort(&self) {
+        self.core.stop();
+    }
+}
+
+impl Core {
+    fn in_use(&self) -> Vec<Arc<SharedInformer>> {
+        self.informers.wanted(|informer| !informer.is_excused())
+    }
+
+    /// Waits until each cache is filled, failing, or standing still, and says which are slow.
+    async fn await_first_lists(&self) {
+        let (patience, started) =
+            (self.context.options.timeouts.startup.max(Duration::from_millis(10)), Instant::now());
+        let waiting =
+            |informer: &SharedInformer| matches!(informer.readiness(), Err(CacheError::NotFilled { .. }));
+        loop {
+            let informers = self.in_use();
+            tokio::select! {
+                _ = join_all(informers.iter().map(|informer| informer.wait_until(|informer| !waiting(informer)))) => return,
+                () = sleep(patience) => {}
+            }
+            let slow = self.informers.wanted(waiting);
+            slow.iter()
+                .filter_map(|informer| informer.readiness().err())
+                .for_each(|why| announce(format_args!("{why}")));
+            let moving = slow.iter().any(|informer| informer.stalled_for() < patience / 2);
+            if !moving || started.elapsed() >= patience.saturating_mul(LONGEST_START) {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn stop(&self) {
+        self.context.workers.cancel();
+        self.context.caches.cancel();
+        self.informers.stop();
+        let controllers = self.controllers.lock().clone();
+        controllers.iter().for_each(|controller| controller.stop());
+    }
+}

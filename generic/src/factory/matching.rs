@@ -1,0 +1,99 @@
+//! One handler for every kind that a predicate accepts, including kinds that are installed later.
+
+use std::{collections::HashMap, future::Future, sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+    kube_aggregator::pkg::apis::apiregistration::v1::APIService,
+};
+use kube::{api::DynamicObject, core::GroupVersionKind};
+use remuda_rest::{Representation, ResourceType};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{Core, SharedControllerFactory, announce};
+use crate::{ControllerMeta, Handler, HandlerResult, Registration};
+
+/// Discovery is read this long after a CRD or APIService changes, so that the server has caught up.
+const SETTLE: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(15);
+
+impl SharedControllerFactory {
+    /// Calls `handler` for the objects of each kind that `accepts`, in the kind's preferred version. It is never
+    /// called without an object. Needs permission to list and watch CRDs and APIServices.
+    #[doc(alias = "DynamicController")]
+    pub fn on_change_matching<F, Fut>(
+        &self,
+        name: &str,
+        accepts: impl Fn(&GroupVersionKind) -> bool + Send + Sync + 'static,
+        handler: F,
+    ) -> Registration
+    where
+        F: FnOnce(Arc<DynamicObject>) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult<DynamicObject>> + Send + 'static,
+    {
+        let handler = Handler::new(async move |_, object| match object {
+            Some(object) => handler(object).await,
+            None => Ok(None),
+        });
+        let (changed, stop) = (Arc::new(Notify::new()), CancellationToken::new());
+        let listeners = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
+            .map(|resource| {
+                let changed = changed.clone();
+                self.core
+                    .informers
+                    .get(&resource, Representation::Metadata)
+                    .listen(move |_| changed.notify_one())
+            });
+        let mut matcher =
+            Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };
+        let stopped = stop.clone();
+        self.core.context.caches.spawn(async move {
+            let follow = async {
+                loop {
+                    let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
+                    drop(timeout(patience, changed.notified()).await);
+                    sleep(SETTLE).await;
+                }
+            };
+            stopped.run_until_cancelled(follow).await;
+            matcher.kinds.values().for_each(Registration::unregister);
+        });
+        listeners.into_iter().fold(Registration::new(move || stop.cancel()), Registration::and)
+    }
+}
+
+struct Matcher {
+    core: Arc<Core>,
+    name: String,
+    handler: Handler<DynamicObject>,
+    kinds: HashMap<ResourceType, Registration>,
+}
+
+impl Matcher {
+    /// False if some API group did not answer.
+    async fn refresh(&mut self, accepts: &(impl Fn(&GroupVersionKind) -> bool + Sync)) -> bool {
+        let (served, errors) =
+            self.core.rest.watchable_kinds().await.unwrap_or_else(|error| (Vec::new(), vec![error]));
+        errors.iter().for_each(|error| announce(format_args!("{error} (retrying)")));
+        for (resource, registration) in
+            self.kinds.extract_if(|known, _| errors.is_empty() && !served.contains(known))
+        {
+            registration.unregister();
+            let shared = self.core.controller::<DynamicObject>(&resource).shared;
+            if !shared.has_handlers() {
+                shared.informer.excuse_absence();
+            }
+        }
+        for resource in served.into_iter().filter(|resource| accepts(&resource.gvk())) {
+            let register = |resource: &ResourceType| {
+                self.core.controller(resource).add_handler(&self.name, self.handler.clone())
+            };
+            self.kinds.entry(resource).or_insert_with_key(register);
+        }
+        errors.is_empty()
+    }
+}

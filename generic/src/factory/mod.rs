@@ -1,0 +1,179 @@
+//! The factory, which owns every watch, cache and controller of a process.
+
+mod builder;
+mod lifecycle;
+mod matching;
+mod options;
+mod periodic;
+
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+pub use builder::FactoryBuilder;
+use kube::{api::DynamicObject, core::GroupVersionKind};
+pub(crate) use lifecycle::announce;
+pub use lifecycle::shutdown_signal;
+pub(crate) use options::KindSettings;
+use options::Options;
+pub use options::{KindOptions, Timeouts};
+use parking_lot::Mutex;
+use prometheus_client::registry::Registry;
+use remuda_apply::Apply;
+use remuda_rest::{Representation, ResourceType, Rest};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Backoff, ClientError, ControllerOf, Family, Kind, Object,
+    client::Client,
+    controller::{Controller, SharedController},
+    informer::Informers,
+    metrics::Metrics,
+    queue::{Queue, QueueKey},
+    tasks::Tasks,
+};
+
+/// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
+///
+/// A kind is watched from when its cache or its chain is first used, so a controller that only writes needs no
+/// permission to list. Clones share everything. Dropping the last one stops the caches.
+#[derive(Clone)]
+#[doc(alias = "ControllerManager")]
+pub struct SharedControllerFactory {
+    pub(crate) core: Arc<Core>,
+    _owner: Arc<Owner>,
+}
+
+/// What informers and controllers need of their factory. It holds neither, so it makes no cycle.
+pub(crate) struct Context {
+    pub options: Options,
+    /// Makes the informers' own requests. Writes go through [`Core::rest`].
+    pub reader: Rest,
+    pub metrics: Metrics,
+    /// Tasks that run from `start`.
+    pub caches: Tasks,
+    /// Tasks that run only while this process does the work.
+    pub workers: Tasks,
+    /// Tells workers to take no new key.
+    pub draining: CancellationToken,
+}
+
+pub(crate) struct Core {
+    pub context: Arc<Context>,
+    pub informers: Arc<Informers>,
+    pub rest: Rest,
+    controllers: Mutex<Vec<Arc<SharedController>>>,
+    apply: Apply,
+    ran: AtomicBool,
+}
+
+struct Owner(Arc<Core>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+impl Core {
+    pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
+        let representation = if K::metadata_api() { Representation::Metadata } else { Representation::Whole };
+        let informer = self.informers.get(resource, representation);
+        let mut controllers = self.controllers.lock();
+        let known = controllers.iter().find(|known| Arc::ptr_eq(&known.informer, &informer)).cloned();
+        let shared = known.unwrap_or_else(|| {
+            let shared = Arc::new(SharedController::new(informer.clone()));
+            controllers.push(shared.clone());
+            shared
+        });
+        Controller { shared, client: Client::new(self.rest.clone(), informer) }
+    }
+}
+
+impl SharedControllerFactory {
+    /// A factory with default settings; see [`FactoryBuilder::try_default`].
+    pub async fn try_default() -> Result<Self, ClientError> {
+        Self::builder().try_default().await
+    }
+
+    /// A factory with default settings on `client`. It makes no request yet.
+    pub fn new(client: kube::Client) -> Self {
+        Self::builder().build(client)
+    }
+
+    /// Starts setting up a factory.
+    pub fn builder() -> FactoryBuilder {
+        FactoryBuilder::default()
+    }
+
+    fn assemble(rest: Rest, options: Options) -> Self {
+        let metrics = Metrics::new();
+        let reader =
+            rest.with_timeout(options.timeouts.request).with_request_observer(Arc::new(metrics.clone()));
+        let (caches, workers, draining) = (Tasks::new(), Tasks::new(), CancellationToken::new());
+        let context =
+            Arc::new(Context { options, reader: reader.clone(), metrics, caches, workers, draining });
+        let informers = Arc::new(Informers::new(context.clone()));
+        let rest = reader.with_write_observer(informers.clone());
+        let apply = Apply::new(rest.clone());
+        let core = Arc::new(Core {
+            context,
+            informers,
+            rest,
+            controllers: Mutex::default(),
+            apply,
+            ran: AtomicBool::new(false),
+        });
+        Self { _owner: Arc::new(Owner(core.clone())), core }
+    }
+
+    /// The controller of any kind, with or without a group crate.
+    ///
+    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata.
+    #[doc(alias = "ForKind", alias = "ForObject")]
+    pub fn controller<K: Kind>(&self) -> ControllerOf<K> {
+        K::Scope::controller(self.core.controller(&ResourceType::of::<K>()))
+    }
+
+    /// The untyped controller of a kind. It shares the watch, the cache and the chain with the typed one.
+    pub fn dynamic_controller(&self, resource: &ResourceType) -> ControllerOf<DynamicObject> {
+        Arc::new(self.core.controller(resource))
+    }
+
+    /// [`dynamic_controller`](Self::dynamic_controller) for a kind that discovery finds.
+    pub async fn discover_controller(
+        &self,
+        gvk: &GroupVersionKind,
+    ) -> Result<ControllerOf<DynamicObject>, ClientError> {
+        Ok(self.dynamic_controller(&self.core.rest.resolve(gvk).await?))
+    }
+
+    /// An [`Apply`] whose writes show in this factory's caches at once.
+    pub fn apply(&self) -> Apply {
+        self.core.apply.clone()
+    }
+
+    /// The connection. Its writes, too, show in the caches at once.
+    pub fn rest(&self) -> &Rest {
+        &self.core.rest
+    }
+
+    /// A queue for a loop of your own, which reports the `workqueue_*` metrics under `name`.
+    pub fn queue<T: QueueKey>(&self, name: &str, backoff: Backoff) -> Queue<T> {
+        Queue::metered(name, backoff, &self.core.context.metrics)
+    }
+
+    /// Adds the factory's metrics to `registry`.
+    pub fn register_metrics(&self, registry: &mut Registry) {
+        registry.register_collector(Box::new(self.core.context.metrics.clone()));
+    }
+}
+
+impl fmt::Debug for SharedControllerFactory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedControllerFactory")
+            .field("options", &self.core.context.options)
+            .finish_non_exhaustive()
+    }
+}

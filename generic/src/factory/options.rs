@@ -1,0 +1,155 @@
+//! What can be set for a factory, and for each kind in it.
+
+use std::{collections::HashMap, time::Duration};
+
+use remuda_rest::ResourceType;
+
+use crate::{Backoff, EventFilter, FieldSelector, Selector};
+
+/// Settings of a cache and its controller. What a kind leaves unset comes from the factory's defaults.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct KindOptions {
+    namespaces: Option<Option<Vec<String>>>,
+    labels: Option<Selector>,
+    fields: Option<FieldSelector>,
+    workers: Option<usize>,
+    resync: Option<Option<Duration>>,
+    backoff: Option<Backoff>,
+    filter: Option<EventFilter>,
+    handler_timeout: Option<Option<Duration>>,
+    page_size: Option<u32>,
+}
+
+impl KindOptions {
+    /// Sets nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Watches only this namespace. Cluster-scoped kinds ignore it.
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        self.namespaces([namespace])
+    }
+
+    /// Watches only these namespaces, each with a watch of its own, so that a Role in each is enough.
+    pub fn namespaces(self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut namespaces: Vec<String> = namespaces.into_iter().map(Into::into).collect();
+        namespaces.sort();
+        namespaces.dedup();
+        Self { namespaces: Some(Some(namespaces)), ..self }
+    }
+
+    /// Watches every namespace, which is the default.
+    pub fn all_namespaces(self) -> Self {
+        Self { namespaces: Some(None), ..self }
+    }
+
+    /// Caches only the objects with these labels.
+    pub fn labels(self, selector: Selector) -> Self {
+        Self { labels: Some(selector), ..self }
+    }
+
+    /// Caches only the objects with these fields.
+    pub fn fields(self, selector: FieldSelector) -> Self {
+        Self { fields: Some(selector), ..self }
+    }
+
+    /// Runs this many keys at once. The default, also for 0, is 5.
+    pub fn workers(self, workers: usize) -> Self {
+        Self { workers: Some(workers).filter(|workers| *workers > 0), ..self }
+    }
+
+    /// Runs every key this often, from the cache. The default is 10 h, the least is 100 ms, and `None` or zero is never.
+    #[doc(alias = "SyncOnlyChangedObjects")]
+    pub fn resync(self, period: impl Into<Option<Duration>>) -> Self {
+        let period = period.into().filter(|period| !period.is_zero());
+        Self { resync: Some(period.map(|period| period.max(Duration::from_millis(100)))), ..self }
+    }
+
+    /// How long a failed key waits.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        Self { backoff: Some(backoff), ..self }
+    }
+
+    /// Which updates of an object run its key.
+    pub fn filter(self, filter: EventFilter) -> Self {
+        Self { filter: Some(filter), ..self }
+    }
+
+    /// Cancels a handler that takes longer, and counts that as a failure. By default there is no deadline.
+    pub fn handler_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self { handler_timeout: Some(timeout.into()), ..self }
+    }
+
+    /// Lists this many objects with each request. The default, also for 0, is 500.
+    pub fn page_size(self, objects: u32) -> Self {
+        Self { page_size: Some(objects).filter(|objects| *objects > 0), ..self }
+    }
+}
+
+/// The bounds on waiting.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Timeouts {
+    /// How long a request may take with its retries, and how long a list may go silent. 30 s.
+    pub request: Duration,
+    /// The longest life of a watch request. One that outlives it by a fifth, or by 2 s if that is more, has lost its
+    /// connection. 50 s.
+    pub watch: Duration,
+    /// The longest wait between attempts to list or watch. 15 s.
+    pub reconnect: Duration,
+    /// How long a first list may stand still before it is reported, and handlers start without it. 5 s.
+    pub startup: Duration,
+    /// How often a handler that has not returned is reported. 60 s.
+    pub stuck: Duration,
+    /// How long running handlers get at shutdown. 25 s, to fit a pod's default of 30 s.
+    pub shutdown: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        let [request, watch, reconnect, startup, stuck, shutdown] =
+            [30, 50, 15, 5, 60, 25].map(Duration::from_secs);
+        Self { request, watch, reconnect, startup, stuck, shutdown }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Options {
+    pub defaults: KindOptions,
+    /// By group and kind, so that they hold for each version and Rust type.
+    pub kinds: HashMap<(String, String), KindOptions>,
+    pub timeouts: Timeouts,
+}
+
+/// [`KindOptions`] with everything decided.
+pub(crate) struct KindSettings {
+    pub namespaces: Option<Vec<String>>,
+    pub labels: Selector,
+    pub fields: FieldSelector,
+    pub workers: usize,
+    pub resync: Option<Duration>,
+    pub backoff: Backoff,
+    pub filter: Option<EventFilter>,
+    pub handler_timeout: Option<Duration>,
+    pub page_size: u32,
+}
+
+impl Options {
+    pub fn settings_for(&self, resource: &ResourceType) -> KindSettings {
+        let api = resource.api();
+        let own = self.kinds.get(&(api.group.clone(), api.kind.clone())).cloned().unwrap_or_default();
+        let defaults = self.defaults.clone();
+        KindSettings {
+            namespaces: own.namespaces.or(defaults.namespaces).flatten().filter(|_| resource.is_namespaced()),
+            labels: own.labels.or(defaults.labels).unwrap_or_default(),
+            fields: own.fields.or(defaults.fields).unwrap_or_default(),
+            workers: own.workers.or(defaults.workers).unwrap_or(5),
+            resync: own.resync.or(defaults.resync).unwrap_or(Some(Duration::from_secs(10 * 3600))),
+            backoff: own.backoff.or(defaults.backoff).unwrap_or_default(),
+            filter: own.filter.or(defaults.filter),
+            handler_timeout: own.handler_timeout.or(defaults.handler_timeout).flatten(),
+            page_size: own.page_size.or(defaults.page_size).unwrap_or(500),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Generating handlers, which return the children and the status that they want.
+
+mod children;
+mod finalizer;
+mod parent;
+
+use std::{future::Future, sync::Arc};
+
+pub use finalizer::remove_generating_finalizer;
+use futures::future::BoxFuture;
+use parent::Generator;
+use remuda_apply::{Apply, ObjectSet};
+use remuda_condition::Reporter;
+use serde::Serialize;
+
+use crate::{
+    ControllerMeta, Handler, Kind, Registration, StatusAccessor, StatusClient, StatusError, UpdateClient,
+    handler::StatusWriter,
+};
+
+/// A generating handler as a plain function. Async closures and functions are accepted as well.
+pub type GeneratingHandler<K, S> =
+    fn(Arc<K>, S) -> BoxFuture<'static, Result<(ObjectSet, S), StatusError<S>>>;
+
+/// What a generating handler wants of its children. An [`ObjectSet`] converts to it.
+#[derive(Debug)]
+pub enum Children {
+    /// Exactly these. The empty set deletes them all.
+    Exactly(ObjectSet),
+    /// Leave them as they are.
+    Unchanged,
+}
+
+impl From<ObjectSet> for Children {
+    fn from(set: ObjectSet) -> Self {
+        Self::Exactly(set)
+    }
+}
+
+/// By default children go in the parent's namespace with an owner reference, and any other place is an error.
+///
+/// While a parent has a child that no owner reference can reach, it carries a finalizer.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct GeneratingHandlerOptions {
+    /// Lets a namespaced parent have children in other namespaces.
+    pub allow_cross_namespace: bool,
+    /// Allows children of cluster-scoped kinds.
+    pub allow_cluster_scoped: bool,
+    /// Gives children no owner reference.
+    pub no_owner_reference: bool,
+    /// Accepts kinds that have no cache, and lists them from the server.
+    pub dynamic_lookup: bool,
+    /// Applies once for each resourceVersion of the parent. This turns off the repair of drift.
+    pub unique_apply_for_resource_version: bool,
+}
+
+/// Calls `handler` for each parent, applies the children that it returns, and then writes the status as
+/// [a status handler](crate::register_status_handler) does. If it fails, the children are left alone.
+///
+/// `name` is the id of the children's set, so renaming the handler strands them. A change to a child of a kind that
+/// `apply` has a cache for runs its parent again. The children go when the parent is deleted, and stay after an
+/// orphaning delete or when the parent only leaves a filtered cache.
+pub fn register_generating_handler<K, S, C, F, Fut, Wanted>(
+    controller: &Arc<C>,
+    status: StatusAccessor<K, S>,
+    apply: Apply,
+    condition: impl Reporter<S>,
+    name: &str,
+    handler: F,
+    options: GeneratingHandlerOptions,
+) -> Registration
+where
+    K: Kind,
+    S: Clone + Default + Serialize + Send + Sync + 'static,
+    C: ControllerMeta<K> + UpdateClient<K> + StatusClient<K> + ?Sized + 'static,
+    F: FnOnce(Arc<K>, S) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
+    Wanted: Into<Children> + Send + 'static,
+{
+    let following = children::follow(controller, &apply, name);
+    let writer =
+        Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
+    let generator = Arc::new(Generator::new(controller.clone(), &apply, name, options));
+    let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
+        let Some(parent) = parent else { return generator.clean_up_after(&key).await.map(|()| None) };
+        if parent.meta().deletion_timestamp.is_some() {
+            if generator.holds(&parent) {
+                return generator.finalize(parent).await.map(Some);
+            }
+            return writer.run(parent, async |_, status| Ok(status)).await;
+        }
+        generator.check_caches()?;
+        let generate = async |parent: Arc<K>, status| {
+            let (wanted, status) = handler(parent.clone(), status).await?;
+            if let Children::Exactly(children) = wanted.into() {
+                generator.apply(parent, &children).await?;
+            }
+            Ok(status)
+        };
+        writer.run(parent, generate).await
+    });
+    controller.add_handler(name, handler).and(following)
+}

@@ -1,0 +1,130 @@
+//! Status handlers, which return the status that they want.
+
+use std::{future::Future, sync::Arc};
+
+use futures::future::BoxFuture;
+use remuda_condition::Reporter;
+use serde::Serialize;
+
+use super::{Handler, HandlerError, HandlerResult, StatusError, Verdict, guarded_async};
+use crate::{
+    ControllerMeta, Object, Registration, StatusClient, equality::equivalent, run::Run, store::ordinal,
+};
+
+/// Finds an object's status, as `|deployment| &mut deployment.status`.
+pub type StatusAccessor<K, S> = fn(&mut K) -> &mut Option<S>;
+
+/// A status handler as a plain function. Async closures and functions are accepted as well.
+pub type StatusHandler<K, S> = fn(Arc<K>, S) -> BoxFuture<'static, Result<S, StatusError<S>>>;
+
+/// Calls `handler` for each object with its status, and writes the status that it returns if that differs.
+///
+/// On an error the old status stays, unless the error [carries one](HandlerError::with_status). `condition` turns
+/// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet".
+pub fn register_status_handler<K, S, C, F, Fut>(
+    controller: &Arc<C>,
+    status: StatusAccessor<K, S>,
+    condition: impl Reporter<S>,
+    name: &str,
+    handler: F,
+) -> Registration
+where
+    K: Object,
+    S: Clone + Default + Serialize + Send + Sync + 'static,
+    C: ControllerMeta<K> + StatusClient<K> + ?Sized + 'static,
+    F: FnOnce(Arc<K>, S) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<S, StatusError<S>>> + Send + 'static,
+{
+    let writer =
+        Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
+    let handler = Handler::new(async move |_, object| match object {
+        Some(object) => writer.run(object, handler).await,
+        None => Ok(None),
+    });
+    controller.add_handler(name, handler)
+}
+
+pub(crate) struct StatusWriter<K, S, C: ?Sized> {
+    pub client: Arc<C>,
+    pub status: StatusAccessor<K, S>,
+    pub condition: Box<dyn Reporter<S>>,
+}
+
+impl<K, S, C> StatusWriter<K, S, C>
+where
+    K: Object,
+    S: Clone + Default + Serialize + Send + Sync + 'static,
+    C: StatusClient<K> + ?Sized,
+{
+    pub async fn run<Fut>(&self, object: Arc<K>, handler: impl FnOnce(Arc<K>, S) -> Fut) -> HandlerResult<K>
+    where
+        Fut: Future<Output = Result<S, StatusError<S>>>,
+    {
+        let (object, old) = self.status_of(object);
+        let (mut new, error) = match guarded_async(|| handler(object.clone(), old.clone())).await {
+            Ok(new) => (new, None),
+            Err(StatusError { error, status }) => {
+                (status.map_or_else(|| old.clone(), |status| *status), Some(error))
+            }
+        };
+        let generation = object.meta().generation;
+        match &error {
+            None => self.condition.succeeded(&mut new, generation),
+            Some(error) if error.verdict() == Verdict::Failed => {
+                self.condition.failed(&mut new, generation, error.reason(), &error.to_string());
+            }
+            Some(_) => self.condition.keep(&old, &mut new),
+        }
+        self.condition.settle(&old, &mut new);
+
+        let saved = match equivalent(&old, &new) {
+            true => Ok(None),
+            false => {
+                self.condition.touch(&mut new);
+                self.write(object, &old, new).await
+            }
+        };
+        match (error, saved) {
+            (Some(error), Ok(_)) => Err(error),
+            (Some(error), Err(unwritten)) if error.verdict() == Verdict::Failed => {
+                if unwritten.verdict() == Verdict::Failed {
+                    tracing::warn!(error = %unwritten, "cannot record a handler's failure in the status");
+                }
+                Err(error)
+            }
+            (_, saved) => saved,
+        }
+    }
+
+    /// The accessor wants the object mutable, which costs a copy unless this is the only reference.
+    fn status_of(&self, mut object: Arc<K>) -> (Arc<K>, S) {
+        let status = (self.status)(Arc::make_mut(&mut object)).clone().unwrap_or_default();
+        (object, status)
+    }
+
+    async fn write(&self, object: Arc<K>, old: &S, new: S) -> HandlerResult<K> {
+        // The handler may have saved the object. Build on that, unless the status was made for another spec or status.
+        let (saved, its_status) = self.status_of(latest(object.clone()));
+        let fits = saved.meta().generation == object.meta().generation && equivalent(old, &its_status);
+        let mut object = Arc::unwrap_or_clone(if fits { saved } else { object });
+        *(self.status)(&mut object) = Some(new);
+        match self.client.update_status(&object).await {
+            Ok(saved) => Ok(Some(Arc::new(saved))),
+            Err(error) if error.is_not_found() && object.meta().deletion_timestamp.is_some() => Ok(None),
+            Err(error) if error.is_not_found() || error.is_not_served() => Err(HandlerError::from(format!(
+                "{error}; the object is gone, or its CRD has no status subresource"
+            ))),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// `object`, or its successor if the present run has saved one.
+pub(crate) fn latest<K: Object>(object: Arc<K>) -> Arc<K> {
+    let meta = object.meta();
+    let version = meta.resource_version.as_deref().unwrap_or_default();
+    let saved = Run::with(|run| run.cached().filter(|_| run.saves() > 0)).flatten();
+    let saved = saved.filter(|saved| Some(saved.uid()) == meta.uid.as_deref() && saved.version() != version);
+    let newer = saved.filter(|saved| ordinal(saved.version()) >= ordinal(version));
+    newer.and_then(|saved| saved.decode().ok()).unwrap_or(object)
+}

@@ -1,0 +1,98 @@
+//! Informers: one list and one watch for each kind, feeding one store.
+
+mod events;
+mod own_writes;
+mod reflector;
+mod registry;
+mod shared;
+
+use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+pub use events::{Event, EventStream};
+use futures::{FutureExt, StreamExt, future::abortable};
+pub(crate) use registry::Informers;
+use remuda_rest::{DecodeError, Key, ResourceType};
+pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
+
+use crate::{CacheError, CacheOf, Family, Object, Registration, cache::Cache};
+
+/// A typed view of the factory's one watch of a kind. Clones share it.
+#[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
+pub struct Informer<K> {
+    pub(crate) shared: Arc<SharedInformer>,
+    object: PhantomData<fn() -> K>,
+}
+
+impl<K: Object> Informer<K> {
+    pub(crate) fn new(shared: Arc<SharedInformer>) -> Self {
+        shared.want();
+        Self { shared, object: PhantomData }
+    }
+
+    /// The kind that it watches.
+    pub fn resource_type(&self) -> &ResourceType {
+        &self.shared.resource
+    }
+
+    /// Reads the cache.
+    pub fn lister(&self) -> CacheOf<K>
+    where
+        K::Scope: Family,
+    {
+        K::Scope::cache(Cache::new(self.shared.clone()))
+    }
+
+    /// Whether the first list is in.
+    pub fn has_synced(&self) -> bool {
+        self.shared.store.is_filled()
+    }
+
+    /// Waits until the cache is filled and watching. After `timeout`, fails with the reason why it is not.
+    pub async fn wait_for_sync(&self, timeout: Duration) -> Result<(), CacheError> {
+        drop(tokio::time::timeout(timeout, self.shared.settled()).await);
+        self.shared.readiness()
+    }
+
+    /// The cached objects and each later change, as a stream.
+    pub fn events(&self) -> EventStream<K> {
+        EventStream::new(&self.shared)
+    }
+
+    /// Calls `handler` for each of [`events`](Self::events), one at a time, in a task of its own.
+    ///
+    /// It runs while the caches do, so also on a standby replica. A panic loses only that event.
+    pub fn add_event_handler<F, Fut>(&self, handler: F) -> Registration
+    where
+        F: FnOnce(Event<K>) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = ()> + Send,
+    {
+        let mut events = self.events();
+        let (task, abort) = abortable(async move {
+            while let Some(event) = events.next().await {
+                let (key, handler) = (Key::of(&**event.object()), handler.clone());
+                if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
+                    tracing::error!(%key, "an event handler panicked");
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+        });
+        self.shared.context.caches.spawn(task.map(drop));
+        Registration::new(move || abort.abort())
+    }
+}
+
+impl<K> Clone for Informer<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), object: PhantomData }
+    }
+}
+
+impl<K> fmt::Debug for Informer<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Informer({})", self.shared.resource)
+    }
+}
+
+pub(crate) fn report_undecodable(resource: &ResourceType, key: &Key, error: &DecodeError) {
+    tracing::warn!(%resource, %key, %error, "setting an object aside until it fits its Rust type");
+}

@@ -1,0 +1,197 @@
+//! Puts the result of our own write into a cache before the writer hears of it.
+//!
+//! Nearly always the server's answer says enough. Where it does not, the object is read once more; and where
+//! versions are not numbers, so that nothing can be put in order, the write waits for the watch or for a new list.
+
+use std::{borrow::Cow, collections::HashMap, pin::pin, time::Duration};
+
+use kube::core::Status;
+use remuda_rest::{Key, RawObject, Representation, ResourceType, Write, WriteKind};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::timeout;
+
+use super::SharedInformer;
+use crate::{
+    run::{Run, Stamp},
+    store::{Head, ordinal},
+};
+
+/// How long a write with a version that is no number waits for the watch, before it asks for a list.
+const WATCH_WAIT: Duration = Duration::from_millis(500);
+
+/// What a write did.
+pub(crate) enum Effect<'a> {
+    Saved(Box<Head<'a>>, &'a [u8]),
+    /// The object with this UID no longer exists.
+    Gone(Key, String),
+    /// The answer does not say what became of these, which are all in one namespace.
+    Unknown(Vec<Key>),
+}
+
+impl<'a> Effect<'a> {
+    /// Reads the server's answer, and tells the present run what it wrote.
+    pub fn of(write: &Write<'a>) -> Option<Self> {
+        let (resource, json) = (write.resource, write.answer.as_bytes());
+        let effect = match (write.kind, Head::parse(json)) {
+            (WriteKind::DeleteCollection, _) => Self::swept(write.answer),
+            (WriteKind::Subresource(key), _) | (WriteKind::Delete(key), Err(_)) => {
+                Self::Unknown(vec![key.clone()])
+            }
+            (WriteKind::Delete(key), Ok(head)) if head.uid().is_empty() => {
+                let uid = write
+                    .answer
+                    .decode::<Status>()
+                    .ok()
+                    .and_then(|status| status.details)
+                    .map(|details| details.uid);
+                uid.filter(|uid| !uid.is_empty())
+                    .map_or_else(|| Self::Unknown(vec![key.clone()]), |uid| Self::Gone(key.clone(), uid))
+            }
+            (WriteKind::Delete(key), Ok(head)) if head.metadata.deletion_timestamp.is_none() => {
+                Self::Gone(key.clone(), head.uid().to_owned())
+            }
+            (_, Ok(head)) => Self::returned(resource, head, json),
+            (_, Err(_)) => return None,
+        };
+        let status = matches!(write.kind, WriteKind::Status);
+        match &effect {
+            Self::Saved(head, _) => {
+                Run::note_write(resource, &head.key(), [Stamp::new(head.uid(), Some(head.version()))], status)
+            }
+            Self::Gone(key, uid) => Run::note_write(resource, key, [Stamp::new(uid, None)], status),
+            Self::Unknown(keys) => keys.iter().for_each(|key| Run::note_write(resource, key, [], status)),
+        }
+        Some(effect)
+    }
+
+    /// The server also returns an object that it has just removed, because its last finalizer went.
+    fn returned(resource: &ResourceType, head: Head<'a>, json: &'a [u8]) -> Self {
+        let grace = head.metadata.deletion_grace_period_seconds;
+        if head.metadata.deletion_timestamp.is_none() || head.finalizers().next().is_some() || grace > Some(0)
+        {
+            Self::Saved(Box::new(head), json)
+        } else if grace == Some(0) && !resource.is_core("Namespace") {
+            Self::Gone(head.key(), head.uid().to_owned())
+        } else {
+            Self::Unknown(vec![head.key()])
+        }
+    }
+
+    /// The answer lists the objects as they were before, which does not show what became of each.
+    fn swept(answer: &RawObject) -> Self {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            #[serde(borrow)]
+            items: Option<Vec<Head<'a>>>,
+        }
+        let items = answer.decode::<List<'_>>().ok().and_then(|list| list.items).unwrap_or_default();
+        Self::Unknown(items.iter().map(Head::key).collect())
+    }
+}
+
+impl SharedInformer {
+    /// `written` is the kind that was written to, which may be another version of ours.
+    pub(crate) async fn absorb(&self, written: &ResourceType, effect: &Effect<'_>) {
+        let keys = match effect {
+            Effect::Saved(head, _) => &vec![head.key()],
+            Effect::Gone(key, _) => &vec![key.clone()],
+            Effect::Unknown(keys) => keys,
+        };
+        let Some(key) = keys.first() else { return };
+        let Some(source) = self.store.source_of(key.namespace()) else { return };
+        let settled = match effect {
+            Effect::Saved(head, json) => match ordinal(head.version()) {
+                Some(version) => {
+                    self.store.has_reached(source, version)
+                        || (*written == self.resource && self.take(source, version, head, json))
+                }
+                None if self.await_event(key, head.version()).await => true,
+                None => return self.list_again(source).await,
+            },
+            Effect::Gone(_, uid) => self.store.bury(source, key, uid),
+            Effect::Unknown(_) => false,
+        };
+        if !settled && !self.read_again(source, keys).await {
+            self.list_again(source).await;
+        }
+    }
+
+    /// False if only the server can tell whether the object passes our filter.
+    fn take(&self, source: usize, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
+        let (labels, fields) = (&self.settings.labels, &self.settings.fields);
+        let selected = match labels
+            .matches_with(|wanted| head.labels().find(|(key, _)| *key == wanted).map(|(_, value)| value))
+        {
+            true if !fields.selects_everything() => {
+                serde_json::from_slice(json).ok().and_then(|object| fields.matches(&object))
+            }
+            selected => Some(selected),
+        };
+        let Some((selected, json)) = selected.zip(self.represent(json)) else { return false };
+        self.store.learn(source, &head.key(), version, selected.then_some((head, &json)));
+        true
+    }
+
+    fn represent<'j>(&self, json: &'j [u8]) -> Option<Cow<'j, [u8]>> {
+        #[derive(Deserialize)]
+        struct Partial<'a> {
+            #[serde(borrow)]
+            metadata: &'a RawValue,
+        }
+        Some(match self.representation {
+            Representation::Whole => json.trim_ascii().into(),
+            Representation::Metadata => {
+                let Partial { metadata } = serde_json::from_slice(json).ok()?;
+                format!(r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{metadata}}}"#).into_bytes().into()
+            }
+        })
+    }
+
+    async fn await_event(&self, key: &Key, version: &str) -> bool {
+        let shown = async {
+            loop {
+                let mut observed = pin!(self.observed.notified());
+                observed.as_mut().enable();
+                if self.store.get(key).is_some_and(|entry| entry.version() == version) {
+                    break;
+                }
+                observed.await;
+            }
+        };
+        timeout(WATCH_WAIT, shown).await.is_ok()
+    }
+
+    /// Lists the objects through our filter, which tells both their state and the version that this is true of.
+    async fn read_again(&self, source: usize, keys: &[Key]) -> bool {
+        let mut query = self.query(source);
+        query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
+        if let [only] = keys {
+            query.fields = query.fields.named(only.name());
+        }
+        let mut found: HashMap<Key, Option<Vec<u8>>> = keys.iter().map(|key| (key.clone(), None)).collect();
+        let listed = query.pages(self.rest(), self.settings.page_size, |head, json| {
+            found.entry(head.key()).and_modify(|found| *found = Some(json.to_vec()));
+        });
+        let Some(version) = listed.await.ok().as_deref().and_then(ordinal) else { return false };
+        for (key, json) in found {
+            let head = json.as_deref().and_then(|json| Head::parse(json).ok());
+            self.store.learn(source, &key, version, head.as_ref().zip(json.as_deref()));
+        }
+        true
+    }
+
+    /// Waits for a list that begins now, unless the cache is failing anyway.
+    async fn list_again(&self, source: usize) {
+        let asked = self.store.now();
+        self.relist[source].notify_one();
+        let listed = self.wait_until(|informer| {
+            informer.store.has_listed_since(source, asked)
+                || informer.is_stopped()
+                || informer.health.borrow()[source].is_some()
+        });
+        if timeout(self.rest().timeout(), listed).await.is_err() {
+            tracing::warn!(resource = %self.resource, "the cache does not yet show a write of ours, since listing is slow");
+        }
+    }
+}

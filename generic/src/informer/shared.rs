@@ -1,0 +1,198 @@
+//! One kind's store, with the tasks that keep it current. Typed readers and controllers all share it.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use remuda_rest::{Representation, ResourceType, Rest};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep},
+};
+
+use super::reflector::Reflector;
+use crate::{
+    CacheError, ClientError, Registration,
+    factory::{Context, KindSettings},
+    run::{Cause, Dependents, Trigger},
+    store::{Change, Listener, Store},
+    wire::Query,
+};
+
+/// How often objects that nobody reads any more are let go.
+pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) struct SharedInformer {
+    pub resource: ResourceType,
+    pub representation: Representation,
+    pub settings: KindSettings,
+    pub store: Store,
+    pub dependents: Arc<Dependents>,
+    pub context: Arc<Context>,
+    /// The present failure of each source. It is also sent to whenever a list is committed.
+    pub(super) health: watch::Sender<Vec<Option<ClientError>>>,
+    pub(super) relist: Vec<Notify>,
+    /// Notified after each watch event.
+    pub(super) observed: Notify,
+    /// When the first list last moved.
+    pub(super) progress: Mutex<Instant>,
+    wanted: AtomicBool,
+    may_be_absent: AtomicBool,
+    stopped: AtomicBool,
+}
+
+impl SharedInformer {
+    pub fn new(resource: ResourceType, representation: Representation, context: Arc<Context>) -> Self {
+        let settings = context.options.settings_for(&resource);
+        let filtered = !(settings.labels.selects_everything() && settings.fields.selects_everything());
+        let store = Store::new(settings.namespaces.clone(), filtered);
+        Self {
+            health: watch::Sender::new(vec![None; store.sources()]),
+            relist: (0..store.sources()).map(|_| Notify::new()).collect(),
+            observed: Notify::new(),
+            progress: Mutex::new(Instant::now()),
+            dependents: Arc::default(),
+            wanted: AtomicBool::new(false),
+            may_be_absent: AtomicBool::new(false),
+            stopped: AtomicBool::new(context.caches.is_cancelled()),
+            resource,
+            representation,
+            settings,
+            store,
+            context,
+        }
+    }
+
+    pub fn rest(&self) -> &Rest {
+        &self.context.reader
+    }
+
+    pub(super) fn query(&self, source: usize) -> Query {
+        Query {
+            resource: self.resource.clone(),
+            namespace: self.store.namespace_of(source).map(str::to_owned),
+            labels: self.settings.labels.clone(),
+            fields: self.settings.fields.clone(),
+            representation: self.representation,
+        }
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.load(Ordering::Acquire)
+    }
+
+    /// Asks for the list and the watch. They begin when the factory starts, or now if it has.
+    pub fn want(self: &Arc<Self>) {
+        if self.wanted.swap(true, Ordering::AcqRel) {
+            return;
+        }
+        let dependents = self.dependents.clone();
+        self.listen(move |change| {
+            crate::controller::wake_all(dependents.woken_by(change), &Trigger::current())
+        });
+        let informer = Arc::downgrade(self);
+        self.context.metrics.sample_cache(&self.resource, move || Some(informer.upgrade()?.store.len()));
+        let tasks = &self.context.caches;
+        for source in 0..self.store.sources() {
+            tasks.spawn(Reflector::new(self.clone(), source).run());
+        }
+        tasks.spawn(self.clone().repeat(SWEEP_EVERY, Store::sweep));
+        if let Some(period) = self.settings.resync {
+            tasks.spawn(self.clone().repeat(period, Store::resync));
+        }
+    }
+
+    async fn repeat(self: Arc<Self>, period: Duration, chore: fn(&Store)) {
+        loop {
+            sleep(period).await;
+            chore(&self.store);
+        }
+    }
+
+    pub(super) fn announce_filled(&self) {
+        crate::controller::wake_all(self.dependents.all(), &Cause::Filled(self.resource.clone()).into());
+    }
+
+    /// Calls `listener` for each cached object and each later change. What it enqueues has the change as its cause.
+    pub fn listen(self: &Arc<Self>, listener: impl Fn(&Change) + Send + Sync + 'static) -> Registration {
+        if self.is_stopped() {
+            return Registration::default();
+        }
+        let resource = self.resource.clone();
+        let listener: Listener =
+            Arc::new(move |change| Trigger::of(&resource, change).during(|| listener(change)));
+        let (informer, handle) = (Arc::downgrade(self), Arc::downgrade(&listener));
+        self.store.listen(listener);
+        self.want();
+        Registration::new(move || {
+            if let Some((informer, listener)) = informer.upgrade().zip(handle.upgrade()) {
+                informer.store.keep_listeners(|other| !Arc::ptr_eq(other, &listener));
+            }
+        })
+    }
+
+    /// From now on it is no fault if the server does not serve the kind.
+    pub fn excuse_absence(&self) {
+        self.may_be_absent.store(true, Ordering::Release);
+    }
+
+    /// Whether the cache fails only for want of a kind that nobody misses.
+    pub fn is_excused(&self) -> bool {
+        self.may_be_absent.load(Ordering::Acquire)
+            && self.health.borrow().iter().flatten().any(ClientError::is_not_served)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::Acquire)
+    }
+
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        self.store.close();
+        self.health.send_modify(|_| {});
+    }
+
+    /// Whether reads can be answered. A filled cache answers through an outage, with the last that it knew.
+    pub fn readable(&self) -> Result<(), CacheError> {
+        if self.store.is_filled() && !self.is_stopped() { Ok(()) } else { self.readiness() }
+    }
+
+    /// Whether the cache is filled and watching.
+    pub fn readiness(&self) -> Result<(), CacheError> {
+        let resource = self.resource.clone();
+        if self.is_stopped() {
+            return Err(CacheError::Stopped(resource));
+        }
+        if let Some(cause) = self.health.borrow().iter().flatten().next() {
+            return Err(CacheError::Failing { resource, cause: cause.clone() });
+        }
+        match self.store.is_filled() {
+            true => Ok(()),
+            false => Err(CacheError::NotFilled { resource, started: self.context.caches.is_running() }),
+        }
+    }
+
+    /// How long the first list has stood still.
+    pub fn stalled_for(&self) -> Duration {
+        self.progress.lock().elapsed()
+    }
+
+    /// Waits until `reached` holds. It is asked again after each list, failure and recovery.
+    pub async fn wait_until(&self, reached: impl Fn(&Self) -> bool) {
+        let mut health = self.health.subscribe();
+        while !reached(self) && health.changed().await.is_ok() {}
+    }
+
+    /// Waits until the cache is filled and watching, or has stopped.
+    pub async fn settled(&self) {
+        self.wait_until(|informer| {
+            informer.is_stopped() || informer.is_excused() || informer.readiness().is_ok()
+        })
+        .await;
+    }
+}

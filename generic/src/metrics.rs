@@ -1,0 +1,224 @@
+//! What a factory counts. No metric has a label for each object.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, EncodeMetric},
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+};
+use remuda_rest::{RequestObserver, ResourceType, Verb};
+
+type Labels = Vec<(&'static str, String)>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+type Gauges = Family<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>;
+
+/// Reads a gauge's source at each scrape, and answers `None` once the source is gone.
+type Sampler<T> = (String, Box<dyn Fn() -> Option<T> + Send>);
+
+#[derive(Clone)]
+pub(crate) struct Metrics(Arc<Families>);
+
+struct Families {
+    adds: Family<Labels, Counter>,
+    retries: Family<Labels, Counter>,
+    queue_duration: Histograms,
+    work_duration: Histograms,
+    handler_runs: Family<Labels, Counter>,
+    handler_errors: Family<Labels, Counter>,
+    handler_duration: Histograms,
+    requests: Family<Labels, Counter>,
+    request_duration: Histograms,
+    watch_restarts: Family<Labels, Counter>,
+    drops: Family<Labels, Counter>,
+    queues: Mutex<Vec<Sampler<QueueLoad>>>,
+    caches: Mutex<Vec<Sampler<usize>>>,
+}
+
+pub(crate) struct QueueLoad {
+    pub depth: usize,
+    pub running: Vec<Duration>,
+}
+
+/// A resource as kubectl names it: `deployments.apps`.
+pub(crate) fn resource_label(resource: &ResourceType) -> String {
+    let api = resource.api();
+    if api.group.is_empty() { api.plural.clone() } else { format!("{}.{}", api.plural, api.group) }
+}
+
+fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
+    pairs.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        // client-go's buckets for the queue, 10 ns to 1000 s; 1 ms to 65 s for the rest.
+        let wide =
+            || Histograms::new_with_constructor(|| Histogram::new((-8..=3).map(|power| 10f64.powi(power))));
+        let fine = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
+        Self(Arc::new(Families {
+            adds: Family::default(),
+            retries: Family::default(),
+            queue_duration: wide(),
+            work_duration: wide(),
+            handler_runs: Family::default(),
+            handler_errors: Family::default(),
+            handler_duration: fine(),
+            requests: Family::default(),
+            request_duration: fine(),
+            watch_restarts: Family::default(),
+            drops: Family::default(),
+            queues: Mutex::default(),
+            caches: Mutex::default(),
+        }))
+    }
+
+    pub fn queue(&self, name: &str) -> QueueMetrics {
+        let labels = labels([("name", name)]);
+        QueueMetrics {
+            adds: self.0.adds.get_or_create_owned(&labels),
+            retries: self.0.retries.get_or_create_owned(&labels),
+            drops: self.0.drops.get_or_create_owned(&labels),
+            waited: self.0.queue_duration.get_or_create_owned(&labels),
+            worked: self.0.work_duration.get_or_create_owned(&labels),
+        }
+    }
+
+    pub fn handler(&self, resource: &ResourceType, name: &str) -> HandlerMetrics {
+        let labels = labels([("resource", &resource_label(resource)), ("handler", name)]);
+        HandlerMetrics {
+            runs: self.0.handler_runs.get_or_create_owned(&labels),
+            errors: self.0.handler_errors.get_or_create_owned(&labels),
+            duration: self.0.handler_duration.get_or_create_owned(&labels),
+        }
+    }
+
+    pub fn watch_restarts(&self, resource: &ResourceType) -> Counter {
+        self.0.watch_restarts.get_or_create_owned(&labels([("resource", &resource_label(resource))]))
+    }
+
+    pub fn sample_queue(&self, name: &str, load: impl Fn() -> Option<QueueLoad> + Send + 'static) {
+        self.0.queues.lock().push((name.to_owned(), Box::new(load)));
+    }
+
+    pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
+        self.0.caches.lock().push((resource_label(resource), Box::new(size)));
+    }
+}
+
+pub(crate) struct QueueMetrics {
+    adds: Counter,
+    retries: Counter,
+    drops: Counter,
+    waited: Histogram,
+    worked: Histogram,
+}
+
+impl QueueMetrics {
+    pub fn added(&self) {
+        self.adds.inc();
+    }
+
+    pub fn retried(&self) {
+        self.retries.inc();
+    }
+
+    pub fn dropped(&self) {
+        self.drops.inc();
+    }
+
+    pub fn waited(&self, time: Duration) {
+        self.waited.observe(time.as_secs_f64());
+    }
+
+    pub fn worked(&self, time: Duration) {
+        self.worked.observe(time.as_secs_f64());
+    }
+}
+
+pub(crate) struct HandlerMetrics {
+    runs: Counter,
+    errors: Counter,
+    duration: Histogram,
+}
+
+impl HandlerMetrics {
+    pub fn ran(&self, time: Duration, failed: bool) {
+        self.runs.inc();
+        self.errors.inc_by(failed.into());
+        self.duration.observe(time.as_secs_f64());
+    }
+}
+
+impl RequestObserver for Metrics {
+    fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
+        let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
+        let mut labels = labels([("verb", verb.as_str()), ("resource", &resource)]);
+        self.0.request_duration.get_or_create(&labels).observe(took.as_secs_f64());
+        labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
+        self.0.requests.get_or_create(&labels).inc();
+    }
+}
+
+impl Collector for Metrics {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let [depth, unfinished, longest, objects] = std::array::from_fn(|_| Gauges::default());
+        self.0.queues.lock().retain(|(name, load)| {
+            let (Some(load), labels) = (load(), labels([("name", name)])) else { return false };
+            depth.get_or_create(&labels).inc_by(load.depth as f64);
+            unfinished.get_or_create(&labels).inc_by(load.running.iter().sum::<Duration>().as_secs_f64());
+            longest.get_or_create(&labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
+            true
+        });
+        self.0.caches.lock().retain(|(resource, size)| {
+            size()
+                .map(|size| objects.get_or_create(&labels([("resource", resource)])).inc_by(size as f64))
+                .is_some()
+        });
+        let all = &*self.0;
+        let families: [(&str, &str, &dyn EncodeMetric); 15] = [
+            ("workqueue_adds", "Keys added to the queue", &all.adds),
+            ("workqueue_retries", "Keys queued again after a failure", &all.retries),
+            ("workqueue_depth", "Keys that are ready to run", &depth),
+            ("workqueue_queue_duration_seconds", "Time that a key waited before it ran", &all.queue_duration),
+            ("workqueue_work_duration_seconds", "Time that a key ran", &all.work_duration),
+            (
+                "workqueue_unfinished_work_seconds",
+                "Time that the running keys have run, added up",
+                &unfinished,
+            ),
+            (
+                "workqueue_longest_running_processor_seconds",
+                "Time that the oldest running key has run",
+                &longest,
+            ),
+            ("remuda_queue_drops", "Keys given up after their last retry", &all.drops),
+            ("remuda_handler_runs", "Calls of a handler", &all.handler_runs),
+            ("remuda_handler_errors", "Calls of a handler that failed", &all.handler_errors),
+            ("remuda_handler_duration_seconds", "Time that a handler took", &all.handler_duration),
+            ("remuda_api_requests", "Requests to the API server", &all.requests),
+            (
+                "remuda_api_request_duration_seconds",
+                "Time until the API server answered",
+                &all.request_duration,
+            ),
+            ("remuda_cache_objects", "Objects in the cache", &objects),
+            ("remuda_watch_restarts", "Lists and watches started again after a failure", &all.watch_restarts),
+        ];
+        families.into_iter().try_for_each(|(name, help, metric)| {
+            metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+        })
+    }
+}
+
+impl fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Metrics").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,21 @@
+//! What nearly every controller uses.
+
+pub use kube::{
+    Resource as _, ResourceExt as _,
+    api::{DeleteParams, ObjectMeta, PatchParams},
+};
+
+pub use crate::{
+    Apply, Backoff, CacheExt as _, CacheInterface, Children, ClientError, ClientInterface,
+    ControllerExt as _, ControllerInterface, ControllerMeta, CreateClient as _, DeleteClient as _,
+    DeleteCollectionClient as _, EventFilter, FieldSelector, GeneratingHandlerOptions, GetClient as _,
+    HandlerError, HandlerResult, IndexedCache as _, Key, KindOptions, ListClient as _, ListOptions,
+    NonNamespacedCacheInterface, NonNamespacedClientInterface, NonNamespacedControllerInterface,
+    NonNamespacedDeleteClient as _, NonNamespacedDeleteCollectionClient as _, NonNamespacedGetClient as _,
+    NonNamespacedListClient as _, NonNamespacedPatchClient as _, NonNamespacedWatchClient as _, ObjectSet,
+    Patch, PatchClient as _, Selector, SharedControllerFactory, StatusClient as _, StatusError, Timeouts,
+    UpdateClient as _, WatchClient as _, WatchOptions,
+    apply::name::safe_concat_name,
+    condition::{Cond, NoCondition},
+    related, run, shutdown_signal,
+};

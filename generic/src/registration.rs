@@ -1,0 +1,74 @@
+use std::{cell::RefCell, fmt, sync::Arc};
+
+use parking_lot::Mutex;
+
+type Action = Box<dyn FnOnce() + Send>;
+
+/// Unregisters a handler. Dropping it leaves the handler in place.
+#[derive(Clone, Default)]
+pub struct Registration(Arc<Mutex<Vec<Action>>>);
+
+impl Registration {
+    pub(crate) fn new(undo: impl FnOnce() + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(vec![Box::new(undo)])))
+    }
+
+    /// One handle for both.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self::new(move || [self, other].iter().for_each(Self::unregister))
+    }
+
+    /// Takes the handler out. A call of it that is under way finishes.
+    pub fn unregister(&self) {
+        let actions = std::mem::take(&mut *self.0.lock());
+        actions.into_iter().for_each(|undo| undo());
+    }
+
+    /// Registers now, or inside a [`handler_transaction`] when that commits.
+    pub(crate) fn staged(register: impl FnOnce() -> Self + Send + 'static) -> Self {
+        if HELD.with_borrow(Option::is_none) {
+            return register();
+        }
+        let handle = Self::new(|| {});
+        let kept = handle.clone();
+        let commit = move || {
+            let mut actions = kept.0.lock();
+            if !actions.is_empty() {
+                let registered = register();
+                actions.push(Box::new(move || registered.unregister()));
+            }
+        };
+        HELD.with_borrow_mut(|held| held.get_or_insert_default().push(Box::new(commit)));
+        handle
+    }
+}
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Registration").finish_non_exhaustive()
+    }
+}
+
+thread_local! {
+    static HELD: RefCell<Option<Vec<Action>>> = const { RefCell::new(None) };
+}
+
+/// Holds back the controller handlers that `register` adds. They all join their chains if it succeeds, and none does
+/// if it fails.
+#[doc(alias = "HandlerTransaction")]
+pub fn handler_transaction<T, E>(register: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    struct Outer(Option<Vec<Action>>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            drop(HELD.replace(self.0.take()));
+        }
+    }
+    let outer = Outer(HELD.replace(Some(Vec::new())));
+    let value = register()?;
+    let mut held = HELD.take().unwrap_or_default();
+    drop(outer);
+    HELD.with_borrow_mut(|outer| outer.iter_mut().for_each(|outer| outer.append(&mut held)));
+    held.into_iter().for_each(|commit| commit());
+    Ok(value)
+}

@@ -1,0 +1,187 @@
+//! The run that a handler is part of: why it happens, and what it depends on.
+//!
+//! Each cache read in a handler subscribes its key to the answer, so the key runs again when the answer would
+//! change. A run's reads replace those of the run before, and a key that runs without an object keeps none.
+//!
+//! The run belongs to the handler's task. A spawned task is outside it, and its reads are untracked, unless its
+//! future is wrapped in [`carry`].
+
+mod cause;
+mod dependents;
+
+use std::{
+    cell::Cell,
+    collections::HashMap,
+    future::Future,
+    sync::{Arc, Weak},
+};
+
+pub use cause::Cause;
+pub(crate) use cause::{Sighting, Stamp, Trigger};
+pub(crate) use dependents::{Dependents, Subscription, Topic};
+use parking_lot::Mutex;
+use remuda_rest::{Key, ResourceType};
+
+use crate::{controller::SharedController, store::Entry};
+
+tokio::task_local! {
+    static RUN: Arc<Run>;
+}
+
+thread_local! {
+    static UNTRACKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// How an object came to be absent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    /// It no longer exists.
+    Deleted,
+    /// It still exists, but the cache's selectors no longer match it. Another replica may have taken it over.
+    LeftFilter,
+}
+
+/// Why this run happens. `None` outside a handler.
+pub fn cause() -> Option<Cause> {
+    Run::with(|run| run.cause.clone())
+}
+
+/// 1, plus the failures of this key in a row. `None` outside a handler.
+pub fn attempt() -> Option<u32> {
+    Run::with(|run| run.attempt)
+}
+
+/// Why this run has no object. `None` if it has one, or if the key was queued without ever being in the cache.
+pub fn departure() -> Option<Departure> {
+    Run::with(|run| run.record.lock().departure).flatten()
+}
+
+/// Runs `read` without subscribing to the caches that it reads.
+pub fn untracked<T>(read: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            UNTRACKED.set(self.0);
+        }
+    }
+    let _restore = Restore(UNTRACKED.replace(true));
+    read()
+}
+
+/// Keeps `future` in the present run when it is spawned. Its reads count until the run ends.
+pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    let run = RUN.try_with(Arc::clone).ok();
+    async move {
+        match run {
+            Some(run) => RUN.scope(run, future).await,
+            None => future.await,
+        }
+    }
+}
+
+pub(crate) struct Run {
+    controller: Weak<SharedController>,
+    resource: ResourceType,
+    pub key: Key,
+    pub cause: Cause,
+    pub attempt: u32,
+    record: Mutex<Record>,
+}
+
+/// What a run has done so far.
+#[derive(Default)]
+pub(crate) struct Record {
+    departure: Option<Departure>,
+    ended: bool,
+    /// Keyed by the address of the cache's [`Dependents`].
+    pub reads: HashMap<(usize, Topic), Subscription>,
+    /// The versions that it wrote, and for each whether it was a write of the status.
+    written: HashMap<Stamp, bool>,
+    pub writes: Writes,
+    /// How often it wrote its own object.
+    saves: u32,
+}
+
+/// The most that a run wrote.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Writes {
+    #[default]
+    Nothing,
+    OwnStatus,
+    More,
+}
+
+impl Record {
+    /// Whether the run itself made this change. A status write cannot have made a new generation.
+    pub fn made(&self, sighting: &Sighting) -> bool {
+        self.written.get(&sighting.stamp).is_some_and(|status| !(*status && sighting.new_generation))
+    }
+}
+
+impl Run {
+    pub fn new(controller: &Arc<SharedController>, key: Key, cause: Cause, attempt: u32) -> Arc<Self> {
+        let resource = controller.informer.resource.clone();
+        Arc::new(Self {
+            controller: Arc::downgrade(controller),
+            resource,
+            key,
+            cause,
+            attempt,
+            record: Mutex::default(),
+        })
+    }
+
+    pub fn with<T>(read: impl FnOnce(&Self) -> T) -> Option<T> {
+        RUN.try_with(|run| read(run)).ok()
+    }
+
+    pub fn scope<F: Future>(self: &Arc<Self>, future: F) -> impl Future<Output = F::Output> + use<F> {
+        RUN.scope(self.clone(), future)
+    }
+
+    pub fn set_departure(&self, departure: Option<Departure>) {
+        self.record.lock().departure = departure;
+    }
+
+    pub fn end(&self) -> Record {
+        std::mem::replace(&mut self.record.lock(), Record { ended: true, ..Record::default() })
+    }
+
+    pub fn saves(&self) -> u32 {
+        self.record.lock().saves
+    }
+
+    /// What the cache now holds for the run's key.
+    pub fn cached(&self) -> Option<Arc<Entry>> {
+        self.controller.upgrade()?.informer.store.get(&self.key)
+    }
+
+    /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
+    pub fn track(dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic) {
+        Self::with(|run| {
+            let mut record = run.record.lock();
+            if !record.ended && !UNTRACKED.get() {
+                let read = record.reads.entry((Arc::as_ptr(dependents).addr(), topic()));
+                read.or_insert_with_key(|(_, topic)| dependents.subscribe(topic, &run.controller, &run.key));
+            }
+        });
+    }
+
+    /// Notes that the present run, if there is one, wrote an object.
+    pub fn note_write(
+        resource: &ResourceType,
+        key: &Key,
+        stamps: impl IntoIterator<Item = Stamp>,
+        status: bool,
+    ) {
+        Self::with(|run| {
+            let own = *key == run.key && *resource == run.resource;
+            let mut record = run.record.lock();
+            record.saves += u32::from(own);
+            record.writes = record.writes.max(if own && status { Writes::OwnStatus } else { Writes::More });
+            for stamp in stamps {
+                *record.written.entry(stamp).or_insert(status) &= status;
+            }
+        });
+    }
+}

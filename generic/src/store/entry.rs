@@ -1,0 +1,211 @@
+//! One stored object.
+
+use std::{
+    any::Any,
+    borrow::Borrow,
+    cmp::Ordering,
+    hash::{Hash, Hasher},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+use remuda_rest::{DecodeError, Key};
+use serde::de::DeserializeOwned;
+
+use super::{Head, body::Body};
+use crate::Selector;
+
+/// The key under which owners' UIDs stand among the labels. No label can have it.
+pub(crate) const OWNER_TAG: &str = "^";
+
+/// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
+const READS_TO_PIN: u8 = 3;
+
+/// An immutable object: its JSON, and beside it what keys, selectors and ownership need.
+pub(crate) struct Entry {
+    key: Key,
+    /// The UID, the resourceVersion, then the key and value of each tag, each ended by a NUL.
+    facts: Box<str>,
+    generation: Option<i64>,
+    deleting: bool,
+    orphaning: AtomicBool,
+    body: Body,
+    heat: Mutex<Heat>,
+}
+
+#[derive(Default)]
+struct Heat {
+    reads: u8,
+    /// The period between sweeps that `reads` belongs to.
+    period: u16,
+    decoded: Option<Box<Decoded>>,
+}
+
+/// A list with one link for each Rust type that the object is read as, which is nearly always one.
+struct Decoded {
+    object: Arc<dyn Any + Send + Sync>,
+    next: Option<Box<Decoded>>,
+}
+
+impl Heat {
+    fn find<K: Send + Sync + 'static>(&self) -> Option<Arc<K>> {
+        let mut links = std::iter::successors(self.decoded.as_deref(), |link| link.next.as_deref());
+        links.find_map(|link| link.object.clone().downcast().ok())
+    }
+}
+
+impl Entry {
+    pub(super) fn new(head: &Head<'_>, body: Body) -> Self {
+        let owners = head.metadata.owner_references.iter().flatten().map(|owner| (OWNER_TAG, &*owner.uid.0));
+        let tags =
+            head.labels().chain(owners).filter(|(key, value)| !key.contains('\0') && !value.contains('\0'));
+        let facts =
+            [(head.uid(), head.version())].into_iter().chain(tags).flat_map(|(a, b)| [a, "\0", b, "\0"]);
+        let deleting = head.metadata.deletion_timestamp.is_some();
+        Self {
+            key: head.key(),
+            facts: facts.collect::<Vec<_>>().concat().into(),
+            generation: head.metadata.generation,
+            deleting,
+            orphaning: AtomicBool::new(deleting && head.finalizers().any(|name| name == "orphan")),
+            body,
+            heat: Mutex::default(),
+        }
+    }
+
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        let mut facts = self.facts.split_terminator('\0');
+        std::iter::from_fn(move || facts.next().zip(facts.next()))
+    }
+
+    pub fn uid(&self) -> &str {
+        self.pairs().next().unwrap_or_default().0
+    }
+
+    pub fn version(&self) -> &str {
+        self.pairs().next().unwrap_or_default().1
+    }
+
+    pub fn generation(&self) -> Option<i64> {
+        self.generation
+    }
+
+    pub fn is_deleting(&self) -> bool {
+        self.deleting
+    }
+
+    /// The labels, and each owner's UID under [`OWNER_TAG`].
+    pub fn tags(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.pairs().skip(1)
+    }
+
+    /// The values of a tag: at most one for a label.
+    pub fn tag(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.tags().filter(move |(found, _)| *found == key).map(|(_, value)| value)
+    }
+
+    pub fn is_selected(&self, namespace: Option<&str>, selector: &Selector) -> bool {
+        namespace.is_none_or(|namespace| self.key.namespace() == Some(namespace))
+            && selector.0.iter().all(|wanted| match &*wanted.key {
+                OWNER_TAG => self.tag(OWNER_TAG).any(|uid| wanted.test.passes(Some(uid))),
+                label => wanted.test.passes(self.tag(label).next()),
+            })
+    }
+
+    /// Whether this object was seen in an orphaning delete. The garbage collector soon removes the sign of it.
+    pub fn is_orphaning(&self) -> bool {
+        self.orphaning.load(Relaxed)
+    }
+
+    pub(super) fn succeed(&self, earlier: &Self) {
+        self.orphaning.fetch_or(earlier.is_orphaning(), Relaxed);
+    }
+
+    pub fn with_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
+        self.body.read(read)
+    }
+
+    /// Decodes for a single use, which does not count toward keeping the object decoded.
+    pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self) -> Result<Arc<K>, DecodeError> {
+        let kept = self.heat.lock().find();
+        kept.map_or_else(|| self.with_json(|json| remuda_rest::decode(json)).map(Arc::new), Ok)
+    }
+
+    /// Decodes for a reader in `period`. `pinned` is called if the object is from now on kept decoded.
+    pub(super) fn read<K: DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        period: u16,
+        pinned: impl FnOnce(),
+    ) -> Result<Arc<K>, DecodeError> {
+        {
+            let mut heat = self.heat.lock();
+            heat.reads = if heat.period == period { heat.reads.saturating_add(1) } else { 1 };
+            heat.period = period;
+            if let Some(kept) = heat.find() {
+                return Ok(kept);
+            }
+        }
+        let object: Arc<K> = Arc::new(self.with_json(|json| remuda_rest::decode(json))?);
+        let mut heat = self.heat.lock();
+        if heat.reads >= READS_TO_PIN && heat.find::<K>().is_none() {
+            let next = heat.decoded.take();
+            let first = next.is_none();
+            heat.decoded = Some(Box::new(Decoded { object: object.clone(), next }));
+            drop(heat);
+            first.then(pinned);
+        }
+        Ok(object)
+    }
+
+    /// Lets the decoded form go unless it was read in `period` or since. Tells whether it is still kept.
+    pub(super) fn cool(&self, period: u16) -> bool {
+        let mut heat = self.heat.lock();
+        if heat.period.wrapping_sub(period) > 1 {
+            heat.decoded = None;
+        }
+        heat.decoded.is_some()
+    }
+}
+
+/// An entry that compares as the text of its key.
+#[derive(Clone)]
+pub(super) struct ByKey(pub Arc<Entry>);
+
+impl Borrow<str> for ByKey {
+    fn borrow(&self) -> &str {
+        self.0.key.as_str()
+    }
+}
+
+impl Hash for ByKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.key.as_str().hash(state);
+    }
+}
+
+impl Ord for ByKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.key.as_str().cmp(other.0.key.as_str())
+    }
+}
+
+impl PartialOrd for ByKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for ByKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for ByKey {}

@@ -1,0 +1,182 @@
+//! Reads lists and watches off the connection, one object at a time.
+
+mod framer;
+
+use std::{ops::Range, time::Duration};
+
+use framer::{Framer, LARGEST_OBJECT};
+use kube::{
+    api::{ListParams, WatchParams},
+    core::{ListMeta, Status},
+};
+use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, ResourceType, Rest, Result};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::{FieldSelector, Selector, store::Head};
+
+/// A set of objects on the server, and how much of each we want.
+#[derive(Debug, Clone)]
+pub(crate) struct Query {
+    pub resource: ResourceType,
+    pub namespace: Option<String>,
+    pub labels: Selector,
+    pub fields: FieldSelector,
+    pub representation: Representation,
+}
+
+impl Query {
+    /// The metadata of one object, asked for by a list: that needs no `get` permission, and tells its own version.
+    pub fn of(resource: &ResourceType, key: &Key) -> Self {
+        Self {
+            resource: resource.clone(),
+            namespace: key.namespace().map(str::to_owned),
+            labels: Selector::everything(),
+            fields: FieldSelector::everything().named(key.name()),
+            representation: Representation::Metadata,
+        }
+    }
+
+    /// The UID of the object under `key` on the server, if there is one.
+    pub async fn live_uid(rest: &Rest, resource: &ResourceType, key: &Key) -> Result<Option<String>> {
+        let mut uid = None;
+        let found = |head: &Head<'_>, _: &[u8]| {
+            if head.key() == *key {
+                uid = Some(head.uid().to_owned());
+            }
+        };
+        Self::of(resource, key).page(rest, ListParams::default(), found).await?;
+        Ok(uid)
+    }
+
+    /// Reads one page. The selectors in `params` are replaced by ours.
+    pub async fn page(
+        &self,
+        rest: &Rest,
+        mut params: ListParams,
+        mut item: impl FnMut(&Head<'_>, &[u8]),
+    ) -> Result<ListMeta> {
+        #[derive(Deserialize)]
+        struct Envelope {
+            metadata: ListMeta,
+        }
+        (params.label_selector, params.field_selector) = (self.labels.to_query(), self.fields.to_query());
+        let body =
+            rest.open_list(&self.resource, self.namespace.as_deref(), &params, self.representation).await?;
+        let mut objects = Objects { body, framer: Framer::new(true), patience: Some(rest.timeout()) };
+        while let Some(range) = objects.next().await? {
+            let json = objects.framer.object(range);
+            let head = Head::parse(json).map_err(|error| objects.body.fail(error.into()))?;
+            item(&head, &head.complete(json, self.resource.api()));
+        }
+        let envelope = remuda_rest::decode::<Envelope>(objects.framer.envelope());
+        Ok(envelope.map_err(|error| objects.body.fail(error.into()))?.metadata)
+    }
+
+    /// Reads every page, and returns the list's version.
+    pub async fn pages(
+        &self,
+        rest: &Rest,
+        page_size: u32,
+        mut item: impl FnMut(&Head<'_>, &[u8]),
+    ) -> Result<String> {
+        let mut continue_token = None;
+        loop {
+            let params = ListParams { limit: Some(page_size), continue_token, ..ListParams::default() };
+            let page = self.page(rest, params, &mut item).await?;
+            continue_token = page.continue_.filter(|token| !token.is_empty());
+            if continue_token.is_none() {
+                return Ok(page.resource_version.unwrap_or_default());
+            }
+        }
+    }
+
+    /// Watches from `version`. The server is asked to end the watch after `lifetime`, and one that outlives that by a
+    /// fifth, or by 2 s if that is more, has lost its connection.
+    pub async fn watch(&self, rest: &Rest, version: &str, lifetime: Duration) -> Result<Watch> {
+        let seconds = u32::try_from(lifetime.as_secs()).unwrap_or(u32::MAX).clamp(1, 43_200);
+        let params = WatchParams {
+            label_selector: self.labels.to_query(),
+            field_selector: self.fields.to_query(),
+            timeout: Some(seconds),
+            ..WatchParams::default()
+        };
+        let mut body = rest
+            .open_watch(&self.resource, self.namespace.as_deref(), &params, version, self.representation)
+            .await?;
+        body.allow(Duration::from_secs((seconds + (seconds / 5).max(2)).into()));
+        Ok(Watch(Objects { body, framer: Framer::new(false), patience: None }))
+    }
+}
+
+struct Objects {
+    body: BodyStream,
+    framer: Framer,
+    /// For a list, how long each piece may take, however long the whole does.
+    patience: Option<Duration>,
+}
+
+impl Objects {
+    async fn next(&mut self) -> Result<Option<Range<usize>>> {
+        let broken = |why: String| ErrorKind::Connection(why);
+        loop {
+            if let Some(range) = self.framer.advance() {
+                return Ok(Some(range));
+            }
+            match self.patience {
+                Some(patience) => self.body.allow(patience),
+                None => self.framer.relax(),
+            }
+            match self.body.chunk().await? {
+                Some(chunk) if self.framer.feed(&chunk) => {}
+                Some(_) => {
+                    return Err(self
+                        .body
+                        .fail(broken(format!("an object is over {} MiB", LARGEST_OBJECT >> 20))));
+                }
+                None if self.framer.is_between_values() => return Ok(None),
+                None => {
+                    return Err(self
+                        .body
+                        .fail(broken("the answer ended in the middle of an object".to_owned())));
+                }
+            }
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub(crate) enum EventType {
+    Added,
+    Modified,
+    Deleted,
+    Bookmark,
+    Error,
+}
+
+pub(crate) struct Watch(Objects);
+
+impl Watch {
+    /// Hands the next event to `take`. An error event comes back as an error. Safe to cancel.
+    pub async fn next<T>(
+        &mut self,
+        take: impl FnOnce(EventType, &Head<'_>, &[u8]) -> T,
+    ) -> Result<Option<T>> {
+        #[derive(Deserialize)]
+        struct Event<'a> {
+            r#type: EventType,
+            #[serde(borrow)]
+            object: &'a RawValue,
+        }
+        let Some(range) = self.0.next().await? else { return Ok(None) };
+        let undecodable = |error: DecodeError| self.0.body.fail(error.into());
+        let event: Event<'_> = remuda_rest::decode(self.0.framer.object(range)).map_err(undecodable)?;
+        let json = event.object.get().as_bytes();
+        if event.r#type == EventType::Error {
+            let status: Status = remuda_rest::decode(json).map_err(undecodable)?;
+            return Err(self.0.body.fail(ErrorKind::Refused(status.boxed())));
+        }
+        Ok(Some(take(event.r#type, &Head::parse(json).map_err(undecodable)?, json)))
+    }
+}
