@@ -1,0 +1,17 @@
+//! Runs the example that its first argument names, so that tests have each as a process without building them all.
+
+use std::process::ExitCode;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args = || std::env::args_os().skip(1);
+    match args().next().as_ref().and_then(|name| name.to_str()) {
+        Some("apply_set") => remuda_examples::apply_set::main(args()).await,
+        Some("quickstart") => remuda_examples::quickstart::main().await,
+        Some("summary") => remuda_examples::summary::main(args()).await,
+        other => {
+            eprintln!("there is no example named {other:?}");
+            ExitCode::FAILURE
+        }
+    }
+}
