@@ -8,5 +8,9 @@
 
 mod apply;
 mod condition;
+mod controllers;
+mod logs;
+mod program;
+mod summary;
 mod support;
 mod testenv;

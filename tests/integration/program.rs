@@ -1,0 +1,60 @@
+//! An example as a process of its own.
+
+use std::{
+    path::Path,
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, BufReader},
+    process::{Child, Command},
+    task::JoinHandle,
+};
+
+use crate::controllers::Journal;
+
+/// Killed when dropped.
+pub struct Program {
+    child: Child,
+    readers: Vec<JoinHandle<()>>,
+    pub stdout: Journal<String>,
+    pub stderr: Journal<String>,
+}
+
+impl Program {
+    /// `args` starts with the example's name.
+    pub fn start(kubeconfig: &Path, args: &[&str]) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_example"));
+        // Without these, a bad kubeconfig would fall back on the cluster that the tests themselves may run in.
+        command.env("KUBECONFIG", kubeconfig).env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG");
+        let piped = command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.kill_on_drop(true).spawn().unwrap();
+        let (stdout, stderr) = (Journal::new(), Journal::new());
+        let readers =
+            vec![copy(child.stdout.take().unwrap(), &stdout), copy(child.stderr.take().unwrap(), &stderr)];
+        Self { child, readers, stdout, stderr }
+    }
+
+    /// Sends a signal, named as `kill` names it.
+    pub async fn signal(&self, name: &str) {
+        let command = format!("kill -{name} {}", self.child.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+    }
+
+    /// Waits for the exit, and for the last of the output.
+    pub async fn exit(&mut self) -> ExitStatus {
+        let status = tokio::time::timeout(Duration::from_secs(90), self.child.wait()).await.unwrap().unwrap();
+        futures::future::join_all(self.readers.drain(..)).await;
+        status
+    }
+}
+
+fn copy(output: impl AsyncRead + Send + Unpin + 'static, journal: &Journal<String>) -> JoinHandle<()> {
+    let (mut lines, journal) = (BufReader::new(output).lines(), journal.clone());
+    tokio::spawn(async move {
+        while let Ok(Some(line)) = lines.next_line().await {
+            journal.push(line);
+        }
+    })
+}
