@@ -18,7 +18,7 @@ use kube::{
     core::{GroupVersion, GroupVersionKind},
 };
 use remuda_apply::{Apply, Error, ObjectSet, Report};
-use remuda_rest::{Key, ResourceType, Rest, client_for};
+use remuda_rest::{Key, ResourceType, Rest};
 use remuda_testenv::{FaultProxy, Match, TestEnv};
 use serde_json::{Value, json};
 
@@ -153,7 +153,7 @@ impl Bench {
 }
 
 fn rest(config: kube::Config) -> Rest {
-    Rest::new(client_for(config).unwrap())
+    Rest::new(config.try_into().unwrap())
 }
 
 fn gvk(object: &Value) -> GroupVersionKind {
