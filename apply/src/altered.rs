@@ -11,7 +11,7 @@ use crate::{json, merge::Difference, record};
 ///
 /// It maps each such field to digests of the desired and the stored value, and never covers a Secret's values.
 /// Remove it to have apply send those fields again.
-pub const ALTERED_ANNOTATION: &str = "remuda.io/altered";
+pub const ALTERED_ANNOTATION: &str = "objectset.rio.cattle.io/altered";
 
 /// Fields that do not fit are sent again once after each restart.
 pub(crate) const LONGEST_ANNOTATION: usize = 8 << 10;

@@ -9,6 +9,7 @@ use crate::{ObjectSet, json, object_set::Entry};
 const LARGEST_INPUT: usize = 256 << 20;
 const DEEPEST_NESTING: usize = 64;
 const MOST_NODES: usize = 20_000_000;
+const MOST_REPEATED_NODES: usize = 200_000;
 const MOST_DOCUMENTS: usize = 1_000_000;
 
 /// A fault in a manifest. It never quotes the text.
@@ -67,6 +68,11 @@ impl ObjectSet {
                 Some(Value::Null) => Vec::new(),
                 _ => return Err(format!("a {kind} needs a list named items")),
             },
+            (None, Value::Object(fields))
+                if fields.contains_key("items") && !fields.contains_key("metadata") =>
+            {
+                return Err(format!("it has items, but its kind is {kind:?} and not \"List\""));
+            }
             _ => return self.add_object(document),
         };
         for (at, mut item) in items.into_iter().enumerate() {
@@ -121,6 +127,7 @@ fn yaml_documents(mut manifest: &[u8]) -> Vec<Document> {
     let options = serde_saphyr::options! {
         with_snippet: false,
         legacy_octal_numbers: true,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MOST_REPEATED_NODES },
         budget: serde_saphyr::budget! {
             max_depth: DEEPEST_NESTING,
             max_documents: MOST_DOCUMENTS,

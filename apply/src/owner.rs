@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// With the set's hash appended, the annotation on an owner that lists kinds which no cache shows.
-pub const KINDS_ANNOTATION_PREFIX: &str = "remuda.io/kinds-";
+pub const KINDS_ANNOTATION_PREFIX: &str = "objectset.rio.cattle.io/kinds-";
 
 /// The owner as it was at some time.
 #[derive(Clone)]

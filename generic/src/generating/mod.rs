@@ -48,6 +48,8 @@ pub struct GeneratingHandlerOptions {
     pub allow_cluster_scoped: bool,
     /// Gives children no owner reference.
     pub no_owner_reference: bool,
+    /// Where children that name no namespace go, in place of the parent's. Go's wrangler put them in `default`.
+    pub default_namespace: Option<String>,
     /// Accepts kinds that have no cache, and lists them from the server.
     pub dynamic_lookup: bool,
     /// Applies once for each resourceVersion of the parent. This turns off the repair of drift.

@@ -40,6 +40,9 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         if options.dynamic_lookup {
             apply = apply.with_dynamic_lookup();
         }
+        if let Some(namespace) = &options.default_namespace {
+            apply = apply.with_forced_default_namespace(namespace);
+        }
         let caches = apply.caches().filter_map(informer_of).collect();
         Self {
             client,

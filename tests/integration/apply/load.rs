@@ -67,6 +67,7 @@ fn an_error_names_the_document_and_the_line_and_quotes_no_value() {
         ("metadata: {name: a}\n", 19, "apiVersion is missing"),
         ("hunter2\n", 19, "not a Kubernetes object"),
         ("kind: List\nitems: [{}]\n", 19, "item 1"),
+        ("kind: list\nitems: []\n", 19, "not \"List\""),
         ("kind: List\n", 19, "items"),
         ("kind: X\napiVersion: v1\nmetadata: {name: a, labels: {b: 1}}\n", 19, "metadata.labels.b"),
         ("a: 1\nb: hunter2\nb: hunter2\n", 21, "duplicate"),

@@ -1,7 +1,10 @@
 //! Apply, on a real server.
 
 mod admission;
+mod apply_set;
+mod caches;
 mod fields;
+mod generating;
 mod kinds;
 mod lists;
 mod load;
@@ -10,6 +13,7 @@ mod options;
 mod owners;
 mod replace;
 mod secrets;
+mod takeover;
 mod wrangler;
 
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -18,6 +22,7 @@ use kube::{
     core::{GroupVersion, GroupVersionKind},
 };
 use remuda_apply::{Apply, Error, ObjectSet, Report};
+use remuda_generic::{KindOptions, SharedControllerFactory};
 use remuda_rest::{Key, ResourceType, Rest};
 use remuda_testenv::{FaultProxy, Match, TestEnv};
 use serde_json::{Value, json};
@@ -52,6 +57,11 @@ impl Bench {
 
     fn apply(&self) -> Apply {
         self.strict().with_dynamic_lookup()
+    }
+
+    /// A factory that works through the proxy.
+    async fn factory(&self, defaults: KindOptions) -> SharedControllerFactory {
+        SharedControllerFactory::builder().defaults(defaults).connect(self.proxy.config()).await.unwrap()
     }
 
     /// The writes that apply has sent, dry runs apart.

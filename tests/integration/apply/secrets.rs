@@ -4,9 +4,9 @@ use std::fmt::Write;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
-use tracing::instrument::WithSubscriber;
 
 use super::{Bench, object, set, with, wrangler::record};
+use crate::logs::Logs;
 
 const MARKER: &str = "m4rk3r-m4rk3r";
 
@@ -24,9 +24,7 @@ async fn a_key_dropped_from_string_data_leaves_the_secret() {
 #[tokio::test]
 async fn no_value_shows_in_an_annotation_a_log_a_plan_or_an_error() {
     let bench = Bench::new().await;
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber =
-        tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE).with_writer(log.reopen().unwrap());
+    let logs = Logs::capture();
     let secret = object("v1", "Secret", "s", json!({"stringData": {"a": MARKER}}));
     let variants = [
         json!({}),
@@ -41,25 +39,22 @@ async fn no_value_shows_in_an_annotation_a_log_a_plan_or_an_error() {
         json!({"immutable": "yes"}),
     ];
     let (mut seen, mut failures) = (String::new(), 0);
-    let passes = async {
-        for variant in variants {
-            let desired = set([&with(&secret, variant)]);
-            for apply in [bench.apply(), bench.apply().with_set_id("another")] {
-                let (plan, report) = (apply.dry_run(&desired).await, apply.apply(&desired).await);
-                write!(seen, "{apply:?} {desired:?} {plan:?} {report:?}").unwrap();
-                failures += usize::from(report.is_err());
-                seen += &plan.map_or_else(|error| error.to_string(), |plan| plan.to_string());
-                seen += &report.map_or_else(|error| error.to_string(), |report| report.to_string());
-            }
-            let live = bench.get(&secret).await;
-            write!(seen, "{} {}", live["metadata"], record(&live)).unwrap();
+    for variant in variants {
+        let desired = set([&with(&secret, variant)]);
+        for apply in [bench.apply(), bench.apply().with_set_id("another")] {
+            let (plan, report) = (apply.dry_run(&desired).await, apply.apply(&desired).await);
+            write!(seen, "{apply:?} {desired:?} {plan:?} {report:?}").unwrap();
+            failures += usize::from(report.is_err());
+            seen += &plan.map_or_else(|error| error.to_string(), |plan| plan.to_string());
+            seen += &report.map_or_else(|error| error.to_string(), |report| report.to_string());
         }
-    };
-    passes.with_subscriber(subscriber.finish()).await;
-    seen += &std::fs::read_to_string(log.path()).unwrap();
+        let live = bench.get(&secret).await;
+        write!(seen, "{} {}", live["metadata"], record(&live)).unwrap();
+    }
+    seen += &logs.text();
 
     assert_eq!(failures, 16);
-    assert!(seen.contains("+ data.b: (hidden)") && seen.contains("applied"));
+    assert!(seen.contains("+ data.b: (hidden)") && !logs.lines(&["DEBUG", "applied"]).is_empty());
     let bytes = format!("{:?}", &MARKER.as_bytes()[..6]);
     for form in [&MARKER[..6], &STANDARD.encode(&MARKER[..6]), bytes.trim_matches(['[', ']'])] {
         assert!(!seen.contains(form), "{form} is in {seen}");

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 use kube::api::Patch;
-use remuda_apply::{APPLIED_ANNOTATION, Adoption, Apply, Error, HASH_LABEL, Membership, name};
+use remuda_apply::{APPLIED_ANNOTATION, Adoption, Apply, Error, HASH_LABEL, KindName, Membership, name};
 use remuda_rest::Key;
 use remuda_testenv::TestEnv;
 use serde_json::{Value, json};
@@ -188,9 +188,24 @@ async fn replay(name: &str) {
         assert!(!bench.exists(absent).await, "{absent}");
     }
 
-    let writes = bench.writes();
-    assert!(configured(&bench, scenario, "second").await.apply(&second).await.unwrap().is_empty());
-    assert_eq!(bench.writes(), writes);
+    let (writes, second) = (bench.writes(), &scenario["second"]);
+    let outcome =
+        super::apply_set::run(&bench, &flags(&second["options"]), &second["desired"].to_string()).await;
+    assert_eq!((outcome, bench.writes()), ((0, String::new(), String::new()), writes));
+}
+
+/// The options as the `apply_set` example takes them.
+fn flags(options: &Value) -> String {
+    let owner = &options["owner"];
+    let (kind, namespace, name) = (KindName(gvk(owner)), text(&owner["namespace"]), text(&owner["name"]));
+    let mut flags = vec![format!("--set-id {} --owner {kind}/{namespace}/{name}", text(&options["setId"]))];
+    flags.extend(
+        items(&options["pruneKinds"]).iter().map(|kind| format!("--prune-kind {}", KindName(gvk(kind)))),
+    );
+    flags.extend(options["defaultNamespace"].as_str().map(|namespace| format!("--namespace {namespace}")));
+    flags.extend(options.get("noDeleteKinds").map(|_| "--no-delete".to_owned()));
+    flags.extend(options.get("ownerReference").map(|_| "--owner-reference --controller".to_owned()));
+    flags.join(" ")
 }
 
 macro_rules! scenarios {

@@ -1,0 +1,168 @@
+//! Reading members from caches.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use remuda_apply::{CacheFailure, CacheSource, CachedObject, Error, ObjectCache};
+use remuda_generic::prelude::*;
+use remuda_rest::{RawObject, ResourceType};
+use remuda_testenv::{Fault, Match};
+use serde_json::json;
+
+use super::{Bench, config_map, set, with, within};
+
+/// A filled cache of the ConfigMaps in the test's namespace, and an apply that writes through to it.
+async fn cached(
+    bench: &Bench,
+    options: KindOptions,
+) -> (SharedControllerFactory, Apply, Counted<dyn ObjectCache>) {
+    let factory = bench.factory(options.namespace(&bench.namespace)).await;
+    let cache = Counted(factory.controller::<ConfigMap>().object_cache(), Arc::default());
+    factory.start().await;
+    factory.ready().await.unwrap();
+    let apply = factory.apply().with_set_id(&bench.namespace).with_default_namespace(&bench.namespace);
+    (factory, apply, cache)
+}
+
+/// Counts how often the JSON of a member is asked for.
+struct Counted<T: ?Sized>(Arc<T>, Arc<AtomicUsize>);
+
+impl CacheSource for Counted<dyn ObjectCache> {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        Arc::new(Counted(self.0.clone(), self.1.clone()))
+    }
+}
+
+impl ObjectCache for Counted<dyn ObjectCache> {
+    fn resource_type(&self) -> &ResourceType {
+        self.0.resource_type()
+    }
+
+    fn namespaces(&self) -> Option<&[String]> {
+        self.0.namespaces()
+    }
+
+    fn is_complete(&self) -> bool {
+        self.0.is_complete()
+    }
+
+    fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
+        Ok(self
+            .0
+            .members(hash)?
+            .into_iter()
+            .map(|object| Arc::new(Counted(object, self.1.clone())) as _)
+            .collect())
+    }
+
+    fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure> {
+        self.0.get(key)
+    }
+}
+
+impl CachedObject for Counted<dyn CachedObject> {
+    fn key(&self) -> &Key {
+        self.0.key()
+    }
+
+    fn uid(&self) -> &str {
+        self.0.uid()
+    }
+
+    fn resource_version(&self) -> &str {
+        self.0.resource_version()
+    }
+
+    fn json(&self) -> Result<RawObject, CacheFailure> {
+        self.1.fetch_add(1, Ordering::Relaxed);
+        self.0.json()
+    }
+}
+
+fn requests(bench: &Bench) -> usize {
+    bench.proxy.requests().iter().filter(|request| !request.matches(&Match::watch())).count()
+}
+
+#[tokio::test]
+async fn a_new_child_costs_one_request_and_an_unchanged_one_is_not_even_read() {
+    let bench = Bench::new().await;
+    let (owner, desired) = (bench.owner().await, set(&["a", "b", "c"].map(config_map)));
+    for (expected_requests, expected_reads) in [(3, 0), (0, 3)] {
+        let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
+        let apply = apply.with_cache_types(&cache).with_owner(&owner).with_set_owner_reference(true, false);
+        let before = requests(&bench);
+        for _ in 0..3 {
+            apply.apply(&desired).await.unwrap();
+        }
+        assert_eq!(
+            (requests(&bench) - before, cache.1.load(Ordering::Relaxed)),
+            (expected_requests, expected_reads)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_stale_cache_neither_loses_a_field_nor_deletes_a_protected_child() {
+    let bench = Bench::new().await;
+    let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
+    let (apply, [a, b, c]) = (apply.with_cache_types(&cache), ["a", "b", "c"].map(config_map));
+    apply.apply(&set([&a, &b, &c])).await.unwrap();
+    bench.proxy.inject(Match::watch(), Fault::Stall);
+    bench.edit(&a, json!({"metadata": {"finalizers": ["example.com/theirs"]}})).await;
+    bench.delete(&b).await;
+    bench.edit(&c, json!({"metadata": {"labels": {remuda_apply::PRUNE_LABEL: "false"}}})).await;
+
+    let ours = json!({"metadata": {"finalizers": ["example.com/ours"]}});
+    apply.apply(&set([&with(&a, ours.clone()), &with(&b, ours)])).await.unwrap();
+    assert_eq!(
+        bench.get(&a).await["metadata"]["finalizers"],
+        json!(["example.com/theirs", "example.com/ours"])
+    );
+    assert!(bench.exists(&b).await && bench.exists(&c).await);
+}
+
+#[tokio::test]
+async fn an_unfilled_cache_is_an_error_and_not_an_empty_set() {
+    let bench = Bench::new().await;
+    let factory = bench.factory(KindOptions::new()).await;
+    let apply = bench.strict().with_cache_types(&factory.controller::<ConfigMap>());
+    assert!(matches!(bench.refused(&apply, &set([&config_map("c")])).await, Error::Cache { .. }));
+    assert!(
+        apply.clean_up().await.is_err()
+            && apply.was_orphaned().await.is_err()
+            && apply.release().await.is_err()
+    );
+}
+
+#[tokio::test]
+async fn members_that_the_cache_cannot_see_are_pruned_after_a_restart() {
+    let filtered = KindOptions::new().labels(Selector::everything().exists("rare").unwrap());
+    for options in [filtered, KindOptions::new()] {
+        let bench = Bench::new().await;
+        let children = [config_map("c"), within(&bench.env.namespace().await.unwrap(), &config_map("c"))];
+        for (desired, changes) in [(set(&children), 2), (set(&children), 0), (set([]), 2)] {
+            let (_factory, apply, cache) = cached(&bench, options.clone()).await;
+            let apply = apply.with_cache_types(&cache).with_owner(&bench.owner().await);
+            assert_eq!(bench.run(&apply, &desired).await.len(), changes);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cache_factory_serves_undeclared_kinds_and_a_cache_serves_the_owner() {
+    let bench = Bench::new().await;
+    let owner = bench.owner().await;
+    let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
+    let (lists, supplied) = (bench.proxy.count(Match::list()), cache.object_cache());
+    let apply = apply.with_owner(&owner).with_cache_type_factory(async move |_| Ok(supplied));
+    assert_eq!(bench.run(&apply, &set([&config_map("c")])).await, ["create ConfigMap c"]);
+
+    let (child, before) = (super::dynamic(&bench.get(&config_map("c")).await), requests(&bench));
+    let found = apply.with_cache_types(&cache).find_owner(&child).await.unwrap().unwrap();
+    assert_eq!((found.metadata.uid, requests(&bench)), (owner.metadata.uid, before));
+    assert_eq!(bench.run(&apply, &set([])).await, ["delete ConfigMap c"]);
+    assert_eq!(bench.proxy.count(Match::list()), lists);
+}
