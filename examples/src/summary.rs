@@ -12,6 +12,7 @@ use remuda_apps_v1::{
     prelude::*,
 };
 use remuda_core_v1::{self as core, ConfigMap};
+use remuda_operator::{LeaderElection, Operator};
 
 /// The label that asks for a summary.
 pub const LABEL: &str = "example.com/summary";
@@ -71,24 +72,32 @@ pub fn summary_name(deployment: &str) -> String {
 /// current kubeconfig.
 #[derive(Parser)]
 #[command(name = "summary")]
-struct Args {}
-
-/// Runs until SIGTERM or Ctrl-C, and prints `ready` once its caches are full.
-pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let Args {} = Args::parse_from(args);
-    crate::run(serve()).await
+struct Args {
+    /// Work only while holding this Lease, so that several replicas can run.
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    leader_elect: Option<LeaderElection>,
+    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
 }
 
-async fn serve() -> anyhow::Result<()> {
+/// Runs until SIGTERM or Ctrl-C, and prints `ready` once its caches are full, also as a standby.
+pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    crate::run(serve(Args::parse_from(args))).await
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let factory = builder()?.try_default().await?;
     register(&factory);
+    let operator =
+        Operator::new(&factory).leader_election(args.leader_elect).listen(args.listen.as_deref())?;
     let announce = async {
         if factory.ready().await.is_ok() {
             println!("ready");
         }
     };
-    Ok(tokio::join!(factory.run(shutdown), announce).0?)
+    Ok(tokio::join!(operator.run(shutdown), announce).0?)
 }
 
 #[cfg(test)]

@@ -65,5 +65,7 @@ pub use selector::{FieldSelector, Selector, SelectorError};
 pub mod __private {
     pub use pastey::paste;
 
+    pub use crate::factory::announce;
+
     pub const fn must_be_a_kind<K: crate::Kind>() {}
 }

@@ -1,6 +1,13 @@
 //! Background tasks that can be asked for before there is a runtime, and that all end together.
 
-use std::future::Future;
+use std::{
+    future::{Future, pending, poll_fn},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::Poll,
+};
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -11,6 +18,24 @@ pub(crate) struct Tasks {
     phase: Mutex<Phase>,
     tracker: TaskTracker,
     cancel: CancellationToken,
+    gate: Arc<Gate>,
+}
+
+#[derive(Default)]
+struct Gate {
+    fence: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+    /// The tasks that were launched and have not run to their end.
+    unfinished: AtomicUsize,
+}
+
+impl Gate {
+    /// Whether a task may take a step. A fence that says no cancels the whole set.
+    fn is_open(&self, cancel: &CancellationToken) -> bool {
+        if self.fence.get().is_some_and(|allows| !allows()) {
+            cancel.cancel();
+        }
+        !cancel.is_cancelled()
+    }
 }
 
 enum Phase {
@@ -25,6 +50,7 @@ impl Tasks {
             phase: Mutex::new(Phase::Waiting(Vec::new())),
             tracker: TaskTracker::new(),
             cancel: CancellationToken::new(),
+            gate: Arc::default(),
         }
     }
 
@@ -43,13 +69,35 @@ impl Tasks {
         }
     }
 
-    fn launch(&self, task: BoxFuture<'static, ()>, runtime: &Handle) {
-        let cancelled = self.cancel.clone().cancelled_owned();
-        let task = async {
-            // Cancellation is checked first, so that a task makes no further step once it is asked for.
-            tokio::select! { biased; () = cancelled => {}, () = task => {} }
+    fn launch(&self, mut task: BoxFuture<'static, ()>, runtime: &Handle) {
+        let (cancel, gate) = (self.cancel.clone(), self.gate.clone());
+        gate.unfinished.fetch_add(1, Ordering::AcqRel);
+        let task = async move {
+            // The gate is checked first, so that a task makes no further step once it is to end.
+            let steps =
+                poll_fn(|cx| if gate.is_open(&cancel) { task.as_mut().poll(cx) } else { Poll::Pending });
+            if cancel.run_until_cancelled(steps).await.is_some() {
+                gate.unfinished.fetch_sub(1, Ordering::AcqRel);
+            }
         };
         self.tracker.spawn_on(task, runtime);
+    }
+
+    /// Has `allows` asked before each step of each task. False if there is a fence already.
+    pub fn set_fence(&self, allows: Box<dyn Fn() -> bool + Send + Sync>) -> bool {
+        self.gate.fence.set(allows).is_ok()
+    }
+
+    /// Ends the calling task here if it is to end. Other awaits do so only when they have to wait.
+    pub async fn checkpoint(&self) {
+        if !self.gate.is_open(&self.cancel) {
+            pending::<()>().await;
+        }
+    }
+
+    /// Whether no task is running, and none was cut short.
+    pub fn all_finished(&self) -> bool {
+        self.gate.unfinished.load(Ordering::Acquire) == 0
     }
 
     pub fn start(&self, runtime: &Handle) {

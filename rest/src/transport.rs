@@ -45,8 +45,8 @@ pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
 #[derive(Clone)]
 pub struct Rest {
     client: Client,
-    /// Whether the client came from outside, and so may have kube's retries on.
-    foreign: bool,
+    /// What the client was built from. One that came from outside has none, and may have kube's retries on.
+    config: Option<Arc<Config>>,
     timeout: Duration,
     headers: Option<Arc<HeaderMap>>,
     limit: Option<Arc<RateLimit>>,
@@ -87,7 +87,7 @@ impl Rest {
     pub fn new(client: Client) -> Self {
         Self {
             client,
-            foreign: true,
+            config: None,
             timeout: DEFAULT_TIMEOUT,
             headers: None,
             limit: None,
@@ -115,7 +115,7 @@ impl Rest {
         let url = &config.cluster_url;
         let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
         let address = format!("{}{port}", url.host().unwrap_or_default());
-        let rest = Self { foreign: false, ..Self::new(client_for(config)?) };
+        let rest = Self { config: Some(Arc::new(config.clone())), ..Self::new(client_for(config)?) };
         match rest.clone().with_timeout(Duration::from_secs(10)).get_path("/version").await {
             Err(error) if !error.is_forbidden() => {
                 Err(Error::new(format_args!("reach {address}"), error.kind().clone()))
@@ -151,6 +151,16 @@ impl Rest {
     /// Acts as somebody else.
     pub fn with_impersonation(self, identity: &Impersonation) -> Result<Self> {
         Ok(Self { headers: Some(Arc::new(identity.headers()?)), ..self })
+    }
+
+    /// The same identity without the rate limit and the write observer, on connections of its own that the present
+    /// runtime drives. A client that was given to [`new`](Self::new) cannot be built again, so it stays shared.
+    pub fn independent(&self) -> Result<Self> {
+        let client = match &self.config {
+            Some(config) => client_for(Config::clone(config))?,
+            None => self.client.clone(),
+        };
+        Ok(Self { client, limit: None, writes: None, ..self.clone() })
     }
 
     /// The kube client underneath. Requests made on it get none of this type's services.
@@ -218,7 +228,7 @@ impl Rest {
         request: Request<Bytes>,
     ) -> Result<Response<Body>, (Option<u16>, ErrorKind)> {
         let mut request = request.map(Body::from);
-        if self.foreign {
+        if self.config.is_none() {
             request = unrepeatable(request).await.map_err(|error| (None, connection(&error)))?;
         }
         let answer = self.client.send(request).await.map_err(|error| (None, connection(&error)))?;

@@ -130,6 +130,7 @@ pub(super) async fn pass(
 ) {
     let (mut input, mut undecodable) = (Input::of(entry), None);
     for (position, link) in links.iter().enumerate() {
+        informer.context.workers.checkpoint().await;
         let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
             Ok(called) => called,
             Err(error) => {

@@ -24,7 +24,7 @@ const LONGEST_START: u32 = 12;
 
 /// Reports a fault that keeps the program from working. With no `tracing` subscriber it goes to standard error, since
 /// the program would otherwise wait in silence.
-pub(crate) fn announce(message: fmt::Arguments<'_>) {
+pub fn announce(message: fmt::Arguments<'_>) {
     if tracing::dispatcher::has_been_set() {
         tracing::warn!("{message}");
     } else {

@@ -1,6 +1,7 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
+mod leadership;
 mod lifecycle;
 mod matching;
 mod options;
@@ -13,8 +14,7 @@ use std::{
 
 pub use builder::FactoryBuilder;
 use kube::{api::DynamicObject, core::GroupVersionKind};
-pub(crate) use lifecycle::announce;
-pub use lifecycle::shutdown_signal;
+pub use lifecycle::{announce, shutdown_signal};
 pub(crate) use options::KindSettings;
 use options::Options;
 pub use options::{KindOptions, Timeouts};

@@ -21,11 +21,12 @@ impl SharedControllerFactory {
         Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
     {
         let (name, draining) = (name.to_owned(), self.core.context.draining.child_token());
-        let stop = draining.clone();
+        let (stop, context) = (draining.clone(), self.core.context.clone());
         self.core.context.workers.spawn(async move {
             let mut ticks = interval(period.clamp(Duration::from_millis(1), LONGEST_DELAY));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             while draining.run_until_cancelled(ticks.tick()).await.is_some() {
+                context.workers.checkpoint().await;
                 let result =
                     guarded_async(task.clone()).instrument(tracing::info_span!("periodic", name)).await;
                 if let Some(error) = result.err().filter(|error| error.verdict() == Verdict::Failed) {

@@ -1,5 +1,6 @@
 //! Informers: one list and one watch for each kind, feeding one store.
 
+mod catch_up;
 mod events;
 mod own_writes;
 mod reflector;

@@ -1,0 +1,222 @@
+//! Waits for the Lease, keeps it, and parts with it.
+
+use std::time::Duration;
+
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use remuda_generic::{__private::announce, ClientError};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{Instant, sleep_until, timeout, timeout_at},
+};
+
+use super::{
+    Standing,
+    lock::{Lock, holder},
+};
+use crate::{Error, Loss};
+
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What becomes of the Lease when the process stops competing.
+pub(super) enum Parting {
+    Release,
+    /// A handler was cut short, and the next leader must not meet what is left of it.
+    LetExpire,
+}
+
+pub(super) struct Campaign<'a> {
+    lock: &'a Lock,
+    standing: watch::Sender<Standing>,
+    /// The last state seen of the Lease, and when it may be taken if it stays so.
+    sighting: Option<Sighting>,
+    /// Whether a claim was ever sent. One that got no answer may still have won.
+    claimed: bool,
+    /// Why renewing has failed since it last succeeded.
+    last_error: Option<ClientError>,
+}
+
+struct Sighting {
+    /// `None` if there is no Lease.
+    record: Option<LeaseSpec>,
+    /// How long the holder may work after a renewal.
+    term: Duration,
+    free_at: Instant,
+}
+
+impl<'a> Campaign<'a> {
+    pub fn new(lock: &'a Lock, standing: watch::Sender<Standing>) -> Self {
+        Self { lock, standing, sighting: None, claimed: false, last_error: None }
+    }
+
+    /// Competes until told how to part. If the Lease is lost first, calls `stop_work` at once.
+    pub async fn run(
+        mut self,
+        parting: oneshot::Receiver<Parting>,
+        stop_work: impl FnOnce(),
+    ) -> Result<(), Error> {
+        let lock = self.lock;
+        let compete = async {
+            let (lease, sent) = self.acquire().await;
+            self.hold(lease, sent).await
+        };
+        let ended = tokio::select! {
+            biased;
+            parting = parting => Ok(parting.unwrap_or(Parting::LetExpire)),
+            loss = compete => Err(loss),
+            never = lock.watch() => match never {},
+        };
+        let led = matches!(*self.standing.borrow(), Standing::Leading { .. });
+        let loss = match ended {
+            Err(loss) => loss,
+            Ok(_) if led && !self.standing.borrow().may_work() => self.not_renewed(),
+            Ok(parting) => {
+                self.standing.send_replace(Standing::Standby(None));
+                self.part(parting).await;
+                return Ok(());
+            }
+        };
+        self.standing.send_replace(Standing::Lost(loss.clone()));
+        stop_work();
+        Err(Error::LeadershipLost { lease: lock.key.clone(), loss })
+    }
+
+    async fn part(&self, parting: Parting) {
+        let why = match parting {
+            _ if !self.claimed => return,
+            Parting::LetExpire => "a handler may have been cut short".to_owned(),
+            Parting::Release => match timeout(RELEASE_TIMEOUT, self.lock.release()).await {
+                Ok(Ok(())) => return,
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => format!("no answer from the API server within {RELEASE_TIMEOUT:?}"),
+            },
+        };
+        tracing::warn!(lease = %self.lock.key, "leaving the Lease to expire: {why}");
+    }
+
+    /// Returns the Lease once it is ours, with the time at which the claim was sent.
+    async fn acquire(&mut self) -> (Lease, Instant) {
+        let lock = self.lock;
+        tracing::info!(lease = %lock.key, identity = lock.identity, "competing for the Lease");
+        loop {
+            let began = Instant::now();
+            let problem = match self.try_acquire().await {
+                Ok(Some(won)) => return won,
+                Ok(None) => None,
+                Err(error) if is_lost_race(&error) => None,
+                Err(error) => Some(error),
+            };
+            let failed = matches!(*self.standing.borrow(), Standing::Standby(Some(_)));
+            if let Some(error) = problem.as_ref().filter(|_| !failed) {
+                announce(format_args!("{error} (retrying)"));
+            }
+            self.standing.send_replace(Standing::Standby(problem));
+
+            let poll = Instant::now() + lock.timings.retry_period.mul_f64(1.0 + fastrand::f64() / 5.0);
+            let expiry = self.sighting.as_ref().map(|sighting| sighting.free_at).filter(|at| *at > began);
+            drop(timeout_at(expiry.map_or(poll, |expiry| expiry.min(poll)), lock.changed.notified()).await);
+        }
+    }
+
+    async fn try_acquire(&mut self) -> Result<Option<(Lease, Instant)>, ClientError> {
+        let seen = self.lock.read().await?;
+        if self.observe(seen.as_ref()) > Instant::now() {
+            return Ok(None);
+        }
+        self.claimed = true;
+        let sent = Instant::now();
+        Ok(Some((self.lock.claim(seen.as_ref()).await?, sent)))
+    }
+
+    /// Tells when the Lease may be taken.
+    fn observe(&mut self, seen: Option<&Lease>) -> Instant {
+        let record = seen.map(|lease| lease.spec.clone().unwrap_or_default());
+        let earlier = self.sighting.as_ref();
+        if let Some(unchanged) = earlier.filter(|earlier| earlier.record == record) {
+            return unchanged.free_at;
+        }
+        let rival = seen.filter(|lease| !self.lock.is_ours(lease)).and_then(holder);
+        let term = match (&record, rival) {
+            // Deleting a Lease does not stop its holder, who will create it again if it lives.
+            (None, _) => earlier.map_or(Duration::ZERO, |earlier| earlier.term),
+            (Some(_), None) => Duration::ZERO,
+            (Some(record), Some(_)) => {
+                record.lease_duration_seconds.map_or(self.lock.timings.lease_duration, |seconds| {
+                    Duration::from_secs(seconds.try_into().unwrap_or(0))
+                })
+            }
+        };
+        let known = earlier.and_then(|earlier| earlier.record.as_ref()?.holder_identity.as_deref());
+        if let Some(leader) = rival.filter(|rival| Some(*rival) != known) {
+            tracing::info!(lease = %self.lock.key, leader, "standing by");
+        }
+        self.sighting.insert(Sighting { record, term, free_at: Instant::now() + term }).free_at
+    }
+
+    async fn hold(&mut self, mut lease: Lease, mut sent: Instant) -> Loss {
+        let deadline = self.lock.timings.renew_deadline;
+        self.standing.send_replace(Standing::Leading { until: (sent + deadline).into_std() });
+        tracing::info!(lease = %self.lock.key, identity = self.lock.identity, "leading");
+        loop {
+            (lease, sent) = tokio::select! {
+                biased;
+                () = sleep_until(sent + deadline) => return self.not_renewed(),
+                renewed = self.renew(&lease, sent) => match renewed {
+                    Ok(renewed) => renewed,
+                    Err(loss) => return loss,
+                },
+            };
+            // A renewal that comes late revives nothing: the factory may have seen the deadline pass.
+            let extended = self.standing.send_if_modified(|standing| {
+                let in_time = standing.may_work();
+                if in_time {
+                    *standing = Standing::Leading { until: (sent + deadline).into_std() };
+                }
+                in_time
+            });
+            if !extended {
+                return self.not_renewed();
+            }
+            self.last_error = None;
+        }
+    }
+
+    /// Tries once each retry period, and at once when somebody else touches the Lease.
+    async fn renew(&mut self, lease: &Lease, mut sent: Instant) -> Result<(Lease, Instant), Loss> {
+        let lock = self.lock;
+        loop {
+            drop(timeout_at(sent + lock.timings.retry_period, lock.changed.notified()).await);
+            sent = Instant::now();
+            let renewed = match lock.claim(Some(lease)).await {
+                Err(error) if is_lost_race(&error) || error.is_not_found() => match lock.read().await {
+                    Ok(Some(live)) if !lock.is_ours(&live) => {
+                        return Err(
+                            holder(&live).map_or(Loss::Cleared, |other| Loss::TakenBy(other.to_owned()))
+                        );
+                    }
+                    Ok(live) => lock.claim(live.as_ref()).await,
+                    Err(error) => Err(error),
+                },
+                renewed => renewed,
+            };
+            match renewed {
+                Ok(lease) => return Ok((lease, sent)),
+                Err(error) => {
+                    tracing::warn!("{error} (retrying until the renew deadline)");
+                    self.last_error = Some(error);
+                }
+            }
+        }
+    }
+
+    fn not_renewed(&self) -> Loss {
+        Loss::NotRenewed { deadline: self.lock.timings.renew_deadline, last_error: self.last_error.clone() }
+    }
+}
+
+/// Whether somebody wrote the Lease between our read and our write. If they created it, our write lacks a version.
+fn is_lost_race(error: &ClientError) -> bool {
+    let causes = error.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);
+    error.is_conflict()
+        || error.is_already_exists()
+        || causes.into_iter().flatten().any(|cause| cause.field == "metadata.resourceVersion")
+}

@@ -1,0 +1,76 @@
+use std::{io, time::Duration};
+
+use remuda_generic::{ClientError, Key, NotReady, RunError};
+
+/// Why an operator could not start, or did not end cleanly.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The Lease's name or the timings cannot work.
+    #[error("cannot set up leader election: {0}")]
+    InvalidElection(String),
+    /// This process no longer leads, and its handlers were cancelled. End the process.
+    #[error("lost the Lease {lease}, and cancelled all handlers: {loss}")]
+    LeadershipLost {
+        /// The Lease.
+        lease: Key,
+        /// How it was lost.
+        loss: Loss,
+    },
+    /// This process won the Lease but could not bring its caches up to date, so it ran no handler and gave it back.
+    #[error("cannot take over, since a cache may lack the last leader's writes: {0}")]
+    StaleCaches(NotReady),
+    /// The address is malformed, taken or not allowed.
+    #[error("cannot listen on {address:?}: {cause}")]
+    Listen {
+        /// The address as given.
+        address: String,
+        /// The system's reason.
+        cause: io::Error,
+    },
+    /// A CRD was not accepted or not served in time.
+    #[error("cannot install the CRD {name:?}: {cause}")]
+    Crd {
+        /// The CRD.
+        name: String,
+        /// What stood in the way.
+        cause: String,
+    },
+    /// A thread of the operator's own could not start, or panicked.
+    #[error("cannot run the thread {name}: {cause}")]
+    Thread {
+        /// The thread.
+        name: &'static str,
+        /// The system's reason.
+        cause: io::Error,
+    },
+    /// A request failed.
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    /// The factory did not end cleanly.
+    #[error(transparent)]
+    Run(#[from] RunError),
+}
+
+/// How a leader lost its Lease.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Loss {
+    /// No renewal succeeded in time.
+    #[error(
+        "it was not renewed within {deadline:?}: {}",
+        .last_error.as_ref().map_or("this process or the API server stood still".to_owned(), ToString::to_string)
+    )]
+    NotRenewed {
+        /// The renew deadline.
+        deadline: Duration,
+        /// Why the last attempt failed, if one ended.
+        last_error: Option<ClientError>,
+    },
+    /// The Lease names this other holder.
+    #[error("it is now held by {0:?}")]
+    TakenBy(String),
+    /// Somebody cleared the Lease's holder.
+    #[error("somebody cleared its holder")]
+    Cleared,
+}

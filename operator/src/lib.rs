@@ -1,0 +1,31 @@
+//! What a process needs around its controllers: leader election, `/metrics`, `/healthz`, `/readyz` and CRD install.
+//!
+//! ```no_run
+//! use remuda_generic::prelude::*;
+//! use remuda_operator::{LeaderElection, Operator};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let factory = SharedControllerFactory::try_default().await?;
+//! // Register handlers here.
+//! Operator::new(&factory)
+//!     .leader_election(LeaderElection::new("shop", "shop-operator")?)
+//!     .listen(":8080")?
+//!     .run(shutdown_signal())
+//!     .await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod crds;
+mod election;
+mod error;
+mod health;
+mod operator;
+mod server;
+mod thread;
+
+pub use crds::install_crds;
+pub use election::{LeaderElection, Timings};
+pub use error::{Error, Loss};
+pub use operator::Operator;
+pub use prometheus_client;

@@ -1,0 +1,159 @@
+use std::{
+    fmt,
+    net::SocketAddr,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use parking_lot::Mutex;
+use prometheus_client::registry::Registry;
+use remuda_generic::SharedControllerFactory;
+use tokio::sync::watch;
+
+use crate::{
+    Error, LeaderElection,
+    election::Standing,
+    health::{Check, Health, Phase},
+    install_crds,
+    server::Server,
+};
+
+/// Runs a factory with what production needs around it. Each part is off until it is asked for.
+#[must_use]
+#[doc(alias = "Manager")]
+pub struct Operator {
+    factory: SharedControllerFactory,
+    crds: Vec<CustomResourceDefinition>,
+    election: Option<LeaderElection>,
+    server: Option<Server>,
+    registry: Registry,
+    checks: Vec<Check>,
+    stall_limit: Duration,
+}
+
+impl Operator {
+    /// An operator that only runs `factory`.
+    pub fn new(factory: &SharedControllerFactory) -> Self {
+        let mut registry = Registry::default();
+        factory.register_metrics(&mut registry);
+        Self {
+            factory: factory.clone(),
+            crds: Vec::new(),
+            election: None,
+            server: None,
+            registry,
+            checks: Vec::new(),
+            stall_limit: Duration::from_secs(60),
+        }
+    }
+
+    /// Installs these CRDs before the caches start, as [`install_crds`] does. Standbys do so too.
+    pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
+        self.crds.extend(crds);
+        self
+    }
+
+    /// Runs handlers only while this process holds a Lease.
+    pub fn leader_election(self, election: impl Into<Option<LeaderElection>>) -> Self {
+        Self { election: election.into(), ..self }
+    }
+
+    /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
+    /// operator runs. They are plain HTTP with no authentication.
+    pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
+        Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
+    }
+
+    /// The address that [`listen`](Self::listen) bound.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.server.as_ref().map(|server| server.address)
+    }
+
+    /// Lets `register` add metrics of your own to `/metrics`.
+    pub fn metrics(mut self, register: impl FnOnce(&mut Registry)) -> Self {
+        register(&mut self.registry);
+        self
+    }
+
+    /// Makes `/readyz` fail, with `name` and the error, while `check` does. It must not block.
+    #[doc(alias = "AddReadyzCheck")]
+    pub fn readiness_check<E: fmt::Display>(
+        mut self,
+        name: &str,
+        check: impl Fn() -> Result<(), E> + Send + Sync + 'static,
+    ) -> Self {
+        let name = name.to_owned();
+        self.checks.push(Box::new(move || check().map_err(|error| format!("{name}: {error}"))));
+        self
+    }
+
+    /// How long the async runtime may stand still before `/healthz` fails. The default is 60 s, and the least 100 ms.
+    pub fn stall_limit(self, limit: Duration) -> Self {
+        Self { stall_limit: limit.max(Duration::from_millis(100)), ..self }
+    }
+
+    /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets
+    /// the running ones finish, and releases the Lease.
+    ///
+    /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
+    #[doc(alias = "RunOrDie")]
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self { factory, crds, election, server, mut registry, checks, stall_limit } = self;
+        let _stop = AbortOnDrop(&factory);
+        let (standing, seen) = watch::channel(Standing::Undecided);
+        if let Some(election) = &election {
+            election.register_metrics(&mut registry, seen.clone());
+        }
+        let health = Arc::new(Health {
+            factory: factory.clone(),
+            standing: seen,
+            checks,
+            stall_limit,
+            phase: Mutex::new(Phase::InstallingCrds),
+            heartbeat: Mutex::new(Instant::now()),
+        });
+        let server = server.map(|server| server.serve(registry, health.clone())).transpose()?;
+        let _heartbeat = server.as_ref().map(|_| health.clone().beat());
+
+        let mut shutdown = pin!(async {
+            shutdown.await;
+            *health.phase.lock() = Phase::ShuttingDown;
+        });
+        let work = async {
+            tokio::select! {
+                biased;
+                () = &mut shutdown => return Ok(()),
+                installed = install_crds(factory.rest(), crds) => installed?,
+            }
+            *health.phase.lock() = Phase::Running;
+            match election {
+                Some(election) => election.run(&factory, standing, shutdown).await,
+                None => Ok(factory.run(shutdown).await?),
+            }
+        };
+        let outcome = work.await;
+        match server {
+            Some(server) => outcome.and(server.stop(()).await),
+            None => outcome,
+        }
+    }
+}
+
+struct AbortOnDrop<'a>(&'a SharedControllerFactory);
+
+impl Drop for AbortOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl fmt::Debug for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operator")
+            .field("election", &self.election)
+            .field("address", &self.local_addr())
+            .finish_non_exhaustive()
+    }
+}
