@@ -11,6 +11,17 @@ pub(crate) fn equivalent<T: Serialize>(a: &T, b: &T) -> bool {
     }
 }
 
+/// Whether an edit left an object as it was. Outside the metadata an empty value differs from a missing one, as
+/// `emptyDir: {}` and an empty selector do.
+pub(crate) fn unchanged<K: Serialize>(before: &K, after: &K) -> bool {
+    let (Ok(Value::Object(mut a)), Ok(Value::Object(mut b))) =
+        (serde_json::to_value(before), serde_json::to_value(after))
+    else {
+        return false;
+    };
+    alike(&a.remove("metadata").unwrap_or_default(), &b.remove("metadata").unwrap_or_default()) && a == b
+}
+
 fn alike(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Object(a), Value::Object(b)) => {

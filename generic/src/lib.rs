@@ -13,6 +13,7 @@
 mod cache;
 mod client;
 mod controller;
+pub mod enqueue;
 mod equality;
 mod error;
 mod factory;
@@ -20,6 +21,8 @@ mod generating;
 mod group;
 mod handler;
 mod informer;
+pub mod informers;
+pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]
 pub mod mock;
@@ -33,6 +36,8 @@ mod selector;
 mod store;
 mod tasks;
 mod wire;
+pub mod work;
+pub mod write;
 
 pub use cache::{CacheExt, CacheInterface, IndexedCache, Indexer, NonNamespacedCacheInterface};
 pub use client::*;
@@ -51,6 +56,7 @@ pub use handler::{
     from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
 };
 pub use informer::{Event, EventStream, Informer};
+pub use informers::SharedInformerFactory;
 pub use kube;
 pub use object::{Kind, Object};
 pub use prometheus_client;

@@ -42,6 +42,6 @@ where
     let Some(object) = object else { return Ok(None) };
     let changed = change(K::clone(&object)).await?;
     let unsaved = changed.meta().resource_version == object.meta().resource_version;
-    let differs = unsaved && !crate::equality::equivalent(&changed, &object);
+    let differs = unsaved && !crate::equality::unchanged(&*object, &changed);
     Ok(Some(Arc::new(if differs { client.update(&changed).await? } else { changed })))
 }

@@ -6,14 +6,16 @@ mod own_writes;
 mod reflector;
 mod registry;
 mod shared;
+mod thread;
 
 use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 pub use events::{Event, EventStream};
-use futures::{FutureExt, StreamExt, future::abortable};
+use futures::{FutureExt, StreamExt};
 pub(crate) use registry::Informers;
 use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
+use tokio_util::sync::CancellationToken;
 
 use crate::{CacheError, CacheOf, Family, Object, Registration, cache::Cache};
 
@@ -59,26 +61,28 @@ impl<K: Object> Informer<K> {
         EventStream::new(&self.shared)
     }
 
-    /// Calls `handler` for each of [`events`](Self::events), one at a time, in a task of its own.
+    /// Calls `handler` for each of [`events`](Self::events), one at a time.
     ///
-    /// It runs while the caches do, so also on a standby replica. A panic loses only that event.
+    /// It runs on a thread of its own within the factory's runtime, so it holds up nothing else even if it blocks. It
+    /// runs while the caches do, so also on a standby replica. A panic loses only that event.
+    #[doc(alias = "AddEventHandler")]
     pub fn add_event_handler<F, Fut>(&self, handler: F) -> Registration
     where
         F: FnOnce(Event<K>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = ()> + Send,
     {
-        let mut events = self.events();
-        let (task, abort) = abortable(async move {
-            while let Some(event) = events.next().await {
+        let (mut events, unregistered) = (self.events(), CancellationToken::new());
+        let unregister = unregistered.clone();
+        self.shared.context.caches.spawn(thread::on_own_thread("remuda-events", async move {
+            while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
                 let (key, handler) = (Key::of(&**event.object()), handler.clone());
                 if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
                     tracing::error!(%key, "an event handler panicked");
                 }
                 tokio::task::coop::consume_budget().await;
             }
-        });
-        self.shared.context.caches.spawn(task.map(drop));
-        Registration::new(move || abort.abort())
+        }));
+        Registration::new(move || unregister.cancel())
     }
 }
 

@@ -1,0 +1,143 @@
+//! A work loop of your own: workers that take keys off a [`Queue`], and retry those that fail.
+//!
+//! ```no_run
+//! use remuda_generic::{SharedInformerFactory, enqueue, prelude::*, work};
+//!
+//! async fn serve(factory: SharedInformerFactory) -> Result<(), HandlerError> {
+//!     let (pods, queue) = (factory.pods().lister(), factory.controllers().queue("pods", Backoff::default()));
+//!     enqueue::add_default_event_handlers(&factory.pods().informer(), &queue);
+//!     factory.start().await;
+//!
+//!     let reconcile = async move |key: Key| {
+//!         let pod = pods.get(key.namespace().unwrap_or_default(), key.name())?;
+//!         println!("{key} exists={}", pod.is_some());
+//!         Ok(())
+//!     };
+//!     Ok(work::run(shutdown_signal(), "pods", &queue, work::RunOptions::new(), reconcile).await?)
+//! }
+//! ```
+
+mod options;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt::Display, future::Future, sync::Arc};
+
+use options::Retries;
+pub use options::RunOptions;
+use parking_lot::Mutex;
+use tokio::{task::JoinSet, time::timeout};
+pub use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::{
+    ClientError, HandlerError, RunError,
+    handler::{Verdict, guarded_async},
+    queue::{Queue, QueueKey},
+};
+
+/// Calls `reconcile` for each key of `queue` until `shutdown` ends. Then shuts the queue down, and waits for the
+/// running keys and the routines. What outlasts the grace period is cancelled, as is everything if the future is dropped.
+///
+/// A failure or a panic is retried with the queue's backoff. After the last retry the key is given up, until its next
+/// event or its [revisit](RunOptions::revisit_after). [`HandlerError::skip`] and [`HandlerError::retry_after`] work as
+/// in a handler. It neither starts caches nor waits for them, and cache reads are not [tracked](crate::run).
+pub async fn run<T, F, Fut>(
+    shutdown: impl Future<Output = ()>,
+    name: &str,
+    queue: &Queue<T>,
+    options: RunOptions,
+    reconcile: F,
+) -> Result<(), RunError>
+where
+    T: QueueKey + Display,
+    F: FnOnce(T) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
+{
+    let RunOptions { workers, grace, retries, routines } = options;
+    let (stop, mut tasks) = (CancellationToken::new(), JoinSet::new());
+    let _stop_if_dropped = stop.clone().drop_guard();
+    let span = tracing::info_span!("work", controller = name);
+    // What each task is busy with.
+    let busy = Arc::new(Mutex::new(vec![None; workers + routines.len()]));
+
+    for slot in 0..workers {
+        let (queue, retries, reconcile, busy) =
+            (queue.clone(), retries.clone(), reconcile.clone(), busy.clone());
+        let worker = async move {
+            while let Some(key) = queue.next().await {
+                let text = key.to_string();
+                let span = tracing::info_span!("run", key = text);
+                busy.lock()[slot] = Some(text);
+                let result = guarded_async(|| reconcile.clone()(T::clone(&key))).instrument(span).await;
+                busy.lock()[slot] = None;
+                retries.settle(&queue, &key, result);
+                drop(key);
+                tokio::task::coop::consume_budget().await;
+            }
+        };
+        tasks.spawn(worker.instrument(span.clone()));
+    }
+    for (index, routine) in routines.into_iter().enumerate() {
+        let (stop, busy) = (stop.clone(), busy.clone());
+        let routine = async move {
+            busy.lock()[workers + index] = Some(format!("routine {}", index + 1));
+            let whole = async {
+                routine(stop).await;
+                Ok::<_, HandlerError>(())
+            };
+            if let Err(error) = guarded_async(|| whole).await {
+                tracing::error!("routine {}: {error}", index + 1);
+            }
+            busy.lock()[workers + index] = None;
+        };
+        tasks.spawn(routine.instrument(span.clone()));
+    }
+
+    shutdown.await;
+    queue.shut_down();
+    stop.cancel();
+    timeout(grace, async { while tasks.join_next().await.is_some() {} }).await.map_err(|_| {
+        let running = busy.lock().iter().flatten().map(|what| format!("{name} {what}")).collect();
+        RunError::GraceExceeded { grace, running }
+    })
+}
+
+impl Retries {
+    /// Decides when `key` runs next.
+    fn settle<T: QueueKey + Display>(&self, queue: &Queue<T>, key: &T, result: Result<(), HandlerError>) {
+        let Some(error) = result.err().filter(|error| !self.is_gone(key, error)) else {
+            return queue.forget(key);
+        };
+        let (verdict, retries) = (error.verdict(), queue.num_requeues(key));
+        let failed = matches!(verdict, Verdict::Stale | Verdict::Failed);
+        if failed && error.retry_delay().is_none() && retries >= self.most {
+            tracing::error!(%key, retries, revisit_after = ?self.revisit_after, "giving the key up: {error}");
+            queue.give_up(key);
+            return self.revisit_after.into_iter().for_each(|delay| queue.add_after(key.clone(), delay));
+        }
+        match verdict {
+            Verdict::Failed => tracing::error!(%key, attempt = retries + 1, "{error}"),
+            _ => tracing::debug!(%key, "{error}"),
+        }
+        if !failed {
+            queue.forget(key);
+        }
+        match error.retry_delay() {
+            Some(delay) => queue.add_after(key.clone(), delay),
+            None if failed => _ = queue.add_rate_limited(key.clone()),
+            None => {}
+        }
+    }
+
+    /// Whether `error` says that the key's own object does not exist.
+    fn is_gone(&self, key: &impl Display, error: &HandlerError) -> bool {
+        let refusal = error.find::<ClientError>().filter(|error| error.is_not_found());
+        let missing = refusal.and_then(|refusal| refusal.status()?.details.as_ref());
+        missing.zip(self.kind.as_ref()).is_some_and(|(missing, kind)| {
+            // The server puts the plural where the kind belongs.
+            (&missing.group, &missing.kind) == (&kind.api().group, &kind.api().plural)
+                && key.to_string().rsplit('/').next() == Some(&missing.name)
+        })
+    }
+}
