@@ -2,6 +2,7 @@
 
 use std::{io::IsTerminal, process::ExitCode};
 
+use remuda_generic::SharedControllerFactory;
 use tracing_subscriber::EnvFilter;
 
 /// Logs to standard error as `RUST_LOG` says, runs `program`, and prints its error if it fails.
@@ -16,5 +17,12 @@ pub async fn run(program: impl Future<Output = anyhow::Result<()>>) -> ExitCode 
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Prints `ready` once the caches are full.
+pub async fn announce(factory: &SharedControllerFactory) {
+    if factory.ready().await.is_ok() {
+        println!("ready");
     }
 }

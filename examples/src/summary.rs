@@ -92,12 +92,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     register(&factory);
     let operator =
         Operator::new(&factory).leader_election(args.leader_elect).listen(args.listen.as_deref())?;
-    let announce = async {
-        if factory.ready().await.is_ok() {
-            println!("ready");
-        }
-    };
-    Ok(tokio::join!(operator.run(shutdown), announce).0?)
+    Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
 }
 
 #[cfg(test)]
