@@ -6,6 +6,7 @@
     reason = "a test's helpers fail by panicking"
 )]
 
+mod api;
 mod apply;
 mod condition;
 mod controllers;

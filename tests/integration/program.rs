@@ -25,7 +25,12 @@ pub struct Program {
 impl Program {
     /// `args` starts with the example's name.
     pub fn start(kubeconfig: &Path, args: &[&str]) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_example"));
+        Self::start_at(env!("CARGO_BIN_EXE_example").as_ref(), kubeconfig, args)
+    }
+
+    /// Starts any executable.
+    pub fn start_at(executable: &Path, kubeconfig: &Path, args: &[&str]) -> Self {
+        let mut command = Command::new(executable);
         // Without these, a bad kubeconfig would fall back on the cluster that the tests themselves may run in.
         command.env("KUBECONFIG", kubeconfig).env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG");
         let piped = command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
