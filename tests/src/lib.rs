@@ -7,3 +7,11 @@ mod testing_env {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/apply.md")]
 mod apply {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+mod guide {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/from-go.md")]
+mod from_go {}
