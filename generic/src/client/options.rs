@@ -28,7 +28,7 @@ pub struct WatchOptions {
     pub labels: Selector,
     /// Selects by field.
     pub fields: FieldSelector,
-    /// Starts after this version. Without it, the watch starts with an add for each object.
+    /// Starts after this version. Without it, the objects are listed first and each comes as an add.
     pub resource_version: Option<String>,
     /// When the server ends the watch. The default is [`Timeouts::watch`](crate::Timeouts::watch).
     pub timeout: Option<Duration>,

@@ -200,31 +200,42 @@ impl<K: Object> Client<K> {
 
     pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
         let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.watch);
-        let version = options.resource_version.as_deref().unwrap_or_default();
-        let watch = self
-            .query(namespace, &options.labels, &options.fields)
-            .watch(&self.rest, version, lifetime)
-            .await?;
+        let (query, mut present) = (self.query(namespace, &options.labels, &options.fields), Vec::new());
+        // Left without a version, a server on an older etcd refuses the watch. A list works on every server.
+        let version = match &options.resource_version {
+            Some(version) => version.clone(),
+            None => {
+                let add = |head: &Head<'_>, json: &[u8]| {
+                    present.push(event(self.resource(), EventType::Added, head, json))
+                };
+                query.pages(&self.rest, self.informer.settings.page_size, add).await?
+            }
+        };
+        let watch = query.watch(&self.rest, &version, lifetime).await?;
         let events = stream::unfold(Some((watch, self.resource().clone())), async |state| {
             let (mut watch, resource) = state?;
-            let event = watch.next(|kind, head, json| {
-                let event = match kind {
-                    EventType::Added => remuda_rest::decode(json).map(WatchEvent::Added),
-                    EventType::Modified => remuda_rest::decode(json).map(WatchEvent::Modified),
-                    EventType::Deleted => remuda_rest::decode(json).map(WatchEvent::Deleted),
-                    EventType::Bookmark | EventType::Error => {
-                        remuda_rest::decode(json).map(WatchEvent::Bookmark)
-                    }
-                };
-                event.map_err(|error| undecodable(Verb::Watch, &resource, &head.key(), error))
-            });
-            match event.await {
+            match watch.next(|kind, head, json| event(&resource, kind, head, json)).await {
                 Ok(event) => Some((event?, Some((watch, resource)))),
                 Err(error) => Some((Err(error), None)),
             }
         });
-        Ok(events.boxed())
+        Ok(stream::iter(present).chain(events).boxed())
     }
+}
+
+fn event<K: Object>(
+    resource: &ResourceType,
+    kind: EventType,
+    head: &Head<'_>,
+    json: &[u8],
+) -> Result<WatchEvent<K>> {
+    let event = match kind {
+        EventType::Added => remuda_rest::decode(json).map(WatchEvent::Added),
+        EventType::Modified => remuda_rest::decode(json).map(WatchEvent::Modified),
+        EventType::Deleted => remuda_rest::decode(json).map(WatchEvent::Deleted),
+        EventType::Bookmark | EventType::Error => remuda_rest::decode(json).map(WatchEvent::Bookmark),
+    };
+    event.map_err(|error| undecodable(Verb::Watch, resource, &head.key(), error))
 }
 
 fn list_params(options: &ListOptions) -> ListParams {

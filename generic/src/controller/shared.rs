@@ -98,7 +98,6 @@ impl SharedController {
             let mut keys = self.keys.lock();
             let state = keys.entry(entry.key().clone()).or_default();
             state.departed = Some(Departed { uid: entry.uid().to_owned(), how });
-            state.pace.end_echoes();
         }
         if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {
             self.wake(entry.key().clone(), &Trigger::current());
@@ -119,6 +118,7 @@ impl SharedController {
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
         if !state.defer(trigger) {
+            state.pace.end_echoes();
             self.schedule(state, key, trigger, Duration::ZERO);
         }
     }

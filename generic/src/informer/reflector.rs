@@ -22,12 +22,17 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// A watch that lasted this long, or for its whole lifetime, resets the backoff.
 const STEADY: Duration = Duration::from_secs(10);
 
+/// No server is restored between two watches that are this close.
+const SEAMLESS: Duration = Duration::from_secs(1);
+
 pub(super) struct Reflector {
     informer: Arc<SharedInformer>,
     source: usize,
     query: Query,
     /// Where the next watch starts. `None` asks for a list.
     version: Option<String>,
+    /// When the last watch ended, if it was heard from and ran its whole life.
+    ended_well: Option<Instant>,
     failures: u32,
     restarts: Counter,
 }
@@ -35,7 +40,15 @@ pub(super) struct Reflector {
 impl Reflector {
     pub fn new(informer: Arc<SharedInformer>, source: usize) -> Self {
         let restarts = informer.context.metrics.watch_restarts(&informer.resource);
-        Self { query: informer.query(source), informer, source, version: None, failures: 0, restarts }
+        Self {
+            query: informer.query(source),
+            informer,
+            source,
+            version: None,
+            ended_well: None,
+            failures: 0,
+            restarts,
+        }
     }
 
     pub async fn run(mut self) {
@@ -94,25 +107,29 @@ impl Reflector {
             }
             Err(error) => return Err(error),
             Ok(_) if !steady => self.pause(Duration::ZERO).await,
-            Ok(_) => {}
+            Ok(_) => self.ended_well = heard.then(Instant::now),
         }
-        if heard || !steady || !self.server_is_behind(&version).await? {
-            self.version = Some(version);
-        }
+        self.version = Some(version);
         Ok(())
     }
 
     /// Opens a watch. If that fails the next round lists, since the server may come back with other data.
     async fn connect(&mut self, lifetime: Duration) -> Result<(Watch, String)> {
         let (informer, rest) = (&self.informer, self.informer.rest());
+        let ended_well = self.ended_well.take();
         if let Some(version) = self.version.take() {
-            return match self.query.watch(rest, &version, lifetime).await {
-                Ok(watch) => Ok((watch, version)),
-                Err(error) => {
-                    self.version = error.status().is_some_and(|status| status.code == 429).then_some(version);
-                    Err(error)
-                }
-            };
+            let watch = self.query.watch(rest, &version, lifetime).await.inspect_err(|error| {
+                self.version =
+                    error.status().is_some_and(|status| status.code == 429).then(|| version.clone());
+            })?;
+            let seamless = ended_well.is_some_and(|ended| ended.elapsed() < SEAMLESS);
+            if seamless || !self.server_is_behind(&version).await? {
+                return Ok((watch, version));
+            }
+            announce(format_args!(
+                "the API server has gone back in time, so {} is listed again",
+                self.query.resource
+            ));
         }
         // This list answers every request for one that was made until now.
         informer.relist[self.source].notified().now_or_never();
@@ -140,8 +157,10 @@ impl Reflector {
 
     /// A server restored from a backup accepts a watch from its own future, and says nothing on it.
     async fn server_is_behind(&self, version: &str) -> Result<bool> {
+        // Without selectors the server reads one object. A name stays, since permission may be limited to it.
         let query = Query {
             labels: Selector::everything(),
+            fields: self.query.fields.only_names(),
             representation: Representation::Metadata,
             ..self.query.clone()
         };

@@ -52,6 +52,10 @@ impl FieldSelector {
         self.0.is_empty()
     }
 
+    pub(crate) fn only_names(&self) -> Self {
+        Self(self.0.iter().filter(|term| term.equal && term.path == "metadata.name").cloned().collect())
+    }
+
     pub(crate) fn to_query(&self) -> Option<String> {
         (!self.selects_everything()).then(|| self.to_string())
     }
