@@ -1,0 +1,11 @@
+//! Clients, caches and controllers on a healthy server.
+
+mod cache;
+mod chain;
+mod client;
+mod dependencies;
+mod factory;
+mod generating;
+mod related;
+mod remove;
+mod status;
