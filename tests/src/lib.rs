@@ -15,3 +15,7 @@ mod guide {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/from-go.md")]
 mod from_go {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
