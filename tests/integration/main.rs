@@ -13,6 +13,7 @@ mod controllers;
 mod faults;
 mod generic;
 mod logs;
+mod operator;
 mod program;
 mod summary;
 mod support;

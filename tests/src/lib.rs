@@ -1,5 +1,7 @@
 //! Tests of every crate against a real API server.
 
+pub mod replica;
+
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/testing-env.md")]
 mod testing_env {}

@@ -6,7 +6,7 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use remuda_generic::{__private::announce, ClientError};
 use tokio::{
     sync::{oneshot, watch},
-    time::{Instant, sleep_until, timeout, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::{
@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{Error, Loss};
 
+const RACE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What becomes of the Lease when the process stops competing.
@@ -102,7 +103,12 @@ impl<'a> Campaign<'a> {
             let problem = match self.try_acquire().await {
                 Ok(Some(won)) => return won,
                 Ok(None) => None,
-                Err(error) if is_lost_race(&error) => None,
+                Err(error) if is_lost_race(&error) => {
+                    // See who won, without spinning if the server keeps answering so.
+                    sleep(RACE_PAUSE).await;
+                    lock.changed.notify_one();
+                    None
+                }
                 Err(error) => Some(error),
             };
             let failed = matches!(*self.standing.borrow(), Standing::Standby(Some(_)));

@@ -5,8 +5,13 @@ use std::{convert::Infallible, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::api::{ObjectMeta, PostParams, WatchEvent, WatchParams};
-use remuda_rest::{Error as ClientError, Key, RawObject, Representation, ResourceType, Rest, Result};
-use tokio::{sync::Notify, time::sleep};
+use remuda_rest::{
+    Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
+};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
 
 use super::{LeaderElection, Timings};
 
@@ -20,6 +25,9 @@ pub(super) struct Lock {
     pub identity: String,
     /// Notified when somebody else has changed the Lease, for as long as [`watch`](Self::watch) is polled.
     pub changed: Notify,
+    /// The version in the last answer, or empty. Watching from it needs no list, and no streamed list, which older
+    /// etcd releases cannot serve.
+    version: watch::Sender<String>,
     rest: Rest,
     resource: ResourceType,
 }
@@ -39,6 +47,7 @@ impl Lock {
             timings,
             identity,
             changed: Notify::new(),
+            version: watch::Sender::default(),
             rest,
             resource: ResourceType::of::<Lease>(),
         })
@@ -93,9 +102,11 @@ impl Lock {
     }
 
     fn decode(&self, answer: &RawObject) -> Result<Lease> {
-        answer
-            .decode()
-            .map_err(|error| ClientError::new(format_args!("read the Lease {}", self.key), error.into()))
+        let undecodable =
+            |error| ClientError::new(format_args!("read the Lease {}", self.key), ErrorKind::Decode(error));
+        let lease: Lease = answer.decode().map_err(undecodable)?;
+        self.version.send_replace(lease.metadata.resource_version.clone().unwrap_or_default());
+        Ok(lease)
     }
 
     /// The watch only makes the election prompt. No decision rests on it, and without it the Lease is polled.
@@ -120,12 +131,14 @@ impl Lock {
     }
 
     async fn watch_once(&self) -> Result<()> {
+        drop(self.version.subscribe().wait_for(|version| !version.is_empty()).await);
+        let version = self.version.borrow().clone();
         let params = WatchParams::default()
             .fields(&format!("metadata.name={}", self.key.name()))
             .timeout(WATCH_SECONDS);
         let mut body = self
             .rest
-            .open_watch(&self.resource, self.key.namespace(), &params, "0", Representation::Whole)
+            .open_watch(&self.resource, self.key.namespace(), &params, &version, Representation::Whole)
             .await?;
         body.allow(Duration::from_secs((WATCH_SECONDS + 5).into()));
         let mut unread = Vec::new();
@@ -136,7 +149,7 @@ impl Lock {
                     Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if self.is_ours(&lease) => {}
                     Ok(WatchEvent::Bookmark(_)) => {}
                     Ok(WatchEvent::Error(status)) => {
-                        return Err(body.fail(remuda_rest::ErrorKind::Refused(status)));
+                        return Err(body.fail(ErrorKind::Refused(status)));
                     }
                     _ => self.changed.notify_one(),
                 }

@@ -9,6 +9,7 @@ async fn main() -> ExitCode {
         Some("apply_set") => remuda_examples::apply_set::main(args()).await,
         Some("node_manager") => remuda_examples::node_manager::main(args()).await,
         Some("quickstart") => remuda_examples::quickstart::main().await,
+        Some("replica") => remuda_tests::replica::main(args()).await,
         Some("summary") => remuda_examples::summary::main(args()).await,
         other => {
             eprintln!("there is no example named {other:?}");
