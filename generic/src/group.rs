@@ -34,7 +34,8 @@
 #[macro_export]
 macro_rules! api_group {
     ($($name:ident: $kind:ident $({ status: $status:ty $(,)? })?),+ $(,)?) => {
-        $(const _: () = $crate::__private::must_be_a_kind::<$kind>();)+
+        // A check in a type is reported ahead of the errors that follow from it, which one in a body is not.
+        $(const _: ::core::option::Option<$crate::__private::MustBeAKind<$kind>> = ::core::option::Option::None;)+
 
         /// The controllers of this API group.
         pub trait Interface: ::core::marker::Send + ::core::marker::Sync {

@@ -73,5 +73,5 @@ pub mod __private {
 
     pub use crate::factory::announce;
 
-    pub const fn must_be_a_kind<K: crate::Kind>() {}
+    pub struct MustBeAKind<K: crate::Kind>(pub K);
 }
