@@ -5,5 +5,6 @@ pub mod node_manager;
 mod program;
 pub mod quickstart;
 pub mod summary;
+pub mod website;
 
 use program::run;

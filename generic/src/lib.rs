@@ -29,6 +29,7 @@ pub mod mock;
 mod object;
 pub mod prelude;
 pub mod queue;
+pub mod recorder;
 mod registration;
 pub mod related;
 pub mod run;

@@ -37,6 +37,7 @@ struct Families {
     request_duration: Histograms,
     watch_restarts: Family<Labels, Counter>,
     drops: Family<Labels, Counter>,
+    dropped_events: Counter,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<usize>>>,
 }
@@ -74,6 +75,7 @@ impl Metrics {
             request_duration: fine(),
             watch_restarts: Family::default(),
             drops: Family::default(),
+            dropped_events: Counter::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
         }))
@@ -101,6 +103,10 @@ impl Metrics {
 
     pub fn watch_restarts(&self, resource: &ResourceType) -> Counter {
         self.0.watch_restarts.get_or_create_owned(&labels([("resource", &resource_label(resource))]))
+    }
+
+    pub fn dropped_events(&self) -> Counter {
+        self.0.dropped_events.clone()
     }
 
     pub fn sample_queue(&self, name: &str, load: impl Fn() -> Option<QueueLoad> + Send + 'static) {
@@ -182,7 +188,7 @@ impl Collector for Metrics {
                 .is_some()
         });
         let all = &*self.0;
-        let families: [(&str, &str, &dyn EncodeMetric); 15] = [
+        let families: [(&str, &str, &dyn EncodeMetric); 16] = [
             ("workqueue_adds", "Keys added to the queue", &all.adds),
             ("workqueue_retries", "Keys queued again after a failure", &all.retries),
             ("workqueue_depth", "Keys that are ready to run", &depth),
@@ -207,6 +213,11 @@ impl Collector for Metrics {
                 "remuda_api_request_duration_seconds",
                 "Time until the API server answered",
                 &all.request_duration,
+            ),
+            (
+                "remuda_events_dropped",
+                "Kubernetes Events that were over a limit or refused",
+                &all.dropped_events,
             ),
             ("remuda_cache_objects", "Objects in the cache", &objects),
             ("remuda_watch_restarts", "Lists and watches started again after a failure", &all.watch_restarts),

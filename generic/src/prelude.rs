@@ -17,5 +17,6 @@ pub use crate::{
     UpdateClient as _, WatchClient as _, WatchOptions,
     apply::name::safe_concat_name,
     condition::{Cond, NoCondition},
+    recorder::Recorder,
     related, run, shutdown_signal,
 };

@@ -9,7 +9,7 @@ mod periodic;
 
 use std::{
     fmt,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
@@ -31,6 +31,7 @@ use crate::{
     informer::Informers,
     metrics::Metrics,
     queue::{Queue, QueueKey},
+    recorder::Sink,
     tasks::Tasks,
 };
 
@@ -63,6 +64,8 @@ pub(crate) struct Core {
     pub context: Arc<Context>,
     pub informers: Arc<Informers>,
     pub rest: Rest,
+    /// Made with the first recorder.
+    pub events: OnceLock<Arc<Sink>>,
     controllers: Mutex<Vec<Arc<SharedController>>>,
     apply: Apply,
     ran: AtomicBool,
@@ -121,6 +124,7 @@ impl SharedControllerFactory {
             context,
             informers,
             rest,
+            events: OnceLock::new(),
             controllers: Mutex::default(),
             apply,
             ran: AtomicBool::new(false),

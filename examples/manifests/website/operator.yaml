@@ -1,0 +1,111 @@
+# The website operator and all that it may do. Apply crd.yaml first, and name your own build of the image below.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: website-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: website
+  namespace: website-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: website
+rules:
+  - apiGroups: [example.com]
+    resources: [websites]
+    verbs: [get, list, watch]
+  - apiGroups: [example.com]
+    resources: [websites/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [configmaps, services]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  # The operator asks only for metadata, but RBAC cannot grant less than the whole Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: website
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: website
+subjects:
+  - kind: ServiceAccount
+    name: website
+    namespace: website-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: website-election
+  namespace: website-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [website]
+    verbs: [get, watch, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: website-election
+  namespace: website-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: website-election
+subjects:
+  - kind: ServiceAccount
+    name: website
+    namespace: website-system
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: website
+  namespace: website-system
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: website-operator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: website-operator
+    spec:
+      serviceAccountName: website
+      # Handlers get 25 s, and events and the Lease a few more.
+      terminationGracePeriodSeconds: 35
+      containers:
+        - name: operator
+          image: example.com/website-operator:0.1.0
+          args: [--leader-elect, website-system/website, --listen, ":8080"]
+          ports:
+            - name: http
+              containerPort: 8080
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}

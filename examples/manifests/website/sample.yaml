@@ -1,0 +1,10 @@
+apiVersion: example.com/v1
+kind: Website
+metadata:
+  name: shop
+spec:
+  image: nginxinc/nginx-unprivileged:stable
+  replicas: 2
+  secretName: shop
+  pages:
+    index.html: <h1>Open</h1>

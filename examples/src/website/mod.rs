@@ -1,0 +1,91 @@
+//! A whole operator: each Website gets a ConfigMap, a Deployment and a Service, and its pods roll when its Secret
+//! changes.
+
+pub mod api;
+mod children;
+mod handler;
+
+use std::{ffi::OsString, process::ExitCode};
+
+use api::{APPLIED, Website};
+pub use children::{SECRET_VERSION, child_name};
+use clap::Parser;
+use handler::Handler;
+use kube::{CustomResourceExt, core::PartialObjectMeta};
+use remuda_apps_v1::{self as apps, Deployment, prelude::*};
+use remuda_core_v1::{self as core, ConfigMap, Secret, Service};
+use remuda_generic::{FactoryBuilder, SelectorError, apply::HASH_LABEL};
+use remuda_operator::{LeaderElection, Operator};
+
+/// A factory for the Websites that `share` selects. Of the children's kinds it caches only what was generated.
+pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
+    let generated = KindOptions::new().labels(Selector::everything().exists(HASH_LABEL)?);
+    Ok(SharedControllerFactory::builder()
+        .kind::<Website>(KindOptions::new().labels(share))
+        .kind::<ConfigMap>(generated.clone())
+        .kind::<Deployment>(generated.clone())
+        .kind::<Service>(generated))
+}
+
+/// Adds the controller to `factory`.
+pub fn register(factory: &SharedControllerFactory) {
+    let (core, deployments) = (core::new(factory), apps::new(factory).deployment());
+    let handler = Handler {
+        secrets: factory.controller::<PartialObjectMeta<Secret>>().cache(),
+        deployments: deployments.cache(),
+        recorder: factory.recorder("website"),
+    };
+    api::register_website_generating_handler(
+        &api::new(factory).website(),
+        factory
+            .apply()
+            .with_cache_types(&core.config_map())
+            .with_cache_types(&deployments)
+            .with_cache_types(&core.service()),
+        APPLIED,
+        "website",
+        async move |website, mut status| Ok((handler.generate(&website, &mut status)?, status)),
+        GeneratingHandlerOptions::default(),
+    );
+}
+
+/// Serves each Website with a Deployment, in the cluster of the current kubeconfig.
+#[derive(Parser)]
+#[command(name = "website")]
+struct Args {
+    /// Work only while holding this Lease, so that several replicas can run.
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    leader_elect: Option<LeaderElection>,
+    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// Handle only the Websites with these labels, such as shard=a.
+    #[arg(long)]
+    selector: Option<Selector>,
+    /// Create or update the CRD first.
+    #[arg(long)]
+    install_crd: bool,
+    /// Print the CRD, and do nothing else.
+    #[arg(long, exclusive = true)]
+    print_crd: bool,
+}
+
+/// Runs until SIGTERM or Ctrl-C.
+pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    crate::run(serve(Args::parse_from(args))).await
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    if args.print_crd {
+        print!("{}", serde_saphyr::to_string(&Website::crd())?);
+        return Ok(());
+    }
+    let shutdown = shutdown_signal();
+    let factory = builder(args.selector.unwrap_or_default())?.try_default().await?;
+    register(&factory);
+    let operator = Operator::new(&factory)
+        .crds(args.install_crd.then(Website::crd))
+        .leader_election(args.leader_elect)
+        .listen(args.listen.as_deref())?;
+    Ok(operator.run(shutdown).await?)
+}
