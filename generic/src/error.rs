@@ -28,6 +28,16 @@ pub enum CacheError {
     /// The factory has shut down, or was dropped.
     #[error("the cache of {0} has stopped, since its factory was shut down or dropped")]
     Stopped(ResourceType),
+    /// The options name an empty list of namespaces.
+    #[error(
+        "the cache of {0} would watch nothing, since its list of namespaces is empty; name one, or use all_namespaces()"
+    )]
+    NoNamespaces(ResourceType),
+    /// The namespace is empty, or the kind has none.
+    #[error(
+        "cannot read the cache of {0} with that namespace: name one for a namespaced kind only, or list with None"
+    )]
+    Scope(ResourceType),
     /// The cache does not watch that namespace, and so cannot know.
     #[error(
         "the cache of {resource} does not watch namespace {namespace:?}; add it to the options, or ask the client"

@@ -30,17 +30,50 @@ impl Registration {
         if HELD.with_borrow(Option::is_none) {
             return register();
         }
+        let (handle, commit) = Self::later(register);
+        HELD.with_borrow_mut(|held| held.get_or_insert_default().push(commit));
+        handle
+    }
+
+    /// A handle, and the action that registers unless the handle was used first.
+    fn later(register: impl FnOnce() -> Self + Send + 'static) -> (Self, Action) {
         let handle = Self::new(|| {});
         let kept = handle.clone();
-        let commit = move || {
+        let action = move || {
             let mut actions = kept.0.lock();
             if !actions.is_empty() {
                 let registered = register();
                 actions.push(Box::new(move || registered.unregister()));
             }
         };
-        HELD.with_borrow_mut(|held| held.get_or_insert_default().push(Box::new(commit)));
-        handle
+        (handle, Box::new(action))
+    }
+}
+
+/// Holds registrations back until it is opened.
+pub(crate) struct Gate(Mutex<Option<Vec<Action>>>);
+
+impl Gate {
+    pub fn new() -> Self {
+        Self(Mutex::new(Some(Vec::new())))
+    }
+
+    pub fn register(&self, register: impl FnOnce() -> Registration + Send + 'static) -> Registration {
+        if let Some(held) = self.0.lock().as_mut() {
+            let (handle, action) = Registration::later(register);
+            held.push(action);
+            return handle;
+        }
+        register()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.lock().is_none()
+    }
+
+    pub fn open(&self) {
+        let held = self.0.lock().take();
+        held.into_iter().flatten().for_each(|register| register());
     }
 }
 

@@ -10,7 +10,7 @@ use remuda_rest::{Key, ResourceType};
 
 use crate::{
     Backoff, ControllerMeta, EventFilter, HandlerError, Object, Registration,
-    handler::guarded,
+    handler::{Verdict, guarded},
     informer::SharedInformer,
     queue::Queue,
     store::{Change, Entry},
@@ -24,7 +24,7 @@ const MOST_RETRIES: u32 = 20;
 /// Queues the keys of `target` that `resolver` gives for each object of `source` that is added, changed or deleted.
 ///
 /// The resolver sees both the old and the new state, so a target that a change lets go of runs too. It must be
-/// quick, and may read caches. After a failure it is retried with backoff, 20 times. A cluster-scoped target ignores
+/// quick, and may read caches but register nothing. After a failure it is retried with backoff, 20 times. A cluster-scoped target ignores
 /// the namespace of a key.
 #[doc(alias = "WatchClusterScoped")]
 pub fn watch<T: Object, S: Object>(
@@ -122,7 +122,9 @@ fn relate<T: Object, S: Object>(
             Err(error) if error.is_skip() => queue.forget(&state),
             Err(error) => {
                 let retrying = queue.num_requeues(&state) < MOST_RETRIES;
-                tracing::warn!(%resource, key = %entry.key(), retrying, "resolver {name}: {error}");
+                if error.verdict() == Verdict::Failed || !retrying {
+                    tracing::warn!(%resource, key = %entry.key(), retrying, "resolver {name}: {error}");
+                }
                 match retrying {
                     true => _ = queue.add_rate_limited(state),
                     false => queue.forget(&state),
@@ -137,7 +139,7 @@ fn relate<T: Object, S: Object>(
             retry(&state.0);
         }
     });
-    let listener = source.listen(move |change: &Change| {
+    let listener = source.listen_at_work(move |change: &Change| {
         if filter.as_ref().is_none_or(|filter| filter.passes(change)) {
             change.sides().for_each(|entry| resolve(entry));
         }

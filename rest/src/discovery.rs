@@ -36,14 +36,17 @@ impl Rest {
         self.catalog.0.lock().remove(&GroupVersion::gv(&gvk.group, &gvk.version));
     }
 
-    /// Every kind that can be watched, in its most preferred version, with the errors of groups that did not answer.
-    pub async fn watchable_kinds(&self) -> Result<(Vec<ResourceType>, Vec<Error>)> {
+    /// Every kind that can be watched, in its most preferred version, and each group that did not answer, with its error.
+    pub async fn watchable_kinds(&self) -> Result<(Vec<ResourceType>, Vec<(String, Error)>)> {
         let groups: APIGroupList = self.document("/apis").await?;
         let versions = groups.groups.iter().flat_map(versions_of);
         let (mut kinds, mut errors) = (Vec::<ResourceType>::new(), Vec::new());
         for version in std::iter::once(GroupVersion::gv("", "v1")).chain(versions) {
-            let served =
-                self.resources(&version).await.map_err(|error| errors.push(error)).unwrap_or_default();
+            let served = self
+                .resources(&version)
+                .await
+                .map_err(|error| errors.push((version.group.clone(), error)))
+                .unwrap_or_default();
             for resource in served.iter().filter(|resource| resource.verbs.iter().any(|verb| verb == "watch"))
             {
                 if !kinds

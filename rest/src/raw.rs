@@ -53,8 +53,14 @@ impl DecodeError {
     }
 }
 
-/// Decodes JSON nested up to 128 levels deep.
+/// Decodes JSON nested up to 128 levels deep. A panic in the type's own code is an error.
 pub fn decode<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, DecodeError> {
+    let panicked =
+        |_| Err(DecodeError { path: ".".to_owned(), problem: "its Deserialize panicked".to_owned() });
+    std::panic::catch_unwind(|| decode_unguarded(json)).unwrap_or_else(panicked)
+}
+
+fn decode_unguarded<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, DecodeError> {
     // One UTF-8 check of the whole text is faster than one for each string in it.
     let decoded =
         std::str::from_utf8(json).map_or_else(|_| serde_json::from_slice(json), serde_json::from_str);

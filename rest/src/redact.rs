@@ -1,6 +1,9 @@
 //! Keeps values out of error text.
 
-use kube::core::Status;
+use kube::{
+    client::AuthError,
+    core::{Status, response::reason},
+};
 
 /// serde's message, cut down to the parts that come from the type and not from the data.
 pub(crate) fn serde_message(error: &serde_json::Error) -> String {
@@ -16,6 +19,22 @@ pub(crate) fn serde_message(error: &serde_json::Error) -> String {
     match (problem, text.rsplit_once(", expected ")) {
         (Some(problem), Some((_, expected))) => format!("{problem}, expected {expected}"),
         _ => problem.unwrap_or("invalid value").to_owned(),
+    }
+}
+
+/// The text of a failure of kube's client, without what a credential plugin printed.
+pub(crate) fn client_failure(error: &kube::Error) -> String {
+    let (auth, cause): (_, &(dyn std::error::Error + 'static)) = match error {
+        kube::Error::Auth(auth) => (Some(auth), error),
+        kube::Error::Service(cause) => (cause.downcast_ref(), cause.as_ref()),
+        _ => (None, error),
+    };
+    match auth {
+        Some(AuthError::AuthExecRun { out, .. }) => {
+            format!("the credential plugin failed with {}; run it yourself to see why", out.status)
+        }
+        Some(AuthError::AuthExecParse(_)) => "the credential plugin printed no ExecCredential".to_owned(),
+        _ => crate::describe_chain(cause),
     }
 }
 
@@ -36,8 +55,16 @@ pub(crate) fn secret_refusal(status: &mut Status) {
         return;
     }
 
+    // A webhook chooses these texts too.
+    if !reason::is_known(&status.reason) {
+        status.reason.clear();
+    }
     let mut fields = Vec::new();
     for cause in status.details.iter_mut().flat_map(|details| &mut details.causes) {
+        if !cause.reason.starts_with("Field") || !cause.reason.bytes().all(|byte| byte.is_ascii_alphabetic())
+        {
+            cause.reason.clear();
+        }
         let immutable = cause.message.contains("field is immutable");
         cause.message = if immutable { "field is immutable".to_owned() } else { cause.reason.clone() };
         if !cause.field.is_empty() {
@@ -54,7 +81,8 @@ pub(crate) fn secret_refusal(status: &mut Status) {
         fields.push("exceeded quota".to_owned());
     }
     fields.push("the server's text is withheld, since it may quote the Secret".to_owned());
-    status.message = format!("{} ({}): {}", status.reason, status.code, fields.join("; "));
+    status.message =
+        format!("{}: {}", format!("{} {}", status.code, status.reason).trim_end(), fields.join("; "));
 }
 
 #[cfg(test)]
@@ -78,10 +106,10 @@ mod tests {
     #[test]
     fn a_webhook_is_named_but_not_quoted() {
         let message = "admission webhook \"guard.example.com\" denied the request: cannot use hunter2";
-        let mut status = Status::failure(message, "Forbidden").with_code(403);
+        let mut status = Status::failure(message, "cannot use hunter2").with_code(403);
         secret_refusal(&mut status);
         assert!(
-            status.message.contains("guard.example.com") && !status.message.contains("hunter2"),
+            status.message.contains("guard.example.com") && !format!("{status:?}").contains("hunter2"),
             "{status}"
         );
     }

@@ -1,6 +1,11 @@
 //! Sending: deadlines, retries, and turning answers into errors.
 
-use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, header};
@@ -25,8 +30,9 @@ const LARGEST_ERROR_BODY: usize = 16 << 20;
 /// Builds a client whose own retries are off, since kube's repeat a create that may have succeeded.
 fn client_for(mut config: Config) -> Result<Client> {
     config.default_retry = false;
-    Client::try_from(config)
-        .map_err(|error| Error::new("set up the API client", ErrorKind::Invalid(describe_chain(&error))))
+    Client::try_from(config).map_err(|error| {
+        Error::new("set up the API client", ErrorKind::Invalid(redact::client_failure(&error)))
+    })
 }
 
 /// An error's text followed by that of each cause which it does not already include.
@@ -47,6 +53,8 @@ pub struct Rest {
     client: Client,
     /// What the client was built from. One that came from outside has none, and may have kube's retries on.
     config: Option<Arc<Config>>,
+    /// Made for a client from outside; see [`unrepeatable`].
+    echo: Arc<OnceLock<Client>>,
     timeout: Duration,
     headers: Option<Arc<HeaderMap>>,
     limit: Option<Arc<RateLimit>>,
@@ -88,6 +96,7 @@ impl Rest {
         Self {
             client,
             config: None,
+            echo: Arc::default(),
             timeout: DEFAULT_TIMEOUT,
             headers: None,
             limit: None,
@@ -150,6 +159,10 @@ impl Rest {
 
     /// Acts as somebody else.
     pub fn with_impersonation(self, identity: &Impersonation) -> Result<Self> {
+        if self.config.as_ref().is_some_and(|config| config.auth_info.impersonate.is_some()) {
+            let why = "the kubeconfig already impersonates, and the two identities would be mixed".to_owned();
+            return Err(Error::new(format_args!("impersonate {:?}", identity.user), ErrorKind::Invalid(why)));
+        }
         Ok(Self { headers: Some(Arc::new(identity.headers()?)), ..self })
     }
 
@@ -229,7 +242,7 @@ impl Rest {
     ) -> Result<Response<Body>, (Option<u16>, ErrorKind)> {
         let mut request = request.map(Body::from);
         if self.config.is_none() {
-            request = unrepeatable(request).await.map_err(|error| (None, connection(&error)))?;
+            request = unrepeatable(&self.echo, request).await.map_err(|error| (None, connection(&error)))?;
         }
         let answer = self.client.send(request).await.map_err(|error| (None, connection(&error)))?;
         if answer.status().is_success() {
@@ -242,22 +255,17 @@ impl Rest {
 
 /// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made
 /// one, by a client that echoes it. There is no more direct way to get such a body.
-async fn unrepeatable(request: Request<Body>) -> Result<Request<Body>, kube::Error> {
-    let echo = tower::service_fn(async |request: Request<Body>| {
+async fn unrepeatable(echo: &OnceLock<Client>, request: Request<Body>) -> Result<Request<Body>, kube::Error> {
+    let service = tower::service_fn(async |request: Request<Body>| {
         Ok::<_, Infallible>(Response::new(request.into_body()))
     });
     let (head, body) = request.into_parts();
-    let echoed = Client::new(echo, "").send(Request::new(body)).await?;
+    let echoed = echo.get_or_init(|| Client::new(service, "")).send(Request::new(body)).await?;
     Ok(Request::from_parts(head, echoed.into_body()))
 }
 
 fn connection(error: &kube::Error) -> ErrorKind {
-    ErrorKind::Connection(match error {
-        kube::Error::Service(cause) => describe_chain(cause.as_ref()),
-        // kube's text would include the credential plugin's output.
-        kube::Error::Auth(_) => "cannot get credentials; check the kubeconfig's user".to_owned(),
-        _ => describe_chain(error),
-    })
+    ErrorKind::Connection(redact::client_failure(error))
 }
 
 async fn refusal(action: &Action, answer: Response<Body>) -> ErrorKind {

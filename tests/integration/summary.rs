@@ -63,6 +63,10 @@ async fn a_bad_kubeconfig_and_an_unreachable_server_are_named() {
         "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
         "clusters": [{"name": "c", "cluster": {"server": format!("https://{address}")}}],
     });
+    let mut plugin = unreachable.clone();
+    let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", "echo hunter2; exit 3"]});
+    (plugin["contexts"][0]["context"]["user"], plugin["users"]) =
+        (json!("u"), json!([{"name": "u", "user": {"exec": exec}}]));
     for (name, text, expected) in [
         ("missing", None, &["cannot load the kubeconfig", "missing"][..]),
         (
@@ -70,6 +74,7 @@ async fn a_bad_kubeconfig_and_an_unreachable_server_are_named() {
             Some("users:\n- name: u\n  user: {token: hunter2\nclusters: [".to_owned()),
             &["kubeconfig", "line"],
         ),
+        ("plugin", Some(plugin.to_string()), &["the credential plugin failed"]),
         ("unreachable", Some(unreachable.to_string()), &["cannot reach", &address, "refused"]),
     ] {
         let path = folder.path().join(name);

@@ -34,6 +34,10 @@ impl<K: Object> Cache<K> {
     fn open(&self, namespace: Option<&str>, topic: impl FnOnce() -> Topic) -> Result<(), CacheError> {
         Run::track(&self.informer.dependents, topic);
         self.informer.readable()?;
+        if namespace.is_some_and(|namespace| namespace.is_empty() || !self.informer.resource.is_namespaced())
+        {
+            return Err(CacheError::Scope(self.informer.resource.clone()));
+        }
         match namespace.filter(|_| self.informer.store.source_of(namespace).is_none()) {
             Some(namespace) => Err(CacheError::NotWatched {
                 resource: self.informer.resource.clone(),
@@ -44,7 +48,8 @@ impl<K: Object> Cache<K> {
     }
 
     fn find(&self, key: &Key) -> Result<Option<Arc<Entry>>, CacheError> {
-        self.open(key.namespace(), || Topic::Object(key.clone()))?;
+        let namespace = key.namespace().or(self.informer.resource.is_namespaced().then_some(""));
+        self.open(namespace, || Topic::Object(key.clone()))?;
         Ok(self.informer.store.get(key))
     }
 

@@ -29,13 +29,13 @@ fn restore(stored: Value, known: &Value, edited: Value) -> Value {
         (Value::Object(stored), Value::Object(known), Value::Object(edited)) => {
             restore_fields(stored, known, edited).into()
         }
-        (Value::Array(mut stored), Value::Array(known), Value::Array(edited))
-            if stored.len() == known.len() =>
-        {
-            let origins = origins(known, &edited);
-            let items = edited.into_iter().zip(origins).map(|(item, origin)| match origin {
-                Some(origin) => restore(stored[origin].take(), &known[origin], item),
-                None => item,
+        (Value::Array(mut stored), Value::Array(known), Value::Array(edited)) => {
+            let (origins, sources) = (origins(known, &edited), sources(&stored, known));
+            let items = edited.into_iter().zip(origins).map(|(item, origin)| {
+                match origin.and_then(|at| Some((at, sources[at]?))) {
+                    Some((origin, source)) => restore(stored[source].take(), &known[origin], item),
+                    None => item,
+                }
             });
             items.collect()
         }
@@ -60,17 +60,54 @@ fn restore_fields(
     edited
 }
 
+/// For each known item, the stored item that it was decoded from. A type that holds a set changes their order.
+fn sources(stored: &[Value], known: &[Value]) -> Vec<Option<usize>> {
+    let in_place = |at: usize| {
+        stored.get(at).is_some_and(|stored| likeness(stored, &known[at]) == likeness(&known[at], &known[at]))
+    };
+    if (0..known.len()).all(in_place) || stored.len() * known.len() > MOST_COMPARISONS {
+        return (0..known.len())
+            .map(|at| {
+                (in_place(at)
+                    || stored.get(at).is_some_and(|stored| {
+                        identity(stored).is_some() && identity(stored) == identity(&known[at])
+                    }))
+                .then_some(at)
+            })
+            .collect();
+    }
+    let pairs = (0..known.len()).flat_map(|at| (0..stored.len()).map(move |from| (at, from)));
+    best_pairs(
+        vec![None; known.len()],
+        pairs.map(|(at, from)| (likeness(&stored[from], &known[at]), at, from)).collect(),
+    )
+}
+
+/// Gives each open place its highest-scoring partner that is still free, the nearest among equals.
+fn best_pairs<S: Ord + Copy>(
+    mut partners: Vec<Option<usize>>,
+    mut pairs: Vec<(S, usize, usize)>,
+) -> Vec<Option<usize>> {
+    pairs.sort_unstable_by_key(|(score, at, from)| {
+        (std::cmp::Reverse(*score), at.abs_diff(*from), *at, *from)
+    });
+    let mut taken = std::collections::HashSet::new();
+    for (_, at, from) in pairs {
+        if partners[at].is_none() && taken.insert(from) {
+            partners[at] = Some(from);
+        }
+    }
+    partners
+}
+
 /// For each edited item, the known item that it came from.
 fn origins(known: &[Value], edited: &[Value]) -> Vec<Option<usize>> {
     let mut origins = vec![None; edited.len()];
     let mut free: Vec<usize> =
         (0..known.len()).filter(|at| known[*at].is_object() || known[*at].is_array()).collect();
-    let mut pair_by = |same: &dyn Fn(usize, usize) -> bool| {
-        for (at, origin) in origins.iter_mut().enumerate().filter(|(_, origin)| origin.is_none()) {
-            *origin = free.iter().position(|from| same(*from, at)).map(|found| free.remove(found));
-        }
-    };
-    pair_by(&|from, at| known[from] == edited[at]);
+    for (origin, item) in origins.iter_mut().zip(edited) {
+        *origin = free.iter().position(|from| known[*from] == *item).map(|found| free.remove(found));
+    }
 
     // Of the rest, the most alike pair first. Items that name themselves differently are different items.
     let mut pairs = Vec::new();
@@ -87,18 +124,11 @@ fn origins(known: &[Value], edited: &[Value]) -> Vec<Option<usize>> {
             let (shared, named_alike) = (likeness(&known[from], &edited[at]), identities[from] == wanted);
             let renamed = !named_alike && in_place(from) && only_identity_differs(&known[from], &edited[at]);
             if renamed || named_alike && (wanted.is_some() || shared > 0 || in_place(from)) {
-                pairs.push((std::cmp::Reverse((named_alike, shared)), from.abs_diff(at), at, from));
+                pairs.push(((named_alike, shared), at, from));
             }
         }
     }
-    pairs.sort_unstable();
-    let mut taken = vec![false; known.len()];
-    for (_, _, at, from) in pairs {
-        if origins[at].is_none() && !std::mem::replace(&mut taken[from], true) {
-            origins[at] = Some(from);
-        }
-    }
-    origins
+    best_pairs(origins, pairs)
 }
 
 fn identity(item: &Value) -> Option<(&'static str, &Value)> {
@@ -168,6 +198,13 @@ mod tests {
         let expected =
             json!([{"host": "c", "n": 0}, {"host": "b", "n": 3, "x": "b"}, {"host": "a", "n": 1, "x": "a"}]);
         assert_eq!(edit(stored, edited), expected);
+    }
+
+    #[test]
+    fn a_type_that_sorts_its_items_loses_the_one_that_was_removed() {
+        let stored = json!([{"n": "b", "x": "b"}, {"n": "a", "x": "a"}, {"n": "a", "x": "a"}]);
+        let known = json!([{"n": "a", "default": 0}, {"n": "b", "default": 0}]);
+        assert_eq!(restore(stored, &known, json!([known[0]])), json!([{"n": "a", "x": "a"}]));
     }
 
     #[test]

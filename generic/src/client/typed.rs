@@ -113,7 +113,17 @@ impl<K: Object> Client<K> {
 
     pub async fn update(&self, object: &K, subresource: Option<&str>) -> Result<K> {
         let key = self.key_of(object);
-        let body = match self.stored(&key, object.meta().resource_version.as_deref()).await? {
+        // The server takes both of these for no version at all.
+        let version =
+            object.meta().resource_version.as_deref().filter(|version| !matches!(*version, "" | "0"));
+        let body = match self.stored(&key, version).await? {
+            // Without a version it would write back, unguarded, all that it has only just read.
+            Some(stored) if K::metadata_api() && version.is_none() => {
+                let mut guarded = object.clone();
+                guarded.meta_mut().resource_version =
+                    Head::parse(stored.as_bytes()).ok().map(|head| head.version().to_owned());
+                lossless::overlay(stored.as_bytes(), &guarded)
+            }
             Some(stored) => lossless::overlay(stored.as_bytes(), object),
             None => serde_json::to_value(object).map_err(|error| DecodeError::new(".", &error)),
         };

@@ -94,6 +94,9 @@ impl Link {
     }
 }
 
+/// Stale data that is still stale at this attempt is not going to clear by itself.
+const QUIET_ATTEMPTS: u32 = 10;
+
 /// What a pass asks of the queue.
 #[derive(Default)]
 pub(super) struct Outcome {
@@ -116,6 +119,9 @@ impl Outcome {
         }
         match verdict {
             Verdict::Failed => self.errors.push(format!("{what}: {error}")),
+            Verdict::Stale if crate::run::attempt() > Some(QUIET_ATTEMPTS) => {
+                self.errors.push(format!("{what}: {error}"))
+            }
             _ => tracing::debug!("{what}: {error}"),
         }
     }

@@ -69,7 +69,7 @@ impl SharedController {
             Some(_) => self.wake_everything(),
             None => {
                 let controller = Arc::downgrade(&self);
-                self.informer.listen(move |change| {
+                self.informer.listen_at_work(move |change| {
                     controller.upgrade().into_iter().for_each(|controller| controller.changed(change))
                 });
                 self.spawn_workers();
@@ -137,6 +137,10 @@ impl SharedController {
 
     pub fn wake_everything(&self) {
         self.informer.want();
+        // Until then, every key is yet to be queued.
+        if !self.informer.context.working.is_open() {
+            return;
+        }
         self.informer
             .store
             .all()

@@ -46,17 +46,20 @@ impl SharedController {
     }
 
     async fn run(self: &Arc<Self>, key: &Key) {
-        let (cause, departed) = {
+        let store = &self.informer.store;
+        let (cause, departed, entry) = store.between_changes(|| {
+            let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            (state.start(), state.departed.take())
-        };
+            (state.start(), state.departed.take(), entry)
+        });
         let run = Run::new(self, key.clone(), cause, self.queue().num_requeues(key).saturating_add(1));
-        let (mut outcome, entry) = (Outcome::default(), self.informer.store.get(key));
+        let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
 
-        // Handlers hear that an object went before they meet its successor of the same name.
+        // Handlers hear that an object went before they meet its successor of the same name. That pass is not
+        // retried, since a handler that always fails without an object would keep the successor out for ever.
         let mut departed =
             departed.filter(|departed| entry.as_ref().is_none_or(|entry| entry.uid() != departed.uid));
         let passes = async {
@@ -106,9 +109,10 @@ impl SharedController {
             return Ok(how);
         }
         let resource = &self.informer.resource;
-        let lives = Query::live_uid(self.informer.rest(), resource, key)
-            .await?
-            .is_some_and(|uid| uid == departed.uid);
+        let lives = match Query::live_uid(self.informer.rest(), resource, key).await {
+            Err(error) if error.is_not_served() => false,
+            live => live?.is_some_and(|uid| uid == departed.uid),
+        };
         if lives {
             tracing::info!(kind = resource.api().kind, %key, "the object left the cache's filter, and keeps its children and finalizers");
         }

@@ -103,6 +103,7 @@ impl SharedControllerFactory {
         self.start().await;
         let work = async {
             core.await_first_lists().await;
+            context.working.open();
             context.workers.start(&Handle::current());
             std::future::pending().await
         };
@@ -171,6 +172,8 @@ impl Core {
         self.context.workers.cancel();
         self.context.caches.cancel();
         self.informers.stop();
+        // Stopped informers take no listener, so this only drops what was held.
+        self.context.working.open();
         let controllers = self.controllers.lock().clone();
         controllers.iter().for_each(|controller| controller.stop());
     }

@@ -23,7 +23,8 @@ const RETRY: Duration = Duration::from_secs(15);
 
 impl SharedControllerFactory {
     /// Calls `handler` for the objects of each kind that `accepts`, in the kind's preferred version. It is never
-    /// called without an object. Needs permission to list and watch CRDs and APIServices.
+    /// called without an object. Needs permission to list and watch CRDs and APIServices. A kind that goes keeps its empty
+    /// cache, which retries quietly.
     #[doc(alias = "DynamicController")]
     pub fn on_change_matching<F, Fut>(
         &self,
@@ -76,11 +77,16 @@ struct Matcher {
 impl Matcher {
     /// False if some API group did not answer.
     async fn refresh(&mut self, accepts: &(impl Fn(&GroupVersionKind) -> bool + Sync)) -> bool {
-        let (served, errors) =
-            self.core.rest.watchable_kinds().await.unwrap_or_else(|error| (Vec::new(), vec![error]));
-        errors.iter().for_each(|error| announce(format_args!("{error} (retrying)")));
+        let found = self.core.rest.watchable_kinds().await;
+        let Ok((served, silent)) = found.inspect_err(|error| announce(format_args!("{error} (retrying)")))
+        else {
+            return false;
+        };
+        silent.iter().for_each(|(_, error)| tracing::debug!(%error, "an API group does not answer"));
+        let is_silent =
+            |resource: &ResourceType| silent.iter().any(|(group, _)| *group == resource.api().group);
         for (resource, registration) in
-            self.kinds.extract_if(|known, _| errors.is_empty() && !served.contains(known))
+            self.kinds.extract_if(|known, _| !is_silent(known) && !served.contains(known))
         {
             registration.unregister();
             let shared = self.core.controller::<DynamicObject>(&resource).shared;
@@ -88,12 +94,13 @@ impl Matcher {
                 shared.informer.excuse_absence();
             }
         }
-        for resource in served.into_iter().filter(|resource| accepts(&resource.gvk())) {
+        for resource in served.into_iter().filter(|resource| !is_silent(resource) && accepts(&resource.gvk()))
+        {
             let register = |resource: &ResourceType| {
                 self.core.controller(resource).add_handler(&self.name, self.handler.clone())
             };
             self.kinds.entry(resource).or_insert_with_key(register);
         }
-        errors.is_empty()
+        silent.is_empty()
     }
 }

@@ -32,6 +32,7 @@ use crate::{
     metrics::Metrics,
     queue::{Queue, QueueKey},
     recorder::Sink,
+    registration::Gate,
     tasks::Tasks,
 };
 
@@ -56,6 +57,8 @@ pub(crate) struct Context {
     pub caches: Tasks,
     /// Tasks that run only while this process does the work.
     pub workers: Tasks,
+    /// Opens when the workers start.
+    pub working: Gate,
     /// Tells workers to take no new key.
     pub draining: CancellationToken,
 }
@@ -115,8 +118,15 @@ impl SharedControllerFactory {
         let reader =
             rest.with_timeout(options.timeouts.request).with_request_observer(Arc::new(metrics.clone()));
         let (caches, workers, draining) = (Tasks::new(), Tasks::new(), CancellationToken::new());
-        let context =
-            Arc::new(Context { options, reader: reader.clone(), metrics, caches, workers, draining });
+        let context = Arc::new(Context {
+            options,
+            reader: reader.clone(),
+            metrics,
+            caches,
+            workers,
+            working: Gate::new(),
+            draining,
+        });
         let informers = Arc::new(Informers::new(context.clone()));
         let rest = reader.with_write_observer(informers.clone());
         let apply = Apply::new(rest.clone());

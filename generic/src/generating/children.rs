@@ -18,7 +18,7 @@ pub(super) fn follow<K: Kind>(
     let registrations = apply.caches().filter_map(informer_of).map(|informer| {
         let (parents, set_id, kind) = (parents.clone(), set_id.to_owned(), ResourceType::of::<K>().gvk());
         let listen = move || {
-            informer.listen(move |change| {
+            informer.listen_at_work(move |change| {
                 let mut last_set = None;
                 for child in change.sides() {
                     let set = child.tag(HASH_LABEL).next();

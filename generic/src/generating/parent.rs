@@ -117,10 +117,21 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         let resource = ResourceType::of::<K>();
         let is_elsewhere = run::departure() == Some(Departure::LeftFilter)
             || key.namespace().is_some() != resource.is_namespaced();
-        if !is_elsewhere && Query::live_uid(self.apply.rest(), &resource, key).await?.is_none() {
-            self.apply.with_owner_key(key.clone(), resource).clean_up().await.map_err(handler_error)?;
+        if is_elsewhere || Run::with(Run::is_about_another_shard) == Some(true) {
+            return Ok(());
         }
-        Ok(())
+        match Query::live_uid(self.apply.rest(), &resource, key).await {
+            Ok(None) => Ok(self
+                .apply
+                .with_owner_key(key.clone(), resource)
+                .clean_up()
+                .await
+                .map(drop)
+                .map_err(handler_error)?),
+            // A kind that is not served says nothing about its objects. Owner references still do their work.
+            Err(error) if !error.is_not_served() => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 }
 

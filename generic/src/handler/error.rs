@@ -32,7 +32,7 @@ impl Error for Skip {
 
 /// What a handler fails with. `?` makes one from any error, and so does `.into()` from a string.
 ///
-/// A failure is logged and the key is retried with backoff. A conflict is retried without a log.
+/// A failure is logged and the key is retried with backoff. A conflict is logged only from the 11th attempt.
 pub struct HandlerError(Box<Details>);
 
 struct Details {
@@ -123,7 +123,16 @@ impl HandlerError {
     /// Whether it is, or wraps, a conflict of resourceVersions.
     pub fn is_conflict(&self) -> bool {
         let status = self.find::<Status>().or_else(|| self.find::<Box<Status>>().map(|status| &**status));
-        status.is_some_and(Status::is_conflict)
+        // A server-side apply that meets another manager gets the same status, and no retry will help it.
+        let is_stale = |status: &Status| {
+            status.is_conflict()
+                && status
+                    .details
+                    .iter()
+                    .flat_map(|details| &details.causes)
+                    .all(|cause| cause.reason != "FieldManagerConflict")
+        };
+        status.is_some_and(is_stale)
             || self.find::<remuda_apply::Error>().is_some_and(|error| error.is_conflict())
     }
 

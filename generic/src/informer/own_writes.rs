@@ -112,8 +112,8 @@ impl SharedInformer {
             Effect::Gone(_, uid) => self.store.bury(source, key, uid),
             Effect::Unknown(_) => false,
         };
-        if !settled && !self.read_again(source, keys).await {
-            self.list_again(source).await;
+        if !settled {
+            self.read_again(source, keys).await;
         }
     }
 
@@ -163,7 +163,7 @@ impl SharedInformer {
     }
 
     /// Lists the objects through our filter, which tells both their state and the version that this is true of.
-    async fn read_again(&self, source: usize, keys: &[Key]) -> bool {
+    async fn read_again(&self, source: usize, keys: &[Key]) {
         let mut query = self.query(source);
         query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
         if let [only] = keys {
@@ -173,12 +173,22 @@ impl SharedInformer {
         let listed = query.pages(self.rest(), self.settings.page_size, |head, json| {
             found.entry(head.key()).and_modify(|found| *found = Some(json.to_vec()));
         });
-        let Some(version) = listed.await.ok().as_deref().and_then(ordinal) else { return false };
+        let version = match listed.await.as_deref().map(ordinal) {
+            Ok(Some(version)) => version,
+            Ok(None) => return self.list_again(source).await,
+            Err(error) => {
+                return tracing::warn!(%error, "the cache will not show a write of ours until the watch does");
+            }
+        };
         for (key, json) in found {
             let head = json.as_deref().and_then(|json| Head::parse(json).ok());
+            let stamp = match &head {
+                Some(head) => Some(Stamp::new(head.uid(), Some(head.version()))),
+                None => self.store.get(&key).map(|gone| Stamp::new(gone.uid(), None)),
+            };
+            Run::note_write(&self.resource, &key, stamp, false);
             self.store.learn(source, &key, version, head.as_ref().zip(json.as_deref()));
         }
-        true
     }
 
     /// Waits for a list that begins now, unless the cache is failing anyway.

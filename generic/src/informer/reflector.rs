@@ -1,6 +1,9 @@
 //! Lists and watches one source for ever, whatever the network and the server do.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures::FutureExt;
 use kube::api::ListParams;
@@ -196,6 +199,8 @@ impl Reflector {
         let failing = problem.is_some();
         self.informer.health.send_if_modified(|problems| {
             let failed = std::mem::replace(&mut problems[self.source], problem).is_some();
+            let unserved = problems.iter().flatten().any(ClientError::is_not_served);
+            self.informer.unserved.store(unserved, Ordering::Release);
             if failed && !failing {
                 tracing::info!(resource = %self.query.resource, "the watch has recovered");
             }

@@ -41,6 +41,8 @@ pub(crate) struct SharedInformer {
     pub(super) observed: Notify,
     /// When the first list last moved.
     pub(super) progress: Mutex<Instant>,
+    /// Whether some source's failure is that the kind is not served.
+    pub(super) unserved: AtomicBool,
     wanted: AtomicBool,
     may_be_absent: AtomicBool,
     stopped: AtomicBool,
@@ -57,6 +59,7 @@ impl SharedInformer {
             observed: Notify::new(),
             progress: Mutex::new(Instant::now()),
             dependents: Arc::default(),
+            unserved: AtomicBool::new(false),
             wanted: AtomicBool::new(false),
             may_be_absent: AtomicBool::new(false),
             stopped: AtomicBool::new(context.caches.is_cancelled()),
@@ -97,6 +100,9 @@ impl SharedInformer {
         });
         let informer = Arc::downgrade(self);
         self.context.metrics.sample_cache(&self.resource, move || Some(informer.upgrade()?.store.len()));
+        if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
+            crate::factory::announce(format_args!("{never}"));
+        }
         let tasks = &self.context.caches;
         for source in 0..self.store.sources() {
             tasks.spawn(Reflector::new(self.clone(), source).run());
@@ -136,6 +142,17 @@ impl SharedInformer {
         })
     }
 
+    /// Like [`listen`](Self::listen), from when the workers start. So a standby piles up no keys, and takes over as
+    /// if it had just started.
+    pub fn listen_at_work(
+        self: &Arc<Self>,
+        listener: impl Fn(&Change) + Send + Sync + 'static,
+    ) -> Registration {
+        self.want();
+        let informer = self.clone();
+        self.context.working.register(move || informer.listen(listener))
+    }
+
     /// From now on it is no fault if the server does not serve the kind.
     pub fn excuse_absence(&self) {
         self.may_be_absent.store(true, Ordering::Release);
@@ -143,8 +160,7 @@ impl SharedInformer {
 
     /// Whether the cache fails only for want of a kind that nobody misses.
     pub fn is_excused(&self) -> bool {
-        self.may_be_absent.load(Ordering::Acquire)
-            && self.health.borrow().iter().flatten().any(ClientError::is_not_served)
+        self.may_be_absent.load(Ordering::Acquire) && self.unserved.load(Ordering::Acquire)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -158,8 +174,10 @@ impl SharedInformer {
     }
 
     /// Whether reads can be answered. A filled cache answers through an outage, with the last that it knew.
+    /// One that holds objects of a kind that is no longer served has probably missed their end.
     pub fn readable(&self) -> Result<(), CacheError> {
-        if self.store.is_filled() && !self.is_stopped() { Ok(()) } else { self.readiness() }
+        let doubtful = self.unserved.load(Ordering::Acquire) && self.store.len() > 0;
+        if self.store.is_filled() && !self.is_stopped() && !doubtful { Ok(()) } else { self.readiness() }
     }
 
     /// Whether the cache is filled and watching.
@@ -167,6 +185,9 @@ impl SharedInformer {
         let resource = self.resource.clone();
         if self.is_stopped() {
             return Err(CacheError::Stopped(resource));
+        }
+        if self.store.sources() == 0 {
+            return Err(CacheError::NoNamespaces(resource));
         }
         if let Some(cause) = self.health.borrow().iter().flatten().next() {
             return Err(CacheError::Failing { resource, cause: cause.clone() });

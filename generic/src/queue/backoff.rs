@@ -12,14 +12,14 @@ impl Backoff {
         Self::from_fn(move |failures| doubled(first, failures).min(longest))
     }
 
-    /// Waits what `delay` says for the number of failures, which starts at 1.
+    /// Waits what `delay` says for the number of failures, which starts at 1. If it panics, the wait is 2 min.
     pub fn from_fn(delay: impl Fn(u32) -> Duration + Send + Sync + 'static) -> Self {
         Self(Arc::new(delay))
     }
 
     /// The wait after `failures` failures.
     pub fn delay(&self, failures: u32) -> Duration {
-        (self.0)(failures)
+        crate::handler::guarded(|| Ok((self.0)(failures))).unwrap_or(Duration::from_secs(120))
     }
 }
 

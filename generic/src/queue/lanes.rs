@@ -11,7 +11,7 @@ use tokio::time::Instant;
 const BACKLOG_TURN: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lane {
+pub(super) enum Lane {
     Fresh,
     Backlog,
 }

@@ -16,8 +16,7 @@ use std::{collections::HashMap, fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc
 pub use backoff::Backoff;
 pub(crate) use backoff::doubled;
 use delays::Delays;
-pub(crate) use lanes::Lane;
-use lanes::Lanes;
+use lanes::{Lane, Lanes};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -92,7 +91,7 @@ impl<T: QueueKey> Queue<T> {
         self.add_to(Lane::Backlog, key);
     }
 
-    pub(crate) fn add_to(&self, lane: Lane, key: T) {
+    fn add_to(&self, lane: Lane, key: T) {
         let mut state = self.0.state.lock();
         if !state.closed {
             self.push(&mut state, key, lane, Instant::now());

@@ -60,7 +60,8 @@ impl Stamp {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sighting {
     pub stamp: Stamp,
-    pub new_generation: bool,
+    /// How many generations the object advanced.
+    pub generations: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -85,7 +86,11 @@ impl Trigger {
         };
         let sighting = Sighting {
             stamp: Stamp::new(entry.uid(), change.new.as_ref().map(|new| new.version())),
-            new_generation: change.old.as_ref().is_some_and(|old| old.generation() != entry.generation()),
+            generations: change
+                .old
+                .as_ref()
+                .and_then(|old| Some(old.generation()?.abs_diff(entry.generation()?)))
+                .unwrap_or(0),
         };
         Self { cause: cause(resource.clone(), entry.key().clone()), sighting: Some(sighting) }
     }

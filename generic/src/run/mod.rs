@@ -112,9 +112,9 @@ pub(crate) enum Writes {
 }
 
 impl Record {
-    /// Whether the run itself made this change. A status write cannot have made a new generation.
+    /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
     pub fn made(&self, sighting: &Sighting) -> bool {
-        self.written.get(&sighting.stamp).is_some_and(|status| !(*status && sighting.new_generation))
+        self.written.get(&sighting.stamp).is_some_and(|status| sighting.generations <= u64::from(!status))
     }
 }
 
@@ -154,6 +154,13 @@ impl Run {
     /// What the cache now holds for the run's key.
     pub fn cached(&self) -> Option<Arc<Entry>> {
         self.controller.upgrade()?.informer.store.get(&self.key)
+    }
+
+    /// Whether some other object woke a key that a filtered cache lacks, as the children of other replicas' parents do.
+    pub fn is_about_another_shard(&self) -> bool {
+        matches!(self.cause, Cause::Created(..) | Cause::Changed(..) | Cause::Deleted(..))
+            && self.record.lock().departure.is_none()
+            && self.controller.upgrade().is_some_and(|controller| controller.informer.store.is_filtered())
     }
 
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.

@@ -18,6 +18,8 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU16, Ordering},
 };
 
+use std::time::Duration;
+
 use body::Packer;
 pub(crate) use contents::Touched;
 use contents::{Contents, Index};
@@ -86,7 +88,7 @@ impl Store {
     pub fn new(namespaces: Option<Vec<String>>, filtered: bool) -> Self {
         let ledger = Ledger::new(namespaces.as_ref().map_or(1, Vec::len));
         Self {
-            filled: AtomicBool::new(ledger.is_filled()),
+            filled: AtomicBool::new(false),
             writer: Mutex::new(Writer { ledger, indexers: Vec::new() }),
             contents: RwLock::default(),
             listeners: Mutex::default(),
@@ -129,6 +131,12 @@ impl Store {
 
     pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
         self.contents.read().get(key).cloned()
+    }
+
+    /// Calls `read` at a moment when the listeners have heard of every visible change.
+    pub fn between_changes<T>(&self, read: impl FnOnce() -> T) -> T {
+        let _writer = self.writer.lock();
+        read()
     }
 
     /// The selected objects, in key order.
@@ -206,7 +214,9 @@ impl Store {
     /// Drops the code that users gave us, which may hold the store itself.
     pub fn close(&self) {
         self.keep_listeners(|_| false);
-        let _dropped = std::mem::take(&mut self.writer.lock().indexers);
+        // A listener may be what stops the factory, and then holds the lock.
+        let writer = self.writer.try_lock_for(Duration::from_secs(1));
+        let _dropped = writer.map(|mut writer| std::mem::take(&mut writer.indexers));
     }
 
     /// Tells the listeners of every object again.

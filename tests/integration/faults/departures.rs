@@ -119,3 +119,21 @@ async fn two_processes_neither_lose_nor_double_each_other_s_finalizers() {
     until("all to go", async || all().await.is_empty()).await;
     assert_eq!(cleaned.all().into_iter().collect::<std::collections::HashSet<_>>().len(), 200);
 }
+
+#[tokio::test]
+async fn a_standby_takes_over_as_if_it_had_just_started() {
+    let (ns, factory, _) = toys::setup().await;
+    let widgets = factory.controller::<Widget>();
+    let runs = toys::note_runs(&widgets);
+    factory.start().await;
+    factory.ready().await.unwrap();
+    for name in ["gone", "recreated"] {
+        widgets.create(&widget(&ns, name, 1)).await.unwrap();
+        widgets.delete(&ns, name, &DeleteParams::default()).await.unwrap();
+    }
+    widgets.create(&widget(&ns, "recreated", 2)).await.unwrap();
+    let running = start(&factory).await;
+    runs.has("recreated=2").await;
+    running.stop().await.unwrap();
+    assert_eq!(runs.all(), ["recreated=2"]);
+}

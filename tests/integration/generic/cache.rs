@@ -27,6 +27,11 @@ async fn a_cache_fails_rather_than_give_an_answer_that_it_does_not_have() {
     assert_eq!(cache.get(&ns, "a").unwrap(), None);
     assert!(matches!(cache.get("default", "a"), Err(CacheError::NotWatched { .. })));
     assert!(matches!(cache.get_by_index("none", "a"), Err(CacheError::UnknownIndex { .. })));
+    assert!(matches!(cache.list(Some(""), &Selector::everything()), Err(CacheError::Scope(_))));
+    assert!(matches!(cache.get("", "a"), Err(CacheError::Scope(_))));
+    let nowhere = SharedControllerFactory::builder().defaults(KindOptions::new().namespaces([""; 0]));
+    let nowhere = nowhere.build(factory.rest().client().clone());
+    assert!(matches!(nowhere.controller::<Widget>().cache().get(&ns, "a"), Err(CacheError::NoNamespaces(_))));
     running.stop().await.unwrap();
     assert!(matches!(cache.get(&ns, "a"), Err(CacheError::Stopped(_))));
 }
@@ -127,7 +132,10 @@ async fn a_metadata_only_cache_holds_no_data_and_an_update_through_it_loses_none
 
     let mut labelled = Arc::unwrap_or_clone(cache.get(&ns, "listed").unwrap().unwrap());
     labelled.labels_mut().insert("a".into(), "b".into());
-    partial.update(&labelled).await.unwrap();
+    for version in [labelled.resource_version(), None, Some(String::new()), Some("0".into())] {
+        labelled.metadata.resource_version = version;
+        partial.update(&labelled).await.unwrap();
+    }
     let live = whole.get(&ns, "listed").await.unwrap();
     assert_eq!((&*value_of(&live), live.labels().len()), ("kept", 1));
 }

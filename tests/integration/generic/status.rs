@@ -130,3 +130,19 @@ async fn a_handler_that_saves_its_object_can_still_write_its_status() {
     status_where(&outsider, &ns, "a", |status| READY.is_true(status)).await;
     assert_eq!(attempts.until(|all| all.len() == 2).await, [Some(1), Some(1)]);
 }
+
+#[tokio::test]
+async fn a_conflict_with_another_field_manager_is_a_failure() {
+    let (ns, factory, outsider) = setup().await;
+    let widgets = factory.controller::<Widget>();
+    let client = widgets.clone();
+    toys::register_widget_status_handler(&widgets, READY, "apply", async move |widget, status| {
+        let grown = Patch::Apply(serde_json::json!(toys::widget(&widget.namespace().unwrap(), "a", 2)));
+        client.patch(&widget.namespace().unwrap(), "a", &grown, &PatchParams::apply("rival")).await?;
+        Ok(status)
+    });
+    let _running = start(&factory).await;
+    outsider.controller::<Widget>().create(&widget(&ns, "a", 1)).await.unwrap();
+    let status = status_where(&outsider, &ns, "a", |status| READY.is_false(status)).await;
+    assert!(status.conditions[0].message.contains(".spec.size"), "{status:?}");
+}
