@@ -1,0 +1,143 @@
+//! The kube-runtime contender.
+//!
+//! With `plain` as its first argument, it applies every child and the status on each run. With `stripped` it drops
+//! managedFields, caches the children too, and applies only what differs.
+
+use std::{future::ready, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use futures::{Stream, StreamExt};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{ConfigMap, Pod},
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+    core::PartialObjectMeta,
+};
+use kube_runtime::{
+    Controller, WatchStreamExt,
+    controller::{Action, Config},
+    reflector::{self, ObjectRef, Store},
+    watcher,
+};
+use remuda_benches::{
+    protocol::{Digest, Job, Tally, WORKERS, Workload, answer, config},
+    widget::Widget,
+};
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    let (variant, job) = args.split_first().context("give a variant and a job")?;
+    let strip = match variant.as_str() {
+        "plain" => false,
+        "stripped" => true,
+        _ => bail!("the variant is `plain` or `stripped`"),
+    };
+    let client = Client::try_from(config().await?)?;
+    match Job::parse(job)? {
+        Job::CacheDeployments => cache::<Deployment>(client, strip).await,
+        Job::CachePods => cache::<Pod>(client, strip).await,
+        Job::CacheWidgets => cache::<Widget>(client, strip).await,
+        Job::Operator(namespace, tally) => operator(client, &namespace, strip, tally).await,
+        Job::Latency(namespace, tally) => latency(Api::namespaced(client, &namespace), strip, tally).await,
+    }
+}
+
+fn reflect<K>(api: Api<K>, strip: bool) -> (Store<K>, impl Stream<Item = watcher::Result<K>>)
+where
+    K: Resource<DynamicType = ()> + Clone + std::fmt::Debug + DeserializeOwned + Send + Sync + 'static,
+{
+    let (store, writer) = reflector::store();
+    let events = watcher(api, watcher::Config::default()).default_backoff().modify(move |object| {
+        if strip {
+            object.meta_mut().managed_fields = None;
+        }
+    });
+    (store, events.reflect(writer).touched_objects())
+}
+
+async fn cache<K: Workload>(client: Client, strip: bool) -> Result<()> {
+    let (store, objects) = reflect(Api::<K>::all(client), strip);
+    tokio::spawn(objects.for_each(|_| ready(())));
+    store.wait_until_ready().await?;
+    println!("ready");
+    answer(|_| {
+        let mut digest = Digest::default();
+        store.state().iter().try_for_each(|object| digest.add(&**object))?;
+        Ok(digest.to_string())
+    })
+    .await
+}
+
+fn controller<K: Workload>(api: Api<K>, strip: bool) -> Controller<K> {
+    let (store, objects) = reflect(api, strip);
+    Controller::for_stream(objects, store).with_config(Config::default().concurrency(WORKERS))
+}
+
+fn retry<K, C>(_: Arc<K>, error: &kube::Error, _: Arc<C>) -> Action {
+    eprintln!("{error}");
+    Action::requeue(Duration::from_millis(100))
+}
+
+struct Operator {
+    parents: Api<Widget>,
+    children: Api<ConfigMap>,
+    cached: Option<Store<ConfigMap>>,
+    tally: Arc<Tally>,
+}
+
+async fn operator(client: Client, namespace: &str, strip: bool, tally: Arc<Tally>) -> Result<()> {
+    let parents = Api::<Widget>::namespaced(client.clone(), namespace);
+    let children = Api::<ConfigMap>::namespaced(client.clone(), namespace);
+    let controller = controller(parents.clone(), strip);
+    let (controller, cached) = if strip {
+        let (store, changes) = reflect(children.clone(), strip);
+        (controller.owns_stream(changes), Some(store))
+    } else {
+        let metadata = Api::<PartialObjectMeta<ConfigMap>>::namespaced(client, namespace);
+        (controller.owns(metadata, watcher::Config::default()), None)
+    };
+    let operator = Arc::new(Operator { parents, children, cached, tally: tally.clone() });
+    tokio::spawn(controller.run(converge, retry, operator).for_each(|_| ready(())));
+    answer(|_| Ok(tally.delays())).await
+}
+
+async fn converge(widget: Arc<Widget>, operator: Arc<Operator>) -> kube::Result<Action> {
+    let Operator { parents, children, cached, tally } = &*operator;
+    if let Some(store) = cached
+        && store.wait_until_ready().await.is_err()
+    {
+        return Ok(Action::await_change());
+    }
+    tally.note(&*widget);
+    let params = PatchParams::apply("widget").force();
+    for mut child in widget.children() {
+        child.owner_references_mut().extend(widget.controller_owner_ref(&()));
+        let live = cached.as_ref().and_then(|store| store.get(&ObjectRef::from_obj(&child)));
+        if live
+            .is_none_or(|live| live.data != child.data || live.owner_references() != child.owner_references())
+        {
+            children.patch(&child.name_any(), &params, &Patch::Apply(&child)).await?;
+        }
+    }
+    let status = Some(widget.converged());
+    if cached.is_none() || widget.status != status {
+        let patch = json!({ "apiVersion": Widget::api_version(&()), "kind": "Widget", "status": status });
+        parents.patch_status(&widget.name_any(), &params, &Patch::Apply(patch)).await?;
+    }
+    Ok(Action::await_change())
+}
+
+async fn latency(api: Api<Deployment>, strip: bool, tally: Arc<Tally>) -> Result<()> {
+    let note = |deployment: Arc<Deployment>, tally: Arc<Tally>| {
+        tally.note(&*deployment);
+        ready(Ok(Action::await_change()))
+    };
+    tokio::spawn(controller(api, strip).run(note, retry, tally.clone()).for_each(|_| ready(())));
+    answer(|_| Ok(tally.delays())).await
+}

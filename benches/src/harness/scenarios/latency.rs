@@ -1,0 +1,66 @@
+//! From just before a write is sent to the start of the handler that sees it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::Api;
+use remuda_benches::protocol::now;
+use tokio::time::{Instant, sleep_until};
+
+use super::Bench;
+use crate::{
+    cluster, objects,
+    process::Process,
+    results::{Figure, Unit},
+    seeded::scaled,
+};
+
+const WRITES: usize = 1_000;
+const PERIOD: Duration = Duration::from_millis(10);
+/// Enough that no two writes of an object wait in a queue together, and run as one.
+const OBJECTS: usize = 500;
+
+pub async fn run(bench: &mut Bench) -> Result<()> {
+    let env = cluster::start().await?;
+    let (client, namespace, writes) = (env.client()?, env.namespace().await?, scaled(WRITES, bench.scale));
+    let create = async |number| {
+        cluster::create_with_status::<Deployment>(&client, &objects::deployment(number), Some(&namespace))
+            .await
+    };
+    let names = cluster::for_each(0..OBJECTS.min(writes), create).await?;
+    let api = Api::<Deployment>::namespaced(client, &namespace);
+
+    // The first stamp adds a field manager, which must not fall on the first contender alone.
+    cluster::for_each(0..names.len(), async |number| cluster::stamp(&api, &names[number], 0).await).await?;
+
+    let trial = async |bench: &Bench, contender| {
+        let args = ["latency", &namespace, &names.len().to_string()];
+        let mut process = Process::start(bench.programs.contender(contender), &args, env.kubeconfig())?;
+        process.expect("handled").await?;
+        process.idle().await?;
+
+        // Each write has its own moment, however long earlier ones take.
+        let start = Instant::now();
+        let paced =
+            stream::iter(names.iter().cycle().take(writes).zip(0..)).then(async |(name, turn): (_, u32)| {
+                sleep_until(start + PERIOD * turn).await;
+                Ok(name)
+            });
+        paced.try_for_each_concurrent(None, async |name| cluster::stamp(&api, name, now()).await).await?;
+        process.idle().await?;
+
+        let delays = process.ask("delays").await?;
+        let mut delays = delays.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        ensure!(delays.len() == writes, "its handler saw {} of {writes} writes", delays.len());
+        delays.sort_by(f64::total_cmp);
+        let percentile = |rank: usize| {
+            let figure = Figure::new(&format!("latency/p{rank}"), Unit::Milliseconds);
+            (figure, delays[(writes * rank).div_ceil(100) - 1] / 1e3)
+        };
+        Ok(vec![percentile(50), percentile(99)])
+    };
+    bench.in_turn(|_| true, trial).await;
+    Ok(())
+}
