@@ -1,17 +1,17 @@
 //! Reads lists and watches off the connection, one object at a time.
 
+mod brackets;
 mod framer;
 
 use std::{ops::Range, time::Duration};
 
-use framer::{Framer, LARGEST_OBJECT};
+use framer::{Frame, Framer, LARGEST_OBJECT};
 use kube::{
     api::{ListParams, WatchParams},
     core::{ListMeta, Status},
 };
 use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, ResourceType, Rest, Result};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use crate::{FieldSelector, Selector, store::Head};
 
@@ -65,8 +65,8 @@ impl Query {
             rest.open_list(&self.resource, self.namespace.as_deref(), &params, self.representation).await?;
         let mut objects = Objects { body, framer: Framer::new(true), patience: Some(rest.timeout()) };
         while let Some(range) = objects.next().await? {
-            let json = objects.framer.object(range);
-            let head = Head::parse(json).map_err(|error| objects.body.fail(error.into()))?;
+            let Frame { json, outline, .. } = objects.framer.frame(range);
+            let head = Head::parse(outline).map_err(|error| objects.body.fail(error.into()))?;
             item(&head, &head.complete(json, self.resource.api()));
         }
         let envelope = remuda_rest::decode::<Envelope>(objects.framer.envelope());
@@ -167,16 +167,16 @@ impl Watch {
         struct Event<'a> {
             r#type: EventType,
             #[serde(borrow)]
-            object: &'a RawValue,
+            object: Head<'a>,
         }
         let Some(range) = self.0.next().await? else { return Ok(None) };
-        let undecodable = |error: DecodeError| self.0.body.fail(error.into());
-        let event: Event<'_> = remuda_rest::decode(self.0.framer.object(range)).map_err(undecodable)?;
-        let json = event.object.get().as_bytes();
+        let (Frame { outline, inner: json, .. }, body) = (self.0.framer.frame(range), &self.0.body);
+        let undecodable = |error: DecodeError| body.fail(error.into());
+        let event: Event<'_> = remuda_rest::decode(outline).map_err(undecodable)?;
         if event.r#type == EventType::Error {
             let status: Status = remuda_rest::decode(json).map_err(undecodable)?;
-            return Err(self.0.body.fail(ErrorKind::Refused(status.boxed())));
+            return Err(body.fail(ErrorKind::Refused(status.boxed())));
         }
-        Ok(Some(take(event.r#type, &Head::parse(json).map_err(undecodable)?, json)))
+        Ok(Some(take(event.r#type, &event.object, json)))
     }
 }
