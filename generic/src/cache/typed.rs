@@ -136,6 +136,10 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
     }
 
     fn list(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
+        if namespace.is_none() && selector.selects_everything() {
+            self.open(None, || Topic::List(None, Selector::everything()))?;
+            return self.informer.store.read_all(|entry| self.object(entry));
+        }
         self.each(self.select(namespace, selector)?, Self::object)
     }
 

@@ -22,7 +22,7 @@ use crate::Selector;
 pub(crate) const OWNER_TAG: &str = "^";
 
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
-const READS_TO_PIN: u8 = 3;
+pub(super) const READS_TO_PIN: u8 = 3;
 
 /// An immutable object: its JSON, and beside it what keys, selectors and ownership need.
 pub(crate) struct Entry {

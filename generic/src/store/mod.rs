@@ -10,6 +10,7 @@ mod head;
 mod indexer;
 mod intake;
 mod ledger;
+mod roster;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -76,6 +77,7 @@ pub(crate) struct Store {
     filtered: bool,
     period: AtomicU16,
     pinned: Mutex<Vec<Weak<Entry>>>,
+    rosters: roster::Rosters,
 }
 
 struct Writer {
@@ -97,6 +99,7 @@ impl Store {
             filtered,
             period: AtomicU16::new(0),
             pinned: Mutex::default(),
+            rosters: roster::Rosters::default(),
         }
     }
 
@@ -190,6 +193,7 @@ impl Store {
         let mut pinned = std::mem::take(&mut *self.pinned.lock());
         pinned.retain(|entry| entry.upgrade().is_some_and(|entry| entry.cool(ended)));
         self.pinned.lock().append(&mut pinned);
+        self.rosters.sweep();
         self.writer.lock().ledger.sweep();
     }
 

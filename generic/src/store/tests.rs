@@ -254,6 +254,14 @@ impl World {
             states(&self.store.select(None, &Selector::owned_by("1"))),
             those(&|state| state.shade % 2 == 1)
         );
+        let listed = self.store.read_all(|entry| self.store.read::<ConfigMap>(entry).map(Some)).unwrap();
+        assert_eq!(
+            listed
+                .iter()
+                .map(|object| object.resource_version().unwrap().parse().unwrap())
+                .collect::<Vec<u64>>(),
+            those(&|_| true)
+        );
         for (index, value) in
             self.indexes.iter().flat_map(|index| ["0", "2", "3"].map(|value| (index, value.to_owned())))
         {
@@ -326,4 +334,17 @@ fn an_object_is_kept_decoded_only_while_it_is_read_again_and_again() {
     store.sweep();
     store.sweep();
     assert!(!is_kept());
+}
+
+#[test]
+fn listing_everything_keeps_it_decoded_only_while_that_is_repeated() {
+    let store = Store::new(None, false);
+    relist(&store, &[FIRST], 5);
+    let list = || store.read_all(|entry| store.read::<ConfigMap>(entry).map(Some)).unwrap().remove(0);
+    assert_eq!([(); 2].map(|()| Arc::strong_count(&list())), [1, 1]);
+    let kept = list();
+    assert!(Arc::ptr_eq(&kept, &list()));
+    store.sweep();
+    store.sweep();
+    assert_eq!(Arc::strong_count(&kept), 1);
 }
