@@ -5,6 +5,10 @@ use serde_json::Value;
 
 /// Whether two values encode alike, taking a missing field, null, an empty list and an empty map to be the same.
 pub(crate) fn equivalent<T: Serialize>(a: &T, b: &T) -> bool {
+    // Text is far cheaper to make than a tree, and usually settles it.
+    if serde_json::to_vec(a).is_ok_and(|a| serde_json::to_vec(b).is_ok_and(|b| a == b)) {
+        return true;
+    }
     match (serde_json::to_value(a), serde_json::to_value(b)) {
         (Ok(a), Ok(b)) => alike(&a, &b),
         _ => false,

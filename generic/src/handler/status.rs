@@ -104,9 +104,11 @@ where
 
     async fn write(&self, object: Arc<K>, old: &S, new: S) -> HandlerResult<K> {
         // The handler may have saved the object. Build on that, unless the status was made for another spec or status.
-        let (saved, its_status) = self.status_of(latest(object.clone()));
-        let fits = saved.meta().generation == object.meta().generation && equivalent(old, &its_status);
-        let mut object = Arc::unwrap_or_clone(if fits { saved } else { object });
+        let saved = successor(&*object).map(|saved| self.status_of(saved));
+        let saved = saved.filter(|(saved, status)| {
+            saved.meta().generation == object.meta().generation && equivalent(old, status)
+        });
+        let mut object = Arc::unwrap_or_clone(saved.map_or(object, |(saved, _)| saved));
         *(self.status)(&mut object) = Some(new);
         match self.client.update_status(&object).await {
             Ok(saved) => Ok(Some(Arc::new(saved))),
@@ -121,10 +123,14 @@ where
 
 /// `object`, or its successor if the present run has saved one.
 pub(crate) fn latest<K: Object>(object: Arc<K>) -> Arc<K> {
+    successor(&*object).unwrap_or(object)
+}
+
+fn successor<K: Object>(object: &K) -> Option<Arc<K>> {
     let meta = object.meta();
     let version = meta.resource_version.as_deref().unwrap_or_default();
     let saved = Run::with(|run| run.cached().filter(|_| run.saves() > 0)).flatten();
     let saved = saved.filter(|saved| Some(saved.uid()) == meta.uid.as_deref() && saved.version() != version);
     let newer = saved.filter(|saved| ordinal(saved.version()) >= ordinal(version));
-    newer.and_then(|saved| saved.decode().ok()).unwrap_or(object)
+    newer?.decode().ok()
 }
