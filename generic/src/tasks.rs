@@ -12,7 +12,10 @@ use std::{
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
 
 pub(crate) struct Tasks {
     phase: Mutex<Phase>,
@@ -108,6 +111,11 @@ impl Tasks {
             drop(phase);
             waiting.into_iter().for_each(|task| self.launch(task, runtime));
         }
+    }
+
+    /// Counts as a task of the set until it is dropped.
+    pub fn token(&self) -> TaskTrackerToken {
+        self.tracker.token()
     }
 
     pub fn is_running(&self) -> bool {

@@ -73,7 +73,8 @@ impl<K: Object> Informer<K> {
     {
         let (mut events, unregistered) = (self.events(), CancellationToken::new());
         let unregister = unregistered.clone();
-        self.shared.context.caches.spawn(thread::on_own_thread("remuda-events", async move {
+        let tasks = &self.shared.context.caches;
+        tasks.spawn(thread::on_own_thread("remuda-events", tasks.token(), async move {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
                 let (key, handler) = (Key::of(&**event.object()), handler.clone());
                 if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
