@@ -97,10 +97,8 @@ async fn children_too_large_for_a_whole_record_are_applied_updated_and_pruned() 
     let noise = |n: usize| name::hex(&n.to_string(), 32) + &name::hex(&format!("{n}+"), 32);
     let build = |from: usize| {
         let data: Map<_, _> = (from..7000).map(|n| (format!("k{n}"), noise(n).into())).collect();
-        let fields: Map<_, _> = data
-            .iter()
-            .map(|(key, text)| (key.clone(), json!({"type": "string", "description": text})))
-            .collect();
+        // As large as thousands of fields, which would keep the shared server busy for a minute.
+        let fields = json!({"choice": {"type": "string", "enum": data.values().collect::<Vec<_>>()}});
         let crd =
             crd(&format!("{}.example.com", bench.namespace), json!({"type": "object", "properties": fields}));
         [object("v1", "ConfigMap", "big", json!({"data": data})), crd]
@@ -113,6 +111,7 @@ async fn children_too_large_for_a_whole_record_are_applied_updated_and_pruned() 
         "",
         "the whole record cannot fit"
     );
+    assert_ne!(super::wrangler::record(&bench.get(&crd).await)["spec"]["versions"], crd["spec"]["versions"]);
     bench.edit(&map, json!({"data": {"theirs": "x"}})).await;
 
     let next = build(1);
