@@ -25,7 +25,8 @@ async fn api(namespace: &str) -> Api<Event> {
 /// The note and count of each event, in the order in which they first happened.
 async fn tally(namespace: &str) -> Vec<(String, i32)> {
     let events = api(namespace).await.list(&ListParams::default()).await.unwrap();
-    events.into_iter().map(|event| (event.message.unwrap(), event.count.unwrap())).collect()
+    // The server writes events of its own to `default`, with no count.
+    events.into_iter().filter_map(|event| event.message.zip(event.count)).collect()
 }
 
 async fn reaches(namespace: &str, expected: &[(&str, i32)]) {
