@@ -1,9 +1,10 @@
 //! Which set an object belongs to.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use kube::core::{GroupVersionKind, ObjectMeta};
 use remuda_rest::Key;
+use serde::Deserialize;
 use serde_json::Value;
 use sha1::{Digest, Sha1};
 
@@ -13,6 +14,8 @@ use crate::{
     record,
 };
 
+/// Starts the key of each label and annotation that apply stores.
+pub(crate) const MARK_PREFIX: &str = "objectset.rio.cattle.io/";
 /// The label by which the members of a set are found.
 #[doc(alias = "LabelHash")]
 pub const HASH_LABEL: &str = "objectset.rio.cattle.io/hash";
@@ -49,15 +52,42 @@ impl Membership {
     /// The set that a child's annotations name.
     pub fn of(meta: &ObjectMeta) -> Option<Self> {
         let annotations = meta.annotations.as_ref()?;
-        Self::read(|key| annotations.get(key).map(String::as_str))
+        Self::read(ANNOTATIONS.map(|key| annotations.get(key).map_or("", String::as_str)))
     }
 
-    pub(crate) fn of_json(object: &Value) -> Option<Self> {
-        Self::read(|key| json::annotation(object, key))
+    /// The same from the child's JSON, without decoding the rest of it.
+    pub fn of_json(json: &[u8]) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Child<'a> {
+            #[serde(borrow)]
+            metadata: Metadata<'a>,
+        }
+        #[derive(Deserialize)]
+        struct Metadata<'a> {
+            #[serde(borrow)]
+            annotations: Marks<'a>,
+        }
+        #[derive(Deserialize, Default)]
+        #[serde(default)]
+        struct Marks<'a> {
+            #[serde(borrow, rename = "objectset.rio.cattle.io/id")]
+            id: Cow<'a, str>,
+            #[serde(borrow, rename = "objectset.rio.cattle.io/owner-gvk")]
+            gvk: Cow<'a, str>,
+            #[serde(borrow, rename = "objectset.rio.cattle.io/owner-name")]
+            name: Cow<'a, str>,
+            #[serde(borrow, rename = "objectset.rio.cattle.io/owner-namespace")]
+            namespace: Cow<'a, str>,
+        }
+        let marks = serde_json::from_slice::<Child<'_>>(json).ok()?.metadata.annotations;
+        Self::read([&marks.id, &marks.gvk, &marks.name, &marks.namespace])
     }
 
-    fn read<'a>(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
-        let [set_id, gvk, name, namespace] = ANNOTATIONS.map(|key| annotation(key).unwrap_or_default());
+    pub(crate) fn of_tree(object: &Value) -> Option<Self> {
+        Self::read(ANNOTATIONS.map(|key| json::annotation(object, key).unwrap_or_default()))
+    }
+
+    fn read([set_id, gvk, name, namespace]: [&str; 4]) -> Option<Self> {
         let owner = match gvk {
             "" if set_id.is_empty() => return None,
             "" => None,
@@ -123,9 +153,14 @@ impl Identity {
         json::edit(object, &["metadata", "labels"], |labels| {
             labels.insert(HASH_LABEL.into(), (&*self.hash).into())
         });
-        for (key, value) in ANNOTATIONS.into_iter().zip(&self.values) {
-            json::set_annotation(object, key, value.clone());
-        }
+        json::edit(object, &["metadata", "annotations"], |annotations| {
+            for (key, value) in ANNOTATIONS.into_iter().zip(&self.values) {
+                match value {
+                    Some(value) => annotations.insert(key.into(), (&**value).into()),
+                    None => annotations.remove(key),
+                };
+            }
+        });
     }
 
     pub fn standing(&self, id: &ObjectId, live: &Value, record: Option<&Value>) -> Standing {
@@ -159,4 +194,26 @@ fn describes(record: &Value, id: &ObjectId) -> bool {
             // Deployments, DaemonSets and Ingresses were once written through this group.
             recorded == group || recorded == "extensions"
         })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_stamped_object_names_its_set_in_every_form() {
+        let owner = (GroupVersionKind::gvk("apps", "v1", "Deployment"), Key::namespaced("a", "b"));
+        for owner in [None, Some(owner)] {
+            let set = Membership { set_id: "a \"set\"".into(), owner };
+            let mut object = json!({"metadata": {"annotations": {"other": "x"}}});
+            assert_eq!(Membership::of_json(object.to_string().as_bytes()), None);
+            Identity::new(&set.set_id, set.owner.as_ref().map(|(gvk, key)| (gvk, key))).stamp(&mut object);
+            let meta = serde_json::from_value(object["metadata"].clone()).unwrap();
+            for read in [Membership::of(&meta), Membership::of_json(object.to_string().as_bytes())] {
+                assert_eq!(read.as_ref(), Some(&set));
+            }
+        }
+    }
 }

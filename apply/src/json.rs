@@ -12,13 +12,17 @@ impl Serialize for Sorted<'_> {
         match self.0 {
             Value::Array(items) => serializer.collect_seq(items.iter().map(Sorted)),
             Value::Object(map) => {
-                let mut entries: Vec<_> = map.iter().map(|(key, value)| (key, Sorted(value))).collect();
-                entries.sort_unstable_by_key(|(key, _)| *key);
-                serializer.collect_map(entries)
+                serializer.collect_map(sorted(map).map(|(key, value)| (key, Sorted(value))))
             }
             scalar => scalar.serialize(serializer),
         }
     }
+}
+
+pub(crate) fn sorted(map: &Object) -> impl Iterator<Item = (&String, &Value)> {
+    let mut entries: Vec<_> = map.iter().collect();
+    entries.sort_unstable_by_key(|(key, _)| *key);
+    entries.into_iter()
 }
 
 /// Compact JSON with sorted keys.
@@ -35,7 +39,10 @@ pub(crate) fn edit<T>(value: &mut Value, path: &[&str], change: impl FnOnce(&mut
     };
     let result = match path {
         [] => change(&mut map),
-        [first, rest @ ..] => edit(map.entry(*first).or_insert(Value::Null), rest, change),
+        [first, rest @ ..] => match map.get_mut(*first) {
+            Some(inner) => edit(inner, rest, change),
+            None => edit(map.entry(*first).or_insert(Value::Null), rest, change),
+        },
     };
     *value = Value::Object(map);
     result

@@ -1,13 +1,15 @@
 //! What one pass leaves for the next. Losing it costs time, and changes no result.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     hash::{BuildHasher, Hash, RandomState},
     sync::Arc,
 };
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::RateLimit;
+use serde_json::Value;
 
 use crate::{fight::Fight, owner::Place};
 
@@ -21,6 +23,7 @@ pub(crate) type SetLock = Arc<tokio::sync::Mutex<SetMemory>>;
 pub(crate) struct Memory {
     /// Randomly keyed, so that no input can be made to collide with another.
     hasher: RandomState,
+    quick_hasher: foldhash::quality::RandomState,
     generations: Mutex<[HashMap<u64, SetLock>; 2]>,
 }
 
@@ -36,7 +39,7 @@ pub(crate) struct SetMemory {
 pub(crate) struct Memo {
     /// Of the desired text, the options that bear on it, and the live UID and resourceVersion.
     pub settled: Option<u64>,
-    /// Of the desired value.
+    /// The [`Memory::digest`] of the desired value.
     pub desired: u64,
     pub fight: Option<Box<Fight>>,
 }
@@ -44,6 +47,11 @@ pub(crate) struct Memo {
 impl Memory {
     pub fn fingerprint(&self, value: impl Hash) -> u64 {
         self.hasher.hash_one(value)
+    }
+
+    /// Far quicker for a tree, and weaker. It serves where a collision only delays a write.
+    pub fn digest(&self, value: &Value) -> u64 {
+        self.quick_hasher.hash_one(value)
     }
 
     /// The memory of a set. A new one is kept only if `keep` says so.

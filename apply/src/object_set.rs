@@ -11,6 +11,8 @@ use serde_json::Value;
 
 use crate::{Error, Result, json, kind::split_api_version};
 
+const USUAL_SIZE: usize = 1000;
+
 /// The objects that a set should have, of any kinds, typed or dynamic.
 ///
 /// Of two objects with the same group, kind, namespace and name, the later wins. An object that cannot be
@@ -119,7 +121,8 @@ impl Entry {
     pub fn of<K: Resource<DynamicType: 'static> + Serialize>(object: &K) -> Result<Self, (String, String)> {
         let key = Key::of(object);
         let fault = |problem: &str| (format!("object {:?}", key.as_str()), problem.to_owned());
-        let json = serde_json::to_vec(object).map_err(|_| fault("it cannot be written as JSON"))?;
+        let mut json = Vec::with_capacity(USUAL_SIZE);
+        serde_json::to_writer(&mut json, object).map_err(|_| fault("it cannot be written as JSON"))?;
         let gvk = match (&() as &dyn Any).downcast_ref::<K::DynamicType>() {
             Some(typed) => GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)),
             None => {
@@ -139,9 +142,14 @@ impl Entry {
     }
 
     pub fn parse(&self) -> Result<Value> {
-        let mut object = remuda_rest::decode(&self.json)
+        let mut object: Value = remuda_rest::decode(&self.json)
             .map_err(|error| Error::invalid(format_args!("{} {}", self.gvk.kind, self.key), error))?;
-        set_type(&mut object, &self.gvk);
+        if object["kind"] != self.gvk.kind
+            || object["apiVersion"].as_str().map(split_api_version)
+                != Some((&self.gvk.group, &self.gvk.version))
+        {
+            set_type(&mut object, &self.gvk);
+        }
         Ok(object)
     }
 }

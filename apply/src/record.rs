@@ -1,10 +1,14 @@
 //! The record of the last desired object, as Go's wrangler stores it.
 
-use std::{borrow::Cow, cell::RefCell, io::Read};
+use std::{borrow::Cow, cell::RefCell};
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use flate2::{Compress, Compression, Crc, FlushCompress, Status, bufread::GzDecoder};
+use serde::{Serialize, Serializer};
 use serde_json::Value;
+use sirocco::{
+    Format,
+    deflate::{Encoder, Flush, Level, compress_bound},
+};
 
 use crate::{
     json,
@@ -18,6 +22,7 @@ pub const APPLIED_ANNOTATION: &str = "objectset.rio.cattle.io/applied";
 
 /// A record that unpacks to more is not read. The server takes no object of over 3 MiB.
 const LARGEST_UNPACKED: usize = 8 << 20;
+const USUAL_SIZE: usize = 1000;
 const LONGEST_VALUE: usize = 64;
 const SPARED_IN_ITEMS: [&str; 10] = [
     "apiVersion",
@@ -34,34 +39,60 @@ const SPARED_IN_ITEMS: [&str; 10] = [
 
 /// The record of a stamped object.
 pub(crate) fn of(kind: GroupKind<'_>, desired: &Value) -> Value {
-    let mut record = desired.clone();
-    if kind == SECRET {
-        secret::blank(&mut record);
-    }
-    shorten(&mut record, false);
-    // The whole name tells a member from a copy of it.
-    json::edit(&mut record, &["metadata"], |meta| {
-        meta.insert("name".into(), desired["metadata"]["name"].clone())
-    });
-    record
+    // A tree has only string keys, so this cannot fail.
+    serde_json::to_value(Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
 }
 
-fn shorten(value: &mut Value, is_item: bool) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| shorten(item, true)),
-        Value::Object(map) => {
-            for (key, value) in map {
-                match value {
-                    Value::String(text) if !(is_item && SPARED_IN_ITEMS.contains(&key.as_str())) => {
-                        if let Cow::Owned(short) = cut(text) {
-                            *text = short;
-                        }
-                    }
-                    other => shorten(other, false),
-                }
-            }
+/// The same as JSON, which takes no copy of the object.
+fn json_of(kind: GroupKind<'_>, desired: &Value) -> Vec<u8> {
+    let mut json = Vec::with_capacity(USUAL_SIZE);
+    serde_json::to_writer(&mut json, &Recorded(&without_secrets(kind, desired), Role::Object)).ok();
+    json
+}
+
+fn without_secrets<'a>(kind: GroupKind<'_>, desired: &'a Value) -> Cow<'a, Value> {
+    let mut desired = Cow::Borrowed(desired);
+    if kind == SECRET {
+        secret::blank(desired.to_mut());
+    }
+    desired
+}
+
+/// A value with its keys sorted and its long strings cut.
+struct Recorded<'a>(&'a Value, Role);
+
+#[derive(Clone, Copy)]
+enum Role {
+    Object,
+    Metadata,
+    Item,
+    Field,
+    /// A field that tells its object from others, as the whole name tells a member from a copy of it.
+    Name,
+}
+
+impl Role {
+    fn of_field(self, key: &str) -> Self {
+        match (self, key) {
+            (Self::Object, "metadata") => Self::Metadata,
+            (Self::Metadata, "name") => Self::Name,
+            (Self::Item, _) if SPARED_IN_ITEMS.contains(&key) => Self::Name,
+            _ => Self::Field,
         }
-        _ => {}
+    }
+}
+
+impl Serialize for Recorded<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match (self.0, self.1) {
+            (Value::Array(items), _) => {
+                serializer.collect_seq(items.iter().map(|item| Self(item, Role::Item)))
+            }
+            (Value::Object(map), role) => serializer
+                .collect_map(json::sorted(map).map(|(key, value)| (key, Self(value, role.of_field(key))))),
+            (Value::String(text), Role::Field) => serializer.serialize_str(&cut(text)),
+            (whole, _) => whole.serialize(serializer),
+        }
     }
 }
 
@@ -84,19 +115,28 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
     decode(json::annotation(live, APPLIED_ANNOTATION)?)
 }
 
+/// Whether `text` is the record of `desired`, spelt as we spell it.
+pub(crate) fn is_of(kind: GroupKind<'_>, desired: &Value, text: &str) -> bool {
+    unpack(text).is_some_and(|json| json == json_of(kind, desired))
+}
+
 fn decode(text: &str) -> Option<Value> {
-    let json = if text.starts_with('{') {
-        Cow::Borrowed(text.as_bytes())
-    } else {
-        let packed = STANDARD_NO_PAD.decode(text).ok()?;
-        let mut json = Vec::new();
-        GzDecoder::new(&packed[..]).take(LARGEST_UNPACKED as u64 + 1).read_to_end(&mut json).ok()?;
-        Cow::Owned(json)
-    };
-    (json.len() <= LARGEST_UNPACKED)
-        .then(|| serde_json::from_slice(&json).ok())
-        .flatten()
-        .filter(Value::is_object)
+    serde_json::from_slice(&unpack(text)?).ok().filter(Value::is_object)
+}
+
+fn unpack(text: &str) -> Option<Cow<'_, [u8]>> {
+    if text.starts_with('{') {
+        return (text.len() <= LARGEST_UNPACKED).then_some(text.as_bytes().into());
+    }
+    let packed = STANDARD_NO_PAD.decode(text).ok()?;
+    sirocco::decompress(Format::Gzip, &packed, LARGEST_UNPACKED).ok().map(Cow::Owned)
+}
+
+/// The text of the fullest record of `desired` that takes at most `room` bytes.
+pub(crate) fn text_of(kind: GroupKind<'_>, desired: &Value, room: usize) -> String {
+    Some(pack(&json_of(kind, desired)))
+        .filter(|text| text.len() <= room)
+        .unwrap_or_else(|| fit(kind, of(kind, desired), room).1)
 }
 
 /// The fullest form of `record` that takes at most `room` bytes, and its text.
@@ -121,29 +161,18 @@ pub(crate) fn fit(kind: GroupKind<'_>, record: Value, room: usize) -> (Value, St
 }
 
 fn encode(record: &Value) -> String {
-    thread_local! {
-        // Making a compressor costs more than compressing a usual record.
-        static DEFLATE: RefCell<Compress> = RefCell::new(Compress::new(Compression::default(), false));
-    }
-    const GZIP_HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+    pack(json::canonical(record).as_bytes())
+}
 
-    let json = json::canonical(record).into_bytes();
-    let mut packed = GZIP_HEADER.to_vec();
-    DEFLATE.with_borrow_mut(|deflate| {
-        deflate.reset();
-        loop {
-            packed.reserve(json.len() / 2 + 128);
-            let rest = &json[deflate.total_in() as usize..];
-            if !matches!(deflate.compress_vec(rest, &mut packed, FlushCompress::Finish), Ok(Status::Ok)) {
-                break;
-            }
-        }
-    });
-    let mut crc = Crc::new();
-    crc.update(&json);
-    packed.extend(crc.sum().to_le_bytes());
-    packed.extend(crc.amount().to_le_bytes());
-    STANDARD_NO_PAD.encode(packed)
+fn pack(json: &[u8]) -> String {
+    thread_local! {
+        // Making an encoder costs about as much as compressing a usual record.
+        static GZIP: RefCell<Encoder> = RefCell::new(Encoder::new(Format::Gzip, Level::DEFAULT));
+    }
+    let mut packed = vec![0; compress_bound(Format::Gzip, json.len())];
+    GZIP.with_borrow_mut(|gzip| {
+        STANDARD_NO_PAD.encode(gzip.compress(json, &mut packed, Flush::Finish).output)
+    })
 }
 
 #[cfg(test)]
@@ -179,6 +208,17 @@ mod tests {
             })
         };
         assert_eq!(of(SECRET, &secret("hunter2")), secret(""));
+    }
+
+    #[test]
+    fn a_record_is_recognised_by_what_it_keeps() {
+        let desired = |value: &str| json!({"metadata": {"name": "s"}, "data": {"k": value}});
+        for kind in [("", "ConfigMap"), SECRET] {
+            let text = text_of(kind, &desired("a"), usize::MAX);
+            assert_eq!(decode(&text), Some(of(kind, &desired("a"))));
+            assert!(is_of(kind, &desired("a"), &text));
+            assert_eq!(is_of(kind, &desired("b"), &text), kind == SECRET);
+        }
     }
 
     #[test]

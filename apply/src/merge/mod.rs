@@ -3,6 +3,7 @@
 //! A desired field is set. A recorded field that is no longer desired is removed. Any other field stays.
 
 mod equal;
+mod glance;
 mod list;
 mod path;
 mod quantity;
@@ -12,6 +13,7 @@ pub(crate) mod tests;
 
 use std::{borrow::Cow, sync::LazyLock};
 
+pub(crate) use glance::glance;
 pub(crate) use path::{Path, Step};
 use serde_json::Value;
 pub(crate) use shape::outline;
@@ -34,6 +36,9 @@ pub(crate) const SERVER_METADATA: [&str; 8] = [
     "selfLink",
     "uid",
 ];
+
+/// The top-level fields that a patch cannot change.
+const UNPATCHABLE: [&str; 3] = ["apiVersion", "kind", "status"];
 
 static EMPTY: LazyLock<Object> = LazyLock::new(Object::new);
 
@@ -97,7 +102,7 @@ impl<'a> Merge<'a, '_> {
         merge: impl FnOnce(&mut Self, &mut Option<Value>),
     ) {
         let unpatchable = match &self.path[..] {
-            [] => matches!(&*name, "apiVersion" | "kind" | "status"),
+            [] => UNPATCHABLE.contains(&&*name),
             [Step::Field(parent)] if parent == "metadata" => {
                 matches!(&*name, "name" | "namespace") || SERVER_METADATA.contains(&&*name)
             }

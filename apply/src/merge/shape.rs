@@ -1,6 +1,6 @@
 //! How each field of the built-in kinds merges. A test holds this against the server's OpenAPI documents.
 
-use std::collections::HashSet;
+use foldhash::HashSet;
 
 use kube::core::GroupVersionKind;
 use serde_json::Value;
@@ -177,7 +177,7 @@ impl Shape {
     /// Whether this is a keyed list, and each of `items` has a key of its own.
     pub fn can_merge(&self, items: &[Value]) -> bool {
         let Rule::List(rule, _) = self.rule else { return false };
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         items.iter().all(|item| ItemKey::of(rule, item).is_some_and(|key| seen.insert(key)))
     }
 

@@ -1,6 +1,6 @@
 //! Turns the desired objects into children: each with its kind, namespace, marks and turn.
 
-use std::collections::{HashMap, HashSet};
+use foldhash::{HashMap, HashSet};
 
 use kube::core::{ApiResource, GroupVersionKind};
 use remuda_rest::{Key, ResourceType};
@@ -20,6 +20,8 @@ use crate::{
 pub(super) struct Child {
     pub id: ObjectId,
     pub entry: Entry,
+    /// Its place in the set's memory.
+    pub slot: u64,
     /// An owner reference is asked for, and can reach the owner from here.
     pub referenced: bool,
     /// The server does not serve its kind yet, but the set has the CRD.
@@ -48,6 +50,9 @@ pub(super) fn crd_name(resource: &ResourceType) -> String {
 
 impl Pass<'_> {
     pub async fn finds_unreferenced(apply: &Apply, desired: &ObjectSet) -> Result<bool> {
+        if can_refer_from_anywhere_allowed(apply) {
+            return Ok(false);
+        }
         let injected = apply.inject(desired)?;
         let entries = injected.as_ref().unwrap_or(desired).entries()?;
         if entries.is_empty() {
@@ -66,7 +71,7 @@ impl Pass<'_> {
 
     /// The children in the order of writing. Those that are refused are left out, and reported.
     pub(super) async fn children(&mut self, entries: &[Entry]) -> Vec<Child> {
-        let mut kinds = HashMap::new();
+        let mut kinds = HashMap::default();
         let mut children = Vec::with_capacity(entries.len());
         for entry in entries {
             if !kinds.contains_key(&entry.gvk) {
@@ -81,9 +86,9 @@ impl Pass<'_> {
                 }
             }
         }
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         children.reverse();
-        children.retain(|(_, child)| seen.insert(self.slot(child)));
+        children.retain(|(_, child)| seen.insert(child.slot));
         children
             .sort_by_cached_key(|(turn, child)| (!holds_others(child.kind()), *turn, child.id.key.clone()));
         children.into_iter().map(|(_, child)| child).collect()
@@ -130,7 +135,8 @@ impl Pass<'_> {
             _ => {
                 let referenced = referent
                     .is_some_and(|owner| owner.namespace().is_none() || owner.namespace() == namespace);
-                Ok(Child { id, entry: entry.clone(), referenced, awaits_crd })
+                let slot = apply.shared.memory.fingerprint((resource.group_kind(), &id.key));
+                Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd })
             }
         }
     }
@@ -140,8 +146,12 @@ impl Pass<'_> {
         let mut object = child.entry.parse()?;
         // The object may be a copy of a live one.
         json::edit(&mut object, &["metadata"], |meta| {
-            meta.retain(|field, _| !SERVER_METADATA.contains(&&**field) && field != "namespace");
-            meta.extend(child.id.key.namespace().map(|namespace| ("namespace".to_owned(), namespace.into())));
+            meta.retain(|field, _| !SERVER_METADATA.contains(&&**field));
+            match child.id.key.namespace() {
+                Some(namespace) if meta.get("namespace").is_some_and(|named| named == namespace) => None,
+                Some(namespace) => meta.insert("namespace".into(), namespace.into()),
+                None => meta.remove("namespace"),
+            }
         });
         json::edit(&mut object, &["metadata", "annotations"], |annotations| {
             annotations.retain(|key, _| {
@@ -176,6 +186,17 @@ impl Pass<'_> {
             });
         }
     }
+}
+
+/// Whether every child that is not refused gets an owner reference.
+fn can_refer_from_anywhere_allowed(apply: &Apply) -> bool {
+    let confined_to = |home: &str| {
+        apply.only_namespaced
+            && apply.only_namespace.as_deref() == Some(home)
+            && apply.forced_namespace.as_deref().is_none_or(|forced| forced == home)
+    };
+    let referent = apply.owner.as_ref().filter(|_| apply.reference.is_some());
+    referent.is_some_and(|owner| owner.id.key.namespace().is_none_or(confined_to))
 }
 
 /// In these fields of a Service, zero asks the server to choose.

@@ -3,12 +3,16 @@
 use std::{borrow::Cow, collections::HashSet};
 
 use json_patch::Patch;
-use serde_json::Value;
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{Pass, child::Child};
 use crate::{
     ALTERED_ANNOTATION, APPLIED_ANNOTATION, FieldChange, HASH_LABEL, PRUNE_LABEL,
     altered::{Altered, LONGEST_ANNOTATION},
+    identity::MARK_PREFIX,
     json,
     kind::{JOB, SECRET},
     merge::{Difference, merge},
@@ -112,12 +116,14 @@ impl Pass<'_> {
     }
 }
 
-/// `desired` with its record, ready to be created.
-pub(super) fn with_record(child: &Child, desired: &Value) -> Value {
-    let (_, text) = record::fit(child.kind(), record::of(child.kind(), desired), room(desired));
-    let mut object = desired.clone();
-    json::set_annotation(&mut object, APPLIED_ANNOTATION, Some(text));
-    object
+/// The JSON that creates `desired`, with its record. `desired` ends as it began.
+pub(super) fn with_record(child: &Child, desired: &mut Value) -> Box<RawValue> {
+    let text = record::text_of(child.kind(), desired, room(desired));
+    json::set_annotation(desired, APPLIED_ANNOTATION, Some(text));
+    // A tree has only string keys, so this cannot fail.
+    let body = to_raw_value(desired).unwrap_or_default();
+    json::set_annotation(desired, APPLIED_ANNOTATION, None);
+    body
 }
 
 /// How long the record on `object` may be.
@@ -139,7 +145,7 @@ fn is_hidden(child: &Child, difference: &Difference) -> bool {
 pub(super) fn is_mark(difference: &Difference) -> bool {
     match difference.path.fields()[..] {
         ["metadata", "labels", key] => key == HASH_LABEL,
-        ["metadata", "annotations", key] => key != PRUNE_LABEL && key.starts_with("objectset.rio.cattle.io/"),
+        ["metadata", "annotations", key] => key != PRUNE_LABEL && key.starts_with(MARK_PREFIX),
         _ => false,
     }
 }

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use remuda_rest::Error as RequestError;
+use remuda_rest::{Error as RequestError, Verb};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::{
     MOST_ATTEMPTS, Pass,
     child::{Child, crd_name},
-    compare::{Comparison, describe, is_mark, is_reference, with_record},
-    requests::{guarded, parse},
+    compare::{Comparison, describe, is_mark, is_reference},
+    requests::{decode, guarded, json_of},
+    settled::version_of,
     survey::Found,
 };
 use crate::{
@@ -21,7 +22,6 @@ use crate::{
     identity::Standing,
     json,
     kind::{CRD, Kinded, NAMESPACE, SECRET},
-    memory::Memo,
     merge::Path,
     object_set::dynamic,
     record, secret,
@@ -34,7 +34,7 @@ impl Pass<'_> {
     pub(super) async fn converge(&mut self, child: &Child, kind: &Found) -> Result<()> {
         let known = kind.get(&child.id.key)?;
         if let Some(known) = known.as_ref().filter(|_| !self.dry_run)
-            && self.is_settled(child, known.uid(), known.resource_version())
+            && self.is_settled(child, (known.uid(), known.resource_version()))
         {
             return Ok(());
         }
@@ -52,7 +52,11 @@ impl Pass<'_> {
                 lister.zip(child.id.key.namespace()).is_some_and(|(lister, ours)| lister != ours);
             let live = match known {
                 Some(known) if kind.resource.api().version == child.id.resource.api().version => {
-                    Some(parse(&kind.resource, &*known)?)
+                    let json = json_of(&kind.resource, &*known)?;
+                    if self.settles_at_a_glance(child, &json) {
+                        return Ok(());
+                    }
+                    Some(decode(&json, Verb::Get, &kind.resource)?)
                 }
                 None if !unsearched || kind.is_cached(&child.id.key) => None,
                 _ => self.fetch(&child.id).await?,
@@ -63,7 +67,7 @@ impl Pass<'_> {
     }
 
     /// Creates or updates. If the server shows that `live` was out of date, reads it and starts again.
-    async fn write(&mut self, child: &Child, mut live: Option<Value>) -> Result<()> {
+    pub(super) async fn write(&mut self, child: &Child, mut live: Option<Value>) -> Result<()> {
         let mut attempts = 1..MOST_ATTEMPTS;
         loop {
             let result = match &live {
@@ -81,31 +85,8 @@ impl Pass<'_> {
         }
     }
 
-    async fn create(&mut self, child: &Child) -> Result<()> {
-        let desired = self.desired(child, None)?;
-        // If it was here before, the garbage collector may have taken it.
-        if self.memory.children.contains_key(&self.slot(child)) {
-            self.confirm_owner().await?;
-        }
-        self.hold_back(child, &desired, None).await?;
-        match self.post(&child.id, &with_record(child, &desired), self.dry_run).await {
-            Err(Error::Request(error)) if self.lacks_planned_home(child, &error) => {
-                self.note(Action::Create, &child.id, Vec::new());
-                Ok(())
-            }
-            Err(error) => Err(error),
-            Ok(stored) => {
-                self.note(Action::Create, &child.id, Vec::new());
-                if !child.referenced && !self.dry_run {
-                    self.unreferenced.push(child.id.clone());
-                }
-                self.wrote(child, &desired, stored).await
-            }
-        }
-    }
-
     /// Whether a dry run failed only for want of a namespace or a change of CRD that is in the plan.
-    fn lacks_planned_home(&self, child: &Child, error: &RequestError) -> bool {
+    pub(super) fn lacks_planned_home(&self, child: &Child, error: &RequestError) -> bool {
         self.dry_run
             && self.outcome.changes.iter().any(|change| match change.object.resource.group_kind() {
                 NAMESPACE => {
@@ -128,7 +109,7 @@ impl Pass<'_> {
             (Standing::OtherSet, _) => {
                 return Err(Error::OtherSet {
                     object: id.clone(),
-                    set: Membership::of_json(live).map(Box::new),
+                    set: Membership::of_tree(live).map(Box::new),
                 });
             }
         };
@@ -141,7 +122,7 @@ impl Pass<'_> {
         let desired = self.desired(child, Some(live))?;
         let Comparison { patch, differences } = self.compare(child, &desired, live, record.as_ref());
         let Some(patch) = patch.map(|patch| guarded(patch, live)) else {
-            self.remember(child, &desired, Some(live));
+            self.remember(child, &desired, Some(version_of(live)));
             return Ok(());
         };
         // Putting back a reference that an orphaning delete removed would get the child deleted after all.
@@ -231,9 +212,7 @@ impl Pass<'_> {
         if self.dry_run {
             return Ok(());
         }
-        if let Some(fight) = self.remember(child, desired, Some(&stored)).fight.as_mut() {
-            fight.repaired();
-        }
+        self.remember_write(child, desired, version_of(&stored));
         let (noted, uid) = (Altered::read(&stored), json::meta(&stored, "uid").to_owned());
         let version = json::meta(&stored, "resourceVersion").to_owned();
         let altered = self.alterations(child, desired, stored);
@@ -244,7 +223,7 @@ impl Pass<'_> {
         self.remember(child, desired, None);
         let note = |guard: &str, value: &str| json!({"metadata": {guard: value, "annotations": {ALTERED_ANNOTATION: altered.text()}}});
         match self.patch(&child.id, &note("resourceVersion", &version)).await {
-            Ok(stored) => drop(self.remember(child, desired, Some(&stored))),
+            Ok(stored) => drop(self.remember(child, desired, Some(version_of(&stored)))),
             // The note still holds, but what the other writer changed is for the next pass to compare.
             Err(error) if error.is_conflict() => drop(self.patch(&child.id, &note("uid", &uid)).await?),
             Err(error) => return Err(error),
@@ -252,44 +231,16 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn is_settled(&self, child: &Child, uid: &str, version: &str) -> bool {
-        let settled = self.memory.children.get(&self.slot(child)).and_then(|memo| memo.settled);
-        settled.is_some_and(|settled| settled == self.fingerprint(child, uid, version))
-    }
-
-    /// Covers all that goes into comparing a child.
-    fn fingerprint(&self, child: &Child, uid: &str, version: &str) -> u64 {
-        let owner = self.owner.as_ref().map(|owner| &owner.uid);
-        let reference = child.referenced.then_some((owner, self.apply.reference));
-        let masks: Vec<_> = self.diff_patches(child).map(ToString::to_string).collect();
-        let options = (reference, masks, self.apply.rules.ignore_record);
-        self.apply.shared.memory.fingerprint((
-            &child.entry.json,
-            &child.entry.gvk.version,
-            options,
-            uid,
-            version,
-        ))
-    }
-
-    /// Notes what is desired of the child, and the version of it that is known to match.
-    fn remember(&mut self, child: &Child, desired: &Value, matching: Option<&Value>) -> &mut Memo {
-        let version = matching.map(|live| (json::meta(live, "uid"), json::meta(live, "resourceVersion")));
-        let settled = version
-            .filter(|(_, version)| !version.is_empty())
-            .map(|(uid, version)| self.fingerprint(child, uid, version));
-        let desired = self.apply.shared.memory.fingerprint(desired);
-        let memo =
-            self.memory.children.entry(self.slot(child)).or_insert(Memo { settled, desired, fight: None });
-        *memo = Memo { settled, desired, fight: memo.fight.take().filter(|_| memo.desired == desired) };
-        memo
-    }
-
     /// Fails if this write would undo another writer's once too often. No `path` means that the child is gone.
-    async fn hold_back(&mut self, child: &Child, desired: &Value, path: Option<&Path>) -> Result<()> {
-        let (slot, all_sets) = (self.slot(child), &self.apply.shared.memory);
+    pub(super) async fn hold_back(
+        &mut self,
+        child: &Child,
+        desired: &Value,
+        path: Option<&Path>,
+    ) -> Result<()> {
+        let all_sets = &self.apply.shared.memory;
         let repair =
-            self.memory.children.get_mut(&slot).filter(|memo| memo.desired == all_sets.fingerprint(desired));
+            self.memory.children.get_mut(&child.slot).filter(|memo| memo.desired == all_sets.digest(desired));
         let Some(wait) =
             repair.and_then(|memo| memo.fight.get_or_insert_with(|| Box::new(Fight::new())).wait())
         else {

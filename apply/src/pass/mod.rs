@@ -5,15 +5,17 @@
 mod child;
 mod compare;
 mod converge;
+mod create;
 mod ownership;
 mod prune;
 mod replace;
 mod requests;
+mod settled;
 mod survey;
 
-use std::{collections::HashSet, num::NonZeroU32, sync::Arc};
+use std::{num::NonZeroU32, sync::Arc};
 
-use child::Child;
+use foldhash::HashSet;
 use remuda_rest::RateLimit;
 pub(crate) use requests::fetch;
 
@@ -104,18 +106,23 @@ impl<'a> Pass<'a> {
         let kinds = self.survey(&children).await?;
         self.refuse_moves_from_default(&children, &kinds)?;
 
-        for child in &children {
+        let mut rest = &children[..];
+        while let Some((child, others)) = rest.split_first() {
             // A kind that could not be searched has been reported.
-            let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == child.kind()) else { continue };
-            if let Err(error) = self.converge(child, kind).await {
-                let hopeless = matches!(error, Error::OwnerGone(_));
-                self.failures.push(error);
-                if hopeless {
-                    break;
-                }
+            let kind = kinds.iter().find(|kind| kind.group_kind() == child.kind());
+            let (new, later) = rest.split_at(kind.map_or(0, |kind| self.count_new(rest, kind)));
+            if !new.is_empty() {
+                Box::pin(self.create_new(new)).await;
+            } else if let Some(kind) = kind {
+                let result = self.converge(child, kind).await;
+                self.failures.extend(result.err());
             }
+            if matches!(self.failures.last(), Some(Error::OwnerGone(_))) {
+                break;
+            }
+            rest = if new.is_empty() { others } else { later };
         }
-        let slots: HashSet<_> = children.iter().map(|child| self.slot(child)).collect();
+        let slots: HashSet<_> = children.iter().map(|child| child.slot).collect();
         self.memory.children.retain(|slot, _| slots.contains(slot));
 
         self.take_back_if_ownerless().await?;
@@ -123,10 +130,6 @@ impl<'a> Pass<'a> {
             self.prune(&children, &kinds, owner_is_gone).await;
         }
         Ok(())
-    }
-
-    fn slot(&self, child: &Child) -> u64 {
-        self.apply.shared.memory.fingerprint((child.kind(), &child.id.key))
     }
 
     fn note(&mut self, action: Action, object: &ObjectId, fields: Vec<FieldChange>) {

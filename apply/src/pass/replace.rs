@@ -46,7 +46,7 @@ impl Pass<'_> {
             return Err(Error::Protected { object: id.clone(), protection });
         }
         // The name is checked last, so a refusal for it means that all else is in order.
-        let object = with_record(child, desired);
+        let object = with_record(child, &mut desired.clone());
         match self.post(id, &object, true).await {
             Err(Error::Request(error)) if error.is_already_exists() => {}
             other => drop(other?),
@@ -60,7 +60,7 @@ impl Pass<'_> {
         match self.post(id, &object, false).await {
             Ok(stored) => {
                 self.note(Action::Replace, id, fields);
-                self.wrote(child, desired, stored).await
+                self.created(child, desired, &stored).await
             }
             Err(error) => {
                 self.note(Action::Delete, id, Vec::new());

@@ -23,7 +23,11 @@ pub(crate) async fn fetch(rest: &Rest, id: &ObjectId) -> Result<Option<Value>> {
 }
 
 pub(super) fn parse(resource: &ResourceType, object: &dyn CachedObject) -> Result<Value> {
-    decode(&object.json().map_err(|cause| Error::cache(resource, cause))?, Verb::Get, resource)
+    decode(&json_of(resource, object)?, Verb::Get, resource)
+}
+
+pub(super) fn json_of(resource: &ResourceType, object: &dyn CachedObject) -> Result<RawObject> {
+    object.json().map_err(|cause| Error::cache(resource, cause))
 }
 
 pub(super) fn decode<'a, T: Deserialize<'a>>(
@@ -53,11 +57,11 @@ impl Pass<'_> {
         fetch(self.apply.rest(), id).await
     }
 
-    pub(super) async fn post(&self, id: &ObjectId, object: &Value, dry_run: bool) -> Result<Value> {
+    pub(super) async fn post(&self, id: &ObjectId, object: &RawValue, dry_run: bool) -> Result<RawObject> {
         let (rest, params) =
             (self.apply.rest(), PostParams { dry_run, field_manager: self.apply.field_manager() });
-        let answer = rest.create(&id.resource, &id.key, object, &params).await;
-        decode(&answer.map_err(|error| failed(rest, &id.resource, error))?, Verb::Create, &id.resource)
+        let answer = rest.create(&id.resource, &id.key, &object, &params).await;
+        answer.map_err(|error| failed(rest, &id.resource, error))
     }
 
     pub(super) async fn patch(&self, id: &ObjectId, patch: &Value) -> Result<Value> {

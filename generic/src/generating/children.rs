@@ -1,13 +1,11 @@
 //! Runs a parent when one of its cached children changes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use kube::core::ObjectMeta;
 use remuda_apply::{Apply, HASH_LABEL, Membership};
 use remuda_rest::ResourceType;
-use serde::Deserialize;
 
-use crate::{ControllerMeta, Kind, Registration, cache::informer_of, store::Entry};
+use crate::{ControllerMeta, Kind, Registration, cache::informer_of};
 
 /// The children that are there at start-up count too, which finds those whose parent went during downtime.
 pub(super) fn follow<K: Kind>(
@@ -25,7 +23,8 @@ pub(super) fn follow<K: Kind>(
                     if set.is_none() || std::mem::replace(&mut last_set, set) == set {
                         continue;
                     }
-                    let owner = membership(child)
+                    let owner = child
+                        .with_json(Membership::of_json)
                         .filter(|member| member.set_id == set_id)
                         .and_then(|member| member.owner);
                     owner
@@ -38,18 +37,4 @@ pub(super) fn follow<K: Kind>(
         Registration::staged(listen)
     });
     registrations.fold(Registration::default(), Registration::and)
-}
-
-fn membership(child: &Entry) -> Option<Membership> {
-    #[derive(Deserialize)]
-    struct Annotated {
-        metadata: Annotations,
-    }
-    #[derive(Deserialize)]
-    struct Annotations {
-        annotations: Option<BTreeMap<String, String>>,
-    }
-    let annotations =
-        child.with_json(|json| remuda_rest::decode::<Annotated>(json)).ok()?.metadata.annotations;
-    Membership::of(&ObjectMeta { annotations, ..ObjectMeta::default() })
 }

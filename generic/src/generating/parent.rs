@@ -20,6 +20,7 @@ pub(super) struct Generator<K, C: ?Sized> {
     client: Arc<C>,
     /// All that is the same for every parent.
     apply: Apply,
+    resource: ResourceType,
     caches: Vec<Arc<SharedInformer>>,
     finalizer: String,
     options: GeneratingHandlerOptions,
@@ -47,6 +48,7 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         Self {
             client,
             apply,
+            resource: ResourceType::of::<K>(),
             caches,
             finalizer: finalizer_for(name),
             options,
@@ -56,7 +58,7 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
     }
 
     fn apply_for(&self, parent: &K) -> Apply {
-        let apply = self.apply.with_owner(parent);
+        let apply = self.apply.with_dynamic_owner(parent, self.resource.clone());
         match parent.meta().namespace.as_deref() {
             Some(namespace) if self.options.allow_cross_namespace => apply.with_default_namespace(namespace),
             Some(namespace) => apply.with_default_namespace(namespace).with_restrict_namespace(namespace),
@@ -114,7 +116,7 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
     pub async fn clean_up_after(&self, key: &Key) -> Result<(), HandlerError> {
         self.applied.lock().remove(key);
         self.check_caches()?;
-        let resource = ResourceType::of::<K>();
+        let resource = self.resource.clone();
         let is_elsewhere = run::departure() == Some(Departure::LeftFilter)
             || key.namespace().is_some() != resource.is_namespaced();
         if is_elsewhere || Run::with(Run::is_about_another_shard) == Some(true) {

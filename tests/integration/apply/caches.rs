@@ -105,6 +105,26 @@ async fn a_new_child_costs_one_request_and_an_unchanged_one_is_not_even_read() {
 }
 
 #[tokio::test]
+async fn among_many_new_children_one_that_fails_or_already_exists_stops_no_other() {
+    let bench = Bench::new().await;
+    let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
+    let mut children: Vec<_> = (10..30).map(|number| config_map(&format!("c{number}"))).collect();
+    children[3]["data"] = json!({"not a key": ""});
+    bench.proxy.inject(Match::watch(), Fault::Stall);
+    bench.apply().apply(&set([&with(&children[9], json!({"data": {"a": "old"}}))])).await.unwrap();
+    bench.create(&children[18]).await;
+
+    let error = apply.with_cache_types(&cache).apply(&set(&children)).await.unwrap_err();
+    assert!(matches!(error.failures(), [Error::Request(_), Error::NotAdopted(_)]), "{error}");
+    let done = error.changes().iter().map(|change| format!("{} {}", change.action, change.object.key.name()));
+    let expected = (10..30).filter(|number| ![13, 28].contains(number));
+    let expected =
+        expected.map(|number| format!("{} c{number}", if number == 19 { "update" } else { "create" }));
+    assert_eq!(done.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+    assert_eq!(bench.get(&children[9]).await["data"], children[9]["data"]);
+}
+
+#[tokio::test]
 async fn a_stale_cache_neither_loses_a_field_nor_deletes_a_protected_child() {
     let bench = Bench::new().await;
     let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;

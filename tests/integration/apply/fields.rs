@@ -1,10 +1,14 @@
 //! Writing only on a real difference.
 
+use std::io::Read;
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use flate2::{Compression, read::GzEncoder};
 use remuda_apply::{ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, name};
 use remuda_testenv::Match;
 use serde_json::{Map, Value, json};
 
-use super::{Bench, config_map, crd, deployment, object, set, with};
+use super::{Bench, config_map, crd, deployment, object, set, with, wrangler::record};
 
 #[tokio::test]
 async fn values_that_the_server_spells_differently_cost_one_write_and_drift_is_still_repaired() {
@@ -133,6 +137,23 @@ async fn a_damaged_record_is_written_anew() {
     bench.edit(&child, json!({"metadata": {"annotations": {APPLIED_ANNOTATION: "{not json"}}})).await;
     assert_eq!(bench.run(&apply, &set([&child])).await, ["update ConfigMap c"]);
     assert_eq!(bench.get(&child).await["metadata"]["annotations"], good);
+}
+
+#[tokio::test]
+async fn a_new_process_goes_by_the_record_whichever_encoder_packed_it() {
+    let bench = Bench::new().await;
+    let (less, more) = (config_map("c"), with(&config_map("c"), json!({"data": {"b": "2"}})));
+    for level in [Compression::none(), Compression::default()] {
+        bench.apply().apply(&set([&more])).await.unwrap();
+        let (json, mut packed) = (record(&bench.get(&more).await).to_string(), Vec::new());
+        GzEncoder::new(json.as_bytes(), level).read_to_end(&mut packed).unwrap();
+        let text = STANDARD_NO_PAD.encode(packed);
+        bench.edit(&more, json!({"metadata": {"annotations": {APPLIED_ANNOTATION: text}}})).await;
+
+        bench.assert_settled(&bench.apply(), &set([&more])).await;
+        assert_eq!(bench.run(&bench.apply(), &set([&less])).await, ["update ConfigMap c"]);
+        assert_eq!(bench.get(&less).await["data"], less["data"]);
+    }
 }
 
 #[tokio::test]

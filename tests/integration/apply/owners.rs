@@ -27,6 +27,12 @@ async fn a_finalizer_is_needed_where_a_reference_cannot_reach() {
     assert!(
         needs(&apply, cluster_role("r")).await && needs(&apply, within("default", &config_map("c"))).await
     );
+    let at_home = apply.with_restrict_namespace(&bench.namespace);
+    assert!(needs(&at_home, cluster_role("r")).await);
+    let confined = at_home.with_restrict_cluster_scoped();
+    assert!(!needs(&confined, config_map("c")).await);
+    assert!(needs(&confined.with_forced_default_namespace("default"), config_map("c")).await);
+    assert!(needs(&confined.with_restrict_namespace("default"), within("default", &config_map("c"))).await);
     assert!(needs(&bench.apply().with_owner(&bench.owner().await), config_map("c")).await);
 }
 

@@ -1,0 +1,90 @@
+//! Creates children.
+
+use remuda_rest::{RawObject, Verb};
+use serde_json::Value;
+
+use super::{Pass, child::Child, compare::with_record, requests::decode, survey::Found};
+use crate::{Action, Error, Result, kind::Kinded, merge::glance};
+
+const LARGEST_BATCH: usize = 8;
+
+impl Pass<'_> {
+    /// How many of the first `children` can go to [`Pass::create_new`].
+    pub(super) fn count_new(&self, children: &[Child], kind: &Found) -> usize {
+        let is_new = |child: &&Child| {
+            !self.memory.children.contains_key(&child.slot)
+                && child.kind() == kind.group_kind()
+                && !child.awaits_crd
+                && kind.is_cached(&child.id.key)
+                && kind.get(&child.id.key).is_ok_and(|known| known.is_none())
+        };
+        children.iter().take(LARGEST_BATCH).take_while(is_new).count()
+    }
+
+    /// Creates children that were never here before, and reports each failure.
+    ///
+    /// Each step is taken for all of them before the next. While we wait for the server, other processes push our code
+    /// out of the processor's caches, and fetching it again costs more than running it.
+    pub(super) async fn create_new(&mut self, children: &[Child]) {
+        let mut prepared = Vec::with_capacity(children.len());
+        for child in children {
+            match self.desired(child, None) {
+                Ok(mut desired) => prepared.push((child, with_record(child, &mut desired), desired)),
+                Err(error) => self.failures.push(error),
+            }
+        }
+        let mut answers = Vec::with_capacity(prepared.len());
+        for (child, body, _) in &prepared {
+            answers.push(self.post(&child.id, body, self.dry_run).await);
+        }
+        for ((child, _, desired), answer) in prepared.into_iter().zip(answers) {
+            let result = match answer {
+                Err(Error::Request(error)) if error.is_already_exists() || error.is_conflict() => {
+                    Box::pin(async { self.write(child, self.fetch(&child.id).await?).await }).await
+                }
+                answer => self.answered(child, &desired, answer).await,
+            };
+            self.failures.extend(result.err());
+        }
+    }
+
+    pub(super) async fn create(&mut self, child: &Child) -> Result<()> {
+        let mut desired = self.desired(child, None)?;
+        // If it was here before, the garbage collector may have taken it.
+        if self.memory.children.contains_key(&child.slot) {
+            self.confirm_owner().await?;
+        }
+        self.hold_back(child, &desired, None).await?;
+        let answer = self.post(&child.id, &with_record(child, &mut desired), self.dry_run).await;
+        self.answered(child, &desired, answer).await
+    }
+
+    async fn answered(&mut self, child: &Child, desired: &Value, answer: Result<RawObject>) -> Result<()> {
+        match answer {
+            Err(Error::Request(error)) if self.lacks_planned_home(child, &error) => {
+                self.note(Action::Create, &child.id, Vec::new());
+                Ok(())
+            }
+            Err(error) => Err(error),
+            Ok(stored) => {
+                self.note(Action::Create, &child.id, Vec::new());
+                if !child.referenced && !self.dry_run {
+                    self.unreferenced.push(child.id.clone());
+                }
+                self.created(child, desired, &stored).await
+            }
+        }
+    }
+
+    /// Follows up a create, as [`Pass::wrote`] does any write.
+    pub(super) async fn created(&mut self, child: &Child, desired: &Value, stored: &RawObject) -> Result<()> {
+        match glance(child.kind(), desired, stored.as_bytes()).filter(|_| !self.dry_run) {
+            Some(stored) => self.remember_write(child, desired, (stored.uid, stored.version)),
+            None => {
+                Box::pin(self.wrote(child, desired, decode(stored, Verb::Create, &child.id.resource)?))
+                    .await?
+            }
+        }
+        Ok(())
+    }
+}
