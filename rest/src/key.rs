@@ -39,16 +39,19 @@ impl Key {
     }
 
     /// The namespace, if there is one.
+    #[inline]
     pub fn namespace(&self) -> Option<&str> {
         self.name_start.checked_sub(1).map(|end| &self.text[..end])
     }
 
     /// The name.
+    #[inline]
     pub fn name(&self) -> &str {
         &self.text[self.name_start..]
     }
 
     /// The key as it displays.
+    #[inline]
     pub fn as_str(&self) -> &str {
         &self.text
     }

@@ -10,7 +10,7 @@ use crate::{
     CacheError, Object, Selector,
     informer::SharedInformer,
     run::{Run, Topic},
-    store::Entry,
+    store::{Entry, Name},
 };
 
 /// The cache behind both trait families.
@@ -47,10 +47,10 @@ impl<K: Object> Cache<K> {
         }
     }
 
-    fn find(&self, key: &Key) -> Result<Option<Arc<Entry>>, CacheError> {
-        let namespace = key.namespace().or(self.informer.resource.is_namespaced().then_some(""));
-        self.open(namespace, || Topic::Object(key.clone()))?;
-        Ok(self.informer.store.get(key))
+    fn find(&self, Name(namespace, name): Name<'_>) -> Result<Option<Arc<Entry>>, CacheError> {
+        let scoped = !namespace.is_empty() || self.informer.resource.is_namespaced();
+        self.open(scoped.then_some(namespace), || Topic::Object(Key::namespaced(namespace, name)))?;
+        Ok(self.informer.store.get(Name(namespace, name)))
     }
 
     fn select(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<Entry>>, CacheError> {
@@ -78,8 +78,8 @@ impl<K: Object> Cache<K> {
         self.checked(entry, metadata_of(entry))
     }
 
-    fn one<T>(&self, key: &Key, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
-        self.find(key)?.map_or(Ok(None), |entry| decode(self, &entry))
+    fn one<T>(&self, name: Name<'_>, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
+        self.find(name)?.map_or(Ok(None), |entry| decode(self, &entry))
     }
 
     fn each<T>(&self, entries: Vec<Arc<Entry>>, decode: Decode<Self, T>) -> Result<Vec<T>, CacheError> {
@@ -132,7 +132,7 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
 
 impl<K: Object> CacheInterface<K> for Cache<K> {
     fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError> {
-        self.one(&Key::namespaced(namespace, name), Self::object)
+        self.one(Name(namespace, name), Self::object)
     }
 
     fn list(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
@@ -144,7 +144,7 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
     }
 
     fn get_metadata(&self, namespace: &str, name: &str) -> Result<Option<ObjectMeta>, CacheError> {
-        self.one(&Key::namespaced(namespace, name), Self::metadata)
+        self.one(Name(namespace, name), Self::metadata)
     }
 
     fn list_metadata(

@@ -1,7 +1,8 @@
 //! What a controller remembers about each key between and during its runs. An idle key that read nothing has no state.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
+use foldhash::HashMap;
 use remuda_rest::Key;
 use tokio::time::Instant;
 

@@ -1,10 +1,8 @@
 //! Which key runs next: the order of waiting keys, and the rule that a key runs once at a time.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    hash::Hash,
-};
+use std::{collections::BTreeMap, hash::Hash};
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 /// While both lanes hold keys, every this-many-th turn goes to the backlog.
@@ -39,8 +37,8 @@ impl<T: Clone + Eq + Hash> Lanes<T> {
     pub fn new() -> Self {
         Self {
             lanes: Default::default(),
-            waiting: HashMap::new(),
-            running: HashMap::new(),
+            waiting: HashMap::default(),
+            running: HashMap::default(),
             places: 0,
             turns: 0,
         }

@@ -11,11 +11,12 @@ mod lanes;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
+use std::{fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
 
 pub use backoff::Backoff;
 pub(crate) use backoff::doubled;
 use delays::Delays;
+use foldhash::HashMap;
 use lanes::{Lane, Lanes};
 use parking_lot::Mutex;
 use tokio::{
@@ -77,7 +78,7 @@ impl<T: QueueKey> Queue<T> {
 
     fn build(backoff: Backoff, metrics: Option<QueueMetrics>) -> Self {
         let state =
-            State { lanes: Lanes::new(), delays: Delays::new(), failures: HashMap::new(), closed: false };
+            State { lanes: Lanes::new(), delays: Delays::new(), failures: HashMap::default(), closed: false };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new(), backoff, metrics }))
     }
 

@@ -4,11 +4,11 @@
 //! anchors of its old and new state, so its cost follows the keys that it may wake.
 
 use std::{
-    collections::HashMap,
     hash::{Hash, Hasher},
     sync::{Arc, Weak},
 };
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::Key;
 

@@ -11,7 +11,6 @@ mod dependents;
 
 use std::{
     cell::Cell,
-    collections::HashMap,
     future::Future,
     sync::{Arc, Weak},
 };
@@ -19,6 +18,7 @@ use std::{
 pub use cause::Cause;
 pub(crate) use cause::{Sighting, Stamp, Trigger};
 pub(crate) use dependents::{Dependents, Subscription, Topic};
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType};
 

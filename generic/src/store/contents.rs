@@ -1,11 +1,9 @@
 //! What readers see: the objects, in key order, and the indexes over them.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    ops::Bound,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, hash::BuildHasher, ops::Bound, sync::Arc};
 
+use foldhash::{HashMap, fast::RandomState};
+use hashbrown::HashTable;
 use remuda_rest::Key;
 
 use super::{Entry, entry::ByKey, indexer::Placement};
@@ -14,9 +12,20 @@ use crate::selector::{Requirement, Selector, Test};
 /// Selectors on further label keys are answered by a scan.
 const MOST_TAG_INDEXES: usize = 128;
 
+/// A namespace, or the empty string, and a name. Unlike a [`Key`], it takes no allocation to make.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Name<'a>(pub &'a str, pub &'a str);
+
+impl<'a> From<&'a Key> for Name<'a> {
+    fn from(key: &'a Key) -> Self {
+        Self(key.namespace().unwrap_or_default(), key.name())
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Contents {
-    by_key: HashSet<ByKey>,
+    by_name: HashTable<Arc<Entry>>,
+    hasher: RandomState,
     in_order: BTreeSet<ByKey>,
     /// An index for each label key that a selector has asked about.
     tags: HashMap<String, Postings>,
@@ -55,7 +64,12 @@ impl Postings {
 
 impl Index {
     pub fn new(name: Arc<str>) -> Self {
-        Self { name, postings: Postings::default(), placements: HashMap::new(), undecodable: BTreeSet::new() }
+        Self {
+            name,
+            postings: Postings::default(),
+            placements: HashMap::default(),
+            undecodable: BTreeSet::new(),
+        }
     }
 
     pub fn add(&mut self, entry: &Arc<Entry>, placement: Placement, touched: &mut Vec<Touched>) {
@@ -86,23 +100,26 @@ impl Index {
 
 impl Contents {
     pub fn len(&self) -> usize {
-        self.by_key.len()
+        self.by_name.len()
     }
 
-    pub fn get(&self, key: &Key) -> Option<&Arc<Entry>> {
-        self.by_key.get(key.as_str()).map(|found| &found.0).filter(|entry| entry.key() == key)
+    pub fn get(&self, name: Name<'_>) -> Option<&Arc<Entry>> {
+        self.by_name.find(self.hasher.hash_one(name), |entry| Name::from(entry.key()) == name)
     }
 
     /// Replaces what is under `key`. A new entry comes with its placement in each of the users' indexes.
     pub fn set(&mut self, key: &Key, new: Option<(&Arc<Entry>, Vec<Placement>)>) -> Vec<Touched> {
         let mut touched = Vec::new();
-        if let Some(ByKey(old)) = self.by_key.take(key.as_str()) {
+        let hash = self.hasher.hash_one(Name::from(key));
+        if let Ok(held) = self.by_name.find_entry(hash, |entry| entry.key() == key) {
+            let (old, _) = held.remove();
             self.in_order.remove(key.as_str());
             self.for_each_posting(&old, |postings, value| postings.remove(value, key));
             self.indexes.iter_mut().for_each(|index| index.remove(key, &mut touched));
         }
         if let Some((entry, placements)) = new {
-            self.by_key.insert(ByKey(entry.clone()));
+            self.by_name
+                .insert_unique(hash, entry.clone(), |entry| self.hasher.hash_one(Name::from(entry.key())));
             self.in_order.insert(ByKey(entry.clone()));
             self.for_each_posting(entry, |postings, value| postings.add(value, entry));
             self.indexes

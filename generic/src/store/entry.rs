@@ -128,6 +128,10 @@ impl Entry {
         self.orphaning.fetch_or(earlier.is_orphaning(), Relaxed);
     }
 
+    pub(super) fn body(&self) -> &Body {
+        &self.body
+    }
+
     pub fn with_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
         self.body.read(read)
     }

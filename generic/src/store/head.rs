@@ -5,6 +5,8 @@ use std::{borrow::Cow, collections::BTreeMap};
 use remuda_rest::{DecodeError, Key};
 use serde::{Deserialize, de::IgnoredAny};
 
+use super::Name;
+
 /// A string that is borrowed from the JSON unless it holds an escape.
 #[derive(Deserialize, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Text<'a>(#[serde(borrow)] pub Cow<'a, str>);
@@ -45,6 +47,10 @@ impl<'a> Head<'a> {
 
     pub fn key(&self) -> Key {
         Key::namespaced(&self.metadata.namespace.0, &self.metadata.name.0)
+    }
+
+    pub fn name(&self) -> Name<'_> {
+        Name(&self.metadata.namespace.0, &self.metadata.name.0)
     }
 
     pub fn uid(&self) -> &str {

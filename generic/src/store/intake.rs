@@ -2,14 +2,14 @@
 
 use std::{
     borrow::Cow,
-    collections::HashSet,
     sync::{Arc, atomic::Ordering},
 };
 
+use foldhash::HashSet;
 use remuda_rest::Key;
 use serde_json::Value;
 
-use super::{Change, Entry, Head, Moment, Origin, Store, Writer, entry::ByKey};
+use super::{Change, Entry, Head, Moment, Origin, Store, Writer, body::Body, entry::ByKey};
 
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
@@ -38,21 +38,18 @@ impl Store {
 
     /// Adds an object to the list. An unchanged one shares its entry with the store, which is thus not held twice.
     pub fn stage(&self, listing: &mut Listing, head: &Head<'_>, json: &[u8]) {
-        let entry = self.entry_for(head, json, listing.entries.len());
+        let entry = self.unchanged(head, json).unwrap_or_else(|| {
+            let population = self.len().max(listing.entries.len());
+            Arc::new(Entry::new(head, self.packer.lock().pack(json, population)))
+        });
         listing.entries.push(entry);
     }
 
-    fn entry_for(&self, head: &Head<'_>, json: &[u8], staged: usize) -> Arc<Entry> {
-        let (held, population) = {
-            let contents = self.contents.read();
-            (
-                if contents.len() == 0 { None } else { contents.get(&head.key()).cloned() },
-                contents.len().max(staged),
-            )
-        };
+    /// The entry that already holds this very object.
+    fn unchanged(&self, head: &Head<'_>, json: &[u8]) -> Option<Arc<Entry>> {
         // A restored server hands out versions again, so the content has the last word.
-        held.filter(|held| held.version() == head.version() && held.with_json(|held| same_json(held, json)))
-            .unwrap_or_else(|| Arc::new(Entry::new(head, self.packer.lock().pack(json, population))))
+        self.get(head.name())
+            .filter(|held| held.version() == head.version() && held.with_json(|held| same_json(held, json)))
     }
 
     /// Makes the store match a whole list, apart from what our own writes have shown to be newer.
@@ -86,7 +83,7 @@ impl Store {
             writer.ledger.note_departure(head.uid(), !self.filtered);
         }
         if writer.ledger.admits_event(&key, head.version()) {
-            self.apply(&writer, vec![(key, json.map(|json| self.entry_for(head, json, 0)))]);
+            self.put(&mut writer, key, json.map(|json| (head, json)));
         }
     }
 
@@ -98,10 +95,7 @@ impl Store {
     pub fn learn(&self, source: usize, key: &Key, version: u64, object: Option<(&Head<'_>, &[u8])>) {
         let mut writer = self.writer.lock();
         if writer.ledger.admits_own(source, key, version) {
-            self.apply(
-                &writer,
-                vec![(key.clone(), object.map(|(head, json)| self.entry_for(head, json, 0)))],
-            );
+            self.put(&mut writer, key.clone(), object);
         }
     }
 
@@ -115,9 +109,25 @@ impl Store {
             writer.ledger.bury(source, uid);
         }
         if held {
-            self.apply(&writer, vec![(key.clone(), None)]);
+            self.put(&mut writer, key.clone(), None);
         }
         held || (departed && !self.filtered)
+    }
+
+    /// Changes one object.
+    fn put(&self, writer: &mut Writer, key: Key, object: Option<(&Head<'_>, &[u8])>) {
+        let entry = object.map(|(head, json)| {
+            self.unchanged(head, json).unwrap_or_else(|| {
+                let entry = Arc::new(Entry::new(head, Body::plain(json)));
+                writer.recent.add(&entry, json.len());
+                entry
+            })
+        });
+        self.apply(writer, vec![(key, entry)]);
+        writer.recent.trim(|body| {
+            let population = self.len();
+            self.packer.lock().shrink(body, population)
+        });
     }
 
     /// Makes all the steps visible at once, and then tells of those that changed anything.
@@ -138,7 +148,7 @@ impl Store {
         };
         let mut contents = self.contents.write();
         for (key, new) in steps {
-            let mut old = contents.get(&key).cloned();
+            let mut old = contents.get((&key).into()).cloned();
             if let Some(gone) = old.take_if(|old| new.as_ref().is_none_or(|(_, new)| new.uid() != old.uid()))
             {
                 note(Some(gone), None, contents.set(&key, None));

@@ -3,11 +3,9 @@
 //! An own write puts a *floor* under its key: watch events up to that version are old news. An own delete has no
 //! version, so it marks the UID as *dead* instead. Both last until the watch or a newer list has passed them.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    time::Duration,
-};
+use std::{collections::VecDeque, time::Duration};
 
+use foldhash::HashMap;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
@@ -51,7 +49,13 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(sources: usize) -> Self {
         let sources = vec![Source::default(); sources];
-        Self { sources, floors: HashMap::new(), dead: HashMap::new(), departed: VecDeque::new(), clock: 0 }
+        Self {
+            sources,
+            floors: HashMap::default(),
+            dead: HashMap::default(),
+            departed: VecDeque::new(),
+            clock: 0,
+        }
     }
 
     pub fn now(&mut self) -> Moment {

@@ -10,6 +10,7 @@ mod head;
 mod indexer;
 mod intake;
 mod ledger;
+mod recent;
 mod roster;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -22,15 +23,15 @@ use std::sync::{
 use std::time::Duration;
 
 use body::Packer;
-pub(crate) use contents::Touched;
 use contents::{Contents, Index};
+pub(crate) use contents::{Name, Touched};
 pub(crate) use entry::{Entry, OWNER_TAG};
 pub(crate) use head::Head;
 use indexer::NamedIndexer;
 use ledger::Ledger;
 pub(crate) use ledger::{Moment, ordinal};
 use parking_lot::{Mutex, RwLock};
-use remuda_rest::{DecodeError, Key};
+use remuda_rest::DecodeError;
 use serde::de::DeserializeOwned;
 
 use crate::{Indexer, Object, Selector};
@@ -83,6 +84,7 @@ pub(crate) struct Store {
 struct Writer {
     ledger: Ledger,
     indexers: Vec<NamedIndexer>,
+    recent: recent::Recent,
 }
 
 impl Store {
@@ -91,7 +93,7 @@ impl Store {
         let ledger = Ledger::new(namespaces.as_ref().map_or(1, Vec::len));
         Self {
             filled: AtomicBool::new(false),
-            writer: Mutex::new(Writer { ledger, indexers: Vec::new() }),
+            writer: Mutex::new(Writer { ledger, indexers: Vec::new(), recent: recent::Recent::default() }),
             contents: RwLock::default(),
             listeners: Mutex::default(),
             packer: Mutex::default(),
@@ -132,8 +134,8 @@ impl Store {
         self.contents.read().len()
     }
 
-    pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
-        self.contents.read().get(key).cloned()
+    pub fn get<'a>(&self, name: impl Into<Name<'a>>) -> Option<Arc<Entry>> {
+        self.contents.read().get(name.into()).cloned()
     }
 
     /// Calls `read` at a moment when the listeners have heard of every visible change.

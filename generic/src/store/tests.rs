@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use proptest::{prelude::*, test_runner::RngSeed};
+use remuda_rest::Key;
 use serde_json::json;
 
 use super::{intake::Listing, *};
