@@ -3,10 +3,7 @@
 //! Three documents take part: what is *stored*, what the type makes of it (*known*), and the *edited* form of that.
 //! Whatever is stored but not known goes back in, unless the edit removed what held it.
 
-use remuda_rest::DecodeError;
 use serde_json::{Map, Value};
-
-use crate::Object;
 
 /// The fields that say which item of a list this is. The first that an item has counts.
 const IDENTITIES: [&str; 8] =
@@ -14,14 +11,12 @@ const IDENTITIES: [&str; 8] =
 /// Items that neither equality nor identity has paired are compared each with each, up to this many comparisons.
 const MOST_COMPARISONS: usize = 250_000;
 
-/// `edited` as JSON, with what `K` would drop from `stored`.
-pub(crate) fn overlay<K: Object>(stored: &[u8], edited: &K) -> Result<Value, DecodeError> {
-    let to_value = |object: &K| serde_json::to_value(object).map_err(|error| DecodeError::new(".", &error));
-    let known = to_value(&remuda_rest::decode(stored)?)?;
-    Ok(restore(remuda_rest::decode(stored)?, &known, to_value(edited)?))
+/// For a field that the type left out, because all that it knew of it was empty.
+pub(super) fn restore_unknown(stored: Value, edited: Value) -> Value {
+    restore(stored, &Map::new().into(), edited)
 }
 
-fn restore(stored: Value, known: &Value, edited: Value) -> Value {
+pub(super) fn restore(stored: Value, known: &Value, edited: Value) -> Value {
     if edited == *known {
         return stored;
     }
@@ -52,8 +47,7 @@ fn restore_fields(
         match (known.get(&field), edited.get_mut(&field)) {
             (Some(known), Some(edited)) => *edited = restore(stored, known, edited.take()),
             (None, None) => drop(edited.insert(field, stored)),
-            // The type left the field out because all that it knew of it was empty.
-            (None, Some(edited)) => *edited = restore(stored, &Map::new().into(), edited.take()),
+            (None, Some(edited)) => *edited = restore_unknown(stored, edited.take()),
             (Some(_), None) => {}
         }
     }

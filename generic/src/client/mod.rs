@@ -4,7 +4,8 @@
 //! the Rust type does not know.
 
 mod cluster;
-pub(crate) mod lossless;
+pub(crate) mod document;
+mod lossless;
 mod namespaced;
 mod options;
 mod typed;

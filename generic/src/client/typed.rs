@@ -11,9 +11,8 @@ use remuda_rest::{
     DecodeError, ErrorKind, Impersonation, Key, RawObject, Representation, ResourceType, Rest, Result, Verb,
 };
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
-use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions, lossless};
+use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions, document::Document};
 use crate::{
     ClientError, FieldSelector, Object, Selector,
     informer::SharedInformer,
@@ -90,7 +89,7 @@ impl<K: Object> Client<K> {
 
     pub async fn create(&self, object: &K) -> Result<K> {
         let key = self.key_of(object);
-        let typed = self.typed(serde_json::to_value(object).map_err(|error| DecodeError::new(".", &error)));
+        let typed = self.typed(Document::of(object));
         let body = typed.map_err(|error| undecodable(Verb::Create, self.resource(), &key, error))?;
         self.decode(
             Verb::Create,
@@ -100,13 +99,10 @@ impl<K: Object> Client<K> {
     }
 
     /// Dynamic and metadata-only objects may lack their kind, or name another.
-    fn typed(&self, body: Result<Value, DecodeError>) -> Result<Value, DecodeError> {
-        let (mut body, api) = (body?, self.resource().api());
-        if let Some(fields) =
-            body.as_object_mut().filter(|fields| K::metadata_api() || !fields.contains_key("kind"))
-        {
-            fields.insert("apiVersion".into(), api.api_version.as_str().into());
-            fields.insert("kind".into(), api.kind.as_str().into());
+    fn typed(&self, body: Result<Document, DecodeError>) -> Result<Document, DecodeError> {
+        let mut body = body?;
+        if K::metadata_api() || !body.has_kind() {
+            body.set_kind(self.resource().api())?;
         }
         Ok(body)
     }
@@ -122,10 +118,10 @@ impl<K: Object> Client<K> {
                 let mut guarded = object.clone();
                 guarded.meta_mut().resource_version =
                     Head::parse(stored.as_bytes()).ok().map(|head| head.version().to_owned());
-                lossless::overlay(stored.as_bytes(), &guarded)
+                Document::over(stored.as_bytes(), &guarded)
             }
-            Some(stored) => lossless::overlay(stored.as_bytes(), object),
-            None => serde_json::to_value(object).map_err(|error| DecodeError::new(".", &error)),
+            Some(stored) => Document::over(stored.as_bytes(), object),
+            None => Document::of(object),
         };
         let body =
             self.typed(body).map_err(|error| undecodable(Verb::Update, self.resource(), &key, error))?;

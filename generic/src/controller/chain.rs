@@ -4,13 +4,13 @@ use std::{any::Any, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use remuda_rest::{DecodeError, Key};
-use serde_json::Value;
+
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use crate::{
     Handler, HandlerError, Object,
-    client::lossless,
+    client::document::Document,
     handler::{Verdict, guarded_async},
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
@@ -21,7 +21,7 @@ use crate::{
 /// An object on its way to the next handler.
 pub(crate) trait Passed: Any + Send + Sync {
     fn has_uid(&self) -> bool;
-    fn over(&self, stored: &[u8]) -> Result<Value, DecodeError>;
+    fn over(&self, stored: &[u8]) -> Result<Document, DecodeError>;
 }
 
 impl<K: Object> Passed for K {
@@ -29,8 +29,8 @@ impl<K: Object> Passed for K {
         self.meta().uid.as_ref().is_some_and(|uid| !uid.is_empty())
     }
 
-    fn over(&self, stored: &[u8]) -> Result<Value, DecodeError> {
-        lossless::overlay(stored, self)
+    fn over(&self, stored: &[u8]) -> Result<Document, DecodeError> {
+        Document::over(stored, self)
     }
 }
 
@@ -57,10 +57,7 @@ impl Input {
             (None, None) => return Ok(None),
             (None, Some(entry)) => match &self.returned {
                 None => entry.decode()?,
-                Some(returned) => {
-                    let json = entry.with_json(|stored| returned.over(stored))?;
-                    Arc::new(serde_json::from_value(json).map_err(|error| DecodeError::new(".", &error))?)
-                }
+                Some(returned) => Arc::new(entry.with_json(|stored| returned.over(stored))?.decode()?),
             },
         };
         self.decoded = (!last).then(|| object.clone() as _);

@@ -3,10 +3,10 @@
 use std::{future::Future, sync::Arc};
 
 use kube::api::DynamicObject;
-use remuda_rest::{DecodeError, Key};
+use remuda_rest::Key;
 
 use super::{Handler, HandlerError, HandlerResult};
-use crate::{Object, UpdateClient, client::lossless};
+use crate::{Object, UpdateClient, client::document::Document};
 
 /// Turns a typed handler into an untyped one. Fields that `K` does not know pass through it unharmed.
 pub fn from_object_handler_to_handler<K, F, Fut>(handler: F) -> Handler<DynamicObject>
@@ -21,8 +21,7 @@ where
         let Some(returned) = handler(key, Some(Arc::new(remuda_rest::decode(&json)?))).await? else {
             return Ok(None);
         };
-        let whole = serde_json::from_value(lossless::overlay(&json, &*returned)?);
-        Ok(Some(Arc::new(whole.map_err(|error| DecodeError::new(".", &error))?)))
+        Ok(Some(Arc::new(Document::over(&json, &*returned)?.decode()?)))
     })
 }
 
