@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
@@ -19,6 +20,8 @@ type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 type Gauges = Family<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>;
 
+type Request = (Verb, Option<ResourceType>, Option<u16>);
+
 /// Reads a gauge's source at each scrape, and answers `None` once the source is gone.
 type Sampler<T> = (String, Box<dyn Fn() -> Option<T> + Send>);
 
@@ -35,6 +38,8 @@ struct Families {
     handler_duration: Histograms,
     requests: Family<Labels, Counter>,
     request_duration: Histograms,
+    /// The series of the two above, which are slow to find by their labels.
+    request_series: Mutex<HashMap<Request, (Counter, Histogram)>>,
     watch_restarts: Family<Labels, Counter>,
     drops: Family<Labels, Counter>,
     dropped_events: Counter,
@@ -73,6 +78,7 @@ impl Metrics {
             handler_duration: fine(),
             requests: Family::default(),
             request_duration: fine(),
+            request_series: Mutex::default(),
             watch_restarts: Family::default(),
             drops: Family::default(),
             dropped_events: Counter::default(),
@@ -164,11 +170,16 @@ impl HandlerMetrics {
 
 impl RequestObserver for Metrics {
     fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
-        let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
-        let mut labels = labels([("verb", verb.as_str()), ("resource", &resource)]);
-        self.0.request_duration.get_or_create(&labels).observe(took.as_secs_f64());
-        labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
-        self.0.requests.get_or_create(&labels).inc();
+        let mut known = self.0.request_series.lock();
+        let (count, duration) = known.entry((verb, resource.cloned(), code)).or_insert_with(|| {
+            let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
+            let mut labels = labels([("verb", verb.as_str()), ("resource", &resource)]);
+            let duration = self.0.request_duration.get_or_create_owned(&labels);
+            labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
+            (self.0.requests.get_or_create_owned(&labels), duration)
+        });
+        count.inc();
+        duration.observe(took.as_secs_f64());
     }
 }
 
