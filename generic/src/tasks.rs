@@ -21,19 +21,19 @@ pub(crate) struct Tasks {
     phase: Mutex<Phase>,
     tracker: TaskTracker,
     cancel: CancellationToken,
-    gate: Arc<Gate>,
+    progress: Arc<Progress>,
 }
 
 #[derive(Default)]
-struct Gate {
+struct Progress {
     fence: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
     /// The tasks that were launched and have not run to their end.
     unfinished: AtomicUsize,
 }
 
-impl Gate {
+impl Progress {
     /// Whether a task may take a step. A fence that says no cancels the whole set.
-    fn is_open(&self, cancel: &CancellationToken) -> bool {
+    fn allows_step(&self, cancel: &CancellationToken) -> bool {
         if self.fence.get().is_some_and(|allows| !allows()) {
             cancel.cancel();
         }
@@ -53,7 +53,7 @@ impl Tasks {
             phase: Mutex::new(Phase::Waiting(Vec::new())),
             tracker: TaskTracker::new(),
             cancel: CancellationToken::new(),
-            gate: Arc::default(),
+            progress: Arc::default(),
         }
     }
 
@@ -73,14 +73,16 @@ impl Tasks {
     }
 
     fn launch(&self, mut task: BoxFuture<'static, ()>, runtime: &Handle) {
-        let (cancel, gate) = (self.cancel.clone(), self.gate.clone());
-        gate.unfinished.fetch_add(1, Ordering::AcqRel);
+        let (cancel, progress) = (self.cancel.clone(), self.progress.clone());
+        progress.unfinished.fetch_add(1, Ordering::AcqRel);
         let task = async move {
-            // The gate is checked first, so that a task makes no further step once it is to end.
+            // This is checked first, so that a task makes no further step once it is to end.
             let steps =
-                poll_fn(|cx| if gate.is_open(&cancel) { task.as_mut().poll(cx) } else { Poll::Pending });
+                poll_fn(
+                    |cx| if progress.allows_step(&cancel) { task.as_mut().poll(cx) } else { Poll::Pending },
+                );
             if cancel.run_until_cancelled(steps).await.is_some() {
-                gate.unfinished.fetch_sub(1, Ordering::AcqRel);
+                progress.unfinished.fetch_sub(1, Ordering::AcqRel);
             }
         };
         self.tracker.spawn_on(task, runtime);
@@ -88,19 +90,19 @@ impl Tasks {
 
     /// Has `allows` asked before each step of each task. False if there is a fence already.
     pub fn set_fence(&self, allows: Box<dyn Fn() -> bool + Send + Sync>) -> bool {
-        self.gate.fence.set(allows).is_ok()
+        self.progress.fence.set(allows).is_ok()
     }
 
     /// Ends the calling task here if it is to end. Other awaits do so only when they have to wait.
     pub async fn checkpoint(&self) {
-        if !self.gate.is_open(&self.cancel) {
+        if !self.progress.allows_step(&self.cancel) {
             pending::<()>().await;
         }
     }
 
     /// Whether no task is running, and none was cut short.
     pub fn all_finished(&self) -> bool {
-        self.gate.unfinished.load(Ordering::Acquire) == 0
+        self.progress.unfinished.load(Ordering::Acquire) == 0
     }
 
     pub fn start(&self, runtime: &Handle) {

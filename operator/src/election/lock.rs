@@ -5,6 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::api::{ObjectMeta, PostParams, WatchEvent, WatchParams};
+use remuda_generic::FieldSelector;
 use remuda_rest::{
     Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
 };
@@ -134,7 +135,7 @@ impl Lock {
         drop(self.version.subscribe().wait_for(|version| !version.is_empty()).await);
         let version = self.version.borrow().clone();
         let params = WatchParams::default()
-            .fields(&format!("metadata.name={}", self.key.name()))
+            .fields(&FieldSelector::everything().named(self.key.name()).to_string())
             .timeout(WATCH_SECONDS);
         let mut body = self
             .rest
