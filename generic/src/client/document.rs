@@ -74,6 +74,7 @@ impl Document {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::api::apps::v1::Deployment;
+    use kube::api::DynamicObject;
     use serde_json::{Value, json};
 
     use super::*;
@@ -98,5 +99,14 @@ mod tests {
         bare.as_object_mut().unwrap().remove("status");
         assert_eq!(edit(&stored, |object| object.status = None), bare);
         assert_eq!(edit(&bare, |object| object.status = Some(Default::default()))["status"], json!({}));
+    }
+
+    #[test]
+    fn a_float_keeps_its_last_digit_whether_it_is_edited_or_not() {
+        let stored = r#"{"metadata":{},"status":{"a":0.09090909090909091,"b":0}}"#;
+        let mut object: DynamicObject = decode(stored.as_bytes()).unwrap();
+        object.data["status"]["b"] = (1.0 / 11.0).into();
+        let sent = Document::over(stored.as_bytes(), &object).unwrap();
+        assert_eq!(encode(&sent).unwrap().get().matches(":0.09090909090909091").count(), 2);
     }
 }
