@@ -189,18 +189,35 @@ fn describes(record: &Value, id: &ObjectId) -> bool {
     agrees(json::meta(record, "name"), id.key.name())
         && id.key.namespace().is_none_or(|namespace| agrees(json::meta(record, "namespace"), namespace))
         && agrees(record["kind"].as_str().unwrap_or_default(), kind)
-        && record["apiVersion"].as_str().is_none_or(|recorded| {
-            let (recorded, _) = split_api_version(recorded);
-            // Deployments, DaemonSets and Ingresses were once written through this group.
-            recorded == group || recorded == "extensions"
+        && record["apiVersion"].as_str().is_none_or(|api_version| {
+            let (recorded, _) = split_api_version(api_version);
+            // Deployments, DaemonSets and Ingresses were once written through "extensions". A long group is cut.
+            recorded == group || recorded == "extensions" || record::agrees(api_version, group)
         })
 }
 
 #[cfg(test)]
 mod tests {
+    use kube::core::ApiResource;
+    use remuda_rest::ResourceType;
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_record_describes_its_object_however_long_the_group_is() {
+        for length in 60..70 {
+            let id = |letter: &str| {
+                let gvk = GroupVersionKind::gvk(&letter.repeat(length), "v1", "Widget");
+                let resource = ResourceType::new(ApiResource::from_gvk(&gvk), false);
+                ObjectId { resource, key: Key::cluster("w") }
+            };
+            let desired =
+                json!({"apiVersion": id("a").resource.api().api_version, "metadata": {"name": "w"}});
+            let record = record::of(id("a").resource.group_kind(), &desired);
+            assert!(describes(&record, &id("a")) && !describes(&record, &id("b")), "{length}");
+        }
+    }
 
     #[test]
     fn a_stamped_object_names_its_set_in_every_form() {
