@@ -80,6 +80,8 @@ impl<'j> Expected<'_, 'j> {
             (Place::Metadata, "resourceVersion") => self.found.version = fields.next_value()?,
             (Place::LabelsOrAnnotations, APPLIED_ANNOTATION) => self.found.record = fields.next_value()?,
             (Place::LabelsOrAnnotations, _) if name.starts_with(MARK_PREFIX) => return Err(doubt()),
+            // With serde_json's `arbitrary_precision`, a number comes as a map with such a key.
+            _ if name.starts_with("$serde_json") => return Err(doubt()),
             // Any other protocol makes it another port.
             (Place::Elsewhere, "protocol") => check(fields.next_value::<&str>()? == "TCP")?,
             _ => drop(fields.next_value::<IgnoredAny>()?),

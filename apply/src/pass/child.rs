@@ -50,12 +50,9 @@ pub(super) fn crd_name(resource: &ResourceType) -> String {
 
 impl Pass<'_> {
     pub async fn finds_unreferenced(apply: &Apply, desired: &ObjectSet) -> Result<bool> {
-        if can_refer_from_anywhere_allowed(apply) {
-            return Ok(false);
-        }
         let injected = apply.inject(desired)?;
         let entries = injected.as_ref().unwrap_or(desired).entries()?;
-        if entries.is_empty() {
+        if entries.is_empty() || can_refer_from_anywhere_allowed(apply) {
             return Ok(false);
         }
         let mut memory = SetMemory::default();

@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::{Pass, child::Child, compare::with_record, requests::decode, survey::Found};
 use crate::{Action, Error, Result, kind::Kinded, merge::glance};
 
-const LARGEST_BATCH: usize = 8;
+/// A batch ends at this many children, or once it has this many bytes.
+const LARGEST_BATCH: (usize, usize) = (8, 64 << 10);
 
 impl Pass<'_> {
     /// How many of the first `children` can go to [`Pass::create_new`].
@@ -18,33 +19,39 @@ impl Pass<'_> {
                 && kind.is_cached(&child.id.key)
                 && kind.get(&child.id.key).is_ok_and(|known| known.is_none())
         };
-        children.iter().take(LARGEST_BATCH).take_while(is_new).count()
+        let (most, mut room) = LARGEST_BATCH;
+        let fits = |child: &&Child| {
+            let left = room.saturating_sub(child.entry.json.len());
+            std::mem::replace(&mut room, left) > 0
+        };
+        children.iter().take(most).take_while(is_new).take_while(fits).count()
     }
 
     /// Creates children that were never here before, and reports each failure.
     ///
-    /// Each step is taken for all of them before the next. While we wait for the server, other processes push our code
-    /// out of the processor's caches, and fetching it again costs more than running it.
+    /// All are prepared before the first is sent. While we wait for the server, other processes push our code out of the
+    /// processor's caches, and fetching it again costs more than running it.
     pub(super) async fn create_new(&mut self, children: &[Child]) {
-        let mut prepared = Vec::with_capacity(children.len());
-        for child in children {
-            match self.desired(child, None) {
-                Ok(mut desired) => prepared.push((child, with_record(child, &mut desired), desired)),
-                Err(error) => self.failures.push(error),
-            }
-        }
-        let mut answers = Vec::with_capacity(prepared.len());
-        for (child, body, _) in &prepared {
-            answers.push(self.post(&child.id, body, self.dry_run).await);
-        }
-        for ((child, _, desired), answer) in prepared.into_iter().zip(answers) {
-            let result = match answer {
-                Err(Error::Request(error)) if error.is_already_exists() || error.is_conflict() => {
-                    Box::pin(async { self.write(child, self.fetch(&child.id).await?).await }).await
+        let prepare = |child| {
+            let mut desired = self.desired(child, None)?;
+            Ok((with_record(child, &mut desired), desired))
+        };
+        let prepared: Vec<Result<_>> = children.iter().map(prepare).collect();
+        for (child, prepared) in children.iter().zip(prepared) {
+            let result = async {
+                let (body, desired) = prepared?;
+                match self.post(&child.id, &body, self.dry_run).await {
+                    Err(Error::Request(error)) if error.is_already_exists() || error.is_conflict() => {
+                        Box::pin(async { self.write(child, self.fetch(&child.id).await?).await }).await
+                    }
+                    answer => self.answered(child, &desired, answer).await,
                 }
-                answer => self.answered(child, &desired, answer).await,
             };
+            let result = result.await;
             self.failures.extend(result.err());
+            if self.has_lost_owner() {
+                break;
+            }
         }
     }
 

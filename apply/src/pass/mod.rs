@@ -117,7 +117,7 @@ impl<'a> Pass<'a> {
                 let result = self.converge(child, kind).await;
                 self.failures.extend(result.err());
             }
-            if matches!(self.failures.last(), Some(Error::OwnerGone(_))) {
+            if self.has_lost_owner() {
                 break;
             }
             rest = if new.is_empty() { others } else { later };
@@ -130,6 +130,11 @@ impl<'a> Pass<'a> {
             self.prune(&children, &kinds, owner_is_gone).await;
         }
         Ok(())
+    }
+
+    /// Whether the last child failed in a way that makes the rest pointless.
+    fn has_lost_owner(&self) -> bool {
+        matches!(self.failures.last(), Some(Error::OwnerGone(_)))
     }
 
     fn note(&mut self, action: Action, object: &ObjectId, fields: Vec<FieldChange>) {

@@ -13,6 +13,7 @@ use remuda_testenv::{Fault, Match};
 use serde_json::json;
 
 use super::{Bench, config_map, set, with, within};
+use crate::support::eventually;
 
 /// A filled cache of the ConfigMaps in the test's namespace, and an apply that writes through to it.
 async fn cached(
@@ -122,6 +123,34 @@ async fn among_many_new_children_one_that_fails_or_already_exists_stops_no_other
         expected.map(|number| format!("{} c{number}", if number == 19 { "update" } else { "create" }));
     assert_eq!(done.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
     assert_eq!(bench.get(&children[9]).await["data"], children[9]["data"]);
+}
+
+#[tokio::test]
+async fn a_pass_that_is_cut_short_remembers_the_children_that_it_made() {
+    let bench = Bench::new().await;
+    let (owner, children) = (bench.owner().await, ["a", "b"].map(config_map));
+    let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
+    let apply = apply.with_cache_types(&cache).with_owner(&owner).with_set_owner_reference(true, false);
+    let (first, desired) = (bench.proxy.hold(Match::writes()), set(&children));
+    let second = tokio::select! {
+        result = apply.apply(&desired) => panic!("the pass was not held: {result:?}"),
+        second = async {
+            first.arrived().await.unwrap();
+            let second = bench.proxy.hold(Match::writes());
+            first.release();
+            second.arrived().await.unwrap();
+            second
+        } => second,
+    };
+    second.release();
+    bench.delete(&children[0]).await;
+    bench.delete(&config_map("owner")).await;
+    let key = Key::namespaced(&bench.namespace, "a");
+    eventually("the cache to lose the child", async || cache.0.get(&key).unwrap().is_none().then_some(()))
+        .await;
+
+    assert!(matches!(apply.apply(&desired).await, Err(Error::OwnerGone(_))));
+    assert!(!bench.exists(&children[0]).await);
 }
 
 #[tokio::test]
