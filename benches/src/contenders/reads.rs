@@ -29,6 +29,8 @@ use tokio::runtime::Runtime;
 
 /// How many objects the gets of objects in use go round.
 const IN_USE: usize = 100;
+/// How many reads of objects not in use are timed at a stretch.
+const STRETCH: usize = 100;
 
 type Group<'a> = BenchmarkGroup<'a, WallTime>;
 
@@ -59,12 +61,14 @@ fn in_turn<T>(group: &mut Group<'_>, name: &str, inputs: &[T], read: impl Fn(&T)
 }
 
 /// Times `read` on each input once for each cache, and fills a new cache, untimed, when they are used up.
+/// `between` runs, untimed, after each stretch, and is told its length.
 fn once_each<T>(
     group: &mut Group<'_>,
     name: &str,
     runtime: &Runtime,
     inputs: &[T],
     read: impl Fn(&Filled, &T),
+    mut between: impl FnMut(usize),
 ) {
     let (mut filled, mut unread) = (None, &inputs[..0]);
     group.bench_function(name, |bencher| {
@@ -74,10 +78,12 @@ fn once_each<T>(
                 if unread.is_empty() {
                     (filled, unread) = (Some(Filled::new(runtime).expect("a new cache")), inputs);
                 }
-                let (batch, filled) = (left.min(unread.len()), filled.as_ref().expect("a cache"));
+                let (batch, filled) =
+                    (left.min(unread.len()).min(STRETCH), filled.as_ref().expect("a cache"));
                 let start = Instant::now();
                 unread[..batch].iter().for_each(|input| read(filled, input));
                 spent += start.elapsed();
+                between(batch);
                 (left, unread) = (left - batch, &unread[batch..]);
             }
             spent
@@ -127,11 +133,18 @@ fn remuda(runtime: &Runtime, group: &mut Group<'_>, objects: usize) -> Result<()
         (0..objects / 10).map(|suite| Selector::everything().equal(SUITE, &format!("suite-{suite}")));
     let suites = suites.collect::<Result<Vec<_>, _>>()?;
 
-    in_turn(group, "decode", &texts, |text| {
-        assert!(black_box(serde_json::from_slice::<Deployment>(text)).is_ok())
+    // The speed of a shared machine changes from second to second, so the decodes take turns with the gets.
+    let (mut texts, mut decodes, mut spent) = (texts.iter().cycle(), 0, Duration::ZERO);
+    once_each(group, "get-cold", runtime, &keys, Filled::get, |count| {
+        let start = Instant::now();
+        for text in texts.by_ref().take(count) {
+            assert!(black_box(serde_json::from_slice::<Deployment>(text)).is_ok());
+        }
+        (decodes, spent) = (decodes + count, spent + start.elapsed());
     });
-    once_each(group, "get-cold", runtime, &keys, Filled::get);
-    once_each(group, "selector-cold", runtime, &suites, |filled, suite| filled.list(suite, 10));
+    // This is the form in which Go's benchmarks report.
+    println!("BenchmarkReads/decode {decodes} {} ns/op", spent.as_nanos() as f64 / decodes as f64);
+    once_each(group, "selector-cold", runtime, &suites, |filled, suite| filled.list(suite, 10), |_| {});
     in_turn(group, "get", &keys[..IN_USE.min(objects)], |key| filled.get(key));
     in_turn(group, "selector", &suites[..1], |suite| filled.list(suite, 10));
     // The row is for repeated lists, and the first ones outlast criterion's warm-up.

@@ -33,8 +33,7 @@ fn trial(bench: &Bench, contender: Contender) -> Result<Figures> {
     let printed = output(command.env("BENCH_OBJECTS", scaled(DEPLOYMENTS, bench.scale).to_string()))?;
 
     let nanoseconds = |read: &str| {
-        if contender.is_go() {
-            let line = printed.lines().find(|line| line.starts_with(&format!("BenchmarkReads/{read}")))?;
+        if let Some(line) = printed.lines().find(|line| line.starts_with(&format!("BenchmarkReads/{read}"))) {
             return line.split_whitespace().nth(2)?.parse().ok();
         }
         let estimates = fs::read(reports.path().join("reads").join(read).join("new/estimates.json")).ok()?;
