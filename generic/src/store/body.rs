@@ -206,7 +206,7 @@ pub(super) mod tests {
     #[test]
     fn a_small_cache_is_never_compressed() {
         let mut packer = Packer::default();
-        assert!((0..1000).all(|number| packer.pack(&object(0, number), 10).size() > 2000));
+        assert!((0..1000).all(|number| packer.pack(&object(0, number), 10).0.read().dictionary.is_none()));
     }
 
     #[test]
