@@ -10,6 +10,7 @@ use super::{
     MOST_ATTEMPTS, Pass,
     child::{Child, crd_name},
     compare::{Comparison, describe, is_mark, is_reference},
+    create::Prepared,
     requests::{decode, guarded, json_of},
     settled::version_of,
     survey::Found,
@@ -61,18 +62,23 @@ impl Pass<'_> {
                 None if !unsearched || kind.is_cached(&child.id.key) => None,
                 _ => self.fetch(&child.id).await?,
             };
-            self.write(child, live).await
+            self.write(child, live, None).await
         })
         .await
     }
 
     /// Creates or updates. If the server shows that `live` was out of date, reads it and starts again.
-    pub(super) async fn write(&mut self, child: &Child, mut live: Option<Value>) -> Result<()> {
+    pub(super) async fn write(
+        &mut self,
+        child: &Child,
+        mut live: Option<Value>,
+        mut prepared: Option<Prepared>,
+    ) -> Result<()> {
         let mut attempts = 1..MOST_ATTEMPTS;
         loop {
             let result = match &live {
                 Some(live) => self.update(child, live).await,
-                None => self.create(child).await,
+                None => self.create(child, prepared.take()).await,
             };
             let stale = |error: &RequestError| {
                 error.is_conflict() || error.is_already_exists() || live.is_some() && error.is_not_found()

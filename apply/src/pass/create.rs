@@ -1,13 +1,19 @@
 //! Creates children.
 
 use remuda_rest::{RawObject, Verb};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use super::{Pass, child::Child, compare::with_record, requests::decode, survey::Found};
 use crate::{Action, Error, Result, kind::Kinded, merge::glance};
 
 /// A batch ends at this many children, or once it has this many bytes.
 const LARGEST_BATCH: (usize, usize) = (8, 64 << 10);
+
+/// A child as it is desired, and the JSON that creates it.
+pub(super) struct Prepared {
+    desired: Value,
+    body: Box<RawValue>,
+}
 
 impl Pass<'_> {
     /// How many of the first `children` can go to [`Pass::create_new`].
@@ -32,22 +38,9 @@ impl Pass<'_> {
     /// All are prepared before the first is sent. While we wait for the server, other processes push our code out of the
     /// processor's caches, and fetching it again costs more than running it.
     pub(super) async fn create_new(&mut self, children: &[Child]) {
-        let prepare = |child| {
-            let mut desired = self.desired(child, None)?;
-            Ok((with_record(child, &mut desired), desired))
-        };
-        let prepared: Vec<Result<_>> = children.iter().map(prepare).collect();
+        let prepared: Vec<_> = children.iter().map(|child| self.prepare(child)).collect();
         for (child, prepared) in children.iter().zip(prepared) {
-            let result = async {
-                let (body, desired) = prepared?;
-                match self.post(&child.id, &body, self.dry_run).await {
-                    Err(Error::Request(error)) if error.is_already_exists() || error.is_conflict() => {
-                        Box::pin(async { self.write(child, self.fetch(&child.id).await?).await }).await
-                    }
-                    answer => self.answered(child, &desired, answer).await,
-                }
-            };
-            let result = result.await;
+            let result = async { self.write(child, None, Some(prepared?)).await }.await;
             self.failures.extend(result.err());
             if self.has_lost_owner() {
                 break;
@@ -55,19 +48,19 @@ impl Pass<'_> {
         }
     }
 
-    pub(super) async fn create(&mut self, child: &Child) -> Result<()> {
+    fn prepare(&self, child: &Child) -> Result<Prepared> {
         let mut desired = self.desired(child, None)?;
+        Ok(Prepared { body: with_record(child, &mut desired), desired })
+    }
+
+    pub(super) async fn create(&mut self, child: &Child, prepared: Option<Prepared>) -> Result<()> {
+        let Prepared { desired, body } = prepared.map_or_else(|| self.prepare(child), Ok)?;
         // If it was here before, the garbage collector may have taken it.
         if self.memory.children.contains_key(&child.slot) {
             self.confirm_owner().await?;
         }
         self.hold_back(child, &desired, None).await?;
-        let answer = self.post(&child.id, &with_record(child, &mut desired), self.dry_run).await;
-        self.answered(child, &desired, answer).await
-    }
-
-    async fn answered(&mut self, child: &Child, desired: &Value, answer: Result<RawObject>) -> Result<()> {
-        match answer {
+        match self.post(&child.id, &body, self.dry_run).await {
             Err(Error::Request(error)) if self.lacks_planned_home(child, &error) => {
                 self.note(Action::Create, &child.id, Vec::new());
                 Ok(())
@@ -78,7 +71,7 @@ impl Pass<'_> {
                 if !child.referenced && !self.dry_run {
                     self.unreferenced.push(child.id.clone());
                 }
-                self.created(child, desired, &stored).await
+                self.created(child, &desired, &stored).await
             }
         }
     }
