@@ -31,6 +31,13 @@ pub(crate) fn canonical(value: &Value) -> String {
     serde_json::to_string(&Sorted(value)).unwrap_or_default()
 }
 
+/// Compact JSON, in a buffer that a usual object does not outgrow.
+pub(crate) fn to_bytes(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut json = Vec::with_capacity(1000);
+    serde_json::to_writer(&mut json, value)?;
+    Ok(json)
+}
+
 /// Changes the map at `path`. Whatever stands in the way is replaced by a map.
 pub(crate) fn edit<T>(value: &mut Value, path: &[&str], change: impl FnOnce(&mut Object) -> T) -> T {
     let mut map = match value.take() {

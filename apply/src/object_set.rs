@@ -11,8 +11,6 @@ use serde_json::Value;
 
 use crate::{Error, Result, json, kind::split_api_version};
 
-const USUAL_SIZE: usize = 1000;
-
 /// The objects that a set should have, of any kinds, typed or dynamic.
 ///
 /// Of two objects with the same group, kind, namespace and name, the later wins. An object that cannot be
@@ -121,8 +119,7 @@ impl Entry {
     pub fn of<K: Resource<DynamicType: 'static> + Serialize>(object: &K) -> Result<Self, (String, String)> {
         let key = Key::of(object);
         let fault = |problem: &str| (format!("object {:?}", key.as_str()), problem.to_owned());
-        let mut json = Vec::with_capacity(USUAL_SIZE);
-        serde_json::to_writer(&mut json, object).map_err(|_| fault("it cannot be written as JSON"))?;
+        let json = json::to_bytes(object).map_err(|_| fault("it cannot be written as JSON"))?;
         let gvk = match (&() as &dyn Any).downcast_ref::<K::DynamicType>() {
             Some(typed) => GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)),
             None => {

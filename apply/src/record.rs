@@ -22,7 +22,6 @@ pub const APPLIED_ANNOTATION: &str = "objectset.rio.cattle.io/applied";
 
 /// A record that unpacks to more is not read. The server takes no object of over 3 MiB.
 const LARGEST_UNPACKED: usize = 8 << 20;
-const USUAL_SIZE: usize = 1000;
 const LONGEST_VALUE: usize = 64;
 const SPARED_IN_ITEMS: [&str; 10] = [
     "apiVersion",
@@ -45,9 +44,7 @@ pub(crate) fn of(kind: GroupKind<'_>, desired: &Value) -> Value {
 
 /// The same as JSON, which takes no copy of the object.
 fn json_of(kind: GroupKind<'_>, desired: &Value) -> Vec<u8> {
-    let mut json = Vec::with_capacity(USUAL_SIZE);
-    serde_json::to_writer(&mut json, &Recorded(&without_secrets(kind, desired), Role::Object)).ok();
-    json
+    json::to_bytes(&Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
 }
 
 fn without_secrets<'a>(kind: GroupKind<'_>, desired: &'a Value) -> Cow<'a, Value> {

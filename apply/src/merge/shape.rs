@@ -1,7 +1,6 @@
 //! How each field of the built-in kinds merges. A test holds this against the server's OpenAPI documents.
 
 use foldhash::HashSet;
-
 use kube::core::GroupVersionKind;
 use serde_json::Value;
 

@@ -1,7 +1,6 @@
 //! Turns the desired objects into children: each with its kind, namespace, marks and turn.
 
 use foldhash::{HashMap, HashSet};
-
 use kube::core::{ApiResource, GroupVersionKind};
 use remuda_rest::{Key, ResourceType};
 use serde_json::{Value, json};

@@ -4,7 +4,6 @@ use std::{any::Any, pin::pin, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use remuda_rest::{DecodeError, Key};
-
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
