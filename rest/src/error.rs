@@ -2,7 +2,7 @@ use std::{fmt, time::Duration};
 
 use kube::core::Status;
 
-use crate::{DecodeError, Key, ResourceType, Verb};
+use crate::{DecodeError, Key, ResourceType, Verb, redact};
 
 /// The result of a request.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -129,6 +129,12 @@ impl Error {
     /// The object failed the server's validation.
     pub fn is_invalid(&self) -> bool {
         self.status().is_some_and(Status::is_invalid)
+    }
+
+    /// The fields for which the server refused a write under strict validation, such as `spec.containers[0].imag`.
+    pub fn unknown_fields(&self) -> Vec<String> {
+        let why = self.status().and_then(|status| status.message.split_once(redact::STRICT_REFUSAL));
+        why.map(|(_, fields)| redact::unknown_fields(fields)).unwrap_or_default()
     }
 
     /// The resourceVersion or continue token is too old.

@@ -16,6 +16,7 @@ mod redact;
 mod resource;
 mod transport;
 mod verbs;
+mod warning;
 
 pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;

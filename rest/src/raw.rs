@@ -7,29 +7,41 @@ use crate::redact;
 
 /// The server's JSON for an object or a list. `Debug` shows only the size.
 #[derive(Clone, PartialEq, Eq)]
-pub struct RawObject(Bytes);
+pub struct RawObject {
+    json: Bytes,
+    warnings: Vec<String>,
+}
 
 impl RawObject {
+    pub(crate) fn answer(json: Bytes, warnings: Vec<String>) -> Self {
+        Self { json, warnings }
+    }
+
     /// The JSON text.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.json
+    }
+
+    /// The `Warning` headers of the answer that brought it. None quotes a Secret's value.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// Decodes the JSON, as [`decode`] does.
     pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T, DecodeError> {
-        decode(&self.0)
+        decode(&self.json)
     }
 }
 
 impl<B: Into<Bytes>> From<B> for RawObject {
     fn from(json: B) -> Self {
-        Self(json.into())
+        Self { json: json.into(), warnings: Vec::new() }
     }
 }
 
 impl fmt::Debug for RawObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RawObject({} bytes)", self.0.len())
+        write!(f, "RawObject({} bytes)", self.json.len())
     }
 }
 

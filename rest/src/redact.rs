@@ -5,6 +5,10 @@ use kube::{
     core::{Status, response::reason},
 };
 
+const UNKNOWN_FIELD: &str = "unknown field ";
+pub(crate) const STRICT_REFUSAL: &str = "strict decoding error: ";
+const WITHHELD: &str = "the server's text is withheld, since it may quote the Secret";
+
 /// serde's message, cut down to the parts that come from the type and not from the data.
 pub(crate) fn serde_message(error: &serde_json::Error) -> String {
     let text = error.to_string();
@@ -35,6 +39,44 @@ pub(crate) fn client_failure(error: &kube::Error) -> String {
         }
         Some(AuthError::AuthExecParse(_)) => "the credential plugin printed no ExecCredential".to_owned(),
         _ => crate::describe_chain(cause),
+    }
+}
+
+/// The text of the quoted string at the start of `text`, and what follows it.
+pub(crate) fn unquote(text: &str) -> Option<(String, &str)> {
+    let mut rest = text.strip_prefix('"')?.chars();
+    let mut inside = String::new();
+    loop {
+        match rest.next()? {
+            '"' => return Some((inside, rest.as_str())),
+            '\\' => inside.push(rest.next()?),
+            other => inside.push(other),
+        }
+    }
+}
+
+/// The fields that a refusal under strict validation, or a warning, calls unknown.
+pub(crate) fn unknown_fields(text: &str) -> Vec<String> {
+    text.split(UNKNOWN_FIELD).skip(1).filter_map(unquote).map(|(field, _)| field).collect()
+}
+
+/// When a patched object does not decode, the server quotes all of it before it says why. Only the why is kept.
+pub(crate) fn drop_echoed_patch(status: &mut Status) {
+    let causes = status.details.iter_mut().flat_map(|details| &mut details.causes);
+    for cause in causes.filter(|cause| cause.field == "patch") {
+        if let Some((_, why)) = cause.message.strip_prefix("Invalid value: ").and_then(unquote) {
+            cause.message = why.trim_start_matches(": ").to_owned();
+            cause.field.clear();
+            status.message.clone_from(&cause.message);
+        }
+    }
+}
+
+/// A warning about a write to a Secret. Admission may quote the Secret in one.
+pub(crate) fn secret_warning(text: String) -> String {
+    match text.strip_prefix(UNKNOWN_FIELD).and_then(unquote) {
+        Some((_, "")) => text,
+        _ => WITHHELD.to_owned(),
     }
 }
 
@@ -76,11 +118,17 @@ pub(crate) fn secret_refusal(status: &mut Status) {
         let (name, _) = rest.split_once(['"', '\''])?;
         Some(format!("denied by {}{name}", &lead[..lead.len() - 1]))
     });
+    let admission_spoke = gatekeeper.is_some();
     fields.extend(gatekeeper);
     if status.message.contains("exceeded quota") {
         fields.push("exceeded quota".to_owned());
     }
-    fields.push("the server's text is withheld, since it may quote the Secret".to_owned());
+    // The decoder names only keys. It runs before admission, whose text could be anything.
+    if let Some((_, unknown)) = status.message.split_once(STRICT_REFUSAL).filter(|_| !admission_spoke) {
+        let named = unknown_fields(unknown).into_iter().map(|field| format!("{UNKNOWN_FIELD}{field:?}"));
+        fields.push(format!("{STRICT_REFUSAL}{}", named.collect::<Vec<_>>().join(", ")));
+    }
+    fields.push(WITHHELD.to_owned());
     status.message =
         format!("{}: {}", format!("{} {}", status.code, status.reason).trim_end(), fields.join("; "));
 }

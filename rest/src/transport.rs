@@ -12,6 +12,7 @@ use http::{HeaderMap, Request, Response, header};
 use http_body_util::{BodyExt, Limited};
 use kube::{
     Client, Config,
+    api::ValidationDirective,
     client::Body,
     core::{Status, response::StatusDetails},
 };
@@ -19,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
     Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, RequestObserver, ResourceType, Result, Verb,
-    WriteObserver, discovery::Catalog, redact,
+    WriteObserver, discovery::Catalog, redact, warning,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -61,6 +62,8 @@ pub struct Rest {
     requests: Option<Arc<dyn RequestObserver>>,
     pub(crate) writes: Option<Arc<dyn WriteObserver>>,
     pub(crate) catalog: Arc<Catalog>,
+    pub(crate) validation: Option<ValidationDirective>,
+    warnings: Arc<warning::Logged>,
 }
 
 impl fmt::Debug for Rest {
@@ -80,6 +83,10 @@ pub(crate) struct Action {
 impl Action {
     pub fn on(verb: Verb, resource: &ResourceType, key: Option<&Key>) -> Self {
         Self { verb, resource: Some(resource.clone()), key: key.cloned() }
+    }
+
+    fn writes_a_secret(&self) -> bool {
+        self.verb.is_write() && self.resource.as_ref().is_some_and(|resource| resource.is_core("Secret"))
     }
 
     pub fn fail(&self, kind: ErrorKind) -> Error {
@@ -103,6 +110,8 @@ impl Rest {
             requests: None,
             writes: None,
             catalog: Arc::default(),
+            validation: None,
+            warnings: Arc::default(),
         }
     }
 
@@ -157,6 +166,13 @@ impl Rest {
         Self { requests: Some(observer), ..self }
     }
 
+    /// Says what the server does with a field that it does not know, in a create, update or patch. By default it drops
+    /// the field with a warning.
+    #[must_use]
+    pub fn with_field_validation(self, validation: ValidationDirective) -> Self {
+        Self { validation: Some(validation), ..self }
+    }
+
     /// Acts as somebody else.
     pub fn with_impersonation(self, identity: &Impersonation) -> Result<Self> {
         if self.config.as_ref().is_some_and(|config| config.auth_info.impersonate.is_some()) {
@@ -188,9 +204,9 @@ impl Rest {
 
     /// Sends a request and reads the whole answer.
     pub(crate) async fn call(&self, action: Action, request: Request<Vec<u8>>) -> Result<RawObject> {
-        let BodyStream { body, action, deadline, allowed } = self.open(action, request).await?;
+        let BodyStream { body, action, deadline, allowed, warnings } = self.open(action, request).await?;
         match timeout_at(deadline, body.collect_bytes()).await {
-            Ok(Ok(bytes)) => Ok(bytes.into()),
+            Ok(Ok(bytes)) => Ok(RawObject::answer(bytes, warnings)),
             Ok(Err(error)) => Err(action.fail(connection(&error))),
             Err(_) => Err(action.fail(ErrorKind::TimedOut(allowed))),
         }
@@ -218,7 +234,10 @@ impl Rest {
             }
             let error = match outcome {
                 Ok(answer) => {
+                    let warnings = warning::read(answer.headers(), action.writes_a_secret());
+                    warnings.iter().for_each(|text| self.warnings.once(action.resource.as_ref(), text));
                     return Ok(BodyStream {
+                        warnings,
                         body: answer.into_body(),
                         action,
                         deadline,
@@ -289,7 +308,8 @@ async fn refusal(action: &Action, answer: Response<Body>) -> ErrorKind {
     {
         status.details.get_or_insert_with(no_details).retry_after_seconds = seconds;
     }
-    if action.verb.is_write() && action.resource.as_ref().is_some_and(|resource| resource.is_core("Secret")) {
+    redact::drop_echoed_patch(&mut status);
+    if action.writes_a_secret() {
         redact::secret_refusal(&mut status);
     }
     ErrorKind::Refused(status.boxed())
@@ -324,6 +344,7 @@ pub struct BodyStream {
     action: Action,
     deadline: Instant,
     allowed: Duration,
+    warnings: Vec<String>,
 }
 
 impl BodyStream {

@@ -164,10 +164,16 @@ impl Rest {
         &self,
         action: Action,
         resource: &ResourceType,
-        request: Request<Vec<u8>>,
+        mut request: Request<Vec<u8>>,
         kind: WriteKind<'_>,
         dry_run: bool,
     ) -> Result<RawObject> {
+        // kube has this parameter only for patches. Its URLs always have a query, if only an empty one.
+        let has_fields = matches!(action.verb, Verb::Create | Verb::Update | Verb::Patch);
+        if let Some(validation) = self.validation.as_ref().filter(|_| has_fields) {
+            let uri = format!("{}&fieldValidation={}", request.uri(), validation.as_str()).parse();
+            *request.uri_mut() = uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
+        }
         let answer = self.call(action, request).await?;
         if let Some(observer) = self.writes.as_ref().filter(|_| !dry_run) {
             observer.wrote(Write { resource, kind, answer: &answer }).await;
