@@ -54,6 +54,11 @@ impl Altered {
         self.entry(difference).is_some_and(|known| *known == digests(difference))
     }
 
+    /// Whether the live value is what the server made of some desired value.
+    pub fn has_stored(&self, difference: &Difference) -> bool {
+        self.entry(difference).is_some_and(|(_, stored)| *stored == digest(difference.live.as_ref()))
+    }
+
     /// Whether we want what we wanted when the object was created. In a field that cannot be changed, a
     /// difference is then the server's doing, even if no annotation says so.
     pub fn was_asked_before(&self, difference: &Difference) -> bool {

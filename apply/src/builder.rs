@@ -8,14 +8,14 @@ use std::{
 };
 
 use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
-use kube::{Resource, core::GroupVersionKind};
+use kube::{Resource, api::ValidationDirective, core::GroupVersionKind};
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, Rest, Scope};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     CacheSource, ObjectCache, ObjectId, PatchRequest, Patched, Reconciled, Update,
-    hooks::{Hook, Injector},
+    hooks::{CacheFactory, Hook, Injector},
     kind::{GroupKind, Kinded},
     memory::Memory,
     owner::Owner,
@@ -42,6 +42,8 @@ pub struct Apply {
 
 pub(crate) struct Shared {
     pub rest: Rest,
+    /// The same, but the server refuses a field that it does not know.
+    pub strict: Rest,
     pub memory: Memory,
     pub injectors: Mutex<HashMap<String, Injector>>,
 }
@@ -55,7 +57,7 @@ pub(crate) struct ReferenceFlags {
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
     pub kinds: Vec<(GroupVersionKind, KindRules)>,
-    pub cache_factory: Option<Hook<ResourceType, Arc<dyn ObjectCache>>>,
+    pub cache_factory: Option<Arc<CacheFactory>>,
     pub injectors: Vec<Injector>,
     pub injector_names: Vec<String>,
     pub adoption: Adoption,
@@ -64,6 +66,9 @@ pub(crate) struct Rules {
     pub pass_interval: Option<Duration>,
     pub cancellation: Option<CancellationToken>,
     pub field_manager: Option<String>,
+    pub allow_unknown_fields: bool,
+    pub former_ids: Arc<[String]>,
+    pub owner_cluster: Option<Rest>,
 }
 
 #[derive(Clone, Default)]
@@ -93,7 +98,12 @@ impl Apply {
     /// Applies through `rest`. The set still needs an id or an owner, and its kinds.
     pub fn new(rest: Rest) -> Self {
         Self {
-            shared: Arc::new(Shared { rest, memory: Memory::default(), injectors: Mutex::default() }),
+            shared: Arc::new(Shared {
+                strict: rest.clone().with_field_validation(ValidationDirective::Strict),
+                rest,
+                memory: Memory::default(),
+                injectors: Mutex::default(),
+            }),
             rules: Arc::default(),
             set_id: None,
             owner: None,
@@ -122,6 +132,18 @@ impl Apply {
     #[doc(alias = "WithSetID")]
     pub fn with_set_id(&self, id: &str) -> Self {
         Self { set_id: non_empty(id), ..self.clone() }
+    }
+
+    /// Names the ids that the set had before. Their members are relabelled if they are desired, and pruned if not.
+    #[must_use]
+    pub fn with_former_set_ids(&self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.with_rules(|rules| rules.former_ids = ids.into_iter().map(Into::into).collect())
+    }
+
+    /// Says that the owner is in another cluster than the children. It is read there, and no child can refer to it.
+    #[must_use]
+    pub fn with_owner_cluster(&self, rest: Rest) -> Self {
+        self.with_rules(|rules| rules.owner_cluster = Some(rest))
     }
 
     /// Sets the owner. That alone adds no owner reference.
@@ -181,7 +203,8 @@ impl Apply {
 
     /// Accepts kinds that are not declared, and lists them from the server.
     ///
-    /// They are noted on the owner, so that they are still pruned after they leave the set.
+    /// They are still pruned after they leave the set: they are noted on the owner, or without one, the first pass of a
+    /// process looks for members in every kind.
     #[must_use]
     #[doc(alias = "WithDynamicLookup")]
     pub fn with_dynamic_lookup(&self) -> Self {
@@ -252,10 +275,16 @@ impl Apply {
 
     /// Deletes and recreates an object of this kind when the server will not change a field of it.
     ///
-    /// Deployments, DaemonSets, Jobs, Services and Secrets are replaced without this.
+    /// Deployments, DaemonSets, Jobs, Services, Secrets and role bindings are replaced without this.
     #[must_use]
     pub fn with_replace_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.replace = true)
+    }
+
+    /// Lets the server drop the fields that it does not know, with a warning. By default such an object fails.
+    #[must_use]
+    pub fn with_unknown_fields_allowed(&self) -> Self {
+        self.with_rules(|rules| rules.allow_unknown_fields = true)
     }
 
     /// Removes no field for having left the desired object. The record is still written.
@@ -324,6 +353,10 @@ impl Apply {
     pub(crate) fn rules_for(&self, kind: GroupKind<'_>) -> &KindRules {
         static NONE: LazyLock<KindRules> = LazyLock::new(KindRules::default);
         self.rules.kinds.iter().find(|(gvk, _)| gvk.group_kind() == kind).map_or(&NONE, |(_, rules)| rules)
+    }
+
+    pub(crate) fn owner_rest(&self) -> &Rest {
+        self.rules.owner_cluster.as_ref().unwrap_or(self.rest())
     }
 
     pub(crate) fn accepts_any_kind(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
+use kube::core::{GroupVersionKind, Selector};
 use remuda_rest::{Key, RawObject, ResourceType};
 
 /// Why a cache could not answer.
@@ -36,6 +37,24 @@ pub trait ObjectCache: Any + Send + Sync {
 
     /// False when a selector may hide objects, or it holds only metadata. Apply then asks the server.
     fn is_complete(&self) -> bool;
+
+    /// The label selector, if nothing else keeps the cache from being complete. Apply trusts the cache for each set whose
+    /// members it selects.
+    fn label_selector(&self) -> Option<&Selector> {
+        None
+    }
+
+    /// False while the server is known not to serve the kind.
+    fn is_served(&self) -> bool {
+        true
+    }
+
+    /// The other API versions in which any cached object's [`OWNER_GVK_ANNOTATION`](crate::OWNER_GVK_ANNOTATION) names the
+    /// kind of `owner`. With `None`, apply tries those that are usual beside the version of `owner`.
+    fn other_owner_versions(&self, owner: &GroupVersionKind) -> Option<Vec<String>> {
+        let _ = owner;
+        None
+    }
 
     /// The objects whose [`HASH_LABEL`](crate::HASH_LABEL) is `hash`. Fails while the cache is unfilled.
     fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure>;

@@ -10,8 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for what the messages say")]
 pub enum Error {
-    /// The pass met several failures, or made changes besides failing.
-    #[error("{}", summary(failures))]
+    /// The pass met several failures, made changes besides failing, or has members that wait to be pruned.
+    #[error("{}{}", summary(failures), unpruned(&done.unpruned))]
     Incomplete { failures: Vec<Error>, done: Report },
     /// A request failed.
     #[error(transparent)]
@@ -65,6 +65,22 @@ pub enum Error {
     /// The change needs a replacement, and the object may not be deleted.
     #[error("cannot replace {object}, which the change requires: {protection} forbids deleting it")]
     Protected { object: ObjectId, protection: &'static str },
+    /// The server does not know these fields, and would drop them.
+    #[error(
+        "cannot apply {object}: unknown field {}; correct that, or let the server drop such fields with \
+         with_unknown_fields_allowed",
+        summary(&fields.iter().map(|field| format!("{field:?}")).collect::<Vec<_>>())
+    )]
+    UnknownFields { object: ObjectId, fields: Vec<String> },
+    /// The server would create the object as it is desired, but will not change the one that is there.
+    #[error("{refusal}; to have it deleted and created again, use with_replace_gvk")]
+    Immutable { object: ObjectId, refusal: remuda_rest::Error },
+    /// A binding needs a replacement, and deleting it could lock the caller out.
+    #[error(
+        "cannot replace {0}, which the change requires: the caller's own rights come from it; add a binding under \
+         another name first, or replace it as somebody else"
+    )]
+    OwnRights(ObjectId),
     /// The pass began with a copy of the owner that is out of date.
     #[error("cannot apply for {0}: it has been deleted")]
     OwnerGone(ObjectId),
@@ -92,13 +108,20 @@ pub enum Error {
 const PENDING_RETRY: Duration = Duration::from_secs(2);
 
 /// The text ends up in conditions and logs, so a thousand like failures must not all be in it.
-fn summary(failures: &[Error]) -> String {
+fn summary(items: &[impl ToString]) -> String {
     const MOST_SHOWN: usize = 10;
-    let mut parts: Vec<_> = failures.iter().take(MOST_SHOWN).map(Error::to_string).collect();
-    if failures.len() > MOST_SHOWN {
-        parts.push(format!("and {} more", failures.len() - MOST_SHOWN));
+    let mut parts: Vec<_> = items.iter().take(MOST_SHOWN).map(ToString::to_string).collect();
+    if items.len() > MOST_SHOWN {
+        parts.push(format!("and {} more", items.len() - MOST_SHOWN));
     }
     parts.join(", ")
+}
+
+fn unpruned(members: &[ObjectId]) -> String {
+    match members {
+        [] => String::new(),
+        _ => format!("; until that is resolved, these are not pruned: {}", summary(members)),
+    }
 }
 
 impl Error {
@@ -114,6 +137,22 @@ impl Error {
     pub fn changes(&self) -> &[crate::Change] {
         match self {
             Self::Incomplete { done, .. } => done.changes(),
+            _ => &[],
+        }
+    }
+
+    /// The server's warnings about those changes.
+    pub fn warnings(&self) -> &[crate::Warning] {
+        match self {
+            Self::Incomplete { done, .. } => done.warnings(),
+            _ => &[],
+        }
+    }
+
+    /// The members that are no longer desired, and stay until a pass succeeds.
+    pub fn unpruned(&self) -> &[ObjectId] {
+        match self {
+            Self::Incomplete { done, .. } => &done.unpruned,
             _ => &[],
         }
     }

@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
 use tokio::time::Instant;
-
-use crate::merge::{Path, Step};
 
 /// So many repairs in a row are made at once.
 const FREE_REPAIRS: u32 = 10;
@@ -39,33 +36,6 @@ impl Fight {
 
     pub fn repaired(&mut self) {
         *self = Self { repairs: self.repairs.saturating_add(1), ..Self::new() };
-    }
-}
-
-/// Who wrote the field at `path`. Nobody owns a removed field, so then it is the last other writer.
-pub(crate) fn rival(live: &Value, path: &Path, us: Option<&str>) -> Option<String> {
-    let entries = live["metadata"]["managedFields"].as_array()?.iter();
-    let suspects = entries.filter(|entry| entry["subresource"] != "status").filter_map(|entry| {
-        let manager = entry["manager"].as_str()?;
-        let (owns, other) = (owns(&entry["fieldsV1"], &path.0), Some(manager) != us);
-        (owns || other).then_some((owns, other, entry["time"].as_str(), manager))
-    });
-    suspects.max().map(|(.., manager)| manager.to_owned())
-}
-
-fn owns(fields: &Value, path: &[Step<'_>]) -> bool {
-    let Value::Object(fields) = fields else { return false };
-    match path {
-        [] => true,
-        [Step::Field(name), rest @ ..] => match fields.get(&format!("f:{name}")) {
-            // An empty set stands for a value that is owned whole.
-            Some(inner) => inner.as_object().is_some_and(|inner| inner.is_empty()) || owns(inner, rest),
-            None => false,
-        },
-        [Step::Item(key), rest @ ..] => fields.iter().any(|(name, inner)| {
-            let item = name.get(2..).and_then(|json| serde_json::from_str::<Value>(json).ok());
-            item.is_some_and(|item| key.names(&item)) && owns(inner, rest)
-        }),
     }
 }
 

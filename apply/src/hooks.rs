@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
 use kube::{api::DynamicObject, core::GroupVersionKind};
+use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 use serde_json::Value;
 
@@ -56,6 +57,24 @@ pub enum Reconciled {
 pub(crate) type Hook<In, Out> = Arc<dyn Fn(In) -> BoxFuture<'static, Result<Out, HookFailure>> + Send + Sync>;
 pub(crate) type Injector = Arc<dyn Fn(&mut Vec<DynamicObject>) -> Result<(), HookFailure> + Send + Sync>;
 
+pub(crate) struct CacheFactory {
+    make: Hook<ResourceType, Arc<dyn ObjectCache>>,
+    /// The first cache that it gave for each kind.
+    supplied: Mutex<Vec<Arc<dyn ObjectCache>>>,
+}
+
+impl CacheFactory {
+    pub async fn cache_for(&self, resource: &ResourceType) -> Result<Arc<dyn ObjectCache>> {
+        let failed = |cause| Error::Hook { hook: format!("the cache factory for {resource}"), cause };
+        let cache = (self.make)(resource.clone()).await.map_err(failed)?;
+        let mut supplied = self.supplied.lock();
+        if supplied.iter().all(|known| known.resource_type() != cache.resource_type()) {
+            supplied.push(cache.clone());
+        }
+        Ok(cache)
+    }
+}
+
 fn hook<In, Out, F, Fut>(call: F) -> Hook<In, Out>
 where
     F: FnOnce(In) -> Fut + Clone + Send + Sync + 'static,
@@ -97,7 +116,13 @@ impl Apply {
         F: FnOnce(ResourceType) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<Arc<dyn ObjectCache>, HookFailure>> + Send + 'static,
     {
-        self.with_rules(|rules| rules.cache_factory = Some(hook(factory)))
+        let factory = CacheFactory { make: hook(factory), supplied: Mutex::default() };
+        self.with_rules(|rules| rules.cache_factory = Some(Arc::new(factory)))
+    }
+
+    /// The caches that the factory of [`Apply::with_cache_type_factory`] has supplied so far, the oldest first.
+    pub fn supplied_caches(&self) -> Vec<Arc<dyn ObjectCache>> {
+        self.rules.cache_factory.as_ref().map(|factory| factory.supplied.lock().clone()).unwrap_or_default()
     }
 
     /// Has `injector` rewrite the desired objects. Those that it adds become members like any other.

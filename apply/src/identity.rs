@@ -1,6 +1,6 @@
 //! Which set an object belongs to.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use kube::core::{GroupVersionKind, ObjectMeta};
 use remuda_rest::Key;
@@ -118,10 +118,14 @@ impl fmt::Display for Membership {
 }
 
 /// A set's marks, as they are stored.
+///
+/// They spell out the owner's API version, which is no part of the set's identity. So a member may carry the marks of
+/// another version, or of a former id, and with them another hash.
 #[derive(Hash)]
 pub(crate) struct Identity {
     pub hash: String,
     values: [Option<String>; 4],
+    former_ids: Arc<[String]>,
 }
 
 /// What an object's marks say of it.
@@ -144,8 +148,45 @@ impl Identity {
             owner.map(|(_, key)| key.name().to_owned()),
             owner.map(|(_, key)| key.namespace().unwrap_or_default().to_owned()),
         ];
-        let digest = values.iter().flatten().fold(Sha1::new(), Digest::chain_update).finalize();
-        Self { hash: hex::encode(digest), values }
+        let hash = hash_of(values.iter().flatten().map(String::as_str));
+        Self { hash, values, former_ids: Arc::default() }
+    }
+
+    pub fn formerly(self, former_ids: Arc<[String]>) -> Self {
+        Self { former_ids, ..self }
+    }
+
+    /// The id, and then the former ones.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        self.values[0].iter().chain(&*self.former_ids).map(String::as_str)
+    }
+
+    /// The hashes that members have under a former id, or if their owner is named in one of these other versions.
+    pub fn other_hashes(&self, versions: &[String]) -> Vec<String> {
+        if versions.is_empty() && self.former_ids.is_empty() {
+            return Vec::new();
+        }
+        let [_, gvk, name, namespace] =
+            self.values.each_ref().map(|value| value.as_deref().unwrap_or_default());
+        let mut gvks = vec![gvk.to_owned()];
+        if let Some((group, kind)) = group_kind_of(gvk) {
+            gvks.extend(versions.iter().map(|version| format!("{group}/{version}, Kind={kind}")));
+        }
+        let all = self.ids().flat_map(|id| gvks.iter().map(move |gvk| hash_of([id, gvk, name, namespace])));
+        all.filter(|hash| *hash != self.hash).collect()
+    }
+
+    /// Whether the annotation at `position` may have this value on a member.
+    fn allows(&self, position: usize, found: &str) -> bool {
+        let ours = self.values[position].as_deref().unwrap_or_default();
+        found == ours
+            || match ANNOTATIONS[position] {
+                ID_ANNOTATION => self.former_ids.iter().any(|id| id == found),
+                OWNER_GVK_ANNOTATION => {
+                    group_kind_of(found).is_some_and(|kind| Some(kind) == group_kind_of(ours))
+                }
+                _ => false,
+            }
     }
 
     /// Marks `object` as a member, in place of any other set's marks.
@@ -165,12 +206,13 @@ impl Identity {
 
     pub fn standing(&self, id: &ObjectId, live: &Value, record: Option<&Value>) -> Standing {
         let found = ANNOTATIONS.map(|key| json::annotation(live, key));
-        let pairs =
-            || found.iter().zip(&self.values).map(|(found, ours)| (*found, ours.as_deref().unwrap_or("")));
-        let annotated = pairs().all(|(found, ours)| found.unwrap_or_default() == ours);
-        let contradicted = pairs().any(|(found, ours)| found.is_some_and(|found| found != ours));
+        let mut marks = found.iter().enumerate();
+        let annotated = marks.clone().all(|(at, found)| self.allows(at, found.unwrap_or_default()));
+        let contradicted = marks.any(|(at, found)| found.is_some_and(|found| !self.allows(at, found)));
         let label = json::label(live, HASH_LABEL);
-        let labelled = label == Some(&self.hash);
+        let labelled = label.is_some_and(|label| {
+            label == self.hash || annotated && label == hash_of(found.into_iter().flatten())
+        });
         let standing = match (labelled, annotated) {
             (true, true) => Standing::Member,
             (false, true) => Standing::Lapsed,
@@ -180,6 +222,34 @@ impl Identity {
         };
         if record.is_some_and(|record| !describes(record, id)) { Standing::Stranger } else { standing }
     }
+}
+
+fn hash_of<'a>(values: impl IntoIterator<Item = &'a str>) -> String {
+    hex::encode(values.into_iter().fold(Sha1::new(), Digest::chain_update).finalize())
+}
+
+fn group_kind_of(owner_gvk: &str) -> Option<(&str, &str)> {
+    let (api_version, kind) = owner_gvk.split_once(", Kind=")?;
+    Some((split_api_version(api_version).0, kind))
+}
+
+/// The versions that a kind may have had before or after this one, by Kubernetes' way of naming them.
+pub(crate) fn versions_around(gvk: &GroupVersionKind) -> Vec<String> {
+    const MOST_PREVIEWS: u32 = 8;
+    if gvk.group.is_empty() {
+        return Vec::new();
+    }
+    let digits = gvk.version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit()).next();
+    let major: u32 = digits.and_then(|digits| digits.parse().ok()).unwrap_or(1);
+    let mut versions = Vec::new();
+    for major in major.saturating_sub(2).max(1)..=major.saturating_add(1) {
+        versions.push(format!("v{major}"));
+        for stage in ["alpha", "beta"] {
+            versions.extend((1..=MOST_PREVIEWS).map(|number| format!("v{major}{stage}{number}")));
+        }
+    }
+    versions.retain(|version| *version != gvk.version);
+    versions
 }
 
 /// Whether `record` was written for this very object. Go cuts long names, and often leaves out the kind.

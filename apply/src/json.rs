@@ -93,6 +93,32 @@ pub(crate) fn is_hollow(value: &Value) -> bool {
     }
 }
 
+/// Whether `value` is hollow, or the zero of its type.
+pub(crate) fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::Object(map) => map.values().all(is_blank),
+        _ => is_hollow(value) || value == "" || *value == 0 || *value == false,
+    }
+}
+
+/// Whether two values are equal if a blank counts as absent.
+pub(crate) fn same_but_blanks(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Object(left), Value::Object(right)) => {
+            left.keys().chain(right.keys()).all(|key| same_but_blanks(&a[key], &b[key]))
+        }
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_but_blanks(a, b))
+        }
+        (Value::Null, other) | (other, Value::Null) => is_blank(other),
+        _ => a == b,
+    }
+}
+
+pub(crate) fn empty() -> Value {
+    Value::Object(Object::new())
+}
+
 /// The JSON merge patch that turns `from` into `to`.
 pub(crate) fn merge_patch(from: &Value, to: &Value) -> Value {
     let (Value::Object(from), Value::Object(to)) = (from, to) else { return to.clone() };

@@ -34,6 +34,7 @@ impl FromStr for KindName {
 /// A kind in any version.
 pub(crate) type GroupKind<'a> = (&'a str, &'a str);
 
+pub(crate) const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const CRD: GroupKind<'static> = ("apiextensions.k8s.io", "CustomResourceDefinition");
 pub(crate) const JOB: GroupKind<'static> = ("batch", "Job");
 pub(crate) const NAMESPACE: GroupKind<'static> = ("", "Namespace");

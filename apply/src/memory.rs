@@ -6,10 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
-use remuda_rest::RateLimit;
+use remuda_rest::{RateLimit, ResourceType};
 use serde_json::Value;
+use tokio::time::Instant;
 
 use crate::{fight::Fight, owner::Place};
 
@@ -25,12 +26,27 @@ pub(crate) struct Memory {
     hasher: RandomState,
     quick_hasher: foldhash::quality::RandomState,
     generations: Mutex<[HashMap<u64, SetLock>; 2]>,
+    pub kinds_in_use: tokio::sync::Mutex<Option<Arc<KindsInUse>>>,
+    /// For each cache with a label selector, the sets that may have a member which it does not select.
+    pub uncovered: tokio::sync::Mutex<HashMap<u64, HashSet<u64>>>,
+}
+
+/// The kinds that had a member of any set.
+pub(crate) struct KindsInUse {
+    pub at: Instant,
+    /// Where those were searched that may not be listed in all namespaces.
+    pub home: Option<Arc<str>>,
+    pub kinds: Vec<ResourceType>,
+    /// Every kind answered.
+    pub complete: bool,
 }
 
 #[derive(Default, Clone)]
 pub(crate) struct SetMemory {
     pub children: HashMap<u64, Memo>,
     pub places: BTreeSet<Place>,
+    /// Every kind has been searched, so `places` misses none.
+    pub swept: bool,
     pub limit: Option<Arc<RateLimit>>,
 }
 
@@ -42,6 +58,8 @@ pub(crate) struct Memo {
     /// The [`Memory::digest`] of the desired value.
     pub desired: u64,
     pub fight: Option<Box<Fight>>,
+    /// When to ask the server again about desired fields that it drops.
+    pub recheck: Option<Instant>,
 }
 
 impl Memory {

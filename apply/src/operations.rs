@@ -1,7 +1,7 @@
 //! What can be done with an [`Apply`].
 
-use kube::{Resource, api::DynamicObject};
-use remuda_rest::Key;
+use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
+use remuda_rest::{Key, Rest};
 use serde::Serialize;
 
 use crate::{
@@ -30,7 +30,8 @@ impl Apply {
 
     /// Deletes the members, for an owner that is being deleted or is gone.
     ///
-    /// Those that an orphaning delete released stay, and so do those that are protected from pruning.
+    /// Those that an orphaning delete released stay, and so do those that are protected from pruning. While the owner is
+    /// still being deleted, those that refer to it are left to the garbage collector.
     pub async fn clean_up(&self) -> Result<Report> {
         let orphaning = self.owner.as_ref().is_some_and(|owner| owner.orphaning);
         self.run(if orphaning { Goal::Release } else { Goal::CleanUp }).await
@@ -43,9 +44,15 @@ impl Apply {
         self.run(Goal::Release).await
     }
 
+    /// The members that the set has now.
+    pub async fn members(&self) -> Result<Vec<ObjectId>> {
+        let members = self.cancellable(Pass::inspect(self)).await?;
+        Ok(members.into_iter().map(|member| member.id).collect())
+    }
+
     /// Whether any member has lost the owner reference that it was given, as an orphaning delete does.
     pub async fn was_orphaned(&self) -> Result<bool> {
-        self.cancellable(Pass::finds_orphan(self)).await
+        Ok(self.cancellable(Pass::inspect(self)).await?.iter().any(|member| member.orphaned))
     }
 
     /// Whether the garbage collector would leave any of `desired` behind, for want of an owner reference.
@@ -59,14 +66,15 @@ impl Apply {
     #[doc(alias = "FindOwner")]
     pub async fn find_owner(&self, child: &impl Resource) -> Result<Option<DynamicObject>> {
         let (gvk, key) = Membership::of(child.meta()).and_then(|set| set.owner).ok_or(Error::NoOwner)?;
-        let cache = self.caches().find(|cache| cache.is_complete() && cache.resource_type().gvk() == gvk);
+        let mut caches = self.caches().filter(|_| self.rules.owner_cluster.is_none());
+        let cache = caches.find(|cache| cache.is_complete() && cache.resource_type().gvk() == gvk);
         // Only a hit counts: a cache may be unfilled, or behind.
         if let Some(json) = cache.and_then(|cache| cache.get(&key).ok()??.json().ok()) {
             return json.decode().ok().map(|owner| dynamic(&owner, &gvk)).transpose();
         }
         self.cancellable(async {
-            let id = self.locate(&gvk, &key).await?;
-            fetch(self.rest(), &id).await?.map(|owner| dynamic(&owner, &id.resource.gvk())).transpose()
+            let id = locate(self.owner_rest(), &gvk, &key).await?;
+            fetch(self.owner_rest(), &id).await?.map(|owner| dynamic(&owner, &id.resource.gvk())).transpose()
         })
         .await
     }
@@ -84,11 +92,11 @@ impl Apply {
         };
         let entry = Entry::of(child).map_err(|(object, problem)| Error::invalid(object, problem))?;
         self.cancellable(async {
-            let owner = self.locate(&gvk, &key).await?;
+            let owner = locate(self.owner_rest(), &gvk, &key).await?;
             // Read first: if a new owner takes the child after we found none, the delete's precondition fails.
-            let id = self.locate(&entry.gvk, &entry.key).await?;
+            let id = locate(self.rest(), &entry.gvk, &entry.key).await?;
             let Some(live) = fetch(self.rest(), &id).await? else { return Ok(false) };
-            if fetch(self.rest(), &owner).await?.is_some() {
+            if fetch(self.owner_rest(), &owner).await?.is_some() {
                 return Ok(false);
             }
             let set = crate::identity::Identity::new(&set_id, Some((&gvk, &key)));
@@ -97,14 +105,9 @@ impl Apply {
         .await
     }
 
-    async fn locate(&self, gvk: &kube::core::GroupVersionKind, key: &Key) -> Result<ObjectId> {
-        let resource = resolve_any_version(self.rest(), gvk).await?;
-        let key = Key::new(key.namespace().filter(|_| resource.is_namespaced()), key.name());
-        Ok(ObjectId { resource, key })
-    }
-
     async fn run(&self, goal: Goal<'_>) -> Result<Report> {
-        Ok(Report { changes: self.cancellable(Pass::run(self, goal)).await?.changes })
+        let Plan { changes, warnings, .. } = self.cancellable(Pass::run(self, goal)).await?;
+        Ok(Report { changes, warnings, unpruned: Vec::new() })
     }
 
     async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -122,6 +125,12 @@ impl Apply {
     }
 }
 
+async fn locate(rest: &Rest, gvk: &GroupVersionKind, key: &Key) -> Result<ObjectId> {
+    let resource = resolve_any_version(rest, gvk).await?;
+    let key = Key::new(key.namespace().filter(|_| resource.is_namespaced()), key.name());
+    Ok(ObjectId { resource, key })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,7 +140,7 @@ mod tests {
     fn operations_can_be_sent(apply: &Apply, set: &ObjectSet, child: &DynamicObject) {
         fn sendable(_: impl Send) {}
         sendable((apply.apply(set), apply.dry_run(set), apply.needs_finalizer(set)));
-        sendable((apply.clean_up(), apply.release(), apply.was_orphaned()));
+        sendable((apply.clean_up(), apply.release(), apply.was_orphaned(), apply.members()));
         sendable((apply.find_owner(child), apply.purge_orphan(child)));
     }
 }

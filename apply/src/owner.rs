@@ -6,7 +6,9 @@ use kube::core::{GroupVersionKind, ObjectMeta};
 use serde_json::Value;
 
 use crate::{
-    KindName, ObjectId, json,
+    KindName, ObjectId,
+    identity::{Identity, versions_around},
+    json,
     kind::{Kinded, split_api_version},
 };
 
@@ -44,8 +46,13 @@ impl Owner {
         }
     }
 
-    pub fn places(&self, hash: &str) -> BTreeSet<Place> {
-        let notes = self.notes.iter().filter(|(set, _)| set == hash);
+    /// The places that are noted for the set, under any of its hashes.
+    pub fn places(&self, set: &Identity) -> BTreeSet<Place> {
+        let others = match self.notes.iter().any(|(hash, _)| *hash != set.hash) {
+            true => set.other_hashes(&versions_around(&self.id.resource.gvk())),
+            false => Vec::new(),
+        };
+        let notes = self.notes.iter().filter(|(hash, _)| *hash == set.hash || others.contains(hash));
         notes.flat_map(|(_, text)| text.split(',')).filter_map(Place::parse).collect()
     }
 }

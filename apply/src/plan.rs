@@ -56,16 +56,29 @@ pub struct FieldChange {
     pub new: Option<String>,
 }
 
+/// A warning that the server gave with a write, as about a deprecated field. Displays as `Pod prod/web: text`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Warning {
+    /// The object that was written.
+    pub object: ObjectId,
+    /// What the server said.
+    pub text: String,
+}
+
 /// What a pass did. Displays as a line for each change.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Report {
     pub(crate) changes: Vec<Change>,
+    pub(crate) warnings: Vec<Warning>,
+    pub(crate) unpruned: Vec<ObjectId>,
 }
 
 /// What a pass would do. Displays as a diff.
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
     pub(crate) changes: Vec<Change>,
+    pub(crate) warnings: Vec<Warning>,
     pub(crate) objects: Vec<DynamicObject>,
 }
 
@@ -73,6 +86,11 @@ impl Report {
     /// The changes, in the order in which they were made.
     pub fn changes(&self) -> &[Change] {
         &self.changes
+    }
+
+    /// The server's warnings about those changes.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
     }
 
     /// Whether nothing changed.
@@ -85,6 +103,11 @@ impl Plan {
     /// The changes, in the order in which they would be made.
     pub fn changes(&self) -> &[Change] {
         &self.changes
+    }
+
+    /// The server's warnings about those changes.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
     }
 
     /// Whether nothing would change.
@@ -122,6 +145,12 @@ impl fmt::Display for Action {
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.action, self.object)
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.object, self.text)
     }
 }
 

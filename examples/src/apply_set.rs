@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, builder::NonEmptyStringValueParser};
-use remuda_apply::{Adoption, Apply, Error, KindName, ObjectSet};
+use remuda_apply::{Adoption, Apply, Error, KindName, ObjectSet, Warning};
 use remuda_rest::{Key, Rest};
 
 /// Applies a YAML or JSON file as one set of objects, and prints a line for each change.
@@ -32,6 +32,12 @@ struct Args {
     /// Deletes nothing
     #[arg(long)]
     no_delete: bool,
+    /// Deletes and recreates an object of this kind if the server will not change it. May be repeated
+    #[arg(long, value_name = "Kind.version.group")]
+    replace_kind: Vec<KindName>,
+    /// Lets the server drop the fields that it does not know
+    #[arg(long)]
+    allow_unknown_fields: bool,
     /// Takes over existing objects that belong to no set
     #[arg(long)]
     adopt: bool,
@@ -63,7 +69,11 @@ pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let Err(error) = run(args).await else { return ExitCode::SUCCESS };
     match error.downcast_ref::<Error>() {
         Some(error) => {
-            error.failures().iter().for_each(|failure| eprintln!("error: {failure}{}", hint(failure)))
+            error.failures().iter().for_each(|failure| eprintln!("error: {failure}{}", hint(failure)));
+            error
+                .unpruned()
+                .iter()
+                .for_each(|member| eprintln!("not pruned until that is resolved: {member}"));
         }
         None => eprintln!("error: {error:#}"),
     }
@@ -74,11 +84,17 @@ async fn run(args: Args) -> Result<()> {
     let desired = load(&args.file).with_context(|| format!("cannot read {}", args.file.display()))?;
     let apply = configure(&args, &desired).await?;
     if args.dry_run {
-        return print(apply.dry_run(&desired).await?);
+        let plan = apply.dry_run(&desired).await?;
+        warn(plan.warnings());
+        return print(plan);
     }
     match apply.apply(&desired).await {
-        Ok(report) => print(report),
+        Ok(report) => {
+            warn(report.warnings());
+            print(report)
+        }
         Err(error) => {
+            warn(error.warnings());
             error.changes().iter().try_for_each(|change| print(format_args!("{change}\n")))?;
             Err(error.into())
         }
@@ -116,6 +132,12 @@ async fn configure(args: &Args, desired: &ObjectSet) -> Result<Apply> {
         }
         apply = apply.with_gvk(gvk.clone());
     }
+    for KindName(gvk) in &args.replace_kind {
+        apply = apply.with_replace_gvk(gvk.clone());
+    }
+    if args.allow_unknown_fields {
+        apply = apply.with_unknown_fields_allowed();
+    }
     if args.owner_reference {
         apply = apply.with_set_owner_reference(args.controller, args.block_owner_deletion);
     }
@@ -135,9 +157,15 @@ fn hint(failure: &Error) -> &'static str {
     match failure {
         Error::NotAdopted(_) => " (here: --adopt)",
         Error::MemberInDefault(_) => " (here: --namespace default, without --owner-reference)",
+        Error::Immutable { .. } => " (here: --replace-kind)",
+        Error::UnknownFields { .. } => " (here: --allow-unknown-fields)",
         Error::Unnamed => " (here: --set-id or --owner)",
         _ => "",
     }
+}
+
+fn warn(warnings: &[Warning]) {
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
 }
 
 fn print(text: impl Display) -> Result<()> {

@@ -3,10 +3,12 @@
 //! A desired field is set. A recorded field that is no longer desired is removed. Any other field stays.
 
 mod equal;
+mod filled;
 mod glance;
 mod list;
+mod one_of;
 mod path;
-mod quantity;
+pub(crate) mod quantity;
 mod shape;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -16,9 +18,9 @@ use std::{borrow::Cow, sync::LazyLock};
 pub(crate) use glance::glance;
 pub(crate) use path::{Path, Step};
 use serde_json::Value;
-pub(crate) use shape::outline;
 pub use shape::{ListRule, list_rule};
 use shape::{Rule, Shape};
+pub(crate) use shape::{is_built_in, outline};
 
 use crate::{
     json::{Object, is_hollow},
@@ -51,6 +53,36 @@ pub(crate) struct Difference {
     pub live: Option<Value>,
 }
 
+impl Difference {
+    /// Whether the live value is another than the recorded one, and not merely spelt differently.
+    pub fn has_drifted(&self, kind: GroupKind<'_>) -> bool {
+        let (Some(recorded), Some(live)) = (&self.recorded, &self.live) else { return false };
+        let names = self.path.fields();
+        let name = names.last().copied().unwrap_or_default();
+        let parent = names.iter().rev().nth(1).copied().unwrap_or_default();
+        !equal::is_stored_as(is_built_in(kind), parent, name, recorded, live)
+            && recorded.as_str().zip(live.as_str()).is_none_or(|(old, now)| !crate::record::agrees(old, now))
+    }
+
+    /// Whether something that is desired here is missing altogether. A built-in kind leaves out many a zero by design.
+    pub fn lacks_a_field(&self, kind: GroupKind<'_>) -> bool {
+        fn lacks(desired: &Value, live: &Value, is_nothing: fn(&Value) -> bool) -> bool {
+            match (desired, live) {
+                (Value::Object(map), Value::Object(_)) => {
+                    map.iter().any(|(key, value)| lacks(value, &live[key], is_nothing))
+                }
+                (Value::Array(ours), Value::Array(theirs)) if ours.len() == theirs.len() => {
+                    ours.iter().zip(theirs).any(|(ours, theirs)| lacks(ours, theirs, is_nothing))
+                }
+                _ => live.is_null() && !is_nothing(desired),
+            }
+        }
+        let is_nothing = if is_built_in(kind) { crate::json::is_blank } else { Value::is_null };
+        let live = self.live.as_ref().unwrap_or(&Value::Null);
+        self.desired.as_ref().is_some_and(|desired| lacks(desired, live, is_nothing))
+    }
+}
+
 /// Brings `live` to the desired state, apart from differences that `tolerate` accepts. Returns those it changed.
 pub(crate) fn merge(
     kind: GroupKind<'_>,
@@ -59,16 +91,23 @@ pub(crate) fn merge(
     live: &mut Value,
     tolerate: &mut dyn FnMut(&Difference) -> bool,
 ) -> Vec<Difference> {
-    let mut merge =
-        Merge { built_in: shape::is_built_in(kind), path: Vec::new(), tolerate, changed: Vec::new() };
+    let built_in = is_built_in(kind);
+    let tolerate = &mut |difference: &Difference| {
+        built_in && filled::stays(kind, desired, difference) || tolerate(difference)
+    };
+    let mut merge = Merge { kind: kind.1, built_in, path: Vec::new(), tolerate, changed: Vec::new() };
     if let (Value::Object(desired), Value::Object(live)) = (desired, live) {
         merge.map(Shape::of(kind), record.and_then(Value::as_object), desired, live);
+        if kind == ("", "ConfigMap") {
+            merge.separate_binary_data(desired, live);
+        }
     }
     merge.changed.sort_by(|a, b| a.path.cmp(&b.path));
     merge.changed
 }
 
 struct Merge<'a, 'b> {
+    kind: &'a str,
     built_in: bool,
     path: Vec<Step<'a>>,
     tolerate: &'b mut dyn FnMut(&Difference) -> bool,
@@ -88,9 +127,34 @@ impl<'a> Merge<'a, '_> {
         {
             self.field(name.into(), live, |merge, slot| merge.dropped(shape.field(name), recorded, slot));
         }
-        if shape.rule == Rule::Union && self.changed.len() > before {
-            for name in live.keys().filter(|name| !desired.contains_key(*name)).cloned().collect::<Vec<_>>() {
-                self.field(name.into(), live, |merge, slot| merge.set(None, None, slot));
+        let changes = self.changed.len() > before;
+        let displaced: Vec<String> = match shape.rule {
+            Rule::Union if changes => {
+                live.keys().filter(|name| !desired.contains_key(*name)).cloned().collect()
+            }
+            Rule::Plain if self.built_in => {
+                let rivals = one_of::displaced(self.kind, self.names().1, desired, live, changes);
+                rivals.into_iter().map(str::to_owned).collect()
+            }
+            _ => Vec::new(),
+        };
+        for name in displaced {
+            self.field(name.into(), live, |merge, slot| merge.set(None, None, slot));
+        }
+    }
+
+    /// A ConfigMap may not have the same key as text and as bytes.
+    fn separate_binary_data(&mut self, desired: &'a Object, live: &mut Object) {
+        for (ours, other) in [("data", "binaryData"), ("binaryData", "data")] {
+            let keys = desired.get(ours).and_then(Value::as_object).into_iter().flatten();
+            for (key, _) in keys.filter(|(_, value)| !value.is_null()) {
+                let is_desired = desired.get(other).is_some_and(|map| !map[key].is_null());
+                let Some(Value::Object(map)) = live.get_mut(other) else { break };
+                if map.contains_key(key) && !is_desired {
+                    self.path.push(Step::Field(other.into()));
+                    self.field(key.into(), map, |merge, slot| merge.set(None, None, slot));
+                    self.path.pop();
+                }
             }
         }
     }

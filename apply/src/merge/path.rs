@@ -57,6 +57,58 @@ impl Step<'_> {
 }
 
 impl Path {
+    pub fn of(names: &[&str]) -> Self {
+        names.iter().fold(Self(Vec::new()), |path, name| path.field(name))
+    }
+
+    pub fn field(&self, name: &str) -> Self {
+        self.and(Step::Field(name.to_owned().into()))
+    }
+
+    /// Where `item` is in the list at this path, if it has a key.
+    pub fn item(&self, rule: ListRule, item: &Value) -> Option<Self> {
+        Some(self.and(Step::Item(ItemKey::of(rule, item)?)))
+    }
+
+    fn and(&self, step: Step<'static>) -> Self {
+        Self(self.0.iter().cloned().chain([step]).collect())
+    }
+
+    /// `None` for a top-level field.
+    pub fn parent(&self) -> Option<Self> {
+        let (_, steps) = self.0.split_last()?;
+        (!steps.is_empty()).then(|| Self(steps.to_vec()))
+    }
+
+    pub fn starts_with(&self, other: &Self) -> bool {
+        self.0.starts_with(&other.0)
+    }
+
+    pub fn is_item(&self) -> bool {
+        matches!(self.0.last(), Some(Step::Item(_)))
+    }
+
+    pub fn get<'a>(&self, object: &'a Value) -> Option<&'a Value> {
+        self.0.iter().try_fold(object, |value, step| match step {
+            Step::Field(name) => value.get(&**name),
+            Step::Item(key) => value.as_array()?.iter().find(|item| key.names(item)),
+        })
+    }
+
+    /// Sets or removes a field, if the map that holds it is there.
+    pub fn set(&self, object: &mut Value, value: Option<Value>) {
+        let Some((Step::Field(name), way)) = self.0.split_last() else { return };
+        let holder = way.iter().try_fold(object, |value, step| match step {
+            Step::Field(name) => value.get_mut(&**name),
+            Step::Item(key) => value.as_array_mut()?.iter_mut().find(|item| key.names(item)),
+        });
+        match (holder, value) {
+            (Some(Value::Object(map)), Some(value)) => drop(map.insert(name.to_string(), value)),
+            (Some(Value::Object(map)), None) => drop(map.remove(&**name)),
+            _ => {}
+        }
+    }
+
     /// The names of the fields on the way, without list items.
     pub fn fields(&self) -> Vec<&str> {
         self.0.iter().filter_map(Step::field).collect()

@@ -3,16 +3,20 @@
 use serde_json::Value;
 
 pub(super) fn same(a: &Value, b: &Value) -> bool {
-    let amount = |value: &Value| match value {
-        Value::String(text) => nanos(text),
-        Value::Number(number) => nanos(&number.to_string()),
-        _ => None,
-    };
     amount(a).is_some_and(|a| Some(a) == amount(b))
 }
 
+/// The same as [`nanos`], for a string or a number.
+pub(crate) fn amount(value: &Value) -> Option<i128> {
+    match value {
+        Value::String(text) => nanos(text),
+        Value::Number(number) => nanos(&number.to_string()),
+        _ => None,
+    }
+}
+
 /// The amount in billionths, rounded away from zero as the server does.
-fn nanos(text: &str) -> Option<i128> {
+pub(crate) fn nanos(text: &str) -> Option<i128> {
     let (number, suffix) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: i128 = [whole, fraction].concat().parse().ok()?;

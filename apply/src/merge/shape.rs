@@ -98,6 +98,7 @@ const CONTAINERS: Shape = list(
     ListRule::ByField("name"),
     &plain(&[
         ("env", &NAMED),
+        ("resources", &Shape { rule: Rule::Shared, fields: &[("limits", &SHARED), ("requests", &SHARED)] }),
         ("ports", &list(ListRule::ByPort("containerPort"), &PLAIN)),
         ("volumeMounts", &by("mountPath")),
         ("volumeDevices", &by("devicePath")),
@@ -114,12 +115,15 @@ const POD_SPEC: Shape = plain(&[
     ("volumes", &list(ListRule::ByField("name"), &VOLUME)),
     ("resourceClaims", &list(ListRule::ByField("name"), &UNION)),
     ("imagePullSecrets", &NAMED),
+    ("nodeSelector", &SHARED),
     ("schedulingGates", &NAMED),
     ("hostAliases", &by("ip")),
     ("topologySpreadConstraints", &by("topologyKey")),
 ]);
 const POD: Shape = plain(&[METADATA, ("spec", &POD_SPEC)]);
 const WORKLOAD: Shape = plain(&[METADATA, ("spec", &plain(&[("template", &POD)]))]);
+/// The server replaces the pull secrets whole, but platforms append theirs to the list.
+const SERVICE_ACCOUNT: Shape = plain(&[METADATA, ("secrets", &NAMED), ("imagePullSecrets", &NAMED)]);
 const WEBHOOKS: Shape = list(ListRule::ByField("name"), &plain(&[("matchConditions", &NAMED)]));
 
 /// A kind with metadata and one more field of note.
@@ -141,13 +145,14 @@ impl Shape {
         match kind {
             ("", "Pod") => &POD,
             ("", "PodTemplate") => kind!("template": POD),
-            ("", "ReplicationController")
-            | ("apps", "DaemonSet" | "ReplicaSet" | "StatefulSet")
-            | ("batch", "Job") => &WORKLOAD,
+            ("", "ReplicationController") | ("apps", "ReplicaSet") | ("batch", "Job") => &WORKLOAD,
+            ("apps", "DaemonSet" | "StatefulSet") => {
+                kind!("spec" { "template": POD, "updateStrategy": UNION })
+            }
             ("apps", "Deployment") => kind!("spec" { "template": POD, "strategy": UNION }),
             ("batch", "CronJob") => kind!("spec" { "jobTemplate": WORKLOAD }),
             ("", "Service") => kind!("spec" { "ports": list(ListRule::ByPort("port"), &PLAIN) }),
-            ("", "ServiceAccount") => kind!("secrets": NAMED),
+            ("", "ServiceAccount") => &SERVICE_ACCOUNT,
             ("", "Node") => kind!("spec" { "podCIDRs": STRINGS }),
             ("", "ComponentStatus") => kind!("conditions": by("type")),
             ("policy", "PodDisruptionBudget") => kind!("spec" { "selector": leaf(Rule::Whole) }),
@@ -215,7 +220,7 @@ pub(crate) fn outline(kind: GroupKind<'_>, record: &Value) -> Value {
 }
 
 /// Whether the server keeps the kind in Go structs, which drop empty values and rewrite quantities.
-pub(super) fn is_built_in((group, _): GroupKind<'_>) -> bool {
+pub(crate) fn is_built_in((group, _): GroupKind<'_>) -> bool {
     const GROUPS: [&str; 14] = [
         "admissionregistration",
         "apiextensions",

@@ -129,8 +129,9 @@ impl Pass<'_> {
                 Err(Error::CrossNamespace { object: id, allowed: allowed.to_owned() })
             }
             _ => {
-                let referenced = referent
-                    .is_some_and(|owner| owner.namespace().is_none() || owner.namespace() == namespace);
+                let referenced = apply.rules.owner_cluster.is_none()
+                    && referent
+                        .is_some_and(|owner| owner.namespace().is_none() || owner.namespace() == namespace);
                 let slot = apply.shared.memory.fingerprint((resource.group_kind(), &id.key));
                 Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd })
             }
@@ -192,7 +193,8 @@ fn can_refer_from_anywhere_allowed(apply: &Apply) -> bool {
             && apply.forced_namespace.as_deref().is_none_or(|forced| forced == home)
     };
     let referent = apply.owner.as_ref().filter(|_| apply.reference.is_some());
-    referent.is_some_and(|owner| owner.id.key.namespace().is_none_or(confined_to))
+    apply.rules.owner_cluster.is_none()
+        && referent.is_some_and(|owner| owner.id.key.namespace().is_none_or(confined_to))
 }
 
 /// In these fields of a Service, zero asks the server to choose.

@@ -15,47 +15,120 @@ use crate::{
     identity::MARK_PREFIX,
     json,
     kind::{JOB, SECRET},
-    merge::{Difference, merge},
-    record, secret,
+    managers::Managers,
+    merge::{Difference, Path, is_built_in, merge},
+    record,
+    refresh::Transition,
+    secret,
 };
 
 /// The server's limit on the keys and values of an object's annotations.
 const ALL_ANNOTATIONS: usize = 256 << 10;
 
+/// A child in the three forms that a merge takes.
+#[derive(Clone, Copy)]
+pub(super) struct Forms<'a> {
+    pub child: &'a Child,
+    pub record: Option<&'a Value>,
+    pub desired: &'a Value,
+    pub live: &'a Value,
+}
+
+/// What a comparison does beyond the plain merge.
+#[derive(Clone)]
+pub(super) struct Approach {
+    /// A field that is no longer desired stays if another writer has taken it over.
+    pub yields: bool,
+    /// What the server derived from the old spec goes.
+    pub refreshes: bool,
+    /// The live fields that the server has shown to be defaults.
+    pub defaults: Vec<Path>,
+    /// The fields to send although they are noted as dropped.
+    pub resent: Vec<Path>,
+}
+
+impl Default for Approach {
+    fn default() -> Self {
+        Self { yields: true, refreshes: true, defaults: Vec::new(), resent: Vec::new() }
+    }
+}
+
 pub(super) struct Comparison {
     /// Absent if there is nothing to write.
     pub patch: Option<Value>,
     pub differences: Vec<Difference>,
+    /// The desired fields that are not sent, since the server has dropped them before.
+    pub dropped: Vec<Path>,
+    pub possible_defaults: Vec<Path>,
+    /// The server would accept the patch, and not make the change.
+    pub needs_replacement: bool,
 }
 
 impl Pass<'_> {
-    pub(super) fn compare(
-        &self,
-        child: &Child,
-        desired: &Value,
-        live: &Value,
-        record: Option<&Value>,
-    ) -> Comparison {
+    pub(super) fn compare(&self, forms: Forms<'_>, approach: &Approach) -> Comparison {
+        let Forms { child, record, desired, live } = forms;
+        let kind = child.kind();
         let mut base = record.filter(|_| !self.apply.rules.ignore_record).map(Cow::Borrowed);
         if let Some(base) = base.as_mut().filter(|_| child.kind() == SECRET) {
             // Go records `stringData` as it is. A record that cannot be folded removes less.
             secret::fold(base.to_mut()).ok();
         }
         let known = Altered::read(live);
+        let managers = Managers::of(live, self.apply.field_manager().as_deref());
         let mut still_altered = Altered::default();
+        let mut dropped = Vec::new();
         let mut target = live.clone();
-        let differences = self.merge(child, base.as_deref(), desired, &mut target, &mut |difference| {
+        let mut differences = self.merge(child, base.as_deref(), desired, &mut target, &mut |difference| {
             // Replacing a Job runs it again, so it must never follow from what admission did to the template.
-            let frozen = child.kind() == JOB && difference.path.fields().starts_with(&["spec", "template"]);
-            let tolerated = known.explains(difference) || frozen && known.was_asked_before(difference);
-            if tolerated {
+            let frozen = kind == JOB && difference.path.fields().starts_with(&["spec", "template"]);
+            let explained = known.explains(difference) && !approach.resent.contains(&difference.path);
+            if explained || frozen && known.was_asked_before(difference) {
                 still_altered.insert(difference);
+                dropped.extend((!frozen && difference.lacks_a_field(kind)).then(|| difference.path.clone()));
+                return true;
             }
-            tolerated
+            approach.yields && is_taken_over(child, difference, &managers, &known)
         });
         self.set.stamp(&mut target);
 
-        let next = record::of(child.kind(), desired);
+        let next = record::of(kind, desired);
+        let mut possible_defaults = Vec::new();
+        let mut needs_replacement = false;
+        if approach.refreshes && !self.apply.rules.ignore_record {
+            let is_intended = |difference: &&Difference| {
+                !is_mark(difference) && !is_reference(difference) && !known.was_asked_before(difference)
+            };
+            let intended: Vec<_> = differences.iter().filter(is_intended).collect();
+            let transition = Transition {
+                kind,
+                record,
+                next: &next,
+                desired,
+                live,
+                managers: &managers,
+                intended: &intended,
+            };
+            let visible = self.masked(child, live);
+            let is_visible = |path: &Path| path.get(&visible) == path.get(live);
+            let edits = match is_built_in(kind) {
+                true => transition.edits(),
+                false => {
+                    possible_defaults.extend(transition.possible_defaults().into_iter().filter(is_visible));
+                    transition.without_defaults(&approach.defaults, &target)
+                }
+            };
+            let address = Path::of(&["spec", "clusterIP"]);
+            needs_replacement = transition.needs_an_address() && is_visible(&address);
+            for (path, value) in edits.into_iter().filter(|(path, _)| is_visible(path)) {
+                path.set(&mut target, value);
+            }
+            if needs_replacement && differences.iter().all(|difference| difference.path != address) {
+                address.set(&mut target, None);
+                let live = Some("None".into());
+                differences.push(Difference { path: address, recorded: None, desired: None, live });
+            }
+        }
+
         let current = json::annotation(live, APPLIED_ANNOTATION).map_or(0, str::len);
         if record != Some(&next) || !differences.is_empty() && current > room(&target) {
             let (next, text) = record::fit(child.kind(), next, room(&target));
@@ -67,19 +140,35 @@ impl Pass<'_> {
             json::set_annotation(&mut target, ALTERED_ANNOTATION, still_altered.text());
             json::merge_patch(live, &target)
         });
-        Comparison { patch, differences }
+        Comparison { patch, differences, dropped, possible_defaults, needs_replacement }
     }
 
-    /// The fields in which the server's answer to a write is not what was desired.
-    pub(super) fn alterations(&self, child: &Child, desired: &Value, mut stored: Value) -> Altered {
+    /// The fields in which the server's answer to a write is not what was desired, and those of them that lack something.
+    pub(super) fn alterations(
+        &self,
+        child: &Child,
+        desired: &Value,
+        mut stored: Value,
+    ) -> (Altered, Vec<Path>) {
         let mut altered = Altered::default();
+        let mut dropped = Vec::new();
         self.merge(child, Some(desired), desired, &mut stored, &mut |difference| {
             if !is_hidden(child, difference) {
                 altered.insert(difference);
+                dropped.extend(difference.lacks_a_field(child.kind()).then(|| difference.path.clone()));
             }
             true
         });
-        altered
+        (altered, dropped)
+    }
+
+    /// `object` as the diff patches let it be seen.
+    fn masked<'v>(&self, child: &Child, object: &'v Value) -> Cow<'v, Value> {
+        let mut object = Cow::Borrowed(object);
+        for patch in self.diff_patches(child) {
+            json_patch::patch(object.to_mut(), patch).ok();
+        }
+        object
     }
 
     pub(super) fn diff_patches(&self, child: &Child) -> impl Iterator<Item = &Patch> {
@@ -99,13 +188,7 @@ impl Pass<'_> {
         if self.diff_patches(child).next().is_none() {
             return merge(child.kind(), record, desired, live, tolerate);
         }
-        let masked = |object: &Value| {
-            let mut object = object.clone();
-            for patch in self.diff_patches(child) {
-                json_patch::patch(&mut object, patch).ok();
-            }
-            object
-        };
+        let masked = |object: &Value| self.masked(child, object).into_owned();
         let (record, desired) = (record.map(masked), masked(desired));
         let visible = merge(child.kind(), record.as_ref(), &desired, &mut masked(live), &mut |_| false);
         let visible: HashSet<_> = visible.into_iter().map(|difference| difference.path).collect();
@@ -114,6 +197,29 @@ impl Pass<'_> {
             !visible.contains(&difference.path) || tolerate(difference)
         })
     }
+}
+
+/// Whether a field that we no longer desire has been given a value by another writer, whose it then is.
+///
+/// A map or a list item goes whole, since the rest of it may not stand alone.
+fn is_taken_over(child: &Child, difference: &Difference, managers: &Managers<'_>, known: &Altered) -> bool {
+    let is_let_go = difference.desired.as_ref().is_none_or(Value::is_null)
+        && difference.recorded.as_ref().is_some_and(|recorded| !recorded.is_object() && !recorded.is_null())
+        && !difference.path.is_item()
+        && !is_mark(difference);
+    // The record has none of a Secret's values to compare. Whoever created an adopted one holds its type.
+    let has_changed = |other: &crate::managers::Manager<'_>| match is_hidden(child, difference) {
+        true => !other.holds(&Path::of(&["type"])),
+        false => other.scales() || difference.has_drifted(child.kind()),
+    };
+    // Other code of this program writes under our name, and a restore credits everything to one writer. A number that
+    // has moved since the server stored it shows the other writer all the same.
+    let has_moved =
+        difference.recorded.as_ref().is_some_and(|recorded| recorded.is_number() && *recorded != 0)
+            && difference.has_drifted(child.kind())
+            && !known.has_stored(difference);
+    is_let_go
+        && (has_moved && !is_hidden(child, difference) || managers.others(&difference.path).any(has_changed))
 }
 
 /// The JSON that creates `desired`, with its record. `desired` ends as it began.

@@ -3,8 +3,8 @@
 use remuda_rest::{RawObject, Verb};
 use serde_json::{Value, value::RawValue};
 
-use super::{Pass, child::Child, compare::with_record, requests::decode, survey::Found};
-use crate::{Action, Error, Result, kind::Kinded, merge::glance};
+use super::{Pass, child::Child, compare::with_record, requests::decode, submit::Body, survey::Found};
+use crate::{Action, Result, kind::Kinded, merge::glance};
 
 /// A batch ends at this many children, or once it has this many bytes.
 const LARGEST_BATCH: (usize, usize) = (8, 64 << 10);
@@ -41,7 +41,7 @@ impl Pass<'_> {
         let prepared: Vec<_> = children.iter().map(|child| self.prepare(child)).collect();
         for (child, prepared) in children.iter().zip(prepared) {
             let result = async { self.write(child, None, Some(prepared?)).await }.await;
-            self.failures.extend(result.err());
+            self.file(child, result);
             if self.has_lost_owner() {
                 break;
             }
@@ -60,25 +60,18 @@ impl Pass<'_> {
             self.confirm_owner().await?;
         }
         self.hold_back(child, &desired, None).await?;
-        match self.post(&child.id, &body, self.dry_run).await {
-            Err(Error::Request(error)) if self.lacks_planned_home(child, &error) => {
-                self.note(Action::Create, &child.id, Vec::new());
-                Ok(())
-            }
-            Err(error) => Err(error),
-            Ok(stored) => {
-                self.note(Action::Create, &child.id, Vec::new());
-                if !child.referenced && !self.dry_run {
-                    self.unreferenced.push(child.id.clone());
-                }
-                self.created(child, &desired, &stored).await
-            }
+        let stored = self.submit(child, Body::Create(&body), self.dry_run).await?;
+        self.note(Action::Create, &child.id, Vec::new());
+        let Some(stored) = stored.filter(|_| !self.dry_run) else { return Ok(()) };
+        if !child.referenced {
+            self.unreferenced.push(child.id.clone());
         }
+        self.created(child, &desired, &stored).await
     }
 
     /// Follows up a create, as [`Pass::wrote`] does any write.
     pub(super) async fn created(&mut self, child: &Child, desired: &Value, stored: &RawObject) -> Result<()> {
-        match glance(child.kind(), desired, stored.as_bytes()).filter(|_| !self.dry_run) {
+        match glance(child.kind(), desired, stored.as_bytes()) {
             Some(stored) => self.remember_write(child, desired, (stored.uid, stored.version)),
             None => {
                 Box::pin(self.wrote(child, desired, decode(stored, Verb::Create, &child.id.resource)?))

@@ -5,23 +5,38 @@
 mod child;
 mod compare;
 mod converge;
+mod coverage;
 mod create;
+mod make_room;
+mod own_rights;
 mod ownership;
 mod prune;
 mod replace;
 mod requests;
 mod settled;
+mod submit;
 mod survey;
+mod sweep;
+mod update;
 
-use std::{num::NonZeroU32, sync::Arc};
+use std::{
+    num::NonZeroU32,
+    sync::{Arc, OnceLock},
+};
 
 use foldhash::HashSet;
+use parking_lot::Mutex;
 use remuda_rest::RateLimit;
 pub(crate) use requests::fetch;
+use tokio::time::Instant;
 
 use crate::{
-    Action, Apply, Change, Error, FieldChange, ObjectId, ObjectSet, Plan, Report, Result, identity::Identity,
-    kind::Kinded, memory::SetMemory, owner::Owner,
+    Action, Apply, Change, Error, FieldChange, ObjectId, ObjectSet, Plan, Report, Result, Warning,
+    identity::Identity,
+    kind::{CRD, Kinded},
+    memory::SetMemory,
+    object_set::Entry,
+    owner::Owner,
 };
 
 const PASS_BURST: NonZeroU32 = NonZeroU32::MIN.saturating_add(9);
@@ -46,6 +61,21 @@ pub(crate) struct Pass<'a> {
     failures: Vec<Error>,
     /// Children created in this pass that the garbage collector would not take with the owner.
     unreferenced: Vec<ObjectId>,
+    /// The slots of the children that lack only room, each with the server's refusal.
+    blocked: Vec<(u64, remuda_rest::Error)>,
+    /// The members that would have been pruned, had nothing failed.
+    unpruned: Vec<ObjectId>,
+    warnings: Mutex<Vec<Warning>>,
+    /// The desired CRDs.
+    crds: Vec<Entry>,
+    /// When the server was first found to be behind one of them.
+    lagging_since: OnceLock<Instant>,
+    /// A member turned up that the survey had not found.
+    missed_a_member: bool,
+    /// The hashes of those.
+    missed_hashes: Vec<String>,
+    /// The pass is about an owner that is being deleted or is gone.
+    cleans_up: bool,
 }
 
 impl<'a> Pass<'a> {
@@ -59,6 +89,14 @@ impl<'a> Pass<'a> {
             outcome: Plan::default(),
             failures: Vec::new(),
             unreferenced: Vec::new(),
+            blocked: Vec::new(),
+            unpruned: Vec::new(),
+            warnings: Mutex::default(),
+            crds: Vec::new(),
+            lagging_since: OnceLock::new(),
+            missed_a_member: false,
+            missed_hashes: Vec::new(),
+            cleans_up: false,
         }
     }
 
@@ -79,12 +117,13 @@ impl<'a> Pass<'a> {
         let mut scratch = dry_run.then(|| memory.clone());
         let mut pass = Pass::new(apply, set, scratch.as_mut().unwrap_or(&mut memory));
         pass.dry_run = dry_run;
+        pass.cleans_up = matches!(goal, Goal::CleanUp | Goal::Release);
 
         // The steps are boxed, so that the many passes with nothing to do need not carry their state.
         let result = match goal {
             _ if entries.is_empty() && pass.is_plainly_empty() => Ok(()),
             Goal::Release => Box::pin(pass.release()).await,
-            _ => Box::pin(pass.reconcile(entries, matches!(goal, Goal::CleanUp))).await,
+            _ => Box::pin(pass.reconcile(entries)).await,
         };
         pass.failures.extend(result.err());
         if !dry_run && entries.is_empty() && pass.failures.is_empty() {
@@ -93,7 +132,7 @@ impl<'a> Pass<'a> {
         pass.finish()
     }
 
-    async fn reconcile(&mut self, entries: &[crate::object_set::Entry], owner_is_gone: bool) -> Result<()> {
+    async fn reconcile(&mut self, entries: &[Entry]) -> Result<()> {
         if let Some(interval) =
             self.apply.rules.pass_interval.filter(|_| !self.dry_run && !entries.is_empty())
         {
@@ -103,7 +142,9 @@ impl<'a> Pass<'a> {
         }
         let children = self.children(entries).await;
         self.complete_owner(&children).await?;
-        let kinds = self.survey(&children).await?;
+        self.crds =
+            children.iter().filter(|child| child.kind() == CRD).map(|child| child.entry.clone()).collect();
+        let mut kinds = self.survey(&children).await?;
         self.refuse_moves_from_default(&children, &kinds)?;
 
         let mut rest = &children[..];
@@ -115,19 +156,29 @@ impl<'a> Pass<'a> {
                 Box::pin(self.create_new(new)).await;
             } else if let Some(kind) = kind {
                 let result = self.converge(child, kind).await;
-                self.failures.extend(result.err());
+                self.file(child, result);
             }
             if self.has_lost_owner() {
                 break;
             }
             rest = if new.is_empty() { others } else { later };
         }
+        if self.missed_a_member && self.failures.is_empty() {
+            kinds = Box::pin(self.survey(&children)).await?;
+        }
+        if !self.blocked.is_empty() {
+            let result = Box::pin(self.make_room(&children, &kinds)).await;
+            self.failures.extend(result.err());
+        }
         let slots: HashSet<_> = children.iter().map(|child| child.slot).collect();
         self.memory.children.retain(|slot, _| slots.contains(slot));
 
         self.take_back_if_ownerless().await?;
-        if self.failures.is_empty() {
-            self.prune(&children, &kinds, owner_is_gone).await;
+        match self.failures.iter().all(Error::is_conflict) {
+            true if self.failures.is_empty() => self.prune(&children, &kinds).await,
+            // The retry is at hand.
+            true => {}
+            false => self.unpruned = self.due_to_go(entries, &children, &kinds),
         }
         Ok(())
     }
@@ -145,14 +196,16 @@ impl<'a> Pass<'a> {
     }
 
     fn finish(self) -> Result<Plan> {
-        let (mut failures, outcome) = (self.failures, self.outcome);
+        let Self { mut failures, mut outcome, unpruned, dry_run, .. } = self;
+        outcome.warnings = self.warnings.into_inner();
+        if failures.is_empty() {
+            return Ok(outcome);
+        }
+        let Plan { changes, warnings, .. } = if dry_run { Plan::default() } else { outcome };
+        let done = Report { changes, warnings, unpruned };
         match failures.len() {
-            0 => Ok(outcome),
-            1 if self.dry_run || outcome.is_empty() => Err(failures.remove(0)),
-            _ => {
-                let changes = if self.dry_run { Vec::new() } else { outcome.changes };
-                Err(Error::Incomplete { failures, done: Report { changes } })
-            }
+            1 if done == Report::default() => Err(failures.remove(0)),
+            _ => Err(Error::Incomplete { failures, done }),
         }
     }
 }
@@ -166,8 +219,7 @@ fn identify(apply: &Apply) -> Result<Identity> {
     if let Some((gvk, _)) = owner.as_ref().filter(|(_, key)| key.name().is_empty()) {
         return Err(Error::invalid(format_args!("the set of a {}", gvk.kind), "the owner has no name"));
     }
-    Ok(Identity::new(
-        apply.set_id.as_deref().unwrap_or_default(),
-        owner.as_ref().map(|(gvk, key)| (gvk, *key)),
-    ))
+    let id = apply.set_id.as_deref().unwrap_or_default();
+    let set = Identity::new(id, owner.as_ref().map(|(gvk, key)| (gvk, *key)));
+    Ok(set.formerly(apply.rules.former_ids.clone()))
 }

@@ -20,7 +20,7 @@ impl Pass<'_> {
         struct Head {
             metadata: ObjectMeta,
         }
-        let raw = self.apply.rest().get_opt(&id.resource, &id.key).await?;
+        let raw = self.apply.owner_rest().get_opt(&id.resource, &id.key).await?;
         raw.map(|raw| decode(&raw, Verb::Get, &id.resource).map(|Head { metadata }| metadata)).transpose()
     }
 
@@ -61,7 +61,7 @@ impl Pass<'_> {
                 (Some(meta), uid) if uid.is_none() || *uid == meta.uid => meta,
                 _ => return Err(Error::OwnerGone(owner.id.clone())),
             };
-            let mut places = Owner::new(owner.id.clone(), Some(&meta)).places(&self.set.hash);
+            let mut places = Owner::new(owner.id.clone(), Some(&meta)).places(&self.set);
             self.memory.places.extend(places.iter().cloned());
             if self.dry_run || needed.is_subset(&places) {
                 return Ok(());
@@ -71,7 +71,7 @@ impl Pass<'_> {
             let patch = json!({
                 "metadata": {"resourceVersion": meta.resource_version, "annotations": {key: Place::list(&places)}},
             });
-            match self.patch(&owner.id, &patch).await {
+            match self.patch_in(self.apply.owner_rest(), &owner.id, &patch).await {
                 Err(error) if error.is_conflict() && attempts.next().is_some() => {}
                 other => return other.map(drop),
             }

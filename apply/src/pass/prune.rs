@@ -1,6 +1,6 @@
 //! Takes members out of the set, by deleting or releasing them.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::Arc};
 
 use serde_json::{Value, json};
 
@@ -12,14 +12,22 @@ use super::{
     survey::Found,
 };
 use crate::{
-    Action, Apply, HASH_LABEL, ObjectId, Result,
+    Action, Apply, CachedObject, HASH_LABEL, ObjectId, Result,
     identity::{Identity, Standing},
     json,
     kind::{CRD, Kinded, NAMESPACE},
     memory::SetMemory,
+    object_set::Entry,
     owner::{is_orphaned, refers_to},
     record,
 };
+
+pub(crate) struct Member {
+    pub id: ObjectId,
+    /// It has lost the owner reference that it was given.
+    pub orphaned: bool,
+    live: Value,
+}
 
 impl Pass<'_> {
     /// What forbids deleting the object, if anything does.
@@ -30,17 +38,57 @@ impl Pass<'_> {
         has_prune_label(live).then_some("its label objectset.rio.cattle.io/prune=false")
     }
 
-    pub(super) async fn prune(&mut self, children: &[Child], kinds: &[Found], owner_is_gone: bool) {
+    /// What has the set's label, is not desired, and has not been deleted in this pass. Namespaces and CRDs come last.
+    pub(super) fn surplus<'k>(
+        &self,
+        children: &[Child],
+        kinds: &'k [Found],
+    ) -> Vec<(&'k Found, ObjectId, &'k Arc<dyn CachedObject>)> {
         let desired: HashSet<_> = children.iter().map(|child| (child.kind(), &child.id.key)).collect();
-        let mut surplus: Vec<_> = (kinds.iter())
-            .flat_map(|kind| kind.labelled.iter().map(move |(key, object)| (kind, key, object)))
-            .filter(|(kind, key, _)| !desired.contains(&(kind.group_kind(), key)))
+        let labelled = || {
+            kinds.iter().flat_map(|kind| kind.labelled.iter().map(move |(key, object)| (kind, key, object)))
+        };
+        let is_desired = |kind: &Found, key| desired.contains(&(kind.group_kind(), key));
+        let mut surplus: Vec<_> = labelled()
+            .filter(|(kind, key, _)| !is_desired(kind, key))
+            .map(|(kind, key, object)| (kind, kind.id(key), object))
             .collect();
+        if surplus.is_empty() {
+            return surplus;
+        }
+        // Some servers show one object in two API groups.
+        let kept: HashSet<_> = labelled()
+            .filter(|(kind, key, _)| is_desired(kind, key))
+            .map(|(.., object)| object.uid())
+            .collect();
+        let deletes = self.outcome.changes.iter().filter(|change| change.action == Action::Delete);
+        let deleted: HashSet<_> = deletes.map(|change| &change.object).collect();
+        surplus.retain(|(_, id, object)| {
+            !deleted.contains(id) && (object.uid().is_empty() || !kept.contains(object.uid()))
+        });
         surplus.sort_by_key(|(kind, ..)| holds_others(kind.group_kind()));
+        surplus
+    }
 
+    /// The members that pruning would delete.
+    pub(super) fn due_to_go(&self, entries: &[Entry], children: &[Child], kinds: &[Found]) -> Vec<ObjectId> {
+        let mut due = Vec::new();
+        for (kind, id, object) in self.surplus(children, kinds) {
+            // An object that was refused outright is no child, but is desired all the same.
+            let names_it = |entry: &Entry| entry.gvk.group_kind() == kind.group_kind() && entry.key == id.key;
+            let would_go = |live: Value| !json::is_terminating(&live) && self.may_delete(&id, &live, false);
+            if (entries.len() == children.len() || !entries.iter().any(names_it))
+                && parse(&kind.resource, &**object).is_ok_and(would_go)
+            {
+                due.push(id);
+            }
+        }
+        due
+    }
+
+    pub(super) async fn prune(&mut self, children: &[Child], kinds: &[Found]) {
         let mut spared = Vec::new();
-        for (kind, key, object) in surplus {
-            let id = kind.id(key);
+        for (kind, id, object) in self.surplus(children, kinds) {
             // Deleting a Namespace or a CRD would take along what is in it.
             if holds_others(kind.group_kind())
                 && children.iter().map(|child| &child.id).chain(&spared).any(|kept| holds(&id, kept))
@@ -48,7 +96,8 @@ impl Pass<'_> {
                 continue;
             }
             let result = match parse(&kind.resource, &**object) {
-                Ok(live) => self.remove(&id, live, owner_is_gone).await,
+                Ok(live) if self.is_left_to_the_collector(&live) => Ok(true),
+                Ok(live) => self.remove(&id, live, self.cleans_up).await,
                 Err(error) => Err(error),
             };
             if !result.map_err(|error| self.failures.push(error)).unwrap_or(false) {
@@ -57,7 +106,15 @@ impl Pass<'_> {
         }
     }
 
-    fn may_delete(&self, id: &ObjectId, live: &Value, owner_is_gone: bool) -> bool {
+    /// Until the owner is gone, its finalizers may still need such a member.
+    fn is_left_to_the_collector(&self, live: &Value) -> bool {
+        let references = json::owner_references(live);
+        let owner = self.owner.as_ref().filter(|owner| self.cleans_up && owner.terminating);
+        !references.is_empty()
+            && owner.is_some_and(|owner| references.iter().all(|found| refers_to(found, &owner.id)))
+    }
+
+    pub(super) fn may_delete(&self, id: &ObjectId, live: &Value, owner_is_gone: bool) -> bool {
         let record = record::read(live);
         self.set.standing(id, live, record.as_ref()) == Standing::Member
             && self.protection(id, live).is_none()
@@ -105,8 +162,8 @@ impl Pass<'_> {
         Ok(!json::is_terminating(live) && pass.may_delete(id, live, true) && pass.delete(id, live).await?)
     }
 
-    /// Every member, with whether it has been orphaned. Fails unless all could be found.
-    async fn members(&mut self) -> Result<Vec<(bool, ObjectId, Value)>> {
+    /// Every member. Fails unless all could be found.
+    async fn members(&mut self) -> Result<Vec<Member>> {
         self.complete_owner(&[]).await?;
         let kinds = self.survey(&[]).await?;
         if let Some(failure) = self.failures.pop() {
@@ -118,26 +175,28 @@ impl Pass<'_> {
                 let (id, live) = (kind.id(key), parse(&kind.resource, &**object)?);
                 let record = record::read(&live);
                 if self.set.standing(&id, &live, record.as_ref()) == Standing::Member {
-                    members.push((self.is_orphaned(&live, record.as_ref()), id, live));
+                    members.push(Member { orphaned: self.is_orphaned(&live, record.as_ref()), id, live });
                 }
             }
         }
         Ok(members)
     }
 
-    pub async fn finds_orphan(apply: &Apply) -> Result<bool> {
+    /// Every member, outside any pass.
+    pub async fn inspect(apply: &Apply) -> Result<Vec<Member>> {
         let set = identify(apply)?;
         let lock = apply.shared.memory.recall(apply.shared.memory.fingerprint(&set), false);
         let mut memory = lock.lock().await;
         let mut pass = Pass::new(apply, set, &mut memory);
-        Ok(!pass.is_plainly_empty() && Box::pin(pass.members()).await?.iter().any(|(orphaned, ..)| *orphaned))
+        pass.cleans_up = true;
+        if pass.is_plainly_empty() { Ok(Vec::new()) } else { Box::pin(pass.members()).await }
     }
 
     pub(super) async fn release(&mut self) -> Result<()> {
         let mut members = self.members().await?;
         // Those that show the orphaning go last, so that it still shows if we are cut short.
-        members.sort_by_key(|(orphaned, _, live)| (*orphaned, !json::owner_references(live).is_empty()));
-        for (_, id, live) in members {
+        members.sort_by_key(|member| (member.orphaned, !json::owner_references(&member.live).is_empty()));
+        for Member { id, live, .. } in members {
             self.release_one(&id, live).await?;
         }
         Ok(())

@@ -2,36 +2,61 @@
 
 use serde_json::Value;
 
-use super::{Pass, child::Child, compare::with_record};
+use super::{
+    Pass,
+    child::Child,
+    compare::{Forms, with_record},
+    make_room::Freeing,
+    submit::Body,
+};
 use crate::{
     Action, Error, FieldChange, Result,
-    kind::{GroupKind, JOB, SECRET, SERVICE},
+    kind::{GroupKind, JOB, RBAC, SECRET, SERVICE},
 };
 
-const REPLACED_BY_DEFAULT: [GroupKind<'static>; 5] =
-    [("apps", "Deployment"), ("apps", "DaemonSet"), JOB, SERVICE, SECRET];
+const BINDINGS: [GroupKind<'static>; 2] = [(RBAC, "RoleBinding"), (RBAC, "ClusterRoleBinding")];
+const REPLACED_BY_DEFAULT: [GroupKind<'static>; 7] =
+    [("apps", "Deployment"), ("apps", "DaemonSet"), JOB, SERVICE, SECRET, BINDINGS[0], BINDINGS[1]];
 
-/// How the server's validation says that a field is immutable.
-const IMMUTABLE: [&str; 3] =
-    ["field is immutable", "field is immutable when `immutable` is set", "may not change once set"];
+/// How the server's validation says that a field of those kinds cannot be changed.
+const IMMUTABLE: [&str; 5] = [
+    "field is immutable",
+    "field is immutable when `immutable` is set",
+    "may not change once set",
+    "can only be modified in tandem with spec.parallelism",
+    "cannot change roleRef",
+];
+
+/// The refusal's complaints about fields. A denial by an admission policy names none, and is no reason to go round it.
+fn complaints(refusal: &remuda_rest::Error) -> impl Iterator<Item = &str> {
+    let details =
+        refusal.status().filter(|_| refusal.is_invalid()).and_then(|status| status.details.as_ref());
+    let causes = details.into_iter().flat_map(|details| &details.causes);
+    causes.filter(|cause| !cause.field.is_empty()).map(|cause| &*cause.message)
+}
 
 impl Pass<'_> {
     pub(super) fn calls_for_replacement(&self, child: &Child, refusal: &remuda_rest::Error) -> bool {
         let rules = self.apply.rules_for(child.kind());
-        let details =
-            refusal.status().filter(|_| refusal.is_invalid()).and_then(|status| status.details.as_ref());
-        // A denial by an admission policy names no field, and is no reason to go round it.
-        let mut causes =
-            details.into_iter().flat_map(|details| &details.causes).filter(|cause| !cause.field.is_empty());
+        let mut causes = complaints(refusal);
         match rules.reconciler {
             Some(_) => false,
             // Each kind words it differently. That the same object could be created is checked next.
             None if rules.replace => causes.next().is_some(),
             None => {
                 REPLACED_BY_DEFAULT.contains(&child.kind())
-                    && causes.any(|cause| IMMUTABLE.iter().any(|words| cause.message.ends_with(words)))
+                    && causes.any(|cause| IMMUTABLE.iter().any(|words| cause.ends_with(words)))
             }
         }
+    }
+
+    /// The error for a patch that is refused and leads to no replacement. It names the option if that would help.
+    pub(super) async fn explain_refusal(&self, forms: Forms<'_>, refusal: remuda_rest::Error) -> Error {
+        let Forms { child, desired, live, .. } = forms;
+        let could_replace = self.apply.rules_for(child.kind()).reconciler.is_none()
+            && complaints(&refusal).next().is_some()
+            && self.trial(child, desired, &[live]).await.is_ok();
+        if could_replace { Error::Immutable { object: child.id.clone(), refusal } } else { refusal.into() }
     }
 
     pub(super) async fn replace(
@@ -45,11 +70,9 @@ impl Pass<'_> {
         if let Some(protection) = self.protection(id, live) {
             return Err(Error::Protected { object: id.clone(), protection });
         }
-        // The name is checked last, so a refusal for it means that all else is in order.
-        let object = with_record(child, &mut desired.clone());
-        match self.post(id, &object, true).await {
-            Err(Error::Request(error)) if error.is_already_exists() => {}
-            other => drop(other?),
+        self.trial(child, desired, &[live]).await?;
+        if BINDINGS.contains(&child.kind()) && self.draws_rights_from(child, live, desired).await? {
+            return Err(Error::OwnRights(id.clone()));
         }
         if self.dry_run {
             self.note(Action::Replace, id, fields);
@@ -57,9 +80,18 @@ impl Pass<'_> {
         }
         self.confirm_owner().await?;
         self.delete(id, live).await?;
-        match self.post(id, &object, false).await {
+        let object = with_record(child, &mut desired.clone());
+        let freeing = Freeing::from_now();
+        let created = loop {
+            let result = self.submit(child, Body::Create(&object), false).await;
+            if let Some(result) = freeing.settle(child, result).await {
+                break result;
+            }
+        };
+        match created {
             Ok(stored) => {
                 self.note(Action::Replace, id, fields);
+                let Some(stored) = stored else { return Ok(()) };
                 self.created(child, desired, &stored).await
             }
             Err(error) => {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use kube::{
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
     core::ListMeta,
 };
-use remuda_rest::{Key, RawObject, ResourceType, Rest, Verb};
+use remuda_rest::{Key, RawObject, Representation, ResourceType, Rest, Verb};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use super::Pass;
-use crate::{CacheFailure, CachedObject, Error, HASH_LABEL, ObjectId, Result, json};
+use crate::{CacheFailure, CachedObject, Error, ObjectId, Result, json};
 
 const PAGE_SIZE: u32 = 500;
 
@@ -38,7 +38,7 @@ pub(super) fn decode<'a, T: Deserialize<'a>>(
     raw.decode().map_err(|error| remuda_rest::Error::request(verb, resource, None, error.into()).into())
 }
 
-fn failed(rest: &Rest, resource: &ResourceType, error: remuda_rest::Error) -> Error {
+pub(super) fn failed(rest: &Rest, resource: &ResourceType, error: remuda_rest::Error) -> Error {
     if error.is_not_served() {
         rest.forget(&resource.gvk());
     }
@@ -57,17 +57,14 @@ impl Pass<'_> {
         fetch(self.apply.rest(), id).await
     }
 
-    pub(super) async fn post(&self, id: &ObjectId, object: &RawValue, dry_run: bool) -> Result<RawObject> {
-        let (rest, params) =
-            (self.apply.rest(), PostParams { dry_run, field_manager: self.apply.field_manager() });
-        let answer = rest.create(&id.resource, &id.key, &object, &params).await;
-        answer.map_err(|error| failed(rest, &id.resource, error))
+    /// Patches apply's own marks, which the server knows all about.
+    pub(super) async fn patch(&self, id: &ObjectId, patch: &Value) -> Result<Value> {
+        self.patch_in(self.apply.rest(), id, patch).await
     }
 
-    pub(super) async fn patch(&self, id: &ObjectId, patch: &Value) -> Result<Value> {
+    pub(super) async fn patch_in(&self, rest: &Rest, id: &ObjectId, patch: &Value) -> Result<Value> {
         let field_manager = self.apply.field_manager();
         let params = PatchParams { dry_run: self.dry_run, field_manager, ..PatchParams::default() };
-        let rest = self.apply.rest();
         let answer = rest.patch(&id.resource, &id.key, None, &Patch::Merge(patch), &params).await;
         decode(&answer.map_err(|error| failed(rest, &id.resource, error))?, Verb::Patch, &id.resource)
     }
@@ -93,36 +90,86 @@ impl Pass<'_> {
         resource: &ResourceType,
         namespace: Option<&str>,
     ) -> Result<Vec<Arc<dyn CachedObject>>> {
-        #[derive(Deserialize)]
-        struct Page<'a> {
-            #[serde(default)]
-            metadata: ListMeta,
-            #[serde(borrow)]
-            items: Option<Vec<&'a RawValue>>,
-        }
+        let mut items = Vec::new();
+        let mut keep = |item| items.push(item);
+        each_listed(
+            self.apply.rest(),
+            resource,
+            namespace,
+            &self.selector(),
+            Representation::Whole,
+            &mut keep,
+        )
+        .await?;
+        let listed = items.into_iter().map(|json| {
+            let Head { metadata } = decode(&json, Verb::List, resource)?;
+            let key = Key::new(metadata.namespace.as_deref(), &metadata.name);
+            Ok(Arc::new(Listed { key, metadata, json }) as _)
+        });
+        listed.collect()
+    }
+}
 
-        let rest = self.apply.rest();
-        let mut params =
-            ListParams::default().labels(&format!("{HASH_LABEL}={}", self.set.hash)).limit(PAGE_SIZE);
-        let mut members = Vec::<Arc<dyn CachedObject>>::new();
-        loop {
-            let raw = rest
-                .list(resource, namespace, &params)
-                .await
-                .map_err(|error| failed(rest, resource, error))?;
-            let page: Page<'_> = decode(&raw, Verb::List, resource)?;
-            for item in page.items.unwrap_or_default() {
-                let json = RawObject::from(item.get().to_owned());
-                let Head { metadata } = decode(&json, Verb::List, resource)?;
-                let key = Key::new(metadata.namespace.as_deref(), &metadata.name);
-                members.push(Arc::new(Listed { key, metadata, json }));
+/// Calls `each` for every object that `selector` finds. One may come twice.
+pub(super) async fn each_listed(
+    rest: &Rest,
+    resource: &ResourceType,
+    namespace: Option<&str>,
+    selector: &str,
+    representation: Representation,
+    each: &mut (dyn FnMut(RawObject) + Send),
+) -> Result<()> {
+    let mut params = ListParams::default().labels(selector).limit(PAGE_SIZE);
+    loop {
+        let page = match read_page(rest, resource, namespace, &params, representation).await {
+            // A list that outlasts its token once is likely to do so again.
+            Err(error) if error.is_expired() && params.continue_token.is_some() => {
+                params = ListParams::default().labels(selector);
+                continue;
             }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(members);
-            }
+            other => other.map_err(|error| failed(rest, resource, error))?,
+        };
+        page.items.into_iter().flatten().for_each(|item| each(Box::<str>::from(item).into_string().into()));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
         }
     }
+}
+
+/// Whether `selector` may find anything.
+pub(super) async fn has_any(
+    rest: &Rest,
+    resource: &ResourceType,
+    namespace: Option<&str>,
+    selector: &str,
+) -> remuda_rest::Result<bool> {
+    let params = ListParams::default().labels(selector).limit(1);
+    let page = read_page(rest, resource, namespace, &params, Representation::Metadata).await?;
+    Ok(page.items.is_some_and(|items| !items.is_empty())
+        || page.metadata.continue_.is_some_and(|token| !token.is_empty()))
+}
+
+#[derive(Deserialize)]
+struct Page {
+    #[serde(default)]
+    metadata: ListMeta,
+    items: Option<Vec<Box<RawValue>>>,
+}
+
+async fn read_page(
+    rest: &Rest,
+    resource: &ResourceType,
+    namespace: Option<&str>,
+    params: &ListParams,
+    representation: Representation,
+) -> remuda_rest::Result<Page> {
+    let mut body = rest.open_list(resource, namespace, params, representation).await?;
+    let mut json = Vec::new();
+    while let Some(chunk) = body.chunk().await? {
+        json.extend_from_slice(&chunk);
+    }
+    remuda_rest::decode(&json).map_err(|error| body.fail(error.into()))
 }
 
 #[derive(Deserialize)]

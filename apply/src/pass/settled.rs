@@ -2,6 +2,7 @@
 
 use remuda_rest::RawObject;
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::{Pass, child::Child};
 use crate::{json, memory::Memo, merge::glance, record};
@@ -16,8 +17,9 @@ pub(super) fn version_of(live: &Value) -> Version<'_> {
 impl Pass<'_> {
     /// Whether this version was found to match, and nothing that is desired of the child has changed since.
     pub(super) fn is_settled(&self, child: &Child, version: Version<'_>) -> bool {
-        let settled = self.memory.children.get(&child.slot).and_then(|memo| memo.settled);
-        settled.is_some_and(|settled| settled == self.fingerprint(child, version))
+        let Some(memo) = self.memory.children.get(&child.slot) else { return false };
+        memo.settled.is_some_and(|settled| settled == self.fingerprint(child, version))
+            && memo.recheck.is_none_or(|due| Instant::now() < due && !self.has_changed_crd_of(child))
     }
 
     /// Whether `live` is plainly a member with the desired values and record, as most are at a restart.
@@ -36,7 +38,8 @@ impl Pass<'_> {
         let owner = self.owner.as_ref().map(|owner| &owner.uid);
         let reference = child.referenced.then_some((owner, self.apply.reference));
         let masks: Vec<_> = self.diff_patches(child).map(ToString::to_string).collect();
-        let options = (reference, masks, self.apply.rules.ignore_record);
+        let rules = &self.apply.rules;
+        let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields);
         self.apply.shared.memory.fingerprint((&child.entry.json, &child.entry.gvk.version, options, version))
     }
 
@@ -51,8 +54,12 @@ impl Pass<'_> {
             .filter(|(_, version)| !version.is_empty())
             .map(|version| self.fingerprint(child, version));
         let desired = self.apply.shared.memory.digest(desired);
-        let memo = self.memory.children.entry(child.slot).or_insert(Memo { settled, desired, fight: None });
-        *memo = Memo { settled, desired, fight: memo.fight.take().filter(|_| memo.desired == desired) };
+        let new = Memo { settled, desired, fight: None, recheck: None };
+        let memo = self.memory.children.entry(child.slot).or_insert_with(|| new.clone());
+        match memo.desired == desired {
+            true => memo.settled = settled,
+            false => *memo = new,
+        }
         memo
     }
 

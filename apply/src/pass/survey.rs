@@ -10,8 +10,8 @@ use remuda_rest::{Key, ResourceType};
 
 use super::{Pass, child::Child, requests::parse};
 use crate::{
-    CachedObject, Error, ObjectCache, ObjectId, Result,
-    identity::Standing,
+    CachedObject, Error, HASH_LABEL, ObjectCache, ObjectId, Result,
+    identity::{Standing, versions_around},
     kind::{GroupKind, Kinded, resolve_any_version},
     owner::Place,
     record,
@@ -62,10 +62,10 @@ fn reaches(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
 impl Pass<'_> {
     /// Whether the caches alone show that the set has no member.
     pub(super) fn is_plainly_empty(&self) -> bool {
-        let nothing_noted = self.owner.as_ref().is_none_or(|owner| match owner.uid {
-            Some(_) => owner.places(&self.set.hash).is_empty(),
+        let nothing_noted = match self.owner.as_ref().filter(|owner| owner.uid.is_some()) {
+            Some(owner) => owner.places(&self.set).is_empty(),
             None => !self.apply.accepts_any_kind(),
-        });
+        };
         let mut declared =
             self.apply.rules.kinds.iter().map(|(_, rules)| rules).filter(|rules| rules.declared);
         nothing_noted
@@ -73,15 +73,57 @@ impl Pass<'_> {
             && declared.all(|rules| {
                 rules.cache.as_ref().is_some_and(|cache| {
                     cache.is_complete()
+                        && cache.is_served()
                         && reaches(cache.namespaces(), self.apply.lister_namespace.as_deref())
-                        && cache.members(&self.set.hash).is_ok_and(|members| members.is_empty())
+                        && self.cached_members(&**cache).is_ok_and(|members| members.is_empty())
                 })
             })
     }
 
+    /// The hashes that members may have besides the set's own, if their owner is named in one of `versions`.
+    fn other_hashes(&self, versions: impl FnOnce(&GroupVersionKind) -> Option<Vec<String>>) -> Vec<String> {
+        let owner = self.owner.as_ref().map(|owner| owner.id.resource.gvk());
+        let versions = owner.map(|gvk| versions(&gvk).unwrap_or_else(|| versions_around(&gvk)));
+        let mut hashes = self.set.other_hashes(&versions.unwrap_or_default());
+        for missed in &self.missed_hashes {
+            if *missed != self.set.hash && !hashes.contains(missed) {
+                hashes.push(missed.clone());
+            }
+        }
+        hashes
+    }
+
+    fn cached_members(&self, cache: &dyn ObjectCache) -> Result<Vec<Arc<dyn CachedObject>>> {
+        let with =
+            |hash: &str| cache.members(hash).map_err(|cause| Error::cache(cache.resource_type(), cause));
+        let mut members = with(&self.set.hash)?;
+        for hash in self.other_hashes(|owner| cache.other_owner_versions(owner)) {
+            members.extend(with(&hash)?);
+        }
+        Ok(members)
+    }
+
+    /// The label selector by which the server finds the members.
+    pub(super) fn selector(&self) -> String {
+        match self.other_hashes(|_| None) {
+            others if others.is_empty() => format!("{HASH_LABEL}={}", self.set.hash),
+            others => format!("{HASH_LABEL} in ({},{})", self.set.hash, others.join(",")),
+        }
+    }
+
     /// Searches each kind that is desired, declared or noted. One that fails is left out, and reported.
     pub(super) async fn survey(&mut self, children: &[Child]) -> Result<Vec<Found>> {
-        let noted = self.owner.as_ref().map(|owner| owner.places(&self.set.hash)).unwrap_or_default();
+        // An owner that is gone had a finalizer for those of its children that could outlive it.
+        let can_keep_notes = self.owner.as_ref().is_some_and(|owner| owner.uid.is_some() || self.cleans_up);
+        if self.apply.accepts_any_kind() && !can_keep_notes && !self.memory.swept {
+            let apply = self.apply;
+            let is_known = |kind: &ResourceType| {
+                apply.rules_for(kind.group_kind()).declared
+                    || children.iter().any(|child| child.kind() == kind.group_kind())
+            };
+            Box::pin(self.sweep(is_known)).await?;
+        }
+        let noted = self.owner.as_ref().map(|owner| owner.places(&self.set)).unwrap_or_default();
         self.memory.places.extend(noted.iter().cloned());
         let earlier_failures = self.failures.len();
         let kinds = self.search_all(children).await;
@@ -135,10 +177,10 @@ impl Pass<'_> {
                     .as_ref()
                     .is_err_and(|error| error.request().is_some_and(remuda_rest::Error::is_not_served))
             };
-            let mut result = self.search(&gvk, &namespaces).await;
+            let mut result = self.search(&gvk, &namespaces, children).await;
             if unserved(&result) {
                 // Discovery was out of date, and has been forgotten. Another version may be served.
-                result = self.search(&gvk, &namespaces).await;
+                result = self.search(&gvk, &namespaces, children).await;
             }
             match (unserved(&result), child) {
                 // A kind that does not exist has no members.
@@ -153,8 +195,20 @@ impl Pass<'_> {
         found
     }
 
-    async fn search(&self, gvk: &GroupVersionKind, namespaces: &BTreeSet<&str>) -> Result<Option<Found>> {
+    async fn search(
+        &self,
+        gvk: &GroupVersionKind,
+        namespaces: &BTreeSet<&str>,
+        children: &[Child],
+    ) -> Result<Option<Found>> {
         let mut cache = self.apply.rules_for(gvk.group_kind()).cache.clone();
+        // The kind may have appeared just now, or be served in another version. The server is asked if it matters.
+        if cache.take_if(|cache| !cache.is_served()).is_some()
+            && !self.cleans_up
+            && children.iter().all(|child| child.kind() != gvk.group_kind())
+        {
+            return Ok(None);
+        }
         let resource = match &cache {
             Some(cache) => cache.resource_type().clone(),
             None => resolve_any_version(self.apply.rest(), gvk).await?,
@@ -163,19 +217,20 @@ impl Pass<'_> {
             return Ok(None);
         }
         if let (None, Some(factory)) = (&cache, &self.apply.rules.cache_factory) {
-            let failed = |cause| Error::Hook { hook: format!("the cache factory for {resource}"), cause };
-            cache = Some(factory(resource.clone()).await.map_err(failed)?);
+            cache = Some(factory.cache_for(&resource).await?);
         }
 
         let lister = self.apply.lister_namespace.as_deref().filter(|_| resource.is_namespaced());
         let watched =
             cache.as_ref().and_then(|cache| cache.namespaces()).filter(|_| resource.is_namespaced());
         let mut usual = lister.map(|only| vec![only.to_owned()]).or(watched.map(<[_]>::to_vec));
-        let cache = cache.filter(|cache| cache.is_complete());
+        let covered = match &cache {
+            Some(cache) => cache.is_complete() || Box::pin(self.is_covered(&**cache, children)).await?,
+            None => false,
+        };
+        let doubted = cache.take_if(|_| !covered);
         let mut labelled = match (&cache, &usual) {
-            (Some(cache), _) => {
-                cache.members(&self.set.hash).map_err(|cause| Error::cache(&resource, cause))?
-            }
+            (Some(cache), _) => self.cached_members(&**cache)?,
             (None, Some(_)) => Vec::new(),
             (None, None) => match self.list(&resource, None).await {
                 Err(Error::Request(error)) if error.is_forbidden() && resource.is_namespaced() => {
@@ -192,6 +247,10 @@ impl Pass<'_> {
                     labelled.extend(self.list(&resource, Some(namespace)).await?);
                 }
             }
+        }
+        if let Some(doubted) = doubted.filter(|cache| cache.label_selector().is_some() && lister.is_none()) {
+            let members: Vec<_> = labelled.iter().filter_map(|member| member.json().ok()).collect();
+            self.review_coverage(&*doubted, children, &members).await;
         }
         let labelled = (labelled.into_iter().map(|object| (object.key().clone(), object)))
             .filter(|(key, _)| lister.is_none() || key.namespace() == lister)

@@ -1,0 +1,71 @@
+//! The fields that the cluster, or a well-known injector, fills in when they are left blank.
+
+use serde_json::Value;
+
+use super::Difference;
+use crate::{json, kind::GroupKind};
+
+/// A line break in base64, which manifests put where a CA bundle was once required.
+const PLACEHOLDER_BUNDLE: &str = "Cg==";
+
+#[derive(PartialEq)]
+enum Filled {
+    /// The value is bound to the object for good, whoever chose it.
+    Once,
+    /// Somebody supplies a value whenever there is none.
+    WhileBlank,
+    /// The same, but only null is a blank, since the zero has a meaning.
+    WhileNull,
+}
+
+fn filled(kind: GroupKind<'_>, desired: &Value, path: &[&str]) -> Option<Filled> {
+    let is_token = || desired["type"] == "kubernetes.io/service-account-token";
+    let asks_for =
+        |mark: &str| json::annotation(desired, mark).or(json::label(desired, mark)) == Some("true");
+    match (kind.1, path) {
+        ("PersistentVolumeClaim", ["spec", "volumeName"])
+        | ("Pod", ["spec", "nodeName"])
+        | ("Node", ["spec", "podCIDR" | "podCIDRs" | "providerID"]) => Some(Filled::Once),
+        ("PersistentVolume", ["spec", "claimRef"] | ["spec", "claimRef", "uid" | "resourceVersion"])
+        | ("Service", ["spec", "clusterIP" | "clusterIPs" | "ipFamilies" | "healthCheckNodePort"])
+        | ("Service", ["spec", "ports", "nodePort"])
+        | ("Namespace", ["spec", "finalizers"])
+        | ("Pod", ["spec", "serviceAccountName" | "serviceAccount" | "priorityClassName"])
+        | ("Job", ["spec", "selector"])
+        | ("APIService", ["spec", "caBundle"])
+        | (_, [.., "clientConfig", "caBundle"]) => Some(Filled::WhileBlank),
+        ("ClusterRole", ["rules"]) if !desired["aggregationRule"].is_null() => Some(Filled::WhileBlank),
+        ("Secret", ["data", "token" | "ca.crt" | "namespace"]) if is_token() => Some(Filled::WhileBlank),
+        ("ConfigMap", ["data", "service-ca.crt"])
+            if asks_for("service.beta.openshift.io/inject-cabundle") =>
+        {
+            Some(Filled::WhileBlank)
+        }
+        ("ConfigMap", ["data", "ca-bundle.crt"])
+            if asks_for("config.openshift.io/inject-trusted-cabundle") =>
+        {
+            Some(Filled::WhileBlank)
+        }
+        ("PersistentVolumeClaim", ["spec", "storageClassName" | "dataSource" | "dataSourceRef"])
+        | ("Ingress", ["spec", "ingressClassName"])
+        | (_, ["spec", "replicas"]) => Some(Filled::WhileNull),
+        _ => None,
+    }
+}
+
+/// Whether the live value was filled in where nothing is desired, and so stays.
+///
+/// A value that we set ourselves goes when it gives way to a blank, unless it is bound for good.
+pub(super) fn stays(kind: GroupKind<'_>, desired: &Value, difference: &Difference) -> bool {
+    let Some(filled) = filled(kind, desired, &difference.path.fields()) else { return false };
+    let is_blank = |value: &Option<Value>| match value {
+        None | Some(Value::Null) => true,
+        Some(value) => filled != Filled::WhileNull && (json::is_blank(value) || value == PLACEHOLDER_BUNDLE),
+    };
+    // With neither a desired nor a recorded value, the field is being displaced by another.
+    let is_displaced = difference.desired.is_none() && difference.recorded.is_none();
+    difference.live.is_some()
+        && !is_displaced
+        && is_blank(&difference.desired)
+        && (filled == Filled::Once || is_blank(&difference.recorded))
+}
