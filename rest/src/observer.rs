@@ -33,6 +33,11 @@ pub enum WriteKind<'a> {
 /// Hears of each write before the writer does.
 #[async_trait]
 pub trait WriteObserver: Send + Sync {
+    /// A write is about to be sent. What this returns is dropped when it has failed, or [`wrote`](Self::wrote) is done.
+    fn writing(&self, _: &ResourceType, _: Option<&Key>, _: WriteKind<'_>) -> Option<Box<dyn Send>> {
+        None
+    }
+
     /// The write's call returns once this does.
     async fn wrote(&self, write: Write<'_>);
 }

@@ -174,8 +174,10 @@ impl Rest {
             let uri = format!("{}&fieldValidation={}", request.uri(), validation.as_str()).parse();
             *request.uri_mut() = uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
         }
+        let observer = self.writes.as_ref().filter(|_| !dry_run);
+        let _in_flight = observer.and_then(|observer| observer.writing(resource, action.key.as_ref(), kind));
         let answer = self.call(action, request).await?;
-        if let Some(observer) = self.writes.as_ref().filter(|_| !dry_run) {
+        if let Some(observer) = observer {
             observer.wrote(Write { resource, kind, answer: &answer }).await;
         }
         Ok(answer)
