@@ -32,6 +32,7 @@ pub mod queue;
 pub mod recorder;
 mod registration;
 pub mod related;
+mod report;
 pub mod run;
 mod selector;
 mod store;
