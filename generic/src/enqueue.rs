@@ -10,6 +10,7 @@ use remuda_rest::Key;
 use crate::{
     Event, HandlerError, Informer, Object, Registration,
     queue::{Queue, QueueKey},
+    report::report,
 };
 
 /// Queues a key, or the key of an object.
@@ -178,7 +179,8 @@ pub fn log_error<K: Object>(inner: EnqueueFunc<K>) -> EnqueueFunc<K> {
     Arc::new(move |object| {
         inner(object).inspect_err(|error| {
             if !error.is_skip() {
-                tracing::error!(key = %Key::of(object), "cannot enqueue: {error}");
+                let key = Key::of(object);
+                report!(ERROR, key, { %key, }, "cannot enqueue: {error}");
             }
         })
     })

@@ -13,6 +13,7 @@ use crate::{
     handler::{Verdict, guarded},
     informer::SharedInformer,
     queue::Queue,
+    report::report,
     store::{Change, Entry},
 };
 
@@ -123,7 +124,8 @@ fn relate<T: Object, S: Object>(
             Err(error) => {
                 let retrying = queue.num_requeues(&state) < MOST_RETRIES;
                 if error.verdict() == Verdict::Failed || !retrying {
-                    tracing::warn!(%resource, key = %entry.key(), retrying, "resolver {name}: {error}");
+                    let key = entry.key();
+                    report!(WARN, format_args!("{resource} {key}"), { %resource, %key, retrying, }, "resolver {name}: {error}");
                 }
                 match retrying {
                     true => _ = queue.add_rate_limited(state),
@@ -137,6 +139,7 @@ fn relate<T: Object, S: Object>(
     source.context.caches.spawn(async move {
         while let Some(state) = queue.next().await {
             retry(&state.0);
+            tokio::task::yield_now().await;
         }
     });
     let listener = source.listen_at_work(move |change: &Change| {

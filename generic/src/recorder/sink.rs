@@ -102,7 +102,7 @@ impl Sink {
             if let Err(error) = &written {
                 self.dropped.inc();
                 if self.complaints.try_acquire() {
-                    tracing::warn!("dropping an event: {error}");
+                    crate::report::report!(WARN, "recorder", {}, "dropping an event: {error}");
                 }
             }
             let again = self.book.lock().settle(&id, event.count.unwrap_or(1), written.is_ok());

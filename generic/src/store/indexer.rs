@@ -31,7 +31,8 @@ impl NamedIndexer {
             };
             *memo = Some(object.clone());
             Placement::Under(guarded(|| indexer(&object)).unwrap_or_else(|error| {
-                tracing::warn!(%index, key = %entry.key(), %error, "the indexer failed, so the object is left out of its index");
+                let key = entry.key();
+                crate::report::report!(WARN, format_args!("index {index}, {key}: {error}"), { %index, %key, %error, }, "the indexer failed, so the object is left out of its index");
                 Vec::new()
             }))
         };
