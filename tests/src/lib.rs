@@ -1,6 +1,7 @@
 //! Tests of every crate against a real API server.
 
 pub mod replica;
+pub mod unheard;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/testing-env.md")]

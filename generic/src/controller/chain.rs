@@ -1,6 +1,6 @@
 //! One pass of a key through the handlers, which may each take another Rust type.
 
-use std::{any::Any, pin::pin, sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use remuda_rest::{DecodeError, Key};
@@ -13,6 +13,7 @@ use crate::{
     handler::{Verdict, guarded_async},
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
+    queue::Worker,
     run::Run,
     store::Entry,
 };
@@ -72,7 +73,7 @@ type Called = BoxFuture<'static, Result<Option<Arc<dyn Passed>>, HandlerError>>;
 type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
 
 pub(super) struct Link {
-    name: String,
+    name: Arc<str>,
     call: Box<Call>,
     metrics: HandlerMetrics,
 }
@@ -86,7 +87,7 @@ impl Link {
                 .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
                 .boxed())
         };
-        Self { name: name.to_owned(), call: Box::new(call), metrics }
+        Self { name: name.into(), call: Box::new(call), metrics }
     }
 }
 
@@ -127,6 +128,7 @@ pub(super) async fn pass(
     links: &[Arc<Link>],
     informer: &SharedInformer,
     run: &Run,
+    worker: &Worker<Key>,
     entry: Option<Arc<Entry>>,
     outcome: &mut Outcome,
 ) {
@@ -140,10 +142,11 @@ pub(super) async fn pass(
                 continue;
             }
         };
-        let (kind, handler) = (informer.resource.api().kind.as_str(), link.name.as_str());
+        let (kind, handler) = (informer.resource.api().kind.as_str(), &*link.name);
+        worker.enter(&link.name);
         let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
         let (started, saves) = (Instant::now(), run.saves());
-        let result = watched(called, informer).instrument(span.clone()).await;
+        let result = within(informer.settings.handler_timeout, called).instrument(span.clone()).await;
         link.metrics
             .ran(started.elapsed(), result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
 
@@ -166,19 +169,9 @@ pub(super) async fn pass(
     }
 }
 
-/// Reports a handler that is stuck, and ends one that passes its deadline.
-async fn watched(called: Called, informer: &SharedInformer) -> Result<Option<Arc<dyn Passed>>, HandlerError> {
-    let (started, mut called) = (Instant::now(), pin!(called));
-    let stuck = informer.context.options.timeouts.stuck.max(Duration::from_millis(10));
-    let deadline = informer.settings.handler_timeout.unwrap_or(Duration::MAX);
-    loop {
-        if let Ok(result) = timeout(stuck.min(deadline.saturating_sub(started.elapsed())), &mut called).await
-        {
-            return result;
-        }
-        if started.elapsed() >= deadline {
-            return Err(format!("cancelled at its deadline of {deadline:?}").into());
-        }
-        tracing::warn!(running = ?started.elapsed(), "the handler has not returned, and holds a worker");
-    }
+/// Ends a handler that passes its deadline.
+async fn within(deadline: Option<Duration>, called: Called) -> Result<Option<Arc<dyn Passed>>, HandlerError> {
+    let Some(deadline) = deadline else { return called.await };
+    let result = timeout(deadline, called).await;
+    result.unwrap_or_else(|_| Err(format!("cancelled at its deadline of {deadline:?}").into()))
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::pace::Pace;
 use crate::{
     queue::LONGEST_DELAY,
-    run::{Cause, Departure, Subscription, Trigger},
+    run::{Cause, Departure, History, Lineage, Subscription, Trigger},
 };
 
 /// A run that is woken more often than this is taken to have been woken by somebody else.
@@ -22,10 +22,17 @@ pub(super) struct KeyState {
     /// Why it waits for a time.
     timer: Option<(Instant, Cause)>,
     /// While it runs, what has woken it since it started.
-    pub wakes: Option<Vec<Trigger>>,
+    pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,
     pub subscriptions: Vec<Subscription>,
     pub pace: Pace,
+}
+
+/// What woke a key.
+pub(super) struct Wake {
+    pub trigger: Trigger,
+    /// That of the write behind it. `None` for an outside cause.
+    pub lineage: Option<Lineage>,
 }
 
 /// An object that left the cache, and that the handlers have yet to hear of.
@@ -37,14 +44,14 @@ pub(super) struct Departed {
 }
 
 impl KeyState {
-    /// Notes a wake of a running key. False if the key is not running.
-    pub fn defer(&mut self, trigger: &Trigger) -> bool {
-        let Some(wakes) = &mut self.wakes else { return false };
+    /// Notes a wake of a running key. Gives it back if the key is not running.
+    pub fn defer(&mut self, wake: Wake) -> Option<Wake> {
+        let Some(wakes) = &mut self.wakes else { return Some(wake) };
         if wakes.len() == MOST_WAKES {
-            *wakes = vec![trigger.cause.clone().into()];
+            *wakes = vec![Wake { trigger: wake.trigger.cause.clone().into(), lineage: None }];
         }
-        wakes.push(trigger.clone());
-        true
+        wakes.push(wake);
+        None
     }
 
     pub fn expect(&mut self, cause: &Cause, delay: Duration) {
@@ -56,11 +63,13 @@ impl KeyState {
         }
     }
 
-    pub fn start(&mut self) -> Cause {
+    pub fn start(&mut self) -> (Cause, History) {
         self.wakes = Some(Vec::new());
         // The timer is noted a moment apart from the queue's own.
         let timed = self.timer.take_if(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
-        self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog)
+        let cause = self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog);
+        let history = self.pace.start(&cause);
+        (cause, history)
     }
 
     pub fn is_idle(&self, now: Instant) -> bool {

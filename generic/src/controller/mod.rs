@@ -14,5 +14,5 @@ pub(crate) use chain::Passed;
 pub use family::{CacheOf, ClientOf, ControllerOf, Family};
 pub use filter::EventFilter;
 pub use interface::{ControllerExt, ControllerInterface, ControllerMeta, NonNamespacedControllerInterface};
-pub(crate) use shared::{SharedController, wake_all};
+pub(crate) use shared::{SharedController, Wakeup, wake_all};
 pub use typed::Controller;

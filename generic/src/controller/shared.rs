@@ -11,13 +11,14 @@ use tokio::time::Instant;
 
 use super::{
     chain::Link,
-    keys::{Departed, KeyState, Keys},
+    keys::{Departed, KeyState, Keys, Wake},
 };
 use crate::{
     Handler, Object, Registration,
     informer::SharedInformer,
     metrics::resource_label,
     queue::Queue,
+    report::report,
     run::{Cause, Departure, Trigger},
     store::Change,
 };
@@ -34,6 +35,22 @@ pub(crate) struct SharedController {
 pub(crate) fn wake_all(keys: Vec<(Weak<SharedController>, Key)>, trigger: &Trigger) {
     for (controller, key) in keys {
         controller.upgrade().into_iter().for_each(|controller| controller.wake(key.clone(), trigger));
+    }
+}
+
+/// A wake that is kept for later.
+pub(crate) struct Wakeup {
+    controller: Weak<SharedController>,
+    key: Key,
+    trigger: Trigger,
+}
+
+impl Wakeup {
+    /// Wakes the key as somebody else's change would.
+    pub fn as_outside_cause(&self) {
+        if let Some(controller) = self.controller.upgrade() {
+            controller.take_wake(self.key.clone(), Wake { trigger: self.trigger.clone(), lineage: None });
+        }
     }
 }
 
@@ -90,7 +107,7 @@ impl SharedController {
         self.links.lock().as_ref().is_some_and(|links| !links.is_empty())
     }
 
-    fn changed(&self, change: &Change) {
+    fn changed(self: &Arc<Self>, change: &Change) {
         let Some(entry) = change.latest() else { return };
         if change.new.is_none() {
             self.queue().forget(entry.key());
@@ -98,13 +115,14 @@ impl SharedController {
             let mut keys = self.keys.lock();
             let state = keys.entry(entry.key().clone()).or_default();
             state.departed = Some(Departed { uid: entry.uid().to_owned(), how });
+            state.pace.wake(None);
         }
         if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {
             self.wake(entry.key().clone(), &Trigger::current());
         }
     }
 
-    pub fn wake(&self, key: Key, trigger: &Trigger) {
+    pub fn wake(self: &Arc<Self>, key: Key, trigger: &Trigger) {
         // A related object may point into a namespace that is some other process's business.
         if trigger.cause != Cause::Enqueued
             && key.namespace().is_some()
@@ -115,11 +133,34 @@ impl SharedController {
         if trigger.cause == Cause::Backlog {
             return self.queue().add_to_backlog(key);
         }
+        let wakeup =
+            || Wakeup { controller: Arc::downgrade(self), key: key.clone(), trigger: trigger.clone() };
+        let author = self.informer.context.writes.author_of(trigger, wakeup);
+        if let Some(author) = author.as_ref().filter(|author| author.history.is_long_failure()) {
+            author.on_recovery(wakeup());
+        }
+        let lineage = author.map(|author| author.history.lineage.next_lap());
+        self.take_wake(key, Wake { trigger: trigger.clone(), lineage });
+    }
+
+    fn take_wake(&self, key: Key, wake: Wake) {
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
-        if !state.defer(trigger) {
-            state.pace.end_echoes();
-            self.schedule(state, key, trigger, Duration::ZERO);
+        if let Some(wake) = state.defer(wake) {
+            state.pace.wake(wake.lineage);
+            self.schedule_woken(state, key, &wake.trigger);
+        }
+    }
+
+    /// Queues a key that was woken: at once, unless it is in a loop. A failing key in a loop waits for its retry.
+    pub(super) fn schedule_woken(&self, state: &mut KeyState, key: Key, trigger: &Trigger) {
+        if let Some(warning) = state.pace.loop_warning() {
+            let kind = self.informer.resource.api().kind.as_str();
+            report!(WARN, format_args!("{kind} {key}"), { kind, %key, }, "{warning}");
+        }
+        match state.pace.loop_delay() {
+            Some(_) if state.pace.is_failing() => {}
+            delay => self.schedule(state, key, trigger, delay.unwrap_or_default()),
         }
     }
 

@@ -1,38 +1,34 @@
 //! Takes keys off the queue, runs them, and decides when each runs next.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use remuda_rest::Key;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    SharedController,
+    SharedController, Wakeup,
     chain::{Outcome, pass},
     keys::{Departed, KeyState},
 };
 use crate::{
     ClientError,
-    informer::SWEEP_EVERY,
-    run::{Cause, Departure, Record, Run, Writes},
+    informer::{SWEEP_EVERY, SharedInformer},
+    queue::{Pool, Worker},
+    report::report,
+    run::{Cause, Departure, Run, Writes},
     wire::Query,
 };
 
 impl SharedController {
     pub(super) fn spawn_workers(self: &Arc<Self>) {
-        let context = &self.informer.context;
-        for _ in 0..self.informer.settings.workers {
-            let (controller, draining) = (self.clone(), context.draining.clone());
-            context.workers.spawn(async move {
-                let filled = controller.informer.wait_until(|informer| informer.store.is_filled());
-                draining.run_until_cancelled(filled).await;
-                while let Some(Some(key)) = draining.run_until_cancelled(controller.queue().next()).await {
-                    controller.run(&key).await;
-                    drop(key);
-                    // Handlers that never wait must still let the watch and the other tasks run.
-                    tokio::task::coop::consume_budget().await;
-                }
-            });
-        }
+        let SharedInformer { resource, settings, context, .. } = &*self.informer;
+        let stuck = context.options.timeouts.stuck;
+        let pool = Pool::new(&resource.api().kind, settings.workers, stuck, context.turns.clone());
+        let controller = self.clone();
+        let supervise = pool.supervise(move |worker| {
+            controller.informer.context.workers.spawn(controller.clone().work(worker));
+        });
+        context.caches.spawn(async move { match supervise.await {} });
         let controller = self.clone();
         context.caches.spawn(async move {
             loop {
@@ -45,15 +41,31 @@ impl SharedController {
         });
     }
 
-    async fn run(self: &Arc<Self>, key: &Key) {
+    async fn work(self: Arc<Self>, worker: Worker<Key>) {
+        let draining = &self.informer.context.draining;
+        draining.run_until_cancelled(self.informer.wait_until(|informer| informer.store.is_filled())).await;
+        loop {
+            // The drain is looked at first, since it may have begun while the worker gave way.
+            let key = tokio::select! {
+                biased;
+                () = draining.cancelled() => None,
+                key = worker.next(self.queue()) => key,
+            };
+            let Some(key) = key else { return };
+            self.run(&key, &worker).await;
+        }
+    }
+
+    async fn run(self: &Arc<Self>, key: &Key, worker: &Worker<Key>) {
         let store = &self.informer.store;
-        let (cause, departed, entry) = store.between_changes(|| {
+        let ((cause, history), departed, entry) = store.between_changes(|| {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
             (state.start(), state.departed.take(), entry)
         });
-        let run = Run::new(self, key.clone(), cause, self.queue().num_requeues(key).saturating_add(1));
+        let attempt = self.queue().num_requeues(key).saturating_add(1);
+        let run = Run::new(self, key.clone(), cause, attempt, history);
         let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
@@ -72,16 +84,16 @@ impl SharedController {
                     }
                 }
                 if present {
-                    pass(&links, &self.informer, &run, None, &mut outcome).await;
+                    pass(&links, &self.informer, &run, worker, None, &mut outcome).await;
                     run.set_departure(None);
                 }
             }
-            pass(&links, &self.informer, &run, entry, &mut outcome).await;
+            pass(&links, &self.informer, &run, worker, entry, &mut outcome).await;
         };
         run.scope(passes).await;
         if !outcome.errors.is_empty() {
             let (kind, error) = (self.informer.resource.api().kind.as_str(), outcome.errors.join(", "));
-            tracing::error!(kind, %key, attempt = run.attempt, cause = %run.cause, "{error}");
+            report!(ERROR, format_args!("{kind} {key}"), { kind, %key, attempt, cause = %run.cause, }, "{error}");
         }
 
         let mut record = run.end();
@@ -92,11 +104,14 @@ impl SharedController {
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
         let runs_again = outcome.failed || outcome.retry_after.is_some();
         state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
-        self.plan_next(state, key, &outcome, &record);
+        self.plan_next(state, &run, &outcome, record.writes);
         if state.is_idle(Instant::now()) {
             keys.remove(key);
         }
         drop(keys);
+        if !outcome.failed {
+            record.on_recovery.iter().for_each(Wakeup::as_outside_cause);
+        }
     }
 
     async fn how_it_left(
@@ -119,10 +134,17 @@ impl SharedController {
         Ok(*departed.how.insert(if lives { Departure::LeftFilter } else { Departure::Deleted }))
     }
 
-    fn plan_next(&self, state: &mut KeyState, key: &Key, outcome: &Outcome, record: &Record) {
+    fn plan_next(&self, state: &mut KeyState, run: &Run, outcome: &Outcome, writes: Writes) {
+        let key = &run.key;
         let kind = self.informer.resource.api().kind.as_str();
-        if record.writes != Writes::Nothing && state.pace.wrote(Instant::now()) {
-            tracing::warn!(kind, %key, "this key keeps writing, so it now runs once a second; another writer may be undoing its work");
+        state.pace.end(writes, outcome.failed);
+        if writes != Writes::Nothing && state.pace.wrote(Instant::now()) {
+            report!(
+                WARN,
+                format_args!("{kind} {key}"),
+                { kind, %key, },
+                "this key keeps writing, so it now runs once a second; another writer may be undoing its work"
+            );
         }
         if outcome.backs_off {
             state.expect(&Cause::Retry, self.queue().add_rate_limited(key.clone()));
@@ -134,26 +156,17 @@ impl SharedController {
         }
 
         let wakes = state.wakes.take().unwrap_or_default();
-        let foreign =
-            wakes.iter().filter(|wake| !wake.sighting.is_some_and(|sighting| record.made(&sighting)));
-        // An enqueue is not paced, so it counts before a change that is.
-        if let Some(wake) = foreign.min_by_key(|wake| wake.sighting.is_some()) {
-            state.pace.end_echoes();
-            return self.schedule(state, key.clone(), wake, Duration::ZERO);
+        let (echoes, others): (Vec<_>, Vec<_>) =
+            wakes.iter().partition(|wake| wake.trigger.sighting.is_some_and(|sighting| run.made(&sighting)));
+        others.iter().for_each(|wake| state.pace.wake(wake.lineage));
+        if !echoes.is_empty() {
+            state.pace.echo();
         }
-        // What is left is the echo of the run's own writes, which must not cut a backoff short.
-        match wakes.first().filter(|_| !outcome.failed) {
-            Some(echo) if record.writes == Writes::OwnStatus => {
-                let (delay, first) = state.pace.echoed();
-                if first {
-                    tracing::warn!(kind, %key, "the status differs on every run, so the key is slowed down; is there a clock or a counter in it?");
-                }
-                self.schedule(state, key.clone(), echo, delay);
-            }
-            echo => {
-                state.pace.end_echoes();
-                echo.into_iter().for_each(|echo| self.schedule(state, key.clone(), echo, Duration::ZERO));
-            }
+        // An enqueue is not paced, so it counts before a change that is.
+        let other = others.iter().min_by_key(|wake| wake.trigger.sighting.is_some());
+        // The echo of the run's own writes must not cut a backoff short.
+        if let Some(wake) = other.or(echoes.first().filter(|_| !outcome.failed)) {
+            self.schedule_woken(state, key.clone(), &wake.trigger);
         }
     }
 }

@@ -1,7 +1,11 @@
 use kube::core::GroupVersionKind;
-use remuda_rest::{RateLimit, ResourceType, Rest};
+use remuda_rest::{RateLimit, Representation, ResourceType, Rest};
 
-use super::{KindOptions, SharedControllerFactory, Timeouts, options::Options};
+use super::{
+    KindOptions, SharedControllerFactory, Timeouts,
+    options::{Options, Slot},
+    representation_of,
+};
 use crate::{ClientError, Kind};
 
 /// Sets up a [`SharedControllerFactory`].
@@ -20,14 +24,17 @@ impl FactoryBuilder {
         self
     }
 
-    /// Settings for `K`, which take precedence.
-    pub fn kind<K: Kind>(self, options: KindOptions) -> Self {
-        self.dynamic_kind(&ResourceType::of::<K>().gvk(), options)
+    /// Settings for `K`, which take precedence. `T` and `PartialObjectMeta<T>` have a cache each, and so settings each.
+    pub fn kind<K: Kind>(mut self, options: KindOptions) -> Self {
+        self.options
+            .kinds
+            .insert(Slot::new(ResourceType::of::<K>().gvk(), representation_of::<K>()), options);
+        self
     }
 
-    /// Settings for a kind that has no Rust type. They hold for all of its versions.
+    /// Settings for the whole objects of a kind that has no Rust type. They hold for all of its versions.
     pub fn dynamic_kind(mut self, gvk: &GroupVersionKind, options: KindOptions) -> Self {
-        self.options.kinds.insert((gvk.group.clone(), gvk.kind.clone()), options);
+        self.options.kinds.insert(Slot::new(gvk.clone(), Representation::Whole), options);
         self
     }
 

@@ -1,36 +1,25 @@
 //! Starting, running and stopping a factory.
 
 use std::{
-    fmt,
     future::Future,
-    io::Write,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use futures::future::join_all;
+use remuda_rest::Representation;
 use tokio::{
     runtime::Handle,
     time::{Instant, sleep, timeout},
 };
 
-use super::{Core, Owner, SharedControllerFactory};
+use super::{Core, Owner, SharedControllerFactory, announce};
 use crate::{CacheError, NotReady, RunError, informer::SharedInformer};
 
 /// How long cancelled tasks get to end. Only code that blocks its thread takes any time.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
 /// Lists that keep moving hold the handlers back for at most this many times [`Timeouts::startup`](crate::Timeouts::startup).
 const LONGEST_START: u32 = 12;
-
-/// Reports a fault that keeps the program from working. With no `tracing` subscriber it goes to standard error, since
-/// the program would otherwise wait in silence.
-pub fn announce(message: fmt::Arguments<'_>) {
-    if tracing::dispatcher::has_been_set() {
-        tracing::warn!("{message}");
-    } else {
-        drop(writeln!(std::io::stderr(), "{message}"));
-    }
-}
 
 /// Ends at SIGTERM or Ctrl-C. It listens from when it is called, which must be within a tokio runtime.
 #[doc(alias = "SetupSignalContext")]
@@ -62,6 +51,9 @@ impl SharedControllerFactory {
     /// Starts the caches but no handler, and returns at once. Kinds that are first used later start by themselves.
     /// Repeating it is harmless.
     pub async fn start(&self) {
+        if !self.core.context.caches.is_running() {
+            self.core.warn_of_misplaced_options();
+        }
         self.core.context.caches.start(&Handle::current());
     }
 
@@ -143,6 +135,33 @@ impl SharedControllerFactory {
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
         self.informers.wanted(|informer| !informer.is_excused())
+    }
+
+    /// Options for a kind's unused cache, beside a used one that has none, were probably meant for the used one.
+    fn warn_of_misplaced_options(&self) {
+        let options = &self.context.options;
+        let controllers = self.controllers.lock().clone();
+        let used: Vec<_> = controllers
+            .iter()
+            .map(|controller| &controller.informer)
+            .filter(|cache| cache.is_wanted())
+            .collect();
+        for cache in &used {
+            let kind = &cache.resource.api().kind;
+            let partial = format!("PartialObjectMeta<{kind}>");
+            let (other, set_for, read_as) = match cache.representation {
+                Representation::Whole => (Representation::Metadata, &partial, kind),
+                Representation::Metadata => (Representation::Whole, kind, &partial),
+            };
+            if options.own(&cache.resource, cache.representation).is_none()
+                && options.own(&cache.resource, other).is_some()
+                && !used.iter().any(|used| used.resource == cache.resource && used.representation == other)
+            {
+                announce(format_args!(
+                    "the options for {set_for} do not hold for the cache of {read_as}; set its own with `kind::<{read_as}>`"
+                ));
+            }
+        }
     }
 
     /// Waits until each cache is filled, failing, or standing still, and says which are slow.

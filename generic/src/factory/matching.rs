@@ -7,7 +7,7 @@ use k8s_openapi::{
     kube_aggregator::pkg::apis::apiregistration::v1::APIService,
 };
 use kube::{api::DynamicObject, core::GroupVersionKind};
-use remuda_rest::{Representation, ResourceType};
+use remuda_rest::ResourceType;
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -23,8 +23,8 @@ const RETRY: Duration = Duration::from_secs(15);
 
 impl SharedControllerFactory {
     /// Calls `handler` for the objects of each kind that `accepts`, in the kind's preferred version. It is never
-    /// called without an object. Needs permission to list and watch CRDs and APIServices. A kind that goes keeps its empty
-    /// cache, which retries quietly.
+    /// called without an object. Needs permission to list and watch all CRDs and APIServices, whatever selectors
+    /// the factory has. A kind that goes keeps its empty cache, which retries quietly.
     #[doc(alias = "DynamicController")]
     pub fn on_change_matching<F, Fut>(
         &self,
@@ -44,10 +44,7 @@ impl SharedControllerFactory {
         let listeners = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
             .map(|resource| {
                 let changed = changed.clone();
-                self.core
-                    .informers
-                    .get(&resource, Representation::Metadata)
-                    .listen(move |_| changed.notify_one())
+                self.core.informers.unfiltered_metadata(&resource).listen(move |_| changed.notify_one())
             });
         let mut matcher =
             Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };

@@ -14,7 +14,7 @@ use std::{
 
 pub use builder::FactoryBuilder;
 use kube::{api::DynamicObject, core::GroupVersionKind};
-pub use lifecycle::{announce, shutdown_signal};
+pub use lifecycle::shutdown_signal;
 pub(crate) use options::KindSettings;
 use options::Options;
 pub use options::{KindOptions, Timeouts};
@@ -24,15 +24,17 @@ use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
 use tokio_util::sync::CancellationToken;
 
+pub use crate::report::announce;
 use crate::{
     Backoff, ClientError, ControllerOf, Family, Kind, Object,
     client::Client,
     controller::{Controller, SharedController},
     informer::Informers,
     metrics::Metrics,
-    queue::{Queue, QueueKey},
+    queue::{Queue, QueueKey, Turns},
     recorder::Sink,
     registration::Gate,
+    run::WritesInFlight,
     tasks::Tasks,
 };
 
@@ -61,6 +63,8 @@ pub(crate) struct Context {
     pub working: Gate,
     /// Tells workers to take no new key.
     pub draining: CancellationToken,
+    pub turns: Arc<Turns>,
+    pub writes: Arc<WritesInFlight>,
 }
 
 pub(crate) struct Core {
@@ -82,10 +86,13 @@ impl Drop for Owner {
     }
 }
 
+fn representation_of<K: Object>() -> Representation {
+    if K::metadata_api() { Representation::Metadata } else { Representation::Whole }
+}
+
 impl Core {
     pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
-        let representation = if K::metadata_api() { Representation::Metadata } else { Representation::Whole };
-        let informer = self.informers.get(resource, representation);
+        let informer = self.informers.get(resource, representation_of::<K>());
         let mut controllers = self.controllers.lock();
         let known = controllers.iter().find(|known| Arc::ptr_eq(&known.informer, &informer)).cloned();
         let shared = known.unwrap_or_else(|| {
@@ -126,6 +133,8 @@ impl SharedControllerFactory {
             workers,
             working: Gate::new(),
             draining,
+            turns: Arc::default(),
+            writes: Arc::default(),
         });
         let informers = Arc::new(Informers::new(context.clone()));
         let rest = reader.with_write_observer(informers.clone());
@@ -144,7 +153,7 @@ impl SharedControllerFactory {
 
     /// The controller of any kind, with or without a group crate.
     ///
-    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata.
+    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`] of its own.
     #[doc(alias = "ForKind", alias = "ForObject")]
     pub fn controller<K: Kind>(&self) -> ControllerOf<K> {
         K::Scope::controller(self.core.controller(&ResourceType::of::<K>()))

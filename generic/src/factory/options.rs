@@ -2,7 +2,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use remuda_rest::ResourceType;
+use kube::core::GroupVersionKind;
+use remuda_rest::{Representation, ResourceType};
 
 use crate::{Backoff, EventFilter, FieldSelector, Selector};
 
@@ -55,7 +56,7 @@ impl KindOptions {
         Self { fields: Some(selector), ..self }
     }
 
-    /// Runs this many keys at once. The default, also for 0, is 5.
+    /// Runs this many keys at once, not counting those that are [stuck](Timeouts::stuck). The default, also for 0, is 5.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: Some(workers).filter(|workers| *workers > 0), ..self }
     }
@@ -100,7 +101,8 @@ pub struct Timeouts {
     pub reconnect: Duration,
     /// How long a first list may stand still before it is reported, and handlers start without it. 5 s.
     pub startup: Duration,
-    /// How often a handler that has not returned is reported. 60 s.
+    /// How often a run that has not returned is reported. From the first time it no longer counts against the
+    /// workers, for up to 100 runs of each kind. 60 s.
     pub stuck: Duration,
     /// How long running handlers get at shutdown. 25 s, to fit a pod's default of 30 s.
     pub shutdown: Duration,
@@ -117,9 +119,22 @@ impl Default for Timeouts {
 #[derive(Debug, Default)]
 pub(crate) struct Options {
     pub defaults: KindOptions,
-    /// By group and kind, so that they hold for each version and Rust type.
-    pub kinds: HashMap<(String, String), KindOptions>,
+    pub kinds: HashMap<Slot, KindOptions>,
     pub timeouts: Timeouts,
+}
+
+/// What one [`KindOptions`] is for: all versions of a kind, either as whole objects or as metadata.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Slot {
+    group: String,
+    kind: String,
+    metadata_only: bool,
+}
+
+impl Slot {
+    pub fn new(gvk: GroupVersionKind, representation: Representation) -> Self {
+        Self { group: gvk.group, kind: gvk.kind, metadata_only: representation == Representation::Metadata }
+    }
 }
 
 /// [`KindOptions`] with everything decided.
@@ -135,10 +150,26 @@ pub(crate) struct KindSettings {
     pub page_size: u32,
 }
 
+impl KindSettings {
+    /// Whether objects can leave the cache without being deleted.
+    pub fn is_filtered(&self) -> bool {
+        !(self.labels.selects_everything() && self.fields.selects_everything())
+    }
+}
+
 impl Options {
+    /// The settings of a kind's whole objects.
     pub fn settings_for(&self, resource: &ResourceType) -> KindSettings {
-        let api = resource.api();
-        let own = self.kinds.get(&(api.group.clone(), api.kind.clone())).cloned().unwrap_or_default();
+        self.cache_settings(resource, Representation::Whole)
+    }
+
+    /// The options that were set for just this cache.
+    pub fn own(&self, resource: &ResourceType, representation: Representation) -> Option<&KindOptions> {
+        self.kinds.get(&Slot::new(resource.gvk(), representation))
+    }
+
+    pub fn cache_settings(&self, resource: &ResourceType, representation: Representation) -> KindSettings {
+        let own = self.own(resource, representation).cloned().unwrap_or_default();
         let defaults = self.defaults.clone();
         KindSettings {
             namespaces: own.namespaces.or(defaults.namespaces).flatten().filter(|_| resource.is_namespaced()),

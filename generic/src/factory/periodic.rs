@@ -8,6 +8,7 @@ use crate::{
     HandlerError, Registration,
     handler::{Verdict, guarded_async},
     queue::LONGEST_DELAY,
+    report::report,
 };
 
 impl SharedControllerFactory {
@@ -30,8 +31,9 @@ impl SharedControllerFactory {
                 let result =
                     guarded_async(task.clone()).instrument(tracing::info_span!("periodic", name)).await;
                 if let Some(error) = result.err().filter(|error| error.verdict() == Verdict::Failed) {
-                    tracing::error!("periodic task {name}: {error}");
+                    report!(ERROR, "factory", {}, "periodic task {name}: {error}");
                 }
+                context.turns.give_way().await;
             }
         });
         Registration::new(move || stop.cancel())

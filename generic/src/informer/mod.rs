@@ -17,7 +17,7 @@ use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CacheError, CacheOf, Family, Object, Registration, cache::Cache};
+use crate::{CacheError, CacheOf, Family, Object, Registration, cache::Cache, report::report};
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
@@ -78,9 +78,9 @@ impl<K: Object> Informer<K> {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
                 let (key, handler) = (Key::of(&**event.object()), handler.clone());
                 if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
-                    tracing::error!(%key, "an event handler panicked");
+                    report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
-                tokio::task::coop::consume_budget().await;
+                tokio::task::yield_now().await;
             }
         }));
         Registration::new(move || unregister.cancel())
@@ -100,5 +100,10 @@ impl<K> fmt::Debug for Informer<K> {
 }
 
 pub(crate) fn report_undecodable(resource: &ResourceType, key: &Key, error: &DecodeError) {
-    tracing::warn!(%resource, %key, %error, "setting an object aside until it fits its Rust type");
+    report!(
+        WARN,
+        format_args!("{resource} {key}: {error}"),
+        { %resource, %key, %error, },
+        "setting an object aside until it fits its Rust type"
+    );
 }

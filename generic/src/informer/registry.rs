@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use parking_lot::RwLock;
-use remuda_rest::{Representation, ResourceType, Write, WriteObserver};
+use remuda_rest::{Key, Representation, ResourceType, Write, WriteKind, WriteObserver};
 
 use super::{SharedInformer, own_writes::Effect};
-use crate::factory::Context;
+use crate::{
+    FieldSelector, Selector,
+    factory::{Context, KindSettings},
+};
 
 pub(crate) struct Informers {
     context: Arc<Context>,
@@ -19,13 +22,40 @@ impl Informers {
         Self { context, all: RwLock::default() }
     }
 
+    /// The informer that the program's options describe.
     pub fn get(&self, resource: &ResourceType, representation: Representation) -> Arc<SharedInformer> {
+        self.get_with(resource, representation, self.context.options.cache_settings(resource, representation))
+    }
+
+    /// An informer of a kind's metadata that no selector of the program's narrows. It is the program's own if that has none.
+    pub fn unfiltered_metadata(&self, resource: &ResourceType) -> Arc<SharedInformer> {
+        let settings = KindSettings {
+            labels: Selector::everything(),
+            fields: FieldSelector::everything(),
+            ..self.context.options.cache_settings(resource, Representation::Metadata)
+        };
+        self.get_with(resource, Representation::Metadata, settings)
+    }
+
+    fn get_with(
+        &self,
+        resource: &ResourceType,
+        representation: Representation,
+        settings: KindSettings,
+    ) -> Arc<SharedInformer> {
         let mut all = self.all.write();
-        let known =
-            all.iter().find(|known| known.resource == *resource && known.representation == representation);
+        let known = all.iter().find(|known| {
+            known.resource == *resource
+                && known.representation == representation
+                && known.settings.is_filtered() == settings.is_filtered()
+        });
         known.cloned().unwrap_or_else(|| {
-            let informer =
-                Arc::new(SharedInformer::new(resource.clone(), representation, self.context.clone()));
+            let informer = Arc::new(SharedInformer::new(
+                resource.clone(),
+                representation,
+                settings,
+                self.context.clone(),
+            ));
             all.push(informer.clone());
             informer
         })
@@ -44,6 +74,15 @@ impl Informers {
 
 #[async_trait]
 impl WriteObserver for Informers {
+    fn writing(
+        &self,
+        resource: &ResourceType,
+        key: Option<&Key>,
+        kind: WriteKind<'_>,
+    ) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.context.writes.begin(resource, key, kind)?))
+    }
+
     async fn wrote(&self, write: Write<'_>) {
         let Some(effect) = Effect::of(&write).filter(|_| self.context.caches.is_running()) else { return };
         let written = write.resource.api();

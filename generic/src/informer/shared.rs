@@ -49,10 +49,13 @@ pub(crate) struct SharedInformer {
 }
 
 impl SharedInformer {
-    pub fn new(resource: ResourceType, representation: Representation, context: Arc<Context>) -> Self {
-        let settings = context.options.settings_for(&resource);
-        let filtered = !(settings.labels.selects_everything() && settings.fields.selects_everything());
-        let store = Store::new(settings.namespaces.clone(), filtered);
+    pub fn new(
+        resource: ResourceType,
+        representation: Representation,
+        settings: KindSettings,
+        context: Arc<Context>,
+    ) -> Self {
+        let store = Store::new(settings.namespaces.clone(), settings.is_filtered());
         Self {
             health: watch::Sender::new(vec![None; store.sources()]),
             relist: (0..store.sources()).map(|_| Notify::new()).collect(),

@@ -8,6 +8,7 @@
 mod backoff;
 mod delays;
 mod lanes;
+mod pool;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ use delays::Delays;
 use foldhash::HashMap;
 use lanes::{Lane, Lanes};
 use parking_lot::Mutex;
+pub(crate) use pool::{Pool, Turns, Worker};
 use tokio::{
     sync::Notify,
     time::{Instant, timeout_at},

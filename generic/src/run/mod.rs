@@ -8,6 +8,7 @@
 
 mod cause;
 mod dependents;
+mod lineage;
 
 use std::{
     cell::Cell,
@@ -19,10 +20,14 @@ pub use cause::Cause;
 pub(crate) use cause::{Sighting, Stamp, Trigger};
 pub(crate) use dependents::{Dependents, Subscription, Topic};
 use foldhash::HashMap;
+pub(crate) use lineage::{Lineage, WritesInFlight};
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType};
 
-use crate::{controller::SharedController, store::Entry};
+use crate::{
+    controller::{SharedController, Wakeup},
+    store::Entry,
+};
 
 tokio::task_local! {
     static RUN: Arc<Run>;
@@ -85,7 +90,18 @@ pub(crate) struct Run {
     pub key: Key,
     pub cause: Cause,
     pub attempt: u32,
+    pub history: History,
     record: Mutex<Record>,
+    /// The versions that it wrote, and for each whether it was a write of the status.
+    written: Mutex<HashMap<Stamp, bool>>,
+}
+
+/// What led up to a run.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct History {
+    pub lineage: Lineage,
+    /// The failed runs in a row, also those that the backoff does not count.
+    pub failures: u32,
 }
 
 /// What a run has done so far.
@@ -95,8 +111,8 @@ pub(crate) struct Record {
     ended: bool,
     /// Keyed by the address of the cache's [`Dependents`].
     pub reads: HashMap<(usize, Topic), Subscription>,
-    /// The versions that it wrote, and for each whether it was a write of the status.
-    written: HashMap<Stamp, bool>,
+    /// The keys that its writes may have failed to run, and that run if it succeeds.
+    pub on_recovery: Vec<Wakeup>,
     pub writes: Writes,
     /// How often it wrote its own object.
     saves: u32,
@@ -111,15 +127,14 @@ pub(crate) enum Writes {
     More,
 }
 
-impl Record {
-    /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
-    pub fn made(&self, sighting: &Sighting) -> bool {
-        self.written.get(&sighting.stamp).is_some_and(|status| sighting.generations <= u64::from(!status))
-    }
-}
-
 impl Run {
-    pub fn new(controller: &Arc<SharedController>, key: Key, cause: Cause, attempt: u32) -> Arc<Self> {
+    pub fn new(
+        controller: &Arc<SharedController>,
+        key: Key,
+        cause: Cause,
+        attempt: u32,
+        history: History,
+    ) -> Arc<Self> {
         let resource = controller.informer.resource.clone();
         Arc::new(Self {
             controller: Arc::downgrade(controller),
@@ -127,7 +142,9 @@ impl Run {
             key,
             cause,
             attempt,
+            history,
             record: Mutex::default(),
+            written: Mutex::default(),
         })
     }
 
@@ -145,6 +162,18 @@ impl Run {
 
     pub fn end(&self) -> Record {
         std::mem::replace(&mut self.record.lock(), Record { ended: true, ..Record::default() })
+    }
+
+    /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
+    pub fn made(&self, sighting: &Sighting) -> bool {
+        self.written
+            .lock()
+            .get(&sighting.stamp)
+            .is_some_and(|status| sighting.generations <= u64::from(!status))
+    }
+
+    pub fn on_recovery(&self, wakeup: Wakeup) {
+        self.record.lock().on_recovery.push(wakeup);
     }
 
     pub fn saves(&self) -> u32 {
@@ -186,8 +215,9 @@ impl Run {
             let mut record = run.record.lock();
             record.saves += u32::from(own);
             record.writes = record.writes.max(if own && status { Writes::OwnStatus } else { Writes::More });
+            drop(record);
             for stamp in stamps {
-                *record.written.entry(stamp).or_insert(status) &= status;
+                *run.written.lock().entry(stamp).or_insert(status) &= status;
             }
         });
     }

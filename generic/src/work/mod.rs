@@ -21,7 +21,7 @@ mod options;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt::Display, future::Future, sync::Arc};
+use std::{collections::BTreeSet, fmt::Display, future::Future, sync::Arc};
 
 use options::Retries;
 pub use options::RunOptions;
@@ -33,7 +33,8 @@ use tracing::Instrument;
 use crate::{
     ClientError, HandlerError, RunError,
     handler::{Verdict, guarded_async},
-    queue::{Queue, QueueKey},
+    queue::{Pool, Queue, QueueKey, Worker},
+    report::report,
 };
 
 /// Calls `reconcile` for each key of `queue` until `shutdown` ends. Then shuts the queue down, and waits for the
@@ -54,70 +55,93 @@ where
     F: FnOnce(T) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
 {
-    let RunOptions { workers, grace, retries, routines } = options;
-    let (stop, mut tasks) = (CancellationToken::new(), JoinSet::new());
+    let RunOptions { workers, stuck, grace, retries, routines } = options;
+    let name: Arc<str> = name.into();
+    let stop = CancellationToken::new();
     let _stop_if_dropped = stop.clone().drop_guard();
-    let span = tracing::info_span!("work", controller = name);
-    // What each task is busy with.
-    let busy = Arc::new(Mutex::new(vec![None; workers + routines.len()]));
+    let mut tasks = JoinSet::new();
+    let span = tracing::info_span!("work", controller = &*name);
 
-    for slot in 0..workers {
-        let (queue, retries, reconcile, busy) =
-            (queue.clone(), retries.clone(), reconcile.clone(), busy.clone());
-        let worker = async move {
-            while let Some(key) = queue.next().await {
-                let text = key.to_string();
-                let span = tracing::info_span!("run", key = text);
-                busy.lock()[slot] = Some(text);
-                let result = guarded_async(|| reconcile.clone()(T::clone(&key))).instrument(span).await;
-                busy.lock()[slot] = None;
-                retries.settle(&queue, &key, result);
-                drop(key);
-                tokio::task::coop::consume_budget().await;
-            }
-        };
-        tasks.spawn(worker.instrument(span.clone()));
-    }
-    for (index, routine) in routines.into_iter().enumerate() {
-        let (stop, busy) = (stop.clone(), busy.clone());
+    let unfinished = Arc::new(Mutex::new(BTreeSet::from_iter(1..=routines.len())));
+    for (routine, number) in routines.into_iter().zip(1_usize..) {
+        let name = name.clone();
+        let stop = stop.clone();
+        let unfinished = unfinished.clone();
         let routine = async move {
-            busy.lock()[workers + index] = Some(format!("routine {}", index + 1));
             let whole = async {
                 routine(stop).await;
                 Ok::<_, HandlerError>(())
             };
             if let Err(error) = guarded_async(|| whole).await {
-                tracing::error!("routine {}: {error}", index + 1);
+                report!(ERROR, name, {}, "routine {number}: {error}");
             }
-            busy.lock()[workers + index] = None;
+            unfinished.lock().remove(&number);
         };
         tasks.spawn(routine.instrument(span.clone()));
     }
 
-    shutdown.await;
+    let pool = Pool::new(&name, workers, stuck, Arc::default());
+    let supervise = pool.clone().supervise(|worker| {
+        while tasks.try_join_next().is_some() {}
+        let work = work(worker, name.clone(), queue.clone(), retries.clone(), reconcile.clone());
+        tasks.spawn(work.instrument(span.clone()));
+    });
+    tokio::select! {
+        biased;
+        never = supervise => match never {},
+        () = shutdown => {}
+    }
+
     queue.shut_down();
     stop.cancel();
     timeout(grace, async { while tasks.join_next().await.is_some() {} }).await.map_err(|_| {
-        let running = busy.lock().iter().flatten().map(|what| format!("{name} {what}")).collect();
+        let mut running: Vec<_> = pool.running().iter().map(|key| format!("{name} {key}")).collect();
+        running.extend(unfinished.lock().iter().map(|number| format!("{name} routine {number}")));
         RunError::GraceExceeded { grace, running }
     })
 }
 
+async fn work<T, F, Fut>(worker: Worker<T>, name: Arc<str>, queue: Queue<T>, retries: Retries, reconcile: F)
+where
+    T: QueueKey + Display,
+    F: FnOnce(T) -> Fut + Clone,
+    Fut: Future<Output = Result<(), HandlerError>>,
+{
+    while let Some(key) = worker.next(&queue).await {
+        let span = tracing::info_span!("run", key = key.to_string());
+        let result = guarded_async(|| reconcile.clone()(T::clone(&key))).instrument(span).await;
+        retries.settle(&name, &queue, &key, result);
+    }
+}
+
 impl Retries {
     /// Decides when `key` runs next.
-    fn settle<T: QueueKey + Display>(&self, queue: &Queue<T>, key: &T, result: Result<(), HandlerError>) {
+    fn settle<T: QueueKey + Display>(
+        &self,
+        name: &str,
+        queue: &Queue<T>,
+        key: &T,
+        result: Result<(), HandlerError>,
+    ) {
         let Some(error) = result.err().filter(|error| !self.is_gone(key, error)) else {
             return queue.forget(key);
         };
         let (verdict, retries) = (error.verdict(), queue.num_requeues(key));
         let failed = matches!(verdict, Verdict::Stale | Verdict::Failed);
         if failed && error.retry_delay().is_none() && retries >= self.most {
-            tracing::error!(%key, retries, revisit_after = ?self.revisit_after, "giving the key up: {error}");
+            report!(
+                ERROR,
+                format_args!("{name} {key}"),
+                { %key, retries, revisit_after = ?self.revisit_after, },
+                "giving the key up: {error}"
+            );
             queue.give_up(key);
             return self.revisit_after.into_iter().for_each(|delay| queue.add_after(key.clone(), delay));
         }
         match verdict {
-            Verdict::Failed => tracing::error!(%key, attempt = retries + 1, "{error}"),
+            Verdict::Failed => {
+                report!(ERROR, format_args!("{name} {key}"), { %key, attempt = retries + 1, }, "{error}")
+            }
             _ => tracing::debug!(%key, "{error}"),
         }
         if !failed {

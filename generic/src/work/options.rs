@@ -12,6 +12,7 @@ pub(super) type Routine = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static
 #[must_use]
 pub struct RunOptions {
     pub(super) workers: usize,
+    pub(super) stuck: Duration,
     pub(super) grace: Duration,
     pub(super) retries: Retries,
     pub(super) routines: Vec<Routine>,
@@ -28,12 +29,19 @@ impl RunOptions {
     /// The defaults.
     pub fn new() -> Self {
         let retries = Retries { most: 10, revisit_after: Some(Duration::from_secs(600)), kind: None };
-        Self { workers: 5, grace: Timeouts::default().shutdown, retries, routines: Vec::new() }
+        let Timeouts { stuck, shutdown: grace, .. } = Timeouts::default();
+        Self { workers: 5, stuck, grace, retries, routines: Vec::new() }
     }
 
-    /// Runs this many keys at once. The default is 5, and the least is 1.
+    /// Runs this many keys at once, not counting those that are [stuck](Self::stuck). The default is 5, and the least is 1.
     pub fn workers(self, workers: usize) -> Self {
         Self { workers: workers.max(1), ..self }
+    }
+
+    /// How often a run that has not returned is reported. From the first time it no longer counts against the
+    /// workers, for up to 100 runs. The default is 60 s.
+    pub fn stuck(self, stuck: Duration) -> Self {
+        Self { stuck, ..self }
     }
 
     /// Gives a key up after this many retries in a row. The default is 10.

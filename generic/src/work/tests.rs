@@ -81,3 +81,21 @@ async fn what_outlasts_the_grace_period_is_named() {
     let running = vec!["test a".into(), "test routine 1".into()];
     assert_eq!(outcome, Err(RunError::GraceExceeded { grace: SECOND, running }));
 }
+
+#[tokio::test(start_paused = true)]
+async fn stuck_runs_are_replaced_up_to_the_bound() {
+    let keys: Vec<&'static str> = (0..200).map(|key| &*key.to_string().leak()).collect();
+    let (seen, _) = calls(&keys, 3600, RunOptions::new(), |_| std::future::pending()).await;
+    let seconds: Vec<_> = seen.iter().map(|call| call.1).collect();
+    assert_eq!(seconds, (0..105).map(|run| run / 5 * 60).collect::<Vec<_>>());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_pool_shrinks_again_when_a_stuck_run_returns() {
+    let reconcile = async |key| {
+        sleep(SECOND * if key == "slow" { 70 } else { 20 }).await;
+        Ok(())
+    };
+    let (seen, _) = calls(&["slow", "a", "b", "c"], 200, RunOptions::new().workers(1), reconcile).await;
+    assert_eq!(seen, [("slow", 0), ("a", 60), ("b", 80), ("c", 100)]);
+}

@@ -11,6 +11,7 @@ async fn main() -> ExitCode {
         Some("quickstart") => remuda_examples::quickstart::main().await,
         Some("replica") => remuda_tests::replica::main(args()).await,
         Some("summary") => remuda_examples::summary::main(args()).await,
+        Some("unheard") => remuda_tests::unheard::main(args()).await,
         Some("website") => remuda_examples::website::main(args()).await,
         other => {
             eprintln!("there is no example named {other:?}");
