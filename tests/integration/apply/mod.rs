@@ -4,6 +4,7 @@ mod admission;
 mod apply_set;
 mod caches;
 mod fields;
+mod format_1;
 mod generating;
 mod kinds;
 mod lists;
@@ -12,8 +13,10 @@ mod membership;
 mod options;
 mod owners;
 mod replace;
+mod reported;
 mod secrets;
 mod takeover;
+mod transitions;
 mod wrangler;
 
 use k8s_openapi::api::core::v1::ConfigMap;

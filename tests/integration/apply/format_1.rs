@@ -1,0 +1,272 @@
+//! Taking over the objects that an earlier release stored, as recorded in `fixtures/format-1`.
+
+use std::{collections::BTreeSet, io::Write};
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use flate2::{Compression, write::GzEncoder};
+use kube::api::PostParams;
+use remuda_apply::{ALTERED_ANNOTATION, APPLIED_ANNOTATION, Apply};
+use remuda_examples::website::{self, api::Website};
+use remuda_generic::prelude::*;
+use remuda_rest::Key;
+use remuda_testenv::{Match, TestEnv};
+use serde_json::{Value, json};
+use tokio::sync::{OnceCell, mpsc::unbounded_channel};
+
+use super::{
+    Bench, apply_set, object, set, with,
+    wrangler::{items, record, remove, text},
+};
+use crate::{controllers::Running, support::eventually};
+
+/// A recording, put back on a server. Each can be restored once, since it fixes its names and addresses.
+struct Restored {
+    bench: Bench,
+    recorded: Value,
+    /// The owners and members as they stood after the restore.
+    objects: Vec<Value>,
+}
+
+impl Restored {
+    async fn new(name: &str) -> Self {
+        static ENV: OnceCell<TestEnv> = OnceCell::const_new();
+        let env = ENV.get_or_init(async || TestEnv::start().await.unwrap()).await;
+        let path = format!("{}/fixtures/format-1/{name}.json", env!("CARGO_MANIFEST_DIR"));
+        let recorded: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+        let bench = Bench { namespace: name.to_owned(), ..Bench::on(env).await };
+        for namespace in items(&recorded["namespaces"]) {
+            bench.create(&object("v1", "Namespace", text(namespace), json!({}))).await;
+        }
+        for crd in items(&recorded["crds"]) {
+            install(&bench, crd).await;
+        }
+
+        let mut objects = Vec::new();
+        let mut members = items(&recorded["members"]).to_vec();
+        for owner in items(&recorded["owners"]) {
+            let restored = restore(&bench, owner).await;
+            for member in &mut members {
+                change_uid(member, text(&owner["metadata"]["uid"]), text(&restored["metadata"]["uid"]));
+            }
+            objects.push(restored);
+        }
+        for member in &members {
+            objects.push(restore(&bench, member).await);
+        }
+        Self { bench, recorded, objects }
+    }
+
+    fn desired(&self) -> &[Value] {
+        items(&self.recorded["desired"])
+    }
+
+    /// Runs `apply_set` with the recorded flags, and returns what it printed.
+    async fn pass(&self, desired: &[Value]) -> String {
+        let manifest = json!(desired).to_string();
+        let (code, output, errors) =
+            apply_set::run(&self.bench, text(&self.recorded["flags"]), &manifest).await;
+        assert_eq!(code, 0, "{errors}");
+        output
+    }
+
+    /// Checks that nothing at all was written, and that each object, with its pod template, is as restored.
+    async fn assert_untouched(&self) {
+        let requests = self.bench.proxy.requests();
+        let writes: Vec<_> = requests
+            .iter()
+            .filter(|request| request.matches(&Match::writes()))
+            .filter(|request| !request.matches(&Match::any().query_contains("dryRun")))
+            .map(|request| format!("{} {}", request.method, request.path))
+            .collect();
+        assert_eq!(writes, Vec::<String>::new());
+        for object in &self.objects {
+            assert_eq!(self.bench.get(object).await, *object);
+        }
+    }
+
+    async fn take_over(&self) {
+        assert_eq!(self.pass(self.desired()).await, "");
+        self.assert_untouched().await;
+    }
+
+    /// Passes without `kinds`, and checks that their members go and that the others are not written.
+    async fn assert_prunes(&self, kinds: &[&str]) {
+        let leaves = |object: &Value| kinds.contains(&text(&object["kind"]));
+        let desired: Vec<_> = self.desired().iter().filter(|object| !leaves(object)).cloned().collect();
+        assert!(desired.len() + kinds.len() <= self.desired().len());
+        self.pass(&desired).await;
+        for member in &self.objects[items(&self.recorded["owners"]).len()..] {
+            let expected = Some(member).filter(|member| !leaves(member));
+            assert_eq!(self.bench.find(member).await.as_ref(), expected);
+        }
+    }
+
+    /// Adds the field `b` to the CRD, and waits until the server would store it.
+    async fn extend_crd(&self) {
+        let mut crd = self.recorded["crds"][0].clone();
+        let schema = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        schema["properties"]["spec"]["properties"]["b"] = json!({"type": "string"});
+        install(&self.bench, &crd).await;
+        let probe = with(&self.desired()[0], json!({"metadata": {"name": "probe"}}));
+        let (resource, key) = self.bench.locate(&probe).await;
+        let dry_run = PostParams { dry_run: true, ..Default::default() };
+        eventually("the new schema", async || {
+            let answer = self.bench.admin.create(&resource, &key, &probe, &dry_run).await.unwrap();
+            answer.decode::<Value>().unwrap()["spec"].get("b").map(drop)
+        })
+        .await;
+    }
+
+    /// A pass while the CRD lacks `b`. It may fail for that field, but may not write.
+    async fn pass_over_dropped_field(&self, apply: &Apply) {
+        assert!(text(&self.objects[0]["metadata"]["annotations"][ALTERED_ANNOTATION]).contains("spec.b"));
+        if let Err(error) = apply.apply(&set(self.desired())).await {
+            assert!(error.to_string().contains("spec.b"), "{error}");
+        }
+        self.assert_untouched().await;
+    }
+
+    async fn assert_stores_dropped_field(&self, apply: &Apply) {
+        let desired = set(self.desired());
+        apply.apply(&desired).await.unwrap();
+        let live = self.bench.get(&self.objects[0]).await;
+        assert_eq!(live["spec"], self.desired()[0]["spec"]);
+        assert_eq!(live["metadata"]["uid"], self.objects[0]["metadata"]["uid"]);
+        self.bench.assert_settled(apply, &desired).await;
+    }
+}
+
+async fn install(bench: &Bench, crd: &Value) {
+    bench.env.install_crds([serde_json::from_value(crd.clone()).unwrap()]).await.unwrap();
+}
+
+/// Creates `recorded` again, and checks that only what the server alone can set has changed.
+async fn restore(bench: &Bench, recorded: &Value) -> Value {
+    let mut object = recorded.clone();
+    remove(&mut object, "/metadata", &["uid", "resourceVersion", "managedFields"]);
+    if object["kind"] == "Job" {
+        remove(&mut object, "/spec", &["selector"]);
+        let generated = ["controller-uid", "batch.kubernetes.io/controller-uid"];
+        remove(&mut object, "/spec/template/metadata/labels", &generated);
+    }
+    let mut created = bench.create(&object).await;
+    if object["kind"] == "Website" {
+        let (resource, key) = bench.locate(&object).await;
+        created["status"] = recorded["status"].clone();
+        bench.admin.update(&resource, &key, Some("status"), &created, &Default::default()).await.unwrap();
+    }
+    // A create credits every field to its sender. A patch of nothing but the credits is stored as it is.
+    bench.edit(&object, json!({"metadata": {"managedFields": recorded["metadata"]["managedFields"]}})).await;
+
+    let restored = bench.get(&object).await;
+    let mut expected =
+        replaced(recorded, text(&recorded["metadata"]["uid"]), text(&restored["metadata"]["uid"]));
+    for field in ["resourceVersion", "creationTimestamp", "generation"] {
+        expected = with(&expected, json!({"metadata": {field: restored["metadata"][field]}}));
+    }
+    assert_eq!(restored, expected);
+    restored
+}
+
+fn replaced(value: &Value, old: &str, new: &str) -> Value {
+    serde_json::from_str(&value.to_string().replace(old, new)).unwrap()
+}
+
+/// An owner's UID is in a member's reference, in its managedFields and in its record.
+fn change_uid(member: &mut Value, old: &str, new: &str) {
+    *member = replaced(member, old, new);
+    let record = record(member).to_string();
+    if record.contains(old) {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        encoder.write_all(record.replace(old, new).as_bytes()).unwrap();
+        let encoded = STANDARD_NO_PAD.encode(encoder.finish().unwrap());
+        member["metadata"]["annotations"][APPLIED_ANNOTATION] = encoded.into();
+    }
+}
+
+#[tokio::test]
+async fn objects_of_every_kind_are_taken_over_without_a_write() {
+    let restored = Restored::new("wide").await;
+    restored.take_over().await;
+    // A program with another name is another field manager.
+    let renamed = restored.bench.apply().with_field_manager("renamed");
+    assert_eq!(renamed.apply(&set(restored.desired())).await.unwrap().to_string(), "");
+    restored.assert_untouched().await;
+}
+
+#[tokio::test]
+async fn a_set_with_an_owner_is_taken_over_and_the_kinds_noted_on_the_owner_are_pruned() {
+    let restored = Restored::new("owned").await;
+    restored.take_over().await;
+    restored.assert_prunes(&["Job", "ClusterRole", "ConfigMap"]).await;
+}
+
+#[tokio::test]
+async fn a_set_without_an_owner_is_taken_over_and_a_declared_kind_is_pruned() {
+    let restored = Restored::new("ownerless").await;
+    restored.take_over().await;
+    restored.assert_prunes(&["Secret"]).await;
+}
+
+#[tokio::test]
+async fn what_the_server_derived_for_the_earlier_release_goes_with_its_cause() {
+    let restored = Restored::new("derived").await;
+    restored.take_over().await;
+    let mut desired = restored.desired()[0].clone();
+    remove(&mut desired, "/spec/template/spec", &["serviceAccountName"]);
+    desired["spec"]["template"]["spec"]["containers"][0]["image"] = "example.com/app:2".into();
+    restored.pass(std::slice::from_ref(&desired)).await;
+
+    let fresh = restored.bench.create(&with(&desired, json!({"metadata": {"name": "fresh"}}))).await;
+    assert_eq!(restored.bench.get(&desired).await["spec"], fresh["spec"]);
+}
+
+#[tokio::test]
+async fn a_running_process_sends_a_dropped_field_once_the_crd_has_it() {
+    let restored = Restored::new("dropped-running").await;
+    let apply = restored.bench.apply();
+    restored.pass_over_dropped_field(&apply).await;
+    restored.extend_crd().await;
+    restored.assert_stores_dropped_field(&apply).await;
+}
+
+#[tokio::test]
+async fn a_new_process_sends_a_dropped_field_once_the_crd_has_it() {
+    let restored = Restored::new("dropped-restarted").await;
+    restored.extend_crd().await;
+    restored.assert_stores_dropped_field(&restored.bench.apply()).await;
+}
+
+#[tokio::test]
+async fn parents_and_their_children_are_taken_over_without_a_write() {
+    let restored = Restored::new("website").await;
+    let builder = website::builder(Selector::everything()).unwrap();
+    let factory = builder.connect(restored.bench.proxy.config()).await.unwrap();
+    website::register(&factory);
+    let (ran, mut runs) = unbounded_channel::<Key>();
+    factory.controller::<Website>().on_change("report", async move |key, _| {
+        ran.send(key).ok();
+        Ok(None)
+    });
+    let running = Running::spawn(&factory);
+    let mut handled = BTreeSet::new();
+    while handled.len() < items(&restored.recorded["owners"]).len() {
+        handled.insert(eventually("a run", async || runs.recv().await).await.to_string());
+    }
+    restored.assert_untouched().await;
+
+    // The children are the new process's own: it changes one in place.
+    let shop = &restored.objects[0];
+    restored.bench.edit(shop, json!({"spec": {"replicas": 3}})).await;
+    let is_its_deployment = |child: &&Value| {
+        child["kind"] == "Deployment" && child["metadata"]["name"] == shop["metadata"]["name"]
+    };
+    let before = restored.objects.iter().find(is_its_deployment).unwrap();
+    let after = eventually("the new count", async || {
+        Some(restored.bench.get(before).await).filter(|live| live["spec"]["replicas"] == 3)
+    })
+    .await;
+    running.stop().await.unwrap();
+    assert_eq!(after["metadata"]["uid"], before["metadata"]["uid"]);
+    assert_eq!(after["spec"]["template"], before["spec"]["template"]);
+}
