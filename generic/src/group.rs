@@ -168,7 +168,7 @@ macro_rules! __api_status {
                 controller: &[<$kind Controller>],
                 apply: $crate::Apply,
                 condition: impl $crate::condition::Reporter<$status>,
-                name: &str,
+                name: impl ::core::convert::Into<$crate::HandlerName>,
                 handler: F,
                 options: $crate::GeneratingHandlerOptions,
             ) -> $crate::Registration

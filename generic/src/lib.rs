@@ -54,8 +54,8 @@ pub use generating::{
     remove_generating_finalizer,
 };
 pub use handler::{
-    Handler, HandlerError, HandlerResult, Skip, StatusAccessor, StatusError, StatusHandler,
-    from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
+    Handler, HandlerError, HandlerName, HandlerResult, RemoveScope, Skip, StatusAccessor, StatusError,
+    StatusHandler, from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
 };
 pub use informer::{Event, EventStream, Informer};
 pub use informers::SharedInformerFactory;

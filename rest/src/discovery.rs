@@ -14,6 +14,11 @@ use crate::{Error, ErrorKind, ResourceType, Rest, Result, verbs::checked};
 pub(crate) struct Catalog(Mutex<HashMap<GroupVersion, Arc<[ResourceType]>>>);
 
 impl Rest {
+    /// Whether both stem from one connection, and so surely reach the same cluster.
+    pub fn shares_connection_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.catalog, &other.catalog)
+    }
+
     /// Finds a kind. Makes no request if it was found before; fails with [`Error::is_not_served`] if it is absent.
     pub async fn resolve(&self, gvk: &GroupVersionKind) -> Result<ResourceType> {
         let version = GroupVersion::gv(&gvk.group, &gvk.version);

@@ -54,7 +54,9 @@ impl Pass<'_> {
             && let Some(uncovered) =
                 self.apply.shared.memory.uncovered.lock().await.get_mut(&self.name_of(cache, selector))
         {
-            self.set_names().for_each(|name| drop(uncovered.take(&name)));
+            for name in self.set_names() {
+                uncovered.remove(&name);
+            }
         }
     }
 

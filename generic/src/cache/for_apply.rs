@@ -34,6 +34,18 @@ impl ObjectCache for SharedInformer {
             && self.representation == Representation::Whole
     }
 
+    fn label_selector(&self) -> Option<&kube::core::Selector> {
+        self.only_selector.as_ref()
+    }
+
+    fn is_served(&self) -> bool {
+        !self.is_unserved()
+    }
+
+    fn other_owner_versions(&self, owner: &kube::core::GroupVersionKind) -> Option<Vec<String>> {
+        self.store.owner_kinds.other_versions(owner)
+    }
+
     fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
         self.readable()?;
         let members = self.store.select(None, &Selector::everything().equal(HASH_LABEL, hash)?);

@@ -10,7 +10,7 @@ use tracing::Instrument;
 use crate::{
     Handler, HandlerError, Object,
     client::document::Document,
-    handler::{Verdict, guarded_async},
+    handler::{Hooks, Verdict, guarded_async},
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
     queue::Worker,
@@ -76,10 +76,12 @@ pub(super) struct Link {
     name: Arc<str>,
     call: Box<Call>,
     metrics: HandlerMetrics,
+    pub hooks: Option<Arc<dyn Hooks>>,
 }
 
 impl Link {
     pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
+        let hooks = handler.hooks.clone();
         let call = move |key: Key, input: &mut Input, last: bool| {
             let (object, handler) = (input.get::<K>(last)?, handler.clone());
             let called = guarded_async(move || handler.call(key, object));
@@ -87,7 +89,7 @@ impl Link {
                 .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
                 .boxed())
         };
-        Self { name: name.into(), call: Box::new(call), metrics }
+        Self { name: name.into(), call: Box::new(call), metrics, hooks }
     }
 }
 
@@ -138,8 +140,15 @@ pub(super) async fn pass(
         let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
             Ok(called) => called,
             Err(error) => {
+                let deleted = input.entry.as_ref().filter(|entry| entry.is_deleting());
+                let fallback = link
+                    .hooks
+                    .as_ref()
+                    .zip(deleted)
+                    .map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
                 undecodable = Some(error);
-                continue;
+                let Some(fallback) = fallback else { continue };
+                fallback.map(|result| result.map(|()| None)).boxed()
             }
         };
         let (kind, handler) = (informer.resource.api().kind.as_str(), &*link.name);

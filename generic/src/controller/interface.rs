@@ -7,9 +7,9 @@ use remuda_apply::CacheSource;
 use remuda_rest::{Key, ResourceType};
 
 use crate::{
-    CacheInterface, ClientInterface, Handler, HandlerResult, Informer, InvalidHandlerName,
-    NonNamespacedCacheInterface, NonNamespacedClientInterface, Object, Registration, UpdateClient,
-    handler::remove_handler,
+    CacheInterface, ClientInterface, Handler, HandlerName, HandlerResult, Informer, InvalidHandlerName,
+    NonNamespacedCacheInterface, NonNamespacedClientInterface, Object, Registration, RemoveScope,
+    UpdateClient, handler::remove_handler,
 };
 
 /// The calls of a controller that are the same in both scopes.
@@ -90,8 +90,12 @@ pub trait ControllerExt<K: Object> {
     /// Puts the finalizer `wrangler.cattle.io/<name>` on every object of the kind, and calls `handler` for one that is
     /// being deleted. The finalizer comes off when the handler succeeds, so it may be called more than once.
     ///
-    /// Renaming or dropping the handler strands its finalizer.
-    fn on_remove<F, Fut>(&self, name: &str, handler: F) -> Result<Registration, InvalidHandlerName>
+    /// To rename the handler, see [`HandlerName`]. To retire it, give it the scope [`RemoveScope::Release`] for a while.
+    fn on_remove<F, Fut>(
+        &self,
+        name: impl Into<HandlerName>,
+        handler: F,
+    ) -> Result<Registration, InvalidHandlerName>
     where
         F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult<K>> + Send + 'static,
@@ -99,12 +103,12 @@ pub trait ControllerExt<K: Object> {
         self.on_remove_scoped(name, |_| true, handler)
     }
 
-    /// Like [`on_remove`](Self::on_remove), for only the objects that are `in_scope`. One that leaves the scope is
-    /// cleaned up and released as if it were being deleted. Processes with different scopes need different names.
-    fn on_remove_scoped<F, Fut>(
+    /// Like [`on_remove`](Self::on_remove), but `scope` says of each object whether it is this process's, as a `bool` or
+    /// a [`RemoveScope`]. One that answers `false` is cleaned up and released as if it were being deleted.
+    fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
         &self,
-        name: &str,
-        in_scope: impl Fn(&K) -> bool + Send + Sync + 'static,
+        name: impl Into<HandlerName>,
+        scope: impl Fn(&K) -> Answer + Send + Sync + 'static,
         handler: F,
     ) -> Result<Registration, InvalidHandlerName>
     where
@@ -121,10 +125,10 @@ impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> Contr
         self.add_handler(name, Handler::new(handler))
     }
 
-    fn on_remove_scoped<F, Fut>(
+    fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
         &self,
-        name: &str,
-        in_scope: impl Fn(&K) -> bool + Send + Sync + 'static,
+        name: impl Into<HandlerName>,
+        scope: impl Fn(&K) -> Answer + Send + Sync + 'static,
         handler: F,
     ) -> Result<Registration, InvalidHandlerName>
     where
@@ -135,6 +139,8 @@ impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> Contr
             Some(object) => handler(key, object).await,
             None => Ok(None),
         });
-        Ok(self.add_handler(name, remove_handler(self.clone(), name, in_scope, cleanup)?))
+        let name = name.into();
+        let handler = remove_handler(self.clone(), &name, move |object| scope(object).into(), cleanup)?;
+        Ok(self.add_handler(&name.current, handler))
     }
 }

@@ -77,6 +77,7 @@ impl SharedController {
             return Registration::default();
         }
         let handle = Arc::downgrade(&link);
+        let joined = link.hooks.as_ref().map(|hooks| hooks.joined(&self)).unwrap_or_default();
         let earlier = {
             let mut links = self.links.lock();
             let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
@@ -94,6 +95,7 @@ impl SharedController {
         }
         let controller = Arc::downgrade(&self);
         Registration::new(move || {
+            joined.unregister();
             if let Some((controller, link)) = controller.upgrade().zip(handle.upgrade()) {
                 let mut links = controller.links.lock();
                 *links = links

@@ -13,7 +13,7 @@ use remuda_rest::{Impersonation, Key, ResourceType, Result};
 use super::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface, SharedController};
 use crate::{
     CacheInterface, Handler, Informer, InvalidHandlerName, NonNamespacedCacheInterface, Object, Registration,
-    cache::Cache, client::*, handler::remove_handler, run::Trigger,
+    RemoveScope, cache::Cache, client::*, handler::remove_handler, run::Trigger,
 };
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.
@@ -34,7 +34,7 @@ impl<K: Object> Controller<K> {
 
 impl<K> CacheSource for Controller<K> {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {
-        self.shared.informer.want();
+        self.shared.informer.want_if_served();
         self.shared.informer.clone()
     }
 }
@@ -65,7 +65,9 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
         name: &str,
         handler: Handler<DynamicObject>,
     ) -> Result<Registration, InvalidHandlerName> {
-        Ok(self.shared.register(name, remove_handler(self.updater(), name, |_| true, handler)?))
+        Ok(self
+            .shared
+            .register(name, remove_handler(self.updater(), &name.into(), |_| RemoveScope::Mine, handler)?))
     }
 
     fn updater(&self) -> Arc<dyn UpdateClient<DynamicObject>> {

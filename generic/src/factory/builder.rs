@@ -64,7 +64,7 @@ impl FactoryBuilder {
         self.finish(Rest::new(client))
     }
 
-    fn finish(self, rest: Rest) -> SharedControllerFactory {
+    pub(crate) fn finish(self, rest: Rest) -> SharedControllerFactory {
         let rest = self.rate_limit.into_iter().fold(rest, Rest::with_rate_limit);
         SharedControllerFactory::assemble(rest, self.options)
     }

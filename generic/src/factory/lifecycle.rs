@@ -111,7 +111,7 @@ impl SharedControllerFactory {
         let grace = context.options.timeouts.shutdown;
         let drained = timeout(grace, context.workers.ended_or_cancelled()).await.is_ok();
         let running = core.controllers.lock().iter().flat_map(|controller| controller.running()).collect();
-        if let Some(events) = core.events.get().filter(|_| !context.workers.is_cancelled()) {
+        if let Some(events) = context.events.get().filter(|_| !context.workers.is_cancelled()) {
             context.workers.cancel();
             tokio::select! {
                 () = events.flush() => {}

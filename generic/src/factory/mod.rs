@@ -29,6 +29,7 @@ use crate::{
     Backoff, ClientError, ControllerOf, Family, Kind, Object,
     client::Client,
     controller::{Controller, SharedController},
+    handler::RemoveFinalizers,
     informer::Informers,
     metrics::Metrics,
     queue::{Queue, QueueKey, Turns},
@@ -65,14 +66,15 @@ pub(crate) struct Context {
     pub draining: CancellationToken,
     pub turns: Arc<Turns>,
     pub writes: Arc<WritesInFlight>,
+    pub remove_finalizers: Arc<RemoveFinalizers>,
+    /// Made with the first recorder.
+    pub events: OnceLock<Arc<Sink>>,
 }
 
 pub(crate) struct Core {
     pub context: Arc<Context>,
     pub informers: Arc<Informers>,
     pub rest: Rest,
-    /// Made with the first recorder.
-    pub events: OnceLock<Arc<Sink>>,
     controllers: Mutex<Vec<Arc<SharedController>>>,
     apply: Apply,
     ran: AtomicBool,
@@ -135,6 +137,8 @@ impl SharedControllerFactory {
             draining,
             turns: Arc::default(),
             writes: Arc::default(),
+            remove_finalizers: Arc::default(),
+            events: OnceLock::new(),
         });
         let informers = Arc::new(Informers::new(context.clone()));
         let rest = reader.with_write_observer(informers.clone());
@@ -143,7 +147,6 @@ impl SharedControllerFactory {
             context,
             informers,
             rest,
-            events: OnceLock::new(),
             controllers: Mutex::default(),
             apply,
             ran: AtomicBool::new(false),

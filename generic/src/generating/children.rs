@@ -1,40 +1,120 @@
 //! Runs a parent when one of its cached children changes.
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use remuda_apply::{Apply, HASH_LABEL, Membership};
-use remuda_rest::ResourceType;
+use remuda_apply::{HASH_LABEL, Membership, ObjectCache};
+use remuda_rest::{Key, Representation, Rest};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
-use crate::{ControllerMeta, Kind, Registration, cache::informer_of};
+use crate::{
+    HandlerName, KindOptions, Registration, Selector, SharedControllerFactory,
+    cache::informer_of,
+    controller::SharedController,
+    run::Trigger,
+    store::{Change, Origin, ordinal},
+};
 
-/// The children that are there at start-up count too, which finds those whose parent went during downtime.
-pub(super) fn follow<K: Kind>(
-    parents: &Arc<impl ControllerMeta<K> + ?Sized + 'static>,
-    apply: &Apply,
-    set_id: &str,
-) -> Registration {
-    let registrations = apply.caches().filter_map(informer_of).map(|informer| {
-        let (parents, set_id, kind) = (parents.clone(), set_id.to_owned(), ResourceType::of::<K>().gvk());
-        let listen = move || {
-            informer.listen_at_work(move |change| {
-                let mut last_set = None;
-                for child in change.sides() {
-                    let set = child.tag(HASH_LABEL).next();
-                    if set.is_none() || std::mem::replace(&mut last_set, set) == set {
-                        continue;
-                    }
-                    let owner = child
-                        .with_json(Membership::of_json)
-                        .filter(|member| member.set_id == set_id)
-                        .and_then(|member| member.owner);
-                    owner
-                        .filter(|(gvk, _)| *gvk == kind)
-                        .into_iter()
-                        .for_each(|(_, key)| parents.enqueue_key(key));
+/// How long a cache of the user's may lag behind our own watch. The parent is woken then at the latest.
+const LONGEST_LAG: Duration = Duration::from_secs(60);
+
+/// The parents of one generating handler.
+#[derive(Clone)]
+pub(super) struct Parents {
+    pub controller: Weak<SharedController>,
+    pub name: Arc<HandlerName>,
+}
+
+impl Parents {
+    /// Follows the children in `cache` from when the parents' workers start. `rest` reaches the children's cluster.
+    ///
+    /// Those that are there already count too, which finds the ones whose parent is absent.
+    pub fn follow(&self, cache: &Arc<dyn ObjectCache>, rest: &Rest) -> Registration {
+        let Some(controller) = self.controller.upgrade() else { return Registration::default() };
+        let parents = self.clone();
+        let working = &controller.informer.context.working;
+        match informer_of(cache) {
+            Some(informer) => working.register(move || {
+                informer.listen_if_served(move |change| {
+                    parents.of(change).into_iter().for_each(|key| parents.wake(key, &Trigger::current()))
+                })
+            }),
+            None => {
+                let (cache, rest) = (cache.clone(), rest.clone());
+                working.register(move || parents.watch_beside(cache, rest))
+            }
+        }
+    }
+
+    /// A cache of the user's tells of no change, so the children's metadata gets a watch of its own.
+    fn watch_beside(self, cache: Arc<dyn ObjectCache>, rest: Rest) -> Registration {
+        let Some(controller) = self.controller.upgrade() else { return Registration::default() };
+        let mut options =
+            KindOptions::new().labels(Selector::everything().exists(HASH_LABEL).unwrap_or_default());
+        if let Some(namespaces) = cache.namespaces() {
+            options = options.namespaces(namespaces);
+        }
+        let factory = SharedControllerFactory::builder().defaults(options.resync(None)).finish(rest);
+        let informer = factory.core.informers.get(cache.resource_type(), Representation::Metadata);
+        let context = controller.informer.context.clone();
+        informer.listen_if_served(move |change| {
+            let trigger = Trigger::current();
+            let keys = self.of(change);
+            let Some(child) = change.latest().filter(|_| !keys.is_empty()).cloned() else { return };
+            let is_gone = change.new.is_none();
+            let may_lag = change.origin == Origin::Live && cache.is_complete();
+            let (parents, cache) = (self.clone(), cache.clone());
+            context.caches.spawn(async move {
+                let lags = || match cache.get(child.key()) {
+                    Ok(Some(held)) if is_gone => held.uid() == child.uid(),
+                    Ok(Some(held)) => ordinal(held.resource_version()) < ordinal(child.version()),
+                    Ok(None) => !is_gone,
+                    Err(_) => true,
+                };
+                let started = Instant::now();
+                while may_lag && started.elapsed() < LONGEST_LAG && lags() {
+                    sleep(started.elapsed().clamp(Duration::from_millis(5), Duration::from_secs(1))).await;
                 }
-            })
-        };
-        Registration::staged(listen)
-    });
-    registrations.fold(Registration::default(), Registration::and)
+                keys.into_iter().for_each(|key| parents.wake(key, &trigger));
+            });
+        });
+        let stop = CancellationToken::new();
+        let stopped = stop.clone();
+        // The watch ends when this task drops its factory.
+        controller.informer.context.caches.spawn(async move {
+            factory.start().await;
+            stopped.cancelled().await;
+        });
+        Registration::new(move || stop.cancel())
+    }
+
+    /// The parents that the child had before and after the change.
+    fn of(&self, change: &Change) -> Vec<Key> {
+        let mut keys = Vec::new();
+        let mut last_set = None;
+        for child in change.sides() {
+            let set = child.tag(HASH_LABEL).next();
+            if set.is_none() || std::mem::replace(&mut last_set, set) == set {
+                continue;
+            }
+            let member = child.with_json(Membership::of_json);
+            let member = member.filter(|member| self.name.all().any(|name| name == member.set_id));
+            if let Some((gvk, key)) = member.and_then(|member| member.owner)
+                && let Some(controller) = self.controller.upgrade()
+            {
+                let api = controller.informer.resource.api();
+                keys.extend((gvk.group == api.group && gvk.kind == api.kind).then_some(key));
+            }
+        }
+        keys
+    }
+
+    fn wake(&self, key: Key, trigger: &Trigger) {
+        if let Some(controller) = self.controller.upgrade() {
+            controller.wake(key, trigger);
+        }
+    }
 }

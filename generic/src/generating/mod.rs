@@ -1,21 +1,28 @@
 //! Generating handlers, which return the children and the status that they want.
 
 mod children;
+mod cluster;
 mod finalizer;
 mod parent;
 
 use std::{future::Future, sync::Arc};
 
 pub use finalizer::remove_generating_finalizer;
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
+use kube::api::DynamicObject;
 use parent::Generator;
 use remuda_apply::{Apply, ObjectSet};
 use remuda_condition::Reporter;
+use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
 
 use crate::{
-    ControllerMeta, Handler, Kind, Registration, StatusAccessor, StatusClient, StatusError, UpdateClient,
-    handler::StatusWriter,
+    ControllerMeta, Handler, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
+    UpdateClient,
+    controller::SharedController,
+    handler::{Fallback, Hooks, StatusWriter},
+    informer::SharedInformer,
+    store::Entry,
 };
 
 /// A generating handler as a plain function. Async closures and functions are accepted as well.
@@ -59,15 +66,15 @@ pub struct GeneratingHandlerOptions {
 /// Calls `handler` for each parent, applies the children that it returns, and then writes the status as
 /// [a status handler](crate::register_status_handler) does. If it fails, the children are left alone.
 ///
-/// `name` is the id of the children's set, so renaming the handler strands them. A change to a child of a kind that
-/// `apply` has a cache for runs its parent again. The children go when the parent is deleted, and stay after an
-/// orphaning delete or when the parent only leaves a filtered cache.
+/// `name` is the id of the children's set; see [`HandlerName`] for renaming. A change to a child of a kind that `apply` has
+/// a cache for runs its parent again. The children go when the parent is deleted, once this factory's remove handlers have
+/// finished with it. They stay after an orphaning delete, and when the parent is merely absent.
 pub fn register_generating_handler<K, S, C, F, Fut, Wanted>(
     controller: &Arc<C>,
     status: StatusAccessor<K, S>,
     apply: Apply,
     condition: impl Reporter<S>,
-    name: &str,
+    name: impl Into<HandlerName>,
     handler: F,
     options: GeneratingHandlerOptions,
 ) -> Registration
@@ -79,27 +86,46 @@ where
     Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
     Wanted: Into<Children> + Send + 'static,
 {
-    let following = children::follow(controller, &apply, name);
+    let name = name.into();
+    let link_name = name.current.clone();
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
-    let generator = Arc::new(Generator::new(controller.clone(), &apply, name, options));
+    let generator = Arc::new(Generator::new(ResourceType::of::<K>(), &apply, name, options));
+    let parents = controller.clone();
+    let hooks = GeneratorHooks { generator: generator.clone(), updater: Box::new(move || parents.updater()) };
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
-        let Some(parent) = parent else { return generator.clean_up_after(&key).await.map(|()| None) };
+        let Some(parent) = parent else { return generator.run_without_parent(&key).await.map(|()| None) };
+        let client = &*writer.client;
         if parent.meta().deletion_timestamp.is_some() {
-            if generator.holds(&parent) {
-                return generator.finalize(parent).await.map(Some);
-            }
-            return writer.run(parent, async |_, status| Ok(status)).await;
+            return generator.finalize(client, parent).await;
         }
         generator.check_caches()?;
         let generate = async |parent: Arc<K>, status| {
             let (wanted, status) = handler(parent.clone(), status).await?;
             if let Children::Exactly(children) = wanted.into() {
-                generator.apply(parent, &children).await?;
+                generator.apply(client, parent, &children).await?;
             }
             Ok(status)
         };
         writer.run(parent, generate).await
     });
-    controller.add_handler(name, handler).and(following)
+    controller.add_handler(&link_name, handler.with_hooks(hooks))
+}
+
+struct GeneratorHooks {
+    generator: Arc<Generator>,
+    updater: Box<dyn Fn() -> Arc<dyn UpdateClient<DynamicObject>> + Send + Sync>,
+}
+
+impl Hooks for GeneratorHooks {
+    fn joined(&self, controller: &Arc<SharedController>) -> Registration {
+        self.generator.join(controller)
+    }
+
+    /// Finalizing needs only the parent's metadata.
+    fn undecodable(&self, _: &SharedInformer, entry: &Entry, _: &DecodeError) -> Fallback {
+        let (generator, client) = (self.generator.clone(), (self.updater)());
+        let parent = entry.decode::<DynamicObject>();
+        async move { generator.finalize(&*client, parent?).await.map(drop) }.boxed()
+    }
 }

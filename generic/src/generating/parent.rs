@@ -1,37 +1,63 @@
 //! What happens to the children through a parent's life.
 
-use std::{collections::HashMap, marker::PhantomData, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+};
 
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use remuda_apply::{Apply, ObjectSet};
-use remuda_rest::{Key, ResourceType};
+use remuda_rest::{Key, ResourceType, Rest};
 
-use super::{GeneratingHandlerOptions, finalizer::finalizer_for};
+use super::{GeneratingHandlerOptions, children::Parents, cluster, finalizer::finalizer_for};
 use crate::{
-    CacheError, HandlerError, Kind, UpdateClient,
+    CacheError, HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
-    handler::{has_finalizer, latest, with_finalizer},
+    controller::SharedController,
+    handler::{Finalizer, latest},
     informer::SharedInformer,
-    run::{self, Departure, Run},
+    report::report,
+    run::{self, Cause, Departure, Run},
+    store::OWNER_TAG,
     wire::Query,
 };
 
-pub(super) struct Generator<K, C: ?Sized> {
-    client: Arc<C>,
+pub(super) struct Generator {
     /// All that is the same for every parent.
     apply: Apply,
     resource: ResourceType,
+    name: Arc<HandlerName>,
     caches: Vec<Arc<SharedInformer>>,
-    finalizer: String,
+    pub finalizer: Finalizer,
     options: GeneratingHandlerOptions,
     /// The resourceVersion last applied for, if applying is to be unique.
     applied: Mutex<HashMap<Key, Option<String>>>,
-    parent: PhantomData<fn() -> K>,
+    /// Set when the handler joins a controller that is no mock.
+    home: OnceLock<Home>,
+    /// Whether the children are in their parents' cluster, once that is known.
+    shares_cluster: OnceLock<bool>,
 }
 
-impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
-    pub fn new(client: Arc<C>, apply: &Apply, name: &str, options: GeneratingHandlerOptions) -> Self {
-        let mut apply = apply.with_set_id(name);
+/// The parents' side.
+struct Home {
+    informer: Arc<SharedInformer>,
+    parents: Parents,
+    /// One for each cache that apply's cache factory has supplied. `None` once the handler is unregistered.
+    supplied: Arc<Mutex<Option<Vec<Registration>>>>,
+}
+
+impl Generator {
+    pub fn new(
+        resource: ResourceType,
+        apply: &Apply,
+        name: HandlerName,
+        options: GeneratingHandlerOptions,
+    ) -> Self {
+        let mut apply = apply.with_set_id(&name.current);
+        if !name.former.is_empty() {
+            apply = apply.with_former_set_ids(&name.former);
+        }
         if !options.no_owner_reference {
             apply = apply.with_set_owner_reference(true, false);
         }
@@ -44,21 +70,63 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         if let Some(namespace) = &options.default_namespace {
             apply = apply.with_forced_default_namespace(namespace);
         }
-        let caches = apply.caches().filter_map(informer_of).collect();
         Self {
-            client,
+            caches: apply.caches().filter_map(informer_of).collect(),
             apply,
-            resource: ResourceType::of::<K>(),
-            caches,
-            finalizer: finalizer_for(name),
+            resource,
+            finalizer: Finalizer::new(&name, finalizer_for),
+            name: Arc::new(name),
             options,
             applied: Mutex::default(),
-            parent: PhantomData,
+            home: OnceLock::new(),
+            shares_cluster: OnceLock::new(),
         }
     }
 
-    fn apply_for(&self, parent: &K) -> Apply {
-        let apply = self.apply.with_dynamic_owner(parent, self.resource.clone());
+    /// Starts following the children for `controller`.
+    pub fn join(&self, controller: &Arc<SharedController>) -> Registration {
+        let home = self.home.get_or_init(|| Home {
+            informer: controller.informer.clone(),
+            parents: Parents { controller: Arc::downgrade(controller), name: self.name.clone() },
+            supplied: Arc::new(Mutex::new(Some(Vec::new()))),
+        });
+        if home.informer.rest().shares_connection_with(self.apply.rest()) {
+            self.shares_cluster.get_or_init(|| true);
+        }
+        let supplied = home.supplied.clone();
+        let leave = Registration::new(move || {
+            let following = supplied.lock().take();
+            following.iter().flatten().for_each(Registration::unregister);
+        });
+        self.apply
+            .caches()
+            .map(|cache| home.parents.follow(cache, self.apply.rest()))
+            .fold(leave, Registration::and)
+    }
+
+    fn follow_supplied_caches(&self) {
+        let supplied = self.apply.supplied_caches();
+        let Some(home) = self.home.get().filter(|_| !supplied.is_empty()) else { return };
+        if let Some(following) = &mut *home.supplied.lock() {
+            let new = supplied.iter().skip(following.len());
+            following.extend(new.map(|cache| home.parents.follow(cache, self.apply.rest())));
+        }
+    }
+
+    fn parents_rest(&self) -> &Rest {
+        self.home.get().map_or(self.apply.rest(), |home| home.informer.rest())
+    }
+
+    /// Until the clusters are known to be one, the parent is read in its own.
+    fn in_cluster(&self, apply: Apply) -> Apply {
+        match self.home.get().filter(|_| self.shares_cluster.get() != Some(&true)) {
+            Some(home) => apply.with_owner_cluster(home.informer.rest().clone()),
+            None => apply,
+        }
+    }
+
+    fn apply_for(&self, parent: &impl Object) -> Apply {
+        let apply = self.in_cluster(self.apply.with_dynamic_owner(parent, self.resource.clone()));
         match parent.meta().namespace.as_deref() {
             Some(namespace) if self.options.allow_cross_namespace => apply.with_default_namespace(namespace),
             Some(namespace) => apply.with_default_namespace(namespace).with_restrict_namespace(namespace),
@@ -74,11 +142,21 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         })
     }
 
-    pub fn holds(&self, parent: &K) -> bool {
-        has_finalizer(parent, &self.finalizer)
+    /// A reference to a parent in another cluster would have the garbage collector delete the child.
+    async fn learn_cluster(&self, parent: &Key) -> Result<(), HandlerError> {
+        let shared =
+            cluster::is_shared(self.parents_rest(), self.apply.rest(), &self.resource, parent).await?;
+        let shared = shared.ok_or_else(HandlerError::skip)?;
+        self.shares_cluster.get_or_init(|| shared);
+        Ok(())
     }
 
-    pub async fn apply(&self, mut parent: Arc<K>, children: &ObjectSet) -> Result<(), HandlerError> {
+    pub async fn apply<K: Object>(
+        &self,
+        client: &(impl UpdateClient<K> + ?Sized),
+        mut parent: Arc<K>,
+        children: &ObjectSet,
+    ) -> Result<(), HandlerError> {
         let unique = self
             .options
             .unique_apply_for_resource_version
@@ -86,53 +164,96 @@ impl<K: Kind, C: UpdateClient<K> + ?Sized> Generator<K, C> {
         if unique.as_ref().is_some_and(|(key, version)| self.applied.lock().get(key) == Some(version)) {
             return Ok(());
         }
-        let mut apply = self.apply_for(&parent);
-        let needs_finalizer = apply.needs_finalizer(children).await.map_err(handler_error)?;
-        if needs_finalizer && !self.holds(&parent) {
-            parent = with_finalizer(&*self.client, &*latest(parent), &self.finalizer, true).await?;
-            apply = self.apply_for(&parent);
+        if self.shares_cluster.get().is_none()
+            && self.home.get().is_some()
+            && !self.options.no_owner_reference
+        {
+            Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;
         }
-        apply.apply(children).await.map_err(handler_error)?;
-        if !needs_finalizer && self.holds(&parent) {
-            with_finalizer(&*self.client, &*latest(parent), &self.finalizer, false).await?;
+        let mut apply = self.apply_for(&*parent);
+        let needs_finalizer = apply.needs_finalizer(children).await.map_err(handler_error)?;
+        if needs_finalizer && !self.finalizer.is_set(&*parent, true) {
+            parent = self.finalizer.set(client, &*latest(parent), true).await?;
+            apply = self.apply_for(&*parent);
+        }
+        let result = apply.apply(children).await;
+        self.follow_supplied_caches();
+        result.map_err(handler_error)?;
+        if !needs_finalizer && self.finalizer.holds(&*parent) {
+            self.finalizer.set(client, &*latest(parent), false).await?;
         }
         self.applied.lock().extend(unique);
         Ok(())
     }
 
-    /// The parent is being deleted, and waits for our finalizer.
-    pub async fn finalize(&self, parent: Arc<K>) -> Result<Arc<K>, HandlerError> {
+    /// The parent is being deleted. Returns it as saved, if our finalizer came off.
+    pub async fn finalize<K: Object>(
+        &self,
+        client: &(impl UpdateClient<K> + ?Sized),
+        parent: Arc<K>,
+    ) -> Result<Option<Arc<K>>, HandlerError> {
+        if !self.finalizer.holds(&*parent) {
+            return Ok(None);
+        }
+        let seen_orphaning = Run::with(Run::cached).flatten().is_some_and(|cached| cached.is_orphaning())
+            || parent.finalizers().iter().any(|name| name == "orphan");
+        // They may need the children. The write that releases the parent runs it again.
+        let awaits_remove_handlers =
+            |home: &Home| home.informer.context.remove_finalizers.hold(&self.resource, &*parent);
+        if !seen_orphaning && self.home.get().is_some_and(awaits_remove_handlers) {
+            return Ok(None);
+        }
         self.check_caches()?;
-        let apply = self.apply_for(&parent);
-        let seen_orphaning = Run::with(Run::cached).flatten().is_some_and(|cached| cached.is_orphaning());
-        let orphaning = seen_orphaning
-            || has_finalizer(&*parent, "orphan")
-            || apply.was_orphaned().await.map_err(handler_error)?;
+        let apply = self.apply_for(&*parent);
+        let orphaning = seen_orphaning || apply.was_orphaned().await.map_err(handler_error)?;
         if orphaning { apply.release().await } else { apply.clean_up().await }.map_err(handler_error)?;
-        with_finalizer(&*self.client, &*latest(parent), &self.finalizer, false).await
+        self.finalizer.set(client, &*latest(parent), false).await.map(Some)
     }
 
-    /// The cache has no parent under `key`. Only the server can say whether that is because there is none.
-    pub async fn clean_up_after(&self, key: &Key) -> Result<(), HandlerError> {
+    /// The cache has no parent under `key`. Its children go only if it was seen to be deleted, and the server agrees.
+    pub async fn run_without_parent(&self, key: &Key) -> Result<(), HandlerError> {
         self.applied.lock().remove(key);
-        self.check_caches()?;
-        let resource = self.resource.clone();
-        let is_elsewhere = run::departure() == Some(Departure::LeftFilter)
-            || key.namespace().is_some() != resource.is_namespaced();
-        if is_elsewhere || Run::with(Run::is_about_another_shard) == Some(true) {
+        let is_deleted = run::departure() == Some(Departure::Deleted);
+        if key.namespace().is_some() != self.resource.is_namespaced() || !is_deleted && !self.is_new_stray() {
             return Ok(());
         }
-        match Query::live_uid(self.apply.rest(), &resource, key).await {
-            Ok(None) => Ok(self
-                .apply
-                .with_owner_key(key.clone(), resource)
-                .clean_up()
-                .await
-                .map(drop)
-                .map_err(handler_error)?),
+        self.check_caches()?;
+        match Query::live_uid(self.parents_rest(), &self.resource, key).await {
+            Ok(None) => {}
             // A kind that is not served says nothing about its objects. Owner references still do their work.
-            Err(error) if !error.is_not_served() => Err(error.into()),
-            _ => Ok(()),
+            Err(error) if !error.is_not_served() => return Err(error.into()),
+            _ => return Ok(()),
+        }
+        let apply = self.in_cluster(self.apply.with_owner_key(key.clone(), self.resource.clone()));
+        if is_deleted {
+            return apply.clean_up().await.map(drop).map_err(handler_error);
+        }
+        let kind = self.resource.api().kind.as_str();
+        for child in apply.members().await.map_err(handler_error)? {
+            report!(
+                WARN,
+                format_args!("{kind} {key}"),
+                { kind, %key, },
+                "the parent of {child} is absent; the child stays, and is taken back if the parent appears"
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether this run may be the first to meet a child whose parent is not in the cache.
+    fn is_new_stray(&self) -> bool {
+        let is_filtered = self.home.get().is_some_and(|home| home.informer.store.is_filtered());
+        match run::cause().filter(|_| run::departure().is_none()) {
+            Some(Cause::Backlog | Cause::Retry) => true,
+            // Other replicas create children all the time. One with a reference is the garbage collector's concern.
+            Some(Cause::Created(resource, key)) if is_filtered => {
+                let cache = self.caches.iter().find(|cache| cache.resource == resource);
+                cache
+                    .and_then(|cache| cache.store.get(&key))
+                    .is_some_and(|child| child.tag(OWNER_TAG).next().is_none())
+            }
+            Some(Cause::Created(..)) => true,
+            _ => false,
         }
     }
 }

@@ -109,15 +109,17 @@ impl HandlerError {
 
     /// The first error of type `E` in the chain of sources.
     pub fn find<E: Error + 'static>(&self) -> Option<&E> {
-        let first = self.0.source.as_deref().map(|error| error as &(dyn Error + 'static));
-        std::iter::successors(first, |error| (*error).source())
-            .take(32)
-            .find_map(|error| error.downcast_ref())
+        find_in(self.0.source.as_deref()?)
     }
 
-    /// Whether it is, or wraps, [`Skip`].
+    /// Whether it is, or wraps, [`Skip`]. So is a pass of apply in which nothing went wrong but that hooks skipped.
     pub fn is_skip(&self) -> bool {
+        let skips = |failure: &remuda_apply::Error| match failure {
+            remuda_apply::Error::Hook { cause, .. } => find_in::<Skipped>(cause.as_ref()).is_some(),
+            _ => false,
+        };
         self.find::<Skipped>().is_some()
+            || self.find::<remuda_apply::Error>().is_some_and(|error| error.failures().iter().all(skips))
     }
 
     /// Whether it is, or wraps, a conflict of resourceVersions.
@@ -156,6 +158,12 @@ impl HandlerError {
     pub(crate) fn take_passed(&mut self) -> Option<Arc<dyn Passed>> {
         self.0.passed.take()
     }
+}
+
+fn find_in<'a, E: Error + 'static>(first: &'a (dyn Error + 'static)) -> Option<&'a E> {
+    std::iter::successors(Some(first), |error| (*error).source())
+        .take(32)
+        .find_map(|error| error.downcast_ref())
 }
 
 impl fmt::Display for HandlerError {

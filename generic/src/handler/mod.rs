@@ -2,6 +2,8 @@
 
 mod adapters;
 mod error;
+mod finalizer;
+mod name;
 mod remove;
 mod status;
 
@@ -15,11 +17,16 @@ use std::{
 pub use adapters::{from_object_handler_to_handler, update_deep_copy_on_change};
 pub(crate) use error::Verdict;
 pub use error::{HandlerError, Skip, StatusError};
+pub(crate) use finalizer::Finalizer;
 use futures::{FutureExt, future::BoxFuture};
-pub(crate) use remove::{has_finalizer, remove_handler, with_finalizer};
-use remuda_rest::Key;
+pub use name::HandlerName;
+pub use remove::RemoveScope;
+pub(crate) use remove::{RemoveFinalizers, remove_handler};
+use remuda_rest::{DecodeError, Key};
 pub use status::{StatusAccessor, StatusHandler, register_status_handler};
 pub(crate) use status::{StatusWriter, latest};
+
+use crate::{Registration, controller::SharedController, informer::SharedInformer, store::Entry};
 
 /// What a handler returns. `Some` is the object that the next handler gets; returning it saves nothing.
 pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
@@ -28,7 +35,21 @@ pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
 ///
 /// The closure is cloned for each call, so state that calls share belongs in an `Arc`.
 #[doc(alias = "ObjectHandler")]
-pub struct Handler<K>(Arc<Call<K>>);
+pub struct Handler<K> {
+    call: Arc<Call<K>>,
+    pub(crate) hooks: Option<Arc<dyn Hooks>>,
+}
+
+pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
+
+/// What a handler that holds objects with a finalizer needs of a real controller. A mock calls none of it.
+pub(crate) trait Hooks: Send + Sync {
+    /// The handler has joined the chain. What this returns is unregistered with it.
+    fn joined(&self, controller: &Arc<SharedController>) -> Registration;
+
+    /// Runs in the handler's place for an object that is being deleted and does not fit its type.
+    fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
+}
 
 type Call<K> = dyn Fn(Key, Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> + Send + Sync;
 
@@ -39,18 +60,22 @@ impl<K: 'static> Handler<K> {
         F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult<K>> + Send + 'static,
     {
-        Self(Arc::new(move |key, object| handler.clone()(key, object).boxed()))
+        Self { call: Arc::new(move |key, object| handler.clone()(key, object).boxed()), hooks: None }
+    }
+
+    pub(crate) fn with_hooks(self, hooks: impl Hooks + 'static) -> Self {
+        Self { hooks: Some(Arc::new(hooks)), ..self }
     }
 
     /// Calls it, as a test does with a handler that a mock was given.
     pub fn call(&self, key: Key, object: Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> {
-        (self.0)(key, object)
+        (self.call)(key, object)
     }
 }
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { call: self.call.clone(), hooks: self.hooks.clone() }
     }
 }
 

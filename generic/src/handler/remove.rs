@@ -2,56 +2,94 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::ResourceExt;
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::ObjectReference;
+use parking_lot::Mutex;
+use remuda_rest::{DecodeError, ResourceType};
 
-use super::{Handler, HandlerError, Verdict, latest};
-use crate::{InvalidHandlerName, Object, UpdateClient, selector::is_qualified_name};
+use super::{Finalizer, Handler, HandlerError, HandlerName, Hooks, Verdict, latest};
+use crate::{
+    InvalidHandlerName, Object, Registration, UpdateClient,
+    cache::metadata_of,
+    controller::SharedController,
+    informer::SharedInformer,
+    recorder::{EventType, Recorder, Report},
+    selector::is_qualified_name,
+    store::Entry,
+};
 
 /// When a remove handler that skipped is called again.
 const SKIP_RETRY: Duration = Duration::from_secs(5);
 
-pub(crate) fn has_finalizer(object: &impl Object, finalizer: &str) -> bool {
-    object.finalizers().iter().any(|held| held == finalizer)
+/// What a scoped remove handler has to do with an object. `true` converts to `Mine`, and `false` to `CleanUp`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RemoveScope {
+    /// Hold it, and clean up when it is deleted.
+    Mine,
+    /// Another instance with the same handler has it, finalizer and all. Touch nothing, even if it is being deleted.
+    Elsewhere,
+    /// It is leaving. If it is held, clean up and release it.
+    CleanUp,
+    /// It is leaving. If it is held, release it with no cleanup.
+    Release,
 }
 
-/// Saves the object with the finalizer added or taken off.
-pub(crate) async fn with_finalizer<K: Object>(
-    client: &(impl UpdateClient<K> + ?Sized),
-    object: &K,
-    finalizer: &str,
-    held: bool,
-) -> Result<Arc<K>, HandlerError> {
-    let mut changed = object.clone();
-    changed.finalizers_mut().retain(|other| other != finalizer);
-    changed.finalizers_mut().extend(held.then(|| finalizer.to_owned()));
-    match client.update(&changed).await {
-        Ok(saved) => Ok(Arc::new(saved)),
-        Err(error) if error.is_not_found() => Err(HandlerError::skip()),
-        Err(error) => Err(error.into()),
+impl From<bool> for RemoveScope {
+    fn from(in_scope: bool) -> Self {
+        if in_scope { Self::Mine } else { Self::CleanUp }
+    }
+}
+
+/// The finalizers of a factory's remove handlers.
+#[derive(Default)]
+pub(crate) struct RemoveFinalizers(Mutex<Vec<(ResourceType, Arc<Finalizer>)>>);
+
+impl RemoveFinalizers {
+    /// Whether one of them has yet to finish with the object, as any version or Rust type of its kind.
+    pub fn hold(&self, resource: &ResourceType, object: &impl Object) -> bool {
+        let api = resource.api();
+        let all = self.0.lock();
+        let mut of_kind =
+            all.iter().filter(|(kind, _)| kind.api().group == api.group && kind.api().kind == api.kind);
+        of_kind.any(|(_, finalizer)| finalizer.holds(object))
+    }
+
+    fn add(self: &Arc<Self>, resource: ResourceType, finalizer: Arc<Finalizer>) -> Registration {
+        self.0.lock().push((resource, finalizer.clone()));
+        let all = self.clone();
+        Registration::new(move || all.0.lock().retain(|(_, other)| !Arc::ptr_eq(other, &finalizer)))
     }
 }
 
 /// Wraps `cleanup` as an ordinary member of the chain.
 pub(crate) fn remove_handler<K: Object>(
     client: Arc<impl UpdateClient<K> + ?Sized + 'static>,
-    name: &str,
-    in_scope: impl Fn(&K) -> bool + Send + Sync + 'static,
+    name: &HandlerName,
+    scope: impl Fn(&K) -> RemoveScope + Send + Sync + 'static,
     cleanup: Handler<K>,
 ) -> Result<Handler<K>, InvalidHandlerName> {
-    let finalizer: Arc<str> = format!("wrangler.cattle.io/{name}").into();
-    if !is_qualified_name(&finalizer) {
-        return Err(InvalidHandlerName(name.to_owned()));
+    let finalizer = Arc::new(Finalizer::new(name, |name| format!("wrangler.cattle.io/{name}")));
+    if !is_qualified_name(&finalizer.current) {
+        return Err(InvalidHandlerName(name.current.clone()));
     }
-    let in_scope = Arc::new(in_scope);
-    Ok(Handler::new(async move |key, object: Option<Arc<K>>| {
-        let Some(object) = object else { return Ok(None) };
-        let wanted = object.meta().deletion_timestamp.is_none() && in_scope(&object);
-        if wanted == has_finalizer(&*object, &finalizer) {
+    let hooks = RemoveHooks(finalizer.clone());
+    let scope = Arc::new(scope);
+    let handler = Handler::new(async move |key, object: Option<Arc<K>>| {
+        let Some(mut object) = object else { return Ok(None) };
+        let is_deleted = object.meta().deletion_timestamp.is_some();
+        if is_deleted && !finalizer.holds(&*object) {
             return Ok(None);
         }
-        let object = match wanted {
-            true => object,
-            false => match cleanup.call(key, Some(object.clone())).await {
+        let scope = match scope(&object) {
+            RemoveScope::Mine if is_deleted => RemoveScope::CleanUp,
+            other => other,
+        };
+        let held = scope == RemoveScope::Mine;
+        if scope == RemoveScope::Elsewhere || finalizer.is_set(&*object, held) {
+            return Ok(None);
+        }
+        if scope == RemoveScope::CleanUp {
+            object = match cleanup.call(key, Some(object.clone())).await {
                 Ok(returned) => {
                     latest(returned.filter(|returned| returned.meta().uid.is_some()).unwrap_or(object))
                 }
@@ -59,8 +97,42 @@ pub(crate) fn remove_handler<K: Object>(
                     return Err(HandlerError::retry_after(error.retry_delay().unwrap_or(SKIP_RETRY)));
                 }
                 Err(error) => return Err(error),
-            },
-        };
-        with_finalizer(&*client, &*object, &finalizer, wanted).await.map(Some)
-    }))
+            };
+        }
+        finalizer.set(&*client, &*object, held).await.map(Some)
+    });
+    Ok(handler.with_hooks(hooks))
+}
+
+struct RemoveHooks(Arc<Finalizer>);
+
+impl Hooks for RemoveHooks {
+    fn joined(&self, controller: &Arc<SharedController>) -> Registration {
+        let informer = &controller.informer;
+        informer.context.remove_finalizers.add(informer.resource.clone(), self.0.clone())
+    }
+
+    /// The cleanup cannot be skipped, so all that is left is to say why the object stays.
+    fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> super::Fallback {
+        let finalizers = metadata_of(entry).ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
+        if let Some(finalizer) = finalizers.iter().find(|name| self.0.is(name)) {
+            let api = informer.resource.api();
+            let regarding = ObjectReference {
+                api_version: Some(api.api_version.clone()),
+                kind: Some(api.kind.clone()),
+                namespace: entry.key().namespace().map(str::to_owned),
+                name: Some(entry.key().name().to_owned()),
+                uid: Some(entry.uid().to_owned()),
+                ..ObjectReference::default()
+            };
+            let note = format!(
+                "the finalizer {finalizer} stays, since its handler cannot read the object: {cause}; correct that field, \
+                 or take the finalizer off to do without the cleanup"
+            );
+            let report =
+                Report { regarding, type_: EventType::Warning, reason: "Undecodable".to_owned(), note };
+            Recorder::of(&informer.context, "remuda").record(report);
+        }
+        std::future::ready(Ok(())).boxed()
+    }
 }

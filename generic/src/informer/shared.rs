@@ -43,7 +43,11 @@ pub(crate) struct SharedInformer {
     pub(super) progress: Mutex<Instant>,
     /// Whether some source's failure is that the kind is not served.
     pub(super) unserved: AtomicBool,
+    /// The label selector as apply reads it, if nothing else hides an object.
+    pub only_selector: Option<kube::core::Selector>,
     wanted: AtomicBool,
+    /// Somebody cannot do without the kind.
+    required: AtomicBool,
     may_be_absent: AtomicBool,
     stopped: AtomicBool,
 }
@@ -63,7 +67,13 @@ impl SharedInformer {
             progress: Mutex::new(Instant::now()),
             dependents: Arc::default(),
             unserved: AtomicBool::new(false),
+            only_selector: settings.labels.to_kube().filter(|_| {
+                settings.is_filtered()
+                    && settings.fields.selects_everything()
+                    && representation == Representation::Whole
+            }),
             wanted: AtomicBool::new(false),
+            required: AtomicBool::new(false),
             may_be_absent: AtomicBool::new(false),
             stopped: AtomicBool::new(context.caches.is_cancelled()),
             resource,
@@ -94,11 +104,17 @@ impl SharedInformer {
 
     /// Asks for the list and the watch. They begin when the factory starts, or now if it has.
     pub fn want(self: &Arc<Self>) {
+        self.required.store(true, Ordering::Release);
+        self.want_if_served();
+    }
+
+    /// The same, for a reader to whom a kind that is not served is an empty one.
+    pub fn want_if_served(self: &Arc<Self>) {
         if self.wanted.swap(true, Ordering::AcqRel) {
             return;
         }
         let dependents = self.dependents.clone();
-        self.listen(move |change| {
+        self.listen_if_served(move |change| {
             crate::controller::wake_all(dependents.woken_by(change), &Trigger::current())
         });
         let informer = Arc::downgrade(self);
@@ -129,6 +145,15 @@ impl SharedInformer {
 
     /// Calls `listener` for each cached object and each later change. What it enqueues has the change as its cause.
     pub fn listen(self: &Arc<Self>, listener: impl Fn(&Change) + Send + Sync + 'static) -> Registration {
+        self.required.store(true, Ordering::Release);
+        self.listen_if_served(listener)
+    }
+
+    /// The same, for a reader to whom a kind that is not served is an empty one.
+    pub fn listen_if_served(
+        self: &Arc<Self>,
+        listener: impl Fn(&Change) + Send + Sync + 'static,
+    ) -> Registration {
         if self.is_stopped() {
             return Registration::default();
         }
@@ -137,7 +162,7 @@ impl SharedInformer {
             Arc::new(move |change| Trigger::of(&resource, change).during(|| listener(change)));
         let (informer, handle) = (Arc::downgrade(self), Arc::downgrade(&listener));
         self.store.listen(listener);
-        self.want();
+        self.want_if_served();
         Registration::new(move || {
             if let Some((informer, listener)) = informer.upgrade().zip(handle.upgrade()) {
                 informer.store.keep_listeners(|other| !Arc::ptr_eq(other, &listener));
@@ -163,7 +188,13 @@ impl SharedInformer {
 
     /// Whether the cache fails only for want of a kind that nobody misses.
     pub fn is_excused(&self) -> bool {
-        self.may_be_absent.load(Ordering::Acquire) && self.unserved.load(Ordering::Acquire)
+        let may_be_absent =
+            self.may_be_absent.load(Ordering::Acquire) || !self.required.load(Ordering::Acquire);
+        may_be_absent && self.is_unserved()
+    }
+
+    pub fn is_unserved(&self) -> bool {
+        self.unserved.load(Ordering::Acquire)
     }
 
     pub fn is_stopped(&self) -> bool {

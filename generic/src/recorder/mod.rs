@@ -21,7 +21,7 @@ use kube::Resource;
 use parking_lot::Mutex;
 pub(crate) use sink::Sink;
 
-use crate::SharedControllerFactory;
+use crate::{SharedControllerFactory, factory::Context};
 
 /// The limits of `events.k8s.io`, which serves the same objects.
 const LONGEST_NOTE: usize = 1024;
@@ -83,6 +83,11 @@ impl Captured {
 }
 
 impl Recorder {
+    pub(crate) fn of(context: &Context, component: &str) -> Self {
+        let sink = context.events.get_or_init(|| Sink::spawn(context)).clone();
+        Self(Target::Cluster { component: component.into(), sink })
+    }
+
     /// A recorder for tests, which keeps its events in memory.
     #[doc(alias = "FakeRecorder", alias = "NewFakeRecorder")]
     pub fn capturing() -> (Self, Captured) {
@@ -137,8 +142,7 @@ impl SharedControllerFactory {
     /// A recorder whose events name `component` as their source. They are written while the caches run.
     #[doc(alias = "NewRecorder", alias = "GetEventRecorderFor")]
     pub fn recorder(&self, component: &str) -> Recorder {
-        let sink = self.core.events.get_or_init(|| Sink::spawn(&self.core.context)).clone();
-        Recorder(Target::Cluster { component: component.into(), sink })
+        Recorder::of(&self.core.context, component)
     }
 }
 

@@ -185,13 +185,6 @@ impl Run {
         self.controller.upgrade()?.informer.store.get(&self.key)
     }
 
-    /// Whether some other object woke a key that a filtered cache lacks, as the children of other replicas' parents do.
-    pub fn is_about_another_shard(&self) -> bool {
-        matches!(self.cause, Cause::Created(..) | Cause::Changed(..) | Cause::Deleted(..))
-            && self.record.lock().departure.is_none()
-            && self.controller.upgrade().is_some_and(|controller| controller.informer.store.is_filtered())
-    }
-
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
     pub fn track(dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic) {
         Self::with(|run| {

@@ -4,6 +4,7 @@ use std::{
 };
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::Expression;
 
 use super::SelectorError;
 use crate::store::OWNER_TAG;
@@ -106,6 +107,18 @@ impl Selector {
 
     pub(crate) fn matches_with<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.iter().all(|requirement| requirement.test.passes(label(&requirement.key)))
+    }
+
+    /// `None` if it compares numbers, which kube's selector cannot.
+    pub(crate) fn to_kube(&self) -> Option<kube::core::Selector> {
+        let expressions = self.0.iter().cloned().map(|Requirement { key, test }| match test {
+            Test::In(values) => Some(Expression::In(key, values)),
+            Test::NotIn(values) => Some(Expression::NotIn(key, values)),
+            Test::Exists => Some(Expression::Exists(key)),
+            Test::Absent => Some(Expression::DoesNotExist(key)),
+            Test::Above(_) | Test::Below(_) => None,
+        });
+        expressions.collect()
     }
 
     /// The text for a request, if there is anything to say.

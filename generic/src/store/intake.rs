@@ -39,6 +39,7 @@ impl Store {
     /// Adds an object to the list. An unchanged one shares its entry with the store, which is thus not held twice.
     pub fn stage(&self, listing: &mut Listing, head: &Head<'_>, json: &[u8]) {
         let entry = self.unchanged(head, json).unwrap_or_else(|| {
+            self.owner_kinds.note(head, json);
             let population = self.len().max(listing.entries.len());
             Arc::new(Entry::new(head, self.packer.lock().pack(json, population)))
         });
@@ -118,6 +119,7 @@ impl Store {
     fn put(&self, writer: &mut Writer, key: Key, object: Option<(&Head<'_>, &[u8])>) {
         let entry = object.map(|(head, json)| {
             self.unchanged(head, json).unwrap_or_else(|| {
+                self.owner_kinds.note(head, json);
                 let entry = Arc::new(Entry::new(head, Body::plain(json)));
                 writer.recent.add(&entry, json.len());
                 entry

@@ -10,6 +10,7 @@ mod head;
 mod indexer;
 mod intake;
 mod ledger;
+mod owner_kinds;
 mod recent;
 mod roster;
 #[cfg(test)]
@@ -79,6 +80,7 @@ pub(crate) struct Store {
     period: AtomicU16,
     pinned: Mutex<Vec<Weak<Entry>>>,
     rosters: roster::Rosters,
+    pub owner_kinds: owner_kinds::OwnerKinds,
 }
 
 struct Writer {
@@ -102,6 +104,7 @@ impl Store {
             period: AtomicU16::new(0),
             pinned: Mutex::default(),
             rosters: roster::Rosters::default(),
+            owner_kinds: owner_kinds::OwnerKinds::default(),
         }
     }
 

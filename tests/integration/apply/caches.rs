@@ -29,7 +29,7 @@ async fn cached(
 }
 
 /// Counts how often the JSON of a member is asked for.
-struct Counted<T: ?Sized>(Arc<T>, Arc<AtomicUsize>);
+pub(super) struct Counted<T: ?Sized>(pub Arc<T>, pub Arc<AtomicUsize>);
 
 impl CacheSource for Counted<dyn ObjectCache> {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {
@@ -214,4 +214,37 @@ async fn a_cache_factory_serves_undeclared_kinds_and_a_cache_serves_the_owner() 
     assert_eq!((found.metadata.uid, requests(&bench)), (owner.metadata.uid, before));
     assert_eq!(bench.run(&apply, &set([])).await, ["delete ConfigMap c"]);
     assert_eq!(bench.proxy.count(Match::list()), lists);
+}
+
+#[tokio::test]
+async fn a_cache_whose_selector_covers_a_sets_children_needs_no_list_for_it() {
+    let bench = Bench::new().await;
+    let in_share =
+        |name: &str, share: &str| with(&config_map(name), json!({"metadata": {"labels": {"share": share}}}));
+    let direct = |id: &str| bench.strict().with_kind::<ConfigMap>().with_set_id(id);
+    direct("before").apply(&set([&in_share("hidden", "b")])).await.unwrap();
+    let factory = bench
+        .factory(KindOptions::new().namespace(&bench.namespace).labels("share=a".parse().unwrap()))
+        .await;
+    let apply = factory.apply().with_cache_types(&factory.controller::<ConfigMap>());
+    let apply = |id: &str| apply.with_set_id(id).with_default_namespace(&bench.namespace);
+    factory.start().await;
+    factory.ready().await.unwrap();
+
+    let lists = bench.proxy.count(Match::list());
+    for id in (0..20).map(|n| format!("set-{n}")) {
+        for (desired, changes) in
+            [(set([&in_share(&id, "a")]), 1), (set([&in_share(&id, "a")]), 0), (set([]), 1)]
+        {
+            assert_eq!(apply(&id).apply(&desired).await.unwrap().changes().len(), changes);
+        }
+    }
+    assert_eq!(bench.proxy.count(Match::list().query_contains("labelSelector=objectset")), 2);
+    assert!(bench.proxy.count(Match::list()) <= lists + 21, "at most the looks at what was deleted");
+
+    // What the selector does not cover is still found, whether it was there at the start or came with a moved parent.
+    assert_eq!(bench.run(&apply("before"), &set([])).await, ["delete ConfigMap hidden"]);
+    direct("moved").apply(&set([&in_share("kept", "b"), &in_share("unwanted", "b")])).await.unwrap();
+    let report = apply("moved").apply(&set([&in_share("kept", "a")])).await.unwrap();
+    assert!(report.changes().len() == 2 && !bench.exists(&config_map("unwanted")).await, "{report}");
 }

@@ -63,8 +63,7 @@ async fn defaults_inside_a_custom_list_are_learnt_once() {
     let item = json!({"type": "object", "properties": {"weight": {"type": "integer", "default": 1}}});
     let crd =
         crd(&group, json!({"type": "object", "properties": {"routes": {"type": "array", "items": item}}}));
-    let gadget =
-        object(&format!("{group}/v1"), "Gadget", "g", json!({"spec": {"routes": [{}], "unknown": 1}}));
+    let gadget = object(&format!("{group}/v1"), "Gadget", "g", json!({"spec": {"routes": [{}]}}));
     let (apply, desired) = (bench.apply(), set([&gadget, &crd]));
     bench.run(&apply, &desired).await;
     assert!(bench.get(&gadget).await["metadata"]["annotations"][ALTERED_ANNOTATION].is_string());

@@ -128,15 +128,18 @@ async fn children_out_of_a_references_reach_go_with_a_parent_deleted_during_down
 }
 
 #[tokio::test]
-async fn children_that_go_left_behind_are_found_at_start_up() {
-    let bench = Bench::new().await;
+async fn children_that_go_left_behind_are_reported_at_start_up_and_stay() {
+    let (logs, bench) = (crate::logs::Logs::capture(), Bench::new().await);
     let children = scattered(&bench).await;
     let owner = Key::namespaced(&bench.namespace, "p");
     let go = bench.apply().with_owner_key(owner, remuda_rest::ResourceType::of::<Service>());
     go.apply(&set(&children)).await.unwrap();
-    let _running = start_with(&bench, anywhere(), &children).await;
+    let (running, mut runs) = start_with(&bench, anywhere(), &children).await;
+    ran_without_parent(&mut runs).await;
+    running.stop().await;
     for child in &children {
-        bench.gone(child).await;
+        logs.has(&["WARN", child["metadata"]["name"].as_str().unwrap(), "is absent"]).await;
+        assert!(bench.exists(child).await);
     }
 }
 

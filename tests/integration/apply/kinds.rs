@@ -60,13 +60,15 @@ async fn typed_and_dynamic_objects_mix_and_the_later_of_two_wins() {
 #[tokio::test]
 async fn discovery_is_asked_once_about_the_kinds_in_use_and_notices_a_new_crd() {
     let bench = Bench::new().await;
-    let (apply, group) = (bench.apply(), format!("{}.example.com", bench.namespace));
+    let (apply, group) =
+        (bench.strict().with_kind::<ConfigMap>(), format!("{}.example.com", bench.namespace));
     for _ in 0..2 {
         apply.apply(&set([&config_map("c")])).await.unwrap();
     }
     let paths = bench.proxy.requests().into_iter().map(|request| request.path);
     assert_eq!(paths.filter(|path| !path.contains("configmaps")).collect::<Vec<_>>(), ["/api/v1"]);
 
+    let apply = apply.with_dynamic_lookup();
     let desired = set([&object(&format!("{group}/v1"), "Gadget", "g", json!({}))]);
     assert!(bench.refused(&apply, &desired).await.to_string().contains("install its CRD"));
     let crd = crd(&group, json!({"type": "object"}));
@@ -153,5 +155,28 @@ async fn the_documented_verbs_in_one_namespace_are_enough() {
     let retyped = with(&secret("s"), json!({"type": "example.com/x"}));
     for desired in [set([&secret("s")]), set([&retyped]), set([])] {
         assert_eq!(bench.run(&apply, &desired).await.len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_set_with_no_owner_loses_the_last_object_of_a_kind_after_a_restart() {
+    let bench = Bench::new().await;
+    let elsewhere = within(&bench.env.namespace().await.unwrap(), &secret("s"));
+    let role = cluster_role(&bench.namespace);
+    bench.apply().apply(&set([&config_map("c"), &elsewhere, &role])).await.unwrap();
+    assert_eq!(bench.run(&bench.apply(), &set([&config_map("c"), &role])).await.len(), 1);
+    assert!(!bench.exists(&elsewhere).await);
+    assert_eq!(bench.run(&bench.apply(), &set([])).await.len(), 2);
+
+    let rule = json!([{"apiGroups": [""], "resources": ["secrets", "configmaps"], "verbs": ["*"]}]);
+    let user = bench
+        .env
+        .user("tenant", Some(&bench.namespace), serde_json::from_value(rule).unwrap())
+        .await
+        .unwrap();
+    for desired in [set([&secret("s")]), set([])] {
+        let apply = Apply::new(rest(user.config())).with_dynamic_lookup().with_set_id("tenant");
+        let report = apply.with_default_namespace(&bench.namespace).apply(&desired).await.unwrap();
+        assert_eq!(report.changes().len(), 1);
     }
 }

@@ -33,6 +33,9 @@ impl<'a> Walk<'a> {
             let merges =
                 field["x-kubernetes-patch-strategy"].as_str().is_some_and(|how| how.contains("merge"));
             let expected = merges.then(|| field["x-kubernetes-patch-merge-key"].as_str());
+            // Platforms append their own pull secrets, though the server would replace the list.
+            let is_shared = self.gvk.kind == "ServiceAccount" && name == "imagePullSecrets";
+            let expected = expected.or(is_shared.then_some(Some("name")));
             let actual = match list_rule(&self.gvk, &path) {
                 ListRule::Whole => None,
                 ListRule::ByValue => Some(None),

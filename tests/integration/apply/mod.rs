@@ -3,6 +3,7 @@
 mod admission;
 mod apply_set;
 mod caches;
+mod changes;
 mod fields;
 mod format_1;
 mod generating;
@@ -12,8 +13,10 @@ mod load;
 mod membership;
 mod options;
 mod owners;
+mod parents;
 mod replace;
 mod reported;
+mod room;
 mod secrets;
 mod takeover;
 mod transitions;

@@ -75,7 +75,10 @@ async fn another_kind_is_replaced_only_on_request() {
     let frozen = with(&config_map("c"), json!({"immutable": true}));
     let (apply, next) = (bench.apply(), set([&with(&frozen, json!({"data": {"a": "2"}}))]));
     apply.apply(&set([&frozen])).await.unwrap();
-    assert!(bench.refused(&apply, &next).await.to_string().contains("field is immutable"));
+    let error = bench.refused(&apply, &next).await.to_string();
+    assert!(error.contains("field is immutable") && error.contains("with_replace_gvk"), "{error}");
+    let invalid = set([&with(&frozen, json!({"data": {"not a key": ""}}))]);
+    assert!(!bench.refused(&apply, &invalid).await.to_string().contains("with_replace_gvk"));
     assert_eq!(bench.run(&apply.with_replace_gvk(gvk(&frozen)), &next).await, ["replace ConfigMap c"]);
 }
 
@@ -91,4 +94,43 @@ async fn a_finalizer_on_the_old_object_makes_the_replacement_pending() {
     }
     bench.edit(&job("old"), json!({"metadata": {"finalizers": null}})).await;
     assert_eq!(bench.run(&apply, &next).await, ["create Job.batch job"]);
+}
+
+#[tokio::test]
+async fn a_binding_is_replaced_unless_the_callers_own_rights_come_from_it() {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    let bench = Bench::new().await;
+    let user = bench.env.user("operator", Some(&bench.namespace), Vec::new()).await.unwrap();
+    let role = |name: &str, group: &str| {
+        let rule = json!({"apiGroups": [group], "resources": ["*"], "verbs": ["*"]});
+        object(&format!("{RBAC}/v1"), "Role", name, json!({"rules": [rule]}))
+    };
+    let binding = |name: &str, role: &str, subject: &str| {
+        let fields = json!({"roleRef": {"kind": "Role", "name": role}, "subjects": [{"kind": "User", "name": subject}]});
+        object(&format!("{RBAC}/v1"), "RoleBinding", name, fields)
+    };
+    for role in [role("grants", RBAC), role("old", "apps"), role("new", "batch")] {
+        bench.create(&role).await;
+    }
+    let bindings = |own: &str, others: &str| {
+        set(&[
+            binding("own", own, user.name()),
+            binding("side", others, user.name()),
+            binding("theirs", others, "x"),
+        ])
+    };
+    bench.apply().apply(&bindings("grants", "old")).await.unwrap();
+    let apply = remuda_apply::Apply::new(super::rest(user.config())).with_gvk(gvk(&binding("", "", "")));
+    let apply = apply.with_set_id(&bench.namespace).with_default_namespace(&bench.namespace);
+    crate::support::eventually("the rights", async || apply.apply(&bindings("grants", "old")).await.ok())
+        .await;
+
+    let error = bench.refused(&apply, &bindings("new", "new")).await;
+    assert!(
+        matches!(error.failures(), [Error::OwnRights(_)]) && error.to_string().contains("own rights"),
+        "{error}"
+    );
+    for (name, role) in [("own", "grants"), ("side", "new"), ("theirs", "new")] {
+        assert_eq!(bench.get(&binding(name, "", "")).await["roleRef"]["name"], role);
+    }
 }

@@ -124,3 +124,46 @@ async fn an_object_that_leaves_the_scope_is_cleaned_up_and_released() {
     runs.has("a gone").await;
     assert_eq!((calls.all(), is_held("large").await), (vec![20], false));
 }
+
+#[tokio::test]
+async fn an_object_moves_between_instances_with_no_cleanup_and_can_leave_with_or_without_one() {
+    let (ns, first, outsider) = setup().await;
+    let second = crate::toys::factory_on(crate::support::env().await.config(), &ns).await;
+    let cleanups = Journal::new();
+    let mut instances = Vec::new();
+    for (factory, own_size) in [(&first, 1), (&second, 2)] {
+        let scope = move |widget: &Widget| match widget.spec.size {
+            size if size == own_size => RemoveScope::Mine,
+            3 if own_size == 1 => RemoveScope::CleanUp,
+            4 => RemoveScope::Release,
+            _ => RemoveScope::Elsewhere,
+        };
+        let journal = cleanups.clone();
+        let cleanup = async move |key: Key, _| {
+            journal.push(format!("{} by {own_size}", key.name()));
+            Ok(None)
+        };
+        factory.controller::<Widget>().on_remove_scoped("shared", scope, cleanup).unwrap();
+        instances.push((note_runs(&factory.controller::<Widget>()), start(factory).await));
+    }
+    let others = outsider.controller::<Widget>();
+    let is_held = async |name: &str| !others.get(&ns, name).await.unwrap().finalizers().is_empty();
+    for name in ["moved", "cleaned", "released"] {
+        others.create(&widget(&ns, name, 1)).await.unwrap();
+        until("the finalizer", async || is_held(name).await).await;
+    }
+
+    resize(&outsider, &ns, "moved", 2).await;
+    let version = others.get(&ns, "moved").await.unwrap().resource_version();
+    for (runs, _) in &instances {
+        runs.has("moved=2").await;
+    }
+    assert_eq!(others.get(&ns, "moved").await.unwrap().resource_version(), version);
+    for (name, size) in [("released", 4), ("cleaned", 3)] {
+        resize(&outsider, &ns, name, size).await;
+        until("the release", async || !is_held(name).await).await;
+    }
+    others.delete(&ns, "moved", &DeleteParams::default()).await.unwrap();
+    instances[0].0.has("moved gone").await;
+    assert_eq!(cleanups.all(), ["cleaned by 1", "moved by 2"]);
+}

@@ -1,0 +1,40 @@
+//! The name of a handler that leaves marks in the cluster.
+
+/// A remove or generating handler's name, which is stored in finalizers and on children. Any string converts to it.
+///
+/// A renamed handler lists its former names, and takes over what they left:
+///
+/// ```
+/// # use remuda_generic::HandlerName;
+/// let name = HandlerName::new("dns").formerly("dns-records");
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HandlerName {
+    pub(crate) current: String,
+    pub(crate) former: Vec<String>,
+}
+
+impl HandlerName {
+    /// A name with no past.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { current: name.into(), former: Vec::new() }
+    }
+
+    /// Adds a name that the handler had. No handler that still runs may have it.
+    #[must_use]
+    pub fn formerly(mut self, name: impl Into<String>) -> Self {
+        self.former.push(name.into());
+        self
+    }
+
+    /// The name, and then the former ones.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.current).chain(&self.former).map(String::as_str)
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for HandlerName {
+    fn from(name: &T) -> Self {
+        Self::new(name.as_ref())
+    }
+}
