@@ -7,7 +7,7 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use futures::stream;
-use http::{Request, Response, StatusCode, Uri, header};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Frame, Incoming};
 use serde_json::json;
@@ -49,16 +49,28 @@ impl Forwarder {
             method: head.method.clone(),
             path: head.uri.path().to_owned(),
             query: head.uri.query().unwrap_or_default().to_owned(),
+            user_agent: head
+                .headers
+                .get(header::USER_AGENT)
+                .map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned()),
             at: Instant::now(),
         };
         self.shared.history.lock().record(request.clone());
         let open = self.shared.rules.admit(request, connection);
 
         let mut replacement = None;
+        let mut holds_headers = false;
         for rule in open.rules() {
             match rule.fault() {
                 Fault::Delay(delay) => tokio::time::sleep(delay).await,
                 Fault::DelayEvents(_) => {}
+                Fault::HoldHeaders => holds_headers = true,
+                Fault::PlainJsonOnly => {
+                    let accept = head.headers.insert(header::ACCEPT, HeaderValue::from_static(JSON));
+                    if !accept.as_ref().is_none_or(accepts_plain_json) {
+                        return status(406, "only application/json is served", None);
+                    }
+                }
                 Fault::Cut => return Err("cut by a rule".into()),
                 Fault::Stall => rule.removed().await,
                 Fault::Status { code, retry_after } => return status(code, INJECTED, retry_after),
@@ -85,13 +97,18 @@ impl Forwarder {
             return status(code, INJECTED, None);
         }
         remove_framing(&mut head.headers);
-        let (pieces, backlog) = mpsc::channel(BACKLOG);
+        let (pieces, mut backlog) = mpsc::channel(BACKLOG);
         let reader = AbortOnDropHandle::new(tokio::spawn(self.read(body, opaque, pieces)));
-        let frames = stream::unfold((backlog, open, reader), |(mut backlog, open, reader)| async {
-            let (sent, piece) = backlog.recv().await?;
-            due(&open, sent).await;
-            Some((piece?.map(Frame::data), (backlog, open, reader)))
-        });
+        let first = if holds_headers { backlog.recv().await } else { None };
+        let frames =
+            stream::unfold((first, backlog, open, reader), |(first, mut backlog, open, reader)| async {
+                let (sent, piece) = match first {
+                    Some(first) => first,
+                    None => backlog.recv().await?,
+                };
+                due(&open, sent).await;
+                Some((piece?.map(Frame::data), (None, backlog, open, reader)))
+            });
         Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
     }
 
@@ -123,6 +140,11 @@ impl Forwarder {
 }
 
 const INJECTED: &str = "injected by the fault proxy";
+const JSON: &str = "application/json";
+
+fn accepts_plain_json(accept: &HeaderValue) -> bool {
+    accept.to_str().unwrap_or_default().split(',').any(|choice| matches!(choice.trim(), JSON | "*/*"))
+}
 
 /// Waits until a piece that the server sent at `sent` may be delivered.
 async fn due(open: &OpenRequest, sent: Instant) {
@@ -156,6 +178,7 @@ fn status(code: u16, message: &str, retry_after: Option<Duration>) -> Result<Res
         403 => "Forbidden",
         404 => "NotFound",
         405 => "MethodNotAllowed",
+        406 => "NotAcceptable",
         409 => "Conflict",
         410 => "Expired",
         413 => "RequestEntityTooLarge",
@@ -170,9 +193,8 @@ fn status(code: u16, message: &str, retry_after: Option<Duration>) -> Result<Res
         "apiVersion": "v1", "kind": "Status", "metadata": {},
         "status": "Failure", "code": code, "reason": reason, "message": message,
     });
-    let mut response = Response::builder()
-        .status(StatusCode::from_u16(code)?)
-        .header(header::CONTENT_TYPE, "application/json");
+    let mut response =
+        Response::builder().status(StatusCode::from_u16(code)?).header(header::CONTENT_TYPE, JSON);
     if let Some(wait) = retry_after {
         let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
         body["details"] = json!({ "retryAfterSeconds": seconds });

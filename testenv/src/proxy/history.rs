@@ -22,6 +22,8 @@ pub struct ProxiedRequest {
     pub path: String,
     /// The query as sent, without the `?`. Empty if there was none.
     pub query: String,
+    /// The first `User-Agent` header, which is the one that the server goes by.
+    pub user_agent: Option<String>,
     /// When it arrived.
     pub at: Instant,
 }
@@ -105,7 +107,13 @@ mod tests {
             let (method, query) =
                 if index % 2 == 0 { (Method::PUT, "") } else { (Method::GET, "watch=true") };
             let path = format!("/api/v1/nodes/{index}");
-            history.record(ProxiedRequest { method, path, query: query.into(), at: Instant::now() });
+            history.record(ProxiedRequest {
+                method,
+                path,
+                query: query.into(),
+                user_agent: None,
+                at: Instant::now(),
+            });
         }
         assert_eq!(history.recent().len(), RECENT);
         assert_eq!(history.recent()[0].path, "/api/v1/nodes/100");

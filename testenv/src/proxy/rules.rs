@@ -29,6 +29,10 @@ pub enum Fault {
     /// Keeps the connection open and forwards nothing, either way. Also hits open requests. Removing the rule
     /// lets them go on; for a connection that stays dead, use [`Match::times`] and leave the rule in place.
     Stall,
+    /// Keeps back the response's headers until its body begins or ends, as some ingress proxies do with a watch.
+    HoldHeaders,
+    /// Serves plain JSON only, as some aggregated APIs do. A request that does not accept it gets a 406.
+    PlainJsonOnly,
     /// Answers with a Kubernetes `Status`, without forwarding the request.
     Status {
         /// The HTTP status.
