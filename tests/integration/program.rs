@@ -30,7 +30,20 @@ impl Program {
 
     /// Starts any executable.
     pub fn start_at(executable: &Path, kubeconfig: &Path, args: &[&str]) -> Self {
-        let mut command = Command::new(executable);
+        Self::spawn(Command::new(executable), kubeconfig, args)
+    }
+
+    /// Starts an example whose only proxy settings are `variables`.
+    pub fn start_with_proxy(kubeconfig: &Path, args: &[&str], variables: &[(&str, &str)]) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_example"));
+        for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
+            command.env_remove(name);
+        }
+        command.envs(variables.iter().copied());
+        Self::spawn(command, kubeconfig, args)
+    }
+
+    fn spawn(mut command: Command, kubeconfig: &Path, args: &[&str]) -> Self {
         // Without these, a bad kubeconfig would fall back on the cluster that the tests themselves may run in.
         command.env("KUBECONFIG", kubeconfig).env_remove("KUBERNETES_SERVICE_HOST").env_remove("RUST_LOG");
         let piped = command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
