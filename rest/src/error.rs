@@ -61,6 +61,11 @@ impl Error {
         error
     }
 
+    pub(crate) fn with_advice(mut self, advice: String) -> Self {
+        self.0.advice = Some(advice);
+        self
+    }
+
     /// The error that the server gives for a missing object. For mocks.
     pub fn not_found(name: &str) -> Self {
         Self::refusal(404, "NotFound", name, "not found")

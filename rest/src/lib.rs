@@ -5,12 +5,17 @@
 //! hold no Secret value. It reports each write to a [`WriteObserver`], which is how caches show our own
 //! writes at once.
 
+mod agent;
+mod body;
+mod connection;
 mod discovery;
 mod error;
 mod impersonation;
 mod key;
+mod kubeconfig;
 mod limiter;
 mod observer;
+mod proxy;
 mod raw;
 mod redact;
 mod resource;
@@ -18,6 +23,7 @@ mod transport;
 mod verbs;
 mod warning;
 
+pub use body::BodyStream;
 pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;
 pub use key::{Key, ParseKeyError};
@@ -25,5 +31,5 @@ pub use limiter::RateLimit;
 pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode};
 pub use resource::{ResourceType, Scope, Verb};
-pub use transport::{BodyStream, Rest, describe_chain};
+pub use transport::{Rest, describe_chain};
 pub use verbs::Representation;

@@ -1,11 +1,6 @@
 //! Sending: deadlines, retries, and turning answers into errors.
 
-use std::{
-    convert::Infallible,
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response, header};
@@ -19,22 +14,19 @@ use kube::{
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
-    Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, RequestObserver, ResourceType, Result, Verb,
-    WriteObserver, discovery::Catalog, redact, warning,
+    BodyStream, Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, RequestObserver, ResourceType,
+    Result, Verb, WriteObserver, body::Answer, connection::Connection, discovery::Catalog, kubeconfig, proxy,
+    redact, warning,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
 const MOST_ATTEMPTS: u32 = 5;
 const LARGEST_ERROR_BODY: usize = 16 << 20;
-
-/// Builds a client whose own retries are off, since kube's repeat a create that may have succeeded.
-fn client_for(mut config: Config) -> Result<Client> {
-    config.default_retry = false;
-    Client::try_from(config).map_err(|error| {
-        Error::new("set up the API client", ErrorKind::Invalid(redact::client_failure(&error)))
-    })
-}
+/// A watch with no headers after this long, or after a quarter of the timeout, may be held by a proxy.
+const HEADERS_PATIENCE: Duration = Duration::from_secs(2);
+/// A trial watch lasts a second, so it gets this long however short the timeout is.
+const SHORTEST_TRIAL: Duration = Duration::from_secs(2);
 
 /// An error's text followed by that of each cause which it does not already include.
 pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
@@ -51,11 +43,7 @@ pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
 /// A connection to the API server. Cheap to clone; clones share discovery results and the rate limit.
 #[derive(Clone)]
 pub struct Rest {
-    client: Client,
-    /// What the client was built from. One that came from outside has none, and may have kube's retries on.
-    config: Option<Arc<Config>>,
-    /// Made for a client from outside; see [`unrepeatable`].
-    echo: Arc<OnceLock<Client>>,
+    connection: Arc<Connection>,
     timeout: Duration,
     headers: Option<Arc<HeaderMap>>,
     limit: Option<Arc<RateLimit>>,
@@ -100,10 +88,12 @@ impl Action {
 impl Rest {
     /// Wraps `client`. Calls time out after 30 s.
     pub fn new(client: Client) -> Self {
+        Self::on(Connection::supplied(client))
+    }
+
+    fn on(connection: Connection) -> Self {
         Self {
-            client,
-            config: None,
-            echo: Arc::default(),
+            connection: Arc::new(connection),
             timeout: DEFAULT_TIMEOUT,
             headers: None,
             limit: None,
@@ -117,23 +107,16 @@ impl Rest {
 
     /// Connects as the kubeconfig or the pod's service account says, and checks that the server answers.
     pub async fn try_default() -> Result<Self> {
-        let config = Config::infer().await.map_err(|error| {
-            // A YAML error goes on to quote the lines around the fault, which may hold credentials.
-            let text = error.to_string();
-            Error::new(
-                "load the kubeconfig",
-                ErrorKind::Invalid(text.lines().next().unwrap_or_default().to_owned()),
-            )
-        })?;
-        Self::connect(config).await
+        Self::connect(kubeconfig::load().await?).await
     }
 
     /// Connects as `config` says, and checks within 10 s that the server answers and knows us.
     pub async fn connect(config: Config) -> Result<Self> {
-        let url = &config.cluster_url;
-        let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-        let address = format!("{}{port}", url.host().unwrap_or_default());
-        let rest = Self { config: Some(Arc::new(config.clone())), ..Self::new(client_for(config)?) };
+        let mut address = proxy::address(&config.cluster_url);
+        let rest = Self::on(Connection::build(config)?);
+        if let Some(url) = rest.connection.config().and_then(|config| config.proxy_url.as_ref()) {
+            address = format!("{address} through the proxy {}", proxy::address(url));
+        }
         match rest.clone().with_timeout(Duration::from_secs(10)).get_path("/version").await {
             Err(error) if !error.is_forbidden() => {
                 Err(Error::new(format_args!("reach {address}"), error.kind().clone()))
@@ -175,7 +158,7 @@ impl Rest {
 
     /// Acts as somebody else.
     pub fn with_impersonation(self, identity: &Impersonation) -> Result<Self> {
-        if self.config.as_ref().is_some_and(|config| config.auth_info.impersonate.is_some()) {
+        if self.connection.config().is_some_and(|config| config.auth_info.impersonate.is_some()) {
             let why = "the kubeconfig already impersonates, and the two identities would be mixed".to_owned();
             return Err(Error::new(format_args!("impersonate {:?}", identity.user), ErrorKind::Invalid(why)));
         }
@@ -185,16 +168,16 @@ impl Rest {
     /// The same identity without the rate limit and the write observer, on connections of its own that the present
     /// runtime drives. A client that was given to [`new`](Self::new) cannot be built again, so it stays shared.
     pub fn independent(&self) -> Result<Self> {
-        let client = match &self.config {
-            Some(config) => client_for(Config::clone(config))?,
-            None => self.client.clone(),
+        let connection = match self.connection.config() {
+            Some(config) => Arc::new(Connection::build(config.clone())?),
+            None => self.connection.clone(),
         };
-        Ok(Self { client, limit: None, writes: None, ..self.clone() })
+        Ok(Self { connection, limit: None, writes: None, ..self.clone() })
     }
 
-    /// The kube client underneath. Requests made on it get none of this type's services.
+    /// The kube client underneath. Requests made on it get renewed credentials, and no other of this type's services.
     pub fn client(&self) -> &Client {
-        &self.client
+        self.connection.client()
     }
 
     /// The time that a call may take.
@@ -204,86 +187,116 @@ impl Rest {
 
     /// Sends a request and reads the whole answer.
     pub(crate) async fn call(&self, action: Action, request: Request<Vec<u8>>) -> Result<RawObject> {
-        let BodyStream { body, action, deadline, allowed, warnings } = self.open(action, request).await?;
-        match timeout_at(deadline, body.collect_bytes()).await {
-            Ok(Ok(bytes)) => Ok(RawObject::answer(bytes, warnings)),
-            Ok(Err(error)) => Err(action.fail(connection(&error))),
-            Err(_) => Err(action.fail(ErrorKind::TimedOut(allowed))),
-        }
+        self.open(action, request, None).await?.collect().await
     }
 
-    /// Sends a request and returns once the headers of a successful answer are in.
-    pub(crate) async fn open(&self, action: Action, request: Request<Vec<u8>>) -> Result<BodyStream> {
+    /// Sends a request and returns once the server has accepted it. A watch comes with a `trial`; see
+    /// [`attempt_watch`](Self::attempt_watch).
+    pub(crate) async fn open(
+        &self,
+        action: Action,
+        request: Request<Vec<u8>>,
+        trial: Option<Request<Vec<u8>>>,
+    ) -> Result<BodyStream> {
         if let Some(limit) = &self.limit {
             limit.acquire().await;
         }
         let deadline = Instant::now() + self.timeout;
-        let mut request = request.map(Bytes::from);
-        if let Some(headers) = &self.headers {
-            request.headers_mut().extend(HeaderMap::clone(headers));
-        }
+        let request = request.map(Bytes::from);
+        let trial = trial.map(|trial| trial.map(Bytes::from));
+        let mut renewed = false;
         let mut attempt = 1;
-        loop {
-            let started = Instant::now();
-            let outcome = timeout_at(deadline, self.attempt(&action, request.clone())).await;
-            let outcome = outcome.unwrap_or(Err((None, ErrorKind::TimedOut(self.timeout))));
-            if let Some(observer) = &self.requests {
-                let code =
-                    outcome.as_ref().map_or_else(|(code, _)| *code, |answer| Some(answer.status().as_u16()));
-                observer.requested(action.verb, action.resource.as_ref(), code, started.elapsed());
-            }
-            let error = match outcome {
-                Ok(answer) => {
-                    let warnings = warning::read(answer.headers(), action.writes_a_secret());
-                    warnings.iter().for_each(|text| self.warnings.once(action.resource.as_ref(), text));
-                    return Ok(BodyStream {
-                        warnings,
-                        body: answer.into_body(),
-                        action,
-                        deadline,
-                        allowed: self.timeout,
-                    });
-                }
-                Err((_, kind)) => action.fail(kind),
+        let answer = loop {
+            let credentials = self.connection.generation();
+            let outcome = match &trial {
+                Some(trial) => self.attempt_watch(&action, request.clone(), trial.clone(), deadline).await,
+                None => self.attempt(&action, request.clone(), deadline).await.map(Answer::Begun),
             };
-            match retry_delay(action.verb, &error, attempt) {
-                Some(delay) if Instant::now() + delay < deadline => sleep(delay).await,
-                _ => return Err(error),
+            let error = match outcome {
+                Ok(answer) => break answer,
+                Err(error) => error,
+            };
+            // The server authenticates before it looks at a request, so a write may be sent again too.
+            if error.status().is_some_and(|status| status.code == 401) && !renewed {
+                renewed = true;
+                let why = match timeout_at(deadline, self.connection.renew(credentials)).await {
+                    Ok(Ok(true)) if attempt < MOST_ATTEMPTS => None,
+                    Ok(Ok(_)) => return Err(error),
+                    Ok(Err(why)) => Some(why),
+                    Err(_) => Some("they did not come in time".to_owned()),
+                };
+                if let Some(why) = why {
+                    return Err(error.with_advice(format!("cannot get new credentials: {why}")));
+                }
+            } else {
+                match retry_delay(action.verb, &error, attempt) {
+                    Some(delay) if Instant::now() + delay < deadline => sleep(delay).await,
+                    _ => return Err(error),
+                }
             }
             attempt += 1;
-        }
+        };
+        let warnings = match &answer {
+            Answer::Begun(answer) => warning::read(answer.headers(), action.writes_a_secret()),
+            Answer::Held(_) => Vec::new(),
+        };
+        warnings.iter().for_each(|text| self.warnings.once(action.resource.as_ref(), text));
+        Ok(BodyStream { answer, action, deadline, allowed: self.timeout, warnings })
     }
 
-    async fn attempt(
+    /// Some proxies hold a watch's headers until its first event, so that a quiet watch looks like a request that is
+    /// lost, or slow to be refused. `trial` is the same watch for one second. Its end makes such a proxy let go of the
+    /// headers, and its answer stands for that of the watch.
+    async fn attempt_watch(
         &self,
         action: &Action,
         request: Request<Bytes>,
-    ) -> Result<Response<Body>, (Option<u16>, ErrorKind)> {
-        let mut request = request.map(Body::from);
-        if self.config.is_none() {
-            request = unrepeatable(&self.echo, request).await.map_err(|error| (None, connection(&error)))?;
+        trial: Request<Bytes>,
+        deadline: Instant,
+    ) -> Result<Answer> {
+        let mut headers = Box::pin({
+            let rest = self.clone();
+            let action = action.clone();
+            async move { rest.attempt(&action, request, Instant::now() + LONGEST_TIMEOUT).await }
+        });
+        let tried = async {
+            sleep(HEADERS_PATIENCE.min(self.timeout / 4)).await;
+            self.attempt(action, trial, deadline.max(Instant::now() + SHORTEST_TRIAL)).await
+        };
+        tokio::select! {
+            biased;
+            answer = &mut headers => answer.map(Answer::Begun),
+            tried = tried => tried.map(|_| Answer::Held(headers)),
         }
-        let answer = self.client.send(request).await.map_err(|error| (None, connection(&error)))?;
-        if answer.status().is_success() {
-            return Ok(answer);
+    }
+
+    /// Sends a request once, and returns with the headers of a successful answer.
+    async fn attempt(
+        &self,
+        action: &Action,
+        mut request: Request<Bytes>,
+        deadline: Instant,
+    ) -> Result<Response<Body>> {
+        if let Some(headers) = &self.headers {
+            request.headers_mut().extend(HeaderMap::clone(headers));
         }
-        let code = answer.status().as_u16();
-        Err((Some(code), refusal(action, answer).await))
+        let started = Instant::now();
+        let mut code = None;
+        let exchange = async {
+            let answer =
+                self.connection.send(request.map(Body::from)).await.map_err(|error| connection(&error))?;
+            code = Some(answer.status().as_u16());
+            if answer.status().is_success() { Ok(answer) } else { Err(refusal(action, answer).await) }
+        };
+        let outcome = timeout_at(deadline, exchange).await.unwrap_or(Err(ErrorKind::TimedOut(self.timeout)));
+        if let Some(observer) = &self.requests {
+            observer.requested(action.verb, action.resource.as_ref(), code, started.elapsed());
+        }
+        outcome.map_err(|kind| action.fail(kind))
     }
 }
 
-/// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made
-/// one, by a client that echoes it. There is no more direct way to get such a body.
-async fn unrepeatable(echo: &OnceLock<Client>, request: Request<Body>) -> Result<Request<Body>, kube::Error> {
-    let service = tower::service_fn(async |request: Request<Body>| {
-        Ok::<_, Infallible>(Response::new(request.into_body()))
-    });
-    let (head, body) = request.into_parts();
-    let echoed = echo.get_or_init(|| Client::new(service, "")).send(Request::new(body)).await?;
-    Ok(Request::from_parts(head, echoed.into_body()))
-}
-
-fn connection(error: &kube::Error) -> ErrorKind {
+pub(crate) fn connection(error: &kube::Error) -> ErrorKind {
     ErrorKind::Connection(redact::client_failure(error))
 }
 
@@ -336,48 +349,4 @@ fn retry_delay(verb: Verb, error: &Error, attempt: u32) -> Option<Duration> {
     };
     let backoff = Duration::from_millis(50 << attempt).mul_f64(1.0 + fastrand::f64() / 2.0);
     (repeatable && attempt < MOST_ATTEMPTS).then(|| error.retry_after().unwrap_or_default() + backoff)
-}
-
-/// The body of a list or a watch, as it arrives.
-pub struct BodyStream {
-    body: Body,
-    action: Action,
-    deadline: Instant,
-    allowed: Duration,
-    warnings: Vec<String>,
-}
-
-impl BodyStream {
-    /// Gives the rest of the body `allowed` from now to arrive.
-    pub fn allow(&mut self, allowed: Duration) {
-        self.allowed = allowed.min(LONGEST_TIMEOUT);
-        self.deadline = Instant::now() + self.allowed;
-    }
-
-    /// The next piece, or `None` at the end.
-    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
-        loop {
-            match timeout_at(self.deadline, self.body.frame()).await {
-                Err(_) => return Err(self.fail(ErrorKind::TimedOut(self.allowed))),
-                Ok(None) => return Ok(None),
-                Ok(Some(Err(error))) => return Err(self.fail(connection(&error))),
-                Ok(Some(Ok(frame))) => {
-                    if let Ok(data) = frame.into_data() {
-                        return Ok(Some(data));
-                    }
-                }
-            }
-        }
-    }
-
-    /// An error about this request.
-    pub fn fail(&self, kind: ErrorKind) -> Error {
-        self.action.fail(kind)
-    }
-}
-
-impl fmt::Debug for BodyStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BodyStream").field("action", &self.action).finish_non_exhaustive()
-    }
 }

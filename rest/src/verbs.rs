@@ -13,12 +13,17 @@ use crate::{
     transport::Action,
 };
 
+const METADATA_OR_JSON: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
+const METADATA_LIST_OR_JSON: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+
 /// How much of each object a list or watch carries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Representation {
     /// The whole object.
     Whole,
-    /// Only `metadata`.
+    /// Only `metadata`. A server that cannot do that, as some aggregated APIs, sends the whole object.
     Metadata,
 }
 
@@ -60,14 +65,16 @@ impl Rest {
         representation: Representation,
     ) -> Result<BodyStream> {
         let action = Action::on(Verb::List, resource, None);
-        let request = build(&action, resource, Place::Within(namespace), |to| match representation {
-            Representation::Whole => to.list(params),
-            Representation::Metadata => to.list_metadata(params),
-        })?;
-        self.open(action, request).await
+        let mut request = build(&action, resource, Place::Within(namespace), |to| to.list(params))?;
+        if representation == Representation::Metadata {
+            request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_LIST_OR_JSON));
+        }
+        self.open(action, request, None).await
     }
 
     /// Starts a watch after `version`. Give the stream its lifetime with [`BodyStream::allow`].
+    ///
+    /// Behind a proxy that holds the headers until the first event, it returns after about 3 s.
     pub async fn open_watch(
         &self,
         resource: &ResourceType,
@@ -77,13 +84,19 @@ impl Rest {
         representation: Representation,
     ) -> Result<BodyStream> {
         let action = Action::on(Verb::Watch, resource, None);
-        let mut request = build(&action, resource, Place::Within(namespace), |to| match representation {
-            Representation::Whole => to.watch(params, version),
-            Representation::Metadata => to.watch_metadata(params, version),
-        })?;
-        // kube's decompression stops after the first event of a compressed watch.
-        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-        self.open(action, request).await
+        let watch = |params: &WatchParams| -> Result<_> {
+            let mut request =
+                build(&action, resource, Place::Within(namespace), |to| to.watch(params, version))?;
+            if representation == Representation::Metadata {
+                request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_OR_JSON));
+            }
+            // kube's decompression stops after the first event of a compressed watch.
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            Ok(request)
+        };
+        let request = watch(params)?;
+        let trial = watch(&params.clone().timeout(1))?;
+        self.open(action, request, Some(trial)).await
     }
 
     /// Creates `object` in the namespace of `key`. The name in `key` only serves errors, and may be empty.

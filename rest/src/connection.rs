@@ -1,0 +1,191 @@
+//! The kube client underneath, which is built again when the server stops taking its credentials.
+//!
+//! kube keeps what a credential plugin printed until it expires, and a token file for a minute. Only a new client asks
+//! again.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use http::{Request, Response, StatusCode, header};
+use kube::{Client, Config, client::Body};
+use parking_lot::Mutex;
+use tokio::{runtime::Handle, sync::watch};
+
+use crate::{Error, ErrorKind, Result, agent::USER_AGENT, proxy, redact};
+
+/// The least time from one renewal to the next, however many requests are refused.
+const RENEWAL_GAP: Duration = Duration::from_secs(1);
+/// A plugin that has not ended after this long no longer keeps another from starting.
+const LONGEST_RENEWAL: Duration = Duration::from_secs(60);
+
+pub(crate) enum Connection {
+    /// A client from outside, which cannot be built again, and may have kube's retries on.
+    Supplied { client: Client, echo: OnceLock<Client> },
+    /// `facade` is what users get. It sends through whichever client is the present one.
+    Built { source: Arc<Source>, facade: OnceLock<Client> },
+}
+
+pub(crate) struct Source {
+    config: Config,
+    /// Drives every client of this source, whichever runtime's request brought about its renewal.
+    runtime: Handle,
+    state: Mutex<State>,
+}
+
+struct State {
+    client: Client,
+    /// How often `client` was replaced.
+    generation: u64,
+    renewal: Option<Renewal>,
+}
+
+/// Holds a result once it has ended.
+type Outcome = watch::Receiver<Option<Result<(), String>>>;
+
+struct Renewal {
+    begins: Instant,
+    outcome: Outcome,
+}
+
+impl Connection {
+    pub fn supplied(client: Client) -> Self {
+        Self::Supplied { client, echo: OnceLock::new() }
+    }
+
+    /// Builds a client that the present runtime drives.
+    pub fn build(mut config: Config) -> Result<Self> {
+        let invalid = |why: String| Error::new("set up the API client", ErrorKind::Invalid(why));
+        // kube's retries repeat a create that may have succeeded.
+        config.default_retry = false;
+        config.proxy_url =
+            config.proxy_url.map(|url| proxy::parse(&url.to_string())).transpose().map_err(invalid)?;
+        if !config.headers.iter().any(|(name, _)| name == header::USER_AGENT) {
+            config.headers.push((header::USER_AGENT, USER_AGENT.clone()));
+        }
+        let runtime = Handle::try_current().map_err(|error| invalid(error.to_string()))?;
+        let client = client_for(&config).map_err(invalid)?;
+        let state = Mutex::new(State { client, generation: 0, renewal: None });
+        Ok(Self::Built { source: Arc::new(Source { config, runtime, state }), facade: OnceLock::new() })
+    }
+
+    pub fn config(&self) -> Option<&Config> {
+        match self {
+            Self::Supplied { .. } => None,
+            Self::Built { source, .. } => Some(&source.config),
+        }
+    }
+
+    pub fn client(&self) -> &Client {
+        match self {
+            Self::Supplied { client, .. } => client,
+            Self::Built { source, facade } => facade.get_or_init(|| source.facade()),
+        }
+    }
+
+    /// Names the present credentials. Read it before a request is sent, for [`renew`](Self::renew).
+    pub fn generation(&self) -> u64 {
+        match self {
+            Self::Supplied { .. } => 0,
+            Self::Built { source, .. } => source.state.lock().generation,
+        }
+    }
+
+    /// Sends a request exactly once.
+    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, kube::Error> {
+        match self {
+            Self::Supplied { client, echo } => {
+                request.headers_mut().insert(header::USER_AGENT, USER_AGENT.clone());
+                client.send(unrepeatable(echo, request).await?).await
+            }
+            Self::Built { source, .. } => source.present().0.send(request).await,
+        }
+    }
+
+    /// Waits for credentials that are newer than the `refused` generation. False if they cannot change.
+    pub async fn renew(&self, refused: u64) -> Result<bool, String> {
+        let Self::Built { source, .. } = self else { return Ok(false) };
+        let Some(mut outcome) = source.begin_renewal(refused) else { return Ok(false) };
+        let ended = outcome.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone());
+        ended.unwrap_or_else(|| Err("the thread for it failed".to_owned())).map(|()| true)
+    }
+}
+
+impl Source {
+    fn present(&self) -> (Client, u64) {
+        let state = self.state.lock();
+        (state.client.clone(), state.generation)
+    }
+
+    /// All requests that were refused with the same credentials share one renewal.
+    fn begin_renewal(self: &Arc<Self>, refused: u64) -> Option<Outcome> {
+        let user = &self.config.auth_info;
+        let files = [&user.token_file, &user.client_certificate];
+        if user.exec.is_none() && user.auth_provider.is_none() && files.iter().all(|file| file.is_none()) {
+            return None;
+        }
+        // Held until the renewal is noted, so that no two begin for one refusal.
+        let mut state = self.state.lock();
+        if state.generation != refused {
+            return Some(watch::channel(Some(Ok(()))).1);
+        }
+        let mut begins = Instant::now();
+        if let Some(last) = &state.renewal {
+            if last.outcome.borrow().is_none() && last.begins.elapsed() < LONGEST_RENEWAL {
+                return Some(last.outcome.clone());
+            }
+            begins = begins.max(last.begins + RENEWAL_GAP);
+        }
+        let (report, outcome) = watch::channel(None);
+        let source = self.clone();
+        // kube blocks while a plugin runs, and a runtime that shuts down would wait for a blocking task of its own.
+        // If the thread cannot start, `report` is dropped, which the waiters take for a failure.
+        drop(std::thread::Builder::new().name("remuda-credentials".to_owned()).spawn(move || {
+            std::thread::sleep(begins.saturating_duration_since(Instant::now()));
+            let _runtime = source.runtime.enter();
+            let built = client_for(&source.config);
+            // One lock covers both, so that a refusal of the new client cannot join the renewal that made it.
+            let mut state = source.state.lock();
+            report.send_replace(Some(built.map(|client| {
+                state.client = client;
+                state.generation += 1;
+            })));
+        }));
+        state.renewal = Some(Renewal { begins, outcome: outcome.clone() });
+        Some(outcome)
+    }
+
+    fn facade(self: &Arc<Self>) -> Client {
+        let source = self.clone();
+        let service = tower::service_fn(move |request| {
+            let source = source.clone();
+            async move {
+                let (client, generation) = source.present();
+                let answer = client.send(request).await?;
+                if answer.status() == StatusCode::UNAUTHORIZED {
+                    source.begin_renewal(generation);
+                }
+                Ok::<_, kube::Error>(answer)
+            }
+        });
+        let _runtime = self.runtime.enter();
+        Client::new(service, &self.config.default_namespace)
+    }
+}
+
+fn client_for(config: &Config) -> Result<Client, String> {
+    Client::try_from(config.clone()).map_err(|error| redact::client_failure(&error))
+}
+
+/// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made
+/// one, by a client that echoes it. There is no more direct way to get such a body.
+async fn unrepeatable(echo: &OnceLock<Client>, request: Request<Body>) -> Result<Request<Body>, kube::Error> {
+    let service = tower::service_fn(async |request: Request<Body>| {
+        Ok::<_, Infallible>(Response::new(request.into_body()))
+    });
+    let (head, body) = request.into_parts();
+    let echoed = echo.get_or_init(|| Client::new(service, "")).send(Request::new(body)).await?;
+    Ok(Request::from_parts(head, echoed.into_body()))
+}
