@@ -186,18 +186,21 @@ impl<K: Object> Client<K> {
 
     pub async fn list(&self, namespace: Option<&str>, options: &ListOptions) -> Result<ObjectList<K>> {
         let query = self.query(namespace, &options.labels, &options.fields);
-        let mut items = Vec::new();
-        let item = |head: &Head<'_>, json: &[u8]| {
+        let add = |items: &mut Vec<Result<K>>, head: &Head<'_>, json: &[u8]| {
             items.push(
                 remuda_rest::decode(json)
                     .map_err(|error| undecodable(Verb::List, self.resource(), &head.key(), error)),
             );
         };
-        let metadata = if options.limit.is_some() || options.continue_token.is_some() {
-            query.page(&self.rest, list_params(options), item).await?
+        let (items, metadata) = if options.limit.is_some() || options.continue_token.is_some() {
+            let mut items = Vec::new();
+            let page = query.page(&self.rest, list_params(options), |head, json| add(&mut items, head, json));
+            let metadata = page.await?;
+            (items, metadata)
         } else {
-            let version = query.pages(&self.rest, self.informer.settings.page_size, item).await?;
-            ListMeta { resource_version: Some(version), ..ListMeta::default() }
+            let (items, version) =
+                query.pages(&self.rest, self.informer.settings.page_size, Vec::new, add).await?;
+            (items, ListMeta { resource_version: Some(version), ..ListMeta::default() })
         };
         let api = self.resource().api();
         let types = TypeMeta { api_version: api.api_version.clone(), kind: format!("{}List", api.kind) };
@@ -206,15 +209,15 @@ impl<K: Object> Client<K> {
 
     pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
         let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.watch);
-        let (query, mut present) = (self.query(namespace, &options.labels, &options.fields), Vec::new());
+        let query = self.query(namespace, &options.labels, &options.fields);
         // Left without a version, a server on an older etcd refuses the watch. A list works on every server.
-        let version = match &options.resource_version {
-            Some(version) => version.clone(),
+        let (present, version) = match &options.resource_version {
+            Some(version) => (Vec::new(), version.clone()),
             None => {
-                let add = |head: &Head<'_>, json: &[u8]| {
+                let add = |present: &mut Vec<_>, head: &Head<'_>, json: &[u8]| {
                     present.push(event(self.resource(), EventType::Added, head, json))
                 };
-                query.pages(&self.rest, self.informer.settings.page_size, add).await?
+                query.pages(&self.rest, self.informer.settings.page_size, Vec::new, add).await?
             }
         };
         let watch = query.watch(&self.rest, &version, lifetime).await?;

@@ -2,6 +2,7 @@
 
 mod catch_up;
 mod events;
+mod history;
 mod own_writes;
 mod reflector;
 mod registry;

@@ -1,4 +1,7 @@
 //! Lists and watches one source for ever, whatever the network and the server do.
+//!
+//! A list is the costly request, so a watch that fails is tried again from where it was. The source is listed again
+//! only when the server cannot go on from there, or no longer has the history that led there.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -6,17 +9,16 @@ use std::{
 };
 
 use futures::FutureExt;
-use kube::api::ListParams;
 use prometheus_client::metrics::counter::Counter;
-use remuda_rest::{ErrorKind, Representation, Result};
+use remuda_rest::{ErrorKind, Result};
 use tokio::time::{Instant, sleep};
 
-use super::SharedInformer;
+use super::{SharedInformer, history::History};
 use crate::{
-    ClientError, Selector,
+    ClientError,
     factory::announce,
     queue::doubled,
-    store::ordinal,
+    store::{Listing, ordinal},
     wire::{EventType, Query, Watch},
 };
 
@@ -27,16 +29,29 @@ const STEADY: Duration = Duration::from_secs(10);
 
 /// No server is restored between two watches that are this close.
 const SEAMLESS: Duration = Duration::from_secs(1);
+/// The same, with the time that it takes to learn that a proxy holds the second one's headers.
+const SEAMLESS_IF_HELD: Duration = Duration::from_secs(4);
+/// After this many failures in a row that may be due to the version, a list is tried.
+const MOST_DOUBTS: u32 = 5;
+/// A first list that waited longer for its watch is too old to start handlers on.
+const OLDEST_LIST: Duration = Duration::from_secs(120);
 
 pub(super) struct Reflector {
     informer: Arc<SharedInformer>,
     source: usize,
     query: Query,
     /// Where the next watch starts. `None` asks for a list.
-    version: Option<String>,
+    history: Option<History>,
+    /// A first list that waits for its watch, and when it ended. It belongs to `history`, and goes with it.
+    waiting: Option<(Listing, Instant)>,
     /// When the last watch ended, if it was heard from and ran its whole life.
     ended_well: Option<Instant>,
+    /// Whether the server has been out of reach since a watch last opened.
+    was_away: bool,
+    /// Whether the last request failed for want of a connection.
+    was_refused: bool,
     failures: u32,
+    doubts: u32,
     restarts: Counter,
 }
 
@@ -47,9 +62,13 @@ impl Reflector {
             query: informer.query(source),
             informer,
             source,
-            version: None,
+            history: None,
+            waiting: None,
             ended_well: None,
+            was_away: false,
+            was_refused: false,
             failures: 0,
+            doubts: 0,
             restarts,
         }
     }
@@ -73,10 +92,137 @@ impl Reflector {
             .watch
             .clamp(Duration::from_secs(1), Duration::from_secs(43_200));
         let lifetime = Duration::from_secs(longest.mul_f64(1.0 - fastrand::f64() / 4.0).as_secs().max(1));
-        let (mut watch, mut version) = self.connect(lifetime).await?;
+        if self.list_is_requested() {
+            self.forget();
+        }
+        let resumed = self.history.is_some();
+        if !resumed {
+            self.list().await?;
+        }
+        let asked = Instant::now();
+        let Some(watch) = self.open(lifetime, resumed).await? else {
+            self.forget();
+            return Ok(());
+        };
+        if let Some((listing, _)) = self.waiting.take() {
+            self.commit(listing);
+        }
+        self.was_away = false;
         self.set_problem(None);
+        self.follow(watch, asked + STEADY.min(lifetime.mul_f64(0.9))).await
+    }
 
-        let (informer, source, opened) = (self.informer.clone(), self.source, Instant::now());
+    /// Takes the request, which the caller must answer by forgetting the history.
+    fn list_is_requested(&self) -> bool {
+        self.informer.relist[self.source].notified().now_or_never().is_some()
+    }
+
+    /// Makes the next round list.
+    fn forget(&mut self) {
+        self.history = None;
+        self.waiting = None;
+        self.was_refused = false;
+        self.doubts = 0;
+    }
+
+    async fn list(&mut self) -> Result<()> {
+        let informer = &self.informer;
+        let begin = || (informer.store.begin_listing(self.source), History::default());
+        let listed =
+            self.query.pages(informer.rest(), informer.settings.page_size, begin, |list, head, json| {
+                let (listing, history) = list;
+                informer.store.stage(listing, head, json);
+                history.note_listed(head);
+                *informer.progress.lock() = Instant::now();
+            });
+        let ((listing, mut history), version) = listed.await?;
+        history.version = version;
+        self.history = Some(history);
+        self.was_away = false;
+        // A cache that cannot watch would be stale from its first moment, so it does not count as filled.
+        if self.informer.store.is_filled() {
+            self.commit(listing);
+        } else {
+            self.waiting = Some((listing, Instant::now()));
+        }
+        Ok(())
+    }
+
+    fn commit(&self, listing: Listing) {
+        let Some(history) = &self.history else { return };
+        let informer = &self.informer;
+        let first = !informer.store.is_filled();
+        informer.store.commit(listing, &history.version);
+        if first && informer.store.is_filled() {
+            informer.announce_filled();
+        }
+        informer.health.send_modify(|_| {});
+    }
+
+    /// Opens a watch from the history's version. `None` if only a new list will do.
+    async fn open(&mut self, lifetime: Duration, resumed: bool) -> Result<Option<Watch>> {
+        let mut vouched = self.ended_well.take();
+        // A watch is the costlier way to learn whether the server is back, and may be of no use if it is.
+        if std::mem::take(&mut self.was_refused) {
+            if !self.may_resume().await? {
+                return Ok(None);
+            }
+            vouched = Some(Instant::now());
+        }
+        let Some(history) = &self.history else { return Ok(None) };
+        let watch = match self.query.watch(self.informer.rest(), &history.version, lifetime).await {
+            Ok(watch) => watch,
+            Err(error) => {
+                self.note_failure(&error);
+                return Err(self.judge(error));
+            }
+        };
+        let gap = if watch.is_held() { SEAMLESS_IF_HELD } else { SEAMLESS };
+        let is_continuous = !resumed
+            || vouched.is_some_and(|vouched| vouched.elapsed() < gap)
+            || (self.waiting.is_some() && !self.was_away);
+        if !is_continuous && !self.may_resume().await? {
+            return Ok(None);
+        }
+        // While a first list waited, whoever asked for a newer one was told that this cache answers no read.
+        let is_outdated =
+            |(_, listed): &(Listing, Instant)| listed.elapsed() >= OLDEST_LIST || self.list_is_requested();
+        Ok((!resumed || !self.waiting.as_ref().is_some_and(is_outdated)).then_some(watch))
+    }
+
+    /// Whether the server still has the history that we have followed.
+    async fn may_resume(&mut self) -> Result<bool> {
+        let Some(history) = &self.history else { return Ok(false) };
+        // Versions with no order give no way to tell what came back.
+        let Some(version) = ordinal(&history.version) else { return Ok(!self.was_away) };
+        match history.was_rewritten(&self.informer, self.source, version).await {
+            Ok(false) => Ok(true),
+            Ok(true) => {
+                let resource = &self.query.resource;
+                announce(format_args!("the API server has gone back in time, so {resource} is listed again"));
+                Ok(false)
+            }
+            Err(error) => {
+                self.note_failure(&error);
+                Err(if is_cut(&error) || has_code(&error, &[429]) { error } else { self.doubt(error) })
+            }
+        }
+    }
+
+    /// Notes why a request got no successful answer.
+    fn note_failure(&mut self, error: &ClientError) {
+        self.was_refused = is_cut(error);
+        if let Some(history) = self.history.as_mut().filter(|_| is_outage(error)) {
+            self.was_away = true;
+            history.note_outage(self.informer.store.unconfirmed_write(self.source));
+        }
+    }
+
+    /// Takes events until the watch ends. One that lasts until `steady` resets the backoff.
+    async fn follow(&mut self, mut watch: Watch, steady: Instant) -> Result<()> {
+        let Some(history) = &mut self.history else { return Ok(()) };
+        let informer = &self.informer;
+        let source = self.source;
         let mut heard = false;
         let ended = loop {
             let event = watch.next(|kind, head, json| {
@@ -84,101 +230,73 @@ impl Reflector {
                     EventType::Bookmark => informer.store.bookmark(source, head.version()),
                     _ => informer.store.observe(source, head, (kind != EventType::Deleted).then_some(json)),
                 }
-                head.version().clone_into(&mut version);
+                history.note_event(kind, head);
                 informer.observed.notify_waiters();
             });
             tokio::select! {
                 biased;
-                () = informer.relist[source].notified() => return Ok(()),
+                () = informer.relist[source].notified() => break None,
                 event = event => match event {
                     Ok(Some(())) => heard = true,
-                    other => break other,
+                    other => break Some(other),
                 },
             }
             tokio::task::coop::consume_budget().await;
         };
+        let Some(ended) = ended else {
+            self.forget();
+            return Ok(());
+        };
 
-        let steady = opened.elapsed() >= STEADY.min(lifetime.mul_f64(0.9));
+        let steady = Instant::now() >= steady;
         if steady {
             self.failures = 0;
         }
+        if steady || heard {
+            self.doubts = 0;
+        }
         match ended {
-            // A plain cut loses nothing. After a silence or a refusal, anything may have happened.
-            Err(error) if matches!(error.kind(), ErrorKind::Connection(_)) => {
-                self.version = Some(version);
+            // A server that was restored says nothing on a watch from its own future.
+            Err(error) if matches!(error.kind(), ErrorKind::TimedOut(_)) => {
+                self.forget();
                 return Err(error);
             }
-            Err(error) => return Err(error),
+            Err(error) => return Err(self.judge(error)),
             Ok(_) if !steady => self.pause(Duration::ZERO).await,
             Ok(_) => self.ended_well = heard.then(Instant::now),
         }
-        self.version = Some(version);
         Ok(())
     }
 
-    /// Opens a watch. If that fails the next round lists, since the server may come back with other data.
-    async fn connect(&mut self, lifetime: Duration) -> Result<(Watch, String)> {
-        let (informer, rest) = (&self.informer, self.informer.rest());
-        let ended_well = self.ended_well.take();
-        if let Some(version) = self.version.take() {
-            let watch = self.query.watch(rest, &version, lifetime).await.inspect_err(|error| {
-                self.version =
-                    error.status().is_some_and(|status| status.code == 429).then(|| version.clone());
-            })?;
-            let seamless = ended_well.is_some_and(|ended| ended.elapsed() < SEAMLESS);
-            if seamless || !self.server_is_behind(&version).await? {
-                return Ok((watch, version));
-            }
-            announce(format_args!(
-                "the API server has gone back in time, so {} is listed again",
-                self.query.resource
-            ));
+    /// Decides whether a watch's failure calls for a list.
+    fn judge(&mut self, error: ClientError) -> ClientError {
+        let mut causes =
+            error.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes);
+        let is_from_the_future = causes.any(|cause| cause.reason == "ResourceVersionTooLarge");
+        if error.is_expired() || error.is_not_served() || is_from_the_future {
+            self.forget();
+        } else if !is_outage(&error) && !has_code(&error, &[401, 403, 429]) {
+            return self.doubt(error);
         }
-        // This list answers every request for one that was made until now.
-        informer.relist[self.source].notified().now_or_never();
-        let mut listing = informer.store.begin_listing(self.source);
-        let page_size = informer.settings.page_size;
-        let version = self.query.pages(rest, page_size, |head, json| {
-            informer.store.stage(&mut listing, head, json);
-            *informer.progress.lock() = Instant::now();
-        });
-        let version = version.await?;
-
-        // A cache that cannot watch would be stale from its first moment, so it does not count as filled.
-        let first = !informer.store.is_filled();
-        let opened = if first { Some(self.query.watch(rest, &version, lifetime).await?) } else { None };
-        informer.store.commit(listing, &version);
-        if first && informer.store.is_filled() {
-            informer.announce_filled();
-        }
-        informer.health.send_modify(|_| {});
-        match opened {
-            Some(watch) => Ok((watch, version)),
-            None => Ok((self.query.watch(rest, &version, lifetime).await?, version)),
-        }
+        error
     }
 
-    /// A server restored from a backup accepts a watch from its own future, and says nothing on it.
-    async fn server_is_behind(&self, version: &str) -> Result<bool> {
-        // Without selectors the server reads one object. A name stays, since permission may be limited to it.
-        let query = Query {
-            labels: Selector::everything(),
-            fields: self.query.fields.only_names(),
-            representation: Representation::Metadata,
-            ..self.query.clone()
-        };
-        let page = query.page(self.informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;
-        let theirs = page.resource_version.as_deref().and_then(ordinal);
-        Ok(theirs.zip(ordinal(version)).is_some_and(|(theirs, ours)| theirs < ours))
+    fn doubt(&mut self, error: ClientError) -> ClientError {
+        self.doubts += 1;
+        if self.doubts >= MOST_DOUBTS {
+            self.forget();
+        }
+        error
     }
 
     async fn back_off(&mut self, error: ClientError) {
         self.restarts.inc();
         let asked = error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER);
-        // One expired version or one cut connection is routine.
+        // One expired version or one cut connection is routine, also when it is a gateway that cuts an idle one.
+        let is_passing = is_cut(&error) || has_code(&error, &[429, 502, 504]);
         let routine = self.failures == 0
             && self.informer.store.is_filled()
-            && (error.is_expired() || self.version.is_some());
+            && (error.is_expired() || (is_passing && self.history.is_some()));
         if routine || (error.is_not_served() && self.informer.is_excused()) {
             tracing::debug!(%error, "starting the watch again");
         } else {
@@ -207,4 +325,17 @@ impl Reflector {
             failed || failing
         });
     }
+}
+
+fn has_code(error: &ClientError, codes: &[u16]) -> bool {
+    error.status().is_some_and(|status| codes.contains(&status.code))
+}
+
+fn is_cut(error: &ClientError) -> bool {
+    matches!(error.kind(), ErrorKind::Connection(_))
+}
+
+/// Whether the server could not be reached, by us or by a gateway.
+fn is_outage(error: &ClientError) -> bool {
+    is_cut(error) || matches!(error.kind(), ErrorKind::TimedOut(_)) || has_code(error, &[502, 503, 504])
 }

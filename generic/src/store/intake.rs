@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use remuda_rest::Key;
 use serde_json::Value;
 
-use super::{Change, Entry, Head, Moment, Origin, Store, Writer, body::Body, entry::ByKey};
+use super::{Change, Entry, Fate, Head, Moment, Origin, Store, Witness, Writer, body::Body, entry::ByKey};
 
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
@@ -29,6 +29,18 @@ impl Store {
 
     pub fn has_reached(&self, source: usize, version: u64) -> bool {
         self.writer.lock().ledger.has_reached(source, version)
+    }
+
+    /// Our last write, unless the watch or a list has passed it.
+    pub fn unconfirmed_write(&self, source: usize) -> Option<Witness> {
+        self.writer.lock().ledger.unconfirmed_write(source).cloned()
+    }
+
+    /// Whether the store holds this version of the object with other content.
+    pub fn contradicts(&self, head: &Head<'_>, json: &[u8]) -> bool {
+        self.get(head.name()).is_some_and(|held| {
+            held.version() == head.version() && !held.with_json(|held| same_json(held, json))
+        })
     }
 
     /// Call before the list is requested.
@@ -95,6 +107,9 @@ impl Store {
     pub fn learn(&self, source: usize, key: &Key, version: u64, object: Option<(&Head<'_>, &[u8])>) {
         let mut writer = self.writer.lock();
         if writer.ledger.admits_own(source, key, version) {
+            if let Some(write) = object.and_then(|(head, _)| Witness::of(head, Fate::Saved)) {
+                writer.ledger.note_own_write(source, write);
+            }
             self.put(&mut writer, key.clone(), object);
         }
     }
@@ -109,6 +124,8 @@ impl Store {
             writer.ledger.bury(source, uid);
         }
         if held {
+            let write = Witness { key: key.clone(), uid: uid.into(), fate: Fate::Deleted };
+            writer.ledger.note_own_write(source, write);
             self.put(&mut writer, key.clone(), None);
         }
         held || (departed && !self.filtered)

@@ -9,6 +9,8 @@ use foldhash::HashMap;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
+use super::{Fate, Witness};
+
 /// A mark that the watch never confirms, as in a filtered cache, is dropped after this long.
 const MARK_LIFETIME: Duration = Duration::from_secs(600);
 const REMEMBERED_DEPARTURES: usize = 256;
@@ -35,6 +37,7 @@ struct Source {
     reached: Option<u64>,
     /// When the last finished list began.
     listed: Option<Moment>,
+    last_own_write: Option<Witness>,
 }
 
 pub(super) struct Ledger {
@@ -105,6 +108,18 @@ impl Ledger {
         true
     }
 
+    pub fn note_own_write(&mut self, source: usize, write: Witness) {
+        self.sources[source].last_own_write = Some(write);
+    }
+
+    /// Our last write, unless the watch or a list has passed it.
+    pub fn unconfirmed_write(&self, source: usize) -> Option<&Witness> {
+        self.sources[source].last_own_write.as_ref().filter(|write| match write.fate {
+            Fate::Deleted => self.is_dead(&write.uid),
+            Fate::Saved(_) | Fate::Departed(_) => self.has_floor(&write.key),
+        })
+    }
+
     pub fn has_floor(&self, key: &Key) -> bool {
         self.floors.contains_key(key)
     }
@@ -136,7 +151,8 @@ impl Ledger {
     /// A list holds all that was written before it began, even on a restored server whose versions went back.
     pub fn listed(&mut self, source: usize, began: Moment, version: &str) {
         let reached = ordinal(version);
-        self.sources[source] = Source { reached, listed: Some(began) };
+        self.sources[source].reached = reached;
+        self.sources[source].listed = Some(began);
         let outlives = |mark: &Mark| mark.source != source || mark.moment > began;
         self.dead.retain(|_, mark| outlives(mark));
         self.floors

@@ -14,6 +14,7 @@ mod recent;
 mod roster;
 #[cfg(test)]
 pub(crate) mod tests;
+mod witness;
 
 use std::sync::{
     Arc, Weak,
@@ -28,11 +29,13 @@ pub(crate) use contents::{Name, Touched};
 pub(crate) use entry::{Entry, OWNER_TAG};
 pub(crate) use head::Head;
 use indexer::NamedIndexer;
+pub(crate) use intake::Listing;
 use ledger::Ledger;
 pub(crate) use ledger::{Moment, ordinal};
 use parking_lot::{Mutex, RwLock};
 use remuda_rest::DecodeError;
 use serde::de::DeserializeOwned;
+pub(crate) use witness::{Fate, Witness};
 
 use crate::{Indexer, Object, Selector};
 

@@ -2,6 +2,7 @@
 
 mod brackets;
 mod framer;
+mod partial;
 
 use std::{ops::Range, time::Duration};
 
@@ -10,10 +11,16 @@ use kube::{
     api::{ListParams, WatchParams},
     core::{ListMeta, Status},
 };
+pub(crate) use partial::metadata_only;
 use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, ResourceType, Rest, Result};
 use serde::Deserialize;
+use tokio::time::sleep;
 
 use crate::{FieldSelector, Selector, store::Head};
+
+/// How often a list is tried in pages whose tokens expire.
+const PAGED_TRIES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A set of objects on the server, and how much of each we want.
 #[derive(Debug, Clone)]
@@ -67,26 +74,48 @@ impl Query {
         while let Some(range) = objects.next().await? {
             let Frame { json, outline, .. } = objects.framer.frame(range);
             let head = Head::parse(outline).map_err(|error| objects.body.fail(error.into()))?;
-            item(&head, &head.complete(json, self.resource.api()));
+            match partial::trimmed(self.representation, &head, json)
+                .map_err(|error| objects.body.fail(error.into()))?
+            {
+                Some(metadata) => item(&head, &metadata),
+                None => item(&head, &head.complete(json, self.resource.api())),
+            }
         }
         let envelope = remuda_rest::decode::<Envelope>(objects.framer.envelope());
         Ok(envelope.map_err(|error| objects.body.fail(error.into()))?.metadata)
     }
 
-    /// Reads every page, and returns the list's version.
-    pub async fn pages(
+    /// Reads every page into what `begin` makes, and returns that with the list's version.
+    ///
+    /// If a page's token has expired, it begins again. After [`PAGED_TRIES`] it asks for the list in one piece.
+    pub async fn pages<T>(
         &self,
         rest: &Rest,
         page_size: u32,
-        mut item: impl FnMut(&Head<'_>, &[u8]),
-    ) -> Result<String> {
+        mut begin: impl FnMut() -> T,
+        mut item: impl FnMut(&mut T, &Head<'_>, &[u8]),
+    ) -> Result<(T, String)> {
+        let mut gathered = begin();
         let mut continue_token = None;
+        let mut expiries = 0;
         loop {
-            let params = ListParams { limit: Some(page_size), continue_token, ..ListParams::default() };
-            let page = self.page(rest, params, &mut item).await?;
-            continue_token = page.continue_.filter(|token| !token.is_empty());
-            if continue_token.is_none() {
-                return Ok(page.resource_version.unwrap_or_default());
+            let continues = continue_token.is_some();
+            let limit = (expiries < PAGED_TRIES).then_some(page_size);
+            let params = ListParams { limit, continue_token: continue_token.take(), ..ListParams::default() };
+            match self.page(rest, params, |head, json| item(&mut gathered, head, json)).await {
+                Ok(page) => {
+                    continue_token = page.continue_.filter(|token| !token.is_empty());
+                    if continue_token.is_none() {
+                        return Ok((gathered, page.resource_version.unwrap_or_default()));
+                    }
+                }
+                Err(error) if error.is_expired() && continues && expiries < PAGED_TRIES => {
+                    tracing::debug!(%error, "starting the list again");
+                    sleep(FIRST_PAUSE * (1 << expiries)).await;
+                    expiries += 1;
+                    gathered = begin();
+                }
+                Err(error) => return Err(error),
             }
         }
     }
@@ -105,7 +134,8 @@ impl Query {
             .open_watch(&self.resource, self.namespace.as_deref(), &params, version, self.representation)
             .await?;
         body.allow(Duration::from_secs((seconds + (seconds / 5).max(2)).into()));
-        Ok(Watch(Objects { body, framer: Framer::new(false), patience: None }))
+        let objects = Objects { body, framer: Framer::new(false), patience: None };
+        Ok(Watch { objects, representation: self.representation })
     }
 }
 
@@ -155,9 +185,17 @@ pub(crate) enum EventType {
     Error,
 }
 
-pub(crate) struct Watch(Objects);
+pub(crate) struct Watch {
+    objects: Objects,
+    representation: Representation,
+}
 
 impl Watch {
+    /// Whether a proxy still holds back the headers.
+    pub fn is_held(&self) -> bool {
+        self.objects.body.is_held()
+    }
+
     /// Hands the next event to `take`. An error event comes back as an error. Safe to cancel.
     pub async fn next<T>(
         &mut self,
@@ -169,14 +207,16 @@ impl Watch {
             #[serde(borrow)]
             object: Head<'a>,
         }
-        let Some(range) = self.0.next().await? else { return Ok(None) };
-        let (Frame { outline, inner: json, .. }, body) = (self.0.framer.frame(range), &self.0.body);
+        let Some(range) = self.objects.next().await? else { return Ok(None) };
+        let Frame { outline, inner: json, .. } = self.objects.framer.frame(range);
+        let body = &self.objects.body;
         let undecodable = |error: DecodeError| body.fail(error.into());
         let event: Event<'_> = remuda_rest::decode(outline).map_err(undecodable)?;
         if event.r#type == EventType::Error {
             let status: Status = remuda_rest::decode(json).map_err(undecodable)?;
             return Err(body.fail(ErrorKind::Refused(status.boxed())));
         }
-        Ok(Some(take(event.r#type, &event.object, json)))
+        let metadata = partial::trimmed(self.representation, &event.object, json).map_err(undecodable)?;
+        Ok(Some(take(event.r#type, &event.object, metadata.as_deref().unwrap_or(json))))
     }
 }

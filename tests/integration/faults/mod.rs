@@ -1,10 +1,14 @@
 //! Controllers against slow and broken networks, restored servers, other writers, and their own mistakes.
 
 mod chaos;
+mod credentials;
 mod departures;
 mod fields;
+mod gateways;
 mod loops;
 mod own_writes;
+mod proxies;
+mod resuming;
 mod secrets;
 mod shutdown;
 mod startup;
@@ -47,9 +51,16 @@ impl Rig {
         let down = self.proxy.inject(Match::any(), Fault::Cut);
         until("an attempt to list", async || self.proxy.count(Match::list()) > lists).await;
         meanwhile.await;
+        let expired = self.proxy.inject(Match::watch().times(1), status(410));
         down.remove();
+        until("the version to expire", async || expired.hits() == 1).await;
         self.factory.wait_for_cache_sync(Duration::from_secs(30)).await.unwrap();
     }
+}
+
+/// Leaves out the requests for one object by which a resumed watch checks for a restore.
+fn full_lists() -> Match {
+    Match::list().query_contains("limit=500")
 }
 
 fn status(code: u16) -> Fault {

@@ -1,11 +1,12 @@
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::CustomResourceExt;
+use kube::{CustomResourceExt, api::WatchEvent};
 use remuda_generic::{prelude::*, rest::ErrorKind};
 use remuda_testenv::{Fault, FaultProxy, Match, TestEnv};
 
-use super::{Rig, next_events, status};
+use super::{Rig, full_lists, next_events, status};
 use crate::{
     controllers::{Running, builder, config_map, start, timeouts, until, value_of},
     toys::{Widget, lenient, note_runs, resize, widget},
@@ -15,11 +16,6 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn pages_of_two() -> KindOptions {
     KindOptions::new().page_size(2)
-}
-
-/// Leaves out the request for one object by which a resumed watch checks the server's version.
-fn full_lists() -> Match {
-    Match::list().query_contains("limit=500")
 }
 
 async fn create_five(rig: &Rig) {
@@ -115,10 +111,13 @@ async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
     let (cache, mut events) = (widgets.cache(), widgets.informer().events());
     let expired = rig.proxy.inject(next_page(), status(410));
     let _running = Running::spawn(&rig.factory);
-    until("three tries", async || expired.hits() >= 3).await;
+    until("two tries", async || expired.hits() >= 2).await;
+    let next_try = rig.proxy.hold(Match::list());
+    next_try.arrived().await.unwrap();
     assert!(cache.list(None, &Selector::everything()).is_err());
     assert!(gaps(&rig.proxy, &next_page()).iter().all(|gap| *gap >= SECOND / 10));
     expired.remove();
+    next_try.release();
     assert_eq!(next_events(&mut events, 5).await, ["+a=1", "+b=1", "+c=1", "+d=1", "+e=1"]);
 
     let expired = rig.proxy.inject(next_page().times(2), status(410));
@@ -131,6 +130,29 @@ async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
     .await;
     resize(&rig.outsider, &rig.ns, "e", 2).await;
     assert_eq!(next_events(&mut events, 1).await, ["~e=2"]);
+}
+
+#[tokio::test]
+async fn a_list_whose_pages_always_expire_is_made_in_one_piece() {
+    let rig = Rig::with(|builder| builder.kind::<Widget>(pages_of_two())).await;
+    create_five(&rig).await;
+    let widgets = rig.factory.controller::<Widget>();
+    let expired = rig.proxy.inject(Match::list().query_contains("continue="), status(410));
+    let all = widgets.list(Some(&rig.ns), &ListOptions::default()).await.unwrap();
+    assert_eq!(all.iter().map(|widget| widget.name_any()).collect::<String>(), "abcde");
+    assert_eq!((expired.hits(), rig.proxy.count(Match::list())), (3, 7));
+
+    let watch = widgets.watch(Some(&rig.ns), &WatchOptions::default()).await.unwrap();
+    let names = watch.take(5).map(|event| match event.unwrap() {
+        WatchEvent::Added(widget) => widget.name_any(),
+        other => panic!("{other:?}"),
+    });
+    assert_eq!(names.collect::<String>().await, "abcde");
+
+    let mut events = widgets.informer().events();
+    let _running = start(&rig.factory).await;
+    assert_eq!(next_events(&mut events, 5).await, ["+a=1", "+b=1", "+c=1", "+d=1", "+e=1"]);
+    assert_eq!(expired.hits(), 9);
 }
 
 #[tokio::test]

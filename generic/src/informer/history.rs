@@ -1,0 +1,172 @@
+//! Tells whether the server still has the history that a cache was built from.
+//!
+//! A server that was restored from a backup hands out versions again. It accepts a watch from any of them, and does
+//! not say that they now mean something else. Three things give it away, each for a few reads of at most one object:
+//!
+//! - Its version is behind ours.
+//! - It does not know the last change that we saw or made. If it has lost any of our changes, it has lost the last.
+//! - At our version it counts another number of objects than we did.
+
+use kube::{
+    api::{ListParams, VersionMatch},
+    core::ListMeta,
+};
+use remuda_rest::{Representation, Result};
+
+use super::SharedInformer;
+use crate::{
+    Selector,
+    store::{Fate, Head, Witness, ordinal},
+    wire::{EventType, Query},
+};
+
+/// What one list and the watches after it have brought.
+#[derive(Default)]
+pub(super) struct History {
+    pub version: String,
+    /// How many objects there were at `version`.
+    count: i64,
+    last_change: Option<Witness>,
+    /// Our last write before the server went away. One after its return says nothing about a restore.
+    write_before_outage: Option<Witness>,
+}
+
+/// What the server has under a witness's key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Found {
+    /// No object with that UID.
+    Nothing,
+    Version(u64),
+    /// The version that the store has, with other content.
+    Contradiction,
+}
+
+impl History {
+    pub fn note_listed(&mut self, head: &Head<'_>) {
+        self.count += 1;
+        let newest = match &self.last_change {
+            Some(Witness { fate: Fate::Saved(version), .. }) => Some(*version),
+            _ => None,
+        };
+        if ordinal(head.version()) > newest {
+            self.last_change = Witness::of(head, Fate::Saved);
+        }
+    }
+
+    pub fn note_event(&mut self, kind: EventType, head: &Head<'_>) {
+        head.version().clone_into(&mut self.version);
+        self.write_before_outage = None;
+        match kind {
+            EventType::Added | EventType::Modified => {
+                self.count += i64::from(kind == EventType::Added);
+                self.last_change = Witness::of(head, Fate::Saved);
+            }
+            EventType::Deleted => {
+                self.count -= 1;
+                self.last_change = Witness::of(head, Fate::Departed);
+            }
+            EventType::Bookmark | EventType::Error => {}
+        }
+    }
+
+    pub fn note_outage(&mut self, unconfirmed_write: Option<Witness>) {
+        self.write_before_outage = unconfirmed_write;
+    }
+
+    /// `ours` is the history's version as a number.
+    pub async fn was_rewritten(&self, informer: &SharedInformer, source: usize, ours: u64) -> Result<bool> {
+        // Without selectors the server reads one object. A name stays, since permission may be limited to it.
+        let query = informer.query(source);
+        let is_unfiltered = query.labels.selects_everything() && query.fields.selects_everything();
+        let query = Query {
+            labels: Selector::everything(),
+            fields: query.fields.only_names(),
+            representation: Representation::Metadata,
+            ..query
+        };
+        let page = query.page(informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;
+        let Some(theirs) = page.resource_version.as_deref().and_then(ordinal) else { return Ok(false) };
+        if theirs < ours {
+            return Ok(true);
+        }
+        let own_write = self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(source));
+        for witness in self.last_change.iter().chain(&own_write) {
+            if !is_known(informer, witness).await? {
+                return Ok(true);
+            }
+        }
+        // The server counts only what no selector narrows.
+        Ok(is_unfiltered && count_at(informer, &query, ours).await?.is_some_and(|count| count != self.count))
+    }
+}
+
+/// Whether the server knows of the change.
+async fn is_known(informer: &SharedInformer, witness: &Witness) -> Result<bool> {
+    let query =
+        Query { representation: informer.representation, ..Query::of(&informer.resource, &witness.key) };
+    let find = |head: &Head<'_>, json: &[u8], found: &mut Found| {
+        if head.uid() == &*witness.uid && head.key() == witness.key {
+            *found = match informer.store.contradicts(head, json) {
+                true => Found::Contradiction,
+                false => ordinal(head.version()).map_or(Found::Contradiction, Found::Version),
+            };
+        }
+    };
+    let found_at = async |version| {
+        let mut found = Found::Nothing;
+        let page = page_at(informer, &query, version, |head, json| find(head, json, &mut found)).await?;
+        Result::Ok(page.map(|_| found))
+    };
+    let mut now = Found::Nothing;
+    let page =
+        query.page(informer.rest(), ListParams::default().limit(1), |head, json| find(head, json, &mut now));
+    let theirs = page.await?.resource_version.as_deref().and_then(ordinal);
+
+    let version = match witness.fate {
+        Fate::Deleted => return Ok(now == Found::Nothing),
+        Fate::Saved(version) | Fate::Departed(version) => version,
+    };
+    let is_older = |found| matches!(found, Found::Version(found) if found < version);
+    if now == Found::Version(version) {
+        return Ok(true);
+    }
+    if now == Found::Contradiction || is_older(now) || theirs < Some(version) {
+        return Ok(false);
+    }
+    // The object has moved on, so only the server's past can tell. Where that is compacted away, a departure is taken
+    // on trust, since it may stay the last change for ever. A saved object that moves on just then is rare.
+    if matches!(witness.fate, Fate::Saved(_)) {
+        return Ok(found_at(version).await? == Some(Found::Version(version)));
+    }
+    match found_at(version.saturating_sub(1)).await? {
+        None => Ok(true),
+        Some(before) => Ok(is_older(before) && !found_at(version).await?.is_some_and(is_older)),
+    }
+}
+
+/// How many objects there were at `version`, if the server can tell.
+async fn count_at(informer: &SharedInformer, query: &Query, version: u64) -> Result<Option<i64>> {
+    let mut listed = 0;
+    let Some(page) = page_at(informer, query, version, |_, _| listed += 1).await? else { return Ok(None) };
+    let is_whole = page.continue_.is_none_or(|token| token.is_empty());
+    Ok(if is_whole { Some(listed) } else { page.remaining_item_count.map(|remaining| listed + remaining) })
+}
+
+/// Lists one object as of `version`. `None` if that is compacted away, or the server keeps no past.
+async fn page_at(
+    informer: &SharedInformer,
+    query: &Query,
+    version: u64,
+    item: impl FnMut(&Head<'_>, &[u8]),
+) -> Result<Option<ListMeta>> {
+    let params = ListParams::default().limit(1).at(&version.to_string()).matching(VersionMatch::Exact);
+    match query.page(informer.rest(), params, item).await {
+        Ok(page) => {
+            Ok(Some(page).filter(|page| page.resource_version.as_deref().and_then(ordinal) == Some(version)))
+        }
+        Err(error) if error.status().is_some_and(|status| matches!(status.code, 400 | 410 | 422 | 501)) => {
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
