@@ -37,10 +37,10 @@ pub async fn remove_generating_finalizer<K: Kind>(
             fields,
             representation: Representation::Metadata,
         };
-        let note = |head: &Head<'_>, _: &[u8]| {
+        let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
             held.extend(head.finalizers().any(|other| other == finalizer).then(|| head.key()))
         };
-        query.pages(rest, settings.page_size, note).await?;
+        held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
     }
     for key in &held {
         let mut attempt = 1;

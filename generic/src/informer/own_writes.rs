@@ -8,13 +8,13 @@ use std::{borrow::Cow, collections::HashMap, pin::pin, time::Duration};
 use kube::core::Status;
 use remuda_rest::{Key, RawObject, Representation, ResourceType, Write, WriteKind};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 use tokio::time::timeout;
 
 use super::SharedInformer;
 use crate::{
     run::{Run, Stamp},
     store::{Head, ordinal},
+    wire::metadata_only,
 };
 
 /// How long a write with a version that is no number waits for the watch, before it asks for a list.
@@ -134,17 +134,9 @@ impl SharedInformer {
     }
 
     fn represent<'j>(&self, json: &'j [u8]) -> Option<Cow<'j, [u8]>> {
-        #[derive(Deserialize)]
-        struct Partial<'a> {
-            #[serde(borrow)]
-            metadata: &'a RawValue,
-        }
         Some(match self.representation {
             Representation::Whole => json.trim_ascii().into(),
-            Representation::Metadata => {
-                let Partial { metadata } = serde_json::from_slice(json).ok()?;
-                format!(r#"{{"kind":"PartialObjectMetadata","apiVersion":"meta.k8s.io/v1","metadata":{metadata}}}"#).into_bytes().into()
-            }
+            Representation::Metadata => metadata_only(json).ok()?.into(),
         })
     }
 
@@ -169,13 +161,13 @@ impl SharedInformer {
         if let [only] = keys {
             query.fields = query.fields.named(only.name());
         }
-        let mut found: HashMap<Key, Option<Vec<u8>>> = keys.iter().map(|key| (key.clone(), None)).collect();
-        let listed = query.pages(self.rest(), self.settings.page_size, |head, json| {
+        let none_found = || keys.iter().map(|key| (key.clone(), None)).collect::<HashMap<_, _>>();
+        let listed = query.pages(self.rest(), self.settings.page_size, none_found, |found, head, json| {
             found.entry(head.key()).and_modify(|found| *found = Some(json.to_vec()));
         });
-        let version = match listed.await.as_deref().map(ordinal) {
-            Ok(Some(version)) => version,
-            Ok(None) => return self.list_again(source).await,
+        let (found, version) = match listed.await.map(|(found, version)| (found, ordinal(&version))) {
+            Ok((found, Some(version))) => (found, version),
+            Ok((_, None)) => return self.list_again(source).await,
             Err(error) => {
                 return tracing::warn!(%error, "the cache will not show a write of ours until the watch does");
             }
