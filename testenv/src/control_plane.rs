@@ -52,7 +52,8 @@ impl ControlPlane {
         let (port, authority, token) = (Port::reserve()?, Authority::generate()?, random_hex::<32>()?);
         let admin =
             Access::new(&sandbox.folder, port.address, &authority, Credential::Token(token.clone()), None)?;
-        let (running, etcd) = (Mutex::default(), Etcd::reserve()?);
+        let etcd = Etcd::prepare(&sandbox.folder)?;
+        let running = Mutex::default();
         let plane = Self { running, sandbox, options, binaries, etcd, port, token, authority, admin };
         plane.write_apiserver_files()?;
         plane.start_missing().await?;
@@ -166,10 +167,10 @@ impl ControlPlane {
         let mut args = Vec::from(fixed.map(String::from));
         args.extend([
             format!("--secure-port={}", self.port.address.port()),
-            format!("--etcd-servers={}", self.etcd.url()),
             format!("--watch-cache={}", self.options.watch_cache),
             format!("--audit-log-path={}", audit::LOG),
         ]);
+        args.extend(self.etcd.apiserver_args());
         args.extend_from_slice(&self.options.apiserver_args);
 
         // kube's own client would log each unready answer as an error.

@@ -11,7 +11,7 @@ use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyPair,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{Result, error::Context, folder::Folder};
 
@@ -49,21 +49,37 @@ impl Authority {
     }
 
     pub(crate) fn server(&self) -> Result<Issued> {
-        let names = ["127.0.0.1".to_owned(), "localhost".to_owned()];
-        let params = CertificateParams::new(names).cannot("name a certificate")?;
-        self.issue(params, ExtendedKeyUsagePurpose::ServerAuth)
+        self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth])
+    }
+
+    /// A certificate for either end of a connection on loopback.
+    pub(crate) fn peer(&self) -> Result<Issued> {
+        self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth])
+    }
+
+    /// The configuration of a client of `server`, whose certificate is from this authority.
+    pub(crate) fn config(&self, server: SocketAddr, credential: &Credential) -> Result<kube::Config> {
+        let mut config =
+            kube::Config::new(format!("https://{server}").parse().cannot("make the server's URL")?);
+        config.root_cert = Some(vec![self.0.der().to_vec()]);
+        config.auth_info = serde_json::from_value(credential.user()).cannot("make a client configuration")?;
+        Ok(config)
     }
 
     pub(crate) fn client(&self, user: &str, group: Option<&str>) -> Result<Credential> {
-        let issued = self.issue(subject(user, group), ExtendedKeyUsagePurpose::ClientAuth)?;
+        let issued = self.issue(subject(user, group), &[ExtendedKeyUsagePurpose::ClientAuth])?;
         Ok(Credential::Certificate { certificate: issued.certificate.pem(), key: issued.key.serialize_pem() })
     }
 
-    fn issue(&self, mut params: CertificateParams, purpose: ExtendedKeyUsagePurpose) -> Result<Issued> {
-        params.extended_key_usages = vec![purpose];
+    fn issue(&self, mut params: CertificateParams, purposes: &[ExtendedKeyUsagePurpose]) -> Result<Issued> {
+        params.extended_key_usages = purposes.to_vec();
         let key = KeyPair::generate().cannot("generate a key")?;
         Ok(Issued { certificate: params.signed_by(&key, &self.0).cannot("sign a certificate")?, key })
     }
+}
+
+fn loopback() -> Result<CertificateParams> {
+    CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).cannot("name a certificate")
 }
 
 fn subject(name: &str, organization: Option<&str>) -> CertificateParams {
@@ -79,6 +95,19 @@ fn subject(name: &str, organization: Option<&str>) -> CertificateParams {
 pub(crate) enum Credential {
     Token(String),
     Certificate { certificate: String, key: String },
+}
+
+impl Credential {
+    /// The `user` of a kubeconfig.
+    fn user(&self) -> Value {
+        match self {
+            Self::Token(token) => json!({ "token": token }),
+            Self::Certificate { certificate, key } => json!({
+                "client-certificate-data": STANDARD.encode(certificate),
+                "client-key-data": STANDARD.encode(key),
+            }),
+        }
+    }
 }
 
 /// One identity's way to one server, both as a value and as a file.
@@ -98,13 +127,6 @@ impl Access {
     ) -> Result<Self> {
         let url = format!("https://{server}");
         let namespace = namespace.unwrap_or("default");
-        let user = match credential {
-            Credential::Token(token) => json!({ "token": token }),
-            Credential::Certificate { certificate, key } => json!({
-                "client-certificate-data": STANDARD.encode(certificate),
-                "client-key-data": STANDARD.encode(key),
-            }),
-        };
         let cluster =
             json!({ "server": url, "certificate-authority-data": STANDARD.encode(authority.pem()) });
         let context = json!({ "cluster": "testenv", "user": "testenv", "namespace": namespace });
@@ -112,7 +134,7 @@ impl Access {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{ "name": "testenv", "cluster": cluster }],
-            "users": [{ "name": "testenv", "user": user }],
+            "users": [{ "name": "testenv", "user": credential.user() }],
             "contexts": [{ "name": "testenv", "context": context }],
             "current-context": "testenv",
         });
@@ -120,9 +142,7 @@ impl Access {
             folder.write(&format!("kubeconfig-{}", random_hex::<8>()?), format!("{document:#}\n"))?;
 
         // Not loaded from the file, which would let HTTPS_PROXY divert it.
-        let mut config = kube::Config::new(url.parse().cannot("make the server's URL")?);
-        config.root_cert = Some(vec![authority.0.der().to_vec()]);
-        config.auth_info = serde_json::from_value(user).cannot("make a client configuration")?;
+        let mut config = authority.config(server, &credential)?;
         config.default_namespace = namespace.to_owned();
         Ok(Self { config, kubeconfig })
     }

@@ -5,27 +5,54 @@ use std::{fs, io, path::Path};
 use http::{Request, header::CONTENT_TYPE};
 use serde_json::{Value, json};
 
-use crate::{Result, error::Context, port::Port};
+use crate::{Result, credentials::Authority, error::Context, folder::Folder, port::Port};
 
 /// The data folder, inside the sandbox.
 pub(crate) const DATA: &str = "etcd";
 
+const AUTHORITY: &str = "etcd-ca.crt";
+const CERTIFICATE: &str = "etcd.crt";
+const KEY: &str = "etcd.key";
+
+/// Both ports demand a certificate from an authority of etcd's own, so no credential for the API server opens them.
 pub(crate) struct Etcd {
     client: Port,
     peer: Port,
+    gateway: kube::Config,
 }
 
 impl Etcd {
-    pub(crate) fn reserve() -> Result<Self> {
-        Ok(Self { client: Port::reserve()?, peer: Port::reserve()? })
+    /// Reserves the ports, and writes the certificates into the servers' folder.
+    pub(crate) fn prepare(folder: &Folder) -> Result<Self> {
+        let authority = Authority::generate()?;
+        // The gateway is a client of etcd itself, and shows the serving certificate. The API server shares it.
+        let issued = authority.peer()?;
+        folder.write(AUTHORITY, authority.pem())?;
+        folder.write(CERTIFICATE, issued.certificate.pem())?;
+        folder.write(KEY, issued.key.serialize_pem())?;
+
+        let client = Port::reserve()?;
+        let mut gateway = authority.config(client.address, &authority.client("gateway", None)?)?;
+        gateway.read_timeout = Some(crate::wait::DEADLINE);
+        Ok(Self { client, peer: Port::reserve()?, gateway })
     }
 
-    pub(crate) fn url(&self) -> String {
-        format!("http://{}", self.client.address)
+    fn url(&self) -> String {
+        format!("https://{}", self.client.address)
+    }
+
+    /// The arguments with which an API server reaches this etcd.
+    pub(crate) fn apiserver_args(&self) -> [String; 4] {
+        [
+            format!("--etcd-servers={}", self.url()),
+            format!("--etcd-cafile={AUTHORITY}"),
+            format!("--etcd-certfile={CERTIFICATE}"),
+            format!("--etcd-keyfile={KEY}"),
+        ]
     }
 
     pub(crate) fn args(&self) -> Vec<String> {
-        let peer = format!("http://{}", self.peer.address);
+        let peer = format!("https://{}", self.peer.address);
         vec![
             format!("--data-dir={DATA}"),
             format!("--listen-client-urls={}", self.url()),
@@ -33,6 +60,14 @@ impl Etcd {
             format!("--listen-peer-urls={peer}"),
             format!("--initial-advertise-peer-urls={peer}"),
             format!("--initial-cluster=default={peer}"),
+            "--client-cert-auth".into(),
+            format!("--trusted-ca-file={AUTHORITY}"),
+            format!("--cert-file={CERTIFICATE}"),
+            format!("--key-file={KEY}"),
+            "--peer-client-cert-auth".into(),
+            format!("--peer-trusted-ca-file={AUTHORITY}"),
+            format!("--peer-cert-file={CERTIFICATE}"),
+            format!("--peer-key-file={KEY}"),
             "--unsafe-no-fsync".into(),
             // A lone member still waits out an election before it serves.
             "--heartbeat-interval=25".into(),
@@ -62,13 +97,9 @@ impl Etcd {
 
     async fn call(&self, method: &str, body: Value) -> Result<Value> {
         let action = format!("call etcd's {method}");
-        let mut config = kube::Config::new(self.url().parse().cannot(&action)?);
-        // Plain HTTP needs no roots, and loading the system's takes time.
-        config.root_cert = Some(Vec::new());
-        config.read_timeout = Some(crate::wait::DEADLINE);
         let request = Request::post(format!("/v3/kv/{method}")).header(CONTENT_TYPE, "application/json");
         let request = request.body(body.to_string().into()).cannot(&action)?;
-        crate::credentials::client(config)?.request(request).await.cannot(action)
+        crate::credentials::client(self.gateway.clone())?.request(request).await.cannot(action)
     }
 }
 

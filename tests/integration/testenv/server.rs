@@ -1,17 +1,18 @@
 //! What the shared server offers.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use k8s_openapi::api::{
     core::v1::{ConfigMap, Namespace, ServiceAccount},
     rbac::v1::PolicyRule,
 };
 use kube::{
     Api, CustomResource, CustomResourceExt, Resource,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{AuthInfo, KubeConfigOptions, Kubeconfig},
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{code, config_map, create, exists};
+use super::{code, config_map, create, exists, process::processes_in};
 use crate::support::{env, eventually};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -170,4 +171,31 @@ async fn a_wait_ends_at_its_deadline_even_if_a_check_hangs() {
     let error =
         remuda_testenv::eventually("the moon", async || std::future::pending::<Option<()>>().await).await;
     assert_eq!(error.unwrap_err().to_string(), "gave up after 30s waiting for: the moon");
+}
+
+#[tokio::test]
+async fn etcd_refuses_everyone_without_its_own_certificate_on_both_ports() {
+    let env = env().await;
+    let folder = env.kubeconfig().parent().unwrap();
+    let commands = processes_in(folder).join("\0");
+    let admin = env.admin("stranger").await.unwrap().config().auth_info;
+    let read = |name: &str| STANDARD.encode(std::fs::read(folder.join(name)).unwrap());
+    let mut own = admin.clone();
+    own.client_certificate_data = Some(read("etcd.crt"));
+    own.client_key_data = Some(read("etcd.key").into());
+
+    for flag in ["--listen-client-urls=https://", "--listen-peer-urls=https://"] {
+        let address = commands.split('\0').find_map(|argument| argument.strip_prefix(flag)).unwrap();
+        let answers = async |scheme: &str, auth_info: &AuthInfo| {
+            let mut config = kube::Config::new(format!("{scheme}://{address}").parse().unwrap());
+            config.accept_invalid_certs = true;
+            config.auth_info = auth_info.clone();
+            let request = http::Request::get("/version").body(Vec::new()).unwrap();
+            kube::Client::try_from(config).unwrap().request_text(request).await.is_ok()
+        };
+        assert!(answers("https", &own).await, "{flag}");
+        assert!(!answers("https", &admin).await, "{flag}");
+        assert!(!answers("https", &AuthInfo::default()).await, "{flag}");
+        assert!(!answers("http", &AuthInfo::default()).await, "{flag}");
+    }
 }
