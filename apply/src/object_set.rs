@@ -1,4 +1,4 @@
-use std::{any::Any, fmt, sync::Arc};
+use std::{any::Any, borrow::Cow, fmt, sync::Arc};
 
 use kube::{
     Resource,
@@ -28,6 +28,8 @@ pub(crate) struct Entry {
     pub gvk: GroupVersionKind,
     pub key: Key,
     pub json: Arc<[u8]>,
+    /// Whether a create leaves out null fields, as kubectl does for a manifest. The server would store some as blanks.
+    pub creates_without_nulls: bool,
 }
 
 impl ObjectSet {
@@ -135,7 +137,12 @@ impl Entry {
             let problem = "it has no metadata.name, by which the next pass would find it";
             return Err((format!("a {}", gvk.kind), problem.to_owned()));
         }
-        Ok(Self { gvk, key, json: json.into() })
+        Ok(Self { gvk, key, json: json.into(), creates_without_nulls: false })
+    }
+
+    /// What a create sends for `desired`, which was made from this entry.
+    pub fn to_create<'a>(&self, desired: &'a Value) -> Cow<'a, Value> {
+        if self.creates_without_nulls { Cow::Owned(without_nulls(desired)) } else { Cow::Borrowed(desired) }
     }
 
     pub fn parse(&self) -> Result<Value> {
@@ -148,6 +155,17 @@ impl Entry {
             set_type(&mut object, &self.gvk);
         }
         Ok(object)
+    }
+}
+
+fn without_nulls(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(without_nulls).collect(),
+        Value::Object(fields) => {
+            let set = fields.iter().filter(|(_, value)| !value.is_null());
+            set.map(|(name, value)| (name.clone(), without_nulls(value))).collect()
+        }
+        scalar => scalar.clone(),
     }
 }
 

@@ -121,7 +121,7 @@ pub(super) fn with_record(child: &Child, desired: &mut Value) -> Box<RawValue> {
     let text = record::text_of(child.kind(), desired, room(desired));
     json::set_annotation(desired, APPLIED_ANNOTATION, Some(text));
     // A tree has only string keys, so this cannot fail.
-    let body = to_raw_value(desired).unwrap_or_default();
+    let body = to_raw_value(&child.entry.to_create(desired)).unwrap_or_default();
     json::set_annotation(desired, APPLIED_ANNOTATION, None);
     body
 }
