@@ -7,6 +7,7 @@ use kube::{
 
 const UNKNOWN_FIELD: &str = "unknown field ";
 pub(crate) const STRICT_REFUSAL: &str = "strict decoding error: ";
+const WRONG_TYPE: &str = " into Go struct field ";
 const WITHHELD: &str = "the server's text is withheld, since it may quote the Secret";
 
 /// serde's message, cut down to the parts that come from the type and not from the data.
@@ -127,6 +128,10 @@ pub(crate) fn secret_refusal(status: &mut Status) {
     if let Some((_, unknown)) = status.message.split_once(STRICT_REFUSAL).filter(|_| !admission_spoke) {
         let named = unknown_fields(unknown).into_iter().map(|field| format!("{UNKNOWN_FIELD}{field:?}"));
         fields.push(format!("{STRICT_REFUSAL}{}", named.collect::<Vec<_>>().join(", ")));
+    }
+    // Any value comes before this, and only the names of a field and a type after it.
+    if let Some((_, field)) = status.message.rsplit_once(WRONG_TYPE).filter(|_| !admission_spoke) {
+        fields.push(format!("wrong type for the field {field}"));
     }
     fields.push(WITHHELD.to_owned());
     status.message =
