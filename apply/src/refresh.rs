@@ -18,6 +18,8 @@ use crate::{
 /// The top-level fields that are no part of an object's spec.
 const NOT_SPEC: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
 
+const BY_NAME: ListRule = ListRule::ByField("name");
+
 /// One update of an object.
 pub(crate) struct Transition<'a> {
     pub kind: GroupKind<'a>,
@@ -90,7 +92,10 @@ impl Transition<'_> {
                 let stops = self.changes(&rule) && self.desired["aggregationRule"].is_null();
                 derive_anew(&["rules"], stops && !self.live["aggregationRule"].is_null());
             }
-            SERVICE => edits.extend(self.family_policy()),
+            SERVICE => {
+                edits.extend(self.family_policy());
+                edits.extend(self.unwanted_node_ports().into_iter().map(|path| (path, None)));
+            }
             _ => {}
         }
         edits
@@ -140,11 +145,11 @@ impl Transition<'_> {
             }
         };
         for container in
-            ["containers", "initContainers"].iter().flat_map(|list| self.items(&spec.field(list)))
+            ["containers", "initContainers"].iter().flat_map(|list| self.items(&spec.field(list), BY_NAME))
         {
             pull_anew(container.field("image"), container.field("imagePullPolicy"));
         }
-        for source in self.items(&spec.field("volumes")).iter().map(|volume| volume.field("image")) {
+        for source in self.items(&spec.field("volumes"), BY_NAME).iter().map(|volume| volume.field("image")) {
             pull_anew(source.field("reference"), source.field("pullPolicy"));
         }
     }
@@ -172,10 +177,19 @@ impl Transition<'_> {
         (stale && has_families && self.is_undesired(&policy)).then(|| (policy, Some(wanted.into())))
     }
 
-    /// Where the desired items of a list that is keyed by name are.
-    fn items(&self, list: &Path) -> Vec<Path> {
+    /// The ports that were allocated to a Service which now asks for none.
+    fn unwanted_node_ports(&self) -> Vec<Path> {
+        let allocates = Path::of(&["spec", "allocateLoadBalancerNodePorts"]);
+        let stops = allocates.get(self.desired) == Some(&Value::Bool(false)) && self.changes(&allocates);
+        let ports = self.items(&Path::of(&["spec", "ports"]), ListRule::ByPort("port"));
+        let node_ports = ports.iter().filter(|_| stops).map(|port| port.field("nodePort"));
+        node_ports.filter(|path| self.is_undesired(path) && !self.managers.is_foreign(path)).collect()
+    }
+
+    /// Where the desired items of a keyed list are.
+    fn items(&self, list: &Path, rule: ListRule) -> Vec<Path> {
         let items = list.get(self.desired).and_then(Value::as_array).into_iter().flatten();
-        items.filter_map(|item| list.item(ListRule::ByField("name"), item)).collect()
+        items.filter_map(|item| list.item(rule, item)).collect()
     }
 
     fn is_undesired(&self, path: &Path) -> bool {

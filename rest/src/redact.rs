@@ -121,9 +121,9 @@ pub(crate) fn secret_refusal(status: &mut Status) {
     });
     let admission_spoke = gatekeeper.is_some();
     fields.extend(gatekeeper);
-    if status.message.contains("exceeded quota") {
-        fields.push("exceeded quota".to_owned());
-    }
+    // A quota speaks only of counts.
+    let quota = status.message.split_once(" is forbidden: exceeded quota: ").filter(|_| !admission_spoke);
+    fields.extend(quota.map(|(_, counts)| format!("exceeded quota: {counts}")));
     // The decoder names only keys. It runs before admission, whose text could be anything.
     if let Some((_, unknown)) = status.message.split_once(STRICT_REFUSAL).filter(|_| !admission_spoke) {
         let named = unknown_fields(unknown).into_iter().map(|field| format!("{UNKNOWN_FIELD}{field:?}"));

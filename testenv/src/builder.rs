@@ -7,6 +7,7 @@ use crate::{Result, TestEnv};
 #[must_use]
 pub struct Builder {
     pub(crate) garbage_collector: bool,
+    controllers: Vec<String>,
     pub(crate) watch_cache: bool,
     pub(crate) apiserver_args: Vec<String>,
     pub(crate) data_dir: PathBuf,
@@ -16,6 +17,7 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             garbage_collector: false,
+            controllers: Vec::new(),
             watch_cache: true,
             apiserver_args: Vec::new(),
             data_dir: std::env::temp_dir(),
@@ -29,6 +31,18 @@ impl Builder {
     pub fn garbage_collector(mut self, enabled: bool) -> Self {
         self.garbage_collector = enabled;
         self
+    }
+
+    /// Runs one more of kube-controller-manager's controllers, such as `resourcequota`.
+    pub fn controller(mut self, name: impl Into<String>) -> Self {
+        self.controllers.push(name.into());
+        self
+    }
+
+    /// The controllers to run. With none, kube-controller-manager is not needed.
+    pub(crate) fn controllers(&self) -> Vec<&str> {
+        let collectors = ["garbagecollector", "namespace"].into_iter().filter(|_| self.garbage_collector);
+        collectors.chain(self.controllers.iter().map(String::as_str)).collect()
     }
 
     /// Whether the API server serves watches from memory, as it does by default. Turn it off to have

@@ -46,8 +46,8 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     pub(crate) async fn start(options: Builder) -> Result<Self> {
-        let garbage_collector = options.garbage_collector;
-        let binaries = blocking(move || Binaries::locate(garbage_collector)).await?;
+        let runs_controllers = !options.controllers().is_empty();
+        let binaries = blocking(move || Binaries::locate(runs_controllers)).await?;
         let sandbox = Sandbox::create_in(&options.data_dir)?;
         let (port, authority, token) = (Port::reserve()?, Authority::generate()?, random_hex::<32>()?);
         let admin =
@@ -78,8 +78,10 @@ impl ControlPlane {
         if running.apiserver.is_none() {
             running.apiserver = Some(self.start_apiserver().await?);
         }
-        if self.options.garbage_collector && running.controller_manager.is_none() {
-            running.controller_manager = Some(self.collecting(self.spawn_controller_manager()?).await?);
+        if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
+            let process = self.spawn_controller_manager()?;
+            running.controller_manager =
+                Some(if self.options.garbage_collector { self.collecting(process).await? } else { process });
         }
         Ok(())
     }
@@ -192,7 +194,7 @@ impl ControlPlane {
     fn spawn_controller_manager(&self) -> Result<Process> {
         let args = [
             &format!("--kubeconfig={}", self.admin.kubeconfig().display()),
-            "--controllers=garbagecollector,namespace",
+            &format!("--controllers={}", self.options.controllers().join(",")),
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=500",

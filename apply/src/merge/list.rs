@@ -23,7 +23,8 @@ impl<'a> Merge<'a, '_> {
         let keyed =
             |items: &'a [Value]| items.iter().filter_map(move |item| Some((ItemKey::of(rule, item)?, item)));
         let record = record.and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-        let recorded: HashMap<_, _> = keyed(record).collect();
+        // Of live items with one key the first stays, so it is the first that is compared.
+        let recorded: HashMap<_, _> = keyed(record).rev().collect();
         let wanted: Vec<_> = keyed(desired).collect();
         let ranks: HashMap<_, _> = wanted.iter().enumerate().map(|(rank, (key, _))| (key, rank)).collect();
 

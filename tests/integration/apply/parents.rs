@@ -13,7 +13,7 @@ use k8s_openapi::api::{
 use kube::{CustomResource, CustomResourceExt, core::ApiResource};
 use remuda_apply::{CacheSource, HASH_LABEL, OWNER_GVK_ANNOTATION};
 use remuda_generic::{Kind, ResourceType, Skip, prelude::*, register_generating_handler};
-use remuda_testenv::{Match, TestEnv};
+use remuda_testenv::Match;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -368,7 +368,7 @@ async fn a_failing_parents_condition_stays_while_it_is_being_deleted() {
 #[tokio::test]
 async fn children_in_another_cluster_get_no_reference_are_repaired_and_go_with_their_parent() {
     let bench = bench().await;
-    let remote = Bench::on(Box::leak(Box::new(TestEnv::start().await.unwrap()))).await;
+    let remote = super::wrangler::bench().await;
     let child = within(&remote.namespace, &config_map("c"));
     let there = remote.factory(KindOptions::new()).await;
     let apply = there.apply().with_cache_types(&there.controller::<ConfigMap>());
@@ -393,7 +393,6 @@ async fn children_in_another_cluster_get_no_reference_are_repaired_and_go_with_t
     bench.gone(&parent()).await;
     assert!(!remote.exists(&child).await && !remote.exists(&super::secret("s")).await);
     assert_eq!(remote.proxy.count(Match::any().path_contains("toys.remuda.test")), 0);
-    remote.env.stop().await.unwrap();
 }
 
 #[tokio::test]
