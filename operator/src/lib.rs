@@ -16,6 +16,7 @@
 //! # }
 //! ```
 
+mod connections;
 mod crds;
 mod election;
 mod error;
@@ -24,7 +25,7 @@ mod operator;
 mod server;
 mod thread;
 
-pub use crds::install_crds;
+pub use crds::{allow_drops, install_crds};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;

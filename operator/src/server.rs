@@ -14,7 +14,7 @@ use axum::{
 };
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
 
-use crate::{Error, health::Health, thread::Thread};
+use crate::{Error, connections, health::Health, thread::Thread};
 
 /// A socket that is bound and not yet served.
 pub(crate) struct Server {
@@ -40,10 +40,11 @@ impl Server {
             .route("/readyz", get(async move || verdict(health.obstacles())));
         tracing::info!("serving /metrics, /healthz and /readyz on {address}");
         Thread::spawn("remuda-http", async move |stop| {
-            let serve = async { axum::serve(tokio::net::TcpListener::from_std(listener)?, routes).await };
+            let listener = tokio::net::TcpListener::from_std(listener)
+                .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
             tokio::select! {
                 _ = stop => Ok(()),
-                ended = serve => ended.map_err(|cause| Error::Listen { address: address.to_string(), cause }),
+                never = connections::serve(listener, routes) => match never {},
             }
         })
     }

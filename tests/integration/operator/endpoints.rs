@@ -15,6 +15,10 @@ use remuda_generic::prelude::*;
 use remuda_operator::{Operator, prometheus_client::metrics::counter::Counter};
 use remuda_testenv::{Fault, FaultProxy, Match, TestEnv};
 use serde_json::json;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{Arena, Operating, answers, block_on_another_thread, fetch};
@@ -210,4 +214,46 @@ async fn a_summary_standby_is_ready_and_takes_over() {
     let mut wrong = Program::start(env.kubeconfig(), &["summary", "--leader-elect", "summary"]);
     assert_eq!(wrong.exit().await.code(), Some(2));
     assert!(wrong.stderr.all().join("\n").contains("write NAMESPACE/NAME"));
+}
+
+/// Reads whatever has arrived, and tells whether the server has closed the connection.
+fn is_closed(stream: &TcpStream) -> bool {
+    match stream.try_read(&mut [0; 1024]) {
+        Ok(length) => length == 0,
+        Err(error) => error.kind() != std::io::ErrorKind::WouldBlock,
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn probes_get_through_hundreds_of_idle_connections_of_which_few_are_kept() {
+    let (address, operator) = serve(Operator::new(&factory("default").await));
+    let mut idle = Vec::new();
+    for _ in 0..6 {
+        for _ in 0..50 {
+            idle.push(TcpStream::connect(address).await.unwrap());
+        }
+        assert_eq!(fetch(address, "/healthz").await.0, 200);
+    }
+    // The probe was accepted after all of them, so the oldest are closed already, whatever the timeouts.
+    for stream in idle.into_iter().take(300 - 64) {
+        assert_eq!(stream.into_std().unwrap().peek(&mut [0]).unwrap(), 0);
+    }
+    operator.stop().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_that_is_silent_or_stops_in_its_headers_or_idles_is_closed() {
+    let (address, operator) = serve(Operator::new(&factory("default").await));
+    let request = "GET /healthz HTTP/1.1\r\nHost: operator\r\n\r\n";
+    let mut streams = Vec::new();
+    for sent in ["", &request[..30], request] {
+        let mut stream = TcpStream::connect(address).await.unwrap();
+        stream.write_all(sent.as_bytes()).await.unwrap();
+        streams.push(stream);
+    }
+    let mut status = [0; 12];
+    streams[2].read_exact(&mut status).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 200");
+    until("the server to close them", async || streams.iter().all(is_closed)).await;
+    operator.stop().await.unwrap();
 }

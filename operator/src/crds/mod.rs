@@ -1,0 +1,199 @@
+//! Installs CustomResourceDefinitions.
+
+mod merge;
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    ResourceExt,
+    api::{Patch, PatchParams},
+    core::GroupVersionKind,
+};
+use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Error;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A verdict on the names may be that on the CRD's previous version, so it counts only once it has stood this long.
+const NAMES_SETTLE: Duration = Duration::from_secs(2);
+/// Stored in each CRD's `managedFields`, so it must never change.
+const FIELD_MANAGER: &str = "remuda-operator";
+/// The annotation by which [`allow_drops`] marks a CRD. It is never sent.
+const ALLOW_DROPS: &str = "remuda-operator/allow-drops";
+/// An apply ignores the version when it creates, and no CRD has this one. So it creates, or else conflicts.
+const ONLY_IF_ABSENT: &str = "1";
+
+/// Creates or updates the CRDs by server-side apply, and waits up to 60 s until each is established and in discovery.
+///
+/// The versions, fields, enum values and subresources of the cluster's CRD stay, unless [`allow_drops`] says
+/// otherwise. So older and newer programs may call it in any order, and at once. It needs `create` and `patch` on
+/// these CRDs.
+#[doc(alias = "BatchCreateCRDs", alias = "CreateCRDs")]
+pub async fn install_crds(
+    rest: &Rest,
+    crds: impl IntoIterator<Item = CustomResourceDefinition>,
+) -> Result<(), Error> {
+    try_join_all(crds.into_iter().map(|crd| install(rest, crd))).await.map(drop)
+}
+
+/// Marks `crd` to be installed exactly as it is, so that what only the cluster's CRD has is dropped.
+///
+/// Objects lose their values of a dropped field. The server still refuses to drop a version that is in the CRD's
+/// `status.storedVersions`.
+#[must_use]
+pub fn allow_drops(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    crd.annotations_mut().insert(ALLOW_DROPS.to_owned(), String::new());
+    crd
+}
+
+/// Why a CRD cannot be used yet.
+#[derive(Debug, thiserror::Error)]
+enum Obstacle {
+    #[error("it is not established")]
+    NotEstablished,
+    #[error("it is being deleted")]
+    Terminating,
+    #[error("its names are not accepted: {0}")]
+    Names(String),
+    #[error("it does not combine with what only the cluster's CRD has (see allow_drops): {0}")]
+    Incompatible(ClientError),
+    #[error(transparent)]
+    Request(#[from] ClientError),
+}
+
+async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), Error> {
+    let name =
+        crd.metadata.name.get_or_insert_with(|| format!("{}.{}", crd.spec.names.plural, crd.spec.group));
+    let key = Key::cluster(name);
+    let may_drop = crd.metadata.annotations.as_mut().and_then(|marks| marks.remove(ALLOW_DROPS)).is_some();
+    crd.status = None;
+    crd.metadata.managed_fields = None;
+    crd.metadata.uid = None;
+    crd.metadata.resource_version = Some(ONLY_IF_ABSENT.to_owned());
+    let installer = Installer { rest, key: &key, crd: &crd, may_drop };
+
+    let started = Instant::now();
+    let mut last = Obstacle::NotEstablished;
+    let attempts = async {
+        let mut pause = Duration::from_millis(20);
+        while let Err(obstacle) = installer.attempt().await {
+            match obstacle {
+                Obstacle::Request(error) if is_final(&error) => return Err(error.to_string()),
+                Obstacle::Incompatible(_) => return Err(obstacle.to_string()),
+                Obstacle::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(obstacle.to_string()),
+                _ => last = obstacle,
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(500));
+        }
+        Ok(())
+    };
+    let outcome =
+        timeout(PATIENCE, attempts).await.unwrap_or_else(|_| Err(format!("after {PATIENCE:?}, {last}")));
+    outcome.map_err(|cause| Error::Crd { name: key.to_string(), cause })
+}
+
+struct Installer<'a> {
+    rest: &'a Rest,
+    key: &'a Key,
+    crd: &'a CustomResourceDefinition,
+    may_drop: bool,
+}
+
+impl Installer<'_> {
+    /// Starts from a read each time, since another replica may have written, or the CRD may be on its way out.
+    async fn attempt(&self) -> Result<(), Obstacle> {
+        let desired = serde_json::to_value(self.crd)
+            .map_err(|error| ClientError::new("encode the CRD", ErrorKind::Invalid(error.to_string())))?;
+        // A dry run of an empty patch is a read that needs no right to `get`.
+        let (live, kept) = match self.patch(Patch::Merge(&json!({})), PatchParams::default().dry_run()).await
+        {
+            Ok(live) if !live["metadata"]["deletionTimestamp"].is_null() => {
+                return Err(Obstacle::Terminating);
+            }
+            Ok(live) => self.update(desired, live).await?,
+            Err(error) if error.is_not_found() => {
+                (self.patch(Patch::Apply(&desired), applying()).await?, Vec::new())
+            }
+            Err(error) => return Err(error.into()),
+        };
+        self.check_served(&live).await?;
+        if !kept.is_empty() {
+            let kept = kept.join(", ");
+            tracing::warn!("the CRD {} keeps what this program's lacks (see allow_drops): {kept}", self.key);
+        }
+        Ok(())
+    }
+
+    /// Returns the CRD as it is afterwards, and what it kept that `desired` lacks.
+    async fn update(&self, mut desired: Value, live: Value) -> Result<(Value, Vec<String>), Obstacle> {
+        let adds_nothing = merge::lacking(&live, &desired).is_empty();
+        let kept = if self.may_drop { Vec::new() } else { merge::keep(&mut desired, &live) };
+        // The write holds only for the CRD that it was merged with, so it cannot undo another replica's.
+        desired["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
+        let outcome = match self.patch(Patch::Apply(&desired), applying().dry_run()).await {
+            Ok(outcome) => outcome,
+            Err(error) if kept.is_empty() || !error.is_invalid() => return Err(error.into()),
+            // An older program can run on the CRD as it is.
+            Err(error) if adds_nothing => {
+                tracing::warn!("the CRD {} is left as it is: {error}", self.key);
+                return Ok((live, kept));
+            }
+            Err(error) => return Err(Obstacle::Incompatible(error)),
+        };
+        if content(&outcome) == content(&live) {
+            return Ok((live, kept));
+        }
+        Ok((self.patch(Patch::Apply(&desired), applying()).await?, kept))
+    }
+
+    async fn check_served(&self, live: &Value) -> Result<(), Obstacle> {
+        let find = |name: &str, status: &str| {
+            let conditions = live["status"]["conditions"].as_array()?;
+            conditions.iter().find(|found| found["type"] == name && found["status"] == status)
+        };
+        if let Some(refusal) = find("NamesAccepted", "False") {
+            return Err(Obstacle::Names(refusal["message"].as_str().unwrap_or_default().to_owned()));
+        }
+        find("Established", "True").ok_or(Obstacle::NotEstablished)?;
+        let spec = &self.crd.spec;
+        for version in spec.versions.iter().filter(|version| version.served) {
+            self.rest.resolve(&GroupVersionKind::gvk(&spec.group, &version.name, &spec.names.kind)).await?;
+        }
+        Ok(())
+    }
+
+    /// The answer stays JSON, since the cluster's CRD may have fields that this build's type lacks.
+    async fn patch(&self, patch: Patch<&Value>, params: PatchParams) -> Result<Value, ClientError> {
+        let resource = ResourceType::of::<CustomResourceDefinition>();
+        let answer = self.rest.patch(&resource, self.key, None, &patch, &params).await?;
+        answer.decode().map_err(|error| ClientError::new("read the server's answer", error.into()))
+    }
+}
+
+fn applying() -> PatchParams {
+    PatchParams::apply(FIELD_MANAGER).force()
+}
+
+/// The parts of a CRD that an install can change.
+fn content(crd: &Value) -> [Option<&Value>; 5] {
+    [
+        "/spec",
+        "/metadata/labels",
+        "/metadata/annotations",
+        "/metadata/finalizers",
+        "/metadata/ownerReferences",
+    ]
+    .map(|pointer| crd.pointer(pointer))
+}
+
+fn is_final(error: &ClientError) -> bool {
+    match error.kind() {
+        ErrorKind::Refused(status) => status.code < 500 && !matches!(status.code, 404 | 408 | 409 | 429),
+        kind => matches!(kind, ErrorKind::Invalid(_) | ErrorKind::Decode(_)),
+    }
+}
