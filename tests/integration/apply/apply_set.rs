@@ -66,8 +66,9 @@ async fn it_fails_with_the_cause_and_still_prints_what_it_did() {
     let faults = [
         ("--prune-kind ConfigMap.v1.", "a: 1\n b: [", "document 1, line 2"),
         ("--prune-kind ConfigMap", "", "Kind.version.group"),
-        ("--prune-kind Configmaps.v1.", "", "Configmaps"),
+        ("--prune-kind Configmaps.v1.", "[]", "Configmaps"),
         ("--owner ConfigMap.v1./absent", &manifest, "does not exist"),
+        ("--prune-kind ConfigMap.v1.", "# The template made nothing\n", "write []"),
         ("--controller", "", "--owner-reference"),
     ];
     for (more, manifest, cause) in faults {

@@ -1,0 +1,203 @@
+//! Reads an object set from a file's contents.
+
+mod yaml;
+
+use kube::api::DynamicObject;
+use serde_json::{Value, value::RawValue};
+
+use crate::{ObjectSet, json, object_set::Entry};
+
+const LARGEST_INPUT: usize = 256 << 20;
+
+/// A fault in a manifest. It never quotes the text.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("document {document}, line {line}: {problem}")]
+#[non_exhaustive]
+pub struct LoadError {
+    /// Counts from 1, and skips empty documents.
+    pub document: usize,
+    /// The line of the input, from 1: that of a fault in the text, or else where the document starts.
+    pub line: u64,
+    /// What is wrong.
+    pub problem: String,
+}
+
+struct Document {
+    /// Where it starts.
+    line: u64,
+    value: Value,
+}
+
+/// A [`LoadError`] whose document is not yet counted.
+struct Fault {
+    line: u64,
+    problem: String,
+}
+
+impl Fault {
+    fn new(line: u64, problem: impl Into<String>) -> Self {
+        Self { line, problem: problem.into() }
+    }
+
+    fn in_document(self, document: usize) -> LoadError {
+        LoadError { document, line: self.line, problem: self.problem }
+    }
+}
+
+impl ObjectSet {
+    /// Reads YAML or JSON: any number of documents, each an object, a `List` or an array of objects.
+    ///
+    /// The text means what it means to `kubectl apply`, so `yes` is a boolean and `0644` is octal, or else it is
+    /// refused. It may be UTF-8 or UTF-16, up to 256 MiB long, and 64 levels deep (128 for JSON).
+    ///
+    /// Input with no document is refused, since a failed template would otherwise prune the whole set. Write the
+    /// empty set as `[]` or as an empty `List`.
+    ///
+    /// ```
+    /// let set = remuda_apply::ObjectSet::load("{apiVersion: v1, kind: ConfigMap, metadata: {name: a}}")?;
+    /// assert_eq!(set.len(), 1);
+    /// # Ok::<(), remuda_apply::LoadError>(())
+    /// ```
+    #[doc(alias = "ToObjects", alias = "from_yaml", alias = "from_json")]
+    pub fn load(manifest: impl AsRef<[u8]>) -> Result<Self, LoadError> {
+        let manifest = manifest.as_ref();
+        if manifest.len() > LARGEST_INPUT {
+            return Err(Fault::new(1, "the input is over 256 MiB").in_document(1));
+        }
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(manifest);
+        // kubectl reads line by line. Each of several joined files may start with a byte-order mark.
+        let text: String =
+            text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}'), "\n"]).collect();
+        if malformed {
+            return Err(encoding_fault(&text));
+        }
+        let documents = read_documents(&text);
+        if documents.is_empty() {
+            let problem = "the input is empty or holds only comments; write [] for a set with no objects";
+            return Err(Fault::new(1, problem).in_document(1));
+        }
+        let mut set = Self::new();
+        for (number, document) in (1..).zip(documents) {
+            let Document { line, value } = document.map_err(|fault| fault.in_document(number))?;
+            set.add_document(value).map_err(|problem| Fault::new(line, problem).in_document(number))?;
+        }
+        Ok(set)
+    }
+
+    fn add_document(&mut self, mut document: Value) -> Result<(), String> {
+        let kind = document["kind"].as_str().unwrap_or_default().to_owned();
+        // A custom kind may end in "List" and have items too, but then it has a name.
+        let listed =
+            kind.strip_suffix("List").filter(|of| of.is_empty() || json::meta(&document, "name").is_empty());
+        let items = match (listed, &mut document) {
+            (_, Value::Array(items)) => std::mem::take(items),
+            (Some(_), Value::Object(list)) => match list.remove("items") {
+                Some(Value::Array(items)) => items,
+                Some(Value::Null) => Vec::new(),
+                _ => return Err(format!("a {kind} needs a list named items")),
+            },
+            (None, Value::Object(fields))
+                if fields.contains_key("items") && !fields.contains_key("metadata") =>
+            {
+                return Err(format!("it has items, but its kind is {kind:?} and not \"List\""));
+            }
+            _ => return self.add_object(document),
+        };
+        for (at, mut item) in items.into_iter().enumerate() {
+            // The server leaves the kind out of the items of a list of one kind.
+            if let (Some(kind), Value::Object(fields)) = (listed.filter(|kind| !kind.is_empty()), &mut item) {
+                fields.entry("kind").or_insert_with(|| kind.into());
+                fields.entry("apiVersion").or_insert_with(|| document["apiVersion"].clone());
+            }
+            self.add_document(item).map_err(|problem| format!("item {}: {problem}", at + 1))?;
+        }
+        Ok(())
+    }
+
+    fn add_object(&mut self, mut object: Value) -> Result<(), String> {
+        if !object.is_object() {
+            return Err("it is not a Kubernetes object".to_owned());
+        }
+        for (field, pointer) in
+            [("apiVersion", "/apiVersion"), ("kind", "/kind"), ("metadata.name", "/metadata/name")]
+        {
+            match object.pointer(pointer) {
+                Some(Value::String(text)) if !text.is_empty() => {}
+                None | Some(Value::Null | Value::String(_)) => return Err(format!("{field} is missing")),
+                Some(_) => return Err(format!("{field} is not a string; put it in quotes")),
+            }
+        }
+        settle_null_metadata(&mut object["metadata"]);
+        make_whole_numbers_integers(&mut object);
+        let json = object.to_string().into_bytes();
+        let checked: DynamicObject = remuda_rest::decode(&json).map_err(|error| error.to_string())?;
+        let entry = Entry::of(&checked).map_err(|(_, problem)| problem)?;
+        // The typed metadata has lost any misspelt field, which the server must see in order to refuse it.
+        self.push(Entry { json: json.into(), creates_without_nulls: true, ..entry });
+        Ok(())
+    }
+}
+
+/// To kubectl a null annotation is an empty one, and any other null in the metadata is absent.
+fn settle_null_metadata(metadata: &mut Value) {
+    let Value::Object(fields) = metadata else { return };
+    fields.retain(|_, value| !value.is_null());
+    if let Some(Value::Object(labels)) = fields.get_mut("labels") {
+        labels.retain(|_, value| !value.is_null());
+    }
+    if let Some(Value::Object(annotations)) = fields.get_mut("annotations") {
+        annotations.values_mut().filter(|value| value.is_null()).for_each(|value| *value = "".into());
+    }
+}
+
+/// kubectl sends `2.0` and `1e3` without a fraction, so they fit an integer field.
+fn make_whole_numbers_integers(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(make_whole_numbers_integers),
+        Value::Object(fields) => fields.values_mut().for_each(make_whole_numbers_integers),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().and_then(|float| float.to_string().parse::<i64>().ok()) {
+                *number = whole.into();
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Points at the first replacement character of `text`, which the decoder put in place of bad bytes.
+fn encoding_fault(text: &str) -> LoadError {
+    let end =
+        text.find(char::REPLACEMENT_CHARACTER).map_or(text.len(), |start| text.ceil_char_boundary(start + 1));
+    let line = text[..end].lines().count() as u64;
+    let document = read_documents(&text[..end]).len().max(1);
+    Fault::new(line, "the text is not valid UTF-8; save the file as UTF-8").in_document(document)
+}
+
+fn read_documents(text: &str) -> Vec<Result<Document, Fault>> {
+    json_documents(text).unwrap_or_else(|| yaml::documents(text))
+}
+
+/// JSON values that follow each other with no `---` between them are not YAML.
+fn json_documents(text: &str) -> Option<Vec<Result<Document, Fault>>> {
+    let mut stream = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    let mut documents = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
+    while let Some(raw) = stream.next() {
+        let json = raw.ok()?.get();
+        let start = stream.byte_offset() - json.len();
+        line += text[counted..start].matches('\n').count() as u64;
+        counted = start;
+        match serde_json::from_str(json) {
+            Ok(Value::Null) => {}
+            Ok(value) => documents.push(Ok(Document { line, value })),
+            Err(error) => {
+                let line = line + (error.line() as u64).saturating_sub(1);
+                let message = error.to_string();
+                let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
+                documents.push(Err(Fault::new(line, problem)));
+            }
+        }
+    }
+    Some(documents)
+}
