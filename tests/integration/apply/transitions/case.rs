@@ -86,7 +86,8 @@ impl Case {
                 "podFailurePolicy",
                 "successPolicy",
             ],
-            "Service" => &["clusterIP", "loadBalancerClass", "healthCheckNodePort"],
+            // No single update takes a family from a Service that is to prefer two.
+            "Service" => &["clusterIP", "ipFamilies", "loadBalancerClass", "healthCheckNodePort"],
             _ => &[],
         }
     }
