@@ -63,7 +63,13 @@ impl Transition<'_> {
             ("", "ReplicationController") => {
                 let labels = Path::of(&["spec", "template", "metadata", "labels"]);
                 let was_derived = Some(&self.live["spec"]["selector"]) == labels.get(self.live);
-                derive_anew(&["spec", "selector"], was_derived && self.changes(&labels));
+                let selector = Path::of(&["spec", "selector"]);
+                let stale = was_derived && (self.changes(&labels) || self.changes(&selector));
+                derive_anew(&["spec", "selector"], stale);
+                let keys = self.live["spec"]["selector"].as_object().into_iter().flat_map(|map| map.keys());
+                for key in keys.filter(|_| stale && !self.is_undesired(&selector)) {
+                    derive_anew(&["spec", "selector", key], true);
+                }
             }
             ("apps", "StatefulSet") => {
                 let rolling = ["spec", "updateStrategy", "rollingUpdate"];
@@ -101,18 +107,23 @@ impl Transition<'_> {
         edits
     }
 
-    /// Whether a headless Service is now to have an address. The server puts `None` back if a patch removes it.
-    pub fn needs_an_address(&self) -> bool {
+    /// Whether a Service is to have another address, which no patch can give it. The server puts `None` back if a patch
+    /// removes it, and drops the connection over some patches that set it.
+    pub fn needs_another_address(&self) -> bool {
         let spec = &self.desired["spec"];
         let address = Path::of(&["spec", "clusterIP"]);
         let addresses = Path::of(&["spec", "clusterIPs"]);
         let asked_for_none = |record: &Value| {
             record["spec"]["clusterIP"] == "None" || record["spec"]["clusterIPs"][0] == "None"
         };
-        self.kind == SERVICE
-            && self.live["spec"]["clusterIP"] == "None"
-            && spec["type"] != "ExternalName"
-            && self.is_undesired(&address)
+        if self.kind != SERVICE || spec["type"] == "ExternalName" || self.live["spec"]["clusterIP"].is_null()
+        {
+            return false;
+        }
+        if !self.is_undesired(&address) {
+            return self.differs_at(&address);
+        }
+        self.live["spec"]["clusterIP"] == "None"
             && self.is_undesired(&addresses)
             && (self.record.is_some_and(asked_for_none)
                 || self.managers.is_ours(&address) && self.changes(&Path::of(&["spec"])))

@@ -118,7 +118,7 @@ impl Pass<'_> {
                 }
             };
             let address = Path::of(&["spec", "clusterIP"]);
-            needs_replacement = transition.needs_an_address() && is_visible(&address);
+            needs_replacement = transition.needs_another_address() && is_visible(&address);
             for (path, value) in edits.into_iter().filter(|(path, _)| is_visible(path)) {
                 path.set(&mut target, value);
             }

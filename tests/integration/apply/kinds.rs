@@ -39,7 +39,8 @@ async fn a_name_never_becomes_part_of_another_path() {
     let bench = Bench::new().await;
     let theirs = bench.create(&secret("s")).await;
     // Outside the lister's namespace, a child is read by name first.
-    let apply = bench.apply().with_lister_namespace("default").with_adoption(remuda_apply::Adoption::Any);
+    let apply = bench.strict().with_kind::<ConfigMap>().with_lister_namespace("default");
+    let apply = apply.with_adoption(remuda_apply::Adoption::Any);
     for name in ["../secrets/s", "a?b", "..", "a b"] {
         bench.refused(&apply, &set([&config_map(name)])).await;
     }

@@ -53,7 +53,7 @@ async fn no_value_shows_in_an_annotation_a_log_a_plan_or_an_error() {
     }
     seen += &logs.text();
 
-    assert_eq!(failures, 16);
+    assert_eq!(failures, 17);
     assert!(seen.contains("+ data.b: (hidden)") && !logs.lines(&["DEBUG", "applied"]).is_empty());
     let bytes = format!("{:?}", &MARKER.as_bytes()[..6]);
     for form in [&MARKER[..6], &STANDARD.encode(&MARKER[..6]), bytes.trim_matches(['[', ']'])] {
