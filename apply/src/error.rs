@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use crate::{CacheFailure, HookFailure, KindName, Membership, ObjectId, Report};
+use crate::{CacheFailure, KindName, Membership, ObjectId, Report};
+
+/// The error of a hook.
+pub type HookFailure = Box<dyn std::error::Error + Send + Sync>;
 
 /// The result of applying.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -186,6 +189,10 @@ impl Error {
 
     pub(crate) fn cache(resource: &remuda_rest::ResourceType, cause: CacheFailure) -> Self {
         Self::Cache { kind: KindName(resource.gvk()), cause }
+    }
+
+    pub(crate) fn is_not_served(&self) -> bool {
+        self.request().is_some_and(remuda_rest::Error::is_not_served)
     }
 
     pub(crate) fn request(&self) -> Option<&remuda_rest::Error> {

@@ -41,6 +41,11 @@ pub(crate) const NAMESPACE: GroupKind<'static> = ("", "Namespace");
 pub(crate) const SECRET: GroupKind<'static> = ("", "Secret");
 pub(crate) const SERVICE: GroupKind<'static> = ("", "Service");
 
+/// Kinds that hold others come first, and go last.
+pub(crate) fn holds_others(kind: GroupKind<'_>) -> bool {
+    kind == NAMESPACE || kind == CRD
+}
+
 pub(crate) trait Kinded {
     fn group_kind(&self) -> GroupKind<'_>;
 }

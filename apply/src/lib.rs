@@ -18,44 +18,38 @@
 //! # }
 //! ```
 
-mod altered;
 mod builder;
 mod cache;
+mod diff;
 mod error;
-mod fight;
-mod hooks;
-mod identity;
+mod execute;
+mod format;
 mod json;
 mod kind;
 mod load;
-mod managers;
+mod marks;
 mod memory;
-mod merge;
 pub mod name;
 mod object_set;
-mod operations;
-mod owner;
+mod observe;
+mod options;
 mod pass;
 mod plan;
-mod record;
-mod refresh;
-mod room;
-mod schema;
-mod secret;
+mod report;
+mod server;
+mod set;
 
-pub use altered::ALTERED_ANNOTATION;
-pub use builder::{Adoption, Apply};
+pub use builder::Apply;
 pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};
-pub use error::{Error, Result};
-pub use hooks::{HookFailure, PatchRequest, Patched, Reconciled, Update};
-pub use identity::{
-    HASH_LABEL, ID_ANNOTATION, Membership, OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION,
-    OWNER_NAMESPACE_ANNOTATION, PRUNE_LABEL,
-};
+pub use diff::{ListRule, list_rule};
+pub use error::{Error, HookFailure, Result};
+pub use format::identity::Membership;
 pub use kind::{KindName, ParseKindError};
 pub use load::LoadError;
-pub use merge::{ListRule, list_rule};
+pub use marks::{
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION, HASH_LABEL, ID_ANNOTATION, KINDS_ANNOTATION_PREFIX,
+    OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION, PRUNE_LABEL,
+};
 pub use object_set::ObjectSet;
-pub use owner::KINDS_ANNOTATION_PREFIX;
-pub use plan::{Action, Change, FieldChange, ObjectId, Plan, Report, Warning};
-pub use record::APPLIED_ANNOTATION;
+pub use options::{Adoption, PatchRequest, Patched, Reconciled, Update};
+pub use report::{Action, Change, FieldChange, ObjectId, Plan, Report, Warning};

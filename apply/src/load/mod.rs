@@ -77,11 +77,18 @@ impl ObjectSet {
             return Err(Fault::new(1, problem).in_document(1));
         }
         let mut set = Self::new();
+        let mut unfilled = None;
         for (number, document) in (1..).zip(documents) {
             let Document { line, value } = document.map_err(|fault| fault.in_document(number))?;
+            // So a template's loop leaves a List when it has nothing to loop over.
+            if value.get("items").is_some_and(Value::is_null) {
+                let problem =
+                    "its items are blank and there is no other object; write [] for a set with no objects";
+                unfilled.get_or_insert(Fault::new(line, problem).in_document(number));
+            }
             set.add_document(value).map_err(|problem| Fault::new(line, problem).in_document(number))?;
         }
-        Ok(set)
+        unfilled.filter(|_| set.is_empty()).map_or(Ok(set), Err)
     }
 
     fn add_document(&mut self, mut document: Value) -> Result<(), String> {

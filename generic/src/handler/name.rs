@@ -33,6 +33,12 @@ impl HandlerName {
     }
 }
 
+impl From<String> for HandlerName {
+    fn from(name: String) -> Self {
+        Self::new(name)
+    }
+}
+
 impl<T: AsRef<str> + ?Sized> From<&T> for HandlerName {
     fn from(name: &T) -> Self {
         Self::new(name.as_ref())

@@ -245,6 +245,17 @@ async fn a_dropped_field_stays_only_if_another_writer_has_taken_it_over() {
     bench.run(&bench.apply(), &set([&deployment(json!({}))])).await;
     assert_eq!(bench.get(&scaled(2)).await["spec"]["replicas"], 2);
 
+    let subjects = |names: &[&str]| json!({"subjects": names.iter().map(|name| json!({"kind": "User", "name": name})).collect::<Value>()});
+    let role = json!({"roleRef": {"kind": "Role", "name": "r"}});
+    let unbound = object("rbac.authorization.k8s.io/v1", "RoleBinding", "b", role);
+    let live =
+        change(&with(&unbound, subjects(&["ours"])), Some(subjects(&["ours", "theirs"])), &unbound).await;
+    assert_eq!(live["subjects"], Value::Null, "a list that we drop takes our entries along");
+
+    let ranges = json!({"spec": {"loadBalancerSourceRanges": ["10.0.0.0/8"]}});
+    let live = change(&service(json!({"type": "LoadBalancer"})), Some(ranges), &service(json!({}))).await;
+    assert_eq!(live["spec"]["type"], "ClusterIP");
+
     for plain in [config_map("c"), secret("s")] {
         let first = with(&plain, json!({"data": {"ours": "MQ==", "theirs": "MQ=="}}));
         let live = change(&first, Some(json!({"data": {"theirs": "Mg=="}})), &plain).await;

@@ -55,9 +55,17 @@ fn every_way_of_saving_a_manifest_gives_the_same_set() {
 
 #[test]
 fn the_empty_set_must_be_written_out() {
-    for nothing in
-        ["", " \r\n\t\n", "\u{feff}", "# a\n", "---", "---\n# a\n---\n...\n", "null", "~\n---\nnull"]
-    {
+    for nothing in [
+        "",
+        " \r\n\t\n",
+        "\u{feff}",
+        "# a\n",
+        "---",
+        "---\n# a\n---\n...\n",
+        "null",
+        "~\n---\nnull",
+        "kind: List\nitems:\n# none\n",
+    ] {
         let error = ObjectSet::load(nothing).unwrap_err();
         assert!(error.problem.contains("write []"), "{nothing:?}: {error}");
     }

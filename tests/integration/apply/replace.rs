@@ -127,10 +127,19 @@ async fn a_binding_is_replaced_unless_the_callers_own_rights_come_from_it() {
 
     let error = bench.refused(&apply, &bindings("new", "new")).await;
     assert!(
-        matches!(error.failures(), [Error::OwnRights(_)]) && error.to_string().contains("own rights"),
+        matches!(error.failures(), [Error::OwnRights(_), Error::OwnRights(_)])
+            && error.to_string().contains("own rights"),
         "{error}"
     );
-    for (name, role) in [("own", "grants"), ("side", "new"), ("theirs", "new")] {
+    for (name, role) in [("own", "grants"), ("side", "old"), ("theirs", "new")] {
         assert_eq!(bench.get(&binding(name, "", "")).await["roleRef"]["name"], role);
     }
+
+    // One who may do everything anyway loses nothing with a binding that only also names them.
+    let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
+    user.grant(serde_json::from_value(everything).unwrap()).await.unwrap();
+    assert_eq!(
+        bench.run(&apply, &bindings("grants", "new")).await,
+        [format!("replace RoleBinding.{RBAC} side")]
+    );
 }

@@ -122,3 +122,40 @@ async fn a_job_is_replaced_in_a_full_quota_but_not_if_the_new_one_could_not_be_c
     assert_eq!(bench.uid(&job("old")).await, uid);
     assert_eq!(bench.run(&apply, &set([&job("new")])).await, ["replace Job.batch job"]);
 }
+
+#[tokio::test]
+async fn nothing_goes_for_a_child_that_a_second_quota_refuses_or_for_room_that_two_children_need() {
+    let bench = bench().await;
+    let (apply, old) = (bench.apply(), exposed("old", 30041, json!({})));
+    apply.apply(&set([&old])).await.unwrap();
+    let uid = bench.uid(&old).await;
+    let twins = ["a", "b"].map(|name| exposed(name, 30041, json!({})));
+    assert!(bench.refused(&apply, &set(&twins)).await.to_string().contains("already allocated"));
+
+    limit(&bench, "services", 1, 1).await;
+    let second =
+        object("v1", "ResourceQuota", "r", json!({"spec": {"hard": {"services.loadbalancers": "0"}}}));
+    bench.create(&second).await;
+    until("the second quota", async || bench.get(&second).await["status"]["used"].is_object()).await;
+    let balanced = exposed("new", 30042, json!({"type": "LoadBalancer"}));
+    let too_many = [exposed("a", 30043, json!({})), exposed("b", 30044, json!({}))];
+    for desired in [set([&balanced]), set(&too_many)] {
+        assert!(bench.refused(&apply, &desired).await.to_string().contains("exceeded quota"));
+    }
+    assert_eq!(bench.uid(&old).await, uid);
+}
+
+#[tokio::test]
+async fn the_default_priority_class_can_be_renamed() {
+    let bench = bench().await;
+    let class = |name| {
+        object("scheduling.k8s.io/v1", "PriorityClass", name, json!({"globalDefault": true, "value": 1}))
+    };
+    let apply = bench.apply();
+    apply.apply(&set([&class("old")])).await.unwrap();
+    until("admission to know the default", async || {
+        bench.apply().with_set_id("x").dry_run(&set([&class("x")])).await.is_err()
+    })
+    .await;
+    assert_eq!(apply.apply(&set([&class("new")])).await.unwrap().changes().len(), 2);
+}

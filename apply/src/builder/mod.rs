@@ -1,0 +1,299 @@
+//! [`Apply`], the crate's face: its options, its hooks, and what can be done with it.
+
+mod hooks;
+mod operations;
+
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+
+use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
+use kube::{Resource, core::GroupVersionKind};
+use parking_lot::Mutex;
+use remuda_rest::{Key, ResourceType, Rest, Scope};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Adoption, CacheSource, ObjectCache, ObjectId,
+    format::owner::Owner,
+    kind::Kinded,
+    memory::Memory,
+    options::{Injector, KindRules, Options, ReferenceFlags, Rules},
+    server::Connection,
+};
+
+/// Applies sets of objects. An immutable builder: each `with_` method returns a changed copy.
+///
+/// Copies are cheap, and share what earlier passes learnt. Options that name a kind match it in any version.
+#[derive(Clone)]
+pub struct Apply {
+    shared: Arc<Shared>,
+    options: Options,
+}
+
+struct Shared {
+    connection: Connection,
+    memory: Memory,
+    injectors: Mutex<HashMap<String, Injector>>,
+}
+
+impl Apply {
+    /// Applies through `rest`. The set still needs an id or an owner, and its kinds.
+    pub fn new(rest: Rest) -> Self {
+        let shared = Shared {
+            connection: Connection::new(rest),
+            memory: Memory::default(),
+            injectors: Mutex::default(),
+        };
+        Self { shared: Arc::new(shared), options: Options::default() }
+    }
+
+    /// The connection in use.
+    pub fn rest(&self) -> &Rest {
+        &self.shared.connection.rest
+    }
+
+    /// The caches given to [`Apply::with_cache_types`].
+    pub fn caches(&self) -> impl Iterator<Item = &Arc<dyn ObjectCache>> {
+        self.options.rules.kinds.iter().filter_map(|(_, rules)| rules.cache.as_ref())
+    }
+
+    /// Names the set. Together with the owner, this decides which objects are its members.
+    #[must_use]
+    #[doc(alias = "WithSetID")]
+    pub fn with_set_id(&self, id: &str) -> Self {
+        self.with(|options| options.set_id = non_empty(id))
+    }
+
+    /// Names the ids that the set had before. Their members are relabelled if they are desired, and pruned if not.
+    #[must_use]
+    pub fn with_former_set_ids(&self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.with_rules(|rules| rules.former_ids = ids.into_iter().map(Into::into).collect())
+    }
+
+    /// Says that the owner is in another cluster than the children. It is read there, and no child can refer to it.
+    #[must_use]
+    pub fn with_owner_cluster(&self, rest: Rest) -> Self {
+        self.with_rules(|rules| rules.owner_cluster = Some(rest))
+    }
+
+    /// Sets the owner. That alone adds no owner reference.
+    #[must_use]
+    #[doc(alias = "WithOwner")]
+    pub fn with_owner<K: Resource<DynamicType = (), Scope: Scope>>(&self, owner: &K) -> Self {
+        self.with_dynamic_owner(owner, ResourceType::of::<K>())
+    }
+
+    /// Sets an owner whose kind is known only at run time.
+    #[must_use]
+    pub fn with_dynamic_owner(&self, owner: &impl Resource, resource: ResourceType) -> Self {
+        let id = ObjectId { resource, key: Key::of(owner) };
+        self.with(|options| options.owner = Some(Arc::new(Owner::new(id, Some(owner.meta())))))
+    }
+
+    /// Sets an owner that need not exist. It is read from the server if a pass needs more than its name.
+    #[must_use]
+    #[doc(alias = "WithOwnerKey")]
+    pub fn with_owner_key(&self, key: Key, resource: ResourceType) -> Self {
+        self.with(|options| options.owner = Some(Arc::new(Owner::new(ObjectId { resource, key }, None))))
+    }
+
+    /// Gives children a reference to the owner, with these flags, so that they are deleted with it.
+    ///
+    /// A namespaced owner can be referred to only from its namespace, which is then where children that name
+    /// none go. A child that the [`PRUNE_LABEL`](crate::PRUNE_LABEL) protects gets no reference.
+    #[must_use]
+    #[doc(alias = "WithSetOwnerReference")]
+    pub fn with_set_owner_reference(&self, controller: bool, block: bool) -> Self {
+        self.with(|options| options.reference = Some(ReferenceFlags { controller, block }))
+    }
+
+    /// Declares a kind, which is read from this cache and pruned even when none of it is desired.
+    #[must_use]
+    #[doc(alias = "WithCacheTypes")]
+    pub fn with_cache_types(&self, source: &(impl CacheSource + ?Sized)) -> Self {
+        let cache = source.object_cache();
+        self.with_kind_rules(cache.resource_type().gvk(), |rules| {
+            rules.declared = true;
+            rules.cache = Some(cache);
+        })
+    }
+
+    /// Declares a kind, which is pruned even when none of it is desired. With no cache, each pass lists it.
+    #[must_use]
+    #[doc(alias = "WithGVK")]
+    pub fn with_gvk(&self, gvk: GroupVersionKind) -> Self {
+        self.with_kind_rules(gvk, |rules| rules.declared = true)
+    }
+
+    /// Declares `K`, as [`Apply::with_gvk`] does.
+    #[must_use]
+    pub fn with_kind<K: Resource<DynamicType = ()>>(&self) -> Self {
+        self.with_gvk(GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&())))
+    }
+
+    /// Accepts kinds that are not declared, and lists them from the server.
+    ///
+    /// They are still pruned after they leave the set: they are noted on the owner, or without one, the first pass of a
+    /// process looks for members in every kind.
+    #[must_use]
+    #[doc(alias = "WithDynamicLookup")]
+    pub fn with_dynamic_lookup(&self) -> Self {
+        self.with(|options| options.dynamic_lookup = true)
+    }
+
+    /// Refuses kinds that are not declared. This is the default.
+    #[must_use]
+    #[doc(alias = "WithStrictCaching")]
+    pub fn with_strict_caching(&self) -> Self {
+        self.with(|options| options.dynamic_lookup = false)
+    }
+
+    /// Sets the namespace of children that name none, in place of `default`.
+    ///
+    /// With owner references, the namespace of the owner comes first.
+    #[must_use]
+    #[doc(alias = "WithDefaultNamespace")]
+    pub fn with_default_namespace(&self, namespace: &str) -> Self {
+        self.with(|options| options.default_namespace = non_empty(namespace))
+    }
+
+    /// Sets the namespace of children that name none, whatever the owner's or the restricted namespace is.
+    #[must_use]
+    pub fn with_forced_default_namespace(&self, namespace: &str) -> Self {
+        self.with(|options| options.forced_namespace = non_empty(namespace))
+    }
+
+    /// Prunes namespaced kinds only in this namespace. Children may still be written elsewhere.
+    #[must_use]
+    #[doc(alias = "WithListerNamespace")]
+    pub fn with_lister_namespace(&self, namespace: &str) -> Self {
+        self.with(|options| options.lister_namespace = non_empty(namespace))
+    }
+
+    /// Refuses children in any other namespace.
+    #[must_use]
+    pub fn with_restrict_namespace(&self, namespace: &str) -> Self {
+        self.with(|options| options.only_namespace = non_empty(namespace))
+    }
+
+    /// Refuses cluster-scoped children, and prunes none.
+    #[must_use]
+    #[doc(alias = "WithRestrictClusterScoped")]
+    pub fn with_restrict_cluster_scoped(&self) -> Self {
+        self.with(|options| options.only_namespaced = true)
+    }
+
+    /// Says which existing objects may be taken into the set.
+    #[must_use]
+    pub fn with_adoption(&self, adoption: Adoption) -> Self {
+        self.with_rules(|rules| rules.adoption = adoption)
+    }
+
+    /// Deletes nothing, neither to prune nor to replace.
+    #[must_use]
+    #[doc(alias = "WithNoDelete")]
+    pub fn with_no_delete(&self) -> Self {
+        self.with_rules(|rules| rules.no_delete = true)
+    }
+
+    /// Deletes nothing of this kind.
+    #[must_use]
+    #[doc(alias = "WithNoDeleteGVK")]
+    pub fn with_no_delete_gvk(&self, gvk: GroupVersionKind) -> Self {
+        self.with_kind_rules(gvk, |rules| rules.no_delete = true)
+    }
+
+    /// Deletes and recreates an object of this kind when the server will not change a field of it.
+    ///
+    /// Deployments, DaemonSets, Jobs, Services, Secrets and role bindings are replaced without this.
+    #[must_use]
+    pub fn with_replace_gvk(&self, gvk: GroupVersionKind) -> Self {
+        self.with_kind_rules(gvk, |rules| rules.replace = true)
+    }
+
+    /// Lets the server drop the fields that it does not know, with a warning. By default such an object fails.
+    #[must_use]
+    pub fn with_unknown_fields_allowed(&self) -> Self {
+        self.with_rules(|rules| rules.allow_unknown_fields = true)
+    }
+
+    /// Removes no field for having left the desired object. The record is still written.
+    #[must_use]
+    #[doc(alias = "WithIgnorePreviousApplied")]
+    pub fn with_ignore_previous_applied(&self) -> Self {
+        self.with_rules(|rules| rules.ignore_record = true)
+    }
+
+    /// Runs `patch` over the recorded, desired and live forms of one object, or of all of a kind, before they
+    /// are compared. It is skipped for a form on which it fails, and has no effect on what is created.
+    #[must_use]
+    #[doc(alias = "WithDiffPatch")]
+    pub fn with_diff_patch(&self, gvk: GroupVersionKind, key: Option<Key>, patch: Patch) -> Self {
+        self.with_kind_rules(gvk, |rules| rules.diff_patches.push((key, patch)))
+    }
+
+    /// Sets a field, such as `["spec", "replicas"]`, only when creating an object of this kind.
+    #[must_use]
+    pub fn with_ignored_field<'a>(
+        &self,
+        gvk: GroupVersionKind,
+        path: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        let remove = RemoveOperation { path: PointerBuf::from_tokens(path) };
+        self.with_diff_patch(gvk, None, Patch(vec![PatchOperation::Remove(remove)]))
+    }
+
+    /// After a burst of 10, makes the passes of one set wait to be `interval` apart. The empty set never waits.
+    #[must_use]
+    #[doc(alias = "WithRateLimiting")]
+    pub fn with_rate_limiting(&self, interval: Duration) -> Self {
+        self.with_rules(|rules| rules.pass_interval = Some(interval))
+    }
+
+    /// Ends a pass when `token` is cancelled. Dropping its future does the same.
+    #[must_use]
+    #[doc(alias = "WithContext")]
+    pub fn with_cancellation(&self, token: CancellationToken) -> Self {
+        self.with_rules(|rules| rules.cancellation = Some(token))
+    }
+
+    /// Names the writer in `managedFields`, in place of the executable's name.
+    #[must_use]
+    pub fn with_field_manager(&self, name: &str) -> Self {
+        self.with_rules(|rules| rules.field_manager = Some(name.to_owned()))
+    }
+
+    fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
+        let mut copy = self.clone();
+        change(&mut copy.options);
+        copy
+    }
+
+    fn with_rules(&self, change: impl FnOnce(&mut Rules)) -> Self {
+        self.with(|options| change(Arc::make_mut(&mut options.rules)))
+    }
+
+    fn with_kind_rules(&self, gvk: GroupVersionKind, change: impl FnOnce(&mut KindRules)) -> Self {
+        self.with_rules(|Rules { kinds, .. }| {
+            let known = kinds.iter().position(|(known, _)| known.group_kind() == gvk.group_kind());
+            let at = known.unwrap_or_else(|| {
+                kinds.push((gvk, KindRules::default()));
+                kinds.len() - 1
+            });
+            change(&mut kinds[at].1);
+        })
+    }
+}
+
+fn non_empty(text: &str) -> Option<Arc<str>> {
+    (!text.is_empty()).then(|| text.into())
+}
+
+impl fmt::Debug for Apply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let owner = self.options.owner.as_ref().map(|owner| owner.id.to_string());
+        f.debug_struct("Apply")
+            .field("set_id", &self.options.set_id)
+            .field("owner", &owner)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,184 @@
+//! What can be done with an [`Apply`].
+
+use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
+use remuda_rest::{Key, Rest};
+use serde::Serialize;
+
+use super::Apply;
+use crate::{
+    Error, Membership, ObjectId, ObjectSet, Plan, Report, Result,
+    format::identity::Identity,
+    kind::resolve_any_version,
+    object_set::{Entry, dynamic},
+    pass::{self, Work},
+    plan::{children::are_always_referenced, removal},
+    server::Server,
+    set::{Goal, Set},
+};
+
+impl Apply {
+    /// Makes the set match `desired`.
+    ///
+    /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed.
+    #[doc(alias = "ApplyObjects")]
+    pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
+        self.converge(Goal::Apply, desired).await.map(Plan::into_report)
+    }
+
+    /// Tells what [`Apply::apply`] would do to the children, or how it would fail, and changes nothing.
+    ///
+    /// Creates and patches go to the server as dry runs, so they need the same permissions.
+    #[doc(alias = "DryRun")]
+    pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
+        self.converge(Goal::DryRun, desired).await
+    }
+
+    /// Deletes the members, for an owner that is being deleted or is gone.
+    ///
+    /// Those that an orphaning delete released stay, and so do those that are protected from pruning. While the owner is
+    /// still being deleted, those that refer to it are left to the garbage collector.
+    pub async fn clean_up(&self) -> Result<Report> {
+        let orphaning = self.options.owner.as_ref().is_some_and(|owner| owner.orphaning);
+        self.let_go(if orphaning { Work::Release } else { Work::Converge(&[]) }).await
+    }
+
+    /// Takes the set's label and the owner reference off each member, so that nothing deletes it later.
+    ///
+    /// The annotations stay. If the set desires such an object again, it takes it back.
+    pub async fn release(&self) -> Result<Report> {
+        self.let_go(Work::Release).await
+    }
+
+    /// The members that the set has now.
+    pub async fn members(&self) -> Result<Vec<ObjectId>> {
+        let members =
+            self.cancellable(pass::members(self.server(false), &mut self.set(Goal::CleanUp)?)).await?;
+        Ok(members.into_iter().map(|member| member.id).collect())
+    }
+
+    /// Whether any member has lost the owner reference that it was given, as an orphaning delete does.
+    pub async fn was_orphaned(&self) -> Result<bool> {
+        let mut set = self.set(Goal::CleanUp)?;
+        let members = self.cancellable(pass::members(self.server(false), &mut set)).await?;
+        Ok(members.iter().any(|member| removal::was_orphaned(&set, &member.live)))
+    }
+
+    /// Whether the garbage collector would leave any of `desired` behind, for want of an owner reference.
+    pub async fn needs_finalizer(&self, desired: &ObjectSet) -> Result<bool> {
+        let injected = self.inject(desired)?;
+        let entries = injected.as_ref().unwrap_or(desired).entries()?;
+        if entries.is_empty() || are_always_referenced(&self.options) {
+            return Ok(false);
+        }
+        self.cancellable(Box::pin(pass::has_unreferenced(
+            self.server(false),
+            &self.set(Goal::Apply)?,
+            entries,
+        )))
+        .await
+    }
+
+    /// The owner that `child`'s annotations name, or `None` if the server says that it does not exist.
+    ///
+    /// Fails with [`Error::NoOwner`] if they name none.
+    #[doc(alias = "FindOwner")]
+    pub async fn find_owner(&self, child: &impl Resource) -> Result<Option<DynamicObject>> {
+        let (gvk, key) = Membership::of(child.meta()).and_then(|set| set.owner).ok_or(Error::NoOwner)?;
+        let mut caches = self.caches().filter(|_| self.options.rules.owner_cluster.is_none());
+        let cache = caches.find(|cache| cache.is_complete() && cache.resource_type().gvk() == gvk);
+        // Only a hit counts: a cache may be unfilled, or behind.
+        if let Some(json) = cache.and_then(|cache| cache.get(&key).ok()??.json().ok()) {
+            return json.decode().ok().map(|owner| dynamic(&owner, &gvk)).transpose();
+        }
+        self.cancellable(async {
+            let server = self.server(false).of_owner();
+            let id = locate(server.rest, &gvk, &key).await?;
+            server.fetch(&id).await?.map(|owner| dynamic(&owner, &id.resource.gvk())).transpose()
+        })
+        .await
+    }
+
+    /// Deletes `child` if the server says that its owner does not exist, and tells whether it did.
+    ///
+    /// It spares what [`Apply::clean_up`] spares, and an object with no owner.
+    #[doc(alias = "PurgeOrphan")]
+    pub async fn purge_orphan<K: Resource<DynamicType: 'static> + Serialize>(
+        &self,
+        child: &K,
+    ) -> Result<bool> {
+        let Some(Membership { set_id, owner: Some((gvk, key)) }) = Membership::of(child.meta()) else {
+            return Ok(false);
+        };
+        let entry = Entry::of(child).map_err(|(object, problem)| Error::invalid(object, problem))?;
+        self.cancellable(async {
+            let server = self.server(false);
+            let owner = locate(server.of_owner().rest, &gvk, &key).await?;
+            // Read first: if a new owner takes the child after we found none, the delete's precondition fails.
+            let id = locate(server.rest, &entry.gvk, &entry.key).await?;
+            let Some(live) = server.fetch(&id).await? else { return Ok(false) };
+            if server.of_owner().fetch(&owner).await?.is_some() {
+                return Ok(false);
+            }
+            let ownerless = self.with_owner_key(owner.key, owner.resource);
+            let set =
+                Set { identity: Identity::new(&set_id, Some((&gvk, &key))), ..ownerless.set(Goal::CleanUp)? };
+            Ok(removal::may_delete(&set, &id, &live) && server.delete(&id, &live).await?)
+        })
+        .await
+    }
+
+    fn set(&self, goal: Goal) -> Result<Set<'_>> {
+        Set::new(&self.options, &self.shared.memory, goal)
+    }
+
+    fn server(&self, dry_run: bool) -> Server<'_> {
+        Server::new(&self.shared.connection, &self.options, dry_run)
+    }
+
+    async fn converge(&self, goal: Goal, desired: &ObjectSet) -> Result<Plan> {
+        let set = self.set(goal)?;
+        let injected = self.inject(desired)?;
+        let entries = injected.as_ref().unwrap_or(desired).entries()?;
+        self.cancellable(pass::run(self.server(set.is_dry_run()), set, Work::Converge(entries))).await
+    }
+
+    async fn let_go(&self, work: Work<'_>) -> Result<Report> {
+        self.cancellable(pass::run(self.server(false), self.set(Goal::CleanUp)?, work))
+            .await
+            .map(Plan::into_report)
+    }
+
+    async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let cancelled = async {
+            match &self.options.rules.cancellation {
+                Some(token) => token.cancelled().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = cancelled => Err(Error::Cancelled),
+            result = work => result,
+        }
+    }
+}
+
+async fn locate(rest: &Rest, gvk: &GroupVersionKind, key: &Key) -> Result<ObjectId> {
+    let resource = resolve_any_version(rest, gvk).await?;
+    let key = Key::new(key.namespace().filter(|_| resource.is_namespaced()), key.name());
+    Ok(ObjectId { resource, key })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Handlers run on any thread, so this has to compile.
+    #[expect(dead_code)]
+    fn operations_can_be_sent(apply: &Apply, set: &ObjectSet, child: &DynamicObject) {
+        fn sendable(_: impl Send) {}
+        sendable((apply.apply(set), apply.dry_run(set), apply.needs_finalizer(set)));
+        sendable((apply.clean_up(), apply.release(), apply.was_orphaned(), apply.members()));
+        sendable((apply.find_owner(child), apply.purge_orphan(child)));
+    }
+}

@@ -1,0 +1,174 @@
+//! Carries out a plan, and keeps account of what happened.
+//!
+//! A failure on one child stops no other. A dry run takes the same steps, with the server told to store nothing.
+
+mod create;
+mod memo;
+mod remove;
+mod replace;
+mod submit;
+mod update;
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use remuda_rest::{Error as RequestError, Verb};
+use serde_json::Value;
+use tokio::time::Instant;
+
+use self::create::Prepared;
+use crate::{
+    Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Report, Result, Warning, json,
+    memory::SetMemory,
+    plan::{Step, room},
+    server::{Server, decode, retries},
+    set::{Child, Set},
+};
+
+/// What a pass did, or in a dry run would do.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    done: Plan,
+    /// Requests that only read the executor add to these.
+    warnings: Mutex<Vec<Warning>>,
+    pub failures: Vec<Error>,
+    /// The members that would have been pruned, had nothing failed.
+    unpruned: Vec<ObjectId>,
+}
+
+impl Outcome {
+    pub fn into_result(self, dry_run: bool) -> Result<Plan> {
+        let Self { done, warnings, mut failures, unpruned } = self;
+        let done = Plan { warnings: warnings.into_inner(), ..done };
+        if failures.is_empty() {
+            return Ok(done);
+        }
+        let Plan { changes, warnings, .. } = if dry_run { Plan::default() } else { done };
+        let done = Report { changes, warnings, unpruned };
+        match failures.len() {
+            1 if done == Report::default() => Err(failures.remove(0)),
+            _ => Err(Error::Incomplete { failures, done }),
+        }
+    }
+}
+
+pub(crate) struct Executor<'a> {
+    server: Server<'a>,
+    set: &'a Set<'a>,
+    children: &'a [Child],
+    pub memory: &'a mut SetMemory,
+    pub outcome: &'a mut Outcome,
+    /// The hashes of members that turned up although the search had not found them.
+    pub missed: Vec<String>,
+    /// Children created in this pass that the garbage collector would not take with the owner.
+    unreferenced: Vec<&'a Child>,
+    /// The children that lack only room, each with the server's refusal.
+    blocked: Vec<(&'a Child, RequestError)>,
+    /// When the server was first found to be behind one of the set's CRDs.
+    lagging_since: OnceLock<Instant>,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(
+        server: Server<'a>,
+        set: &'a Set<'a>,
+        children: &'a [Child],
+        memory: &'a mut SetMemory,
+        outcome: &'a mut Outcome,
+    ) -> Self {
+        Self {
+            server,
+            set,
+            children,
+            memory,
+            outcome,
+            missed: Vec::new(),
+            unreferenced: Vec::new(),
+            blocked: Vec::new(),
+            lagging_since: OnceLock::new(),
+        }
+    }
+
+    pub async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>) {
+        let mut steps = steps.into_iter();
+        let mut prepared = Vec::new();
+        loop {
+            if prepared.is_empty() {
+                prepared = create::prepare_batch(self.set, steps.as_slice());
+            }
+            let Some((child, step)) = steps.next() else { return };
+            let result = match step {
+                Step::Remember(memo) => {
+                    self.memory.remember(child.slot, memo);
+                    continue;
+                }
+                // Boxed, so that the many passes with nothing to write need not carry the state of a write.
+                step => Box::pin(self.take(child, step, prepared.pop().flatten())).await,
+            };
+            match result {
+                Ok(()) => {}
+                Err(Error::Request(refusal)) if room::is_lacking(&refusal) => {
+                    self.blocked.push((child, refusal))
+                }
+                // That makes the rest pointless.
+                Err(gone @ Error::OwnerGone(_)) => return self.outcome.failures.push(gone),
+                Err(error) => self.outcome.failures.push(error),
+            }
+        }
+    }
+
+    async fn take(&mut self, child: &'a Child, step: Step, prepared: Option<Prepared>) -> Result<()> {
+        if child.awaits_crd && self.set.is_dry_run() {
+            let exists = matches!(step, Step::Update(_) | Step::Read { exists: true });
+            self.note(if exists { Action::Update } else { Action::Create }, &child.id, Vec::new());
+            return Ok(());
+        } else if child.awaits_crd {
+            self.await_crd(child).await?;
+        }
+        let live = match step {
+            Step::Remember(_) => return Ok(()),
+            Step::Fail(error) => return Err(error),
+            Step::Create => None,
+            Step::Update(live) => Some(decode(&live, Verb::Get, &child.id.resource)?),
+            Step::Read { .. } => self.server.fetch(&child.id).await?,
+        };
+        self.write(child, live, prepared).await
+    }
+
+    /// Creates or updates. If the server shows that `live` was out of date, reads it and starts again.
+    async fn write(
+        &mut self,
+        child: &'a Child,
+        mut live: Option<Value>,
+        mut prepared: Option<Prepared>,
+    ) -> Result<()> {
+        let mut retries = retries();
+        loop {
+            let result = match &live {
+                Some(live) => Box::pin(self.update(child, live)).await,
+                None => self.create(child, prepared.take()).await,
+            };
+            let was_known = live.is_some();
+            let is_stale = |error: &RequestError| {
+                error.is_conflict() || error.is_already_exists() || was_known && error.is_not_found()
+            };
+            match result {
+                Err(Error::Request(error)) if is_stale(&error) && retries.next().is_some() => {}
+                other => return other,
+            }
+            live = self.server.fetch(&child.id).await?;
+            if let Some(live) =
+                live.as_ref().filter(|live| !was_known && self.set.has_member(&child.id, live))
+            {
+                self.missed.extend(json::label(live, HASH_LABEL).map(str::to_owned));
+            }
+        }
+    }
+
+    fn note(&mut self, action: Action, object: &ObjectId, fields: Vec<FieldChange>) {
+        if !self.set.is_dry_run() {
+            tracing::debug!(%action, %object, "applied");
+        }
+        self.outcome.done.changes.push(Change { action, object: object.clone(), fields });
+    }
+}

@@ -1,0 +1,142 @@
+//! Takes members out of the set: last, or early if they are in a child's way.
+
+use foldhash::HashSet;
+use serde_json::Value;
+
+use super::Executor;
+use crate::{
+    Action, Error, ObjectId, Result, json,
+    plan::{
+        removal::{self, Member},
+        room::{Need, Room},
+    },
+    server::{Edit, Edited},
+};
+
+impl Executor<'_> {
+    /// Ends the pass. The members that are `due` go only if every child has been written.
+    pub async fn finish(&mut self, mut due: Vec<Member>) -> Result<()> {
+        if !self.blocked.is_empty() {
+            let result = Box::pin(self.make_room(&due)).await;
+            self.outcome.failures.extend(result.err());
+            let deletes = self.outcome.done.changes.iter().filter(|change| change.action == Action::Delete);
+            let deleted: HashSet<_> = deletes.map(|change| &change.object).collect();
+            due.retain(|member| !deleted.contains(&member.id));
+        }
+        let slots: HashSet<_> = self.children.iter().map(|child| child.slot).collect();
+        self.memory.children.retain(|slot, _| slots.contains(slot));
+        if !self.unreferenced.is_empty() {
+            Box::pin(self.take_back_if_ownerless()).await?;
+        }
+
+        if !self.outcome.failures.is_empty() {
+            // After mere conflicts the retry is at hand.
+            let waits = !self.outcome.failures.iter().all(Error::is_conflict);
+            self.outcome.unpruned.extend(due.into_iter().filter(|_| waits).map(|member| member.id));
+            return Ok(());
+        }
+        let mut spared = Vec::new();
+        for Member { id, live } in due {
+            if removal::takes_along(&id, spared.iter()) {
+                continue;
+            }
+            let result = Box::pin(self.remove(&id, &live)).await;
+            if !matches!(result, Ok(true)) {
+                spared.push(id);
+            }
+            self.outcome.failures.extend(result.err());
+        }
+        Ok(())
+    }
+
+    /// Deletes an object unless it is to be spared, and tells whether it is gone or going.
+    async fn remove(&mut self, id: &ObjectId, live: &Value) -> Result<bool> {
+        let set = self.set;
+        let mut is_going = false;
+        let mut judge = |live: &Value| {
+            is_going = json::is_terminating(live);
+            removal::may_delete(set, id, live).then_some(Edit::Delete)
+        };
+        let edited = self.server.edit(id, live, &mut judge).await?;
+        if edited == Edited::Done {
+            self.note(Action::Delete, id, Vec::new());
+        }
+        Ok(is_going || edited != Edited::Left)
+    }
+
+    pub async fn release(&mut self, members: Vec<Member>) -> Result<()> {
+        let set = self.set;
+        for Member { id, live } in members {
+            let mut judge =
+                |live: &Value| set.has_member(&id, live).then(|| Edit::Patch(removal::release(set, live)));
+            if self.server.edit(&id, &live, &mut judge).await? == Edited::Done {
+                self.note(Action::Release, &id, Vec::new());
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the children that were just created out of the garbage collector's reach, if the owner has gone.
+    async fn take_back_if_ownerless(&mut self) -> Result<()> {
+        // An owner that was created again inherits the children.
+        let verdict = self
+            .server
+            .check_owner(self.set, |ours, now| !now.terminating || ours.terminating || now.orphaning)
+            .await;
+        if matches!(verdict, Err(Error::OwnerGone(_))) {
+            for child in std::mem::take(&mut self.unreferenced) {
+                if let Some(live) = self.server.fetch(&child.id).await? {
+                    self.remove(&child.id, &live).await?;
+                }
+            }
+        }
+        verdict
+    }
+
+    /// Writes the blocked children. Like pruning, this deletes nothing unless every child can then be written.
+    async fn make_room(&mut self, due: &[Member]) -> Result<()> {
+        let mut room = Room::new(due);
+        let mut steps = Vec::new();
+        for (child, refusal) in std::mem::take(&mut self.blocked) {
+            if !self.outcome.failures.is_empty() {
+                self.outcome.failures.push(refusal.into());
+                continue;
+            }
+            let own = self.server.fetch(&child.id).await?;
+            let action = if own.is_some() { Action::Update } else { Action::Create };
+            let need = Need { id: child.id.clone(), desired: self.set.desired(child, own.as_ref())?, own };
+            let earlier = room.going().len();
+            match self.trial(child, need, &mut room).await {
+                Ok(()) => steps.push((child, refusal, action, earlier..room.going().len())),
+                Err(error) => self.outcome.failures.push(error),
+            }
+        }
+        if !self.outcome.failures.is_empty() {
+            self.outcome.failures.extend(steps.into_iter().map(|(_, refusal, ..)| refusal.into()));
+            return Ok(());
+        }
+
+        for (child, refusal, action, turn) in steps {
+            // Otherwise another child of this pass has given up what was lacking.
+            let room_made = turn.end > 0;
+            for at in &room.going()[turn] {
+                self.remove(&due[*at].id, &due[*at].live).await?;
+            }
+            match (self.set.is_dry_run(), room_made) {
+                (true, true) => self.note(action, &child.id, Vec::new()),
+                (true, false) => return Err(refusal.into()),
+                (false, _) => {
+                    let freeing = super::replace::Freeing::start(room_made);
+                    loop {
+                        let live = self.server.fetch(&child.id).await?;
+                        let result = self.write(child, live, None).await;
+                        if !freeing.may_improve(&result).await {
+                            break result?;
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,266 @@
+//! The record of the last desired object, as Go's wrangler stores it.
+
+use std::{borrow::Cow, cell::RefCell, io::Read};
+
+use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
+use flate2::{Compress, Compression, Crc, FlushCompress, Status, bufread::GzDecoder};
+use serde::{Serialize, Serializer};
+use serde_json::Value;
+
+use super::secret;
+use crate::{
+    APPLIED_ANNOTATION, diff, json,
+    kind::{GroupKind, SECRET},
+    marks::cut,
+};
+
+/// A record that unpacks to more is not read. The server takes no object of over 3 MiB.
+const LARGEST_UNPACKED: usize = 8 << 20;
+/// The fields of a list item that Go does not cut: `apiVersion`, `kind`, and the merge keys of the built-in kinds.
+const SPARED_IN_ITEMS: [&str; 10] = [
+    "apiVersion",
+    "containerPort",
+    "devicePath",
+    "ip",
+    "kind",
+    "mountPath",
+    "name",
+    "port",
+    "topologyKey",
+    "type",
+];
+
+/// The record of a stamped object.
+pub(crate) fn of(kind: GroupKind<'_>, desired: &Value) -> Value {
+    // A tree has only string keys, so this cannot fail.
+    serde_json::to_value(Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
+}
+
+/// The same as JSON, which takes no copy of the object.
+fn json_of(kind: GroupKind<'_>, desired: &Value) -> Vec<u8> {
+    json::to_bytes(&Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
+}
+
+fn without_secrets<'a>(kind: GroupKind<'_>, desired: &'a Value) -> Cow<'a, Value> {
+    let mut desired = Cow::Borrowed(desired);
+    if kind == SECRET {
+        secret::blank(desired.to_mut());
+    }
+    desired
+}
+
+/// A value with its keys sorted and its long strings cut.
+struct Recorded<'a>(&'a Value, Role);
+
+#[derive(Clone, Copy)]
+enum Role {
+    Object,
+    Metadata,
+    Item,
+    Field,
+    /// A field that tells its object from others, as the whole name tells a member from a copy of it.
+    Name,
+}
+
+impl Role {
+    fn of_field(self, key: &str) -> Self {
+        match (self, key) {
+            (Self::Object, "metadata") => Self::Metadata,
+            (Self::Metadata, "name") => Self::Name,
+            (Self::Item, _) if SPARED_IN_ITEMS.contains(&key) => Self::Name,
+            _ => Self::Field,
+        }
+    }
+}
+
+impl Serialize for Recorded<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match (self.0, self.1) {
+            (Value::Array(items), _) => {
+                serializer.collect_seq(items.iter().map(|item| Self(item, Role::Item)))
+            }
+            (Value::Object(map), role) => serializer
+                .collect_map(json::sorted(map).map(|(key, value)| (key, Self(value, role.of_field(key))))),
+            (Value::String(text), Role::Field) => serializer.serialize_str(&cut(text)),
+            (whole, _) => whole.serialize(serializer),
+        }
+    }
+}
+
+/// The record on `live`, if it has one that can be read.
+pub(crate) fn read(live: &Value) -> Option<Value> {
+    decode(json::annotation(live, APPLIED_ANNOTATION)?)
+}
+
+/// Whether `text` is the record of `desired`, spelt as we spell it.
+pub(crate) fn is_of(kind: GroupKind<'_>, desired: &Value, text: &str) -> bool {
+    unpack(text).is_some_and(|json| json == json_of(kind, desired))
+}
+
+fn decode(text: &str) -> Option<Value> {
+    serde_json::from_slice(&unpack(text)?).ok().filter(Value::is_object)
+}
+
+fn unpack(text: &str) -> Option<Cow<'_, [u8]>> {
+    if text.starts_with('{') {
+        return (text.len() <= LARGEST_UNPACKED).then_some(text.as_bytes().into());
+    }
+    let packed = STANDARD_NO_PAD.decode(text).ok()?;
+    let mut json = Vec::with_capacity(4 * packed.len());
+    GzDecoder::new(&packed[..]).take(LARGEST_UNPACKED as u64 + 1).read_to_end(&mut json).ok()?;
+    (json.len() <= LARGEST_UNPACKED).then_some(json.into())
+}
+
+/// The text of the fullest record of `desired` that takes at most `room` bytes.
+pub(crate) fn text_of(kind: GroupKind<'_>, desired: &Value, room: usize) -> String {
+    Some(pack(&json_of(kind, desired)))
+        .filter(|text| text.len() <= room)
+        .unwrap_or_else(|| fit(kind, of(kind, desired), room).1)
+}
+
+/// The fullest form of `record` that takes at most `room` bytes, and its text.
+pub(crate) fn fit(kind: GroupKind<'_>, record: Value, room: usize) -> (Value, String) {
+    let text = encode(&record);
+    if text.len() <= room {
+        return (record, text);
+    }
+    let outline = diff::outline(kind, &record);
+    let text = encode(&outline);
+    if text.len() <= room {
+        return (outline, text);
+    }
+    let name = json::meta(&record, "name");
+    tracing::warn!(kind = kind.1, name, "too many fields to record; those that are dropped later will stay");
+    let mut least = outline;
+    json::edit(&mut least, &[], |fields| {
+        fields.retain(|key, _| matches!(&**key, "apiVersion" | "kind" | "metadata"))
+    });
+    let text = encode(&least);
+    (least, text)
+}
+
+fn encode(record: &Value) -> String {
+    pack(json::canonical(record).as_bytes())
+}
+
+/// Gzips by hand, since flate2's gzip encoder cannot be used twice, and making one costs more than a usual record does.
+fn pack(json: &[u8]) -> String {
+    thread_local! {
+        static DEFLATE: RefCell<Compress> = RefCell::new(Compress::new(Compression::default(), false));
+    }
+    /// From RFC 1952: the magic number, the method deflate, no flags, no time, no extra flags, and an unknown system.
+    const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+    let mut packed = HEADER.to_vec();
+    DEFLATE.with_borrow_mut(|deflate| {
+        deflate.reset();
+        loop {
+            packed.reserve(json.len() / 2 + 256);
+            let rest = &json[deflate.total_in() as usize..];
+            if !matches!(deflate.compress_vec(rest, &mut packed, FlushCompress::Finish), Ok(Status::Ok)) {
+                break;
+            }
+        }
+    });
+    let mut crc = Crc::new();
+    crc.update(json);
+    packed.extend(crc.sum().to_le_bytes());
+    packed.extend(crc.amount().to_le_bytes());
+    STANDARD_NO_PAD.encode(packed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::diff::tests::seeded;
+
+    #[test]
+    fn long_map_values_are_cut_as_go_cuts_them() {
+        let (long, short) = ("x".repeat(70), "x".repeat(64));
+        let split = "x".repeat(62) + "設定";
+        let desired = json!({
+            "metadata": {"name": long}, "a": long, "b": split,
+            "list": [long, {"name": long, "value": long, "inner": {"name": long}}],
+        });
+        let expected = json!({
+            "metadata": {"name": long}, "a": short, "b": "x".repeat(62) + "\u{fffd}\u{fffd}",
+            "list": [long, {"name": long, "value": short, "inner": {"name": short}}],
+        });
+        assert_eq!(of(("", "ConfigMap"), &desired), expected);
+    }
+
+    #[test]
+    fn a_secret_is_recorded_without_values() {
+        let applied = "kubectl.kubernetes.io/last-applied-configuration";
+        let secret = |value: &str| {
+            json!({
+                "metadata": {"name": "s", "annotations": {applied: value}},
+                "type": "Opaque", "data": {"k": value}, "stringdata": {"k": value},
+            })
+        };
+        assert_eq!(of(SECRET, &secret("hunter2")), secret(""));
+    }
+
+    #[test]
+    fn a_record_is_recognised_by_what_it_keeps() {
+        let desired = |value: &str| json!({"metadata": {"name": "s"}, "data": {"k": value}});
+        for kind in [("", "ConfigMap"), SECRET] {
+            let text = text_of(kind, &desired("a"), usize::MAX);
+            assert_eq!(decode(&text), Some(of(kind, &desired("a"))));
+            assert!(is_of(kind, &desired("a"), &text));
+            assert_eq!(is_of(kind, &desired("b"), &text), kind == SECRET);
+        }
+    }
+
+    #[test]
+    fn plain_json_is_a_record_and_rubbish_is_none() {
+        assert_eq!(decode(r#"{"a":1}"#), Some(json!({"a": 1})));
+        for text in ["", "{", "!", "AAAA", &encode(&json!([1])), &"{\"a\":".repeat(100_000)] {
+            assert_eq!(decode(text), None);
+        }
+    }
+
+    #[test]
+    fn a_record_that_unpacks_past_the_limit_is_refused() {
+        assert!(decode(&encode(&json!({"a": " ".repeat(LARGEST_UNPACKED)}))).is_none());
+        assert!(decode(&encode(&json!({"a": " ".repeat(LARGEST_UNPACKED / 8)}))).is_some());
+    }
+
+    #[test]
+    fn a_record_that_does_not_fit_loses_values_first_and_then_fields() {
+        let noise = |n: usize| crate::name::hex(&n.to_string(), 32);
+        let data: json::Object = (0..500).map(|n| (format!("k{n}"), noise(n).into())).collect();
+        let record = json!({"metadata": {"name": "c"}, "data": data});
+        let fitted = |room| {
+            let (record, text) = fit(("", "ConfigMap"), record.clone(), room);
+            assert!(text.len() <= room && decode(&text).as_ref() == Some(&record));
+            record
+        };
+        assert_eq!(fitted(100_000), record);
+        assert_eq!(fitted(5_000)["data"]["k499"], "");
+        assert_eq!(fitted(200), json!({"metadata": {"name": "c"}}));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn what_is_encoded_is_decoded(text in ".{0,3000}") {
+            let record = json!({"a": text});
+            prop_assert_eq!(decode(&encode(&record)), Some(record));
+        }
+
+        #[test]
+        fn any_bytes_give_an_object_or_nothing(bytes: Vec<u8>, at: prop::sample::Index) {
+            let mut damaged = STANDARD_NO_PAD.decode(encode(&json!({"a": "some text"}))).unwrap();
+            let at = at.index(damaged.len());
+            damaged.splice(at..at, bytes.clone());
+            let texts = [STANDARD_NO_PAD.encode(damaged), format!("{{{}", String::from_utf8_lossy(&bytes))];
+            for text in texts.into_iter().chain([STANDARD_NO_PAD.encode(bytes)]) {
+                prop_assert!(decode(&text).is_none_or(|record| record.is_object()));
+            }
+        }
+    }
+}

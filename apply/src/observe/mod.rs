@@ -1,0 +1,149 @@
+//! Reads what a plan needs: the desired kinds, the owner, and the members. It writes nothing.
+
+mod coverage;
+mod members;
+mod sweep;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use kube::core::{ApiResource, GroupVersionKind};
+pub(crate) use members::{Search, is_plainly_empty};
+use remuda_rest::{Key, ResourceType, Verb};
+use serde_json::Value;
+pub(crate) use sweep::sweep;
+
+use crate::{
+    CachedObject, Error, KindName, ObjectCache, ObjectId, Result,
+    format::owner::Owner,
+    kind::{CRD, GroupKind, Kinded},
+    object_set::Entry,
+    server::{Server, decode, json_of},
+    set::{Child, Set},
+};
+
+/// A kind that is desired.
+pub(crate) struct DesiredKind {
+    pub resource: ResourceType,
+    /// The server does not serve it yet, but the set has the CRD.
+    pub awaits_crd: bool,
+}
+
+/// What was found of one kind.
+pub(crate) struct Found {
+    pub resource: ResourceType,
+    /// The objects with one of the set's hashes.
+    pub labelled: BTreeMap<Key, Arc<dyn CachedObject>>,
+    /// Present if it shows every member in its namespaces.
+    pub cache: Option<Arc<dyn ObjectCache>>,
+    /// The namespaces that every pass searches, whatever it desires; `None` for all.
+    pub usual: Option<Vec<String>>,
+}
+
+impl Kinded for Found {
+    fn group_kind(&self) -> GroupKind<'_> {
+        self.resource.group_kind()
+    }
+}
+
+impl Found {
+    /// The object, if it is known to exist. Without a cache, only labelled ones are.
+    pub fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>> {
+        match (self.labelled.get(key), &self.cache) {
+            (None, Some(cache)) if self.is_cached(key) => {
+                cache.get(key).map_err(|cause| Error::cache(&self.resource, cause))
+            }
+            (found, _) => Ok(found.cloned()),
+        }
+    }
+
+    pub fn is_cached(&self, key: &Key) -> bool {
+        self.cache.as_ref().is_some_and(|cache| reaches(cache.namespaces(), key.namespace()))
+    }
+
+    pub fn id(&self, key: &Key) -> ObjectId {
+        ObjectId { resource: self.resource.clone(), key: key.clone() }
+    }
+
+    pub fn parse(&self, object: &dyn CachedObject) -> Result<Value> {
+        decode(&json_of(&self.resource, object)?, Verb::Get, &self.resource)
+    }
+}
+
+/// Whether a search of `namespaces` finds what is in `namespace`. `None` stands for all, and for the cluster's scope.
+pub(crate) fn reaches(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
+    namespaces
+        .zip(namespace)
+        .is_none_or(|(namespaces, namespace)| namespaces.iter().any(|known| known == namespace))
+}
+
+/// Each desired kind once, in the order of first appearance.
+pub(crate) async fn kinds<'e>(
+    server: Server<'_>,
+    set: &Set<'_>,
+    entries: &'e [Entry],
+) -> Vec<(&'e GroupVersionKind, Result<DesiredKind>)> {
+    let mut kinds = Vec::new();
+    for Entry { gvk, .. } in entries {
+        if kinds.iter().all(|(known, _)| *known != gvk) {
+            kinds.push((gvk, resolve(server, set, gvk, entries).await));
+        }
+    }
+    kinds
+}
+
+async fn resolve(
+    server: Server<'_>,
+    set: &Set<'_>,
+    gvk: &GroupVersionKind,
+    entries: &[Entry],
+) -> Result<DesiredKind> {
+    let rules = set.options.rules_for(gvk.group_kind());
+    if !rules.declared && !set.options.accepts_any_kind() {
+        return Err(Error::UndeclaredKind(KindName(gvk.clone())));
+    }
+    let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
+    if let Some(resource) = cached.filter(|resource| resource.api().version == gvk.version) {
+        return Ok(DesiredKind { resource: resource.clone(), awaits_crd: false });
+    }
+    match server.rest.resolve(gvk).await {
+        Ok(resource) => Ok(DesiredKind { resource, awaits_crd: false }),
+        Err(error) if error.is_not_served() => {
+            Ok(DesiredKind { resource: defined_by(entries, gvk).ok_or(error)?, awaits_crd: true })
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// The kind as a CRD among `entries` defines it.
+fn defined_by(entries: &[Entry], gvk: &GroupVersionKind) -> Option<ResourceType> {
+    let of_group = |entry: &&Entry| entry.gvk.group_kind() == CRD && entry.key.name().ends_with(&gvk.group);
+    entries.iter().rev().filter(of_group).find_map(|entry| {
+        let spec = entry.parse().ok()?.get_mut("spec")?.take();
+        let served =
+            spec["versions"].as_array()?.iter().any(|v| v["name"] == gvk.version && v["served"] == true);
+        let api = ApiResource::from_gvk_with_plural(gvk, spec["names"]["plural"].as_str()?);
+        (served && spec["group"] == gvk.group && spec["names"]["kind"] == gvk.kind)
+            .then(|| ResourceType::new(api, spec["scope"] == "Namespaced"))
+    })
+}
+
+/// The set's owner. One of which only the key is known is read, if its UID or its notes are needed.
+pub(crate) async fn owner(
+    server: Server<'_>,
+    set: &Set<'_>,
+    children: &[Child],
+) -> Result<Option<Arc<Owner>>> {
+    let needs_uid = children.iter().any(|child| child.referenced);
+    let is_needed = needs_uid || set.options.accepts_any_kind();
+    let Some(named) = set.owner.as_ref().filter(|owner| owner.uid.is_none() && is_needed) else {
+        return Ok(set.owner.clone());
+    };
+    match Box::pin(server.read_owner(&named.id)).await {
+        Ok(Some(owner)) => Ok(Some(Arc::new(owner))),
+        Ok(None) if needs_uid => {
+            Err(Error::invalid(format_args!("a reference to {}", named.id), "the owner does not exist"))
+        }
+        Err(error) if needs_uid || !error.is_not_served() => Err(error),
+        _ => Ok(Some(named.clone())),
+    }
+}

@@ -1,0 +1,105 @@
+//! The options of a pass, as data.
+
+mod hooks;
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+pub(crate) use hooks::{CacheFactory, Hook, Injector, hook};
+pub use hooks::{PatchRequest, Patched, Reconciled, Update};
+use json_patch::Patch;
+use kube::core::GroupVersionKind;
+use remuda_rest::{Key, Rest};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    ObjectCache,
+    format::owner::Owner,
+    kind::{GroupKind, Kinded},
+};
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub rules: Arc<Rules>,
+    // What a handler sets for each parent is kept apart from the rules, which would be copied.
+    pub set_id: Option<Arc<str>>,
+    pub owner: Option<Arc<Owner>>,
+    pub reference: Option<ReferenceFlags>,
+    pub default_namespace: Option<Arc<str>>,
+    pub forced_namespace: Option<Arc<str>>,
+    pub lister_namespace: Option<Arc<str>>,
+    pub only_namespace: Option<Arc<str>>,
+    pub only_namespaced: bool,
+    pub dynamic_lookup: bool,
+}
+
+#[derive(Debug, Clone, Copy, Hash)]
+pub(crate) struct ReferenceFlags {
+    pub controller: bool,
+    pub block: bool,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Rules {
+    pub kinds: Vec<(GroupVersionKind, KindRules)>,
+    pub cache_factory: Option<Arc<CacheFactory>>,
+    pub injectors: Vec<Injector>,
+    pub injector_names: Vec<String>,
+    pub adoption: Adoption,
+    pub no_delete: bool,
+    pub ignore_record: bool,
+    pub pass_interval: Option<Duration>,
+    pub cancellation: Option<CancellationToken>,
+    pub field_manager: Option<String>,
+    pub allow_unknown_fields: bool,
+    pub former_ids: Arc<[String]>,
+    pub owner_cluster: Option<Rest>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct KindRules {
+    pub declared: bool,
+    pub cache: Option<Arc<dyn ObjectCache>>,
+    pub no_delete: bool,
+    pub replace: bool,
+    pub diff_patches: Vec<(Option<Key>, Patch)>,
+    pub patcher: Option<Hook<PatchRequest, Patched>>,
+    pub reconciler: Option<Hook<Update, Reconciled>>,
+}
+
+/// What to do with a desired object that exists and is not a member.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Adoption {
+    /// Fail.
+    #[default]
+    Never,
+    /// Take it into the set, unless it belongs to another.
+    Unlabelled,
+    /// Take it, even from another set, as Go's wrangler does.
+    Any,
+}
+
+impl Options {
+    pub fn rules_for(&self, kind: GroupKind<'_>) -> &KindRules {
+        static NONE: LazyLock<KindRules> = LazyLock::new(KindRules::default);
+        self.rules.kinds.iter().find(|(gvk, _)| gvk.group_kind() == kind).map_or(&NONE, |(_, rules)| rules)
+    }
+
+    pub fn declared(&self) -> impl Iterator<Item = &(GroupVersionKind, KindRules)> {
+        self.rules.kinds.iter().filter(|(_, rules)| rules.declared)
+    }
+
+    pub fn accepts_any_kind(&self) -> bool {
+        self.dynamic_lookup || self.rules.cache_factory.is_some()
+    }
+
+    pub fn field_manager(&self) -> Option<&str> {
+        static EXECUTABLE: LazyLock<Option<String>> = LazyLock::new(|| {
+            let path = std::env::current_exe().ok()?;
+            Some(path.file_name()?.to_str()?.chars().filter(char::is_ascii_graphic).take(128).collect())
+        });
+        self.rules.field_manager.as_deref().or(EXECUTABLE.as_deref())
+    }
+}

@@ -1,0 +1,155 @@
+//! One pass over a set, as a pipeline:
+//!
+//! ```text
+//! options + desired objects -> observe -> plan -> execute -> report
+//! ```
+
+use std::{num::NonZeroU32, sync::Arc};
+
+use remuda_rest::RateLimit;
+
+use crate::{
+    Error, Plan, Result,
+    execute::{Executor, Outcome},
+    memory::SetMemory,
+    object_set::Entry,
+    observe::{self, Found, Search},
+    plan::{
+        self,
+        removal::{self, Member},
+    },
+    server::Server,
+    set::{Child, Set},
+};
+
+const PASS_BURST: NonZeroU32 = NonZeroU32::MIN.saturating_add(9);
+
+/// What becomes of the members.
+#[derive(Clone, Copy)]
+pub(crate) enum Work<'a> {
+    /// They become these objects.
+    Converge(&'a [Entry]),
+    /// They all stay, and leave the set.
+    Release,
+}
+
+pub(crate) async fn run(server: Server<'_>, mut set: Set<'_>, work: Work<'_>) -> Result<Plan> {
+    let desires_any = matches!(work, Work::Converge([_, ..]));
+    let dry_run = set.is_dry_run();
+    let slot = set.shared.fingerprint(&set.identity);
+    let lock = set.shared.recall(slot, desires_any && !dry_run);
+    // Held to the end, so that the passes of one set take turns.
+    let mut memory = lock.lock().await;
+    let mut scratch = dry_run.then(|| memory.clone());
+    let memory = scratch.as_mut().unwrap_or(&mut memory);
+
+    let mut outcome = Outcome::default();
+    // The work is boxed, so that the many passes with nothing to do need not carry its state.
+    let result = match work {
+        _ if !desires_any && observe::is_plainly_empty(&set, &memory.places) => Ok(()),
+        Work::Converge(entries) => Box::pin(converge(server, &mut set, memory, entries, &mut outcome)).await,
+        Work::Release => Box::pin(release(server, &mut set, memory, &mut outcome)).await,
+    };
+    outcome.failures.extend(result.err());
+    if !dry_run && !desires_any && outcome.failures.is_empty() {
+        set.shared.forget(slot);
+    }
+    outcome.into_result(dry_run)
+}
+
+async fn converge(
+    server: Server<'_>,
+    set: &mut Set<'_>,
+    memory: &mut SetMemory,
+    entries: &[Entry],
+    outcome: &mut Outcome,
+) -> Result<()> {
+    if let Some(interval) =
+        set.options.rules.pass_interval.filter(|_| !set.is_dry_run() && !entries.is_empty())
+    {
+        memory.limit.get_or_insert_with(|| Arc::new(RateLimit::every(interval, PASS_BURST))).acquire().await;
+    }
+    let (children, refusals) =
+        plan::children::arrange(set, entries, observe::kinds(server, set, entries).await);
+    outcome.failures = refusals;
+    set.owner = observe::owner(server, set, &children).await?;
+    let (mut kinds, failures) = find_members(server, set, memory, &children).await?;
+    outcome.failures.extend(failures);
+
+    let steps = plan::steps(set, memory, &children, &kinds)?;
+    let mut executor = Executor::new(server, set, &children, memory, outcome);
+    executor.write_all(steps).await;
+
+    if !executor.missed.is_empty() && executor.outcome.failures.is_empty() {
+        let places = &executor.memory.places;
+        let search = Search { server, set, children: &children, places, missed: &executor.missed };
+        (kinds, executor.outcome.failures) = Box::pin(search.run()).await;
+    }
+    let (due, unreadable) = removal::due(set, entries, &children, &kinds);
+    executor.finish(due).await?;
+    outcome.failures.extend(unreadable);
+    Ok(())
+}
+
+/// Searches, and sees to it that later passes search wherever this one puts a child.
+async fn find_members(
+    server: Server<'_>,
+    set: &Set<'_>,
+    memory: &mut SetMemory,
+    children: &[Child],
+) -> Result<(Vec<Found>, Vec<Error>)> {
+    observe::sweep(server, set, children, memory).await?;
+    let noted = set.owner.as_ref().map(|owner| owner.places(&set.identity)).unwrap_or_default();
+    memory.places.extend(noted.iter().cloned());
+    let found = Search { server, set, children, places: &memory.places, missed: &[] }.run().await;
+    let needed = plan::places(set, children, &found.0);
+    if needed.is_subset(&noted) {
+        return Ok(found);
+    }
+    memory.places.extend(needed.iter().cloned());
+    let noted = Box::pin(server.note_on_owner(set, &needed)).await?;
+    if noted.is_subset(&memory.places) {
+        return Ok(found);
+    }
+    // Our copy of the owner was old, and the server's names more places.
+    memory.places.extend(noted);
+    Ok(Box::pin(Search { server, set, children, places: &memory.places, missed: &[] }.run()).await)
+}
+
+async fn release(
+    server: Server<'_>,
+    set: &mut Set<'_>,
+    memory: &mut SetMemory,
+    outcome: &mut Outcome,
+) -> Result<()> {
+    let members = all_members(server, set, memory).await?;
+    Executor::new(server, set, &[], memory, outcome).release(members).await
+}
+
+/// Fails unless all could be found.
+async fn all_members(server: Server<'_>, set: &mut Set<'_>, memory: &mut SetMemory) -> Result<Vec<Member>> {
+    set.owner = observe::owner(server, set, &[]).await?;
+    let (kinds, mut failures) = find_members(server, set, memory, &[]).await?;
+    failures.pop().map_or_else(|| removal::members(set, &kinds), Err)
+}
+
+/// The members, between two passes.
+pub(crate) async fn members(server: Server<'_>, set: &mut Set<'_>) -> Result<Vec<Member>> {
+    let lock = set.shared.recall(set.shared.fingerprint(&set.identity), false);
+    let mut memory = lock.lock().await;
+    if observe::is_plainly_empty(set, &memory.places) {
+        return Ok(Vec::new());
+    }
+    Box::pin(all_members(server, set, &mut memory)).await
+}
+
+/// Whether any child would get no owner reference.
+pub(crate) async fn has_unreferenced(server: Server<'_>, set: &Set<'_>, entries: &[Entry]) -> Result<bool> {
+    let (children, refusals) =
+        plan::children::arrange(set, entries, observe::kinds(server, set, entries).await);
+    // A child that is refused is not created. One whose kind could not be looked up might be, a moment later.
+    match refusals.into_iter().find(|refusal| refusal.request().is_some() && !refusal.is_not_served()) {
+        Some(failure) => Err(failure),
+        None => Ok(children.iter().any(|child| !child.referenced)),
+    }
+}

@@ -1,0 +1,179 @@
+//! What a pass did, or would do.
+
+use std::fmt;
+
+use kube::api::DynamicObject;
+use remuda_rest::{Key, ResourceType};
+
+/// Names an object. Displays as `Deployment.apps prod/web`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct ObjectId {
+    /// Its kind.
+    pub resource: ResourceType,
+    /// Its namespace and name.
+    pub key: Key,
+}
+
+/// What is done to an object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Action {
+    /// It is created.
+    Create,
+    /// It is patched.
+    Update,
+    /// It is patched, and so joins the set.
+    Adopt,
+    /// It is deleted and created again, since a field that cannot be changed differs.
+    Replace,
+    /// It is deleted.
+    Delete,
+    /// It stays, and leaves the set.
+    Release,
+}
+
+/// A change to one object. Displays as `update ConfigMap prod/settings`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// What is done.
+    pub action: Action,
+    /// To which object.
+    pub object: ObjectId,
+    /// The fields that differ, if the object is there before and after. Apply's own marks are left out.
+    pub fields: Vec<FieldChange>,
+}
+
+/// A change to one field.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FieldChange {
+    /// Such as `spec.template.spec.containers[app].image`.
+    pub path: String,
+    /// The value before, as JSON, or `(hidden)` for a Secret's. `None` if the field is added.
+    pub old: Option<String>,
+    /// The value after, in the same form. `None` if the field is removed.
+    pub new: Option<String>,
+}
+
+/// A warning that the server gave with a write, as about a deprecated field. Displays as `Pod prod/web: text`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Warning {
+    /// The object that was written.
+    pub object: ObjectId,
+    /// What the server said.
+    pub text: String,
+}
+
+/// What a pass did. Displays as a line for each change.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Report {
+    pub(crate) changes: Vec<Change>,
+    pub(crate) warnings: Vec<Warning>,
+    pub(crate) unpruned: Vec<ObjectId>,
+}
+
+/// What a pass would do. Displays as a diff.
+#[derive(Debug, Clone, Default)]
+pub struct Plan {
+    pub(crate) changes: Vec<Change>,
+    pub(crate) warnings: Vec<Warning>,
+    pub(crate) objects: Vec<DynamicObject>,
+}
+
+impl Report {
+    /// The changes, in the order in which they were made.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// The server's warnings about those changes.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
+    /// Whether nothing changed.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+}
+
+impl Plan {
+    /// What a pass that was no dry run did.
+    pub(crate) fn into_report(self) -> Report {
+        Report { changes: self.changes, warnings: self.warnings, unpruned: Vec::new() }
+    }
+
+    /// The changes, in the order in which they would be made.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// The server's warnings about those changes.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+
+    /// Whether nothing would change.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    /// The desired objects that exist, as they are now. The values of Secrets are emptied.
+    pub fn objects(&self) -> &[DynamicObject] {
+        &self.objects
+    }
+}
+
+impl fmt::Display for ObjectId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let api = self.resource.api();
+        let dot = if api.group.is_empty() { "" } else { "." };
+        write!(f, "{}{dot}{} {}", api.kind, api.group, self.key)
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Adopt => "adopt",
+            Self::Replace => "replace",
+            Self::Delete => "delete",
+            Self::Release => "release",
+        })
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.action, self.object)
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.object, self.text)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.changes.iter().try_for_each(|change| writeln!(f, "{change}"))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for change in &self.changes {
+            writeln!(f, "{change}")?;
+            for FieldChange { path, old, new } in &change.fields {
+                old.iter().try_for_each(|old| writeln!(f, "  - {path}: {old}"))?;
+                new.iter().try_for_each(|new| writeln!(f, "  + {path}: {new}"))?;
+            }
+        }
+        Ok(())
+    }
+}
