@@ -62,13 +62,13 @@ where
     assert_eq!(status(&mut stored), status(&mut sent));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn standard_conditions_pass_the_servers_validation() {
     let budget = json!({ "metadata": { "name": "budget" }, "spec": { "minAvailable": 1 } });
     round_trip(budget, |budget: &mut PodDisruptionBudget| &mut budget.status).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deployments_own_conditions_read_back_unchanged() {
     let labels = json!({ "app": "web" });
     let template = json!({ "metadata": { "labels": labels }, "spec": { "containers": [{ "name": "a", "image": "a" }] } });
@@ -79,7 +79,7 @@ async fn a_deployments_own_conditions_read_back_unchanged() {
     .await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_shape_reads_back_unchanged_from_a_custom_resource() {
     env().await.install_crds([Gate::crd()]).await.unwrap();
     let gate = json!(Gate::new("gate", GateSpec {}));

@@ -1,4 +1,7 @@
 //! Every test that needs a real API server, in one binary so that they can share one.
+//!
+//! A test runs on several threads, as programs do: `#[tokio::test(flavor = "multi_thread")]`. One whose point is a
+//! single thread says `flavor = "current_thread"`. `.ci/run` refuses a test that names neither.
 #![allow(
     clippy::expect_used,
     clippy::panic,

@@ -41,7 +41,7 @@ fn dropped(factory: &SharedControllerFactory) -> u32 {
     text.lines().find_map(|line| line.strip_prefix("remuda_events_dropped_total ")?.parse().ok()).unwrap()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_handlers_repeats_are_counted_and_another_note_is_another_event() {
     let namespace = namespace().await;
     let object =
@@ -67,7 +67,7 @@ async fn a_handlers_repeats_are_counted_and_another_note_is_another_event() {
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn any_name_and_any_note_make_a_valid_event() {
     let (namespace, factory) = (namespace().await, outsider().await);
     let (recorder, _running) = (factory.recorder("shop"), start(&factory).await);
@@ -80,7 +80,7 @@ async fn any_name_and_any_note_make_a_valid_event() {
     eventually("the event about a cluster-scoped object", in_default).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_event_survives_an_outage_a_lost_answer_and_its_own_expiry() {
     let (namespace, proxy) = (namespace().await, FaultProxy::start(env().await.config()).await.unwrap());
     let factory = builder(&namespace).connect(proxy.config()).await.unwrap();
@@ -100,7 +100,7 @@ async fn an_event_survives_an_outage_a_lost_answer_and_its_own_expiry() {
     assert_eq!(dropped(&factory), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn shutdown_writes_what_waits() {
     let namespace = namespace().await;
     let factory = factory(&namespace).await;
@@ -113,7 +113,7 @@ async fn shutdown_writes_what_waits() {
     reaches(&namespace, &[("note", 2)]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_silent_server_holds_up_neither_a_flooding_handler_nor_shutdown() {
     let (namespace, proxy) = (namespace().await, FaultProxy::start(env().await.config()).await.unwrap());
     outsider().await.controller::<ConfigMap>().create(&config_map(&namespace, "a", "")).await.unwrap();
@@ -135,7 +135,7 @@ async fn a_silent_server_holds_up_neither_a_flooding_handler_nor_shutdown() {
     assert_eq!(logs.lines(&["events unwritten", "4096"]).len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_recorder_leaves_no_task_behind() {
     let factory = SharedControllerFactory::new(env().await.client().unwrap());
     let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
@@ -146,7 +146,7 @@ async fn a_recorder_leaves_no_task_behind() {
     until("the tasks to end", async || tasks() <= before).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn forbidden_events_are_counted_and_logged_once() {
     let (namespace, logs) = (namespace().await, Logs::capture());
     let nobody = env().await.user("nobody", None, Vec::new()).await.unwrap();

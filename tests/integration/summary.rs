@@ -12,7 +12,7 @@ use crate::{
     support::{env, eventually},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn summary_follows_its_label_and_restarts_without_a_write() {
     // It watches every namespace, so it gets a server of its own. There is no garbage collector to help it.
     let env = TestEnv::start().await.unwrap();
@@ -52,7 +52,7 @@ async fn summary_follows_its_label_and_restarts_without_a_write() {
     assert_eq!(writes, ["delete", "delete"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_bad_kubeconfig_and_an_unreachable_server_are_named() {
     let folder = tempfile::tempdir().unwrap();
     // Bound but not listening, so the port is ours and refuses.
@@ -87,7 +87,7 @@ async fn a_bad_kubeconfig_and_an_unreachable_server_are_named() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_forbidden_list_is_named_and_is_not_ready() {
     let nobody = env().await.user("nobody", None, Vec::new()).await.unwrap();
     let mut program = Program::start(nobody.kubeconfig(), &["summary"]);

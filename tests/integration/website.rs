@@ -114,7 +114,7 @@ fn the_shipped_crd_is_the_generated_one() {
     assert!(shipped == Website::crd(), "write the output of `website --print-crd` to crd.yaml");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn website_does_all_its_work_under_exactly_the_shipped_role() {
     // It watches every namespace, so it gets a server of its own. There is no garbage collector to help it.
     let env =
@@ -231,7 +231,7 @@ async fn writes(user: &User) -> Vec<(String, String)> {
     writes.map(|request| (request.verb, request.name.unwrap_or_default())).collect()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn replicas_with_disjoint_selectors_split_the_work_and_a_relabelled_parent_keeps_its_children() {
     let tenant = Tenant { namespace: namespace().await, client: env().await.client().unwrap() };
     let ((a, first), (b, second)) =

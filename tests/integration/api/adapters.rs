@@ -13,7 +13,7 @@ async fn scaled(mut deployment: Deployment) -> Result<Deployment, HandlerError> 
     Ok(deployment)
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_typed_handler_made_generic_runs_in_the_chain_and_saves_its_edit() {
     let (namespace, seen) = (namespace().await, Journal::new());
     let factory = factory(&namespace).await;
@@ -39,7 +39,7 @@ async fn a_typed_handler_made_generic_runs_in_the_chain_and_saves_its_edit() {
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_generic_handler_keeps_unknown_fields_and_names_a_bad_one() {
     let handler = apps::from_deployment_handler_to_handler(async |_, deployment: Option<Arc<Deployment>>| {
         Ok(Some(Arc::new(scaled(Deployment::clone(&deployment.unwrap())).await?)))
@@ -54,7 +54,7 @@ async fn a_generic_handler_keeps_unknown_fields_and_names_a_bad_one() {
     assert!(call(json!("many")).await.unwrap_err().to_string().contains("spec.replicas"));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deep_copy_is_saved_only_if_it_was_changed_and_not_yet_saved() {
     use apps::update_deployment_deep_copy_on_change as change;
     let (silent, web) = (Arc::new(MockDeploymentClient::new()), Some(Arc::new(deployment("shop", "web"))));
@@ -79,7 +79,7 @@ async fn a_deep_copy_is_saved_only_if_it_was_changed_and_not_yet_saved() {
     assert!(change(&Arc::new(client), web, only_an_empty_struct).await.unwrap_err().is_conflict());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mock_interface_hands_out_mock_controllers_and_caches() {
     let mut cache = apps::MockDeploymentCache::new();
     let web = Arc::new(deployment("shop", "web"));

@@ -31,7 +31,7 @@ async fn next<T: QueueKey>(queue: &Queue<T>) -> T {
     T::clone(&timeout(PATIENCE, queue.next()).await.unwrap().unwrap())
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_three_callbacks_get_their_events() {
     let (namespace, seen) = (namespace().await, Journal::<String>::new());
     let ((_factory, informer), user) =
@@ -49,7 +49,7 @@ async fn the_three_callbacks_get_their_events() {
     assert_eq!(seen.has("delete 2").await, ["add 1", "update 1>2", "delete 2"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn each_event_queues_its_key_and_a_changed_key_queues_both() {
     let namespace = namespace().await;
     let ((_factory, informer), user) =
@@ -73,7 +73,7 @@ async fn each_event_queues_its_key_and_a_changed_key_queues_both() {
     assert!(by_hand(&ConfigMap::default()).is_err() && default.is_empty() && keyed.is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn delayed_handlers_hold_each_key_back() {
     let (namespace, delay) = (namespace().await, Duration::from_millis(400));
     let (_factory, informer) = watching(&namespace).await;
@@ -88,7 +88,7 @@ async fn delayed_handlers_hold_each_key_back() {
     assert_eq!(futures::future::join_all(arrivals).await, keys.map(|key| (key, true)));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_callbacks_skip_resyncs_and_log_a_failure_without_the_object() {
     let (logs, queue) = (Logs::capture(), Queue::default());
     let secret = |name: &str, version: &str| -> Secret {
@@ -111,7 +111,7 @@ async fn the_callbacks_skip_resyncs_and_log_a_failure_without_the_object() {
     assert_eq!(["key=first", "key=second", "hunter2"].map(|part| logs.lines(&[part]).len()), [1, 1, 0]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn only_the_not_found_of_a_keys_own_object_ends_its_retries() {
     let (namespace, calls) = (namespace().await, Journal::new());
     let factory = factory(&namespace).await;

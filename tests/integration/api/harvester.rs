@@ -96,7 +96,7 @@ async fn set_conditions(env: &TestEnv) {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn objects_round_trip_and_take_conditions_under_the_generated_crds() {
     // On the other server, agents report on each CloudInit.
     let env = crate::support::env().await;
@@ -128,7 +128,7 @@ fn facts(path: String, value: &Value, all: &mut BTreeMap<String, String>) {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the folder manifests/crds of github.com/harvester/node-manager in HARVESTER_CRDS"]
 async fn the_types_agree_with_the_crds_that_harvester_publishes() {
     let folder = PathBuf::from(std::env::var_os("HARVESTER_CRDS").expect("HARVESTER_CRDS is not set"));

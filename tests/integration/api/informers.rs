@@ -39,7 +39,7 @@ async fn started(informers: &SharedInformerFactory) {
     informers.wait_for_cache_sync(PATIENCE).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn handlers_and_streams_see_what_is_cached_and_then_each_change() {
     let namespace = namespace().await;
     let (informers, user) =
@@ -91,7 +91,7 @@ async fn a_handler_that_blocks_its_thread_or_panics_holds_up_no_other() {
     assert_eq!(slow.has("done").await, ["add a=1", "add b=1", "done"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn stopping_or_unregistering_drops_a_handler() {
     let informers = factory(&namespace().await).await.informers();
     let (informer, captured) = (informers.for_kind::<ConfigMap>().informer(), Arc::new(()));
@@ -104,7 +104,7 @@ async fn stopping_or_unregistering_drops_a_handler() {
     until("the other to go", async || Arc::strong_count(&captured) == 1).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_reader_that_falls_behind_gets_a_bounded_backlog_and_the_true_end() {
     let namespace = namespace().await;
     let options = KindOptions::new().namespace(&namespace).resync(Duration::from_millis(100));
@@ -129,7 +129,7 @@ async fn a_reader_that_falls_behind_gets_a_bounded_backlog_and_the_true_end() {
     assert_eq!(backlog.iter().rfind(|event| event.contains(" c0=")).unwrap(), "update c0=1>2");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_accessor_watches_nothing_until_it_is_used_and_a_late_kind_starts_by_itself() {
     let proxy = FaultProxy::start(quiet_env().await.config()).await.unwrap();
     let informers = SharedInformerFactory::new(proxy.config().try_into().unwrap(), None);
@@ -145,7 +145,7 @@ async fn an_accessor_watches_nothing_until_it_is_used_and_a_late_kind_starts_by_
     assert_eq!(proxy.count(Match::list()), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn waiting_for_a_sync_ends_with_the_reason() {
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
     proxy.inject(Match::list(), Fault::Stall);
@@ -156,7 +156,7 @@ async fn waiting_for_a_sync_ends_with_the_reason() {
     assert!(error.contains("batch/v1 jobs is not filled") && !jobs.has_synced(), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn each_named_accessor_and_standalone_informer_lists_its_kind() {
     let client = quiet_env().await.client().unwrap();
     let factory = SharedInformerFactory::new(client.clone(), None);
@@ -182,7 +182,7 @@ async fn each_named_accessor_and_standalone_informer_lists_its_kind() {
     started(&factory).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standalone_informer_has_a_namespace_index_and_stops_when_told() {
     let (env, in_use) = (quiet_env().await, Journal::new());
     let namespace = env.namespace().await.unwrap();
@@ -200,7 +200,7 @@ async fn a_standalone_informer_has_a_namespace_index_and_stops_when_told() {
     assert!(matches!(informer.lister().get(&namespace, "a"), Err(CacheError::Stopped(_))));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn for_resource_finds_custom_and_cluster_scoped_kinds_and_names_a_missing_one() {
     let env = quiet_env().await;
     let (informers, namespace) = (factory_on(env).informers(), env.namespace().await.unwrap());
@@ -241,7 +241,7 @@ async fn watches_and_lists(env: &TestEnv, plural: &str) -> [u32; 2] {
         })
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_controllers_an_informer_and_for_resource_make_one_watch() {
     // No other test uses this kind on this server.
     let (env, plural) = (quiet_env().await, "poddisruptionbudgets");

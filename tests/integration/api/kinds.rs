@@ -67,7 +67,7 @@ fn declared(source: &str) -> Vec<&str> {
     entries.map_while(|line| Some(line.trim().split_once(':')?.0)).collect()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_kind_is_created_cached_handled_and_deleted() {
     let env = quiet_env().await;
     let (factory, namespace) = (factory_on(env), env.namespace().await.unwrap());
@@ -147,7 +147,7 @@ async fn every_kind_is_created_cached_handled_and_deleted() {
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_api_service_gets_a_status_and_children() {
     use remuda_apiregistration_v1 as apiregistration;
     use remuda_core_v1::ConfigMap;

@@ -80,7 +80,7 @@ async fn stop(mut agent: Program) {
     assert_eq!(agent.exit().await.code(), Some(0), "{:?}", agent.stderr);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_agents_roll_out_repair_and_each_release_only_their_own_finalizer() {
     let env = quiet_env().await;
     let (name, cloud_inits) = (env.namespace().await.unwrap(), factory_on(env).controller::<CloudInit>());
@@ -114,7 +114,7 @@ async fn two_agents_roll_out_repair_and_each_release_only_their_own_finalizer() 
     assert_eq!(fs::read_dir(two.path("oem")).unwrap().count(), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn files_follow_the_nodes_labels_and_pass_to_the_next_cloud_init_without_a_resync() {
     let env = quiet_env().await;
     let (name, cloud_inits) = (env.namespace().await.unwrap(), factory_on(env).controller::<CloudInit>());
@@ -146,7 +146,7 @@ async fn files_follow_the_nodes_labels_and_pass_to_the_next_cloud_init_without_a
     host.expect("oem/a.yaml", None).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn settings_are_written_reported_repaired_without_a_write_and_removed() {
     let env = quiet_env().await;
     let (name, user) = (env.namespace().await.unwrap(), factory_on(env));
@@ -189,7 +189,7 @@ async fn settings_are_written_reported_repaired_without_a_write_and_removed() {
     assert_eq!(fs::read_dir(host.path("settings")).unwrap().count(), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_missing_root_is_named_and_not_made() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().join("missing");

@@ -34,7 +34,7 @@ remuda_generic::api_group! {
     greeting: Greeting { status: GreetingStatus },
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_own_kind_gets_children_a_condition_and_a_finalizer() {
     const READY: Cond = Cond::new("Ready");
     env().await.install_crds([Greeting::crd()]).await.unwrap();

@@ -6,7 +6,7 @@ use remuda_testenv::TestEnv;
 use super::factory_on;
 use crate::{controllers::deployment, program::Program};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs the program that .ci/packages builds, in PACKAGED_PROGRAM"]
 async fn the_first_program_runs_from_the_packages() {
     let path = std::env::var_os("PACKAGED_PROGRAM").expect("PACKAGED_PROGRAM is not set");

@@ -34,7 +34,7 @@ fn labelled<K: kube::Resource>(value: &str) -> impl FnOnce(&mut K) -> Result<(),
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn create_or_update_writes_only_a_difference_from_a_cache_or_a_client_of_either_scope() {
     let namespace = namespace().await;
     let (proxy, factory) = proxied(&namespace).await;
@@ -67,7 +67,7 @@ async fn create_or_update_writes_only_a_difference_from_a_cache_or_a_client_of_e
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn update_tells_an_empty_selector_from_none_and_reports_a_conflict() {
     let namespace = namespace().await;
     let (proxy, factory) = proxied(&namespace).await;
@@ -90,7 +90,7 @@ async fn update_tells_an_empty_selector_from_none_and_reports_a_conflict() {
     assert!(update(&first, &budgets, labelled("1")).await.unwrap_err().is_conflict());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn update_status_writes_only_for_the_status() {
     let namespace = namespace().await;
     let (proxy, factory) = proxied(&namespace).await;
@@ -107,7 +107,7 @@ async fn update_status_writes_only_for_the_status() {
     assert_eq!(proxy.count(Match::writes()), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn cleanup_heeds_namespaces_and_uids() {
     let (here, there, user) =
         (namespace().await, namespace().await, outsider().await.controller::<ConfigMap>());
@@ -139,7 +139,7 @@ async fn cleanup_heeds_namespaces_and_uids() {
     assert_eq!((left(&here).await, left(&there).await), (vec!["reborn".into()], Vec::new()));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_helpers_take_mocks_of_either_scope() {
     let (mut cache, mut client) = (MockConfigMapCache::new(), MockConfigMapClient::new());
     cache.expect_get().withf(|namespace, name| (namespace, name) == ("shop", "a")).returning(|_, _| Ok(None));
@@ -164,7 +164,7 @@ async fn the_helpers_take_mocks_of_either_scope() {
     assert!(cleanup(&nodes, &nodes[..1], &client).await.unwrap_err().is_forbidden());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_helpers_work_inside_a_handler() {
     let namespace = namespace().await;
     let factory = crate::controllers::factory(&namespace).await;

@@ -45,7 +45,7 @@ async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> 
 const MIRROR: &str = "path: '/spec/template/spec/containers/0/image', \
     value: 'mirror/' + object.spec.template.spec.containers[0].image";
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_job_whose_template_is_mutated_is_created_once() {
     let long = format!("example.com/{}", "a".repeat(70));
     let first = job(&format!("{long}:1"));
@@ -63,7 +63,7 @@ async fn a_job_whose_template_is_mutated_is_created_once() {
     assert_eq!(bench.run(&apply, &set([&labelled])).await, ["update Job.batch job"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mutated_field_is_not_patched_again_but_follows_the_desired_value() {
     let web = deployment(json!({}));
     let mirror_once = "path: '/spec/template/spec/containers/0/image', \
@@ -83,7 +83,7 @@ async fn a_mutated_field_is_not_patched_again_but_follows_the_desired_value() {
     bench.assert_settled(&apply, &next).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_field_that_is_mutated_anew_on_every_write_comes_to_rest() {
     let web = deployment(json!({}));
     let bench = mutating("deployments", &["UPDATE"], MIRROR, &web).await;
@@ -94,7 +94,7 @@ async fn a_field_that_is_mutated_anew_on_every_write_comes_to_rest() {
     assert_eq!(bench.writes(), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mutated_secret_value_leaves_no_digest_and_no_loop() {
     let child = secret("s");
     let bench = mutating("secrets", &["UPDATE"], "path: '/data/a', value: 'mirrorAA'", &child).await;

@@ -30,7 +30,7 @@ fn flags(bench: &Bench, more: &str) -> String {
     format!("--set-id {0} --namespace {0} {more}", bench.namespace)
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn it_prints_each_change_and_follows_its_flags() {
     let bench = Bench::new().await;
     bench.owner().await;
@@ -50,7 +50,7 @@ async fn it_prints_each_change_and_follows_its_flags() {
     prints("", json!([]), "delete ConfigMap a\ndelete Secret b\n").await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn it_fails_with_the_cause_and_still_prints_what_it_did() {
     let bench = Bench::new().await;
     bench.create(&config_map("theirs")).await;
@@ -118,7 +118,7 @@ async fn converge(kills: usize) -> Vec<Option<String>> {
     state
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_convergence_that_is_killed_again_and_again_ends_like_an_undisturbed_one() {
     let (killed, undisturbed) = tokio::join!(converge(8), converge(0));
     assert_eq!(killed, undisturbed);

@@ -87,7 +87,7 @@ fn requests(bench: &Bench) -> usize {
     bench.proxy.requests().iter().filter(|request| !request.matches(&Match::watch())).count()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_new_child_costs_one_request_and_an_unchanged_one_is_not_even_read() {
     let bench = Bench::new().await;
     let (owner, desired) = (bench.owner().await, set(&["a", "b", "c"].map(config_map)));
@@ -105,7 +105,7 @@ async fn a_new_child_costs_one_request_and_an_unchanged_one_is_not_even_read() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn among_many_new_children_one_that_fails_or_already_exists_stops_no_other() {
     let bench = Bench::new().await;
     let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
@@ -125,7 +125,7 @@ async fn among_many_new_children_one_that_fails_or_already_exists_stops_no_other
     assert_eq!(bench.get(&children[9]).await["data"], children[9]["data"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_pass_that_is_cut_short_remembers_the_children_that_it_made() {
     let bench = Bench::new().await;
     let (owner, children) = (bench.owner().await, ["a", "b"].map(config_map));
@@ -153,7 +153,7 @@ async fn a_pass_that_is_cut_short_remembers_the_children_that_it_made() {
     assert!(!bench.exists(&children[0]).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stale_cache_neither_loses_a_field_nor_deletes_a_protected_child() {
     let bench = Bench::new().await;
     let (_factory, apply, cache) = cached(&bench, KindOptions::new()).await;
@@ -173,7 +173,7 @@ async fn a_stale_cache_neither_loses_a_field_nor_deletes_a_protected_child() {
     assert!(bench.exists(&b).await && bench.exists(&c).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_unfilled_cache_is_an_error_and_not_an_empty_set() {
     let bench = Bench::new().await;
     let factory = bench.factory(KindOptions::new()).await;
@@ -186,7 +186,7 @@ async fn an_unfilled_cache_is_an_error_and_not_an_empty_set() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn members_that_the_cache_cannot_see_are_pruned_after_a_restart() {
     let filtered = KindOptions::new().labels(Selector::everything().exists("rare").unwrap());
     for options in [filtered, KindOptions::new()] {
@@ -200,7 +200,7 @@ async fn members_that_the_cache_cannot_see_are_pruned_after_a_restart() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_factory_serves_undeclared_kinds_and_a_cache_serves_the_owner() {
     let bench = Bench::new().await;
     let owner = bench.owner().await;
@@ -216,7 +216,7 @@ async fn a_cache_factory_serves_undeclared_kinds_and_a_cache_serves_the_owner() 
     assert_eq!(bench.proxy.count(Match::list()), lists);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_whose_selector_covers_a_sets_children_needs_no_list_for_it() {
     let bench = Bench::new().await;
     let in_share =

@@ -38,7 +38,7 @@ fn service(spec: Value) -> Value {
     object("v1", "Service", "s", json!({"spec": with(&json!({"ports": [{"port": 80}]}), spec)}))
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_dropped_identity_does_not_live_on_in_its_mirror() {
     for field in ["serviceAccountName", "serviceAccount"] {
         let live = change(&web(json!({field: "admin"})), None, &web(json!({}))).await;
@@ -48,7 +48,7 @@ async fn a_dropped_identity_does_not_live_on_in_its_mirror() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_policy_that_gains_egress_rules_enforces_them_even_if_it_was_adopted() {
     let bench = Bench::new().await;
     bench.create(&policy(json!({}))).await;
@@ -63,7 +63,7 @@ async fn a_policy_that_gains_egress_rules_enforces_them_even_if_it_was_adopted()
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_strategy_that_was_unset_can_become_on_delete() {
     for kind in ["StatefulSet", "DaemonSet"] {
         let first = with(&deployment(json!({})), json!({"kind": kind}));
@@ -75,7 +75,7 @@ async fn a_strategy_that_was_unset_can_become_on_delete() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_service_that_is_no_longer_headless_gets_an_address() {
     for second in [json!({}), json!({"clusterIP": ""}), json!({"type": "NodePort"})] {
         let live = change(&service(json!({"clusterIP": "None"})), None, &service(second)).await;
@@ -83,7 +83,7 @@ async fn a_service_that_is_no_longer_headless_gets_an_address() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stale_default_is_refreshed_only_when_the_template_changes_anyway() {
     let bench = Bench::new().await;
     let (apply, plain) = (bench.apply().with_field_manager("old-name"), deployment(json!({})));
@@ -112,7 +112,7 @@ async fn a_stale_default_is_refreshed_only_when_the_template_changes_anyway() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn what_another_writer_chose_is_not_refreshed() {
     let theirs =
         with(&web(json!({"serviceAccountName": "theirs"})), deployment(json!({"imagePullPolicy": "Never"})));
@@ -122,7 +122,7 @@ async fn what_another_writer_chose_is_not_refreshed() {
     assert_eq!(at(&live, POD)["serviceAccountName"], "theirs");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_custom_resource_loses_the_defaults_of_its_old_spec_and_keeps_what_this_program_set() {
     let bench = Bench::new().await;
     let group = format!("{}.example.com", bench.namespace);
@@ -145,7 +145,7 @@ async fn a_custom_resource_loses_the_defaults_of_its_old_spec_and_keeps_what_thi
     bench.assert_settled(&apply, &set([&crd, &second])).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_desired_member_of_a_one_of_displaces_one_that_was_put_there_by_hand() {
     let container = deployment;
     let env = |source: Value| container(json!({"env": [with(&json!({"name": "A"}), source)]}));
@@ -195,7 +195,7 @@ async fn the_desired_member_of_a_one_of_displaces_one_that_was_put_there_by_hand
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_blank_gives_way_only_where_something_fills_it_in() {
     let bench = Bench::new().await;
     let hooks = |bundle: &str| {
@@ -230,7 +230,7 @@ async fn a_blank_gives_way_only_where_something_fills_it_in() {
     assert_eq!(change(&aggregated, Some(json!({"rules": rule})), &plain).await["rules"], Value::Null);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_dropped_field_stays_only_if_another_writer_has_taken_it_over() {
     let scaled = |replicas: u8| with(&deployment(json!({})), json!({"spec": {"replicas": replicas}}));
     assert_eq!(change(&scaled(2), None, &deployment(json!({}))).await["spec"]["replicas"], 1);
@@ -260,7 +260,7 @@ async fn a_dropped_field_stays_only_if_another_writer_has_taken_it_over() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_unknown_field_fails_its_object_by_name_unless_that_is_allowed() {
     let bench = Bench::new().await;
     let misspelt = [
@@ -292,7 +292,7 @@ async fn an_unknown_field_fails_its_object_by_name_unless_that_is_allowed() {
     bench.run(&bench.apply(), &set([&unset])).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_servers_warnings_are_reported_and_logged_once() {
     let (logs, bench) = (crate::logs::Logs::capture(), Bench::new().await);
     let deprecated = |name: &str| {
@@ -309,7 +309,7 @@ async fn the_servers_warnings_are_reported_and_logged_once() {
     assert_eq!(logs.lines(&["WARN", "beta.kubernetes.io/os"]).len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_field_is_stored_once_its_crd_has_it() {
     let bench = Bench::new().await;
     let group = format!("{}.example.com", bench.namespace);

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Bench, config_map, crd, deployment, object, set, with, wrangler::record};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn values_that_the_server_spells_differently_cost_one_write_and_drift_is_still_repaired() {
     let bench = Bench::new().await;
     let web = deployment(json!({
@@ -56,7 +56,7 @@ async fn values_that_the_server_spells_differently_cost_one_write_and_drift_is_s
     bench.assert_settled(&apply, &desired).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn defaults_inside_a_custom_list_are_learnt_once() {
     let bench = Bench::new().await;
     let group = format!("{}.example.com", bench.namespace);
@@ -75,7 +75,7 @@ async fn defaults_inside_a_custom_list_are_learnt_once() {
     bench.assert_settled(&apply, &desired).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_change_made_while_our_patch_is_under_way_survives() {
     let bench = Bench::new().await;
     let apply = bench.apply();
@@ -94,7 +94,7 @@ async fn a_change_made_while_our_patch_is_under_way_survives() {
     assert_eq!([&containers[0]["image"], &containers[1]["image"]], ["side", "example.com/app:2"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_too_large_for_a_whole_record_are_applied_updated_and_pruned() {
     let bench = Bench::new().await;
     let noise = |n: usize| name::hex(&n.to_string(), 32) + &name::hex(&format!("{n}+"), 32);
@@ -127,7 +127,7 @@ async fn children_too_large_for_a_whole_record_are_applied_updated_and_pruned() 
     bench.gone(&crd).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_damaged_record_is_written_anew() {
     let bench = Bench::new().await;
     let (apply, child) = (bench.apply(), config_map("c"));
@@ -138,7 +138,7 @@ async fn a_damaged_record_is_written_anew() {
     assert_eq!(bench.get(&child).await["metadata"]["annotations"], good);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_new_process_goes_by_the_record_whichever_encoder_packed_it() {
     let bench = Bench::new().await;
     let (less, more) = (config_map("c"), with(&config_map("c"), json!({"data": {"b": "2"}})));
@@ -155,7 +155,7 @@ async fn a_new_process_goes_by_the_record_whichever_encoder_packed_it() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_copy_of_a_live_object_can_be_desired() {
     let bench = Bench::new().await;
     let source = bench.create(&config_map("source")).await;
@@ -164,7 +164,7 @@ async fn a_copy_of_a_live_object_can_be_desired() {
     bench.assert_settled(&apply, &desired).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_plan_prints_as_a_diff() {
     let bench = Bench::new().await;
     let apply = bench.apply();
@@ -182,7 +182,7 @@ delete ConfigMap gone
     assert_eq!(plan.objects().len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_writer_that_keeps_resetting_our_field_slows_us_down_and_is_named() {
     let bench = Bench::new().await;
     let (apply, web) = (bench.apply(), deployment(json!({})));

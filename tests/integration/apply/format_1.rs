@@ -184,7 +184,7 @@ fn change_uid(member: &mut Value, old: &str, new: &str) {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn objects_of_every_kind_are_taken_over_without_a_write() {
     let restored = Restored::new("wide").await;
     restored.take_over().await;
@@ -194,21 +194,21 @@ async fn objects_of_every_kind_are_taken_over_without_a_write() {
     restored.assert_untouched().await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_set_with_an_owner_is_taken_over_and_the_kinds_noted_on_the_owner_are_pruned() {
     let restored = Restored::new("owned").await;
     restored.take_over().await;
     restored.assert_prunes(&["Job", "ClusterRole", "ConfigMap"]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_set_without_an_owner_is_taken_over_and_a_declared_kind_is_pruned() {
     let restored = Restored::new("ownerless").await;
     restored.take_over().await;
     restored.assert_prunes(&["Secret"]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn what_the_server_derived_for_the_earlier_release_goes_with_its_cause() {
     let restored = Restored::new("derived").await;
     restored.take_over().await;
@@ -221,7 +221,7 @@ async fn what_the_server_derived_for_the_earlier_release_goes_with_its_cause() {
     assert_eq!(restored.bench.get(&desired).await["spec"], fresh["spec"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_running_process_sends_a_dropped_field_once_the_crd_has_it() {
     let restored = Restored::new("dropped-running").await;
     let apply = restored.bench.apply();
@@ -230,14 +230,14 @@ async fn a_running_process_sends_a_dropped_field_once_the_crd_has_it() {
     restored.assert_stores_dropped_field(&apply).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_new_process_sends_a_dropped_field_once_the_crd_has_it() {
     let restored = Restored::new("dropped-restarted").await;
     restored.extend_crd().await;
     restored.assert_stores_dropped_field(&restored.bench.apply()).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn parents_and_their_children_are_taken_over_without_a_write() {
     let restored = Restored::new("website").await;
     let builder = website::builder(Selector::everything()).unwrap();

@@ -110,7 +110,7 @@ async fn ran_without_parent(runs: &mut UnboundedReceiver<bool>) {
     eventually("a run without the parent", async || runs.recv().await.filter(|present| !present)).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_out_of_a_references_reach_go_with_a_parent_deleted_during_downtime() {
     for dynamic_lookup in [false, true] {
         let options = GeneratingHandlerOptions { dynamic_lookup, ..anywhere() };
@@ -127,7 +127,7 @@ async fn children_out_of_a_references_reach_go_with_a_parent_deleted_during_down
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_that_go_left_behind_are_reported_at_start_up_and_stay() {
     let (logs, bench) = (crate::logs::Logs::capture(), Bench::new().await);
     let children = scattered(&bench).await;
@@ -143,7 +143,7 @@ async fn children_that_go_left_behind_are_reported_at_start_up_and_stay() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_orphaning_delete_keeps_every_child_whether_or_not_the_controller_is_up() {
     for down in [false, true] {
         let (bench, children, mut running, mut runs) = converged(anywhere()).await;
@@ -168,7 +168,7 @@ async fn an_orphaning_delete_keeps_every_child_whether_or_not_the_controller_is_
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_stay_when_the_parent_only_leaves_the_cache() {
     let (bench, children, running, mut runs) = converged(anywhere()).await;
     bench.edit(&parent("p"), json!({"metadata": {"labels": null}})).await;
@@ -182,7 +182,7 @@ async fn children_stay_when_the_parent_only_leaves_the_cache() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_parent_deleted_in_the_middle_of_a_pass_leaves_nothing_behind() {
     let bench = Bench::new().await;
     let children = scattered(&bench).await;
@@ -199,7 +199,7 @@ async fn a_parent_deleted_in_the_middle_of_a_pass_leaves_nothing_behind() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_child_that_go_put_in_default_stays_there() {
     let bench = Bench::new().await;
     let children = [config_map(&bench.namespace)];
@@ -221,7 +221,7 @@ async fn a_child_that_go_put_in_default_stays_there() {
     bench.gone(&in_default).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn tampering_is_repaired_until_it_turns_into_a_fight() {
     let (bench, children, _running, _) = converged(anywhere()).await;
     let mut repairs = 0;
@@ -244,7 +244,7 @@ async fn tampering_is_repaired_until_it_turns_into_a_fight() {
     assert_eq!(bench.get(&children[0]).await["data"]["a"], "1");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_controller_that_is_killed_again_and_again_converges_and_cleans_up() {
     let bench = Bench::new().await;
     let names: Vec<_> = (0..20).map(|n| format!("{}-{n}", bench.namespace)).collect();

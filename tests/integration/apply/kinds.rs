@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{Bench, cluster_role, config_map, crd, gvk, object, rest, secret, set, with, within};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_undeclared_kind_is_refused_with_the_fix() {
     let bench = Bench::new().await;
     let error = bench.refused(&bench.strict().with_kind::<ConfigMap>(), &set([&secret("s")])).await;
@@ -22,7 +22,7 @@ async fn an_undeclared_kind_is_refused_with_the_fix() {
     assert_eq!(bench.writes(), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_malformed_set_fails_before_any_request() {
     let bench = Bench::new().await;
     let nameless = set([&config_map("c")]).with(&ConfigMap::default());
@@ -34,7 +34,7 @@ async fn a_malformed_set_fails_before_any_request() {
     assert_eq!(bench.proxy.count(Match::any()), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_name_never_becomes_part_of_another_path() {
     let bench = Bench::new().await;
     let theirs = bench.create(&secret("s")).await;
@@ -47,7 +47,7 @@ async fn a_name_never_becomes_part_of_another_path() {
     assert_eq!(bench.get(&theirs).await, theirs);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn typed_and_dynamic_objects_mix_and_the_later_of_two_wins() {
     let bench = Bench::new().await;
     let later = within(&bench.namespace, &with(&config_map("c"), json!({"data": {"a": "2"}})));
@@ -57,7 +57,7 @@ async fn typed_and_dynamic_objects_mix_and_the_later_of_two_wins() {
     assert_eq!(bench.get(&config_map("c")).await["data"]["a"], "2");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn discovery_is_asked_once_about_the_kinds_in_use_and_notices_a_new_crd() {
     let bench = Bench::new().await;
     let (apply, group) =
@@ -82,7 +82,7 @@ async fn discovery_is_asked_once_about_the_kinds_in_use_and_notices_a_new_crd() 
     assert!(apply.apply(&set([])).await.unwrap().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kind_is_the_same_in_every_version() {
     let bench = Bench::new().await;
     let spec = json!({"spec": {"maxReplicas": 3, "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}}});
@@ -95,7 +95,7 @@ async fn a_kind_is_the_same_in_every_version() {
     assert_eq!(bench.run(&apply, &set([])).await, ["delete HorizontalPodAutoscaler.autoscaling h"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn kinds_noted_on_the_owner_are_not_lost_to_an_old_copy_of_it() {
     let bench = Bench::new().await;
     let old = bench.owner().await;
@@ -106,7 +106,7 @@ async fn kinds_noted_on_the_owner_are_not_lost_to_an_old_copy_of_it() {
     assert_eq!(bench.run(&by_key, &set([])).await, ["delete ConfigMap c"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_empty_set_with_nothing_to_look_for_makes_no_request() {
     let bench = Bench::new().await;
     let (apply, nothing) = (bench.apply().with_owner(&bench.owner().await), ObjectSet::new());
@@ -115,7 +115,7 @@ async fn an_empty_set_with_nothing_to_look_for_makes_no_request() {
     assert_eq!(bench.proxy.count(Match::any()), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn restrictions_refuse_a_child_and_name_the_option() {
     let bench = Bench::new().await;
     let apply = bench.apply().with_restrict_cluster_scoped().with_restrict_namespace(&bench.namespace);
@@ -127,7 +127,7 @@ async fn restrictions_refuse_a_child_and_name_the_option() {
     assert_eq!(error.changes().len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_lister_namespace_limits_pruning_and_not_writing() {
     let bench = Bench::new().await;
     let outside = within(&bench.env.namespace().await.unwrap(), &config_map("c"));
@@ -138,7 +138,7 @@ async fn the_lister_namespace_limits_pruning_and_not_writing() {
     assert_eq!(bench.run(&apply, &set([])).await, ["delete ConfigMap c"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_documented_verbs_in_one_namespace_are_enough() {
     let bench = Bench::new().await;
     let rule = PolicyRule {
@@ -158,7 +158,7 @@ async fn the_documented_verbs_in_one_namespace_are_enough() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_set_with_no_owner_loses_the_last_object_of_a_kind_after_a_restart() {
     let bench = Bench::new().await;
     let elsewhere = within(&bench.env.namespace().await.unwrap(), &secret("s"));

@@ -56,7 +56,7 @@ impl<'a> Walk<'a> {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_built_in_list_merges_as_the_server_says() {
     let client = env().await.client().unwrap();
     let get = async |path: &str| -> Value {

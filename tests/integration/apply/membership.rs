@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Bench, config_map, object, secret, set, with, within, wrangler::portable};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_copy_of_a_child_is_not_pruned() {
     let bench = Bench::new().await;
     let (apply, name) = (bench.apply().with_kind::<ConfigMap>().with_kind::<Secret>(), "c".repeat(70));
@@ -29,7 +29,7 @@ async fn a_copy_of_a_child_is_not_pruned() {
     assert!(apply.clean_up().await.unwrap().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn sets_whose_hashes_collide_leave_each_other_alone() {
     let bench = Bench::new().await;
     let owned_by = |namespace, name| {
@@ -48,7 +48,7 @@ async fn sets_whose_hashes_collide_leave_each_other_alone() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_object_of_no_set_is_adopted_only_on_request() {
     let bench = Bench::new().await;
     let theirs = bench.create(&config_map("c")).await;
@@ -62,7 +62,7 @@ async fn an_object_of_no_set_is_adopted_only_on_request() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_child_that_lost_its_label_or_its_annotations_is_repaired() {
     let bench = Bench::new().await;
     let (apply, child) = (bench.apply(), config_map("c"));
@@ -92,7 +92,7 @@ async fn survives_held_delete(meanwhile: impl AsyncFnOnce(&Bench, &Value)) -> bo
     bench.exists(&child).await
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_object_recreated_while_our_delete_is_under_way_survives() {
     assert!(
         survives_held_delete(async |bench, child| {
@@ -104,7 +104,7 @@ async fn an_object_recreated_while_our_delete_is_under_way_survives() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_delete_under_way_yields_to_a_protection_but_not_to_any_change() {
     let label = |key: &'static str| {
         async move |bench: &Bench, child: &Value| {
@@ -116,7 +116,7 @@ async fn a_delete_under_way_yields_to_a_protection_but_not_to_any_change() {
     assert!(!survives_held_delete(async |bench, child| bench.delete(child).await).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_pruned_after_a_failure_and_the_other_children_go_ahead() {
     let bench = Bench::new().await;
     let apply = bench.apply();
@@ -127,7 +127,7 @@ async fn nothing_is_pruned_after_a_failure_and_the_other_children_go_ahead() {
     assert!(bench.exists(&config_map("old")).await && bench.exists(&config_map("good")).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_kinds_in_two_namespaces_go_after_a_restart_and_a_denied_delete_is_retried() {
     let bench = Bench::new().await;
     let other = bench.env.namespace().await.unwrap();
@@ -146,7 +146,7 @@ async fn two_kinds_in_two_namespaces_go_after_a_restart_and_a_denied_delete_is_r
     assert_eq!(bench.run(&restarted, &set([])).await, [format!("delete ConfigMap {other}/c")]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_namespace_is_created_first_and_not_pruned_while_a_child_is_in_it() {
     let bench = Bench::new().await;
     let name = format!("{}-inner", bench.namespace);
@@ -159,7 +159,7 @@ async fn a_namespace_is_created_first_and_not_pruned_while_a_child_is_in_it() {
     assert_eq!(deleted, [format!("delete ConfigMap {name}/c"), format!("delete Namespace {name}")]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_member_in_default_is_not_moved() {
     let bench = Bench::new().await;
     let child = config_map(&bench.namespace);

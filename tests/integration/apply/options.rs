@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Bench, config_map, deployment, dynamic, gvk, secret, set, with};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_ignored_field_is_set_on_creation_and_then_left_to_others() {
     let bench = Bench::new().await;
     let web = |image: &str| {
@@ -44,7 +44,7 @@ async fn an_ignored_field_is_set_on_creation_and_then_left_to_others() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn ignoring_the_record_removes_no_field() {
     let bench = Bench::new().await;
     let apply = bench.apply().with_ignore_previous_applied();
@@ -53,7 +53,7 @@ async fn ignoring_the_record_removes_no_field() {
     assert_eq!(bench.get(&config_map("c")).await["data"], json!({"a": "1", "b": "2"}));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn what_injectors_add_is_a_member_like_any_other() {
     let bench = Bench::new().await;
     let plain = bench.apply().with_owner(&bench.owner().await);
@@ -71,7 +71,7 @@ async fn what_injectors_add_is_a_member_like_any_other() {
     assert_eq!(bench.run(&plain, &desired).await, ["delete Secret renamed"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_reconciler_decides_about_each_real_update() {
     let bench = Bench::new().await;
     let child = |value: &str| with(&config_map("c"), json!({"data": {"a": value}}));
@@ -94,7 +94,7 @@ async fn a_reconciler_decides_about_each_real_update() {
     assert!(matches!(apply.apply(&set([&child("other")])).await, Err(Error::Hook { .. })));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_patcher_sends_the_patch_or_asks_for_a_replacement() {
     let bench = Bench::new().await;
     let child = |value: &str| with(&config_map("c"), json!({"data": {"a": value}}));
@@ -114,7 +114,7 @@ async fn a_patcher_sends_the_patch_or_asks_for_a_replacement() {
     assert!(apply.apply(&set([&child("replace")])).await.unwrap().to_string().starts_with("replace"));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn passes_wait_only_when_a_rate_limit_is_asked_for() {
     let bench = Bench::new().await;
     // A refused child needs no request, so a pass that does not wait is ready at once.
@@ -127,7 +127,7 @@ async fn passes_wait_only_when_a_rate_limit_is_asked_for() {
     assert!(limited.apply(&set([])).now_or_never().is_some());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn cancelling_ends_a_pass() {
     let bench = Bench::new().await;
     let (token, hold) = (CancellationToken::new(), bench.proxy.hold(Match::writes()));

@@ -18,7 +18,7 @@ fn by_key(bench: &Bench, apply: &Apply) -> Apply {
     apply.with_owner_key(Key::namespaced(&bench.namespace, "owner"), ResourceType::of::<ConfigMap>())
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_finalizer_is_needed_where_a_reference_cannot_reach() {
     let bench = Bench::new().await;
     let apply = owned(&bench).await;
@@ -36,7 +36,7 @@ async fn a_finalizer_is_needed_where_a_reference_cannot_reach() {
     assert!(needs(&bench.apply().with_owner(&bench.owner().await), config_map("c")).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_pass_that_outlives_its_owner_leaves_nothing_behind() {
     let bench = Bench::new().await;
     let (apply, children) = (owned(&bench).await, [config_map("c"), cluster_role(&bench.namespace)]);
@@ -55,7 +55,7 @@ async fn a_pass_that_outlives_its_owner_leaves_nothing_behind() {
     assert_eq!(bench.writes(), writes, "nothing is brought back");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_orphaning_delete_is_respected_and_a_new_owner_takes_the_children_back() {
     let bench = Bench::new().await;
     let (apply, children) = (owned(&bench).await, [config_map("c"), cluster_role(&bench.namespace)]);
@@ -79,7 +79,7 @@ async fn an_orphaning_delete_is_respected_and_a_new_owner_takes_the_children_bac
     assert_eq!(references[0]["uid"], bench.uid(&config_map("owner")).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn cleaning_up_spares_a_child_that_is_orphaned_at_the_last_moment() {
     let bench = Bench::new().await;
     let (apply, children) = (owned(&bench).await, [config_map("a"), config_map("b")]);
@@ -94,7 +94,7 @@ async fn cleaning_up_spares_a_child_that_is_orphaned_at_the_last_moment() {
     assert!(bench.exists(&children[0]).await && !bench.exists(&children[1]).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_protected_child_outlives_its_owner() {
     let bench = Bench::new().await;
     let label = json!({"metadata": {"labels": {PRUNE_LABEL: "false"}}});
@@ -111,7 +111,7 @@ async fn a_protected_child_outlives_its_owner() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_orphan_is_purged_only_when_the_server_says_that_its_owner_is_gone() {
     let bench = Bench::new().await;
     let (apply, owner) = (bench.apply(), bench.owner().await);

@@ -81,7 +81,7 @@ async fn finalizers(bench: &Bench) -> Value {
     bench.get(&parent()).await["metadata"]["finalizers"].take()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_child_that_is_restored_before_its_parent_stays_and_is_taken_back() {
     let (logs, bench) = (Logs::capture(), bench().await);
     let children = [cluster_role(&bench.namespace)];
@@ -105,7 +105,7 @@ async fn a_child_that_is_restored_before_its_parent_stays_and_is_taken_back() {
     bench.gone(&children[0]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn remove_handlers_have_all_the_children_and_a_strangers_finalizer_is_not_waited_for() {
     let bench = bench().await;
     let children = near_and_far(&bench);
@@ -168,7 +168,7 @@ where
     start(&factory).await
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_parent_that_moves_to_another_version_and_back_keeps_its_set() {
     let mut crd = toys::lenient(stable::Rover::crd());
     let mut old = crd.spec.versions[0].clone();
@@ -213,7 +213,7 @@ async fn a_parent_that_moves_to_another_version_and_back_keeps_its_set() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_parent_that_no_longer_decodes_goes_unless_a_remove_handler_needs_to_read_it() {
     for has_remove_handler in [false, true] {
         let bench = bench().await;
@@ -246,7 +246,7 @@ async fn a_parent_that_no_longer_decodes_goes_unless_a_remove_handler_needs_to_r
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kind_that_is_not_served_has_no_members_until_it_appears() {
     let bench = bench().await;
     let group = format!("{}.example.com", bench.namespace);
@@ -293,7 +293,7 @@ async fn a_kind_that_is_not_served_has_no_members_until_it_appears() {
     bench.gone(&optional).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_renamed_handler_takes_over_its_children_and_finalizers() {
     let bench = bench().await;
     let [near, far] = near_and_far(&bench);
@@ -324,7 +324,7 @@ async fn a_renamed_handler_takes_over_its_children_and_finalizers() {
     assert!(!bench.exists(&far).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_reconciler_that_skips_is_no_failure() {
     let (logs, bench) = (Logs::capture(), bench().await);
     let (factory, apply) = process(&bench).await;
@@ -346,7 +346,7 @@ async fn a_reconciler_that_skips_is_no_failure() {
     assert_eq!(logs.lines(&["ERROR"]), Vec::<String>::new());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_failing_parents_condition_stays_while_it_is_being_deleted() {
     let bench = bench().await;
     let (factory, apply) = process(&bench).await;
@@ -365,7 +365,7 @@ async fn a_failing_parents_condition_stays_while_it_is_being_deleted() {
     assert_eq!(bench.get(&parent()).await["status"]["conditions"][0]["status"], "False");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_in_another_cluster_get_no_reference_are_repaired_and_go_with_their_parent() {
     let bench = bench().await;
     let remote = super::wrangler::bench().await;
@@ -395,7 +395,7 @@ async fn children_in_another_cluster_get_no_reference_are_repaired_and_go_with_t
     assert_eq!(remote.proxy.count(Match::any().path_contains("toys.remuda.test")), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_second_connection_to_the_parents_cluster_still_gives_references() {
     let bench = bench().await;
     let rule =
@@ -418,7 +418,7 @@ async fn a_second_connection_to_the_parents_cluster_still_gives_references() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_of_the_users_own_or_from_a_cache_factory_wakes_the_parent() {
     for from_factory in [false, true] {
         let bench = bench().await;

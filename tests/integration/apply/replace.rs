@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Bench, config_map, deployment, gvk, job, object, secret, set, with};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn spelling_out_a_default_type_replaces_nothing() {
     let bench = Bench::new().await;
     let service = object("v1", "Service", "s", json!({"spec": {"ports": [{"port": 80}]}}));
@@ -18,7 +18,7 @@ async fn spelling_out_a_default_type_replaces_nothing() {
     assert_eq!(bench.run(&apply, &set(&spelt)).await, ["update Secret s", "update Service s"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_immutable_change_replaces_within_the_pass() {
     let bench = Bench::new().await;
     let long = "a".repeat(70);
@@ -45,7 +45,7 @@ async fn an_immutable_change_replaces_within_the_pass() {
     bench.assert_settled(&apply, &next).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn adopting_an_identical_job_keeps_it() {
     let bench = Bench::new().await;
     bench.create(&job("app")).await;
@@ -53,7 +53,7 @@ async fn adopting_an_identical_job_keeps_it() {
     assert_eq!(bench.run(&apply, &set([&job("app")])).await, ["adopt Job.batch job"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn nothing_is_deleted_for_an_invalid_replacement_or_against_a_protection() {
     let bench = Bench::new().await;
     let (apply, old) = (bench.apply(), job("old"));
@@ -69,7 +69,7 @@ async fn nothing_is_deleted_for_an_invalid_replacement_or_against_a_protection()
     assert_eq!(bench.uid(&old).await, uid);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn another_kind_is_replaced_only_on_request() {
     let bench = Bench::new().await;
     let frozen = with(&config_map("c"), json!({"immutable": true}));
@@ -82,7 +82,7 @@ async fn another_kind_is_replaced_only_on_request() {
     assert_eq!(bench.run(&apply.with_replace_gvk(gvk(&frozen)), &next).await, ["replace ConfigMap c"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_finalizer_on_the_old_object_makes_the_replacement_pending() {
     let bench = Bench::new().await;
     let (apply, next) = (bench.apply(), set([&job("new")]));
@@ -96,7 +96,7 @@ async fn a_finalizer_on_the_old_object_makes_the_replacement_pending() {
     assert_eq!(bench.run(&apply, &next).await, ["create Job.batch job"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_binding_is_replaced_unless_the_callers_own_rights_come_from_it() {
     const RBAC: &str = "rbac.authorization.k8s.io";
     let bench = Bench::new().await;

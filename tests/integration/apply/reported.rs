@@ -48,7 +48,7 @@ async fn replay(name: &str) {
 macro_rules! cases {
     ($($test:ident: $case:literal,)*) => {
         const CASES: usize = [$($case),*].len();
-        $(#[tokio::test]
+        $(#[tokio::test(flavor = "multi_thread")]
         async fn $test() {
             replay($case).await;
         })*

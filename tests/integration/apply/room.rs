@@ -31,7 +31,7 @@ fn exposed(name: &str, node_port: u16, spec: Value) -> Value {
     object("v1", "Service", name, json!({"spec": with(&ports, spec)}))
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_renamed_service_takes_over_the_node_port_and_the_address() {
     let bench = bench().await;
     let apply = bench.apply();
@@ -45,7 +45,7 @@ async fn a_renamed_service_takes_over_the_node_port_and_the_address() {
     assert_eq!(bench.get(&same_address).await["spec"]["clusterIP"], address);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn nothing_goes_early_for_an_invalid_child_or_against_a_protection() {
     let bench = bench().await;
     let (apply, old, new) =
@@ -65,7 +65,7 @@ async fn nothing_goes_early_for_an_invalid_child_or_against_a_protection() {
     assert!(bench.exists(&old).await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_node_port_moves_between_children_in_one_pass() {
     let bench = bench().await;
     let apply = bench.apply();
@@ -78,7 +78,7 @@ async fn a_node_port_moves_between_children_in_one_pass() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_service_that_keeps_its_node_port_is_replaced_but_not_for_an_address_that_is_taken() {
     let bench = bench().await;
     let (apply, old) = (bench.apply(), exposed("s", 30031, json!({})));
@@ -92,7 +92,7 @@ async fn a_service_that_keeps_its_node_port_is_replaced_but_not_for_an_address_t
     assert_eq!(bench.run(&apply, &desired).await, ["replace Service s"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn renamed_children_fit_into_a_full_quota() {
     for (resource, child) in [("configmaps", config_map as fn(&str) -> Value), ("count/secrets", secret)] {
         let bench = bench().await;
@@ -107,7 +107,7 @@ async fn renamed_children_fit_into_a_full_quota() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_job_is_replaced_in_a_full_quota_but_not_if_the_new_one_could_not_be_created() {
     let bench = bench().await;
     let apply = bench.apply();

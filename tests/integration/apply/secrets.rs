@@ -10,7 +10,7 @@ use crate::logs::Logs;
 
 const MARKER: &str = "m4rk3r-m4rk3r";
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_dropped_from_string_data_leaves_the_secret() {
     let bench = Bench::new().await;
     let secret = object("v1", "Secret", "s", json!({"stringData": {"a": "1", "b": "2"}}));
@@ -21,7 +21,7 @@ async fn a_key_dropped_from_string_data_leaves_the_secret() {
     assert_eq!(bench.get(&secret).await["data"], json!({"a": "Mg==", "theirs": "Mw=="}));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn no_value_shows_in_an_annotation_a_log_a_plan_or_an_error() {
     let bench = Bench::new().await;
     let logs = Logs::capture();

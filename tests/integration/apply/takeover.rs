@@ -78,7 +78,7 @@ fn without_bookkeeping(live: Value) -> Value {
     live
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_port_takes_over_without_disturbing_a_child_and_can_hand_back() {
     let (bench, recorded) = (bench().await, fixture("takeover"));
     let (parent, children) = (&recorded["parent"], items(&recorded["children"]));

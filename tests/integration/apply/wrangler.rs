@@ -211,7 +211,7 @@ fn flags(options: &Value) -> String {
 macro_rules! scenarios {
     ($($name:ident)*) => {
         const SCENARIOS: usize = [$(stringify!($name)),*].len();
-        $(#[tokio::test]
+        $(#[tokio::test(flavor = "multi_thread")]
         async fn $name() {
             replay(&stringify!($name).replace('_', "-")).await;
         })*

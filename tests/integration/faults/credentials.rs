@@ -105,7 +105,7 @@ async fn a_revoked_token_is_replaced_from_the_plugin_or_the_file() {
     Api::<ConfigMap>::namespaced(underneath, &ns).get("plugin0").await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_leader_keeps_its_lease_and_its_cache_when_its_token_is_revoked() {
     let ns = namespace().await;
     let old = account(&ns, "old").await;
@@ -134,7 +134,7 @@ async fn a_leader_keeps_its_lease_and_its_cache_when_its_token_is_revoked() {
     leader.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_401_that_stays_is_tried_twice_and_a_failing_plugin_is_named() {
     let ns = namespace().await;
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
@@ -156,7 +156,7 @@ async fn a_401_that_stays_is_tried_twice_and_a_failing_plugin_is_named() {
     renewable.create(&object).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn requests_and_managed_fields_name_the_program() {
     let ns = namespace().await;
     let path = std::env::current_exe().unwrap();

@@ -10,7 +10,7 @@ use crate::{
     toys::{self, Widget, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_recreated_object_is_a_delete_and_then_an_add_with_fresh_state() {
     let patient = KindOptions::new().backoff(Backoff::from_fn(|_| std::time::Duration::from_secs(3600)));
     let rig = Rig::with(|builder| builder.kind::<Widget>(patient)).await;
@@ -38,7 +38,7 @@ async fn a_recreated_object_is_a_delete_and_then_an_add_with_fresh_state() {
     assert_eq!(next_events(&mut events, 5).await, ["+a=1", "-a=1", "+a=2", "-a=2", "+a=3"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn leaving_the_selector_is_told_from_deletion_and_costs_nothing() {
     let mine = KindOptions::new().labels("shard=mine".parse().unwrap());
     let (logs, Rig { ns, factory, outsider, proxy: _proxy }) =
@@ -93,7 +93,7 @@ async fn leaving_the_selector_is_told_from_deletion_and_costs_nothing() {
     assert_eq!(others.get(&ns, "moved").await.unwrap().finalizers(), ["wrangler.cattle.io/tidy"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_processes_neither_lose_nor_double_each_other_s_finalizers() {
     let (ns, first, outsider) = toys::setup().await;
     let (second, cleaned) = (toys::factory_on(env().await.config(), &ns).await, Journal::new());
@@ -120,7 +120,7 @@ async fn two_processes_neither_lose_nor_double_each_other_s_finalizers() {
     assert_eq!(cleaned.all().into_iter().collect::<std::collections::HashSet<_>>().len(), 200);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_takes_over_as_if_it_had_just_started() {
     let (ns, factory, _) = toys::setup().await;
     let widgets = factory.controller::<Widget>();

@@ -28,7 +28,7 @@ async fn store_newer_widget(rig: &Rig) -> impl AsyncFn() -> Value {
     async move || untyped.get(&ns, "a").await.unwrap().data
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn updates_statuses_and_finalizers_keep_unknown_fields_at_no_extra_request() {
     let rig = Rig::new().await;
     let (stored, widgets) = (store_newer_widget(&rig).await, rig.factory.controller::<Widget>());
@@ -58,7 +58,7 @@ async fn updates_statuses_and_finalizers_keep_unknown_fields_at_no_extra_request
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn without_a_cache_they_are_kept_too_and_a_conflict_stays_one() {
     let rig = Rig::new().await;
     let (stored, widgets) = (store_newer_widget(&rig).await, rig.factory.controller::<Widget>());
@@ -72,7 +72,7 @@ async fn without_a_cache_they_are_kept_too_and_a_conflict_stays_one() {
     assert!(widgets.update(&edited).await.unwrap_err().is_conflict());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_undecodable_object_is_set_aside_by_name_and_stops_nothing_else() {
     let (logs, Rig { ns, factory, outsider, proxy: _proxy }) = (Logs::capture(), Rig::new().await);
     for name in ["early", "good", "late"] {

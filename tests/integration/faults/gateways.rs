@@ -30,7 +30,7 @@ fn long_watches(rig: &Rig) -> usize {
     watches.filter(|request| !request.query.split('&').any(|pair| pair == "timeoutSeconds=1")).count()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_is_ready_and_lists_once_although_its_watches_headers_are_held() {
     let bounds = Timeouts { request: 4 * SECOND, watch: 8 * SECOND, ..timeouts() };
     let rig = Rig::with(|builder| builder.timeouts(bounds)).await;
@@ -47,7 +47,7 @@ async fn a_cache_is_ready_and_lists_once_although_its_watches_headers_are_held()
     assert_eq!(rig.proxy.count(full_lists()), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_watch_that_is_denied_slowly_or_never_answered_fills_no_cache() {
     for (fault, said) in [(Fault::Delay(3 * SECOND), "injected"), (Fault::Stall, "no answer")] {
         let rig = Rig::with(|builder| builder.timeouts(Timeouts { request: 5 * SECOND, ..timeouts() })).await;
@@ -60,7 +60,7 @@ async fn a_watch_that_is_denied_slowly_or_never_answered_fills_no_cache() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_clients_watch_opens_although_its_headers_are_held_and_reports_a_late_refusal() {
     let rig = Rig::new().await;
     rig.proxy.inject(Match::watch(), Fault::HoldHeaders);
@@ -81,7 +81,7 @@ async fn a_clients_watch_opens_although_its_headers_are_held_and_reports_a_late_
     assert!(watch.next().await.is_none());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_hears_of_a_release_although_the_lease_watchs_headers_are_held() {
     let rig = Rig::new().await;
     rig.proxy.inject(Match::watch(), Fault::HoldHeaders);
@@ -148,7 +148,7 @@ impl kube::Resource for Nosy {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_server_with_only_plain_json_fills_a_metadata_cache_that_keeps_no_more() {
     let rig = Rig::new().await;
     rig.proxy.inject(Match::any(), Fault::PlainJsonOnly);

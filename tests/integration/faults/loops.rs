@@ -23,7 +23,7 @@ fn gaps(times: &[Instant]) -> Vec<u128> {
     times.windows(2).map(|pair| (pair[1] - pair[0]).as_millis()).collect()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn our_own_status_write_does_not_cut_a_backoff_short_and_an_idle_key_writes_nothing() {
     let (rig, failures) = (Rig::new().await, Journal::new());
     let (widgets, journal) = (rig.factory.controller::<Widget>(), failures.clone());
@@ -44,7 +44,7 @@ async fn our_own_status_write_does_not_cut_a_backoff_short_and_an_idle_key_write
     assert_eq!(rig.proxy.count(Match::writes().path_contains("idle")), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_status_that_differs_on_every_run_is_slowed_down_until_a_real_change() {
     let (logs, rig, runs) = (Logs::capture(), Rig::new().await, Journal::new());
     let journal = runs.clone();
@@ -67,7 +67,7 @@ async fn a_status_that_differs_on_every_run_is_slowed_down_until_a_real_change()
     runs.until(|all| all.len() >= 17).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_controllers_that_undo_each_other_slow_down() {
     let (logs, rig) = (Logs::capture(), Rig::new().await);
     let (rival, writes) = (crate::controllers::factory(&rig.ns).await, Journal::new());
@@ -90,7 +90,7 @@ async fn two_controllers_that_undo_each_other_slow_down() {
     assert!(later[4] - later[0] >= Duration::from_millis(2500), "{:?}", gaps(&later));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_hundred_events_during_an_outage_do_not_inflate_the_backoff() {
     let (rig, attempts) = (Rig::new().await, Journal::new());
     let (widgets, config_maps) = (rig.factory.controller::<Widget>(), rig.factory.controller::<ConfigMap>());
@@ -112,7 +112,7 @@ async fn a_hundred_events_during_an_outage_do_not_inflate_the_backoff() {
     assert!(delay <= began.elapsed() + Duration::from_millis(5), "{delay:?} after {:?}", began.elapsed());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_that_only_reads_is_never_slowed_down() {
     let rig = Rig::new().await;
     let widgets = rig.factory.controller::<Widget>();
@@ -188,7 +188,7 @@ async fn failing_keys_that_wake_each_other_wait_for_their_backoff_or_for_somebod
     runs.until(|all| FIVE.iter().all(|name| all[count..].iter().any(|run| run.0 == *name))).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn retries_do_not_set_a_loop_of_failing_keys_going_again() {
     let rig = Rig::new().await;
     let runs = five_that_wake_each_other(&rig, true).await;
@@ -198,7 +198,7 @@ async fn retries_do_not_set_a_loop_of_failing_keys_going_again() {
     assert!(count <= 5 * 20, "{count}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn somebody_else_s_change_is_not_taken_for_a_write_of_ours_that_is_on_its_way() {
     let rig = Rig::with(an_hour_of_backoff).await;
     let runs = five_that_wake_each_other(&rig, true).await;
@@ -216,7 +216,7 @@ async fn somebody_else_s_change_is_not_taken_for_a_write_of_ours_that_is_on_its_
     runs.until(|all| FIVE.iter().all(|name| all[count + 1..].iter().any(|run| run.0 == *name))).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn two_kinds_that_outbid_each_other_are_held() {
     let logs = Logs::capture();
     let (ns, factory, outsider) = toys::setup().await;
@@ -248,7 +248,7 @@ async fn two_kinds_that_outbid_each_other_are_held() {
     logs.has(&["WARN", "slowed down"]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_long_chain_that_settles_is_not_slowed_down() {
     let logs = Logs::capture();
     let rig = Rig::with(an_hour_of_backoff).await;
@@ -274,7 +274,7 @@ async fn a_long_chain_that_settles_is_not_slowed_down() {
     assert_eq!(logs.lines(&["WARN"]), [""; 0]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_that_recovers_runs_the_failing_keys_that_it_no_longer_woke() {
     let rig = Rig::with(an_hour_of_backoff).await;
     let widgets = rig.factory.controller::<Widget>();

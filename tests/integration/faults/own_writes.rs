@@ -16,7 +16,7 @@ use crate::{
 
 const LATE: Fault = Fault::DelayEvents(Duration::from_secs(2));
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_handler_that_creates_what_the_cache_lacks_creates_it_once() {
     let Rig { ns, proxy, factory, .. } = Rig::new().await;
     let (widgets, config_maps) = (factory.controller::<Widget>(), factory.controller::<ConfigMap>());
@@ -84,19 +84,19 @@ async fn every_read_shows_each_write_at_once(Rig { ns, proxy, factory, outsider 
     assert_eq!(next_events(&mut events, 5).await, ["+a=1", "~a=2", "-a=2", "+a=3", "+marker=0"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn reads_show_our_writes_at_once_and_never_step_back() {
     every_read_shows_each_write_at_once(Rig::new().await).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn they_do_so_where_versions_are_not_numbers() {
     let rig = Rig::new().await;
     rig.proxy.opaque_versions();
     every_read_shows_each_write_at_once(rig).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_write_moves_an_object_into_and_out_of_a_filtered_cache() {
     let filter =
         KindOptions::new().labels("keep".parse().unwrap()).fields("metadata.name!=b".parse().unwrap());
@@ -124,7 +124,7 @@ async fn a_write_moves_an_object_into_and_out_of_a_filtered_cache() {
     assert_eq!(proxy.count(Match::list()), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_way_of_deleting_shows_at_once() {
     let Rig { ns, proxy, factory, outsider } = Rig::new().await;
     let (config_maps, pods, services) =
@@ -170,7 +170,7 @@ async fn every_way_of_deleting_shows_at_once() {
     assert!(pod_cache.get(&ns, "a").unwrap().is_none() && service_cache.get(&ns, "a").unwrap().is_none());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_write_to_a_subresource_shows_at_once() {
     let Rig { ns, proxy, factory, .. } = Rig::new().await;
     let deployments = factory.controller::<Deployment>();
@@ -191,7 +191,7 @@ async fn a_write_to_a_subresource_shows_at_once() {
     assert_eq!(cache.get(&ns, "web").unwrap().unwrap().spec.as_ref().unwrap().replicas, Some(7));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_list_that_was_read_before_our_write_does_not_undo_it() {
     let Rig { ns, proxy, factory, .. } = Rig::new().await;
     let config_maps = factory.controller::<ConfigMap>();
@@ -214,7 +214,7 @@ async fn a_list_that_was_read_before_our_write_does_not_undo_it() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_spec_edit_just_before_our_status_write_is_handled() {
     let Rig { ns, proxy, factory, outsider } = Rig::new().await;
     let copy = async |widget: Arc<Widget>, status| Ok(ToyStatus { size: widget.spec.size, ..status });
@@ -231,7 +231,7 @@ async fn a_spec_edit_just_before_our_status_write_is_handled() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_spec_edit_that_we_learn_of_from_our_own_idle_write_is_handled_even_in_a_backoff() {
     let patient = KindOptions::new().backoff(Backoff::from_fn(|_| Duration::from_secs(3600)));
     let Rig { ns, proxy, factory, outsider } = Rig::with(|builder| builder.kind::<Widget>(patient)).await;
@@ -254,7 +254,7 @@ async fn a_spec_edit_that_we_learn_of_from_our_own_idle_write_is_handled_even_in
     assert_eq!(sizes.has(2).await, [1, 2]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_create_that_may_have_succeeded_is_not_sent_again() {
     let Rig { ns, proxy, factory, outsider } = Rig::new().await;
     let anonymous: ConfigMap = from_json(json!({"metadata": {"namespace": ns, "generateName": "child-"}}));

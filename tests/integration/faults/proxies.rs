@@ -79,7 +79,7 @@ async fn launch(proxy_url: &str, variables: &[(&str, &str)]) -> (Program, tempfi
     (Program::start_with_proxy(file.path(), &args, variables), file)
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_proxy_from_the_environment_or_the_kubeconfig_is_used_unless_the_server_is_exempt() {
     let tunnel = Tunnel::start().await;
     let bare = &*format!("me:hunter2%40@{}", tunnel.address);
@@ -105,7 +105,7 @@ async fn a_proxy_from_the_environment_or_the_kubeconfig_is_used_unless_the_serve
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_proxy_that_does_not_work_is_named_without_its_password() {
     let tunnel = Tunnel::start().await;
     let address = tunnel.address;

@@ -12,7 +12,7 @@ use crate::{
     toys::{Widget, resize, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_first_list_is_kept_while_its_watch_is_refused() {
     for code in [429, 403] {
         let rig = Rig::new().await;
@@ -30,7 +30,7 @@ async fn a_first_list_is_kept_while_its_watch_is_refused() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kept_list_is_not_served_to_a_leader_that_has_caught_up() {
     let rig = Rig::new().await;
     let mut events = rig.factory.controller::<Widget>().informer().events();
@@ -44,7 +44,7 @@ async fn a_kept_list_is_not_served_to_a_leader_that_has_caught_up() {
     assert_eq!(next_events(&mut events, 1).await, ["+a=2"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_outage_costs_only_reads_of_one_object() {
     let rig = Rig::new().await;
     let widgets = rig.factory.controller::<Widget>();
@@ -80,7 +80,7 @@ async fn an_outage_costs_only_reads_of_one_object() {
     assert_eq!(rig.proxy.count(Match::list()), 1 + rig.proxy.count(Match::list().query_contains("limit=1")));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_watch_that_keeps_failing_for_no_known_reason_leads_to_a_list() {
     let rig = Rig::new().await;
     let cache = rig.factory.controller::<Widget>().cache();
@@ -92,7 +92,7 @@ async fn a_watch_that_keeps_failing_for_no_known_reason_leads_to_a_list() {
     assert!(broken.hits() >= 5);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_outage_of_a_server_whose_versions_have_no_order_leads_to_a_list() {
     let rig = Rig::new().await;
     rig.proxy.opaque_versions();

@@ -24,7 +24,7 @@ struct Numbers {
     data: std::collections::BTreeMap<String, u8>,
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_secret_s_value_reaches_no_log_error_condition_or_debug_output() {
     let (logs, (ns, factory, outsider)) = (Logs::capture(), setup().await);
     let (secrets, numbers, params) =

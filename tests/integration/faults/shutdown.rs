@@ -11,7 +11,7 @@ use crate::{
     toys::{self, Widget, note_runs, setup, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn running_handlers_finish_and_waiting_keys_do_not_start() {
     let ns = toys::namespace().await;
     let factory = builder(&ns)
@@ -39,7 +39,7 @@ async fn running_handlers_finish_and_waiting_keys_do_not_start() {
     assert_eq!((runs.all().len(), read_back.all()), (1, vec![1]));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_panicking_and_a_stuck_handler_stop_neither_other_keys_nor_shutdown() {
     let (logs, ns, grace) = (Logs::capture(), toys::namespace().await, Duration::from_millis(200));
     let bounds = Timeouts { stuck: Duration::from_millis(100), shutdown: grace, ..timeouts() };
@@ -94,7 +94,7 @@ fn entangle(factory: &SharedControllerFactory, held: &Arc<()>) {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn no_task_and_no_handler_outlives_a_factory_however_it_ends() {
     let (ns, _, outsider) = setup().await;
     outsider.controller::<Widget>().create(&widget(&ns, "a", 1)).await.unwrap();

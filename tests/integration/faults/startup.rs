@@ -33,7 +33,7 @@ async fn complaint(factory: &SharedControllerFactory, about: &str) -> String {
     eventually(about, said).await
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_missing_crd_is_named_holds_up_nobody_else_and_may_come_and_go() {
     let (logs, (ns, factory, outsider)) = (Logs::capture(), setup().await);
     let ((crd, kind), seen) = (own_kind(&ns), Journal::new());
@@ -68,7 +68,7 @@ async fn a_missing_crd_is_named_holds_up_nobody_else_and_may_come_and_go() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_handler_for_matching_kinds_follows_crds() {
     let (ns, factory, outsider) = setup().await;
     let ((crd, kind), seen) = (own_kind(&ns), Journal::new());
@@ -97,7 +97,7 @@ async fn a_handler_for_matching_kinds_follows_crds() {
     assert!(seen.all().iter().all(|name| name == "first" || name == "second"));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_denied_verb_is_named_until_it_is_granted() {
     let (ns, _, outsider) = setup().await;
     let user = env().await.user("denied", Some(&ns), Vec::new()).await.unwrap();
@@ -123,7 +123,7 @@ async fn a_denied_verb_is_named_until_it_is_granted() {
     factory.wait_for_cache_sync(Duration::from_secs(30)).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_list_that_hangs_is_named_and_the_other_handlers_start() {
     let bounds =
         Timeouts { startup: Duration::from_millis(300), request: Duration::from_secs(3600), ..timeouts() };
@@ -137,7 +137,7 @@ async fn a_list_that_hangs_is_named_and_the_other_handlers_start() {
     logs.has(&["WARN", "the cache of v1 configmaps is not filled: waiting for the API server"]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn handlers_wait_for_the_caches_that_are_on_their_way() {
     let bounds = Timeouts { startup: Duration::from_secs(3600), ..timeouts() };
     let (rig, reads) = (Rig::with(|builder| builder.timeouts(bounds)).await, Journal::new());
@@ -152,7 +152,7 @@ async fn handlers_wait_for_the_caches_that_are_on_their_way() {
     assert_eq!(reads.has(true).await, [true]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_fresh_change_overtakes_the_start_up_backlog() {
     let rig = Rig::with(|builder| builder.kind::<Widget>(KindOptions::new().workers(1))).await;
     let (widgets, gate) = (rig.factory.controller::<Widget>(), std::sync::Arc::new(Semaphore::new(0)));

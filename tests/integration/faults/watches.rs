@@ -30,7 +30,7 @@ fn gaps(proxy: &FaultProxy, which: &Match) -> Vec<Duration> {
     times.windows(2).map(|pair| pair[1] - pair[0]).collect()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_delete_that_was_compacted_away_arrives_with_its_last_state() {
     let env = TestEnv::builder().watch_cache(false).start().await.unwrap();
     env.install_crds([lenient(Widget::crd())]).await.unwrap();
@@ -69,7 +69,7 @@ async fn a_delete_that_was_compacted_away_arrives_with_its_last_state() {
     assert_eq!(proxy.count(full_lists().path_contains("widgets")), 2, "it took a relist");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cut_watch_resumes_without_a_list() {
     let rig = Rig::new().await;
     let runs = note_runs(&rig.factory.controller::<Widget>());
@@ -81,7 +81,7 @@ async fn a_cut_watch_resumes_without_a_list() {
     assert_eq!(rig.proxy.count(full_lists()), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_dead_connection_ends_a_list_a_watch_and_a_write() {
     let bounds = Timeouts { request: 3 * SECOND, watch: SECOND, ..timeouts() };
     let Rig { ns, proxy, factory, outsider } = Rig::with(|builder| builder.timeouts(bounds)).await;
@@ -102,7 +102,7 @@ async fn a_dead_connection_ends_a_list_a_watch_and_a_write() {
     assert_eq!([list.hits(), write.hits()], [1, 1]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
     let rig = Rig::with(|builder| builder.kind::<Widget>(pages_of_two())).await;
     create_five(&rig).await;
@@ -132,7 +132,7 @@ async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
     assert_eq!(next_events(&mut events, 1).await, ["~e=2"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_list_whose_pages_always_expire_is_made_in_one_piece() {
     let rig = Rig::with(|builder| builder.kind::<Widget>(pages_of_two())).await;
     create_five(&rig).await;
@@ -155,7 +155,7 @@ async fn a_list_whose_pages_always_expire_is_made_in_one_piece() {
     assert_eq!(expired.hits(), 9);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_relist_delivers_exactly_the_differences() {
     let rig = Rig::with(|builder| builder.kind::<Widget>(pages_of_two().workers(1))).await;
     create_five(&rig).await;
@@ -176,7 +176,7 @@ async fn a_relist_delivers_exactly_the_differences() {
     assert_eq!(runs.has("marker=1").await, ["b=2", "f=1", "d gone", "marker=1"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn retry_after_is_obeyed() {
     let Rig { ns, proxy, factory, .. } = Rig::new().await;
     let (widgets, busy) =
@@ -192,7 +192,7 @@ async fn retry_after_is_obeyed() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_cache_outlives_an_outage_and_follows_a_restored_server() {
     let env = TestEnv::start().await.unwrap();
     let (ns, proxy) = (env.namespace().await.unwrap(), FaultProxy::start(env.config()).await.unwrap());
@@ -230,7 +230,7 @@ async fn the_cache_outlives_an_outage_and_follows_a_restored_server() {
     until("new changes", async || shows(&["a=old", "c=newer"])).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_restore_that_shows_only_as_a_silent_watch_is_noticed() {
     let env = TestEnv::start().await.unwrap();
     let (ns, proxy) = (env.namespace().await.unwrap(), FaultProxy::start(env.config()).await.unwrap());

@@ -15,7 +15,7 @@ fn names<K: kube::Resource>(objects: Result<Vec<Arc<K>>, CacheError>) -> String 
     objects.unwrap().iter().map(|object| object.name_any()).collect::<Vec<_>>().join(",")
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_fails_rather_than_give_an_answer_that_it_does_not_have() {
     let (ns, factory, _) = setup().await;
     let cache = factory.controller::<Widget>().cache();
@@ -36,7 +36,7 @@ async fn a_cache_fails_rather_than_give_an_answer_that_it_does_not_have() {
     assert!(matches!(cache.get(&ns, "a"), Err(CacheError::Stopped(_))));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn lists_follow_labels_and_owners_in_both_scopes() {
     let (ns, factory, outsider) = setup().await;
     let owner = outsider.controller::<Gadget>().create(&gadget(&ns, 1)).await.unwrap();
@@ -66,7 +66,7 @@ async fn lists_follow_labels_and_owners_in_both_scopes() {
     until("the new label", async || names(widgets.list(None, &web)) == "c").await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn indexers_work_before_and_after_start_and_a_failing_one_stops_nothing() {
     let (logs, (ns, factory, _)) = (Logs::capture(), setup().await);
     let widgets = factory.controller::<Widget>();
@@ -94,7 +94,7 @@ async fn indexers_work_before_and_after_start_and_a_failing_one_stops_nothing() 
     logs.has(&["picky", &format!("{ns}/panics")]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_large_cache_keeps_its_objects_whole() {
     let (ns, factory, outsider) = setup().await;
     let (client, mut stored) = (outsider.controller::<ConfigMap>(), Vec::new());
@@ -110,7 +110,7 @@ async fn a_large_cache_keeps_its_objects_whole() {
     assert_eq!(json!(*untyped.get(&ns, "c39").unwrap().unwrap()), json!(*stored[39]));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_metadata_only_cache_holds_no_data_and_an_update_through_it_loses_none() {
     let (ns, factory, _) = setup().await;
     let (whole, partial) =

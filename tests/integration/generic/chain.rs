@@ -17,7 +17,7 @@ use crate::{
     toys::{self, Gadget, Widget, WidgetController, gadget, note_runs, resize, setup, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn handlers_see_adds_updates_deletes_and_keys_that_never_existed() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, others) = (factory.controller::<Widget>(), outsider.controller::<Widget>());
@@ -39,7 +39,7 @@ async fn handlers_see_adds_updates_deletes_and_keys_that_never_existed() {
     assert!(asked.elapsed() >= Duration::from_millis(200));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_scoped_key_is_a_bare_name() {
     let (ns, factory, outsider) = setup().await;
     let (gadgets, runs) = (factory.controller::<Gadget>(), Journal::new());
@@ -56,7 +56,7 @@ async fn a_cluster_scoped_key_is_a_bare_name() {
     assert_eq!(gadgets.group_version_kind().kind, "Gadget");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_chain_passes_objects_on_across_types_and_past_errors() {
     let (logs, (ns, factory, _)) = (Logs::capture(), setup().await);
     let (widgets, seen) = (factory.controller::<Widget>(), Journal::new());
@@ -89,7 +89,7 @@ async fn the_chain_passes_objects_on_across_types_and_past_errors() {
     assert_eq!(widgets.get(&ns, "a").await.unwrap().spec.size, 100, "returning an object saves nothing");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_next_handler_gets_what_the_last_one_saved() {
     let (ns, factory, _) = setup().await;
     let widgets = factory.controller::<Widget>();
@@ -118,7 +118,7 @@ fn play(widgets: &WidgetController, results: Vec<fn() -> HandlerError>) -> Journ
     journal
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn failures_back_off_conflicts_are_quiet_and_success_resets() {
     let (logs, ns) = (Logs::capture(), toys::namespace().await);
     let slow =
@@ -146,7 +146,7 @@ async fn failures_back_off_conflicts_are_quiet_and_success_resets() {
     assert_eq!(runs.until(|all| all.len() == 5).await[4].0, 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn not_yet_runs_again_on_time_and_a_skip_does_not() {
     let (logs, (ns, factory, _)) = (Logs::capture(), setup().await);
     let widgets = factory.controller::<Widget>();
@@ -169,7 +169,7 @@ async fn not_yet_runs_again_on_time_and_a_skip_does_not() {
     assert!(logs.lines(&["ERROR"]).is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_never_runs_twice_at_once_and_changes_collapse() {
     let (ns, factory, _) = setup().await;
     let (widgets, gate) = (factory.controller::<Widget>(), Arc::new(Semaphore::new(0)));
@@ -190,7 +190,7 @@ async fn a_key_never_runs_twice_at_once_and_changes_collapse() {
     assert_eq!(runs.has("slow=5").await, ["slow=0", "quick=0", "slow=5"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn handlers_come_and_go_while_running() {
     let (ns, factory, _) = setup().await;
     let widgets = factory.controller::<Widget>();
@@ -221,7 +221,7 @@ async fn handlers_come_and_go_while_running() {
     assert_eq!((calls.load(Ordering::SeqCst), Arc::strong_count(&calls)), (1, 1));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_handler_that_passes_its_deadline_is_cancelled_and_retried() {
     let (logs, ns) = (Logs::capture(), toys::namespace().await);
     let hasty = KindOptions::new().handler_timeout(Duration::from_millis(50));

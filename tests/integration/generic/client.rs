@@ -10,7 +10,7 @@ use crate::{
     toys::{Gadget, GadgetClient, ToyStatus, Widget, WidgetClient, gadget, own_gadgets, setup, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn each_verb_works_in_a_namespace() {
     let (ns, factory, _) = setup().await;
     let client: WidgetClient = factory.controller::<Widget>();
@@ -46,7 +46,7 @@ async fn each_verb_works_in_a_namespace() {
     assert!(matches!(watch.skip(1).next().await, Some(Ok(WatchEvent::Deleted(_)))));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn each_verb_works_at_cluster_scope() {
     let (ns, factory, _) = setup().await;
     let client: GadgetClient = factory.controller::<Gadget>();
@@ -75,7 +75,7 @@ async fn each_verb_works_at_cluster_scope() {
     assert!(client.list(&ours).await.unwrap().items.is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_patch_type_and_subresource_works() {
     let (ns, factory, _) = setup().await;
     let (client, params) = (factory.controller::<Deployment>(), PatchParams::default());
@@ -109,7 +109,7 @@ async fn every_patch_type_and_subresource_works() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn lists_select_page_and_name_their_kind() {
     let (ns, factory, _) = setup().await;
     let client = factory.controller::<ConfigMap>();
@@ -144,7 +144,7 @@ async fn lists_select_page_and_name_their_kind() {
     assert_eq!(list(ListOptions::default()).await.0, "b");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_impersonating_client_has_the_rights_of_the_other() {
     let (ns, factory, _) = setup().await;
     let rule = from_json(json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get"]}));
@@ -162,7 +162,7 @@ async fn an_impersonating_client_has_the_rights_of_the_other() {
     admin.with_impersonation(&master).unwrap().delete(&ns, "a", &DeleteParams::default()).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_dry_run_client_changes_nothing() {
     let (ns, factory, _) = setup().await;
     let real = factory.controller::<ConfigMap>();
@@ -176,7 +176,7 @@ async fn a_dry_run_client_changes_nothing() {
     assert_eq!(real.list(Some(&ns), &ListOptions::default()).await.unwrap().items, [kept]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn names_stay_names() {
     let (ns, factory, _) = setup().await;
     let (client, params) = (factory.controller::<ConfigMap>(), DeleteParams::default());

@@ -74,7 +74,7 @@ impl Scene {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_key_runs_when_an_answer_that_it_read_would_change() {
     let scene = Scene::new().await;
     let by_value = |config_map: &ConfigMap| Ok(vec![value_of(config_map)]);
@@ -100,7 +100,7 @@ async fn a_key_runs_when_an_answer_that_it_read_would_change() {
     assert_eq!(scene.ran().await, ["index"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn each_run_replaces_the_subscriptions_and_a_deleted_key_frees_them() {
     let scene = Scene::new().await;
     scene.handle(async |cache, key, size| {
@@ -117,7 +117,7 @@ async fn each_run_replaces_the_subscriptions_and_a_deleted_key_frees_them() {
     assert_eq!([scene.set("c1", "z").await.len(), scene.set("c2", "z").await.len()], [0, 0]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_spawned_task_is_tracked_only_when_carried() {
     let scene = Scene::new().await;
     scene.handle(async |cache, key, _| {
@@ -130,7 +130,7 @@ async fn a_spawned_task_is_tracked_only_when_carried() {
     assert_eq!(scene.set("a", "x").await, ["carried"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_change_between_the_read_and_the_end_of_the_run_is_not_missed() {
     let (ns, factory, _) = setup().await;
     let (config_maps, gate, reads) =
@@ -149,7 +149,7 @@ async fn a_change_between_the_read_and_the_end_of_the_run_is_not_missed() {
     assert_eq!(reads.has(true).await, [false, true]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_first_used_in_a_handler_wakes_it_once_filled() {
     let (ns, factory, _) = setup().await;
     let (config_maps, reads) = (factory.controller::<ConfigMap>(), Journal::new());
@@ -167,7 +167,7 @@ async fn a_cache_first_used_in_a_handler_wakes_it_once_filled() {
     assert_eq!(reads.until(|all| all.len() == 2).await, expected);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn among_500_keys_one_secret_runs_one_key_and_its_span_says_why() {
     let (scene, outsider) = (Scene::new().await, crate::controllers::outsider().await);
     let (ns, secrets) = (&scene.ns, outsider.controller::<Secret>());

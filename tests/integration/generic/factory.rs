@@ -13,7 +13,7 @@ use crate::{
     toys::{self, Widget, note_runs, resize, setup, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kind_is_watched_once_and_only_when_it_is_read() {
     let (ns, proxy) = (toys::namespace().await, FaultProxy::start(env().await.config()).await.unwrap());
     let factory = toys::factory_on(proxy.config(), &ns).await;
@@ -35,7 +35,7 @@ async fn a_kind_is_watched_once_and_only_when_it_is_read() {
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_kind_overrides_the_factory_s_selectors() {
     let (ns, _, outsider) = setup().await;
     let defaults = KindOptions::new().namespace(&ns).labels("keep".parse().unwrap());
@@ -58,7 +58,7 @@ async fn a_kind_overrides_the_factory_s_selectors() {
     assert_eq!(["a", "b"].map(|name| config_maps.get(&ns, name).unwrap().is_some()), [false, true]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn several_namespaces_need_only_a_role_in_each() {
     let ((first, _, outsider), second) = (setup().await, namespace().await);
     let rule =
@@ -84,7 +84,7 @@ async fn several_namespaces_need_only_a_role_in_each() {
     assert_eq!(factory.controller::<Widget>().cache().list(None, &Selector::everything()).unwrap().len(), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn as_many_keys_run_at_once_as_there_are_workers() {
     let ns = toys::namespace().await;
     let factory = builder(&ns)
@@ -107,7 +107,7 @@ async fn as_many_keys_run_at_once_as_there_are_workers() {
     assert_eq!((1..=32).map(|end| marks[..end].iter().sum::<i32>()).max(), Some(8));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_resync_runs_every_key_without_a_request() {
     let (ns, proxy) = (toys::namespace().await, FaultProxy::start(env().await.config()).await.unwrap());
     let often =
@@ -120,7 +120,7 @@ async fn a_resync_runs_every_key_without_a_request() {
     assert_eq!(proxy.count(Match::list()), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_event_filter_holds_back_updates_but_not_the_cache() {
     let (ns, _, outsider) = setup().await;
     let ready = EventFilter::new(|_: &Widget, new: &Widget| {
@@ -157,7 +157,7 @@ async fn an_event_filter_holds_back_updates_but_not_the_cache() {
     runs.until(|all| all.len() == 6).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_rate_limit_spaces_requests() {
     let ns = namespace().await;
     let limit = RateLimit::per_second(NonZeroU32::new(20).unwrap(), NonZeroU32::MIN);
@@ -167,7 +167,7 @@ async fn the_rate_limit_spaces_requests() {
     assert!(started.elapsed() >= Duration::from_millis(500));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_periodic_task_outlives_its_failures_and_ends_when_unregistered() {
     let (factory, calls) = (setup().await.1, Journal::new());
     let (journal, held) = (calls.clone(), Arc::new(()));

@@ -45,7 +45,7 @@ async fn children(outsider: &SharedControllerFactory, namespace: &str) -> Vec<St
     all.iter().map(|child| format!("{}={}", child.name_any(), value_of(child))).collect()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn children_follow_what_the_handler_wants() {
     let (ns, factory, outsider) = setup().await;
     register(&factory, GeneratingHandlerOptions::default());
@@ -79,7 +79,7 @@ async fn children_follow_what_the_handler_wants() {
     assert!(outsider.controller::<Widget>().get(&ns, "a").await.unwrap().finalizers().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_changed_child_runs_its_parent_and_is_repaired() {
     let (ns, factory, outsider) = setup().await;
     register(&factory, GeneratingHandlerOptions::default());
@@ -103,7 +103,7 @@ async fn a_changed_child_runs_its_parent_and_is_repaired() {
     repaired().await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn unique_apply_leaves_drift_until_the_parent_changes() {
     let (ns, factory, outsider) = setup().await;
     register(
@@ -121,7 +121,7 @@ async fn unique_apply_leaves_drift_until_the_parent_changes() {
     until("the children", async || children(&outsider, &ns).await.len() == 2).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cluster_scoped_parent_owns_children_of_both_scopes() {
     let (ns, factory, outsider) = setup().await;
     let apply = factory
@@ -155,7 +155,7 @@ async fn a_cluster_scoped_parent_owns_children_of_both_scopes() {
     .await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn converging_takes_one_write_an_object_and_restarting_takes_none() {
     let (ns, _, outsider) = setup().await;
     for parent in 0..10 {

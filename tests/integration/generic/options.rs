@@ -21,7 +21,7 @@ fn labelled(label: &str) -> KindOptions {
     KindOptions::new().labels(label.parse().unwrap())
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn whole_objects_and_their_metadata_have_options_of_their_own() {
     let ns = namespace().await;
     for name in ["a", "b"] {
@@ -46,7 +46,7 @@ async fn whole_objects_and_their_metadata_have_options_of_their_own() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn options_for_the_cache_that_is_not_used_are_pointed_out() {
     let logs = Logs::capture();
     let builder = builder(&namespace().await).kind::<Secret>(labelled("a"));
@@ -56,7 +56,7 @@ async fn options_for_the_cache_that_is_not_used_are_pointed_out() {
     logs.has(&["WARN", "set its own with `kind::<PartialObjectMeta<Secret>>`"]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn no_selector_hides_a_new_kind_from_a_matching_handler() {
     let ns = namespace().await;
     let group = format!("{ns}.remuda.test");

@@ -14,7 +14,7 @@ fn named_by_value(config_map: &ConfigMap) -> Result<Vec<Key>, HandlerError> {
     Ok(vec![Key::new(config_map.namespace().as_deref(), &value_of(config_map))])
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_resolver_wakes_the_old_target_and_the_new() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, others) = (factory.controller::<Widget>(), outsider.controller::<ConfigMap>());
@@ -50,7 +50,7 @@ async fn a_resolver_wakes_the_old_target_and_the_new() {
     assert_eq!(runs.has("marker gone").await.len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_failing_resolver_is_logged_and_retried() {
     let (logs, (ns, factory, _)) = (Logs::capture(), setup().await);
     let (widgets, source, calls) =
@@ -68,7 +68,7 @@ async fn a_failing_resolver_is_logged_and_retried() {
     logs.has(&["resolver flaky: it broke", &format!("{ns}/link")]).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_owned_object_wakes_its_owners_of_both_scopes_also_when_it_lets_go() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, gadgets, owned) =

@@ -11,7 +11,7 @@ use crate::{
     toys::{Gadget, Widget, gadget, note_runs, resize, setup, widget},
 };
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_finalizer_holds_an_object_until_its_cleanup_succeeds() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, others) = (factory.controller::<Widget>(), outsider.controller::<Widget>());
@@ -47,7 +47,7 @@ async fn the_finalizer_holds_an_object_until_its_cleanup_succeeds() {
     assert_eq!((calls.all().len(), &*finalizers().await), (cleanups, "example.com/other"));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn typed_and_untyped_cleanups_release_a_cluster_scoped_object() {
     let (ns, factory, outsider) = setup().await;
     let (gadgets, others, calls) =
@@ -72,7 +72,7 @@ async fn typed_and_untyped_cleanups_release_a_cluster_scoped_object() {
     assert_eq!(calls.all(), ["typed", "untyped"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cleanup_that_skips_is_called_again() {
     let (ns, factory, _) = setup().await;
     let (widgets, calls) = (factory.controller::<Widget>(), Journal::new());
@@ -91,7 +91,7 @@ async fn a_cleanup_that_skips_is_called_again() {
     assert_eq!(calls.all().len(), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_name_that_makes_no_finalizer_is_refused_at_registration() {
     let widgets = setup().await.1.controller::<Widget>();
     for name in ["", "a b", "a/b", "-a", &"a".repeat(64)] {
@@ -99,7 +99,7 @@ async fn a_name_that_makes_no_finalizer_is_refused_at_registration() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_object_that_leaves_the_scope_is_cleaned_up_and_released() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, others, calls) =
@@ -125,7 +125,7 @@ async fn an_object_that_leaves_the_scope_is_cleaned_up_and_released() {
     assert_eq!((calls.all(), is_held("large").await), (vec![20], false));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_object_moves_between_instances_with_no_cleanup_and_can_leave_with_or_without_one() {
     let (ns, first, outsider) = setup().await;
     let second = crate::toys::factory_on(crate::support::env().await.config(), &ns).await;

@@ -31,7 +31,7 @@ fn register(factory: &SharedControllerFactory) {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_condition_tells_how_the_handler_did() {
     let (ns, factory, outsider) = setup().await;
     register(&factory);
@@ -53,7 +53,7 @@ async fn the_condition_tells_how_the_handler_did() {
     assert_eq!(after(2, 5).await, "2 True Ready ");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_conflict_a_skip_and_a_not_yet_leave_the_condition_alone() {
     let (ns, factory, outsider) = setup().await;
     register(&factory);
@@ -68,7 +68,7 @@ async fn a_conflict_a_skip_and_a_not_yet_leave_the_condition_alone() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_status_that_is_built_afresh_is_written_once_at_cluster_scope() {
     let ns = toys::namespace().await;
     let identity = env().await.admin("status").await.unwrap();
@@ -95,7 +95,7 @@ async fn a_status_that_is_built_afresh_is_written_once_at_cluster_scope() {
     );
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_built_in_kind_takes_a_condition() {
     let (ns, factory, _) = setup().await;
     let (deployments, checked) = (factory.controller::<Deployment>(), Cond::new("Checked"));
@@ -113,7 +113,7 @@ async fn a_built_in_kind_takes_a_condition() {
     assert!(condition.last_transition_time.is_some() && condition.last_update_time.is_some());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_handler_that_saves_its_object_can_still_write_its_status() {
     let (ns, factory, outsider) = setup().await;
     let (widgets, attempts) = (factory.controller::<Widget>(), Journal::new());
@@ -131,7 +131,7 @@ async fn a_handler_that_saves_its_object_can_still_write_its_status() {
     assert_eq!(attempts.until(|all| all.len() == 2).await, [Some(1), Some(1)]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_conflict_with_another_field_manager_is_a_failure() {
     let (ns, factory, outsider) = setup().await;
     let widgets = factory.controller::<Widget>();

@@ -33,7 +33,7 @@ async fn fail(listener: &str, output: impl Fn(&Program) -> &Journal<String>) -> 
     program
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn with_no_subscriber_failures_reach_standard_error_at_a_bounded_rate() {
     for listener in ["nobody", "ended-subscriber"] {
         let began = Instant::now();
@@ -43,7 +43,7 @@ async fn with_no_subscriber_failures_reach_standard_error_at_a_bounded_rate() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_subscriber_or_a_logger_gets_the_failures_instead() {
     for listener in ["subscriber", "logger"] {
         assert_eq!(fail(listener, |program| &program.stdout).await.stderr.all(), [""; 0]);

@@ -40,7 +40,7 @@ async fn most_keys_between_polls(runs: &AtomicUsize) -> usize {
     most
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "current_thread")]
 async fn handlers_that_never_wait_leave_the_thread_to_io_between_keys() {
     let (ns, factory, _) = setup().await;
     let widgets = factory.controller::<Widget>();
@@ -59,7 +59,7 @@ async fn handlers_that_never_wait_leave_the_thread_to_io_between_keys() {
     assert!(runs.load(Ordering::Relaxed) < 50, "{runs:?}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "current_thread")]
 async fn a_loop_of_your_own_leaves_the_thread_to_io_between_keys() {
     let queue = Queue::default();
     (0..1500).for_each(|key| queue.add(key));
@@ -128,7 +128,7 @@ async fn stuck_runs_leave_their_places_to_other_keys_but_keep_their_own() {
     running.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stuck_run_of_your_own_loop_leaves_its_place_but_keeps_its_key() {
     let queue = Queue::default();
     queue.add("stuck");

@@ -28,7 +28,7 @@ async fn api() -> Api<CustomResourceDefinition> {
     Api::all(env().await.client().unwrap())
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_crd_is_served_on_return_and_is_updated_only_when_it_differs() {
     let (group, name) = ("install.example.com", "gadgets.install.example.com");
     let rule = json!([{
@@ -61,7 +61,7 @@ async fn a_crd_is_served_on_return_and_is_updated_only_when_it_differs() {
     assert!(error.to_string().contains(r#"grant "patch""#), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_crd_that_is_invalid_or_whose_names_are_taken_is_refused_with_the_cause() {
     let (factory, group) = (outsider().await, "clash.example.com");
     install_crds(factory.rest(), [crd(group, "firsts", "Same", "size")]).await.unwrap();
@@ -75,7 +75,7 @@ async fn a_crd_that_is_invalid_or_whose_names_are_taken_is_refused_with_the_caus
     api().await.delete("seconds.clash.example.com", &DeleteParams::default()).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_operator_is_not_ready_until_its_crd_is_installed_through_an_outage() {
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
     let factory = SharedControllerFactory::builder().connect(proxy.config()).await.unwrap();
@@ -146,7 +146,7 @@ impl Releases {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_older_release_drops_nothing_and_writes_nothing() {
     let releases = Releases::new("older").await;
     let old = object(json!({
@@ -185,7 +185,7 @@ async fn an_older_release_drops_nothing_and_writes_nothing() {
     assert_eq!(releases.writes(), writes);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_release_that_adds_and_lacks_gets_both_and_one_that_lacks_nothing_may_tighten() {
     let releases = Releases::new("both").await;
     let release = |fields: &[&str], required: &[&str], modes: &[&str]| {
@@ -199,7 +199,7 @@ async fn a_release_that_adds_and_lacks_gets_both_and_one_that_lacks_nothing_may_
     assert_eq!(releases.install(&[&tighter]).await, json!([tighter]));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_rolled_back_release_runs_and_leaves_the_newer_storage_version() {
     let releases = Releases::new("rollback").await;
     let alpha = |storage| version("v1alpha1", storage, strings(&["a"]));
@@ -221,7 +221,7 @@ async fn a_rolled_back_release_runs_and_leaves_the_newer_storage_version() {
     assert!(error.to_string().contains("storedVersions"), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_conversion_webhook_stays_with_its_versions() {
     let releases = Releases::new("webhook").await;
     let versions = [version("v1", true, strings(&["a"])), version("v2", false, strings(&["b"]))];
@@ -235,7 +235,7 @@ async fn a_conversion_webhook_stays_with_its_versions() {
     assert_eq!(releases.live().await["conversion"], conversion);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn schemas_that_do_not_combine_stop_only_a_release_that_adds_something() {
     let releases = Releases::new("clashing").await;
     let ports = |fields: &[&str]| {
@@ -250,7 +250,7 @@ async fn schemas_that_do_not_combine_stop_only_a_release_that_adds_something() {
     assert!(error.to_string().contains("allow_drops"), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn replicas_that_create_or_update_at_once_lose_no_field() {
     let releases = Releases::new("racing").await;
     let fields = ["a", "b", "c", "d", "e", "f", "g", "h"];

@@ -55,7 +55,7 @@ fn rules(lease_verbs: &[&str]) -> Vec<PolicyRule> {
     ]))
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_lease_is_written_and_released_as_client_go_does() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -73,7 +73,7 @@ async fn the_lease_is_written_and_released_as_client_go_does() {
     assert_eq!((freed.holder_identity.as_deref(), freed.lease_duration_seconds), (Some(""), Some(1)));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_rivals_lease_lasts_for_its_own_duration_by_our_clock() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -87,7 +87,7 @@ async fn a_rivals_lease_lasts_for_its_own_duration_by_our_clock() {
     leader.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_that_stops_leaves_the_lease_alone() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -100,7 +100,7 @@ async fn a_standby_that_stops_leaves_the_lease_alone() {
     assert_eq!((proxy.count(Match::writes()), seen.all()), (0, Vec::new()));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "current_thread")]
 async fn renewals_pass_the_rate_limit_a_blocked_runtime_and_a_drain() {
     let (arena, config) = (Arena::new().await, env().await.config());
     arena.add("a").await;
@@ -131,7 +131,7 @@ async fn renewals_pass_the_rate_limit_a_blocked_runtime_and_a_drain() {
     assert_eq!(arena.holder().await, "");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_lease_is_not_released_when_a_handler_had_to_be_cancelled() {
     for abort in [false, true] {
         let arena = Arena::new().await;
@@ -156,7 +156,7 @@ async fn the_lease_is_not_released_when_a_handler_had_to_be_cancelled() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_fence_stops_the_chain_even_between_handlers_that_never_wait() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -176,7 +176,7 @@ async fn a_fence_stops_the_chain_even_between_handlers_that_never_wait() {
     assert_eq!((ran.all(), factory.is_drained()), (vec!["first"], false));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_new_leader_sees_the_last_writes_though_its_watch_lags() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -193,7 +193,7 @@ async fn a_new_leader_sees_the_last_writes_though_its_watch_lags() {
     standby.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_new_leader_that_cannot_refresh_its_cache_gives_the_lease_back() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -213,7 +213,7 @@ async fn a_new_leader_that_cannot_refresh_its_cache_gives_the_lease_back() {
     assert!(seen.all().is_empty());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_leader_stops_at_once_when_its_lease_is_taken_or_cleared() {
     for holder in ["rival", ""] {
         let arena = Arena::new().await;
@@ -230,7 +230,7 @@ async fn a_leader_stops_at_once_when_its_lease_is_taken_or_cleared() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deleted_lease_is_created_again_by_its_holder_and_waited_out_by_a_standby() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -249,7 +249,7 @@ async fn a_deleted_lease_is_created_again_by_its_holder_and_waited_out_by_a_stan
     leader.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn creating_the_lease_does_not_overwrite_one_that_a_rival_just_created() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -264,7 +264,7 @@ async fn creating_the_lease_does_not_overwrite_one_that_a_rival_just_created() {
     assert_eq!((&*arena.holder().await, seen.all()), ("rival", Vec::new()));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_claim_or_renewal_that_succeeds_behind_an_error_keeps_the_lease() {
     let arena = Arena::new().await;
     arena.add("a").await;
@@ -279,7 +279,7 @@ async fn a_claim_or_renewal_that_succeeds_behind_an_error_keeps_the_lease() {
     leader.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn permissions_on_the_one_lease_are_enough_and_watch_is_optional() {
     let with_watch = (&["get", "create", "update", "watch"][..], GLACIAL);
     for (verbs, timings) in [with_watch, (&["get", "create", "update"], BRISK)] {
@@ -298,7 +298,7 @@ async fn permissions_on_the_one_lease_are_enough_and_watch_is_optional() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_that_may_not_take_the_lease_is_not_ready_until_it_may() {
     let arena = Arena::new().await;
     let user = env().await.user("replica", Some(&arena.namespace), rules(&["watch"])).await.unwrap();

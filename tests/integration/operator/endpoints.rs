@@ -61,7 +61,7 @@ impl Metrics {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_metrics_count_a_known_workload() {
     let arena = Arena::new().await;
     for name in ["object-1", "object-2", "object-3", "object-flaky"] {
@@ -114,7 +114,7 @@ async fn the_metrics_count_a_known_workload() {
     operator.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn stuck_work_shows_in_the_gauges_and_a_drain_in_readyz() {
     let arena = Arena::new().await;
     for name in ["a", "b", "c", "d", "e"] {
@@ -146,7 +146,7 @@ async fn stuck_work_shows_in_the_gauges_and_a_drain_in_readyz() {
     operator.ended().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn readyz_names_a_forbidden_cache_and_a_failing_check() {
     let arena = Arena::new().await;
     let user = env().await.user("reader", Some(&arena.namespace), Vec::new()).await.unwrap();
@@ -167,7 +167,7 @@ async fn readyz_names_a_forbidden_cache_and_a_failing_check() {
     operator.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "current_thread")]
 async fn healthz_fails_while_the_runtime_stands_still() {
     let factory = factory("default").await;
     let (address, operator) = serve(Operator::new(&factory).stall_limit(Duration::from_millis(300)));
@@ -177,7 +177,7 @@ async fn healthz_fails_while_the_runtime_stands_still() {
     operator.stop().await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_address_that_is_taken_or_malformed_is_named() {
     let (factory, taken) = (factory("default").await, std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     for (address, cause) in [(&*taken.local_addr().unwrap().to_string(), "in use"), ("8080", "HOST:PORT")] {
@@ -187,7 +187,7 @@ async fn an_address_that_is_taken_or_malformed_is_named() {
     assert_eq!(Operator::new(&factory).local_addr(), None);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_summary_standby_is_ready_and_takes_over() {
     // It watches every namespace, so it gets a server of its own.
     let env = TestEnv::start().await.unwrap();

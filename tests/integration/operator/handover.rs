@@ -38,7 +38,7 @@ fn now() -> u128 {
     UNIX_EPOCH.elapsed().unwrap().as_micros()
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn after_sigterm_the_leader_drains_and_the_standby_takes_over_without_waiting_for_expiry() {
     let (arena, mut leader, standby) = leader_and_standby(env().await.kubeconfig(), GLACIAL).await;
     let before = arena.record().await;
@@ -54,7 +54,7 @@ async fn after_sigterm_the_leader_drains_and_the_standby_takes_over_without_wait
     assert_eq!((before.lease_transitions, after.lease_transitions), (Some(0), Some(1)));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn after_sigkill_the_standby_takes_over_once_the_lease_has_expired() {
     let (arena, mut leader, standby) = leader_and_standby(env().await.kubeconfig(), BRISK).await;
     let renewed = arena.record().await.renew_time.unwrap().0.as_microsecond().unsigned_abs();
@@ -63,7 +63,7 @@ async fn after_sigkill_the_standby_takes_over_once_the_lease_has_expired() {
     assert!(first(&standby, "start slow").await >= u128::from(renewed + BRISK[0] * 1000));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_leader_that_is_cut_off_in_a_handler_ends_it_before_the_standby_starts() {
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
     let (_arena, mut leader, standby) = leader_and_standby(proxy.kubeconfig(), BRISK).await;
@@ -74,7 +74,7 @@ async fn a_leader_that_is_cut_off_in_a_handler_ends_it_before_the_standby_starts
     assert!(said.contains("lost the Lease") && said.contains("not renewed within 6s"), "{said}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_leader_that_was_frozen_past_its_deadline_starts_no_handler_when_it_wakes() {
     let (arena, mut leader, standby) = leader_and_standby(env().await.kubeconfig(), BRISK).await;
     leader.signal("STOP").await;

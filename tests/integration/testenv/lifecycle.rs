@@ -8,7 +8,7 @@ use remuda_testenv::{Error, FaultProxy, TestEnv};
 use super::{code, create, exists, next, next_added, process::processes_in, watch};
 use crate::support::{self, eventually};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_server_is_compacted_restarted_restored_and_then_leaves_nothing() {
     let parent = tempfile::Builder::new().prefix("a b'$x").tempdir().unwrap();
     let env = TestEnv::builder().watch_cache(false).data_dir(parent.path()).start().await.unwrap();
@@ -49,7 +49,7 @@ async fn a_server_is_compacted_restarted_restored_and_then_leaves_nothing() {
     assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 0);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_cannot_start_shows_its_log_and_leaves_nothing() {
     let parent = tempfile::tempdir().unwrap();
     let error =

@@ -81,7 +81,7 @@ async fn assets(programs: &[&str]) -> tempfile::TempDir {
     assets
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_killed_process_group_leaves_nothing() {
     act_as_child().await;
     let temporary = tempfile::tempdir().unwrap();
@@ -95,7 +95,7 @@ async fn a_killed_process_group_leaves_nothing() {
     nothing_is_left_in(temporary.path()).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn kubebuilder_assets_replace_the_download_and_an_exit_without_drop_leaves_nothing() {
     act_as_child().await;
     let assets = assets(&["etcd", "kube-apiserver"]).await;
@@ -109,7 +109,7 @@ async fn kubebuilder_assets_replace_the_download_and_an_exit_without_drop_leaves
     nothing_is_left_in(temporary.path()).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_process_killed_while_its_servers_start_leaves_nothing() {
     act_as_child().await;
     env().await;
@@ -122,7 +122,7 @@ async fn a_process_killed_while_its_servers_start_leaves_nothing() {
     nothing_is_left_in(temporary.path()).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_program_missing_from_kubebuilder_assets_is_named() {
     act_as_child().await;
     let (assets, temporary) = (assets(&["etcd"]).await, tempfile::tempdir().unwrap());
@@ -132,7 +132,7 @@ async fn a_program_missing_from_kubebuilder_assets_is_named() {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mirror_that_serves_something_else_is_refused() {
     act_as_child().await;
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();

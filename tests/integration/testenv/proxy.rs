@@ -30,7 +30,7 @@ async fn setup() -> Setup {
     Setup { proxy, proxied, direct: Api::namespaced(env.client().unwrap(), &namespace) }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn requests_are_forwarded_recorded_and_counted() {
     let Setup { proxy, proxied, direct } = setup().await;
     let mut events = watch(&proxied, "0").await;
@@ -58,7 +58,7 @@ async fn requests_are_forwarded_recorded_and_counted() {
     assert!(matches!(next(&mut events).await, None | Some(Err(_))));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn only_the_proxys_token_gets_the_upstreams_identity() {
     let env = env().await;
     let (user, namespace) = (env.admin("upstream").await.unwrap(), env.namespace().await.unwrap());
@@ -76,7 +76,7 @@ async fn only_the_proxys_token_gets_the_upstreams_identity() {
     assert_eq!(env.requests_by(&user).await.unwrap().len(), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_delay_comes_before_forwarding() {
     let Setup { proxy, proxied, direct } = setup().await;
     let delay = Duration::from_millis(300);
@@ -90,7 +90,7 @@ async fn a_delay_comes_before_forwarding() {
     assert!(appeared >= delay);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn delayed_events_hit_an_open_watch_and_do_not_add_up() {
     let Setup { proxy, proxied, direct } = setup().await;
     let mut events = watch(&proxied, "0").await;
@@ -113,7 +113,7 @@ async fn delayed_events_hit_an_open_watch_and_do_not_add_up() {
     assert!(started.elapsed() >= delay);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn stalled_and_delayed_events_arrive_once_the_rule_is_removed() {
     for fault in [Fault::Stall, Fault::DelayEvents(HOUR)] {
         let Setup { proxy, proxied, direct } = setup().await;
@@ -130,7 +130,7 @@ async fn stalled_and_delayed_events_arrive_once_the_rule_is_removed() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_stalled_write_waits_until_the_proxy_is_cleared() {
     let Setup { proxy, proxied, direct } = setup().await;
     // Used up, with its handle dropped and a later rule added, it must still be cleared.
@@ -144,7 +144,7 @@ async fn a_stalled_write_waits_until_the_proxy_is_cleared() {
     write.await.unwrap().unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cut_ends_open_watches_and_new_requests() {
     let Setup { proxy, proxied, direct } = setup().await;
     let mut events = watch(&proxied, "0").await;
@@ -157,7 +157,7 @@ async fn a_cut_ends_open_watches_and_new_requests() {
     create(&proxied, "a").await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_status_answers_in_the_servers_place_as_often_as_told() {
     let Setup { proxy, proxied, direct } = setup().await;
     let retry_after = Some(Duration::from_millis(2500));
@@ -176,7 +176,7 @@ async fn a_status_answers_in_the_servers_place_as_often_as_told() {
     assert_eq!((first.hits(), second.hits()), (2, 1));
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_status_after_forwarding_hides_a_write_that_happened() {
     let Setup { proxy, proxied, direct } = setup().await;
     proxy.inject(Match::writes(), Fault::StatusAfterForwarding { code: 504 });
@@ -184,7 +184,7 @@ async fn a_status_after_forwarding_hides_a_write_that_happened() {
     assert!(exists(&direct, "a").await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_hold_keeps_one_request_while_others_pass() {
     let Setup { proxy, proxied, direct } = setup().await;
     let hold = proxy.hold(Match::writes());
@@ -197,7 +197,7 @@ async fn a_hold_keeps_one_request_while_others_pass() {
     held.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn opaque_versions_work_wherever_a_version_is_sent_back() {
     let Setup { proxy, proxied, direct } = setup().await;
     proxy.opaque_versions();

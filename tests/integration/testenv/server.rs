@@ -28,7 +28,7 @@ fn may(verb: &str) -> Vec<PolicyRule> {
     }]
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn kubeconfig_files_carry_their_identity() {
     let env = env().await;
     let namespace = env.namespace().await.unwrap();
@@ -48,7 +48,7 @@ async fn kubeconfig_files_carry_their_identity() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_deleted_namespace_goes_with_its_content() {
     let env = env().await;
     let (client, namespace) = (env.client().unwrap(), env.namespace().await.unwrap());
@@ -63,7 +63,7 @@ async fn a_deleted_namespace_goes_with_its_content() {
     assert!(!exists(&config_maps, "content").await);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_installed_crd_is_served_and_its_dependents_are_collected() {
     let env = env().await;
     let (first, second) =
@@ -83,7 +83,7 @@ async fn an_installed_crd_is_served_and_its_dependents_are_collected() {
         .await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_invalid_crd_is_refused_with_the_servers_reason() {
     let mut crd = Paddock::crd();
     crd.metadata.name = Some("misnamed.testenv.example.com".into());
@@ -91,7 +91,7 @@ async fn an_invalid_crd_is_refused_with_the_servers_reason() {
     assert!(error.contains("misnamed.testenv.example.com") && error.contains("spec.names.plural"), "{error}");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_user_may_do_only_what_was_granted_and_only_there() {
     let env = env().await;
     let namespace = env.namespace().await.unwrap();
@@ -112,7 +112,7 @@ async fn a_user_may_do_only_what_was_granted_and_only_there() {
     Api::<ConfigMap>::all(namesake.client().unwrap()).list(&Default::default()).await.unwrap();
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_service_account_acts_under_its_own_name() {
     let env = env().await;
     let namespace = env.namespace().await.unwrap();
@@ -131,7 +131,7 @@ async fn a_service_account_acts_under_its_own_name() {
     assert_eq!(codes, [403, 201]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn every_answered_request_is_recorded_once_and_at_once() {
     let env = env().await;
     let (user, namespace) = (env.admin("counted").await.unwrap(), env.namespace().await.unwrap());
@@ -166,14 +166,14 @@ fn the_environment_outlives_the_runtime_and_thread_that_used_it() {
     assert_ne!(names[0], names[1]);
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test(flavor = "current_thread", start_paused = true)]
 async fn a_wait_ends_at_its_deadline_even_if_a_check_hangs() {
     let error =
         remuda_testenv::eventually("the moon", async || std::future::pending::<Option<()>>().await).await;
     assert_eq!(error.unwrap_err().to_string(), "gave up after 30s waiting for: the moon");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn etcd_refuses_everyone_without_its_own_certificate_on_both_ports() {
     let env = env().await;
     let folder = env.kubeconfig().parent().unwrap();
