@@ -1,11 +1,12 @@
 use std::path::PathBuf;
 
-use crate::{Result, TestEnv};
+use crate::{KubernetesVersion, Result, TestEnv};
 
 /// The options of a [`TestEnv`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
+    kubernetes: Option<KubernetesVersion>,
     pub(crate) garbage_collector: bool,
     controllers: Vec<String>,
     pub(crate) watch_cache: bool,
@@ -16,6 +17,7 @@ pub struct Builder {
 impl Default for Builder {
     fn default() -> Self {
         Self {
+            kubernetes: None,
             garbage_collector: false,
             controllers: Vec::new(),
             watch_cache: true,
@@ -26,6 +28,18 @@ impl Default for Builder {
 }
 
 impl Builder {
+    /// The version to run. The default is the one that `REMUDA_TESTENV_KUBERNETES` names, such as `1.33`, or else
+    /// 1.34. Once a version is chosen in either way, the start fails if `KUBEBUILDER_ASSETS` holds another.
+    pub fn kubernetes(mut self, version: KubernetesVersion) -> Self {
+        self.kubernetes = Some(version);
+        self
+    }
+
+    /// The version that the test or the environment variable asks for.
+    pub(crate) fn chosen_version(&self) -> Result<Option<KubernetesVersion>> {
+        self.kubernetes.map_or_else(KubernetesVersion::from_env, |version| Ok(Some(version)))
+    }
+
     /// Runs kube-controller-manager's garbage collector and namespace controller. Off by default, and then
     /// dependents outlive their owners and deleted namespaces stay `Terminating`.
     pub fn garbage_collector(mut self, enabled: bool) -> Self {

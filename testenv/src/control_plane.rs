@@ -47,7 +47,9 @@ pub(crate) struct ControlPlane {
 impl ControlPlane {
     pub(crate) async fn start(options: Builder) -> Result<Self> {
         let runs_controllers = !options.controllers().is_empty();
-        let binaries = blocking(move || Binaries::locate(runs_controllers)).await?;
+        let chosen = options.chosen_version()?;
+        let binaries =
+            blocking(move || Binaries::locate(chosen.unwrap_or_default(), runs_controllers)).await?;
         let sandbox = Sandbox::create_in(&options.data_dir)?;
         let (port, authority, token) = (Port::reserve()?, Authority::generate()?, random_hex::<32>()?);
         let admin =
@@ -57,6 +59,9 @@ impl ControlPlane {
         let plane = Self { running, sandbox, options, binaries, etcd, port, token, authority, admin };
         plane.write_apiserver_files()?;
         plane.start_missing().await?;
+        if let Some(version) = chosen {
+            version.verify(&Admin::new(&plane.admin)?).await?;
+        }
         Ok(plane)
     }
 

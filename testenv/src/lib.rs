@@ -20,6 +20,7 @@
 //! `etcd`, `kube-apiserver` and `kube-controller-manager` come from the folder that `KUBEBUILDER_ASSETS`
 //! names. Without it, on x86-64 Linux, they are installed once from conda-forge into `remuda/testenv` in the
 //! user's cache folder. `REMUDA_TESTENV_CHANNEL` gives the URL of a mirror of that channel.
+//! [`Builder::kubernetes`], or else `REMUDA_TESTENV_KUBERNETES`, chooses the version.
 
 mod admin;
 mod audit;
@@ -36,6 +37,7 @@ mod port;
 mod process;
 mod proxy;
 mod user;
+mod version;
 mod wait;
 
 pub use audit::AuditedRequest;
@@ -45,4 +47,5 @@ pub use error::{Error, Result};
 pub use http::Method;
 pub use proxy::{Fault, FaultProxy, Hold, Match, ProxiedRequest, Rule};
 pub use user::User;
+pub use version::KubernetesVersion;
 pub use wait::{eventually, eventually_within};

@@ -14,7 +14,7 @@ use std::{
 
 use rattler_conda_types::{Channel, ChannelConfig};
 
-use crate::{Error, Result, error::Context};
+use crate::{Error, KubernetesVersion, Result, error::Context};
 
 const ETCD: &str = "etcd";
 const APISERVER: &str = "kube-apiserver";
@@ -45,7 +45,9 @@ impl Package<'_> {
 }
 
 /// The packages of etcd and of Kubernetes.
-fn packages(os: &str, arch: &str) -> Result<[Package<'static>; 2]> {
+///
+/// Each checksum is what `sha256sum` prints for the package's file.
+fn packages(version: KubernetesVersion, os: &str, arch: &str) -> Result<[Package<'static>; 2]> {
     match (os, arch) {
         ("linux", "x86_64") => Ok([
             Package {
@@ -55,12 +57,21 @@ fn packages(os: &str, arch: &str) -> Result<[Package<'static>; 2]> {
                 sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
                 programs: &[ETCD],
             },
-            Package {
-                subdir: "linux-64",
-                stem: "kubernetes-server-1.34.3-h6950dcc_0",
-                format: Format::Conda,
-                sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
-                programs: &[APISERVER, CONTROLLER_MANAGER],
+            match version {
+                KubernetesVersion::V1_33 => Package {
+                    subdir: "linux-64",
+                    stem: "kubernetes-server-1.33.4-hc050d84_0",
+                    format: Format::Conda,
+                    sha256: "a961963d4f91b4763933e3ca79fe67572a9a3a3826b1dfea4e159d0aca2f4cb9",
+                    programs: &[APISERVER, CONTROLLER_MANAGER],
+                },
+                KubernetesVersion::V1_34 => Package {
+                    subdir: "linux-64",
+                    stem: "kubernetes-server-1.34.3-h6950dcc_0",
+                    format: Format::Conda,
+                    sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+                    programs: &[APISERVER, CONTROLLER_MANAGER],
+                },
             },
         ]),
         _ => Err(Error::UnsupportedPlatform { platform: format!("{os} on {arch}") }),
@@ -75,9 +86,9 @@ pub(crate) struct Binaries {
 
 impl Binaries {
     /// May block for as long as a download takes.
-    pub(crate) fn locate(with_controller_manager: bool) -> Result<Self> {
+    pub(crate) fn locate(version: KubernetesVersion, with_controller_manager: bool) -> Result<Self> {
         let Some(assets) = env::var_os("KUBEBUILDER_ASSETS").filter(|assets| !assets.is_empty()) else {
-            let [etcd, kubernetes] = packages(env::consts::OS, env::consts::ARCH)?;
+            let [etcd, kubernetes] = packages(version, env::consts::OS, env::consts::ARCH)?;
             let installer = Installer::for_user()?;
             return Ok(Self::in_folders(&installer.install(&etcd)?, &installer.install(&kubernetes)?));
         };

@@ -153,6 +153,6 @@ fn the_remains_of_a_killed_installation_and_a_deleted_program_are_repaired() {
 
 #[test]
 fn a_platform_without_packages_is_told_about_kubebuilder_assets() {
-    let error = packages("macos", "aarch64").err().unwrap().to_string();
+    let error = packages(KubernetesVersion::default(), "macos", "aarch64").err().unwrap().to_string();
     assert!(error.contains("macos on aarch64") && error.contains("set KUBEBUILDER_ASSETS"), "{error}");
 }

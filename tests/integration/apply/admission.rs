@@ -11,12 +11,16 @@ use crate::support::eventually;
 /// A bench in whose namespace `resource` is patched with a CEL `JSONPatch` on creation and on `also`.
 async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> Bench {
     static ENV: OnceCell<TestEnv> = OnceCell::const_new();
-    const API: &str = "admissionregistration.k8s.io/v1beta1";
     let env = ENV.get_or_init(async || {
         let builder = TestEnv::builder().apiserver_arg("--feature-gates=MutatingAdmissionPolicy=true");
-        builder.apiserver_arg(format!("--runtime-config={API}=true")).start().await.unwrap()
+        builder.apiserver_arg("--runtime-config=api/all=true").start().await.unwrap()
     });
-    let bench = Bench::on(env.await).await;
+    let env = env.await;
+    let api = match env.client().unwrap().apiserver_version().await.unwrap().minor.as_str() {
+        "33" => "admissionregistration.k8s.io/v1alpha1",
+        _ => "admissionregistration.k8s.io/v1beta1",
+    };
+    let bench = Bench::on(env).await;
     let name = &bench.namespace;
     let operations = [&["CREATE"], also].concat();
     let policy = json!({"spec": {
@@ -27,9 +31,9 @@ async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> 
         "reinvocationPolicy": "Never",
         "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": format!("[JSONPatch{{op: 'add', {patch}}}]")}}],
     }});
-    bench.create(&object(API, "MutatingAdmissionPolicy", name, policy)).await;
+    bench.create(&object(api, "MutatingAdmissionPolicy", name, policy)).await;
     bench
-        .create(&object(API, "MutatingAdmissionPolicyBinding", name, json!({"spec": {"policyName": name}})))
+        .create(&object(api, "MutatingAdmissionPolicyBinding", name, json!({"spec": {"policyName": name}})))
         .await;
     let (resource, key) = bench.locate(probe).await;
     let dry_run = kube::api::PostParams { dry_run: true, field_manager: None };

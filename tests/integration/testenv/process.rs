@@ -8,7 +8,7 @@ use std::{
     process::Stdio,
 };
 
-use remuda_testenv::TestEnv;
+use remuda_testenv::{Builder, KubernetesVersion, TestEnv};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{Child, Command},
@@ -17,13 +17,22 @@ use tokio::{
 use crate::support::{env, eventually};
 
 const CHILD: &str = "REMUDA_TESTENV_CHILD";
+const VERSION: &str = "REMUDA_TESTENV_KUBERNETES";
 const REPORT: &str = "outcome: ";
 
 /// In the child: starts an environment, reports, and ends without dropping it once standard input closes.
 async fn act_as_child() {
+    act_as_child_with(TestEnv::builder(), async |_| "started".into()).await;
+}
+
+async fn act_as_child_with(builder: Builder, describe: impl AsyncFnOnce(&TestEnv) -> String) {
     if std::env::var_os(CHILD).is_some() {
-        let env = TestEnv::start().await;
-        println!("\n{REPORT}{}", env.as_ref().map_or_else(ToString::to_string, |_| "started".into()));
+        let env = builder.start().await;
+        let report = match &env {
+            Ok(env) => describe(env).await,
+            Err(error) => error.to_string(),
+        };
+        println!("\n{REPORT}{report}");
         let _ = std::io::stdin().read_line(&mut String::new());
         std::process::exit(0);
     }
@@ -151,4 +160,50 @@ async fn a_mirror_that_serves_something_else_is_refused() {
     assert!(report.contains("etcd") && report.contains("checksum"), "{report}");
     let kept = fs::read_dir(cache.path().join("remuda/testenv/linux-64")).unwrap();
     assert_eq!(kept.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["lock"]);
+}
+
+async fn version_of(env: &TestEnv) -> String {
+    env.client().unwrap().apiserver_version().await.unwrap().git_version
+}
+
+/// What a child reports that has `version` in the variable, and `assets` in `KUBEBUILDER_ASSETS`.
+async fn report_with(version: &str, assets: &Path) -> String {
+    let temporary = tempfile::tempdir().unwrap();
+    let variables = [(VERSION, Path::new(version)), ("KUBEBUILDER_ASSETS", assets)];
+    let (mut child, report) = spawn(temporary.path(), &variables).await;
+    child.wait().await.unwrap();
+    nothing_is_left_in(temporary.path()).await;
+    report
+}
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test(flavor = "multi_thread")]
+async fn the_variable_chooses_the_version() {
+    act_as_child_with(TestEnv::builder(), version_of).await;
+    assert_eq!(report_with("1.33", Path::new("")).await, "v1.33.4");
+    assert_eq!(report_with("", Path::new("")).await, "v1.34.3");
+}
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test(flavor = "multi_thread")]
+async fn the_builders_version_overrides_the_variable() {
+    act_as_child_with(TestEnv::builder().kubernetes(KubernetesVersion::V1_33), version_of).await;
+    assert_eq!(report_with("1.34", Path::new("")).await, "v1.33.4");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_unknown_version_is_refused_with_the_choices() {
+    act_as_child().await;
+    let report = report_with("1.3", Path::new("")).await;
+    assert!([VERSION, "\"1.3\"", "1.33, 1.34"].iter().all(|part| report.contains(part)), "{report}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn kubebuilder_assets_of_another_version_than_the_chosen_one_are_refused() {
+    act_as_child().await;
+    let assets = assets(&["etcd", "kube-apiserver"]).await;
+    let actual = version_of(env().await).await;
+    let other = if actual.starts_with("v1.33.") { "1.34" } else { "1.33" };
+    let report = report_with(other, assets.path()).await;
+    assert!([other, &actual, "KUBEBUILDER_ASSETS"].iter().all(|part| report.contains(part)), "{report}");
 }
