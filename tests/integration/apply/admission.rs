@@ -11,12 +11,16 @@ use crate::support::eventually;
 /// A bench in whose namespace `resource` is patched with a CEL `JSONPatch` on creation and on `also`.
 async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> Bench {
     static ENV: OnceCell<TestEnv> = OnceCell::const_new();
-    const API: &str = "admissionregistration.k8s.io/v1beta1";
     let env = ENV.get_or_init(async || {
         let builder = TestEnv::builder().apiserver_arg("--feature-gates=MutatingAdmissionPolicy=true");
-        builder.apiserver_arg(format!("--runtime-config={API}=true")).start().await.unwrap()
+        builder.apiserver_arg("--runtime-config=api/all=true").start().await.unwrap()
     });
-    let bench = Bench::on(env.await).await;
+    let env = env.await;
+    let api = match env.client().unwrap().apiserver_version().await.unwrap().minor.as_str() {
+        "33" => "admissionregistration.k8s.io/v1alpha1",
+        _ => "admissionregistration.k8s.io/v1beta1",
+    };
+    let bench = Bench::on(env).await;
     let name = &bench.namespace;
     let operations = [&["CREATE"], also].concat();
     let policy = json!({"spec": {
@@ -27,9 +31,9 @@ async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> 
         "reinvocationPolicy": "Never",
         "mutations": [{"patchType": "JSONPatch", "jsonPatch": {"expression": format!("[JSONPatch{{op: 'add', {patch}}}]")}}],
     }});
-    bench.create(&object(API, "MutatingAdmissionPolicy", name, policy)).await;
+    bench.create(&object(api, "MutatingAdmissionPolicy", name, policy)).await;
     bench
-        .create(&object(API, "MutatingAdmissionPolicyBinding", name, json!({"spec": {"policyName": name}})))
+        .create(&object(api, "MutatingAdmissionPolicyBinding", name, json!({"spec": {"policyName": name}})))
         .await;
     let (resource, key) = bench.locate(probe).await;
     let dry_run = kube::api::PostParams { dry_run: true, field_manager: None };
@@ -45,7 +49,7 @@ async fn mutating(resource: &str, also: &[&str], patch: &str, probe: &Value) -> 
 const MIRROR: &str = "path: '/spec/template/spec/containers/0/image', \
     value: 'mirror/' + object.spec.template.spec.containers[0].image";
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_job_whose_template_is_mutated_is_created_once() {
     let long = format!("example.com/{}", "a".repeat(70));
     let first = job(&format!("{long}:1"));
@@ -63,7 +67,7 @@ async fn a_job_whose_template_is_mutated_is_created_once() {
     assert_eq!(bench.run(&apply, &set([&labelled])).await, ["update Job.batch job"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mutated_field_is_not_patched_again_but_follows_the_desired_value() {
     let web = deployment(json!({}));
     let mirror_once = "path: '/spec/template/spec/containers/0/image', \
@@ -83,7 +87,7 @@ async fn a_mutated_field_is_not_patched_again_but_follows_the_desired_value() {
     bench.assert_settled(&apply, &next).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_field_that_is_mutated_anew_on_every_write_comes_to_rest() {
     let web = deployment(json!({}));
     let bench = mutating("deployments", &["UPDATE"], MIRROR, &web).await;
@@ -94,7 +98,7 @@ async fn a_field_that_is_mutated_anew_on_every_write_comes_to_rest() {
     assert_eq!(bench.writes(), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_mutated_secret_value_leaves_no_digest_and_no_loop() {
     let child = secret("s");
     let bench = mutating("secrets", &["UPDATE"], "path: '/data/a', value: 'mirrorAA'", &child).await;
