@@ -39,17 +39,21 @@ async fn summary_follows_its_label_and_restarts_without_a_write() {
     deployments.delete(&namespace, "doomed", &DeleteParams::default()).await.unwrap();
     let identity = env.admin("summary").await.unwrap();
     let mut second = Program::start(identity.kubeconfig(), &["summary"]);
-    until("the orphan to go", async || summaries().await.len() == 2).await;
+    // Its parent was not seen to be deleted, so the orphan is left to the garbage collector.
+    second
+        .stderr
+        .until(|lines| lines.iter().any(|line| line.contains("doomed") && line.contains("is absent")))
+        .await;
     let unlabel = merge(json!({"metadata": {"labels": {LABEL: null}}}));
     deployments.patch(&namespace, "web", &unlabel, &PatchParams::default()).await.unwrap();
-    until("the unwanted summary to go", async || summaries().await.len() == 1).await;
+    until("the unwanted summary to go", async || summaries().await.len() == 2).await;
     second.signal("INT").await;
     assert_eq!(second.exit().await.code(), Some(0));
 
     let requests = env.requests_by(&identity).await.unwrap();
     let writes: Vec<_> =
         requests.iter().filter(|request| request.is_write()).map(|request| &*request.verb).collect();
-    assert_eq!(writes, ["delete", "delete"]);
+    assert_eq!(writes, ["delete"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

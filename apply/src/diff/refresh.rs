@@ -168,7 +168,10 @@ impl Transition<'_> {
     fn mirrored_identity(&self, pod: &Path, edits: &mut Vec<Edit>) {
         let fields = ["serviceAccountName", "serviceAccount"].map(|name| pod.field(name));
         if fields.iter().any(|path| self.differs_at(path)) {
-            edits.extend(fields.into_iter().filter(|path| self.is_undesired(path)).map(|path| (path, None)));
+            edits.extend(fields.map(|path| {
+                let desired = path.get(self.desired).filter(|_| !self.is_undesired(&path)).cloned();
+                (path, desired)
+            }));
         }
     }
 

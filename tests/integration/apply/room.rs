@@ -123,7 +123,7 @@ async fn a_job_is_replaced_in_a_full_quota_but_not_if_the_new_one_could_not_be_c
     assert_eq!(bench.run(&apply, &set([&job("new")])).await, ["replace Job.batch job"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn nothing_goes_for_a_child_that_a_second_quota_refuses_or_for_room_that_two_children_need() {
     let bench = bench().await;
     let (apply, old) = (bench.apply(), exposed("old", 30041, json!({})));
@@ -145,7 +145,7 @@ async fn nothing_goes_for_a_child_that_a_second_quota_refuses_or_for_room_that_t
     assert_eq!(bench.uid(&old).await, uid);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_default_priority_class_can_be_renamed() {
     let bench = bench().await;
     let class = |name| {
