@@ -12,9 +12,9 @@
 
 mod cache;
 mod client;
+mod context;
 mod controller;
 pub mod enqueue;
-mod equality;
 mod error;
 mod factory;
 mod generating;
@@ -22,11 +22,13 @@ mod group;
 mod handler;
 mod informer;
 pub mod informers;
+mod kind;
 pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]
 pub mod mock;
 mod object;
+mod options;
 pub mod prelude;
 pub mod queue;
 pub mod recorder;
@@ -41,26 +43,24 @@ mod wire;
 pub mod work;
 pub mod write;
 
-pub use cache::{CacheExt, CacheInterface, IndexedCache, Indexer, NonNamespacedCacheInterface};
+pub use cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface};
 pub use client::*;
 pub use controller::{
-    CacheOf, ClientOf, ControllerExt, ControllerInterface, ControllerMeta, ControllerOf, EventFilter, Family,
-    NonNamespacedControllerInterface,
+    ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
-pub use error::{CacheError, InvalidHandlerName, NotReady, RunError};
-pub use factory::{FactoryBuilder, KindOptions, SharedControllerFactory, Timeouts, shutdown_signal};
-pub use generating::{
-    Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler,
-    remove_generating_finalizer,
-};
+pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
+pub use factory::{FactoryBuilder, SharedControllerFactory, remove_generating_finalizer, shutdown_signal};
+pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
 pub use handler::{
-    Handler, HandlerError, HandlerName, HandlerResult, RemoveScope, Skip, StatusAccessor, StatusError,
-    StatusHandler, from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
+    ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
+    register_status_handler, update_deep_copy_on_change,
 };
 pub use informer::{Event, EventStream, Informer};
 pub use informers::SharedInformerFactory;
+pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
 pub use kube;
-pub use object::{Kind, Object};
+pub use object::Object;
+pub use options::{EventFilter, KindOptions, Timeouts};
 pub use prometheus_client;
 pub use queue::Backoff;
 pub use registration::{Registration, handler_transaction};
@@ -68,12 +68,13 @@ pub use remuda_apply::{self as apply, Apply, ObjectSet};
 pub use remuda_condition as condition;
 pub use remuda_rest::{self as rest, Error as ClientError, Impersonation, Key, RateLimit, ResourceType};
 pub use selector::{FieldSelector, Selector, SelectorError};
+pub use store::Indexer;
 
 #[doc(hidden)]
 pub mod __private {
     pub use pastey::paste;
 
-    pub use crate::factory::announce;
+    pub use crate::report::announce;
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);
 }

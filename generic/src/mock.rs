@@ -10,22 +10,24 @@ use async_trait::async_trait;
 use kube::{
     Resource,
     api::{DeleteParams, DynamicObject, ObjectList, PatchParams},
-    core::{GroupVersionKind, ObjectMeta},
+    core::{
+        ClusterResourceScope, DynamicResourceScope, GroupVersionKind, NamespaceResourceScope, ObjectMeta,
+    },
 };
 pub use mockall;
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType};
 
 use crate::{
-    CacheError, CacheInterface, ClientError, ControllerInterface, ControllerMeta, Family, Handler,
-    IndexedCache, Indexer, Informer, InvalidHandlerName, NonNamespacedCacheInterface,
-    NonNamespacedControllerInterface, Object, Registration, Selector, client::*,
+    CacheError, CacheInterface, ClientError, ControllerInterface, ControllerMeta, Handler, IndexedCache,
+    Indexer, Informer, InvalidHandlerName, NonNamespacedCacheInterface, NonNamespacedControllerInterface,
+    Object, Registration, Selector, client::*,
 };
 
 /// The mock controller that fits the scope of `K`.
-pub type MockControllerOf<K> = <<K as Resource>::Scope as Family>::MockController<K>;
+pub type MockControllerOf<K> = <<K as Resource>::Scope as MockFamily>::Controller<K>;
 /// The mock cache that fits the scope of `K`.
-pub type MockCacheOf<K> = <<K as Resource>::Scope as Family>::MockCache<K>;
+pub type MockCacheOf<K> = <<K as Resource>::Scope as MockFamily>::Cache<K>;
 /// A mock of [`ClientInterface`].
 pub type MockClient<K> = MockController<K>;
 /// A mock of [`NonNamespacedClientInterface`].
@@ -148,3 +150,25 @@ macro_rules! mocks {
 
 mocks!(; namespace<'a>);
 mocks!(NonNamespaced;);
+
+/// The mocks that go with a scope.
+#[doc(hidden)]
+pub trait MockFamily {
+    type Controller<K: Object>;
+    type Cache<K: Object>;
+}
+
+macro_rules! mock_family {
+    ($($scope:ty: $controller:ident, $cache:ident;)+) => {$(
+        impl MockFamily for $scope {
+            type Controller<K: Object> = $controller<K>;
+            type Cache<K: Object> = $cache<K>;
+        }
+    )+};
+}
+
+mock_family! {
+    NamespaceResourceScope: MockController, MockCache;
+    DynamicResourceScope: MockController, MockCache;
+    ClusterResourceScope: MockNonNamespacedController, MockNonNamespacedCache;
+}

@@ -10,7 +10,7 @@ use remuda_rest::{Key, ResourceType};
 
 use crate::{
     Backoff, ControllerMeta, EventFilter, HandlerError, Object, Registration,
-    handler::{Verdict, guarded},
+    error::{Verdict, guarded},
     informer::SharedInformer,
     queue::Queue,
     report::report,

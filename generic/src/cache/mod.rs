@@ -9,13 +9,8 @@ pub(crate) use for_apply::informer_of;
 use kube::core::ObjectMeta;
 use remuda_apply::CacheSource;
 pub use typed::Cache;
-pub(crate) use typed::metadata_of;
 
-use crate::{CacheError, HandlerError, Object, Selector};
-
-/// Maps an object to the values that it is found under. It must be quick. If it fails or panics, that is logged and
-/// the object is left out of that index.
-pub type Indexer<K> = Box<dyn Fn(&K) -> Result<Vec<String>, HandlerError> + Send + Sync>;
+use crate::{CacheError, HandlerError, Indexer, Object, Selector};
 
 /// The calls of a cache that are the same in both scopes.
 pub trait IndexedCache<K: Object>: CacheSource + Send + Sync {

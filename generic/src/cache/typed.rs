@@ -3,14 +3,14 @@ use std::{marker::PhantomData, sync::Arc};
 use kube::core::ObjectMeta;
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{DecodeError, Key};
-use serde::Deserialize;
 
-use super::{CacheInterface, IndexedCache, Indexer, NonNamespacedCacheInterface};
+use super::{CacheInterface, IndexedCache, NonNamespacedCacheInterface};
 use crate::{
-    CacheError, Object, Selector,
+    CacheError, Indexer, Object, Selector,
     informer::SharedInformer,
+    object::Name,
     run::{Run, Topic},
-    store::{Entry, Name},
+    store::Entry,
 };
 
 /// The cache behind both trait families.
@@ -75,7 +75,7 @@ impl<K: Object> Cache<K> {
     }
 
     fn metadata(&self, entry: &Arc<Entry>) -> Result<Option<ObjectMeta>, CacheError> {
-        self.checked(entry, metadata_of(entry))
+        self.checked(entry, entry.metadata())
     }
 
     fn one<T>(&self, name: Name<'_>, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
@@ -92,14 +92,6 @@ impl<K: Object> Cache<K> {
 }
 
 type Decode<C, T> = fn(&C, &Arc<Entry>) -> Result<Option<T>, CacheError>;
-
-pub(crate) fn metadata_of(entry: &Entry) -> Result<ObjectMeta, DecodeError> {
-    #[derive(Deserialize)]
-    struct Partial {
-        metadata: ObjectMeta,
-    }
-    entry.with_json(|json| remuda_rest::decode::<Partial>(json)).map(|partial| partial.metadata)
-}
 
 impl<K> CacheSource for Cache<K> {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {

@@ -4,8 +4,6 @@
 //! the Rust type does not know.
 
 mod cluster;
-pub(crate) mod document;
-mod lossless;
 mod namespaced;
 mod options;
 mod typed;

@@ -12,11 +12,12 @@ use remuda_rest::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions, document::Document};
+use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions};
 use crate::{
     ClientError, FieldSelector, Object, Selector,
     informer::SharedInformer,
-    store::{Head, ordinal},
+    object::{Document, Head},
+    store::ordinal,
     wire::{EventType, Query},
 };
 

@@ -7,32 +7,17 @@ use remuda_rest::{DecodeError, Key};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
+use super::{Handler, Hooks};
 use crate::{
-    Handler, HandlerError, Object,
-    client::document::Document,
-    handler::{Hooks, Verdict, guarded_async},
+    HandlerError, Object,
+    error::{Verdict, guarded_async},
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
+    object::Passed,
     queue::Worker,
     run::Run,
     store::Entry,
 };
-
-/// An object on its way to the next handler.
-pub(crate) trait Passed: Any + Send + Sync {
-    fn has_uid(&self) -> bool;
-    fn over(&self, stored: &[u8]) -> Result<Document, DecodeError>;
-}
-
-impl<K: Object> Passed for K {
-    fn has_uid(&self) -> bool {
-        self.meta().uid.as_ref().is_some_and(|uid| !uid.is_empty())
-    }
-
-    fn over(&self, stored: &[u8]) -> Result<Document, DecodeError> {
-        Document::over(stored, self)
-    }
-}
 
 /// What the next handler gets.
 struct Input {

@@ -1,15 +1,14 @@
 //! The controller traits.
 
-use std::{future::Future, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use kube::{api::DynamicObject, core::GroupVersionKind};
 use remuda_apply::CacheSource;
 use remuda_rest::{Key, ResourceType};
 
 use crate::{
-    CacheInterface, ClientInterface, Handler, HandlerName, HandlerResult, Informer, InvalidHandlerName,
-    NonNamespacedCacheInterface, NonNamespacedClientInterface, Object, Registration, RemoveScope,
-    UpdateClient, handler::remove_handler,
+    CacheInterface, ClientInterface, Handler, Informer, InvalidHandlerName, NonNamespacedCacheInterface,
+    NonNamespacedClientInterface, Object, Registration, UpdateClient,
 };
 
 /// The calls of a controller that are the same in both scopes.
@@ -26,13 +25,13 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
     /// The kind's group, version and name.
     fn group_version_kind(&self) -> GroupVersionKind;
 
-    /// Appends a handler to the chain, and queues every cached key. [`ControllerExt::on_change`] takes a plain closure.
+    /// Appends a handler to the chain, and queues every cached key. [`ControllerExt::on_change`](crate::ControllerExt::on_change) takes a plain closure.
     fn add_handler(&self, name: &str, handler: Handler<K>) -> Registration;
 
     /// Appends an untyped handler. It also sees objects that do not fit `K`.
     fn add_generic_handler(&self, name: &str, handler: Handler<DynamicObject>) -> Registration;
 
-    /// The untyped form of [`ControllerExt::on_remove`].
+    /// The untyped form of [`ControllerExt::on_remove`](crate::ControllerExt::on_remove).
     fn add_generic_remove_handler(
         &self,
         name: &str,
@@ -76,71 +75,4 @@ pub trait NonNamespacedControllerInterface<K: Object>:
 
     /// The cache. The first call starts the kind's watch, so make it before the factory runs.
     fn cache(&self) -> Arc<dyn NonNamespacedCacheInterface<K>>;
-}
-
-/// Registers async closures on any controller.
-pub trait ControllerExt<K: Object> {
-    /// Calls `handler` whenever a key runs: after an add, update, delete, resync or enqueue, or after a change to
-    /// something that the key's last run read from a cache. It gets no object if the cache has none.
-    fn on_change<F, Fut>(&self, name: &str, handler: F) -> Registration
-    where
-        F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static;
-
-    /// Puts the finalizer `wrangler.cattle.io/<name>` on every object of the kind, and calls `handler` for one that is
-    /// being deleted. The finalizer comes off when the handler succeeds, so it may be called more than once.
-    ///
-    /// To rename the handler, see [`HandlerName`]. To retire it, give it the scope [`RemoveScope::Release`] for a while.
-    fn on_remove<F, Fut>(
-        &self,
-        name: impl Into<HandlerName>,
-        handler: F,
-    ) -> Result<Registration, InvalidHandlerName>
-    where
-        F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
-    {
-        self.on_remove_scoped(name, |_| true, handler)
-    }
-
-    /// Like [`on_remove`](Self::on_remove), but `scope` says of each object whether it is this process's, as a `bool` or
-    /// a [`RemoveScope`]. One that answers `false` is cleaned up and released as if it were being deleted.
-    fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
-        &self,
-        name: impl Into<HandlerName>,
-        scope: impl Fn(&K) -> Answer + Send + Sync + 'static,
-        handler: F,
-    ) -> Result<Registration, InvalidHandlerName>
-    where
-        F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static;
-}
-
-impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> ControllerExt<K> for Arc<C> {
-    fn on_change<F, Fut>(&self, name: &str, handler: F) -> Registration
-    where
-        F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
-    {
-        self.add_handler(name, Handler::new(handler))
-    }
-
-    fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
-        &self,
-        name: impl Into<HandlerName>,
-        scope: impl Fn(&K) -> Answer + Send + Sync + 'static,
-        handler: F,
-    ) -> Result<Registration, InvalidHandlerName>
-    where
-        F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
-    {
-        let cleanup = Handler::new(async move |key, object| match object {
-            Some(object) => handler(key, object).await,
-            None => Ok(None),
-        });
-        let name = name.into();
-        let handler = remove_handler(self.clone(), &name, move |object| scope(object).into(), cleanup)?;
-        Ok(self.add_handler(&name.current, handler))
-    }
 }

@@ -1,7 +1,7 @@
 //! A kind's queue and chain, and the ways into them.
 
 use std::{
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -19,8 +19,8 @@ use crate::{
     metrics::resource_label,
     queue::Queue,
     report::report,
-    run::{Cause, Departure, Trigger},
-    store::Change,
+    run::{Cause, Departure, Reconciler, Trigger, Wakeup},
+    store::{Change, Entry},
 };
 
 pub(crate) struct SharedController {
@@ -32,25 +32,17 @@ pub(crate) struct SharedController {
     pub(super) keys: Mutex<Keys>,
 }
 
-pub(crate) fn wake_all(keys: Vec<(Weak<SharedController>, Key)>, trigger: &Trigger) {
-    for (controller, key) in keys {
-        controller.upgrade().into_iter().for_each(|controller| controller.wake(key.clone(), trigger));
+impl Reconciler for SharedController {
+    fn wake(self: Arc<Self>, key: Key, trigger: &Trigger) {
+        SharedController::wake(&self, key, trigger);
     }
-}
 
-/// A wake that is kept for later.
-pub(crate) struct Wakeup {
-    controller: Weak<SharedController>,
-    key: Key,
-    trigger: Trigger,
-}
+    fn wake_from_outside(&self, key: Key, trigger: Trigger) {
+        self.take_wake(key, Wake { trigger, lineage: None });
+    }
 
-impl Wakeup {
-    /// Wakes the key as somebody else's change would.
-    pub fn as_outside_cause(&self) {
-        if let Some(controller) = self.controller.upgrade() {
-            controller.take_wake(self.key.clone(), Wake { trigger: self.trigger.clone(), lineage: None });
-        }
+    fn cached(&self, key: &Key) -> Option<Arc<Entry>> {
+        self.informer.store.get(key)
     }
 }
 
@@ -135,8 +127,11 @@ impl SharedController {
         if trigger.cause == Cause::Backlog {
             return self.queue().add_to_backlog(key);
         }
-        let wakeup =
-            || Wakeup { controller: Arc::downgrade(self), key: key.clone(), trigger: trigger.clone() };
+        let wakeup = || Wakeup {
+            controller: Arc::<Self>::downgrade(self),
+            key: key.clone(),
+            trigger: trigger.clone(),
+        };
         let author = self.informer.context.writes.author_of(trigger, wakeup);
         if let Some(author) = author.as_ref().filter(|author| author.history.is_long_failure()) {
             author.on_recovery(wakeup());

@@ -6,7 +6,7 @@ use remuda_rest::Key;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    SharedController, Wakeup,
+    SharedController,
     chain::{Outcome, pass},
     keys::{Departed, KeyState},
 };
@@ -15,7 +15,7 @@ use crate::{
     informer::{SWEEP_EVERY, SharedInformer},
     queue::{Pool, Worker},
     report::report,
-    run::{Cause, Departure, Run, Writes},
+    run::{Cause, Departure, Run, Wakeup, Writes},
     wire::Query,
 };
 
@@ -65,7 +65,8 @@ impl SharedController {
             (state.start(), state.departed.take(), entry)
         });
         let attempt = self.queue().num_requeues(key).saturating_add(1);
-        let run = Run::new(self, key.clone(), cause, attempt, history);
+        let resource = self.informer.resource.clone();
+        let run = Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history);
         let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();

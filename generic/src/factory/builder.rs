@@ -1,12 +1,13 @@
+//! A factory's settings, and its connection.
+
 use kube::core::GroupVersionKind;
 use remuda_rest::{RateLimit, Representation, ResourceType, Rest};
 
-use super::{
-    KindOptions, SharedControllerFactory, Timeouts,
+use super::{SharedControllerFactory, representation_of};
+use crate::{
+    ClientError, Kind, KindOptions, Timeouts,
     options::{Options, Slot},
-    representation_of,
 };
-use crate::{ClientError, Kind};
 
 /// Sets up a [`SharedControllerFactory`].
 #[derive(Debug, Default)]
@@ -64,7 +65,7 @@ impl FactoryBuilder {
         self.finish(Rest::new(client))
     }
 
-    pub(crate) fn finish(self, rest: Rest) -> SharedControllerFactory {
+    fn finish(self, rest: Rest) -> SharedControllerFactory {
         let rest = self.rate_limit.into_iter().fold(rest, Rest::with_rate_limit);
         SharedControllerFactory::assemble(rest, self.options)
     }

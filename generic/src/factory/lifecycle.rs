@@ -13,8 +13,8 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Core, Owner, SharedControllerFactory, announce};
-use crate::{CacheError, NotReady, RunError, informer::SharedInformer};
+use super::{Core, Owner, SharedControllerFactory};
+use crate::{CacheError, NotReady, RunError, informer::SharedInformer, report::announce};
 
 /// How long cancelled tasks get to end. Only code that blocks its thread takes any time.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);

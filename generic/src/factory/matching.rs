@@ -14,8 +14,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Core, SharedControllerFactory, announce};
-use crate::{ControllerMeta, Handler, HandlerResult, Registration};
+use super::{Core, SharedControllerFactory};
+use crate::{ControllerMeta, Handler, HandlerResult, Registration, report::announce};
 
 /// Discovery is read this long after a CRD or APIService changes, so that the server has caught up.
 const SETTLE: Duration = Duration::from_millis(500);

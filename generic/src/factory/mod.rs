@@ -1,42 +1,36 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
+mod hand_back;
 mod leadership;
 mod lifecycle;
 mod matching;
-mod options;
 mod periodic;
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{Arc, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
+pub use hand_back::remove_generating_finalizer;
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;
-pub(crate) use options::KindSettings;
-use options::Options;
-pub use options::{KindOptions, Timeouts};
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
-use tokio_util::sync::CancellationToken;
 
-pub use crate::report::announce;
 use crate::{
     Backoff, ClientError, ControllerOf, Family, Kind, Object,
     client::Client,
-    controller::{Controller, SharedController},
-    handler::RemoveFinalizers,
+    context::Context,
+    controller::SharedController,
     informer::Informers,
-    metrics::Metrics,
-    queue::{Queue, QueueKey, Turns},
-    recorder::Sink,
-    registration::Gate,
-    run::WritesInFlight,
-    tasks::Tasks,
+    kind::Controller,
+    options::Options,
+    queue::{Queue, QueueKey},
+    recorder::Recorder,
 };
 
 /// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
@@ -48,27 +42,6 @@ use crate::{
 pub struct SharedControllerFactory {
     pub(crate) core: Arc<Core>,
     _owner: Arc<Owner>,
-}
-
-/// What informers and controllers need of their factory. It holds neither, so it makes no cycle.
-pub(crate) struct Context {
-    pub options: Options,
-    /// Makes the informers' own requests. Writes go through [`Core::rest`].
-    pub reader: Rest,
-    pub metrics: Metrics,
-    /// Tasks that run from `start`.
-    pub caches: Tasks,
-    /// Tasks that run only while this process does the work.
-    pub workers: Tasks,
-    /// Opens when the workers start.
-    pub working: Gate,
-    /// Tells workers to take no new key.
-    pub draining: CancellationToken,
-    pub turns: Arc<Turns>,
-    pub writes: Arc<WritesInFlight>,
-    pub remove_finalizers: Arc<RemoveFinalizers>,
-    /// Made with the first recorder.
-    pub events: OnceLock<Arc<Sink>>,
 }
 
 pub(crate) struct Core {
@@ -123,25 +96,9 @@ impl SharedControllerFactory {
     }
 
     fn assemble(rest: Rest, options: Options) -> Self {
-        let metrics = Metrics::new();
-        let reader =
-            rest.with_timeout(options.timeouts.request).with_request_observer(Arc::new(metrics.clone()));
-        let (caches, workers, draining) = (Tasks::new(), Tasks::new(), CancellationToken::new());
-        let context = Arc::new(Context {
-            options,
-            reader: reader.clone(),
-            metrics,
-            caches,
-            workers,
-            working: Gate::new(),
-            draining,
-            turns: Arc::default(),
-            writes: Arc::default(),
-            remove_finalizers: Arc::default(),
-            events: OnceLock::new(),
-        });
+        let context = Context::new(rest, options);
         let informers = Arc::new(Informers::new(context.clone()));
-        let rest = reader.with_write_observer(informers.clone());
+        let rest = context.reader.clone().with_write_observer(informers.clone());
         let apply = Apply::new(rest.clone());
         let core = Arc::new(Core {
             context,
@@ -156,7 +113,7 @@ impl SharedControllerFactory {
 
     /// The controller of any kind, with or without a group crate.
     ///
-    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`] of its own.
+    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`](crate::KindOptions) of its own.
     #[doc(alias = "ForKind", alias = "ForObject")]
     pub fn controller<K: Kind>(&self) -> ControllerOf<K> {
         K::Scope::controller(self.core.controller(&ResourceType::of::<K>()))
@@ -188,6 +145,12 @@ impl SharedControllerFactory {
     /// A queue for a loop of your own, which reports the `workqueue_*` metrics under `name`.
     pub fn queue<T: QueueKey>(&self, name: &str, backoff: Backoff) -> Queue<T> {
         Queue::metered(name, backoff, &self.core.context.metrics)
+    }
+
+    /// A recorder whose events name `component` as their source. They are written while the caches run.
+    #[doc(alias = "NewRecorder", alias = "GetEventRecorderFor")]
+    pub fn recorder(&self, component: &str) -> Recorder {
+        self.core.context.recorder(component)
     }
 
     /// Adds the factory's metrics to `registry`.

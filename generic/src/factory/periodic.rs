@@ -6,7 +6,7 @@ use tracing::Instrument;
 use super::SharedControllerFactory;
 use crate::{
     HandlerError, Registration,
-    handler::{Verdict, guarded_async},
+    error::{Verdict, guarded_async},
     queue::LONGEST_DELAY,
     report::report,
 };

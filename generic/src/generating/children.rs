@@ -11,9 +11,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    HandlerName, KindOptions, Registration, Selector, SharedControllerFactory,
+    HandlerName, KindOptions, Registration, Selector,
     cache::informer_of,
+    context::Context,
     controller::SharedController,
+    informer::{Informers, SharedInformer},
+    options::Options,
     run::Trigger,
     store::{Change, Origin, ordinal},
 };
@@ -26,6 +29,16 @@ const LONGEST_LAG: Duration = Duration::from_secs(60);
 pub(super) struct Parents {
     pub controller: Weak<SharedController>,
     pub name: Arc<HandlerName>,
+}
+
+/// Ends a watch when dropped.
+struct Watching(Arc<SharedInformer>);
+
+impl Drop for Watching {
+    fn drop(&mut self) {
+        self.0.context.caches.cancel();
+        self.0.stop();
+    }
 }
 
 impl Parents {
@@ -57,8 +70,8 @@ impl Parents {
         if let Some(namespaces) = cache.namespaces() {
             options = options.namespaces(namespaces);
         }
-        let factory = SharedControllerFactory::builder().defaults(options.resync(None)).finish(rest);
-        let informer = factory.core.informers.get(cache.resource_type(), Representation::Metadata);
+        let theirs = Context::new(rest, Options { defaults: options.resync(None), ..Options::default() });
+        let informer = Informers::new(theirs.clone()).get(cache.resource_type(), Representation::Metadata);
         let context = controller.informer.context.clone();
         informer.listen_if_served(move |change| {
             let trigger = Trigger::current();
@@ -83,9 +96,10 @@ impl Parents {
         });
         let stop = CancellationToken::new();
         let stopped = stop.clone();
-        // The watch ends when this task drops its factory.
+        let watching = Watching(informer);
         controller.informer.context.caches.spawn(async move {
-            factory.start().await;
+            let _watching = watching;
+            theirs.caches.start(&tokio::runtime::Handle::current());
             stopped.cancelled().await;
         });
         Registration::new(move || stop.cancel())

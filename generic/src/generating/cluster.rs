@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Namespace;
 use remuda_rest::{Key, ResourceType, Rest};
 
-use crate::{ClientError, store::Head, wire::Query};
+use crate::{ClientError, object::Head, wire::Query};
 
 /// Whether two connections reach one cluster. `None` if `parent`, the only evidence, has gone.
 pub(super) async fn is_shared(

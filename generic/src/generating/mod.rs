@@ -7,7 +7,7 @@ mod parent;
 
 use std::{future::Future, sync::Arc};
 
-pub use finalizer::remove_generating_finalizer;
+pub(crate) use finalizer::finalizer_for;
 use futures::{FutureExt, future::BoxFuture};
 use kube::api::DynamicObject;
 use parent::Generator;
@@ -19,8 +19,8 @@ use serde::Serialize;
 use crate::{
     ControllerMeta, Handler, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
     UpdateClient,
-    controller::SharedController,
-    handler::{Fallback, Hooks, StatusWriter},
+    controller::{Fallback, Hooks, SharedController},
+    handler::StatusWriter,
     informer::SharedInformer,
     store::Entry,
 };

@@ -19,7 +19,7 @@ use crate::{
     informer::SharedInformer,
     report::report,
     run::{self, Cause, Departure, Run},
-    store::OWNER_TAG,
+    selector::OWNER_TAG,
     wire::Query,
 };
 

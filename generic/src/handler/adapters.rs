@@ -5,8 +5,7 @@ use std::{future::Future, sync::Arc};
 use kube::api::DynamicObject;
 use remuda_rest::Key;
 
-use super::{Handler, HandlerError, HandlerResult};
-use crate::{Object, UpdateClient, client::document::Document};
+use crate::{Handler, HandlerError, HandlerResult, Object, UpdateClient, object::Document};
 
 /// Turns a typed handler into an untyped one. Fields that `K` does not know pass through it unharmed.
 pub fn from_object_handler_to_handler<K, F, Fut>(handler: F) -> Handler<DynamicObject>
@@ -41,6 +40,6 @@ where
     let Some(object) = object else { return Ok(None) };
     let changed = change(K::clone(&object)).await?;
     let unsaved = changed.meta().resource_version == object.meta().resource_version;
-    let differs = unsaved && !crate::equality::unchanged(&*object, &changed);
+    let differs = unsaved && !crate::object::equality::unchanged(&*object, &changed);
     Ok(Some(Arc::new(if differs { client.update(&changed).await? } else { changed })))
 }

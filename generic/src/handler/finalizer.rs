@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use super::{HandlerError, HandlerName};
-use crate::{Object, UpdateClient};
+use super::HandlerName;
+use crate::{HandlerError, Object, UpdateClient};
 
 pub(crate) struct Finalizer {
     pub current: String,
@@ -17,6 +17,11 @@ impl Finalizer {
         let current = spell(&name.current);
         let former = name.former.iter().map(|name| spell(name)).filter(|former| *former != current).collect();
         Self { current, former }
+    }
+
+    /// The present name, and then the former ones.
+    pub fn names(&self) -> Vec<String> {
+        std::iter::once(&self.current).chain(&self.former).cloned().collect()
     }
 
     pub fn is(&self, name: &str) -> bool {

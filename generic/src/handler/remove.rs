@@ -4,16 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::ObjectReference;
-use parking_lot::Mutex;
-use remuda_rest::{DecodeError, ResourceType};
+use remuda_rest::DecodeError;
 
-use super::{Finalizer, Handler, HandlerError, HandlerName, Hooks, Verdict, latest};
+use super::{Finalizer, HandlerName, latest};
 use crate::{
-    InvalidHandlerName, Object, Registration, UpdateClient,
-    cache::metadata_of,
-    controller::SharedController,
+    Handler, HandlerError, InvalidHandlerName, Object, Registration, UpdateClient,
+    controller::{Fallback, Hooks, SharedController},
+    error::Verdict,
     informer::SharedInformer,
-    recorder::{EventType, Recorder, Report},
+    recorder::{EventType, Report},
     selector::is_qualified_name,
     store::Entry,
 };
@@ -37,27 +36,6 @@ pub enum RemoveScope {
 impl From<bool> for RemoveScope {
     fn from(in_scope: bool) -> Self {
         if in_scope { Self::Mine } else { Self::CleanUp }
-    }
-}
-
-/// The finalizers of a factory's remove handlers.
-#[derive(Default)]
-pub(crate) struct RemoveFinalizers(Mutex<Vec<(ResourceType, Arc<Finalizer>)>>);
-
-impl RemoveFinalizers {
-    /// Whether one of them has yet to finish with the object, as any version or Rust type of its kind.
-    pub fn hold(&self, resource: &ResourceType, object: &impl Object) -> bool {
-        let api = resource.api();
-        let all = self.0.lock();
-        let mut of_kind =
-            all.iter().filter(|(kind, _)| kind.api().group == api.group && kind.api().kind == api.kind);
-        of_kind.any(|(_, finalizer)| finalizer.holds(object))
-    }
-
-    fn add(self: &Arc<Self>, resource: ResourceType, finalizer: Arc<Finalizer>) -> Registration {
-        self.0.lock().push((resource, finalizer.clone()));
-        let all = self.clone();
-        Registration::new(move || all.0.lock().retain(|(_, other)| !Arc::ptr_eq(other, &finalizer)))
     }
 }
 
@@ -109,12 +87,12 @@ struct RemoveHooks(Arc<Finalizer>);
 impl Hooks for RemoveHooks {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
         let informer = &controller.informer;
-        informer.context.remove_finalizers.add(informer.resource.clone(), self.0.clone())
+        informer.context.remove_finalizers.add(informer.resource.clone(), self.0.names())
     }
 
     /// The cleanup cannot be skipped, so all that is left is to say why the object stays.
-    fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> super::Fallback {
-        let finalizers = metadata_of(entry).ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
+    fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
+        let finalizers = entry.metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
         if let Some(finalizer) = finalizers.iter().find(|name| self.0.is(name)) {
             let api = informer.resource.api();
             let regarding = ObjectReference {
@@ -131,7 +109,7 @@ impl Hooks for RemoveHooks {
             );
             let report =
                 Report { regarding, type_: EventType::Warning, reason: "Undecodable".to_owned(), note };
-            Recorder::of(&informer.context, "remuda").record(report);
+            informer.context.recorder("remuda").record(report);
         }
         std::future::ready(Ok(())).boxed()
     }

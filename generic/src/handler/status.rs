@@ -6,9 +6,12 @@ use futures::future::BoxFuture;
 use remuda_condition::Reporter;
 use serde::Serialize;
 
-use super::{Handler, HandlerError, HandlerResult, StatusError, Verdict, guarded_async};
 use crate::{
-    ControllerMeta, Object, Registration, StatusClient, equality::equivalent, run::Run, store::ordinal,
+    ControllerMeta, Handler, HandlerError, HandlerResult, Object, Registration, StatusClient, StatusError,
+    error::{Verdict, guarded_async},
+    object::equality::equivalent,
+    run::Run,
+    store::ordinal,
 };
 
 /// Finds an object's status, as `|deployment| &mut deployment.status`.

@@ -16,7 +16,8 @@ use remuda_rest::{Representation, Result};
 use super::SharedInformer;
 use crate::{
     Selector,
-    store::{Fate, Head, Witness, ordinal},
+    object::Head,
+    store::{Fate, Witness, ordinal},
     wire::{EventType, Query},
 };
 

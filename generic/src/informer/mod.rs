@@ -18,7 +18,7 @@ use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CacheError, CacheOf, Family, Object, Registration, cache::Cache, report::report};
+use crate::{CacheError, Object, Registration, report::report};
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
@@ -36,14 +36,6 @@ impl<K: Object> Informer<K> {
     /// The kind that it watches.
     pub fn resource_type(&self) -> &ResourceType {
         &self.shared.resource
-    }
-
-    /// Reads the cache.
-    pub fn lister(&self) -> CacheOf<K>
-    where
-        K::Scope: Family,
-    {
-        K::Scope::cache(Cache::new(self.shared.clone()))
     }
 
     /// Whether the first list is in.

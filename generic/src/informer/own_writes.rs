@@ -12,8 +12,9 @@ use tokio::time::timeout;
 
 use super::SharedInformer;
 use crate::{
+    object::Head,
     run::{Run, Stamp},
-    store::{Head, ordinal},
+    store::ordinal,
     wire::metadata_only,
 };
 

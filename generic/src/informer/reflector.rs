@@ -16,8 +16,8 @@ use tokio::time::{Instant, sleep};
 use super::{SharedInformer, history::History};
 use crate::{
     ClientError,
-    factory::announce,
     queue::doubled,
+    report::announce,
     store::{Listing, ordinal},
     wire::{EventType, Query, Watch},
 };

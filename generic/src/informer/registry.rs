@@ -7,10 +7,7 @@ use parking_lot::RwLock;
 use remuda_rest::{Key, Representation, ResourceType, Write, WriteKind, WriteObserver};
 
 use super::{SharedInformer, own_writes::Effect};
-use crate::{
-    FieldSelector, Selector,
-    factory::{Context, KindSettings},
-};
+use crate::{FieldSelector, Selector, context::Context, options::KindSettings};
 
 pub(crate) struct Informers {
     context: Arc<Context>,

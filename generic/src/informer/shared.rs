@@ -18,7 +18,8 @@ use tokio::{
 use super::reflector::Reflector;
 use crate::{
     CacheError, ClientError, Registration,
-    factory::{Context, KindSettings},
+    context::Context,
+    options::KindSettings,
     run::{Cause, Dependents, Trigger},
     store::{Change, Listener, Store},
     wire::Query,
@@ -115,12 +116,12 @@ impl SharedInformer {
         }
         let dependents = self.dependents.clone();
         self.listen_if_served(move |change| {
-            crate::controller::wake_all(dependents.woken_by(change), &Trigger::current())
+            crate::run::wake_all(dependents.woken_by(change), &Trigger::current())
         });
         let informer = Arc::downgrade(self);
         self.context.metrics.sample_cache(&self.resource, move || Some(informer.upgrade()?.store.len()));
         if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
-            crate::factory::announce(format_args!("{never}"));
+            crate::report::announce(format_args!("{never}"));
         }
         let tasks = &self.context.caches;
         for source in 0..self.store.sources() {
@@ -140,7 +141,7 @@ impl SharedInformer {
     }
 
     pub(super) fn announce_filled(&self) {
-        crate::controller::wake_all(self.dependents.all(), &Cause::Filled(self.resource.clone()).into());
+        crate::run::wake_all(self.dependents.all(), &Cause::Filled(self.resource.clone()).into());
     }
 
     /// Calls `listener` for each cached object and each later change. What it enqueues has the change as its cause.

@@ -19,7 +19,7 @@ impl Backoff {
 
     /// The wait after `failures` failures.
     pub fn delay(&self, failures: u32) -> Duration {
-        crate::handler::guarded(|| Ok((self.0)(failures))).unwrap_or(Duration::from_secs(120))
+        crate::error::guarded(|| Ok((self.0)(failures))).unwrap_or(Duration::from_secs(120))
     }
 }
 

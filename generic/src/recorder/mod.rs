@@ -21,8 +21,6 @@ use kube::Resource;
 use parking_lot::Mutex;
 pub(crate) use sink::Sink;
 
-use crate::{SharedControllerFactory, factory::Context};
-
 /// The limits of `events.k8s.io`, which serves the same objects.
 const LONGEST_NOTE: usize = 1024;
 const LONGEST_REASON: usize = 128;
@@ -83,8 +81,7 @@ impl Captured {
 }
 
 impl Recorder {
-    pub(crate) fn of(context: &Context, component: &str) -> Self {
-        let sink = context.events.get_or_init(|| Sink::spawn(context)).clone();
+    pub(crate) fn of(sink: Arc<Sink>, component: &str) -> Self {
         Self(Target::Cluster { component: component.into(), sink })
     }
 
@@ -135,14 +132,6 @@ fn cut(text: String, longest: usize) -> String {
 impl fmt::Debug for Recorder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Recorder").finish_non_exhaustive()
-    }
-}
-
-impl SharedControllerFactory {
-    /// A recorder whose events name `component` as their source. They are written while the caches run.
-    #[doc(alias = "NewRecorder", alias = "GetEventRecorderFor")]
-    pub fn recorder(&self, component: &str) -> Recorder {
-        Recorder::of(&self.core.context, component)
     }
 }
 

@@ -20,8 +20,9 @@ use super::{
 };
 use crate::{
     Backoff, ClientError,
-    factory::Context,
+    metrics::Metrics,
     queue::{Queue, doubled},
+    tasks::Tasks,
 };
 
 const SPACING: Duration = Duration::from_millis(20);
@@ -43,18 +44,18 @@ pub(crate) struct Sink {
 }
 
 impl Sink {
-    pub(super) fn spawn(context: &Context) -> Arc<Self> {
+    pub fn spawn(tasks: &Tasks, rest: &Rest, metrics: &Metrics) -> Arc<Self> {
         let sink = Arc::new(Self {
             book: Mutex::default(),
             due: Queue::new(Backoff::default()),
             flushing: CancellationToken::new(),
             settled: Notify::new(),
-            dropped: context.metrics.dropped_events(),
+            dropped: metrics.dropped_events(),
             complaints: RateLimit::every(Duration::from_secs(60), NonZeroU32::MIN),
         });
-        context.caches.spawn(sink.clone().write_all(context.reader.clone()));
+        tasks.spawn(sink.clone().write_all(rest.clone()));
         let swept = sink.clone();
-        context.caches.spawn(async move {
+        tasks.spawn(async move {
             loop {
                 sleep(MEMORY).await;
                 swept.book.lock().sweep();

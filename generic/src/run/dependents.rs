@@ -12,9 +12,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::Key;
 
+use super::Reconciler;
 use crate::{
     Selector,
-    controller::SharedController,
     selector::Test,
     store::{Change, Entry, Origin},
 };
@@ -37,7 +37,7 @@ enum Anchor {
 }
 
 #[derive(Clone)]
-struct Subscriber(Weak<SharedController>, Key);
+struct Subscriber(Weak<dyn Reconciler>, Key);
 
 impl PartialEq for Subscriber {
     fn eq(&self, other: &Self) -> bool {
@@ -71,7 +71,7 @@ impl Dependents {
     pub fn subscribe(
         self: &Arc<Self>,
         topic: &Topic,
-        controller: &Weak<SharedController>,
+        controller: &Weak<dyn Reconciler>,
         key: &Key,
     ) -> Subscription {
         let subscriber = Subscriber(controller.clone(), key.clone());
@@ -85,7 +85,7 @@ impl Dependents {
     }
 
     /// The keys whose answers `change` alters. A key may come more than once.
-    pub fn woken_by(&self, change: &Change) -> Vec<(Weak<SharedController>, Key)> {
+    pub fn woken_by(&self, change: &Change) -> Vec<(Weak<dyn Reconciler>, Key)> {
         let filed = self.0.lock();
         if filed.is_empty() || change.origin != Origin::Live {
             return Vec::new();
@@ -101,14 +101,14 @@ impl Dependents {
         }))
     }
 
-    pub fn all(&self) -> Vec<(Weak<SharedController>, Key)> {
+    pub fn all(&self) -> Vec<(Weak<dyn Reconciler>, Key)> {
         subscribers(self.0.lock().values().flatten())
     }
 }
 
 fn subscribers<'a>(
     topics: impl Iterator<Item = (&'a Topic, &'a HashMap<Subscriber, u32>)>,
-) -> Vec<(Weak<SharedController>, Key)> {
+) -> Vec<(Weak<dyn Reconciler>, Key)> {
     topics.flat_map(|(_, subscribers)| subscribers.keys().cloned()).map(|found| (found.0, found.1)).collect()
 }
 

@@ -12,8 +12,7 @@ use std::sync::{
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, WriteKind};
 
-use super::{Cause, RUN, Run, Sighting, Trigger};
-use crate::controller::Wakeup;
+use super::{Cause, RUN, Run, Sighting, Trigger, Wakeup};
 
 /// Where a series of writes comes from. In a loop the origin stays and the laps grow. In a chain that settles, each key
 /// writes only a few times for each origin, however long the chain is.

@@ -9,6 +9,7 @@
 mod cause;
 mod dependents;
 mod lineage;
+mod wakeup;
 
 use std::{
     cell::Cell,
@@ -23,11 +24,9 @@ use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType};
+pub(crate) use wakeup::{Reconciler, Wakeup, wake_all};
 
-use crate::{
-    controller::{SharedController, Wakeup},
-    store::Entry,
-};
+use crate::store::Entry;
 
 tokio::task_local! {
     static RUN: Arc<Run>;
@@ -85,7 +84,7 @@ pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
 }
 
 pub(crate) struct Run {
-    controller: Weak<SharedController>,
+    controller: Weak<dyn Reconciler>,
     resource: ResourceType,
     pub key: Key,
     pub cause: Cause,
@@ -129,15 +128,15 @@ pub(crate) enum Writes {
 
 impl Run {
     pub fn new(
-        controller: &Arc<SharedController>,
+        controller: Weak<dyn Reconciler>,
+        resource: ResourceType,
         key: Key,
         cause: Cause,
         attempt: u32,
         history: History,
     ) -> Arc<Self> {
-        let resource = controller.informer.resource.clone();
         Arc::new(Self {
-            controller: Arc::downgrade(controller),
+            controller,
             resource,
             key,
             cause,
@@ -182,7 +181,7 @@ impl Run {
 
     /// What the cache now holds for the run's key.
     pub fn cached(&self) -> Option<Arc<Entry>> {
-        self.controller.upgrade()?.informer.store.get(&self.key)
+        self.controller.upgrade()?.cached(&self.key)
     }
 
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.

@@ -6,8 +6,8 @@ use std::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::Expression;
 
+use super::OWNER_TAG;
 use super::SelectorError;
-use crate::store::OWNER_TAG;
 
 /// Selects objects by label. Parses from kubectl's syntax, and displays in it.
 ///

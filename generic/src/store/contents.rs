@@ -7,20 +7,13 @@ use hashbrown::HashTable;
 use remuda_rest::Key;
 
 use super::{Entry, entry::ByKey, indexer::Placement};
-use crate::selector::{Requirement, Selector, Test};
+use crate::{
+    object::Name,
+    selector::{Requirement, Selector, Test},
+};
 
 /// Selectors on further label keys are answered by a scan.
 const MOST_TAG_INDEXES: usize = 128;
-
-/// A namespace, or the empty string, and a name. Unlike a [`Key`], it takes no allocation to make.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Name<'a>(pub &'a str, pub &'a str);
-
-impl<'a> From<&'a Key> for Name<'a> {
-    fn from(key: &'a Key) -> Self {
-        Self(key.namespace().unwrap_or_default(), key.name())
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Contents {

@@ -11,15 +11,13 @@ use std::{
     },
 };
 
+use kube::core::ObjectMeta;
 use parking_lot::Mutex;
 use remuda_rest::{DecodeError, Key};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 
-use super::{Head, body::Body};
-use crate::Selector;
-
-/// The key under which owners' UIDs stand among the labels. No label can have it.
-pub(crate) const OWNER_TAG: &str = "^";
+use super::body::Body;
+use crate::{Selector, object::Head, selector::OWNER_TAG};
 
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
 pub(super) const READS_TO_PIN: u8 = 3;
@@ -134,6 +132,15 @@ impl Entry {
 
     pub fn with_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
         self.body.read(read)
+    }
+
+    /// Decodes only the metadata.
+    pub fn metadata(&self) -> Result<ObjectMeta, DecodeError> {
+        #[derive(Deserialize)]
+        struct Partial {
+            metadata: ObjectMeta,
+        }
+        self.with_json(|json| remuda_rest::decode::<Partial>(json)).map(|partial| partial.metadata)
     }
 
     /// Decodes for a single use, which does not count toward keeping the object decoded.

@@ -3,7 +3,11 @@
 use std::{any::Any, sync::Arc};
 
 use super::Entry;
-use crate::{Indexer, Object, handler::guarded};
+use crate::{HandlerError, Object, error::guarded};
+
+/// Maps an object to the values that it is found under. It must be quick. If it fails or panics, that is logged and
+/// the object is left out of that index.
+pub type Indexer<K> = Box<dyn Fn(&K) -> Result<Vec<String>, HandlerError> + Send + Sync>;
 
 /// Where an object stands in one index.
 pub(super) enum Placement {

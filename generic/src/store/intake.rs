@@ -1,15 +1,13 @@
 //! The three ways into the store: a list, a watch event, and our own write.
 
-use std::{
-    borrow::Cow,
-    sync::{Arc, atomic::Ordering},
-};
+use std::sync::{Arc, atomic::Ordering};
 
 use foldhash::HashSet;
 use remuda_rest::Key;
 use serde_json::Value;
 
-use super::{Change, Entry, Fate, Head, Moment, Origin, Store, Witness, Writer, body::Body, entry::ByKey};
+use super::{Change, Entry, Fate, Moment, Origin, Store, Witness, Writer, body::Body, entry::ByKey};
+use crate::object::Head;
 
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
@@ -195,17 +193,4 @@ fn is_unchanged(held: &Arc<Entry>, listed: &Arc<Entry>) -> bool {
 fn same_json(a: &[u8], b: &[u8]) -> bool {
     let parse = |json| serde_json::from_slice::<Value>(json).ok();
     a.trim_ascii() == b.trim_ascii() || parse(a).is_some_and(|a| Some(a) == parse(b))
-}
-
-impl Head<'_> {
-    /// The object's JSON with its `kind` and `apiVersion`, which the items of a built-in list lack.
-    pub fn complete<'j>(&self, json: &'j [u8], api: &kube::core::ApiResource) -> Cow<'j, [u8]> {
-        match json.trim_ascii().strip_prefix(b"{").filter(|_| self.kind.is_none()) {
-            None => Cow::Borrowed(json.trim_ascii()),
-            Some(rest) => {
-                let (kind, version) = (Value::from(&*api.kind), Value::from(&*api.api_version));
-                Cow::Owned([format!(r#"{{"kind":{kind},"apiVersion":{version},"#).as_bytes(), rest].concat())
-            }
-        }
-    }
 }

@@ -6,7 +6,6 @@
 mod body;
 mod contents;
 mod entry;
-mod head;
 mod indexer;
 mod intake;
 mod ledger;
@@ -25,10 +24,10 @@ use std::sync::{
 use std::time::Duration;
 
 use body::Packer;
+pub(crate) use contents::Touched;
 use contents::{Contents, Index};
-pub(crate) use contents::{Name, Touched};
-pub(crate) use entry::{Entry, OWNER_TAG};
-pub(crate) use head::Head;
+pub(crate) use entry::Entry;
+pub use indexer::Indexer;
 use indexer::NamedIndexer;
 pub(crate) use intake::Listing;
 use ledger::Ledger;
@@ -38,7 +37,7 @@ use remuda_rest::DecodeError;
 use serde::de::DeserializeOwned;
 pub(crate) use witness::{Fate, Witness};
 
-use crate::{Indexer, Object, Selector};
+use crate::{Object, Selector, object::Name};
 
 /// One step of one object. A recreated object takes two: out with the old UID, in with the new.
 pub(crate) struct Change {

@@ -9,7 +9,7 @@ use kube::core::GroupVersionKind;
 use parking_lot::RwLock;
 use remuda_apply::HASH_LABEL;
 
-use super::Head;
+use crate::object::Head;
 
 /// The annotation as it stands in the server's JSON, up to its value.
 const ANNOTATION: &str = "\"objectset.rio.cattle.io/owner-gvk\":\"";

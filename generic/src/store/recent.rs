@@ -43,9 +43,10 @@ impl Recent {
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{Head, Store, body::tests::object},
+        super::{Store, body::tests::object},
         *,
     };
+    use crate::object::Head;
 
     fn json(number: usize) -> Vec<u8> {
         let metadata = format!(r#"{{"metadata":{{"name":"{number}","resourceVersion":"{number}"}},"#);

@@ -9,6 +9,7 @@ use remuda_rest::Key;
 use serde_json::json;
 
 use super::{intake::Listing, *};
+use crate::object::Head;
 
 const KEYS: [(&str, &str); 5] = [("a", "x"), ("a", "y"), ("a-b", "x"), ("a0", "x"), ("b", "x")];
 pub(crate) const SELECTORS: [&str; 8] = ["", "n=1", "n in (0,2)", "n", "!n", "n!=1", "n>0", "all=yes,n=2"];

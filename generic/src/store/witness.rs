@@ -2,7 +2,8 @@
 
 use remuda_rest::Key;
 
-use super::{Head, ordinal};
+use super::ordinal;
+use crate::object::Head;
 
 #[derive(Clone)]
 pub(crate) struct Witness {

@@ -16,7 +16,7 @@ use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, Resou
 use serde::Deserialize;
 use tokio::time::sleep;
 
-use crate::{FieldSelector, Selector, store::Head};
+use crate::{FieldSelector, Selector, object::Head};
 
 /// How often a list is tried in pages whose tokens expire.
 const PAGED_TRIES: u32 = 3;

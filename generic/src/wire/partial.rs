@@ -4,7 +4,7 @@ use remuda_rest::{DecodeError, Representation};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::store::Head;
+use crate::object::Head;
 
 const KIND: &str = "PartialObjectMetadata";
 

@@ -32,7 +32,7 @@ use tracing::Instrument;
 
 use crate::{
     ClientError, HandlerError, RunError,
-    handler::{Verdict, guarded_async},
+    error::{Verdict, guarded_async},
     queue::{Pool, Queue, QueueKey, Worker},
     report::report,
 };

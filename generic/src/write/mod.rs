@@ -31,7 +31,7 @@ use remuda_rest::Key;
 
 use crate::{
     ClientError, HandlerError, Object, StatusClient, UpdateClient,
-    equality::{equivalent, unchanged},
+    object::equality::{equivalent, unchanged},
 };
 
 /// The object, or if there is none a blank one with the key's name and namespace.

@@ -5,10 +5,25 @@ use std::collections::BTreeSet;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::store::{
-    Store,
-    tests::{NAMESPACES, SELECTORS, State, indexer, key, relist},
+use crate::{
+    run::Trigger,
+    store::{
+        Store,
+        tests::{NAMESPACES, SELECTORS, State, indexer, key, relist},
+    },
 };
+
+fn nobody() -> Weak<dyn Reconciler> {
+    struct Nobody;
+    impl Reconciler for Nobody {
+        fn wake(self: Arc<Self>, _: Key, _: &Trigger) {}
+        fn wake_from_outside(&self, _: Key, _: Trigger) {}
+        fn cached(&self, _: &Key) -> Option<Arc<Entry>> {
+            None
+        }
+    }
+    Weak::<Nobody>::new()
+}
 
 fn topic() -> impl Strategy<Value = Topic> {
     let list = (prop::sample::select(&NAMESPACES[..]), prop::sample::select(&SELECTORS[..]));
@@ -66,7 +81,7 @@ proptest! {
         for (step, version) in steps.into_iter().zip(1..) {
             match step {
                 Step::Run { reader, reads } => {
-                    readers[reader] = reads.iter().map(|topic| dependents.subscribe(topic, &Weak::new(), &key(reader))).collect();
+                    readers[reader] = reads.iter().map(|topic| dependents.subscribe(topic, &nobody(), &key(reader))).collect();
                 }
                 Step::Set { key: at, shade, recreate } => {
                     let answers = || readers.each_ref().map(|reads| reads.iter().map(|read| answer(&store, &read.topic)).collect::<Vec<_>>());
@@ -90,7 +105,7 @@ fn selectors_that_share_a_label_are_filed_under_the_one_that_differs() {
     let dependents = Arc::<Dependents>::default();
     let subscribe = |number: usize| {
         let topic = Topic::List(None, format!("app=shop,instance=i{number}").parse().unwrap());
-        dependents.subscribe(&topic, &Weak::new(), &Key::cluster(&number.to_string()))
+        dependents.subscribe(&topic, &nobody(), &Key::cluster(&number.to_string()))
     };
     let _subscriptions: Vec<_> = (0..500).chain(0..500).map(subscribe).collect();
     assert_eq!(dependents.0.lock().values().map(HashMap::len).max(), Some(1));

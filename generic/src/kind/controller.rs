@@ -10,10 +10,10 @@ use kube::{
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType, Result};
 
-use super::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface, SharedController};
 use crate::{
-    CacheInterface, Handler, Informer, InvalidHandlerName, NonNamespacedCacheInterface, Object, Registration,
-    RemoveScope, cache::Cache, client::*, handler::remove_handler, run::Trigger,
+    CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
+    NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
+    cache::Cache, client::*, controller::SharedController, handler::remove_handler, run::Trigger,
 };
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.

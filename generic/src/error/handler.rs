@@ -4,7 +4,7 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 use kube::core::Status;
 
-use crate::{CacheError, ClientError, Object, controller::Passed};
+use crate::{CacheError, ClientError, Object, object::Passed};
 
 type BoxError = Box<dyn Error + Send + Sync>;
 

@@ -1,5 +1,13 @@
+//! The crate's errors, and how a panic in a user's code becomes one.
+
+mod handler;
+mod panic;
+
 use std::{fmt, time::Duration};
 
+pub(crate) use handler::Verdict;
+pub use handler::{HandlerError, Skip, StatusError};
+pub(crate) use panic::{guarded, guarded_async};
 use remuda_rest::{DecodeError, Key, ResourceType};
 
 use crate::ClientError;

@@ -4,8 +4,17 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use remuda_rest::{DecodeError, Key};
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 
-use super::Name;
+/// A namespace, or the empty string, and a name. Unlike a [`Key`], it takes no allocation to make.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Name<'a>(pub &'a str, pub &'a str);
+
+impl<'a> From<&'a Key> for Name<'a> {
+    fn from(key: &'a Key) -> Self {
+        Self(key.namespace().unwrap_or_default(), key.name())
+    }
+}
 
 /// A string that is borrowed from the JSON unless it holds an escape.
 #[derive(Deserialize, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,5 +76,16 @@ impl<'a> Head<'a> {
 
     pub fn finalizers(&self) -> impl Iterator<Item = &str> {
         self.metadata.finalizers.iter().flatten().map(|finalizer| &*finalizer.0)
+    }
+
+    /// The object's JSON with its `kind` and `apiVersion`, which the items of a built-in list lack.
+    pub fn complete<'j>(&self, json: &'j [u8], api: &kube::core::ApiResource) -> Cow<'j, [u8]> {
+        match json.trim_ascii().strip_prefix(b"{").filter(|_| self.kind.is_none()) {
+            None => Cow::Borrowed(json.trim_ascii()),
+            Some(rest) => {
+                let (kind, version) = (Value::from(&*api.kind), Value::from(&*api.api_version));
+                Cow::Owned([format!(r#"{{"kind":{kind},"apiVersion":{version},"#).as_bytes(), rest].concat())
+            }
+        }
     }
 }

@@ -1,11 +1,14 @@
 //! What can be set for a factory, and for each kind in it.
 
+mod filter;
+
 use std::{collections::HashMap, time::Duration};
 
+pub use filter::EventFilter;
 use kube::core::GroupVersionKind;
 use remuda_rest::{Representation, ResourceType};
 
-use crate::{Backoff, EventFilter, FieldSelector, Selector};
+use crate::{Backoff, FieldSelector, Selector};
 
 /// Settings of a cache and its controller. What a kind leaves unset comes from the factory's defaults.
 #[derive(Debug, Clone, Default)]

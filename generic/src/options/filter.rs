@@ -1,10 +1,12 @@
+//! Which updates of an object run its key.
+
 use std::{fmt, sync::Arc};
 
 use crate::{
     Object,
-    cache::metadata_of,
-    handler::guarded,
-    store::{Change, Entry, OWNER_TAG, Origin},
+    error::guarded,
+    selector::OWNER_TAG,
+    store::{Change, Entry, Origin},
 };
 
 /// Decides which updates of an object queue its key.
@@ -36,7 +38,7 @@ impl EventFilter {
 
     /// Passes changes of the annotations.
     pub fn annotations_changed() -> Self {
-        let annotations = |entry: &Entry| metadata_of(entry).map(|metadata| metadata.annotations);
+        let annotations = |entry: &Entry| entry.metadata().map(|metadata| metadata.annotations);
         Self(Arc::new(move |old, new| annotations(old) != annotations(new)))
     }
 

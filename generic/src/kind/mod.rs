@@ -1,17 +1,30 @@
-//! Picks the trait family from a kind's scope.
+//! The typed face of a kind: its scope picks a family of traits, and one [`Controller`] implements them all.
+
+mod controller;
 
 use std::sync::Arc;
 
+pub use controller::Controller;
 use kube::{
     Resource,
     core::{ClusterResourceScope, DynamicResourceScope, NamespaceResourceScope},
 };
+use remuda_rest::Scope;
 
-use super::{Controller, ControllerInterface, NonNamespacedControllerInterface};
 use crate::{
-    CacheInterface, ClientInterface, NonNamespacedCacheInterface, NonNamespacedClientInterface, Object,
-    cache::Cache,
+    CacheInterface, ClientInterface, ControllerInterface, Informer, NonNamespacedCacheInterface,
+    NonNamespacedClientInterface, NonNamespacedControllerInterface, Object, cache::Cache,
 };
+
+/// An [`Object`] whose kind and scope are known at compile time.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a Kubernetes kind",
+    note = "use a type from `k8s-openapi`, or the one that `#[derive(CustomResource)]` generates (not its spec)"
+)]
+pub trait Kind: Object + Resource<DynamicType = (), Scope: Family + Scope> {}
+
+#[diagnostic::do_not_recommend]
+impl<K: Object + Resource<DynamicType = (), Scope: Family + Scope>> Kind for K {}
 
 /// The controller of `K`: a [`ControllerInterface`], or for a cluster-scoped kind a [`NonNamespacedControllerInterface`].
 pub type ControllerOf<K> = Arc<<<K as Resource>::Scope as Family>::Controller<K>>;
@@ -25,6 +38,7 @@ pub type CacheOf<K> = Arc<<<K as Resource>::Scope as Family>::Cache<K>>;
 
 /// The traits that go with a scope. Dynamic objects use the namespaced ones, with an empty namespace where a name is
 /// cluster-scoped.
+#[doc(hidden)]
 pub trait Family {
     /// The controller trait.
     type Controller<K: Object>: ?Sized + Send + Sync + 'static;
@@ -32,12 +46,6 @@ pub trait Family {
     type Client<K: Object>: ?Sized + Send + Sync + 'static;
     /// The cache trait.
     type Cache<K: Object>: ?Sized + Send + Sync + 'static;
-    /// The mock of the controller and client traits.
-    #[cfg(feature = "mock")]
-    type MockController<K: Object>;
-    /// The mock of the cache trait.
-    #[cfg(feature = "mock")]
-    type MockCache<K: Object>;
 
     #[doc(hidden)]
     fn controller<K: Object>(controller: Controller<K>) -> Arc<Self::Controller<K>>;
@@ -51,10 +59,6 @@ macro_rules! family {
             type Controller<K: Object> = dyn [<$($prefix)? ControllerInterface>]<K>;
             type Client<K: Object> = dyn [<$($prefix)? ClientInterface>]<K>;
             type Cache<K: Object> = dyn [<$($prefix)? CacheInterface>]<K>;
-            #[cfg(feature = "mock")]
-            type MockController<K: Object> = crate::mock::[<Mock $($prefix)? Controller>]<K>;
-            #[cfg(feature = "mock")]
-            type MockCache<K: Object> = crate::mock::[<Mock $($prefix)? Cache>]<K>;
 
             fn controller<K: Object>(controller: Controller<K>) -> Arc<Self::Controller<K>> {
                 Arc::new(controller)
@@ -70,3 +74,13 @@ macro_rules! family {
 family!(NamespaceResourceScope);
 family!(DynamicResourceScope);
 family!(ClusterResourceScope, NonNamespaced);
+
+impl<K: Object> Informer<K> {
+    /// Reads the cache.
+    pub fn lister(&self) -> CacheOf<K>
+    where
+        K::Scope: Family,
+    {
+        K::Scope::cache(Cache::new(self.shared.clone()))
+    }
+}

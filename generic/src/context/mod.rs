@@ -1,0 +1,65 @@
+//! What all the informers and controllers of one factory share.
+
+mod finalizers;
+
+use std::sync::{Arc, OnceLock};
+
+use finalizers::RemoveFinalizers;
+use remuda_rest::Rest;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    metrics::Metrics,
+    options::Options,
+    queue::Turns,
+    recorder::{Recorder, Sink},
+    registration::Gate,
+    run::WritesInFlight,
+    tasks::Tasks,
+};
+
+/// What informers and controllers need of their factory. It holds neither, so it makes no cycle.
+pub(crate) struct Context {
+    pub options: Options,
+    /// Makes the informers' own requests. It tells no cache of a write.
+    pub reader: Rest,
+    pub metrics: Metrics,
+    /// Tasks that run from `start`.
+    pub caches: Tasks,
+    /// Tasks that run only while this process does the work.
+    pub workers: Tasks,
+    /// Opens when the workers start.
+    pub working: Gate,
+    /// Tells workers to take no new key.
+    pub draining: CancellationToken,
+    pub turns: Arc<Turns>,
+    pub writes: Arc<WritesInFlight>,
+    pub remove_finalizers: Arc<RemoveFinalizers>,
+    /// Made with the first recorder.
+    pub events: OnceLock<Arc<Sink>>,
+}
+
+impl Context {
+    pub fn new(rest: Rest, options: Options) -> Arc<Self> {
+        let metrics = Metrics::new();
+        let reader = rest.with_timeout(options.timeouts.request);
+        Arc::new(Self {
+            options,
+            reader: reader.with_request_observer(Arc::new(metrics.clone())),
+            metrics,
+            caches: Tasks::new(),
+            workers: Tasks::new(),
+            working: Gate::new(),
+            draining: CancellationToken::new(),
+            turns: Arc::default(),
+            writes: Arc::default(),
+            remove_finalizers: Arc::default(),
+            events: OnceLock::new(),
+        })
+    }
+
+    pub fn recorder(&self, component: &str) -> Recorder {
+        let sink = self.events.get_or_init(|| Sink::spawn(&self.caches, &self.reader, &self.metrics));
+        Recorder::of(sink.clone(), component)
+    }
+}

@@ -1,0 +1,66 @@
+//! A member of a chain. Every other sort of handler is built from this one.
+
+use std::{fmt, sync::Arc};
+
+use futures::{FutureExt, future::BoxFuture};
+use remuda_rest::{DecodeError, Key};
+
+use super::SharedController;
+use crate::{HandlerError, Registration, informer::SharedInformer, store::Entry};
+
+/// What a handler returns. `Some` is the object that the next handler gets; returning it saves nothing.
+pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
+
+/// A member of a kind's handler chain. It gets a key, and the cached object if there is one.
+///
+/// The closure is cloned for each call, so state that calls share belongs in an `Arc`.
+#[doc(alias = "ObjectHandler")]
+pub struct Handler<K> {
+    call: Arc<Call<K>>,
+    pub(crate) hooks: Option<Arc<dyn Hooks>>,
+}
+
+pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
+
+/// What a handler that holds objects with a finalizer needs of a real controller. A mock calls none of it.
+pub(crate) trait Hooks: Send + Sync {
+    /// The handler has joined the chain. What this returns is unregistered with it.
+    fn joined(&self, controller: &Arc<SharedController>) -> Registration;
+
+    /// Runs in the handler's place for an object that is being deleted and does not fit its type.
+    fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
+}
+
+type Call<K> = dyn Fn(Key, Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> + Send + Sync;
+
+impl<K: 'static> Handler<K> {
+    /// Wraps an async closure or function.
+    pub fn new<F, Fut>(handler: F) -> Self
+    where
+        F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
+    {
+        Self { call: Arc::new(move |key, object| handler.clone()(key, object).boxed()), hooks: None }
+    }
+
+    pub(crate) fn with_hooks(self, hooks: impl Hooks + 'static) -> Self {
+        Self { hooks: Some(Arc::new(hooks)), ..self }
+    }
+
+    /// Calls it, as a test does with a handler that a mock was given.
+    pub fn call(&self, key: Key, object: Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> {
+        (self.call)(key, object)
+    }
+}
+
+impl<K> Clone for Handler<K> {
+    fn clone(&self) -> Self {
+        Self { call: self.call.clone(), hooks: self.hooks.clone() }
+    }
+}
+
+impl<K> fmt::Debug for Handler<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handler").finish_non_exhaustive()
+    }
+}

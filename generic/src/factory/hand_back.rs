@@ -1,0 +1,62 @@
+//! Frees the parents of a generating handler that is retired, or handed back to Go wrangler.
+
+use kube::api::{Patch, PatchParams};
+use remuda_rest::{Key, Representation, ResourceType, Rest};
+use serde_json::json;
+
+use super::SharedControllerFactory;
+use crate::{
+    ClientError, FieldSelector, Kind, Selector, generating::finalizer_for, object::Head, wire::Query,
+};
+
+const ATTEMPTS: usize = 10;
+
+/// Takes the finalizer of the generating handler `name` off every `K` in the factory's namespaces, and tells how many
+/// had it. Call it, with the handler stopped, before handing back to Go wrangler or dropping the handler.
+pub async fn remove_generating_finalizer<K: Kind>(
+    factory: &SharedControllerFactory,
+    name: &str,
+) -> Result<usize, ClientError> {
+    let (resource, finalizer, rest) = (ResourceType::of::<K>(), finalizer_for(name), factory.rest());
+    let settings = factory.core.context.options.settings_for(&resource);
+    let mut held = Vec::new();
+    for namespace in settings.namespaces.map_or(vec![None], |all| all.into_iter().map(Some).collect()) {
+        let (labels, fields) = (Selector::everything(), FieldSelector::everything());
+        let query = Query {
+            resource: resource.clone(),
+            namespace,
+            labels,
+            fields,
+            representation: Representation::Metadata,
+        };
+        let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
+            held.extend(head.finalizers().any(|other| other == finalizer).then(|| head.key()))
+        };
+        held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
+    }
+    for key in &held {
+        let mut attempt = 1;
+        while let Err(error) = take_off(rest, &resource, key, &finalizer).await {
+            match error {
+                error if error.is_not_found() => break,
+                error if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
+                error => return Err(error),
+            }
+        }
+    }
+    Ok(held.len())
+}
+
+async fn take_off(
+    rest: &Rest,
+    resource: &ResourceType,
+    key: &Key,
+    finalizer: &str,
+) -> Result<(), ClientError> {
+    let live = rest.get(resource, key).await?;
+    let head = Head::parse(live.as_bytes())
+        .map_err(|error| ClientError::new(format_args!("read {resource} {key}"), error.into()))?;
+    let others: Vec<_> = head.finalizers().filter(|other| *other != finalizer).collect();
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": head.version(), "finalizers": others}}));
+    rest.patch(resource, key, None, &patch, &PatchParams::default()).await.map(drop)
+}
