@@ -137,7 +137,8 @@ fn what_go_stored_is_read_and_not_rewritten() {
 
 #[test]
 fn a_required_reason_follows_the_status_until_one_is_given() {
-    let (cond, mut list) = (Cond::from("example.com/disk-ready".to_owned()), Vec::<Condition>::new());
+    let cond = Cond::from("example.com/disk-ready".to_owned());
+    let mut list = Vec::<Condition>::new();
     cond.create_unknown_if_not_exists(&mut list);
     assert_eq!(list[0].reason, "DiskReadyUnknown");
     cond.set_true(&mut list);
@@ -158,7 +159,8 @@ fn only_a_required_reason_is_reworded() {
         ("a:", "A"),
         ("é", "Ready"),
     ] {
-        let (mut strict, mut free) = (Vec::<Condition>::new(), ready());
+        let mut strict = Vec::<Condition>::new();
+        let mut free = ready();
         READY.set(&mut strict, true, Some(given), "");
         READY.set_reason(&mut free, given);
         assert_eq!((READY.get_reason(&strict), READY.get_reason(&free)), (Some(stored), Some(given)));

@@ -77,7 +77,8 @@ pub fn add_delayed_keyed_event_handlers<K: Object, T: QueueKey>(
     let key_of = Arc::new(key_of);
     let shared_key_of = key_of.clone();
     let enqueue = parse(move |object| shared_key_of(object), queue_after(queue, delay));
-    let (queue, enqueue_new) = (queue.clone(), update_func(enqueue.clone()));
+    let queue = queue.clone();
+    let enqueue_new = update_func(enqueue.clone());
     let update = move |old: &K, new: &K| {
         enqueue_new(old, new);
         if let Some(former) = key_of(old).ok().filter(|former| key_of(new).ok().as_ref() != Some(former)) {

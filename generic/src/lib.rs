@@ -49,7 +49,9 @@ pub use controller::{
     ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
 pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
-pub use factory::{FactoryBuilder, SharedControllerFactory, remove_generating_finalizer, shutdown_signal};
+pub use factory::{
+    FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
+};
 pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,

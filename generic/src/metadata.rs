@@ -160,7 +160,8 @@ mod tests {
         let [mut kyverno, mut helm, unmanaged] = std::array::from_fn(|_| ConfigMap::default());
         set_managed_by_kyverno_label(&mut kyverno);
         set_managed_by_label(&mut helm, "Helm");
-        let (objects, others) = ([kyverno, helm, unmanaged], selector_not_managed_by_kyverno().unwrap());
+        let objects = [kyverno, helm, unmanaged];
+        let others = selector_not_managed_by_kyverno().unwrap();
         assert_eq!(objects.each_ref().map(is_managed_by_kyverno), [true, false, false]);
         assert_eq!(objects.each_ref().map(|object| is_managed_by(object, "Helm")), [false, true, false]);
         assert_eq!(objects.each_ref().map(|object| others.matches(object.labels())), [false, true, true]);

@@ -1,6 +1,12 @@
 //! What a factory counts. No metric has a label for each object.
+//!
+//! The series of a queue, a handler or a watch go when the last that counts into them is dropped.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -43,6 +49,8 @@ struct Families {
     watch_restarts: Family<Labels, Counter>,
     drops: Family<Labels, Counter>,
     dropped_events: Counter,
+    /// How many hold each [`Series`]. A series is made after it is counted here, and removed under this lock.
+    holders: Mutex<HashMap<Labels, usize>>,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<usize>>>,
 }
@@ -82,6 +90,7 @@ impl Metrics {
             watch_restarts: Family::default(),
             drops: Family::default(),
             dropped_events: Counter::default(),
+            holders: Mutex::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
         }))
@@ -90,6 +99,7 @@ impl Metrics {
     pub fn queue(&self, name: &str) -> QueueMetrics {
         let labels = labels([("name", name)]);
         QueueMetrics {
+            _series: self.hold(&labels),
             adds: self.0.adds.get_or_create_owned(&labels),
             retries: self.0.retries.get_or_create_owned(&labels),
             drops: self.0.drops.get_or_create_owned(&labels),
@@ -101,14 +111,22 @@ impl Metrics {
     pub fn handler(&self, resource: &ResourceType, name: &str) -> HandlerMetrics {
         let labels = labels([("resource", &resource_label(resource)), ("handler", name)]);
         HandlerMetrics {
+            _series: self.hold(&labels),
             runs: self.0.handler_runs.get_or_create_owned(&labels),
             errors: self.0.handler_errors.get_or_create_owned(&labels),
             duration: self.0.handler_duration.get_or_create_owned(&labels),
         }
     }
 
-    pub fn watch_restarts(&self, resource: &ResourceType) -> Counter {
-        self.0.watch_restarts.get_or_create_owned(&labels([("resource", &resource_label(resource))]))
+    pub fn watch_restarts(&self, resource: &ResourceType) -> (Series, Counter) {
+        let labels = labels([("resource", &resource_label(resource))]);
+        (self.hold(&labels), self.0.watch_restarts.get_or_create_owned(&labels))
+    }
+
+    /// Call before the series are made.
+    fn hold(&self, labels: &Labels) -> Series {
+        *self.0.holders.lock().entry(labels.clone()).or_default() += 1;
+        Series { families: Arc::downgrade(&self.0), labels: labels.clone() }
     }
 
     pub fn dropped_events(&self) -> Counter {
@@ -116,15 +134,49 @@ impl Metrics {
     }
 
     pub fn sample_queue(&self, name: &str, load: impl Fn() -> Option<QueueLoad> + Send + 'static) {
-        self.0.queues.lock().push((name.to_owned(), Box::new(load)));
+        add_sampler(&self.0.queues, (name.to_owned(), Box::new(load)));
     }
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
-        self.0.caches.lock().push((resource_label(resource), Box::new(size)));
+        add_sampler(&self.0.caches, (resource_label(resource), Box::new(size)));
+    }
+}
+
+/// Also drops the samplers whose sources are gone, since a scrape may never come.
+fn add_sampler<T>(samplers: &Mutex<Vec<Sampler<T>>>, sampler: Sampler<T>) {
+    let mut samplers = samplers.lock();
+    samplers.retain(|(_, sample)| sample().is_some());
+    samplers.push(sampler);
+}
+
+/// Keeps the series with these labels. Queues, handlers and watches each have label names of their own.
+pub(crate) struct Series {
+    families: Weak<Families>,
+    labels: Labels,
+}
+
+impl Drop for Series {
+    fn drop(&mut self) {
+        let Some(all) = self.families.upgrade() else { return };
+        let mut holders = all.holders.lock();
+        if let Some(count @ 2..) = holders.get_mut(&self.labels) {
+            *count -= 1;
+            return;
+        }
+        holders.remove(&self.labels);
+        for family in
+            [&all.adds, &all.retries, &all.drops, &all.handler_runs, &all.handler_errors, &all.watch_restarts]
+        {
+            family.remove(&self.labels);
+        }
+        for family in [&all.queue_duration, &all.work_duration, &all.handler_duration] {
+            family.remove(&self.labels);
+        }
     }
 }
 
 pub(crate) struct QueueMetrics {
+    _series: Series,
     adds: Counter,
     retries: Counter,
     drops: Counter,
@@ -155,6 +207,7 @@ impl QueueMetrics {
 }
 
 pub(crate) struct HandlerMetrics {
+    _series: Series,
     runs: Counter,
     errors: Counter,
     duration: Histogram,
@@ -187,7 +240,8 @@ impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let [depth, unfinished, longest, objects] = std::array::from_fn(|_| Gauges::default());
         self.0.queues.lock().retain(|(name, load)| {
-            let (Some(load), labels) = (load(), labels([("name", name)])) else { return false };
+            let Some(load) = load() else { return false };
+            let labels = labels([("name", name)]);
             depth.get_or_create(&labels).inc_by(load.depth as f64);
             unfinished.get_or_create(&labels).inc_by(load.running.iter().sum::<Duration>().as_secs_f64());
             longest.get_or_create(&labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));

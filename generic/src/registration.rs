@@ -1,4 +1,8 @@
-use std::{cell::RefCell, fmt, sync::Arc};
+//! The way to take out whatever was added: a handler, a listener or a task.
+//!
+//! Users get a [`Registration`], which does nothing when dropped. Within the crate, an owner keeps a [`Guard`].
+
+use std::{cell::RefCell, collections::BTreeMap, fmt, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -25,6 +29,10 @@ impl Registration {
         actions.into_iter().for_each(|undo| undo());
     }
 
+    pub(crate) fn guard(self) -> Guard {
+        Guard(self)
+    }
+
     /// Registers now, or inside a [`handler_transaction`] when that commits.
     pub(crate) fn staged(register: impl FnOnce() -> Self + Send + 'static) -> Self {
         if HELD.with_borrow(Option::is_none) {
@@ -36,44 +44,76 @@ impl Registration {
     }
 
     /// A handle, and the action that registers unless the handle was used first.
-    fn later(register: impl FnOnce() -> Self + Send + 'static) -> (Self, Action) {
+    pub(crate) fn later(register: impl FnOnce() -> Self + Send + 'static) -> (Self, Action) {
         let handle = Self::new(|| {});
         let kept = handle.clone();
         let action = move || {
-            let mut actions = kept.0.lock();
-            if !actions.is_empty() {
-                let registered = register();
-                actions.push(Box::new(move || registered.unregister()));
+            if kept.0.lock().is_empty() {
+                return;
             }
+            // Registering may call a user's code, so the lock is let go, and the handle may be used meanwhile.
+            let registered = register();
+            let mut actions = kept.0.lock();
+            if actions.is_empty() {
+                drop(actions);
+                return registered.unregister();
+            }
+            actions.push(Box::new(move || registered.unregister()));
         };
         (handle, Box::new(action))
     }
 }
 
-/// Holds registrations back until it is opened.
-pub(crate) struct Gate(Mutex<Option<Vec<Action>>>);
+/// Unregisters when dropped.
+#[must_use]
+pub(crate) struct Guard(Registration);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.0.unregister();
+    }
+}
+
+/// Holds registrations back until it is opened. One that is unregistered before then leaves nothing behind.
+#[derive(Default)]
+pub(crate) struct Gate(Arc<Mutex<Waiting>>);
+
+/// No action is called or dropped under the lock around it.
+#[derive(Default)]
+struct Waiting {
+    is_open: bool,
+    /// By number, and so in the order of registration.
+    actions: BTreeMap<u64, Action>,
+    registered: u64,
+}
 
 impl Gate {
-    pub fn new() -> Self {
-        Self(Mutex::new(Some(Vec::new())))
-    }
-
     pub fn register(&self, register: impl FnOnce() -> Registration + Send + 'static) -> Registration {
-        if let Some(held) = self.0.lock().as_mut() {
-            let (handle, action) = Registration::later(register);
-            held.push(action);
-            return handle;
+        let mut waiting = self.0.lock();
+        if waiting.is_open {
+            drop(waiting);
+            return register();
         }
-        register()
+        let (handle, action) = Registration::later(register);
+        waiting.registered += 1;
+        let number = waiting.registered;
+        waiting.actions.insert(number, action);
+        let gate = Arc::downgrade(&self.0);
+        handle.and(Registration::new(move || {
+            let _dropped = gate.upgrade().and_then(|gate| gate.lock().actions.remove(&number));
+        }))
     }
 
     pub fn is_open(&self) -> bool {
-        self.0.lock().is_none()
+        self.0.lock().is_open
     }
 
     pub fn open(&self) {
-        let held = self.0.lock().take();
-        held.into_iter().flatten().for_each(|register| register());
+        let mut waiting = self.0.lock();
+        waiting.is_open = true;
+        let actions = std::mem::take(&mut waiting.actions);
+        drop(waiting);
+        actions.into_values().for_each(|register| register());
     }
 }
 

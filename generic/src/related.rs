@@ -24,8 +24,8 @@ const MOST_RETRIES: u32 = 20;
 
 /// Queues the keys of `target` that `resolver` gives for each object of `source` that is added, changed or deleted.
 ///
-/// The resolver sees both the old and the new state, so a target that a change lets go of runs too. It must be
-/// quick, and may read caches but register nothing. After a failure it is retried with backoff, 20 times. A cluster-scoped target ignores
+/// The resolver sees both the old and the new state, so a target that a change lets go of runs too. It should be
+/// quick, and may read caches. After a failure it is retried with backoff, 20 times. A cluster-scoped target ignores
 /// the namespace of a key.
 #[doc(alias = "WatchClusterScoped")]
 pub fn watch<T: Object, S: Object>(
@@ -62,7 +62,8 @@ pub fn owner_resolver<S: Object>(
     owner: ResourceType,
 ) -> impl Fn(&S) -> Result<Vec<Key>, HandlerError> + Send + Sync {
     move |object| {
-        let (api, meta) = (owner.api(), object.meta());
+        let api = owner.api();
+        let meta = object.meta();
         let references = meta.owner_references.iter().flatten().filter(|reference| {
             reference.kind == api.kind
                 && reference.api_version.rsplit_once('/').unwrap_or_default().0 == api.group
@@ -103,8 +104,10 @@ fn relate<T: Object, S: Object>(
     source: &Arc<SharedInformer>,
 ) -> Registration {
     let retries = Queue::new(Backoff::exponential(Duration::from_millis(50), Duration::from_secs(120)));
-    let (name, target, resource, queue) =
-        (name.to_owned(), target.clone(), source.resource.clone(), retries.clone());
+    let name = name.to_owned();
+    let target = target.clone();
+    let resource = source.resource.clone();
+    let queue = retries.clone();
     let namespaced = target.resource_type().is_namespaced();
     let resolve = Arc::new(move |entry: &Arc<Entry>| {
         let state = Unresolved(entry.clone());
@@ -135,9 +138,9 @@ fn relate<T: Object, S: Object>(
         }
     });
 
-    let (retry, queue) = (resolve.clone(), retries.clone());
-    source.context.caches.spawn(async move {
-        while let Some(state) = queue.next().await {
+    let retry = resolve.clone();
+    let retrying = source.context.caches.spawn(async move {
+        while let Some(state) = retries.next().await {
             retry(&state.0);
             tokio::task::yield_now().await;
         }
@@ -147,5 +150,5 @@ fn relate<T: Object, S: Object>(
             change.sides().for_each(|entry| resolve(entry));
         }
     });
-    listener.and(Registration::new(move || retries.shut_down()))
+    listener.and(source.own(retrying))
 }

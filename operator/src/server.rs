@@ -33,7 +33,9 @@ impl Server {
     }
 
     pub fn serve(self, registry: Registry, health: Arc<Health>) -> Result<Thread<()>, Error> {
-        let (Self { listener, address }, registry, live) = (self, Arc::new(registry), health.clone());
+        let Self { listener, address } = self;
+        let registry = Arc::new(registry);
+        let live = health.clone();
         let routes = Router::new()
             .route("/metrics", get(async move || scrape(&registry)))
             .route("/healthz", get(async move || verdict(live.fatal_faults())))

@@ -19,7 +19,8 @@ impl<T: Send + 'static> Thread<T> {
         name: &'static str,
         work: impl FnOnce(oneshot::Receiver<T>) -> Fut + Send + 'static,
     ) -> Result<Self, Error> {
-        let ((stop, stopped), (report, outcome)) = (oneshot::channel(), oneshot::channel());
+        let (stop, stopped) = oneshot::channel();
+        let (report, outcome) = oneshot::channel();
         let failed = move |cause| Error::Thread { name, cause };
         let body = move || {
             let result =

@@ -45,7 +45,8 @@ impl Rest {
     pub async fn watchable_kinds(&self) -> Result<(Vec<ResourceType>, Vec<(String, Error)>)> {
         let groups: APIGroupList = self.document("/apis").await?;
         let versions = groups.groups.iter().flat_map(versions_of);
-        let (mut kinds, mut errors) = (Vec::<ResourceType>::new(), Vec::new());
+        let mut kinds = Vec::<ResourceType>::new();
+        let mut errors = Vec::new();
         for version in std::iter::once(GroupVersion::gv("", "v1")).chain(versions) {
             let served = self
                 .resources(&version)

@@ -2,7 +2,7 @@
 //!
 //! [`Rest`] wraps a [`kube::Client`] and adds what an unattended process needs: a deadline on every call,
 //! retries only where repeating is safe, an optional rate limit, and [`Error`]s that name the action and
-//! hold no Secret value. It reports each write to a [`WriteObserver`], which is how caches show our own
+//! hold no Secret value. It reports each write to an observer, which is how caches show our own
 //! writes at once.
 
 mod agent;
@@ -19,6 +19,7 @@ mod proxy;
 mod raw;
 mod redact;
 mod resource;
+mod retry;
 mod transport;
 mod verbs;
 mod warning;
@@ -28,8 +29,11 @@ pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
+#[doc(hidden)]
 pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode};
 pub use resource::{ResourceType, Scope, Verb};
+#[doc(hidden)]
+pub use retry::{doubled, retry_on_conflict};
 pub use transport::{Rest, describe_chain};
 pub use verbs::Representation;

@@ -139,12 +139,14 @@ impl Rest {
 
     /// Reports writes to `observer`.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self {
         Self { writes: Some(observer), ..self }
     }
 
     /// Reports requests to `observer`.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_request_observer(self, observer: Arc<dyn RequestObserver>) -> Self {
         Self { requests: Some(observer), ..self }
     }
@@ -347,6 +349,7 @@ fn retry_delay(verb: Verb, error: &Error, attempt: u32) -> Option<Duration> {
         503 | 504 => !verb.is_write() && verb != Verb::Watch,
         _ => false,
     };
-    let backoff = Duration::from_millis(50 << attempt).mul_f64(1.0 + fastrand::f64() / 2.0);
+    let backoff =
+        crate::retry::doubled(Duration::from_millis(100), attempt).mul_f64(1.0 + fastrand::f64() / 2.0);
     (repeatable && attempt < MOST_ATTEMPTS).then(|| error.retry_after().unwrap_or_default() + backoff)
 }

@@ -18,7 +18,7 @@ impl ObjectCache for SharedInformer {
     }
 
     fn namespaces(&self) -> Option<&[String]> {
-        self.store.namespaces()
+        self.settings.namespaces.as_deref()
     }
 
     fn is_complete(&self) -> bool {

@@ -81,6 +81,15 @@ pub trait CacheExt<K: Object>: IndexedCache<K> {
     ) -> Result<(), CacheError> {
         self.add_boxed_indexer(name, Box::new(indexer))
     }
+
+    /// Drops an index with its indexer, and frees its name. Fails if there is no such index.
+    fn remove_indexer(&self, name: &str) -> Result<(), CacheError> {
+        let cache = self.object_cache();
+        if informer_of(&cache).is_some_and(|informer| informer.store.remove_indexer(name)) {
+            return Ok(());
+        }
+        Err(CacheError::UnknownIndex { resource: cache.resource_type().clone(), index: name.into() })
+    }
 }
 
 impl<K: Object, C: IndexedCache<K> + ?Sized> CacheExt<K> for C {}

@@ -1,3 +1,5 @@
+//! Each read subscribes the running handler, checks that the cache can answer, and only then looks.
+
 use std::{marker::PhantomData, sync::Arc};
 
 use kube::core::ObjectMeta;

@@ -28,7 +28,9 @@ pub(crate) struct Context {
     pub caches: Tasks,
     /// Tasks that run only while this process does the work.
     pub workers: Tasks,
-    /// Opens when the workers start.
+    /// Users' tasks that run from `start`, and that are drained with the workers.
+    pub background: Tasks,
+    /// Opens just before the workers start, so that they find every key queued.
     pub working: Gate,
     /// Tells workers to take no new key.
     pub draining: CancellationToken,
@@ -47,9 +49,10 @@ impl Context {
             options,
             reader: reader.with_request_observer(Arc::new(metrics.clone())),
             metrics,
-            caches: Tasks::new(),
-            workers: Tasks::new(),
-            working: Gate::new(),
+            caches: Tasks::default(),
+            workers: Tasks::default(),
+            background: Tasks::default(),
+            working: Gate::default(),
             draining: CancellationToken::new(),
             turns: Arc::default(),
             writes: Arc::default(),

@@ -68,7 +68,8 @@ impl Link {
     pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
         let call = move |key: Key, input: &mut Input, last: bool| {
-            let (object, handler) = (input.get::<K>(last)?, handler.clone());
+            let object = input.get::<K>(last)?;
+            let handler = handler.clone();
             let called = guarded_async(move || handler.call(key, object));
             Ok(called
                 .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
@@ -119,7 +120,8 @@ pub(super) async fn pass(
     entry: Option<Arc<Entry>>,
     outcome: &mut Outcome,
 ) {
-    let (mut input, mut undecodable) = (Input::of(entry), None);
+    let mut input = Input::of(entry);
+    let mut undecodable = None;
     for (position, link) in links.iter().enumerate() {
         informer.context.workers.checkpoint().await;
         let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
@@ -136,10 +138,12 @@ pub(super) async fn pass(
                 fallback.map(|result| result.map(|()| None)).boxed()
             }
         };
-        let (kind, handler) = (informer.resource.api().kind.as_str(), &*link.name);
+        let kind = informer.resource.api().kind.as_str();
+        let handler = &*link.name;
         worker.enter(&link.name);
         let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
-        let (started, saves) = (Instant::now(), run.saves());
+        let started = Instant::now();
+        let saves = run.saves();
         let result = within(informer.settings.handler_timeout, called).instrument(span.clone()).await;
         link.metrics
             .ran(started.elapsed(), result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));

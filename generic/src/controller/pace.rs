@@ -6,12 +6,10 @@
 
 use std::time::Duration;
 
+use remuda_rest::doubled;
 use tokio::time::Instant;
 
-use crate::{
-    queue::doubled,
-    run::{Cause, History, Lineage, Writes},
-};
+use crate::run::{Cause, History, Lineage, Writes};
 
 /// A key may make this many writing runs at once, and after that one each [`INTERVAL`].
 const BURST: u32 = 20;
@@ -142,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_burst_is_free_and_debt_does_not_pile_up() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
+        let mut pace = Pace::default();
+        let now = Instant::now();
         assert!((0..BURST).all(|_| !pace.wrote(now) && pace.hold(now).is_zero()));
         assert_eq!((0..1000).filter(|_| pace.wrote(now)).count(), 1);
         assert_eq!(pace.hold(now), INTERVAL);

@@ -1,4 +1,6 @@
 //! A kind's queue and chain, and the ways into them.
+//!
+//! A wake of a running key is kept until that run ends, when it can be told from the echo of the run's own writes.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -29,6 +31,7 @@ pub(crate) struct SharedController {
     queue: OnceLock<Queue<Key>>,
     /// `None` until the first handler comes, which starts the workers.
     pub(super) links: Mutex<Option<Arc<[Arc<Link>]>>>,
+    /// Taken after the store's writer lock, and before the queue's.
     pub(super) keys: Mutex<Keys>,
 }
 
@@ -60,7 +63,8 @@ impl SharedController {
 
     pub fn register<K: Object>(self: &Arc<Self>, name: &str, handler: Handler<K>) -> Registration {
         let metrics = self.informer.context.metrics.handler(&self.informer.resource, name);
-        let (controller, link) = (self.clone(), Arc::new(Link::new(name, handler, metrics)));
+        let controller = self.clone();
+        let link = Arc::new(Link::new(name, handler, metrics));
         Registration::staged(move || controller.append(link))
     }
 
@@ -69,12 +73,17 @@ impl SharedController {
             return Registration::default();
         }
         let handle = Arc::downgrade(&link);
-        let joined = link.hooks.as_ref().map(|hooks| hooks.joined(&self)).unwrap_or_default();
+        let joined =
+            link.hooks.as_ref().map(|hooks| self.informer.own(hooks.joined(&self))).unwrap_or_default();
         let earlier = {
             let mut links = self.links.lock();
             let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
             links.replace(longer)
         };
+        // `stop` sets the flag before it drops the handlers, so one of the two drops this one.
+        if self.informer.is_stopped() {
+            self.stop();
+        }
         match earlier {
             Some(_) => self.wake_everything(),
             None => {
@@ -82,13 +91,16 @@ impl SharedController {
                 self.informer.listen_at_work(move |change| {
                     controller.upgrade().into_iter().for_each(|controller| controller.changed(change))
                 });
-                self.spawn_workers();
+                let controller = self.clone();
+                let workers = self.informer.context.working.register(move || controller.spawn_workers());
+                self.informer.own(workers);
             }
         }
         let controller = Arc::downgrade(&self);
         Registration::new(move || {
             joined.unregister();
             if let Some((controller, link)) = controller.upgrade().zip(handle.upgrade()) {
+                // `link` outlives the lock, so the handler is not dropped under it.
                 let mut links = controller.links.lock();
                 *links = links
                     .as_ref()
@@ -163,7 +175,7 @@ impl SharedController {
 
     /// Queues the key after `delay`, or later if a change woke it and it is being paced.
     pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
-        let delay = delay.max(trigger.sighting.map_or(Duration::ZERO, |_| state.pace.hold(Instant::now())));
+        let delay = delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.pace.hold(Instant::now())));
         state.expect(&trigger.cause, delay);
         self.queue().add_after(key, delay);
     }
@@ -193,8 +205,10 @@ impl SharedController {
         running.map(|(key, _)| format!("{} {key}", self.informer.resource.api().kind)).collect()
     }
 
-    /// Drops the handlers, which often hold their own controller.
+    /// Stops the informer, which owns the controller's tasks, and drops the handlers, which often hold their own
+    /// controller. Keys that are running finish.
     pub fn stop(&self) {
+        self.informer.stop();
         self.queue.get().into_iter().for_each(Queue::shut_down);
         let _links = self.links.lock().replace(Arc::new([]));
         let _keys = std::mem::take(&mut *self.keys.lock());

@@ -11,7 +11,7 @@ use super::{
     keys::{Departed, KeyState},
 };
 use crate::{
-    ClientError,
+    ClientError, Registration,
     informer::{SWEEP_EVERY, SharedInformer},
     queue::{Pool, Worker},
     report::report,
@@ -20,7 +20,7 @@ use crate::{
 };
 
 impl SharedController {
-    pub(super) fn spawn_workers(self: &Arc<Self>) {
+    pub(super) fn spawn_workers(self: &Arc<Self>) -> Registration {
         let SharedInformer { resource, settings, context, .. } = &*self.informer;
         let stuck = context.options.timeouts.stuck;
         let pool = Pool::new(&resource.api().kind, settings.workers, stuck, context.turns.clone());
@@ -28,23 +28,26 @@ impl SharedController {
         let supervise = pool.supervise(move |worker| {
             controller.informer.context.workers.spawn(controller.clone().work(worker));
         });
-        context.caches.spawn(async move { match supervise.await {} });
+        let supervisor = context.caches.spawn(async move { match supervise.await {} });
         let controller = self.clone();
-        context.caches.spawn(async move {
+        let sweeper = context.caches.spawn(async move {
             loop {
                 sleep(SWEEP_EVERY).await;
-                let (mut keys, now) = (controller.keys.lock(), Instant::now());
+                let mut keys = controller.keys.lock();
+                let now = Instant::now();
                 keys.retain(|_, state| !state.is_idle(now));
                 let room = keys.len() * 2;
                 keys.shrink_to(room);
             }
         });
+        supervisor.and(sweeper)
     }
 
     async fn work(self: Arc<Self>, worker: Worker<Key>) {
         let draining = &self.informer.context.draining;
-        draining.run_until_cancelled(self.informer.wait_until(|informer| informer.store.is_filled())).await;
-        loop {
+        let filled = self.informer.wait_until(|informer| informer.store.is_filled() || informer.is_stopped());
+        draining.run_until_cancelled(filled).await;
+        while !self.informer.is_stopped() {
             // The drain is looked at first, since it may have begun while the worker gave way.
             let key = tokio::select! {
                 biased;
@@ -58,12 +61,14 @@ impl SharedController {
 
     async fn run(self: &Arc<Self>, key: &Key, worker: &Worker<Key>) {
         let store = &self.informer.store;
-        let ((cause, history), departed, entry) = store.between_changes(|| {
+        // The object and the news of its predecessor are taken together, so that neither is ahead of the other.
+        let start = store.between_changes(key, || {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
             (state.start(), state.departed.take(), entry)
         });
+        let ((cause, history), departed, entry) = start.await;
         let attempt = self.queue().num_requeues(key).saturating_add(1);
         let resource = self.informer.resource.clone();
         let run = Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history);
@@ -93,15 +98,21 @@ impl SharedController {
         };
         run.scope(passes).await;
         if !outcome.errors.is_empty() {
-            let (kind, error) = (self.informer.resource.api().kind.as_str(), outcome.errors.join(", "));
+            let kind = self.informer.resource.api().kind.as_str();
+            let error = outcome.errors.join(", ");
             report!(ERROR, format_args!("{kind} {key}"), { kind, %key, attempt, cause = %run.cause, }, "{error}");
         }
 
         let mut record = run.end();
         let subscriptions =
             record.reads.drain().map(|(_, subscription)| subscription).filter(|_| present).collect();
+        // The backoff may be a user's function, so it is asked before the lock is taken.
+        let backoff = outcome.backs_off.then(|| self.queue().add_rate_limited(key.clone()));
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
+        if let Some(delay) = backoff {
+            state.expect(&Cause::Retry, delay);
+        }
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
         let runs_again = outcome.failed || outcome.retry_after.is_some();
         state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
@@ -147,9 +158,7 @@ impl SharedController {
                 "this key keeps writing, so it now runs once a second; another writer may be undoing its work"
             );
         }
-        if outcome.backs_off {
-            state.expect(&Cause::Retry, self.queue().add_rate_limited(key.clone()));
-        } else if !outcome.failed {
+        if !outcome.failed {
             self.queue().forget(key);
         }
         if let Some(delay) = outcome.retry_after {
@@ -158,13 +167,13 @@ impl SharedController {
 
         let wakes = state.wakes.take().unwrap_or_default();
         let (echoes, others): (Vec<_>, Vec<_>) =
-            wakes.iter().partition(|wake| wake.trigger.sighting.is_some_and(|sighting| run.made(&sighting)));
+            wakes.iter().partition(|wake| wake.trigger.revision.is_some_and(|revision| run.made(&revision)));
         others.iter().for_each(|wake| state.pace.wake(wake.lineage));
         if !echoes.is_empty() {
             state.pace.echo();
         }
         // An enqueue is not paced, so it counts before a change that is.
-        let other = others.iter().min_by_key(|wake| wake.trigger.sighting.is_some());
+        let other = others.iter().min_by_key(|wake| wake.trigger.revision.is_some());
         // The echo of the run's own writes must not cut a backoff short.
         if let Some(wake) = other.or(echoes.first().filter(|_| !outcome.failed)) {
             self.schedule_woken(state, key.clone(), &wake.trigger);

@@ -33,8 +33,10 @@ pub enum CacheError {
         #[source]
         cause: ClientError,
     },
-    /// The factory has shut down, or was dropped.
-    #[error("the cache of {0} has stopped, since its factory was shut down or dropped")]
+    /// The factory has shut down or was dropped, or the informer was removed from it.
+    #[error(
+        "the cache of {0} has stopped, since its factory was shut down or dropped, or its informer was removed"
+    )]
     Stopped(ResourceType),
     /// The options name an empty list of namespaces.
     #[error(

@@ -1,7 +1,7 @@
 //! Frees the parents of a generating handler that is retired, or handed back to Go wrangler.
 
 use kube::api::{Patch, PatchParams};
-use remuda_rest::{Key, Representation, ResourceType, Rest};
+use remuda_rest::{Key, Representation, ResourceType, Rest, retry_on_conflict};
 use serde_json::json;
 
 use super::SharedControllerFactory;
@@ -9,19 +9,20 @@ use crate::{
     ClientError, FieldSelector, Kind, Selector, generating::finalizer_for, object::Head, wire::Query,
 };
 
-const ATTEMPTS: usize = 10;
-
 /// Takes the finalizer of the generating handler `name` off every `K` in the factory's namespaces, and tells how many
 /// had it. Call it, with the handler stopped, before handing back to Go wrangler or dropping the handler.
 pub async fn remove_generating_finalizer<K: Kind>(
     factory: &SharedControllerFactory,
     name: &str,
 ) -> Result<usize, ClientError> {
-    let (resource, finalizer, rest) = (ResourceType::of::<K>(), finalizer_for(name), factory.rest());
+    let resource = ResourceType::of::<K>();
+    let finalizer = finalizer_for(name);
+    let rest = factory.rest();
     let settings = factory.core.context.options.settings_for(&resource);
     let mut held = Vec::new();
     for namespace in settings.namespaces.map_or(vec![None], |all| all.into_iter().map(Some).collect()) {
-        let (labels, fields) = (Selector::everything(), FieldSelector::everything());
+        let labels = Selector::everything();
+        let fields = FieldSelector::everything();
         let query = Query {
             resource: resource.clone(),
             namespace,
@@ -35,13 +36,9 @@ pub async fn remove_generating_finalizer<K: Kind>(
         held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
     }
     for key in &held {
-        let mut attempt = 1;
-        while let Err(error) = take_off(rest, &resource, key, &finalizer).await {
-            match error {
-                error if error.is_not_found() => break,
-                error if error.is_conflict() && attempt < ATTEMPTS => attempt += 1,
-                error => return Err(error),
-            }
+        match retry_on_conflict(|| take_off(rest, &resource, key, &finalizer)).await {
+            Err(error) if error.is_not_found() => {}
+            ended => ended?,
         }
     }
     Ok(held.len())

@@ -9,7 +9,7 @@ use super::SharedControllerFactory;
 use crate::{NotReady, RunError};
 
 impl SharedControllerFactory {
-    /// Asks `allows` before each handler or periodic task starts, and before it resumes from an `await`. The first no
+    /// Asks `allows` before each handler or [leader's task](crate::When::Leading) starts, and before it resumes from an `await`. The first no
     /// cancels them all and ends [`run`](Self::run). It must be quick. A factory takes one fence.
     ///
     /// A timer that calls [`abort`](Self::abort) is not enough: when a frozen process wakes, handlers may run first.
@@ -22,7 +22,7 @@ impl SharedControllerFactory {
     /// Fails if one that holds older data still cannot be listed after [`Timeouts::request`](crate::Timeouts::request).
     pub async fn catch_up(&self) -> Result<(), NotReady> {
         let context = &self.core.context;
-        let informers = self.core.informers.wanted(|_| context.caches.is_running());
+        let informers = self.core.kinds.wanted(|_| context.caches.is_running());
         let asked: Vec<_> = informers.iter().map(|informer| (informer, informer.request_lists())).collect();
         let patience = context.options.timeouts.request.max(Duration::from_millis(10));
         loop {

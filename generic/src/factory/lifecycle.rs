@@ -55,6 +55,7 @@ impl SharedControllerFactory {
             self.core.warn_of_misplaced_options();
         }
         self.core.context.caches.start(&Handle::current());
+        self.core.context.background.start(&Handle::current());
     }
 
     /// Whether every cache in use is filled and watching.
@@ -87,7 +88,8 @@ impl SharedControllerFactory {
     /// outlast [`Timeouts::shutdown`](crate::Timeouts::shutdown) are cancelled. Dropping the future is like
     /// [`abort`](Self::abort).
     pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
-        let (core, context) = (&self.core, &self.core.context);
+        let core = &self.core;
+        let context = &self.core.context;
         if core.ran.swap(true, Ordering::AcqRel) {
             return Err(RunError::AlreadyRan);
         }
@@ -108,9 +110,17 @@ impl SharedControllerFactory {
 
         context.draining.cancel();
         context.workers.close();
+        context.background.close();
         let grace = context.options.timeouts.shutdown;
-        let drained = timeout(grace, context.workers.ended_or_cancelled()).await.is_ok();
-        let running = core.controllers.lock().iter().flat_map(|controller| controller.running()).collect();
+        let drain = async {
+            context.workers.ended_or_cancelled().await;
+            tokio::select! {
+                () = context.background.ended() => {}
+                () = context.workers.cancelled() => {}
+            }
+        };
+        let drained = timeout(grace, drain).await.is_ok();
+        let running = core.kinds.controllers().iter().flat_map(|controller| controller.running()).collect();
         if let Some(events) = context.events.get().filter(|_| !context.workers.is_cancelled()) {
             context.workers.cancel();
             tokio::select! {
@@ -119,10 +129,8 @@ impl SharedControllerFactory {
             }
         }
         drop(stop);
-        drop(
-            timeout(CANCEL_WAIT, futures::future::join(context.workers.ended(), context.caches.ended()))
-                .await,
-        );
+        let ended = [&context.workers, &context.background, &context.caches].map(|tasks| tasks.ended());
+        drop(timeout(CANCEL_WAIT, join_all(ended)).await);
         if drained { Ok(()) } else { Err(RunError::GraceExceeded { grace, running }) }
     }
 
@@ -134,13 +142,13 @@ impl SharedControllerFactory {
 
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
-        self.informers.wanted(|informer| !informer.is_excused())
+        self.kinds.wanted(|informer| !informer.is_optional_and_absent())
     }
 
     /// Options for a kind's unused cache, beside a used one that has none, were probably meant for the used one.
     fn warn_of_misplaced_options(&self) {
         let options = &self.context.options;
-        let controllers = self.controllers.lock().clone();
+        let controllers = self.kinds.controllers();
         let used: Vec<_> = controllers
             .iter()
             .map(|controller| &controller.informer)
@@ -166,8 +174,8 @@ impl Core {
 
     /// Waits until each cache is filled, failing, or standing still, and says which are slow.
     async fn await_first_lists(&self) {
-        let (patience, started) =
-            (self.context.options.timeouts.startup.max(Duration::from_millis(10)), Instant::now());
+        let patience = self.context.options.timeouts.startup.max(Duration::from_millis(10));
+        let started = Instant::now();
         let waiting =
             |informer: &SharedInformer| matches!(informer.readiness(), Err(CacheError::NotFilled { .. }));
         loop {
@@ -176,7 +184,7 @@ impl Core {
                 _ = join_all(informers.iter().map(|informer| informer.wait_until(|informer| !waiting(informer)))) => return,
                 () = sleep(patience) => {}
             }
-            let slow = self.informers.wanted(waiting);
+            let slow = self.kinds.wanted(waiting);
             slow.iter()
                 .filter_map(|informer| informer.readiness().err())
                 .for_each(|why| announce(format_args!("{why}")));
@@ -190,10 +198,11 @@ impl Core {
     pub(super) fn stop(&self) {
         self.context.workers.cancel();
         self.context.caches.cancel();
-        self.informers.stop();
+        self.context.background.cancel();
+        self.context.draining.cancel();
+        // The entries stay, so that `readiness` can say that they have stopped.
+        self.kinds.controllers().iter().for_each(|controller| controller.stop());
         // Stopped informers take no listener, so this only drops what was held.
         self.context.working.open();
-        let controllers = self.controllers.lock().clone();
-        controllers.iter().for_each(|controller| controller.stop());
     }
 }

@@ -7,15 +7,17 @@ use k8s_openapi::{
     kube_aggregator::pkg::apis::apiregistration::v1::APIService,
 };
 use kube::{api::DynamicObject, core::GroupVersionKind};
-use remuda_rest::ResourceType;
+use remuda_rest::{Representation, ResourceType};
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{Core, SharedControllerFactory};
-use crate::{ControllerMeta, Handler, HandlerResult, Registration, report::announce};
+use super::{Core, SharedControllerFactory, kinds::Lease};
+use crate::{
+    FieldSelector, Handler, HandlerResult, Registration, Selector, options::KindSettings,
+    registration::Guard, report::announce,
+};
 
 /// Discovery is read this long after a CRD or APIService changes, so that the server has caught up.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -24,7 +26,8 @@ const RETRY: Duration = Duration::from_secs(15);
 impl SharedControllerFactory {
     /// Calls `handler` for the objects of each kind that `accepts`, in the kind's preferred version. It is never
     /// called without an object. Needs permission to list and watch all CRDs and APIServices, whatever selectors
-    /// the factory has. A kind that goes keeps its empty cache, which retries quietly.
+    /// the factory has. When a kind goes, so do its watch and its cache, unless the program has asked the factory for
+    /// that kind itself.
     #[doc(alias = "DynamicController")]
     pub fn on_change_matching<F, Fut>(
         &self,
@@ -40,27 +43,20 @@ impl SharedControllerFactory {
             Some(object) => handler(object).await,
             None => Ok(None),
         });
-        let (changed, stop) = (Arc::new(Notify::new()), CancellationToken::new());
-        let listeners = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
-            .map(|resource| {
-                let changed = changed.clone();
-                self.core.informers.unfiltered_metadata(&resource).listen(move |_| changed.notify_one())
-            });
+        let changed = Arc::new(Notify::new());
+        let followed = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
+            .map(|resource| self.core.follow(&resource, changed.clone()));
         let mut matcher =
             Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };
-        let stopped = stop.clone();
+        // The task owns all that it has added, so ending it takes that out.
         self.core.context.caches.spawn(async move {
-            let follow = async {
-                loop {
-                    let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
-                    drop(timeout(patience, changed.notified()).await);
-                    sleep(SETTLE).await;
-                }
-            };
-            stopped.run_until_cancelled(follow).await;
-            matcher.kinds.values().for_each(Registration::unregister);
-        });
-        listeners.into_iter().fold(Registration::new(move || stop.cancel()), Registration::and)
+            let _followed = followed;
+            loop {
+                let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
+                drop(timeout(patience, changed.notified()).await);
+                sleep(SETTLE).await;
+            }
+        })
     }
 }
 
@@ -68,7 +64,27 @@ struct Matcher {
     core: Arc<Core>,
     name: String,
     handler: Handler<DynamicObject>,
-    kinds: HashMap<ResourceType, Registration>,
+    kinds: HashMap<ResourceType, Matched>,
+}
+
+/// The handler on one kind. Dropping it takes the handler out, and then the kind if nobody else has it.
+struct Matched {
+    handler: Guard,
+    kind: Lease,
+}
+
+impl Core {
+    /// Notifies `changed` at each change to the kind, whatever selectors the program has, until the result is dropped.
+    fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, Lease) {
+        let settings = KindSettings {
+            labels: Selector::everything(),
+            fields: FieldSelector::everything(),
+            ..self.context.options.cache_settings(resource, Representation::Metadata)
+        };
+        let kind = self.kinds.lease(resource, Representation::Metadata, settings);
+        let listener = kind.controller.informer.listen(move |_| changed.notify_one());
+        (listener.guard(), kind)
+    }
 }
 
 impl Matcher {
@@ -82,19 +98,25 @@ impl Matcher {
         silent.iter().for_each(|(_, error)| tracing::debug!(%error, "an API group does not answer"));
         let is_silent =
             |resource: &ResourceType| silent.iter().any(|(group, _)| *group == resource.api().group);
-        for (resource, registration) in
+        for (_, Matched { handler, kind }) in
             self.kinds.extract_if(|known, _| !is_silent(known) && !served.contains(known))
         {
-            registration.unregister();
-            let shared = self.core.controller::<DynamicObject>(&resource).shared;
-            if !shared.has_handlers() {
-                shared.informer.excuse_absence();
+            drop(handler);
+            if !kind.controller.has_handlers() {
+                kind.controller.informer.make_optional();
             }
         }
         for resource in served.into_iter().filter(|resource| !is_silent(resource) && accepts(&resource.gvk()))
         {
+            // The program may have removed the informer.
+            if self.kinds.get(&resource).is_some_and(|matched| matched.kind.controller.informer.is_stopped())
+            {
+                self.kinds.remove(&resource);
+            }
             let register = |resource: &ResourceType| {
-                self.core.controller(resource).add_handler(&self.name, self.handler.clone())
+                let settings = self.core.context.options.settings_for(resource);
+                let kind = self.core.kinds.lease(resource, Representation::Whole, settings);
+                Matched { handler: kind.controller.register(&self.name, self.handler.clone()).guard(), kind }
             };
             self.kinds.entry(resource).or_insert_with_key(register);
         }

@@ -2,10 +2,11 @@
 
 mod builder;
 mod hand_back;
+mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
-mod periodic;
+mod spawn;
 
 use std::{
     fmt,
@@ -14,23 +15,23 @@ use std::{
 
 pub use builder::FactoryBuilder;
 pub use hand_back::remove_generating_finalizer;
+use kinds::Kinds;
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;
-use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
+pub use spawn::When;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Informer, Kind, Object,
     client::Client,
     context::Context,
-    controller::SharedController,
-    informer::Informers,
     kind::Controller,
     options::Options,
     queue::{Queue, QueueKey},
     recorder::Recorder,
+    run::{Cause, wake_all},
 };
 
 /// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
@@ -46,9 +47,8 @@ pub struct SharedControllerFactory {
 
 pub(crate) struct Core {
     pub context: Arc<Context>,
-    pub informers: Arc<Informers>,
+    pub kinds: Arc<Kinds>,
     pub rest: Rest,
-    controllers: Mutex<Vec<Arc<SharedController>>>,
     apply: Apply,
     ran: AtomicBool,
 }
@@ -67,15 +67,8 @@ fn representation_of<K: Object>() -> Representation {
 
 impl Core {
     pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
-        let informer = self.informers.get(resource, representation_of::<K>());
-        let mut controllers = self.controllers.lock();
-        let known = controllers.iter().find(|known| Arc::ptr_eq(&known.informer, &informer)).cloned();
-        let shared = known.unwrap_or_else(|| {
-            let shared = Arc::new(SharedController::new(informer.clone()));
-            controllers.push(shared.clone());
-            shared
-        });
-        Controller { shared, client: Client::new(self.rest.clone(), informer) }
+        let shared = self.kinds.keep(resource, representation_of::<K>());
+        Controller { client: Client::new(self.rest.clone(), shared.informer.clone()), shared }
     }
 }
 
@@ -97,17 +90,10 @@ impl SharedControllerFactory {
 
     fn assemble(rest: Rest, options: Options) -> Self {
         let context = Context::new(rest, options);
-        let informers = Arc::new(Informers::new(context.clone()));
-        let rest = context.reader.clone().with_write_observer(informers.clone());
+        let kinds = Arc::new(Kinds::new(context.clone()));
+        let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply = Apply::new(rest.clone());
-        let core = Arc::new(Core {
-            context,
-            informers,
-            rest,
-            controllers: Mutex::default(),
-            apply,
-            ran: AtomicBool::new(false),
-        });
+        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 
@@ -130,6 +116,20 @@ impl SharedControllerFactory {
         gvk: &GroupVersionKind,
     ) -> Result<ControllerOf<DynamicObject>, ClientError> {
         Ok(self.dynamic_controller(&self.core.rest.resolve(gvk).await?))
+    }
+
+    /// Ends an informer's watch, and drops its indexes, its event handlers, its controller's handlers and their metrics.
+    /// Keys that are running finish, and keys that read the cache run again. False if it is not in this factory.
+    ///
+    /// Handles from before still make requests, but their cache fails with [`Stopped`](crate::CacheError::Stopped), and
+    /// is freed with the last of them. Asking the factory for the kind again starts afresh.
+    #[doc(alias = "RemoveInformer")]
+    pub fn remove_informer<K>(&self, informer: &Informer<K>) -> bool {
+        let removed = self.core.kinds.remove(&informer.shared);
+        if removed {
+            wake_all(informer.shared.dependents.all(), &Cause::Enqueued.into());
+        }
+        removed
     }
 
     /// An [`Apply`] whose writes show in this factory's caches at once.
@@ -162,6 +162,7 @@ impl SharedControllerFactory {
 impl fmt::Debug for SharedControllerFactory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedControllerFactory")
+            .field("kinds", &self.core.kinds.controllers().len())
             .field("options", &self.core.context.options)
             .finish_non_exhaustive()
     }

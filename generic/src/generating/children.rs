@@ -8,14 +8,13 @@ use std::{
 use remuda_apply::{HASH_LABEL, Membership, ObjectCache};
 use remuda_rest::{Key, Representation, Rest};
 use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
     HandlerName, KindOptions, Registration, Selector,
     cache::informer_of,
     context::Context,
     controller::SharedController,
-    informer::{Informers, SharedInformer},
+    informer::SharedInformer,
     options::Options,
     run::Trigger,
     store::{Change, Origin, ordinal},
@@ -29,16 +28,6 @@ const LONGEST_LAG: Duration = Duration::from_secs(60);
 pub(super) struct Parents {
     pub controller: Weak<SharedController>,
     pub name: Arc<HandlerName>,
-}
-
-/// Ends a watch when dropped.
-struct Watching(Arc<SharedInformer>);
-
-impl Drop for Watching {
-    fn drop(&mut self) {
-        self.0.context.caches.cancel();
-        self.0.stop();
-    }
 }
 
 impl Parents {
@@ -56,7 +45,8 @@ impl Parents {
                 })
             }),
             None => {
-                let (cache, rest) = (cache.clone(), rest.clone());
+                let cache = cache.clone();
+                let rest = rest.clone();
                 working.register(move || parents.watch_beside(cache, rest))
             }
         }
@@ -71,7 +61,10 @@ impl Parents {
             options = options.namespaces(namespaces);
         }
         let theirs = Context::new(rest, Options { defaults: options.resync(None), ..Options::default() });
-        let informer = Informers::new(theirs.clone()).get(cache.resource_type(), Representation::Metadata);
+        let resource = cache.resource_type().clone();
+        let settings = theirs.options.cache_settings(&resource, Representation::Metadata);
+        let informer =
+            Arc::new(SharedInformer::new(resource, Representation::Metadata, settings, theirs.clone()));
         let context = controller.informer.context.clone();
         informer.listen_if_served(move |change| {
             let trigger = Trigger::current();
@@ -79,7 +72,8 @@ impl Parents {
             let Some(child) = change.latest().filter(|_| !keys.is_empty()).cloned() else { return };
             let is_gone = change.new.is_none();
             let may_lag = change.origin == Origin::Live && cache.is_complete();
-            let (parents, cache) = (self.clone(), cache.clone());
+            let parents = self.clone();
+            let cache = cache.clone();
             context.caches.spawn(async move {
                 let lags = || match cache.get(child.key()) {
                     Ok(Some(held)) if is_gone => held.uid() == child.uid(),
@@ -94,15 +88,13 @@ impl Parents {
                 keys.into_iter().for_each(|key| parents.wake(key, &trigger));
             });
         });
-        let stop = CancellationToken::new();
-        let stopped = stop.clone();
-        let watching = Watching(informer);
+        // The watch ends when this task is dropped.
+        let watch = Registration::new(move || informer.stop()).guard();
         controller.informer.context.caches.spawn(async move {
-            let _watching = watching;
+            let _watch = watch;
             theirs.caches.start(&tokio::runtime::Handle::current());
-            stopped.cancelled().await;
-        });
-        Registration::new(move || stop.cancel())
+            std::future::pending().await
+        })
     }
 
     /// The parents that the child had before and after the change.

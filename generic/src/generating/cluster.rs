@@ -13,7 +13,8 @@ pub(super) async fn is_shared(
     parent: &Key,
 ) -> Result<Option<bool>, ClientError> {
     // This Namespace lives as long as its cluster.
-    let (namespaces, system) = (ResourceType::of::<Namespace>(), Key::cluster("kube-system"));
+    let namespaces = ResourceType::of::<Namespace>();
+    let system = Key::cluster("kube-system");
     if let Some(ours) = uid_of(parents, &namespaces, &system).await?
         && let Some(theirs) = uid_of(children, &namespaces, &system).await?
     {

@@ -124,7 +124,8 @@ impl Hooks for GeneratorHooks {
 
     /// Finalizing needs only the parent's metadata.
     fn undecodable(&self, _: &SharedInformer, entry: &Entry, _: &DecodeError) -> Fallback {
-        let (generator, client) = (self.generator.clone(), (self.updater)());
+        let generator = self.generator.clone();
+        let client = (self.updater)();
         let parent = entry.decode::<DynamicObject>();
         async move { generator.finalize(&*client, parent?).await.map(drop) }.boxed()
     }

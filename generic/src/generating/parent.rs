@@ -107,10 +107,18 @@ impl Generator {
     fn follow_supplied_caches(&self) {
         let supplied = self.apply.supplied_caches();
         let Some(home) = self.home.get().filter(|_| !supplied.is_empty()) else { return };
+        // The lock only claims each new cache. Following one reads all its children, and so comes after.
+        let mut starts = Vec::new();
         if let Some(following) = &mut *home.supplied.lock() {
-            let new = supplied.iter().skip(following.len());
-            following.extend(new.map(|cache| home.parents.follow(cache, self.apply.rest())));
+            for cache in supplied.iter().skip(following.len()).cloned() {
+                let parents = home.parents.clone();
+                let rest = self.apply.rest().clone();
+                let (registration, start) = Registration::later(move || parents.follow(&cache, &rest));
+                following.push(registration);
+                starts.push(start);
+            }
         }
+        starts.into_iter().for_each(|start| start());
     }
 
     fn parents_rest(&self) -> &Rest {

@@ -9,19 +9,21 @@ impl SharedInformer {
     /// Asks each source to list again. Any list that begins after the returned moment answers the request.
     pub fn request_lists(&self) -> Moment {
         let asked = self.store.now();
-        self.relist.iter().for_each(|source| source.notify_one());
+        self.store.sources().iter().for_each(|source| self.request_list(source));
         asked
     }
 
     /// Whether no read can be answered from before `asked`. A failing cache that was never filled answers no read, and
     /// a kind that is not served has no objects.
     pub fn has_caught_up(&self, asked: Moment) -> bool {
-        let is_current = |source: usize| {
+        let is_current = |source| {
             self.store.has_listed_since(source, asked)
-                || self.health.borrow()[source]
-                    .as_ref()
+                || self
+                    .health
+                    .borrow()
+                    .get(source)
                     .is_some_and(|problem| problem.is_not_served() || !self.store.is_filled())
         };
-        self.is_stopped() || (0..self.store.sources()).all(is_current)
+        self.is_stopped() || self.store.sources().iter().all(is_current)
     }
 }

@@ -14,7 +14,8 @@ use remuda_rest::{Key, ResourceType};
 
 use super::SharedInformer;
 use crate::{
-    Object, Registration,
+    Object,
+    registration::Guard,
     store::{Change, Entry},
 };
 
@@ -119,7 +120,7 @@ pub struct EventStream<K> {
     buffer: Arc<Mutex<Buffer>>,
     /// The last good state of objects that have become undecodable.
     set_aside: HashMap<Key, Arc<K>>,
-    registration: Registration,
+    _listener: Guard,
 }
 
 impl<K: Object> EventStream<K> {
@@ -127,7 +128,12 @@ impl<K: Object> EventStream<K> {
         let buffer = Arc::<Mutex<Buffer>>::default();
         let feed = Feed(buffer.clone());
         let registration = informer.listen(move |change| feed.0.lock().push(change));
-        Self { resource: informer.resource.clone(), buffer, set_aside: HashMap::new(), registration }
+        Self {
+            resource: informer.resource.clone(),
+            buffer,
+            set_aside: HashMap::new(),
+            _listener: registration.guard(),
+        }
     }
 
     fn decode(&mut self, (old, new): Step) -> Option<Event<K>> {
@@ -160,12 +166,6 @@ impl<K: Object> Stream for EventStream<K> {
                 return Poll::Ready(Some(event));
             }
         }
-    }
-}
-
-impl<K> Drop for EventStream<K> {
-    fn drop(&mut self) {
-        self.registration.unregister();
     }
 }
 

@@ -17,7 +17,7 @@ use super::SharedInformer;
 use crate::{
     Selector,
     object::Head,
-    store::{Fate, Witness, ordinal},
+    store::{ChangeKind, KnownChange, Source, ordinal},
     wire::{EventType, Query},
 };
 
@@ -27,12 +27,12 @@ pub(super) struct History {
     pub version: String,
     /// How many objects there were at `version`.
     count: i64,
-    last_change: Option<Witness>,
+    last_change: Option<KnownChange>,
     /// Our last write before the server went away. One after its return says nothing about a restore.
-    write_before_outage: Option<Witness>,
+    write_before_outage: Option<KnownChange>,
 }
 
-/// What the server has under a witness's key.
+/// What the server has under a change's key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Found {
     /// No object with that UID.
@@ -46,11 +46,11 @@ impl History {
     pub fn note_listed(&mut self, head: &Head<'_>) {
         self.count += 1;
         let newest = match &self.last_change {
-            Some(Witness { fate: Fate::Saved(version), .. }) => Some(*version),
+            Some(KnownChange { kind: ChangeKind::Saved(version), .. }) => Some(*version),
             _ => None,
         };
         if ordinal(head.version()) > newest {
-            self.last_change = Witness::of(head, Fate::Saved);
+            self.last_change = KnownChange::of(head, ChangeKind::Saved);
         }
     }
 
@@ -60,22 +60,22 @@ impl History {
         match kind {
             EventType::Added | EventType::Modified => {
                 self.count += i64::from(kind == EventType::Added);
-                self.last_change = Witness::of(head, Fate::Saved);
+                self.last_change = KnownChange::of(head, ChangeKind::Saved);
             }
             EventType::Deleted => {
                 self.count -= 1;
-                self.last_change = Witness::of(head, Fate::Departed);
+                self.last_change = KnownChange::of(head, ChangeKind::Departed);
             }
             EventType::Bookmark | EventType::Error => {}
         }
     }
 
-    pub fn note_outage(&mut self, unconfirmed_write: Option<Witness>) {
+    pub fn note_outage(&mut self, unconfirmed_write: Option<KnownChange>) {
         self.write_before_outage = unconfirmed_write;
     }
 
     /// `ours` is the history's version as a number.
-    pub async fn was_rewritten(&self, informer: &SharedInformer, source: usize, ours: u64) -> Result<bool> {
+    pub async fn was_rewritten(&self, informer: &SharedInformer, source: &Source, ours: u64) -> Result<bool> {
         // Without selectors the server reads one object. A name stays, since permission may be limited to it.
         let query = informer.query(source);
         let is_unfiltered = query.labels.selects_everything() && query.fields.selects_everything();
@@ -91,8 +91,8 @@ impl History {
             return Ok(true);
         }
         let own_write = self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(source));
-        for witness in self.last_change.iter().chain(&own_write) {
-            if !is_known(informer, witness).await? {
+        for change in self.last_change.iter().chain(&own_write) {
+            if !is_known(informer, change).await? {
                 return Ok(true);
             }
         }
@@ -102,11 +102,11 @@ impl History {
 }
 
 /// Whether the server knows of the change.
-async fn is_known(informer: &SharedInformer, witness: &Witness) -> Result<bool> {
+async fn is_known(informer: &SharedInformer, change: &KnownChange) -> Result<bool> {
     let query =
-        Query { representation: informer.representation, ..Query::of(&informer.resource, &witness.key) };
+        Query { representation: informer.representation, ..Query::of(&informer.resource, &change.key) };
     let find = |head: &Head<'_>, json: &[u8], found: &mut Found| {
-        if head.uid() == &*witness.uid && head.key() == witness.key {
+        if head.uid() == &*change.uid && head.key() == change.key {
             *found = match informer.store.contradicts(head, json) {
                 true => Found::Contradiction,
                 false => ordinal(head.version()).map_or(Found::Contradiction, Found::Version),
@@ -123,9 +123,9 @@ async fn is_known(informer: &SharedInformer, witness: &Witness) -> Result<bool> 
         query.page(informer.rest(), ListParams::default().limit(1), |head, json| find(head, json, &mut now));
     let theirs = page.await?.resource_version.as_deref().and_then(ordinal);
 
-    let version = match witness.fate {
-        Fate::Deleted => return Ok(now == Found::Nothing),
-        Fate::Saved(version) | Fate::Departed(version) => version,
+    let version = match change.kind {
+        ChangeKind::Deleted => return Ok(now == Found::Nothing),
+        ChangeKind::Saved(version) | ChangeKind::Departed(version) => version,
     };
     let is_older = |found| matches!(found, Found::Version(found) if found < version);
     if now == Found::Version(version) {
@@ -136,7 +136,7 @@ async fn is_known(informer: &SharedInformer, witness: &Witness) -> Result<bool> 
     }
     // The object has moved on, so only the server's past can tell. Where that is compacted away, a departure is taken
     // on trust, since it may stay the last change for ever. A saved object that moves on just then is rare.
-    if matches!(witness.fate, Fate::Saved(_)) {
+    if matches!(change.kind, ChangeKind::Saved(_)) {
         return Ok(found_at(version).await? == Some(Found::Version(version)));
     }
     match found_at(version.saturating_sub(1)).await? {

@@ -1,19 +1,19 @@
 //! Informers: one list and one watch for each kind, feeding one store.
+//!
+//! `shared` is the untyped informer, `reflector` lists and watches for it, and [`Informer`] is its typed face.
 
 mod catch_up;
 mod events;
 mod history;
 mod own_writes;
 mod reflector;
-mod registry;
 mod shared;
-mod thread;
 
 use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
-pub(crate) use registry::Informers;
+pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 use tokio_util::sync::CancellationToken;
@@ -56,7 +56,7 @@ impl<K: Object> Informer<K> {
 
     /// Calls `handler` for each of [`events`](Self::events), one at a time.
     ///
-    /// It runs on a thread of its own within the factory's runtime, so it holds up nothing else even if it blocks. It
+    /// It runs on the blocking pool of the factory's runtime, so it holds up nothing else even if it blocks. It
     /// runs while the caches do, so also on a standby replica. A panic loses only that event.
     #[doc(alias = "AddEventHandler")]
     pub fn add_event_handler<F, Fut>(&self, handler: F) -> Registration
@@ -64,19 +64,28 @@ impl<K: Object> Informer<K> {
         F: FnOnce(Event<K>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = ()> + Send,
     {
-        let (mut events, unregistered) = (self.events(), CancellationToken::new());
+        let mut events = self.events();
+        let unregistered = CancellationToken::new();
         let unregister = unregistered.clone();
-        let tasks = &self.shared.context.caches;
-        tasks.spawn(thread::on_own_thread("remuda-events", tasks.token(), async move {
+        let tasks = self.shared.context.caches.clone();
+        let set = tasks.clone();
+        let task = tasks.spawn_blocking(async move {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
-                let (key, handler) = (Key::of(&**event.object()), handler.clone());
+                let key = Key::of(&**event.object());
+                let handler = handler.clone();
                 if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
-                tokio::task::yield_now().await;
+                set.checkpoint().await;
             }
-        }));
-        Registration::new(move || unregister.cancel())
+        });
+        Registration::new(move || {
+            unregister.cancel();
+            // One that runs ends by itself, after the call that is under way.
+            if !tasks.is_running() {
+                task.unregister();
+            }
+        })
     }
 }
 

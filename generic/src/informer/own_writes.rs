@@ -14,7 +14,7 @@ use super::SharedInformer;
 use crate::{
     object::Head,
     run::{Run, Stamp},
-    store::ordinal,
+    store::{Source, ordinal},
     wire::metadata_only,
 };
 
@@ -33,7 +33,8 @@ pub(crate) enum Effect<'a> {
 impl<'a> Effect<'a> {
     /// Reads the server's answer, and tells the present run what it wrote.
     pub fn of(write: &Write<'a>) -> Option<Self> {
-        let (resource, json) = (write.resource, write.answer.as_bytes());
+        let resource = write.resource;
+        let json = write.answer.as_bytes();
         let effect = match (write.kind, Head::parse(json)) {
             (WriteKind::DeleteCollection, _) => Self::swept(write.answer),
             (WriteKind::Subresource(key), _) | (WriteKind::Delete(key), Err(_)) => {
@@ -93,7 +94,13 @@ impl<'a> Effect<'a> {
 
 impl SharedInformer {
     /// `written` is the kind that was written to, which may be another version of ours.
-    pub(crate) async fn absorb(&self, written: &ResourceType, effect: &Effect<'_>) {
+    pub(crate) async fn show_write(&self, written: &ResourceType, effect: &Effect<'_>) {
+        self.store_write(written, effect).await;
+        // Listeners must hear of the change while the write is in flight, to know it for ours.
+        self.store.delivered().await;
+    }
+
+    async fn store_write(&self, written: &ResourceType, effect: &Effect<'_>) {
         let keys = match effect {
             Effect::Saved(head, _) => &vec![head.key()],
             Effect::Gone(key, _) => &vec![key.clone()],
@@ -110,7 +117,7 @@ impl SharedInformer {
                 None if self.await_event(key, head.version()).await => true,
                 None => return self.list_again(source).await,
             },
-            Effect::Gone(_, uid) => self.store.bury(source, key, uid),
+            Effect::Gone(_, uid) => self.store.record_delete(source, key, uid),
             Effect::Unknown(_) => false,
         };
         if !settled {
@@ -119,8 +126,9 @@ impl SharedInformer {
     }
 
     /// False if only the server can tell whether the object passes our filter.
-    fn take(&self, source: usize, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
-        let (labels, fields) = (&self.settings.labels, &self.settings.fields);
+    fn take(&self, source: &Source, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
+        let labels = &self.settings.labels;
+        let fields = &self.settings.fields;
         let selected = match labels
             .matches_with(|wanted| head.labels().find(|(key, _)| *key == wanted).map(|(_, value)| value))
         {
@@ -130,7 +138,7 @@ impl SharedInformer {
             selected => Some(selected),
         };
         let Some((selected, json)) = selected.zip(self.represent(json)) else { return false };
-        self.store.learn(source, &head.key(), version, selected.then_some((head, &json)));
+        self.store.record_write(source, &head.key(), version, selected.then_some((head, &json)));
         true
     }
 
@@ -156,7 +164,7 @@ impl SharedInformer {
     }
 
     /// Lists the objects through our filter, which tells both their state and the version that this is true of.
-    async fn read_again(&self, source: usize, keys: &[Key]) {
+    async fn read_again(&self, source: &Source, keys: &[Key]) {
         let mut query = self.query(source);
         query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
         if let [only] = keys {
@@ -180,18 +188,18 @@ impl SharedInformer {
                 None => self.store.get(&key).map(|gone| Stamp::new(gone.uid(), None)),
             };
             Run::note_write(&self.resource, &key, stamp, false);
-            self.store.learn(source, &key, version, head.as_ref().zip(json.as_deref()));
+            self.store.record_write(source, &key, version, head.as_ref().zip(json.as_deref()));
         }
     }
 
     /// Waits for a list that begins now, unless the cache is failing anyway.
-    async fn list_again(&self, source: usize) {
+    async fn list_again(&self, source: &Source) {
         let asked = self.store.now();
-        self.relist[source].notify_one();
+        self.request_list(source);
         let listed = self.wait_until(|informer| {
             informer.store.has_listed_since(source, asked)
                 || informer.is_stopped()
-                || informer.health.borrow()[source].is_some()
+                || informer.health.borrow().contains_key(source)
         });
         if timeout(self.rest().timeout(), listed).await.is_err() {
             tracing::warn!(resource = %self.resource, "the cache does not yet show a write of ours, since listing is slow");

@@ -10,15 +10,19 @@ use std::{
 
 use futures::FutureExt;
 use prometheus_client::metrics::counter::Counter;
-use remuda_rest::{ErrorKind, Result};
-use tokio::time::{Instant, sleep};
+use remuda_rest::{ErrorKind, Result, doubled};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use super::{SharedInformer, history::History};
 use crate::{
     ClientError,
-    queue::doubled,
+    metrics::Series,
+    registration::Guard,
     report::announce,
-    store::{Listing, ordinal},
+    store::{Listing, Source, ordinal},
     wire::{EventType, Query, Watch},
 };
 
@@ -38,7 +42,8 @@ const OLDEST_LIST: Duration = Duration::from_secs(120);
 
 pub(super) struct Reflector {
     informer: Arc<SharedInformer>,
-    source: usize,
+    source: Source,
+    relist: Arc<Notify>,
     query: Query,
     /// Where the next watch starts. `None` asks for a list.
     history: Option<History>,
@@ -53,13 +58,30 @@ pub(super) struct Reflector {
     failures: u32,
     doubts: u32,
     restarts: Counter,
+    _series: Series,
+}
+
+/// Owns a reflector. Dropping it ends the task and its connection.
+pub(super) struct ReflectorHandle {
+    relist: Arc<Notify>,
+    _task: Guard,
+}
+
+impl ReflectorHandle {
+    /// The request is kept until the reflector takes it.
+    pub fn request_list(&self) {
+        self.relist.notify_one();
+    }
 }
 
 impl Reflector {
-    pub fn new(informer: Arc<SharedInformer>, source: usize) -> Self {
-        let restarts = informer.context.metrics.watch_restarts(&informer.resource);
-        Self {
-            query: informer.query(source),
+    pub fn spawn(informer: Arc<SharedInformer>, source: Source) -> ReflectorHandle {
+        let tasks = informer.context.caches.clone();
+        let relist = Arc::new(Notify::new());
+        let (series, restarts) = informer.context.metrics.watch_restarts(&informer.resource);
+        let reflector = Self {
+            relist: relist.clone(),
+            query: informer.query(&source),
             informer,
             source,
             history: None,
@@ -70,10 +92,12 @@ impl Reflector {
             failures: 0,
             doubts: 0,
             restarts,
-        }
+            _series: series,
+        };
+        ReflectorHandle { relist, _task: tasks.spawn(reflector.run()).guard() }
     }
 
-    pub async fn run(mut self) {
+    async fn run(mut self) {
         *self.informer.progress.lock() = Instant::now();
         loop {
             if let Err(error) = self.round().await {
@@ -114,7 +138,7 @@ impl Reflector {
 
     /// Takes the request, which the caller must answer by forgetting the history.
     fn list_is_requested(&self) -> bool {
-        self.informer.relist[self.source].notified().now_or_never().is_some()
+        self.relist.notified().now_or_never().is_some()
     }
 
     /// Makes the next round list.
@@ -127,7 +151,7 @@ impl Reflector {
 
     async fn list(&mut self) -> Result<()> {
         let informer = &self.informer;
-        let begin = || (informer.store.begin_listing(self.source), History::default());
+        let begin = || (informer.store.begin_listing(&self.source), History::default());
         let listed =
             self.query.pages(informer.rest(), informer.settings.page_size, begin, |list, head, json| {
                 let (listing, history) = list;
@@ -195,7 +219,7 @@ impl Reflector {
         let Some(history) = &self.history else { return Ok(false) };
         // Versions with no order give no way to tell what came back.
         let Some(version) = ordinal(&history.version) else { return Ok(!self.was_away) };
-        match history.was_rewritten(&self.informer, self.source, version).await {
+        match history.was_rewritten(&self.informer, &self.source, version).await {
             Ok(false) => Ok(true),
             Ok(true) => {
                 let resource = &self.query.resource;
@@ -214,7 +238,7 @@ impl Reflector {
         self.was_refused = is_cut(error);
         if let Some(history) = self.history.as_mut().filter(|_| is_outage(error)) {
             self.was_away = true;
-            history.note_outage(self.informer.store.unconfirmed_write(self.source));
+            history.note_outage(self.informer.store.unconfirmed_write(&self.source));
         }
     }
 
@@ -222,7 +246,7 @@ impl Reflector {
     async fn follow(&mut self, mut watch: Watch, steady: Instant) -> Result<()> {
         let Some(history) = &mut self.history else { return Ok(()) };
         let informer = &self.informer;
-        let source = self.source;
+        let source = &self.source;
         let mut heard = false;
         let ended = loop {
             let event = watch.next(|kind, head, json| {
@@ -235,12 +259,13 @@ impl Reflector {
             });
             tokio::select! {
                 biased;
-                () = informer.relist[source].notified() => break None,
+                () = self.relist.notified() => break None,
                 event = event => match event {
                     Ok(Some(())) => heard = true,
                     other => break Some(other),
                 },
             }
+            informer.store.delivered().await;
             tokio::task::coop::consume_budget().await;
         };
         let Some(ended) = ended else {
@@ -297,7 +322,7 @@ impl Reflector {
         let routine = self.failures == 0
             && self.informer.store.is_filled()
             && (error.is_expired() || (is_passing && self.history.is_some()));
-        if routine || (error.is_not_served() && self.informer.is_excused()) {
+        if routine || (error.is_not_served() && self.informer.is_optional_and_absent()) {
             tracing::debug!(%error, "starting the watch again");
         } else {
             announce(format_args!("{error} (retrying)"));
@@ -316,8 +341,9 @@ impl Reflector {
     fn set_problem(&self, problem: Option<ClientError>) {
         let failing = problem.is_some();
         self.informer.health.send_if_modified(|problems| {
-            let failed = std::mem::replace(&mut problems[self.source], problem).is_some();
-            let unserved = problems.iter().flatten().any(ClientError::is_not_served);
+            let failed = problems.remove(&self.source).is_some();
+            problems.extend(problem.map(|problem| (self.source.clone(), problem)));
+            let unserved = problems.values().any(ClientError::is_not_served);
             self.informer.unserved.store(unserved, Ordering::Release);
             if failed && !failing {
                 tracing::info!(resource = %self.query.resource, "the watch has recovered");

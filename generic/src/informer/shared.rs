@@ -1,6 +1,9 @@
 //! One kind's store, with the tasks that keep it current. Typed readers and controllers all share it.
+//!
+//! It makes no request until it is wanted and its factory has started. Once stopped it never runs again.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -15,13 +18,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::reflector::Reflector;
+use super::reflector::{Reflector, ReflectorHandle};
 use crate::{
     CacheError, ClientError, Registration,
     context::Context,
     options::KindSettings,
+    registration::Guard,
     run::{Cause, Dependents, Trigger},
-    store::{Change, Listener, Store},
+    store::{Change, Listener, Source, Store},
     wire::Query,
 };
 
@@ -35,9 +39,10 @@ pub(crate) struct SharedInformer {
     pub store: Store,
     pub dependents: Arc<Dependents>,
     pub context: Arc<Context>,
-    /// The present failure of each source. It is also sent to whenever a list is committed.
-    pub(super) health: watch::Sender<Vec<Option<ClientError>>>,
-    pub(super) relist: Vec<Notify>,
+    /// The present failure of each source that has one. It is also sent to whenever a list is committed.
+    pub(super) health: watch::Sender<BTreeMap<Source, ClientError>>,
+    /// Its tasks hold the informer, so this is what [`stop`](Self::stop) drops to free it. `None` from then on.
+    running: Mutex<Option<Running>>,
     /// Notified after each watch event.
     pub(super) observed: Notify,
     /// When the first list last moved.
@@ -49,8 +54,16 @@ pub(crate) struct SharedInformer {
     wanted: AtomicBool,
     /// Somebody cannot do without the kind.
     required: AtomicBool,
-    may_be_absent: AtomicBool,
+    optional: AtomicBool,
     stopped: AtomicBool,
+}
+
+#[derive(Default)]
+struct Running {
+    reflectors: BTreeMap<Source, ReflectorHandle>,
+    /// What else ends with the informer, by number. None is dropped under the lock.
+    parts: BTreeMap<u64, Guard>,
+    parts_added: u64,
 }
 
 impl SharedInformer {
@@ -60,10 +73,10 @@ impl SharedInformer {
         settings: KindSettings,
         context: Arc<Context>,
     ) -> Self {
-        let store = Store::new(settings.namespaces.clone(), settings.is_filtered());
+        let store = Store::new(settings.namespaces.as_deref(), settings.is_filtered());
         Self {
-            health: watch::Sender::new(vec![None; store.sources()]),
-            relist: (0..store.sources()).map(|_| Notify::new()).collect(),
+            health: watch::Sender::default(),
+            running: Mutex::new(Some(Running::default())),
             observed: Notify::new(),
             progress: Mutex::new(Instant::now()),
             dependents: Arc::default(),
@@ -75,7 +88,7 @@ impl SharedInformer {
             }),
             wanted: AtomicBool::new(false),
             required: AtomicBool::new(false),
-            may_be_absent: AtomicBool::new(false),
+            optional: AtomicBool::new(false),
             stopped: AtomicBool::new(context.caches.is_cancelled()),
             resource,
             representation,
@@ -89,10 +102,10 @@ impl SharedInformer {
         &self.context.reader
     }
 
-    pub(super) fn query(&self, source: usize) -> Query {
+    pub(super) fn query(&self, source: &Source) -> Query {
         Query {
             resource: self.resource.clone(),
-            namespace: self.store.namespace_of(source).map(str::to_owned),
+            namespace: source.namespace().map(str::to_owned),
             labels: self.settings.labels.clone(),
             fields: self.settings.fields.clone(),
             representation: self.representation,
@@ -119,24 +132,60 @@ impl SharedInformer {
             crate::run::wake_all(dependents.woken_by(change), &Trigger::current())
         });
         let informer = Arc::downgrade(self);
-        self.context.metrics.sample_cache(&self.resource, move || Some(informer.upgrade()?.store.len()));
+        self.context.metrics.sample_cache(&self.resource, move || {
+            informer.upgrade().filter(|informer| !informer.is_stopped()).map(|informer| informer.store.len())
+        });
         if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
             crate::report::announce(format_args!("{never}"));
         }
-        let tasks = &self.context.caches;
-        for source in 0..self.store.sources() {
-            tasks.spawn(Reflector::new(self.clone(), source).run());
+        // The lock is held while the tasks start, so that each is there for `stop` to end.
+        if let Some(running) = &mut *self.running.lock() {
+            for source in self.store.sources() {
+                running.reflectors.insert(source.clone(), Reflector::spawn(self.clone(), source.clone()));
+            }
         }
-        tasks.spawn(self.clone().repeat(SWEEP_EVERY, Store::sweep));
+        let tasks = &self.context.caches;
+        self.own(tasks.spawn(self.clone().keep_sweeping()));
         if let Some(period) = self.settings.resync {
-            tasks.spawn(self.clone().repeat(period, Store::resync));
+            self.own(tasks.spawn(self.clone().keep_resyncing(period)));
         }
     }
 
-    async fn repeat(self: Arc<Self>, period: Duration, chore: fn(&Store)) {
+    /// Has `part` unregistered when the informer stops, or sooner through what this returns.
+    pub fn own(self: &Arc<Self>, part: Registration) -> Registration {
+        let part = part.guard();
+        let mut running = self.running.lock();
+        let Some(running) = &mut *running else { return Registration::default() };
+        running.parts_added += 1;
+        let number = running.parts_added;
+        running.parts.insert(number, part);
+        let informer = Arc::downgrade(self);
+        Registration::new(move || {
+            let _dropped = informer
+                .upgrade()
+                .and_then(|informer| informer.running.lock().as_mut()?.parts.remove(&number));
+        })
+    }
+
+    async fn keep_sweeping(self: Arc<Self>) {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            self.store.sweep();
+        }
+    }
+
+    async fn keep_resyncing(self: Arc<Self>, period: Duration) {
         loop {
             sleep(period).await;
-            chore(&self.store);
+            self.store.resync().await;
+        }
+    }
+
+    pub(super) fn request_list(&self, source: &Source) {
+        if let Some(reflector) =
+            self.running.lock().as_ref().and_then(|running| running.reflectors.get(source))
+        {
+            reflector.request_list();
         }
     }
 
@@ -161,12 +210,17 @@ impl SharedInformer {
         let resource = self.resource.clone();
         let listener: Listener =
             Arc::new(move |change| Trigger::of(&resource, change).during(|| listener(change)));
-        let (informer, handle) = (Arc::downgrade(self), Arc::downgrade(&listener));
+        let informer = Arc::downgrade(self);
+        let handle = Arc::downgrade(&listener);
         self.store.listen(listener);
+        // `stop` sets the flag before it closes the store, so one of the two drops the listener.
+        if self.is_stopped() {
+            self.store.close();
+        }
         self.want_if_served();
         Registration::new(move || {
             if let Some((informer, listener)) = informer.upgrade().zip(handle.upgrade()) {
-                informer.store.keep_listeners(|other| !Arc::ptr_eq(other, &listener));
+                informer.store.remove_listener(&listener);
             }
         })
     }
@@ -179,19 +233,18 @@ impl SharedInformer {
     ) -> Registration {
         self.want();
         let informer = self.clone();
-        self.context.working.register(move || informer.listen(listener))
+        self.own(self.context.working.register(move || informer.listen(listener)))
     }
 
     /// From now on it is no fault if the server does not serve the kind.
-    pub fn excuse_absence(&self) {
-        self.may_be_absent.store(true, Ordering::Release);
+    pub fn make_optional(&self) {
+        self.optional.store(true, Ordering::Release);
     }
 
     /// Whether the cache fails only for want of a kind that nobody misses.
-    pub fn is_excused(&self) -> bool {
-        let may_be_absent =
-            self.may_be_absent.load(Ordering::Acquire) || !self.required.load(Ordering::Acquire);
-        may_be_absent && self.is_unserved()
+    pub fn is_optional_and_absent(&self) -> bool {
+        let optional = self.optional.load(Ordering::Acquire) || !self.required.load(Ordering::Acquire);
+        optional && self.is_unserved()
     }
 
     pub fn is_unserved(&self) -> bool {
@@ -202,8 +255,11 @@ impl SharedInformer {
         self.stopped.load(Ordering::Acquire)
     }
 
+    /// Ends the tasks, and drops the listeners and indexers. The objects go with the last handle.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Release);
+        let running = self.running.lock().take();
+        drop(running);
         self.store.close();
         self.health.send_modify(|_| {});
     }
@@ -221,10 +277,10 @@ impl SharedInformer {
         if self.is_stopped() {
             return Err(CacheError::Stopped(resource));
         }
-        if self.store.sources() == 0 {
+        if self.store.sources().is_empty() {
             return Err(CacheError::NoNamespaces(resource));
         }
-        if let Some(cause) = self.health.borrow().iter().flatten().next() {
+        if let Some(cause) = self.health.borrow().values().next() {
             return Err(CacheError::Failing { resource, cause: cause.clone() });
         }
         match self.store.is_filled() {
@@ -247,7 +303,7 @@ impl SharedInformer {
     /// Waits until the cache is filled and watching, or has stopped.
     pub async fn settled(&self) {
         self.wait_until(|informer| {
-            informer.is_stopped() || informer.is_excused() || informer.readiness().is_ok()
+            informer.is_stopped() || informer.is_optional_and_absent() || informer.readiness().is_ok()
         })
         .await;
     }

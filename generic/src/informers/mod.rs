@@ -74,7 +74,7 @@ impl SharedInformerFactory {
     /// [`is_not_served`](ClientError::is_not_served) if the server has no such resource.
     #[doc(alias = "ForResource")]
     pub async fn for_resource(&self, group: &str, plural: &str) -> Result<GenericInformer, ClientError> {
-        let watched = self.0.core.informers.wanted(|informer| {
+        let watched = self.0.core.kinds.wanted(|informer| {
             let api = informer.resource.api();
             api.group == group && api.plural == plural && informer.representation == Representation::Whole
         });

@@ -1,3 +1,5 @@
+//! An informer that shares nothing.
+
 use std::{future::Future, ops::Deref, time::Duration};
 
 use kube::api::{DynamicObject, PartialObjectMeta};

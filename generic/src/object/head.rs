@@ -49,6 +49,12 @@ pub(crate) struct Owner<'a> {
     pub uid: Text<'a>,
 }
 
+/// The `metadata` of an object or a list, as `M`, and nothing else of it.
+#[derive(Deserialize)]
+pub(crate) struct MetadataOf<M> {
+    pub metadata: M,
+}
+
 impl<'a> Head<'a> {
     pub fn parse(json: &'a [u8]) -> Result<Self, DecodeError> {
         remuda_rest::decode(json)
@@ -83,7 +89,8 @@ impl<'a> Head<'a> {
         match json.trim_ascii().strip_prefix(b"{").filter(|_| self.kind.is_none()) {
             None => Cow::Borrowed(json.trim_ascii()),
             Some(rest) => {
-                let (kind, version) = (Value::from(&*api.kind), Value::from(&*api.api_version));
+                let kind = Value::from(&*api.kind);
+                let version = Value::from(&*api.api_version);
                 Cow::Owned([format!(r#"{{"kind":{kind},"apiVersion":{version},"#).as_bytes(), rest].concat())
             }
         }

@@ -8,7 +8,7 @@ mod lossless;
 use std::any::Any;
 
 pub(crate) use document::Document;
-pub(crate) use head::{Head, Name};
+pub(crate) use head::{Head, MetadataOf, Name};
 use kube::Resource;
 use remuda_rest::DecodeError;
 use serde::{Serialize, de::DeserializeOwned};

@@ -1,4 +1,8 @@
+//! How long a failed key waits.
+
 use std::{fmt, sync::Arc, time::Duration};
+
+use remuda_rest::doubled;
 
 /// How long a key waits after a number of failures in a row.
 ///
@@ -21,11 +25,6 @@ impl Backoff {
     pub fn delay(&self, failures: u32) -> Duration {
         crate::error::guarded(|| Ok((self.0)(failures))).unwrap_or(Duration::from_secs(120))
     }
-}
-
-/// `first`, doubled for each failure after the first.
-pub(crate) fn doubled(first: Duration, failures: u32) -> Duration {
-    first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)))
 }
 
 impl Default for Backoff {

@@ -15,7 +15,6 @@ mod tests;
 use std::{fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
 
 pub use backoff::Backoff;
-pub(crate) use backoff::doubled;
 use delays::Delays;
 use foldhash::HashMap;
 use lanes::{Lane, Lanes};
@@ -180,7 +179,8 @@ impl<T: QueueKey> Queue<T> {
             let mut changed = pin!(self.0.changed.notified());
             changed.as_mut().enable();
             let wake_at = {
-                let (mut state, now) = (self.0.state.lock(), Instant::now());
+                let mut state = self.0.state.lock();
+                let now = Instant::now();
                 if state.closed {
                     return None;
                 }
@@ -244,7 +244,8 @@ impl<T: QueueKey> Deref for Work<T> {
 
 impl<T: QueueKey> Drop for Work<T> {
     fn drop(&mut self) {
-        let (mut state, now) = (self.queue.0.state.lock(), Instant::now());
+        let mut state = self.queue.0.state.lock();
+        let now = Instant::now();
         if let (Some(since), Some(metrics)) = (state.lanes.finish(&self.key, now), &self.queue.0.metrics) {
             metrics.worked(now - since);
         }

@@ -26,7 +26,8 @@ async fn fresh_keys_go_first_and_the_backlog_gets_every_fourth_turn() {
 
 #[tokio::test(start_paused = true)]
 async fn a_waiting_worker_wakes_for_an_earlier_delay() {
-    let (queue, start) = (Queue::default(), Instant::now());
+    let queue = Queue::default();
+    let start = Instant::now();
     queue.add_after(1, 500 * MS);
     let add = async {
         tokio::task::yield_now().await;
@@ -39,7 +40,8 @@ async fn a_waiting_worker_wakes_for_an_earlier_delay() {
 
 #[tokio::test(start_paused = true)]
 async fn events_during_an_outage_do_not_lengthen_the_backoff() {
-    let (queue, start) = (Queue::default(), Instant::now());
+    let queue = Queue::default();
+    let start = Instant::now();
     let mut last_delay = Duration::ZERO;
     for _ in 0..100 {
         advance(100 * MS).await;
@@ -95,7 +97,8 @@ fn step() -> impl Strategy<Value = Step> {
 /// Checks each answer of the queue against plain sets of what is owed, what runs, and what waits for a time.
 async fn check(steps: Vec<Step>) {
     let queue = Queue::new(Backoff::exponential(4 * MS, 32 * MS));
-    let (mut owed, mut running) = (BTreeSet::new(), BTreeMap::new());
+    let mut owed = BTreeSet::new();
+    let mut running = BTreeMap::new();
     let (mut timers, mut failures) = (BTreeMap::<u8, u32>::new(), BTreeMap::<u8, (u32, u32)>::new());
     let mut now = 0;
     let finale = [Step::Wait(100)]

@@ -9,10 +9,10 @@ use k8s_openapi::{
 use kube::core::ObjectMeta;
 use remuda_condition::Timestamp;
 use remuda_rest::RateLimit;
+use remuda_rest::doubled;
 use tokio::time::Instant;
 
 use super::{EventType, Report};
-use crate::queue::doubled;
 
 const CAPACITY: usize = 4096;
 const BURST: NonZeroU32 = NonZeroU32::new(25).unwrap();
@@ -53,7 +53,7 @@ struct Series {
 }
 
 #[derive(Default)]
-pub(super) struct Book {
+pub(super) struct SeriesCache {
     series: HashMap<Arc<Id>, Series>,
     limits: HashMap<Topic, RateLimit>,
     /// How many series have a count to write.
@@ -69,13 +69,14 @@ pub(super) enum Added {
     Dropped,
 }
 
-impl Book {
+impl SeriesCache {
     pub fn add(&mut self, component: &Arc<str>, report: Report) -> Added {
         let ObjectReference { api_version, kind, namespace, name, uid, field_path, .. } = report.regarding;
         let object = [api_version, kind, namespace, name, uid, field_path];
         let topic =
             Topic { object, component: component.clone(), type_: report.type_, reason: report.reason };
-        let (id, now) = (Arc::new(Id { topic, note: report.note }), Timestamp::now());
+        let id = Arc::new(Id { topic, note: report.note });
+        let now = Timestamp::now();
         if !self.series.contains_key(&id) && !self.admits(&id.topic) {
             return Added::Dropped;
         }
@@ -198,52 +199,54 @@ fn event_name(object: &str, now: Timestamp) -> String {
 mod tests {
     use super::*;
 
-    fn add(book: &mut Book, object: usize, reason: &str, note: usize) -> Added {
+    fn add(series: &mut SeriesCache, object: usize, reason: &str, note: usize) -> Added {
         let regarding = ObjectReference { name: Some(object.to_string()), ..ObjectReference::default() };
         let report =
             Report { regarding, type_: EventType::Normal, reason: reason.into(), note: note.to_string() };
-        book.add(&"test".into(), report)
+        series.add(&"test".into(), report)
     }
 
     #[tokio::test(start_paused = true)]
     async fn repeats_are_merged_and_written_ever_less_often() {
-        let mut book = Book::default();
-        let Added::Due(id, Duration::ZERO) = add(&mut book, 0, "A", 0) else { panic!() };
+        let mut series = SeriesCache::default();
+        let Added::Due(id, Duration::ZERO) = add(&mut series, 0, "A", 0) else { panic!() };
         let mut gaps = Vec::new();
         for count in 1..=11 {
-            assert_eq!(add(&mut book, 0, "A", 0), Added::Merged);
-            gaps.push(book.settle(&id, count, true).unwrap().as_secs());
+            assert_eq!(add(&mut series, 0, "A", 0), Added::Merged);
+            gaps.push(series.settle(&id, count, true).unwrap().as_secs());
         }
         assert_eq!(gaps, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
-        assert_eq!((book.settle(&id, 12, true), book.is_settled()), (None, true));
-        assert_eq!(add(&mut book, 0, "A", 0), Added::Due(id, LONGEST_GAP));
+        assert_eq!((series.settle(&id, 12, true), series.is_settled()), (None, true));
+        assert_eq!(add(&mut series, 0, "A", 0), Added::Due(id, LONGEST_GAP));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_of_notes_crowds_out_no_other_reason_or_object() {
-        let mut book = Book::default();
-        assert_eq!((0..100).filter(|note| add(&mut book, 0, "A", *note) != Added::Dropped).count(), 25);
-        assert!(add(&mut book, 0, "B", 0) != Added::Dropped && add(&mut book, 1, "A", 0) != Added::Dropped);
+        let mut series = SeriesCache::default();
+        assert_eq!((0..100).filter(|note| add(&mut series, 0, "A", *note) != Added::Dropped).count(), 25);
+        assert!(
+            add(&mut series, 0, "B", 0) != Added::Dropped && add(&mut series, 1, "A", 0) != Added::Dropped
+        );
         tokio::time::advance(REFILL).await;
-        assert_eq!((100..200).filter(|note| add(&mut book, 0, "A", *note) != Added::Dropped).count(), 1);
+        assert_eq!((100..200).filter(|note| add(&mut series, 0, "A", *note) != Added::Dropped).count(), 1);
     }
 
     #[tokio::test(start_paused = true)]
     async fn memory_is_bounded_and_given_back() {
-        let mut book = Book::default();
+        let mut series = SeriesCache::default();
         for round in 0..2 {
             let objects = round * 5000..(round + 1) * 5000;
             assert_eq!(
-                objects.filter(|object| add(&mut book, *object, "A", 0) != Added::Dropped).count(),
+                objects.filter(|object| add(&mut series, *object, "A", 0) != Added::Dropped).count(),
                 CAPACITY
             );
-            assert!(book.series.len() <= CAPACITY && book.limits.len() <= CAPACITY);
-            for id in book.waiting().cloned().collect::<Vec<_>>() {
-                book.settle(&id, 1, true);
+            assert!(series.series.len() <= CAPACITY && series.limits.len() <= CAPACITY);
+            for id in series.waiting().cloned().collect::<Vec<_>>() {
+                series.settle(&id, 1, true);
             }
         }
         tokio::time::advance(MEMORY * 2).await;
-        book.sweep();
-        assert_eq!((book.series.capacity(), book.limits.capacity()), (0, 0));
+        series.sweep();
+        assert_eq!((series.series.capacity(), series.limits.capacity()), (0, 0));
     }
 }

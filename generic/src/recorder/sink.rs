@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Event;
 use kube::api::{Patch, PatchParams, PostParams};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
-use remuda_rest::{ErrorKind, Key, RateLimit, ResourceType, Rest};
+use remuda_rest::{ErrorKind, Key, RateLimit, ResourceType, Rest, doubled};
 use serde_json::json;
 use tokio::{
     sync::Notify,
@@ -16,14 +16,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Report,
-    series::{Added, Book, Id, MEMORY},
+    series::{Added, Id, MEMORY, SeriesCache},
 };
-use crate::{
-    Backoff, ClientError,
-    metrics::Metrics,
-    queue::{Queue, doubled},
-    tasks::Tasks,
-};
+use crate::{Backoff, ClientError, metrics::Metrics, queue::Queue, tasks::Tasks};
 
 const SPACING: Duration = Duration::from_millis(20);
 const BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
@@ -33,7 +28,7 @@ const ATTEMPTS: u32 = 9;
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) struct Sink {
-    book: Mutex<Book>,
+    series: Mutex<SeriesCache>,
     due: Queue<Arc<Id>>,
     /// Cancelled at shutdown, from when nothing is held back.
     flushing: CancellationToken,
@@ -46,7 +41,7 @@ pub(crate) struct Sink {
 impl Sink {
     pub fn spawn(tasks: &Tasks, rest: &Rest, metrics: &Metrics) -> Arc<Self> {
         let sink = Arc::new(Self {
-            book: Mutex::default(),
+            series: Mutex::default(),
             due: Queue::new(Backoff::default()),
             flushing: CancellationToken::new(),
             settled: Notify::new(),
@@ -58,14 +53,14 @@ impl Sink {
         tasks.spawn(async move {
             loop {
                 sleep(MEMORY).await;
-                swept.book.lock().sweep();
+                swept.series.lock().sweep();
             }
         });
         sink
     }
 
     pub(super) fn add(&self, component: &Arc<str>, report: Report) {
-        let added = self.book.lock().add(component, report);
+        let added = self.series.lock().add(component, report);
         match added {
             Added::Due(id, delay) => self.schedule(id, delay),
             Added::Merged => {}
@@ -80,15 +75,15 @@ impl Sink {
     /// Writes what waits, for a short while at most.
     pub async fn flush(&self) {
         self.flushing.cancel();
-        self.book.lock().waiting().for_each(|id| self.due.add(id.clone()));
+        self.series.lock().waiting().for_each(|id| self.due.add(id.clone()));
         let settled = async {
-            while !self.book.lock().is_settled() {
+            while !self.series.lock().is_settled() {
                 self.settled.notified().await;
             }
         };
         if timeout(FLUSH_TIME, settled).await.is_err() {
             tracing::warn!(
-                events = self.book.lock().waiting().count(),
+                events = self.series.lock().waiting().count(),
                 "shutting down with events unwritten"
             );
         }
@@ -97,7 +92,7 @@ impl Sink {
     async fn write_all(self: Arc<Self>, rest: Rest) {
         let pace = RateLimit::every(SPACING, BURST);
         while let Some(id) = self.due.next().await {
-            let Some((event, exists)) = self.book.lock().to_write(&id) else { continue };
+            let Some((event, exists)) = self.series.lock().to_write(&id) else { continue };
             self.flushing.run_until_cancelled(pace.acquire()).await;
             let written = self.write_patiently(&rest, &event, exists).await;
             if let Err(error) = &written {
@@ -106,7 +101,7 @@ impl Sink {
                     crate::report::report!(WARN, "recorder", {}, "dropping an event: {error}");
                 }
             }
-            let again = self.book.lock().settle(&id, event.count.unwrap_or(1), written.is_ok());
+            let again = self.series.lock().settle(&id, event.count.unwrap_or(1), written.is_ok());
             again.into_iter().for_each(|delay| self.schedule(Arc::clone(&id), delay));
             self.settled.notify_one();
         }
@@ -129,7 +124,8 @@ impl Sink {
 
 /// The server deletes events after an hour, and may have stored one whose answer was lost.
 async fn write(rest: &Rest, event: &Event, exists: bool) -> Result<(), ClientError> {
-    let (resource, key) = (ResourceType::of::<Event>(), Key::of(event));
+    let resource = ResourceType::of::<Event>();
+    let key = Key::of(event);
     let create = async || rest.create(&resource, &key, event, &PostParams::default()).await.map(drop);
     let count = Patch::Merge(json!({"count": event.count, "lastTimestamp": event.last_timestamp}));
     let raise = async || rest.patch(&resource, &key, None, &count, &PatchParams::default()).await.map(drop);

@@ -58,7 +58,7 @@ impl Stamp {
 
 /// A change that may turn out to be the echo of our own write.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Sighting {
+pub(crate) struct Revision {
     pub stamp: Stamp,
     /// How many generations the object advanced.
     pub generations: u64,
@@ -67,7 +67,7 @@ pub(crate) struct Sighting {
 #[derive(Debug, Clone)]
 pub(crate) struct Trigger {
     pub cause: Cause,
-    pub sighting: Option<Sighting>,
+    pub revision: Option<Revision>,
 }
 
 thread_local! {
@@ -84,7 +84,7 @@ impl Trigger {
             (_, None) => Cause::Deleted,
             _ => Cause::Changed,
         };
-        let sighting = Sighting {
+        let revision = Revision {
             stamp: Stamp::new(entry.uid(), change.new.as_ref().map(|new| new.version())),
             generations: change
                 .old
@@ -92,7 +92,7 @@ impl Trigger {
                 .and_then(|old| Some(old.generation()?.abs_diff(entry.generation()?)))
                 .unwrap_or(0),
         };
-        Self { cause: cause(resource.clone(), entry.key().clone()), sighting: Some(sighting) }
+        Self { cause: cause(resource.clone(), entry.key().clone()), revision: Some(revision) }
     }
 
     /// Makes this the cause of every `enqueue` that `tell` calls.
@@ -109,6 +109,6 @@ impl Trigger {
 
 impl From<Cause> for Trigger {
     fn from(cause: Cause) -> Self {
-        Self { cause, sighting: None }
+        Self { cause, revision: None }
     }
 }

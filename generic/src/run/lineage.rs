@@ -12,7 +12,7 @@ use std::sync::{
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, WriteKind};
 
-use super::{Cause, RUN, Run, Sighting, Trigger, Wakeup};
+use super::{Cause, RUN, Revision, Run, Trigger, Wakeup};
 
 /// Where a series of writes comes from. In a loop the origin stays and the laps grow. In a chain that settles, each key
 /// writes only a few times for each origin, however long the chain is.
@@ -75,25 +75,25 @@ impl Flight {
 /// A change that was put down to writes that had no answer yet. It is dropped when the last of them ends.
 struct Presumption {
     runs: Vec<Arc<Run>>,
-    sighting: Sighting,
+    revision: Revision,
     wakeup: Wakeup,
 }
 
 impl Drop for Presumption {
     fn drop(&mut self) {
-        if !self.runs.iter().any(|run| run.made(&self.sighting)) {
+        if !self.runs.iter().any(|run| run.made(&self.revision)) {
             self.wakeup.as_outside_cause();
         }
     }
 }
 
 /// Ends a write's flight when dropped.
-pub(crate) struct Landing {
+pub(crate) struct InFlight {
     writes: Arc<WritesInFlight>,
     number: u64,
 }
 
-impl Drop for Landing {
+impl Drop for InFlight {
     fn drop(&mut self) {
         let mut flights = self.writes.0.lock();
         let place = flights.all.iter().position(|flight| flight.number == self.number);
@@ -111,7 +111,7 @@ impl WritesInFlight {
         resource: &ResourceType,
         key: Option<&Key>,
         kind: WriteKind<'_>,
-    ) -> Option<Landing> {
+    ) -> Option<InFlight> {
         let run = RUN.try_with(Arc::clone).ok()?;
         let own_status =
             matches!(kind, WriteKind::Status) && key == Some(&run.key) && *resource == run.resource;
@@ -123,7 +123,7 @@ impl WritesInFlight {
         flights.begun += 1;
         let number = flights.begun;
         flights.all.push(Flight { number, resource: resource.clone(), key, run, presumptions: Vec::new() });
-        Some(Landing { writes: self.clone(), number })
+        Some(InFlight { writes: self.clone(), number })
     }
 
     /// The run that made the change behind `trigger`, or is presumed to have. In that case `wakeup` follows if it did not.
@@ -133,17 +133,17 @@ impl WritesInFlight {
         else {
             return None;
         };
-        let sighting = trigger.sighting?;
+        let revision = trigger.revision?;
         let mut flights = self.0.lock();
         let suspects: Vec<_> =
             flights.all.iter_mut().filter(|flight| flight.may_change(resource, key)).collect();
-        if let Some(author) = suspects.iter().find(|flight| flight.run.made(&sighting)) {
+        if let Some(author) = suspects.iter().find(|flight| flight.run.made(&revision)) {
             return Some(author.run.clone());
         }
         let presumed = suspects.first()?.run.clone();
         let runs = suspects.iter().map(|flight| flight.run.clone()).collect();
         // This reference goes before the lock does, so the last one is always a flight's.
-        let presumption = Arc::new(Presumption { runs, sighting, wakeup: wakeup() });
+        let presumption = Arc::new(Presumption { runs, revision, wakeup: wakeup() });
         suspects.into_iter().for_each(|flight| flight.presumptions.push(presumption.clone()));
         Some(presumed)
     }

@@ -18,7 +18,7 @@ use std::{
 };
 
 pub use cause::Cause;
-pub(crate) use cause::{Sighting, Stamp, Trigger};
+pub(crate) use cause::{Revision, Stamp, Trigger};
 pub(crate) use dependents::{Dependents, Subscription, Topic};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
@@ -164,11 +164,11 @@ impl Run {
     }
 
     /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
-    pub fn made(&self, sighting: &Sighting) -> bool {
+    pub fn made(&self, revision: &Revision) -> bool {
         self.written
             .lock()
-            .get(&sighting.stamp)
-            .is_some_and(|status| sighting.generations <= u64::from(!status))
+            .get(&revision.stamp)
+            .is_some_and(|status| revision.generations <= u64::from(!status))
     }
 
     pub fn on_recovery(&self, wakeup: Wakeup) {

@@ -74,8 +74,8 @@ impl fmt::Display for FieldSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (position, term) in self.0.iter().enumerate() {
             let value = term.value.replace('\\', r"\\").replace(',', r"\,").replace('=', r"\=");
-            let (comma, operator) =
-                (if position == 0 { "" } else { "," }, if term.equal { "=" } else { "!=" });
+            let comma = if position == 0 { "" } else { "," };
+            let operator = if term.equal { "=" } else { "!=" };
             write!(f, "{comma}{}{operator}{value}", term.path)?;
         }
         Ok(())

@@ -147,7 +147,8 @@ impl TryFrom<&LabelSelector> for Selector {
     fn try_from(selector: &LabelSelector) -> Built {
         let labels = Self::from_labels(selector.match_labels.iter().flatten())?;
         selector.match_expressions.iter().flatten().try_fold(labels, |all, expression| {
-            let (key, values) = (&expression.key, expression.values.iter().flatten());
+            let key = &expression.key;
+            let values = expression.values.iter().flatten();
             match &*expression.operator {
                 "In" => all.one_of(key, values),
                 "NotIn" => all.none_of(key, values),

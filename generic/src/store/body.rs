@@ -211,7 +211,8 @@ pub(super) mod tests {
 
     #[test]
     fn bytes_that_the_tables_take_to_be_rare_stay_whole() {
-        let (mut packer, mut random) = (Packer::default(), fastrand::Rng::with_seed(1));
+        let mut packer = Packer::default();
+        let mut random = fastrand::Rng::with_seed(1);
         let sizes = (0..400).map(|number| number * number % 3001).chain([0, 1, 200_000]);
         for (number, size) in sizes.enumerate() {
             let mut bytes = object(0, number);

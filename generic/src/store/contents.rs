@@ -30,7 +30,9 @@ pub(super) struct Contents {
 struct Postings(HashMap<Box<str>, BTreeSet<ByKey>>);
 
 pub(super) struct Index {
+    /// Its address tells the index from a later one of the same name.
     name: Arc<str>,
+    is_complete: bool,
     postings: Postings,
     /// Indexers need not be pure, so what one said is remembered for taking the object out again.
     placements: HashMap<Key, Box<[String]>>,
@@ -56,16 +58,17 @@ impl Postings {
 }
 
 impl Index {
-    pub fn new(name: Arc<str>) -> Self {
+    fn new(name: Arc<str>) -> Self {
         Self {
             name,
+            is_complete: false,
             postings: Postings::default(),
             placements: HashMap::default(),
             undecodable: BTreeSet::new(),
         }
     }
 
-    pub fn add(&mut self, entry: &Arc<Entry>, placement: Placement, touched: &mut Vec<Touched>) {
+    fn add(&mut self, entry: &Arc<Entry>, placement: Placement, touched: &mut Vec<Touched>) {
         match placement {
             Placement::Undecodable => {
                 self.undecodable.insert(ByKey(entry.clone()));
@@ -98,6 +101,10 @@ impl Contents {
 
     pub fn get(&self, name: Name<'_>) -> Option<&Arc<Entry>> {
         self.by_name.find(self.hasher.hash_one(name), |entry| Name::from(entry.key()) == name)
+    }
+
+    pub fn holds(&self, entry: &Arc<Entry>) -> bool {
+        self.get(entry.key().into()).is_some_and(|held| Arc::ptr_eq(held, entry))
     }
 
     /// Replaces what is under `key`. A new entry comes with its placement in each of the users' indexes.
@@ -186,13 +193,37 @@ impl Contents {
         found
     }
 
-    pub fn add_index(&mut self, index: Index) {
-        self.indexes.push(index);
+    pub fn add_index(&mut self, name: Arc<str>) {
+        self.indexes.push(Index::new(name));
+    }
+
+    fn index_mut(&mut self, name: &Arc<str>) -> Option<&mut Index> {
+        self.indexes.iter_mut().find(|index| Arc::ptr_eq(&index.name, name))
+    }
+
+    /// Puts an object into a new index, unless it has been replaced meanwhile.
+    pub fn backfill(&mut self, name: &Arc<str>, entry: &Arc<Entry>, placement: Placement) {
+        if self.holds(entry)
+            && let Some(index) = self.index_mut(name)
+        {
+            index.remove(entry.key(), &mut Vec::new());
+            index.add(entry, placement, &mut Vec::new());
+        }
+    }
+
+    pub fn publish_index(&mut self, name: &Arc<str>) {
+        if let Some(index) = self.index_mut(name) {
+            index.is_complete = true;
+        }
+    }
+
+    pub fn remove_index(&mut self, position: usize) -> Index {
+        self.indexes.remove(position)
     }
 
     /// The objects under `value`, then those that the indexer could not be shown. `None` if there is no such index.
     pub fn indexed(&self, name: &str, value: &str) -> Option<[Vec<Arc<Entry>>; 2]> {
-        let index = self.indexes.iter().find(|index| *index.name == *name)?;
+        let index = self.indexes.iter().find(|index| index.is_complete && *index.name == *name)?;
         let entries =
             |set: Option<&BTreeSet<ByKey>>| set.into_iter().flatten().map(|found| found.0.clone()).collect();
         Some([entries(index.postings.0.get(value)), entries(Some(&index.undecodable))])

@@ -14,10 +14,14 @@ use std::{
 use kube::core::ObjectMeta;
 use parking_lot::Mutex;
 use remuda_rest::{DecodeError, Key};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 use super::body::Body;
-use crate::{Selector, object::Head, selector::OWNER_TAG};
+use crate::{
+    Selector,
+    object::{Head, MetadataOf},
+    selector::OWNER_TAG,
+};
 
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
 pub(super) const READS_TO_PIN: u8 = 3;
@@ -136,11 +140,7 @@ impl Entry {
 
     /// Decodes only the metadata.
     pub fn metadata(&self) -> Result<ObjectMeta, DecodeError> {
-        #[derive(Deserialize)]
-        struct Partial {
-            metadata: ObjectMeta,
-        }
-        self.with_json(|json| remuda_rest::decode::<Partial>(json)).map(|partial| partial.metadata)
+        self.with_json(|json| remuda_rest::decode::<MetadataOf<_>>(json)).map(|partial| partial.metadata)
     }
 
     /// Decodes for a single use, which does not count toward keeping the object decoded.

@@ -1,4 +1,7 @@
 //! The three ways into the store: a list, a watch event, and our own write.
+//!
+//! They come in any order, and none takes a key back to an older state. Each is visible, in every index, when its call
+//! returns. The listeners have heard of it once [`Store::delivered`] ends.
 
 use std::sync::{Arc, atomic::Ordering};
 
@@ -6,32 +9,35 @@ use foldhash::HashSet;
 use remuda_rest::Key;
 use serde_json::Value;
 
-use super::{Change, Entry, Fate, Moment, Origin, Store, Witness, Writer, body::Body, entry::ByKey};
+use super::{
+    Batch, Change, ChangeKind, Entry, KnownChange, Moment, Origin, Source, Store, Versions, Writer,
+    body::Body, entry::ByKey, indexer::Placements,
+};
 use crate::object::Head;
 
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
-    source: usize,
+    source: Source,
     began: Moment,
     entries: Vec<Arc<Entry>>,
 }
 
 impl Store {
     pub fn now(&self) -> Moment {
-        self.writer.lock().ledger.now()
+        self.writer.lock().versions.now()
     }
 
-    pub fn has_listed_since(&self, source: usize, moment: Moment) -> bool {
-        self.writer.lock().ledger.has_listed_since(source, moment)
+    pub fn has_listed_since(&self, source: &Source, moment: Moment) -> bool {
+        self.writer.lock().versions.has_listed_since(source, moment)
     }
 
-    pub fn has_reached(&self, source: usize, version: u64) -> bool {
-        self.writer.lock().ledger.has_reached(source, version)
+    pub fn has_reached(&self, source: &Source, version: u64) -> bool {
+        self.writer.lock().versions.has_reached(source, version)
     }
 
     /// Our last write, unless the watch or a list has passed it.
-    pub fn unconfirmed_write(&self, source: usize) -> Option<Witness> {
-        self.writer.lock().ledger.unconfirmed_write(source).cloned()
+    pub fn unconfirmed_write(&self, source: &Source) -> Option<KnownChange> {
+        self.writer.lock().versions.unconfirmed_write(source).cloned()
     }
 
     /// Whether the store holds this version of the object with other content.
@@ -42,8 +48,8 @@ impl Store {
     }
 
     /// Call before the list is requested.
-    pub fn begin_listing(&self, source: usize) -> Listing {
-        Listing { source, began: self.now(), entries: Vec::new() }
+    pub fn begin_listing(&self, source: &Source) -> Listing {
+        Listing { source: source.clone(), began: self.now(), entries: Vec::new() }
     }
 
     /// Adds an object to the list. An unchanged one shares its entry with the store, which is thus not held twice.
@@ -65,10 +71,10 @@ impl Store {
 
     /// Makes the store match a whole list, apart from what our own writes have shown to be newer.
     pub fn commit(&self, Listing { source, began, entries }: Listing, version: &str) {
-        let mut writer = self.writer.lock();
-        writer.ledger.listed(source, began, version);
+        let (mut writer, placements) = self.lock_to_insert(&entries);
+        writer.versions.listed(&source, began, version);
         let mut missing: HashSet<_> =
-            self.contents.read().within(self.namespace_of(source)).cloned().map(ByKey).collect();
+            self.contents.read().within(source.namespace()).cloned().map(ByKey).collect();
         let mut steps = Vec::new();
         for entry in entries {
             let held = missing.take(entry.key().as_str());
@@ -77,109 +83,123 @@ impl Store {
             }
         }
         steps.extend(missing.into_iter().map(|gone| (gone.0.key().clone(), None)));
-        steps.retain(|(key, _)| !writer.ledger.has_floor(key));
-        self.apply(&writer, steps);
-        if writer.ledger.is_filled() && !self.filled.swap(true, Ordering::AcqRel) {
-            let listeners = self.listeners.lock().clone();
-            self.tell_existing(&listeners);
+        steps.retain(|(key, _)| !writer.versions.has_floor(key));
+        self.apply(&writer, steps, placements);
+        if writer.versions.is_filled() && !self.filled.swap(true, Ordering::AcqRel) {
+            self.notifier.queue(Batch::Existing(self.all()));
         }
+        drop(writer);
+        self.notifier.deliver();
     }
 
     /// Takes an added or modified event, or without `json` a deleted event.
-    pub fn observe(&self, source: usize, head: &Head<'_>, json: Option<&[u8]>) {
+    pub fn observe(&self, source: &Source, head: &Head<'_>, json: Option<&[u8]>) {
         let key = head.key();
+        let admits = |versions: &mut Versions| {
+            versions.advance(source, head.version());
+            if json.is_none() {
+                versions.note_departure(head.uid(), !self.filtered);
+            }
+            versions.admits_event(&key, head.version())
+        };
+        // The echo of our own write is not worth an entry, nor a call of the indexers.
         let mut writer = self.writer.lock();
-        writer.ledger.advance(source, head.version());
-        if json.is_none() {
-            writer.ledger.note_departure(head.uid(), !self.filtered);
+        if writer.versions.is_behind_floor(&key, head.version()) {
+            admits(&mut writer.versions);
+            return;
         }
-        if writer.ledger.admits_event(&key, head.version()) {
-            self.put(&mut writer, key, json.map(|json| (head, json)));
-        }
+        drop(writer);
+        self.put(&key, json.map(|json| (head, json)), admits);
     }
 
-    pub fn bookmark(&self, source: usize, version: &str) {
-        self.writer.lock().ledger.advance(source, version);
+    pub fn bookmark(&self, source: &Source, version: &str) {
+        self.writer.lock().versions.advance(source, version);
     }
 
     /// Takes what the server said of `key` as of `version`: the object, or that it is not one of ours.
-    pub fn learn(&self, source: usize, key: &Key, version: u64, object: Option<(&Head<'_>, &[u8])>) {
-        let mut writer = self.writer.lock();
-        if writer.ledger.admits_own(source, key, version) {
-            if let Some(write) = object.and_then(|(head, _)| Witness::of(head, Fate::Saved)) {
-                writer.ledger.note_own_write(source, write);
+    pub fn record_write(&self, source: &Source, key: &Key, version: u64, object: Option<(&Head<'_>, &[u8])>) {
+        self.put(key, object, |versions| {
+            let is_news = versions.admits_own(source, key, version);
+            if is_news
+                && let Some(write) = object.and_then(|(head, _)| KnownChange::of(head, ChangeKind::Saved))
+            {
+                versions.note_own_write(source, write);
             }
-            self.put(&mut writer, key.clone(), object);
-        }
+            is_news
+        });
     }
 
     /// Takes our own delete. False if the store never held that object, and so cannot place the delete in time.
     #[must_use]
-    pub fn bury(&self, source: usize, key: &Key, uid: &str) -> bool {
-        let mut writer = self.writer.lock();
-        let held = self.get(key).is_some_and(|held| held.uid() == uid);
-        let departed = !held && writer.ledger.has_departed(uid);
-        if !departed || self.filtered {
-            writer.ledger.bury(source, uid);
-        }
-        if held {
-            let write = Witness { key: key.clone(), uid: uid.into(), fate: Fate::Deleted };
-            writer.ledger.note_own_write(source, write);
-            self.put(&mut writer, key.clone(), None);
-        }
-        held || (departed && !self.filtered)
+    pub fn record_delete(&self, source: &Source, key: &Key, uid: &str) -> bool {
+        let mut is_placed = false;
+        self.put(key, None, |versions| {
+            let held = self.get(key).is_some_and(|held| held.uid() == uid);
+            let departed = !held && versions.has_departed(uid);
+            if !departed || self.filtered {
+                versions.add_tombstone(source, uid);
+            }
+            if held {
+                let write = KnownChange { key: key.clone(), uid: uid.into(), kind: ChangeKind::Deleted };
+                versions.note_own_write(source, write);
+            }
+            is_placed = held || (departed && !self.filtered);
+            held
+        });
+        is_placed
     }
 
-    /// Changes one object.
-    fn put(&self, writer: &mut Writer, key: Key, object: Option<(&Head<'_>, &[u8])>) {
+    /// Changes one object if `admits` says so. The two are one step under the writer lock, so a version that counts as
+    /// reached is always visible.
+    fn put(&self, key: &Key, object: Option<(&Head<'_>, &[u8])>, admits: impl FnOnce(&mut Versions) -> bool) {
+        let mut plain_size = None;
         let entry = object.map(|(head, json)| {
             self.unchanged(head, json).unwrap_or_else(|| {
                 self.owner_kinds.note(head, json);
-                let entry = Arc::new(Entry::new(head, Body::plain(json)));
-                writer.recent.add(&entry, json.len());
-                entry
+                plain_size = Some(json.len());
+                Arc::new(Entry::new(head, Body::plain(json)))
             })
         });
-        self.apply(writer, vec![(key, entry)]);
+        let (mut writer, placements) = self.lock_to_insert(entry.as_slice());
+        if !admits(&mut writer.versions) {
+            return;
+        }
+        if let Some((entry, size)) = entry.as_ref().zip(plain_size) {
+            writer.recent.add(entry, size);
+        }
+        self.apply(&writer, vec![(key.clone(), entry)], placements);
         writer.recent.trim(|body| {
             let population = self.len();
             self.packer.lock().shrink(body, population)
         });
+        drop(writer);
+        self.notifier.deliver();
     }
 
-    /// Makes all the steps visible at once, and then tells of those that changed anything.
-    fn apply(&self, writer: &Writer, steps: Vec<(Key, Option<Arc<Entry>>)>) {
-        let place = |entry: &Entry| {
-            let mut memo = None;
-            writer.indexers.iter().map(|indexer| indexer.place(entry, &mut memo)).collect::<Vec<_>>()
-        };
-        let steps = steps.into_iter().map(|(key, new)| {
-            let new = new.filter(|entry| !writer.ledger.is_dead(entry.uid()));
-            (key, new.map(|entry| (place(&entry), entry)))
-        });
-        let steps: Vec<_> = steps.collect();
-
-        let (mut changes, filled) = (Vec::new(), self.is_filled());
+    /// Makes all the steps visible at once, and queues those that changed anything for the listeners.
+    fn apply(&self, writer: &Writer, steps: Vec<(Key, Option<Arc<Entry>>)>, mut placements: Placements) {
+        let filled = self.is_filled();
+        let mut changes = Vec::new();
         let mut note = |old, new, touched| {
             changes.extend(filled.then_some(Change { old, new, origin: Origin::Live, touched }))
         };
         let mut contents = self.contents.write();
         for (key, new) in steps {
+            let new = new.filter(|entry| !writer.versions.has_tombstone(entry.uid()));
             let mut old = contents.get((&key).into()).cloned();
-            if let Some(gone) = old.take_if(|old| new.as_ref().is_none_or(|(_, new)| new.uid() != old.uid()))
-            {
+            if let Some(gone) = old.take_if(|old| new.as_ref().is_none_or(|new| new.uid() != old.uid())) {
                 note(Some(gone), None, contents.set(&key, None));
             }
-            if let Some((placements, new)) =
-                new.filter(|(_, new)| old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new)))
-            {
+            if let Some(new) = new.filter(|new| old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new))) {
                 old.iter().for_each(|old| new.succeed(old));
-                let touched = contents.set(&key, Some((&new, placements)));
+                let touched = contents.set(&key, Some((&new, placements.take(&new))));
                 note(old, Some(new), touched);
             }
         }
         drop(contents);
-        changes.iter().for_each(|change| self.tell(change));
+        if !changes.is_empty() {
+            self.notifier.queue(Batch::Live(changes));
+        }
     }
 }
 

@@ -2,129 +2,115 @@
 //!
 //! Lists, watch events and our own writes all come in here, and reads never go back in time. Each change to what
 //! readers see is told to the listeners once, in order, after it is visible.
+//!
+//! Locks are taken in this order: the writer, a list cache, the contents. No user's code runs under any of them, and no
+//! object is decoded into a user's type: indexers run before a change takes the lock, and listeners after.
 
 mod body;
 mod contents;
 mod entry;
 mod indexer;
 mod intake;
-mod ledger;
+mod known_change;
+mod list_cache;
+mod notify;
 mod owner_kinds;
 mod recent;
-mod roster;
+mod source;
 #[cfg(test)]
 pub(crate) mod tests;
-mod witness;
+mod versions;
 
 use std::sync::{
     Arc, Weak,
     atomic::{AtomicBool, AtomicU16, Ordering},
 };
 
-use std::time::Duration;
-
 use body::Packer;
+use contents::Contents;
 pub(crate) use contents::Touched;
-use contents::{Contents, Index};
 pub(crate) use entry::Entry;
 pub use indexer::Indexer;
-use indexer::NamedIndexer;
+use indexer::Indexers;
 pub(crate) use intake::Listing;
-use ledger::Ledger;
-pub(crate) use ledger::{Moment, ordinal};
+pub(crate) use known_change::{ChangeKind, KnownChange};
+use notify::{Batch, Notifier};
+pub(crate) use notify::{Change, Listener, Origin};
 use parking_lot::{Mutex, RwLock};
-use remuda_rest::DecodeError;
+use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
-pub(crate) use witness::{Fate, Witness};
+pub(crate) use source::Source;
+use versions::Versions;
+pub(crate) use versions::{Moment, ordinal};
 
-use crate::{Object, Selector, object::Name};
+use crate::{Selector, object::Name};
 
-/// One step of one object. A recreated object takes two: out with the old UID, in with the new.
-pub(crate) struct Change {
-    pub old: Option<Arc<Entry>>,
-    pub new: Option<Arc<Entry>>,
-    pub origin: Origin,
-    pub touched: Vec<Touched>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Origin {
-    /// The object was there when the cache filled, or when the listener came.
-    Existing,
-    Live,
-    Resync,
-}
-
-impl Change {
-    pub fn sides(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> {
-        self.old.iter().chain(&self.new)
-    }
-
-    /// The object as it is, or as it last was.
-    pub fn latest(&self) -> Option<&Arc<Entry>> {
-        self.sides().next_back()
-    }
-}
-
-/// Called with the store's writer lock held, so it must be quick. It may read any cache.
-pub(crate) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
+/// A resync lets other tasks run after this many objects.
+const RESYNC_BATCH: usize = 128;
 
 pub(crate) struct Store {
-    /// Held through each change and its telling. Indexers and listeners run under this lock alone.
+    /// Puts the changes in order. The contents change only under it, apart from the building of an index.
     writer: Mutex<Writer>,
     contents: RwLock<Contents>,
+    /// Set under the writer lock, together with the listeners' first batch.
     filled: AtomicBool,
-    listeners: Mutex<Arc<[Listener]>>,
+    notifier: Notifier,
     packer: Mutex<Packer>,
-    /// The namespace of each source; `None` for a single source that covers all.
-    namespaces: Option<Vec<String>>,
+    /// In order.
+    sources: Vec<Source>,
     filtered: bool,
     period: AtomicU16,
+    /// The entries that are kept decoded. No other lock is taken under it.
     pinned: Mutex<Vec<Weak<Entry>>>,
-    rosters: roster::Rosters,
+    list_caches: list_cache::ListCaches,
     pub owner_kinds: owner_kinds::OwnerKinds,
 }
 
 struct Writer {
-    ledger: Ledger,
-    indexers: Vec<NamedIndexer>,
+    versions: Versions,
+    /// In the order of the indexes in the contents.
+    indexers: Indexers,
     recent: recent::Recent,
 }
 
 impl Store {
     /// `filtered` says that objects can leave without being deleted.
-    pub fn new(namespaces: Option<Vec<String>>, filtered: bool) -> Self {
-        let ledger = Ledger::new(namespaces.as_ref().map_or(1, Vec::len));
+    pub fn new(namespaces: Option<&[String]>, filtered: bool) -> Self {
+        let mut sources =
+            namespaces.map_or(vec![Source::ALL], |all| all.iter().map(|one| Source::of(one)).collect());
+        sources.sort();
+        let versions = Versions::new(&sources);
         Self {
             filled: AtomicBool::new(false),
-            writer: Mutex::new(Writer { ledger, indexers: Vec::new(), recent: recent::Recent::default() }),
+            writer: Mutex::new(Writer {
+                versions,
+                indexers: Indexers::default(),
+                recent: recent::Recent::default(),
+            }),
             contents: RwLock::default(),
-            listeners: Mutex::default(),
+            notifier: Notifier::default(),
             packer: Mutex::default(),
-            namespaces,
+            sources,
             filtered,
             period: AtomicU16::new(0),
             pinned: Mutex::default(),
-            rosters: roster::Rosters::default(),
+            list_caches: list_cache::ListCaches::default(),
             owner_kinds: owner_kinds::OwnerKinds::default(),
         }
     }
 
-    pub fn namespaces(&self) -> Option<&[String]> {
-        self.namespaces.as_deref()
-    }
-
-    pub fn sources(&self) -> usize {
-        self.namespaces().map_or(1, <[_]>::len)
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
     }
 
     /// The source that covers `namespace`, if any does.
-    pub fn source_of(&self, namespace: Option<&str>) -> Option<usize> {
-        self.namespaces().map_or(Some(0), |all| all.iter().position(|watched| Some(&**watched) == namespace))
-    }
-
-    pub fn namespace_of(&self, source: usize) -> Option<&str> {
-        self.namespaces()?.get(source).map(String::as_str)
+    pub fn source_of(&self, namespace: Option<&str>) -> Option<&Source> {
+        if let [all] = &*self.sources
+            && all.namespace().is_none()
+        {
+            return Some(all);
+        }
+        self.sources.get(self.sources.binary_search_by_key(&namespace, Source::namespace).ok()?)
     }
 
     pub fn is_filtered(&self) -> bool {
@@ -143,10 +129,25 @@ impl Store {
         self.contents.read().get(name.into()).cloned()
     }
 
-    /// Calls `read` at a moment when the listeners have heard of every visible change.
-    pub fn between_changes<T>(&self, read: impl FnOnce() -> T) -> T {
-        let _writer = self.writer.lock();
-        read()
+    /// Calls `read` at a moment when the listeners have heard of every visible change to `key`. It runs under the
+    /// writer lock, so no further change comes meanwhile.
+    pub async fn between_changes<T>(&self, key: &Key, read: impl FnOnce() -> T) -> T {
+        loop {
+            {
+                let _writer = self.writer.lock();
+                if !self.notifier.is_pending(key) {
+                    return read();
+                }
+            }
+            self.delivered().await;
+        }
+    }
+
+    /// Waits until the listeners have heard of every change that is visible now. Await it after each change.
+    pub async fn delivered(&self) {
+        // A change is visible a moment before it is queued. Both happen under this lock.
+        drop(self.writer.lock());
+        self.notifier.delivered().await;
     }
 
     /// The selected objects, in key order.
@@ -156,6 +157,7 @@ impl Store {
             return contents.select(namespace, selector);
         }
         drop(contents);
+        // A label's index changes no answer, so it needs no writer lock.
         let mut contents = self.contents.write();
         contents.index_for(selector);
         contents.select(namespace, selector)
@@ -168,22 +170,6 @@ impl Store {
     /// The objects under `value`, then those that the indexer could not decode. `None` if there is no such index.
     pub fn indexed(&self, name: &str, value: &str) -> Option<[Vec<Arc<Entry>>; 2]> {
         self.contents.read().indexed(name, value)
-    }
-
-    /// Indexes the present and future objects. False if the name is taken.
-    pub fn add_indexer<K: Object>(&self, name: &str, indexer: Indexer<K>) -> bool {
-        let mut writer = self.writer.lock();
-        if writer.indexers.iter().any(|known| *known.name == *name) {
-            return false;
-        }
-        let indexer = NamedIndexer::new(name, indexer);
-        let mut index = Index::new(indexer.name.clone());
-        for entry in self.all() {
-            index.add(&entry, indexer.place(&entry, &mut None), &mut Vec::new());
-        }
-        self.contents.write().add_index(index);
-        writer.indexers.push(indexer);
-        true
     }
 
     /// Decodes for a reader, and keeps the object decoded while it is read again and again.
@@ -200,59 +186,40 @@ impl Store {
         let mut pinned = std::mem::take(&mut *self.pinned.lock());
         pinned.retain(|entry| entry.upgrade().is_some_and(|entry| entry.cool(ended)));
         self.pinned.lock().append(&mut pinned);
-        self.rosters.sweep();
-        self.writer.lock().ledger.sweep();
+        self.list_caches.sweep();
+        self.writer.lock().versions.sweep();
     }
 
     /// Tells `listener` of each present object, and then of each change.
     pub fn listen(&self, listener: Listener) {
-        let _writer = self.writer.lock();
-        if self.is_filled() {
-            self.tell_existing(std::slice::from_ref(&listener));
-        }
-        let mut listeners = self.listeners.lock();
-        *listeners = listeners.iter().cloned().chain([listener]).collect();
+        let writer = self.writer.lock();
+        self.notifier.add(listener, if self.is_filled() { self.all() } else { Vec::new() });
+        drop(writer);
+        self.notifier.deliver();
     }
 
-    pub fn keep_listeners(&self, keep: impl Fn(&Listener) -> bool) {
-        let mut listeners = self.listeners.lock();
-        let kept = listeners.iter().filter(|listener| keep(listener)).cloned().collect();
-        // Dropping a listener may drop something that comes back here.
-        let _dropped = std::mem::replace(&mut *listeners, kept);
-        drop(listeners);
+    /// A change that was made before this call may still reach the listener.
+    pub fn remove_listener(&self, listener: &Listener) {
+        self.notifier.retain(|other| !Arc::ptr_eq(other, listener));
     }
 
     /// Drops the code that users gave us, which may hold the store itself.
     pub fn close(&self) {
-        self.keep_listeners(|_| false);
-        // A listener may be what stops the factory, and then holds the lock.
-        let writer = self.writer.try_lock_for(Duration::from_secs(1));
-        let _dropped = writer.map(|mut writer| std::mem::take(&mut writer.indexers));
+        self.notifier.retain(|_| false);
+        let _dropped = std::mem::take(&mut self.writer.lock().indexers);
     }
 
-    /// Tells the listeners of every object again.
-    pub fn resync(&self) {
-        let _writer = self.writer.lock();
-        for entry in self.all().into_iter().filter(|_| self.is_filled()) {
-            self.tell(&Change {
-                old: Some(entry.clone()),
-                new: Some(entry),
-                origin: Origin::Resync,
-                touched: Vec::new(),
-            });
+    /// Tells the listeners of every object again, a few at a time, each in the state that it has by then.
+    pub async fn resync(&self) {
+        let all = if self.is_filled() { self.all() } else { Vec::new() };
+        for batch in all.chunks(RESYNC_BATCH) {
+            {
+                let _writer = self.writer.lock();
+                let current = batch.iter().filter_map(|entry| self.get(entry.key()));
+                self.notifier.queue(Batch::Resync(current.collect()));
+            }
+            self.notifier.delivered().await;
+            tokio::task::yield_now().await;
         }
-    }
-
-    fn tell_existing(&self, listeners: &[Listener]) {
-        for entry in self.all() {
-            let change =
-                Change { old: None, new: Some(entry), origin: Origin::Existing, touched: Vec::new() };
-            listeners.iter().for_each(|listener| listener(&change));
-        }
-    }
-
-    fn tell(&self, change: &Change) {
-        let listeners = self.listeners.lock().clone();
-        listeners.iter().for_each(|listener| listener(change));
     }
 }

@@ -43,7 +43,7 @@ impl Recent {
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{Store, body::tests::object},
+        super::{Source, Store, body::tests::object},
         *,
     };
     use crate::object::Head;
@@ -55,7 +55,7 @@ mod tests {
 
     fn observe(store: &Store, numbers: std::ops::Range<usize>) {
         for json in numbers.map(json) {
-            store.observe(0, &Head::parse(&json).unwrap(), Some(&json));
+            store.observe(&Source::ALL, &Head::parse(&json).unwrap(), Some(&json));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -129,7 +130,7 @@ impl World {
             assert_eq!(mirror.lock().remove(&old.or(new).unwrap().key), old);
             mirror.lock().extend(new.map(|new| (new.key, new)));
         }));
-        let listing = Some((store.begin_listing(0), None));
+        let listing = Some((store.begin_listing(&Source::ALL), None));
         let (history, events, answers, indexes, floors) = Default::default();
         Self { store, filtered, history, events, answers, listing, indexes, floors, told }
     }
@@ -150,7 +151,7 @@ impl World {
     fn learn(&self, at: usize, time: u64) {
         let json = self.cacheable(at, time).map(State::json);
         let head = json.as_deref().map(|json| Head::parse(json).unwrap());
-        self.store.learn(0, &key(at), time, head.as_ref().zip(json.as_deref()));
+        self.store.record_write(&Source::ALL, &key(at), time, head.as_ref().zip(json.as_deref()));
     }
 
     fn take(&mut self, step: Step) {
@@ -160,7 +161,7 @@ impl World {
                 let Write { state, deleted } = self.answers.remove(at);
                 if !deleted {
                     self.learn(state.key, state.version);
-                } else if !self.store.bury(0, &key(state.key), &state.uid.to_string()) {
+                } else if !self.store.record_delete(&Source::ALL, &key(state.key), &state.uid.to_string()) {
                     self.learn(state.key, self.now());
                 }
                 self.floors[state.key] = self.floors[state.key].max(state.version);
@@ -168,7 +169,11 @@ impl World {
             Step::Event if self.listing.is_none() => {
                 if let Some(Write { state, deleted }) = self.events.pop_front() {
                     let json = state.json();
-                    self.store.observe(0, &Head::parse(&json).unwrap(), (!deleted).then_some(&json));
+                    self.store.observe(
+                        &Source::ALL,
+                        &Head::parse(&json).unwrap(),
+                        (!deleted).then_some(&json),
+                    );
                 }
             }
             Step::List => self.list_step(),
@@ -183,8 +188,9 @@ impl World {
     }
 
     fn write(&mut self, key: usize, shade: Option<u8>, ours: bool) {
-        let (old, was_cached, version) =
-            (self.on_server(key, self.now()), self.cacheable(key, self.now()), self.now() + 1);
+        let old = self.on_server(key, self.now());
+        let was_cached = self.cacheable(key, self.now());
+        let version = self.now() + 1;
         let state = match (old, shade) {
             (_, Some(shade)) => State { key, uid: old.map_or(version, |old| old.uid), version, shade },
             (Some(old), None) => State { version, ..old },
@@ -199,7 +205,7 @@ impl World {
 
     fn list_step(&mut self) {
         self.listing = match self.listing.take() {
-            None => Some((self.store.begin_listing(0), None)),
+            None => Some((self.store.begin_listing(&Source::ALL), None)),
             Some((mut listing, None)) => {
                 for json in (0..KEYS.len()).filter_map(|key| self.cacheable(key, self.now())).map(State::json)
                 {
@@ -295,7 +301,7 @@ proptest! {
 }
 
 pub(crate) fn relist(store: &Store, states: &[State], version: u64) {
-    let mut listing = store.begin_listing(0);
+    let mut listing = store.begin_listing(&Source::ALL);
     for json in states.iter().map(|state| state.json()) {
         store.stage(&mut listing, &Head::parse(&json).unwrap(), &json);
     }
@@ -308,7 +314,9 @@ const FIRST: State = State { key: 0, uid: 1, version: 5, shade: 0 };
 fn a_relist_shares_unchanged_objects_with_the_store() {
     let store = Store::new(None, false);
     relist(&store, &[FIRST], 5);
-    let (before, mut listing, json) = (store.get(&key(0)).unwrap(), store.begin_listing(0), FIRST.json());
+    let before = store.get(&key(0)).unwrap();
+    let mut listing = store.begin_listing(&Source::ALL);
+    let json = FIRST.json();
     store.stage(&mut listing, &Head::parse(&json).unwrap(), &json);
     assert_eq!(Arc::strong_count(&before), 4, "ours, the store's two, and the list's");
 }
@@ -318,7 +326,7 @@ fn a_restored_server_wins_even_with_a_version_that_it_used_before() {
     let store = Store::new(None, false);
     relist(&store, &[FIRST], 5);
     let ahead = State { key: 1, uid: 9, version: 9, shade: 1 }.json();
-    store.learn(0, &key(1), 9, Some((&Head::parse(&ahead).unwrap(), &ahead)));
+    store.record_write(&Source::ALL, &key(1), 9, Some((&Head::parse(&ahead).unwrap(), &ahead)));
     let restored = State { shade: 2, ..FIRST };
     relist(&store, &[restored], 5);
     assert_eq!(store.all().iter().map(|entry| State::of(entry)).collect::<Vec<_>>(), [restored]);
@@ -349,4 +357,86 @@ fn listing_everything_keeps_it_decoded_only_while_that_is_repeated() {
     store.sweep();
     store.sweep();
     assert_eq!(Arc::strong_count(&kept), 1);
+}
+
+#[test]
+fn no_lock_is_held_while_an_indexer_a_listener_or_a_decoder_runs() {
+    let store = Arc::new(Store::new(None, false));
+    let free = Arc::new(Mutex::new(Vec::new()));
+    let probe = {
+        let store = Arc::downgrade(&store);
+        let free = free.clone();
+        move || {
+            let store = store.upgrade().unwrap();
+            free.lock().push(!store.writer.is_locked() && !store.contents.is_locked());
+        }
+    };
+    let indexer = || -> Indexer<ConfigMap> {
+        let probe = probe.clone();
+        Box::new(move |_| {
+            probe();
+            Ok(Vec::new())
+        })
+    };
+    store.add_indexer("early", indexer());
+    relist(&store, &[FIRST], 5);
+    store.add_indexer("late", indexer());
+    let listening = probe.clone();
+    store.listen(Arc::new(move |_| listening()));
+    let json = State { version: 6, ..FIRST }.json();
+    store.observe(&Source::ALL, &Head::parse(&json).unwrap(), Some(&json));
+    assert_eq!(*free.lock(), [true; 6], "two indexers and a listener, for two states");
+
+    // A list within a list would never end if decoding held the list cache.
+    let inner = || store.read_all(|_| Ok::<_, ()>(None::<Arc<u8>>));
+    for _ in 0..5 {
+        assert_eq!(store.read_all(|_| inner().map(|_| None::<Arc<u8>>)), Ok(Vec::new()));
+    }
+}
+
+#[test]
+fn an_object_that_changes_while_an_index_is_built_is_indexed_as_it_ends() {
+    let store = Arc::new(Store::new(None, false));
+    relist(&store, &[State { shade: 1, ..FIRST }], 5);
+    let writer = Arc::downgrade(&store);
+    let by_version: Indexer<ConfigMap> = Box::new(move |object| {
+        let version = object.resource_version().unwrap();
+        if version == "5" {
+            let store = writer.upgrade().unwrap();
+            assert!(store.indexed("version", "5").is_none());
+            relist(&store, &[State { version: 6, ..FIRST }], 6);
+        }
+        Ok(vec![version])
+    });
+    assert!(store.add_indexer("version", by_version));
+    assert_eq!(["5", "6"].map(|version| store.indexed("version", version).unwrap()[0].len()), [0, 1]);
+    assert!(store.remove_indexer("version") && !store.remove_indexer("version"));
+    assert!(store.indexed("version", "6").is_none());
+}
+
+#[tokio::test]
+async fn a_change_made_during_a_delivery_is_visible_at_once_and_heard_in_order() {
+    let store = Arc::new(Store::new(None, false));
+    relist(&store, &[], 1);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = Mutex::new(released);
+    let (tell, mut heard) = tokio::sync::mpsc::unbounded_channel();
+    store.listen(Arc::new(move |change| {
+        tell.send(change.latest().unwrap().version().to_owned()).unwrap();
+        _ = released.lock().recv();
+    }));
+    let watched = store.clone();
+    let watch = std::thread::spawn(move || relist(&watched, &[FIRST], 5));
+    assert_eq!(heard.recv().await.unwrap(), "5");
+
+    let json = State { version: 6, ..FIRST }.json();
+    store.record_write(&Source::ALL, &key(0), 6, Some((&Head::parse(&json).unwrap(), &json)));
+    assert_eq!(store.get(&key(0)).unwrap().version(), "6");
+    assert!(heard.is_empty() && store.delivered().now_or_never().is_none());
+    assert!(store.between_changes(&key(0), || ()).now_or_never().is_none());
+    assert!(store.between_changes(&key(1), || ()).now_or_never().is_some());
+    drop(release);
+    store.delivered().await;
+    assert_eq!(heard.try_recv().unwrap(), "6");
+    watch.join().unwrap();
 }

@@ -67,14 +67,17 @@ mod tests {
 
         #[test]
         fn it_agrees_with_reading_one_byte_at_a_time(text in r#"[]\[{}"\\\\a;=]{0,300}"#, size in 1..=BLOCK) {
-            let (mut in_string, mut escaped, mut expected) = (false, false, Vec::new());
+            let mut in_string = false;
+            let mut escaped = false;
+            let mut expected = Vec::new();
             for (at, byte) in text.bytes().enumerate() {
                 in_string ^= byte == b'"' && !escaped;
                 escaped = byte == b'\\' && !escaped;
                 expected.extend((b"[]{}".contains(&byte) && !in_string).then_some(at));
             }
             for size in [size, BLOCK] {
-                let (mut brackets, mut found) = (Brackets::default(), Vec::new());
+                let mut brackets = Brackets::default();
+                let mut found = Vec::new();
                 for (block, start) in text.as_bytes().chunks(size).zip((0..).step_by(size)) {
                     let bits = brackets.find(block);
                     found.extend((0..BLOCK).filter(|bit| bits >> bit & 1 == 1).map(|bit| start + bit));

@@ -145,7 +145,8 @@ impl Framer {
     }
 
     pub fn frame(&mut self, range: Range<usize>) -> Frame<'_> {
-        let (json, mut kept) = (&self.buffer[range], 0);
+        let json = &self.buffer[range];
+        let mut kept = 0;
         self.outline.clear();
         for inside in &self.bulk {
             self.outline.extend_from_slice(&json[kept..inside.start]);
@@ -172,7 +173,8 @@ mod tests {
     /// The objects and the envelope, which must be the same however the text is cut.
     fn frame(list: bool, text: &str) -> (Vec<String>, String, bool) {
         let results = (1..=text.len()).map(|size| {
-            let (mut framer, mut objects) = (Framer::new(list), Vec::new());
+            let mut framer = Framer::new(list);
+            let mut objects = Vec::new();
             for chunk in text.as_bytes().chunks(size) {
                 assert!(framer.feed(chunk));
                 while let Some(range) = framer.advance() {

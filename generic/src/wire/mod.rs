@@ -16,7 +16,10 @@ use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, Resou
 use serde::Deserialize;
 use tokio::time::sleep;
 
-use crate::{FieldSelector, Selector, object::Head};
+use crate::{
+    FieldSelector, Selector,
+    object::{Head, MetadataOf},
+};
 
 /// How often a list is tried in pages whose tokens expire.
 const PAGED_TRIES: u32 = 3;
@@ -63,11 +66,8 @@ impl Query {
         mut params: ListParams,
         mut item: impl FnMut(&Head<'_>, &[u8]),
     ) -> Result<ListMeta> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            metadata: ListMeta,
-        }
-        (params.label_selector, params.field_selector) = (self.labels.to_query(), self.fields.to_query());
+        params.label_selector = self.labels.to_query();
+        params.field_selector = self.fields.to_query();
         let body =
             rest.open_list(&self.resource, self.namespace.as_deref(), &params, self.representation).await?;
         let mut objects = Objects { body, framer: Framer::new(true), patience: Some(rest.timeout()) };
@@ -81,7 +81,7 @@ impl Query {
                 None => item(&head, &head.complete(json, self.resource.api())),
             }
         }
-        let envelope = remuda_rest::decode::<Envelope>(objects.framer.envelope());
+        let envelope = remuda_rest::decode::<MetadataOf<ListMeta>>(objects.framer.envelope());
         Ok(envelope.map_err(|error| objects.body.fail(error.into()))?.metadata)
     }
 
@@ -111,8 +111,8 @@ impl Query {
                 }
                 Err(error) if error.is_expired() && continues && expiries < PAGED_TRIES => {
                     tracing::debug!(%error, "starting the list again");
-                    sleep(FIRST_PAUSE * (1 << expiries)).await;
                     expiries += 1;
+                    sleep(remuda_rest::doubled(FIRST_PAUSE, expiries)).await;
                     gathered = begin();
                 }
                 Err(error) => return Err(error),

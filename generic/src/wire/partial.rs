@@ -1,21 +1,15 @@
 //! Cuts an object down to its metadata, where the server has not.
 
 use remuda_rest::{DecodeError, Representation};
-use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::object::Head;
+use crate::object::{Head, MetadataOf};
 
 const KIND: &str = "PartialObjectMetadata";
 
 /// The object as the server would give it to a request for metadata.
 pub(crate) fn metadata_only(json: &[u8]) -> Result<Vec<u8>, DecodeError> {
-    #[derive(Deserialize)]
-    struct Partial<'a> {
-        #[serde(borrow)]
-        metadata: Option<&'a RawValue>,
-    }
-    let Partial { metadata } = remuda_rest::decode(json)?;
+    let MetadataOf::<Option<&RawValue>> { metadata } = remuda_rest::decode(json)?;
     let metadata = metadata.map_or("{}", RawValue::get);
     Ok(format!(r#"{{"kind":"{KIND}","apiVersion":"meta.k8s.io/v1","metadata":{metadata}}}"#).into_bytes())
 }

@@ -4,7 +4,8 @@
 //! use remuda_generic::{SharedInformerFactory, enqueue, prelude::*, work};
 //!
 //! async fn serve(factory: SharedInformerFactory) -> Result<(), HandlerError> {
-//!     let (pods, queue) = (factory.pods().lister(), factory.controllers().queue("pods", Backoff::default()));
+//!     let pods = factory.pods().lister();
+//!     let queue = factory.controllers().queue("pods", Backoff::default());
 //!     enqueue::add_default_event_handlers(&factory.pods().informer(), &queue);
 //!     factory.start().await;
 //!
@@ -23,18 +24,22 @@ mod tests;
 
 use std::{collections::BTreeSet, fmt::Display, future::Future, sync::Arc};
 
+use futures::future::BoxFuture;
 use options::Retries;
 pub use options::RunOptions;
 use parking_lot::Mutex;
-use tokio::{task::JoinSet, time::timeout};
+use tokio::time::timeout;
 pub use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::{
     ClientError, HandlerError, RunError,
     error::{Verdict, guarded_async},
     queue::{Pool, Queue, QueueKey, Worker},
+    registration::Guard,
     report::report,
+    tasks::Tasks,
 };
 
 /// Calls `reconcile` for each key of `queue` until `shutdown` ends. Then shuts the queue down, and waits for the
@@ -43,6 +48,8 @@ use crate::{
 /// A failure or a panic is retried with the queue's backoff. After the last retry the key is given up, until its next
 /// event or its [revisit](RunOptions::revisit_after). [`HandlerError::skip`] and [`HandlerError::retry_after`] work as
 /// in a handler. It neither starts caches nor waits for them, and cache reads are not [tracked](crate::run).
+///
+/// To run it only on the leader, await it in a [task of the factory](crate::SharedControllerFactory::spawn).
 pub async fn run<T, F, Fut>(
     shutdown: impl Future<Output = ()>,
     name: &str,
@@ -59,8 +66,18 @@ where
     let name: Arc<str> = name.into();
     let stop = CancellationToken::new();
     let _stop_if_dropped = stop.clone().drop_guard();
-    let mut tasks = JoinSet::new();
     let span = tracing::info_span!("work", controller = &*name);
+    // In a task of the factory, the workers join its set, and so stand behind the same fence.
+    let tasks = Tasks::current();
+    let running = TaskTracker::new();
+    // Dropping these cancels what is still running.
+    let mut spawned: Vec<(Guard, TaskTracker)> = Vec::new();
+    let mut spawn = |task: BoxFuture<'static, ()>| {
+        let own = TaskTracker::new();
+        let task = own.track_future(running.track_future(task));
+        spawned.retain(|(_, own)| !own.is_empty());
+        spawned.push((tasks.spawn(task.instrument(span.clone())).guard(), own));
+    };
 
     let unfinished = Arc::new(Mutex::new(BTreeSet::from_iter(1..=routines.len())));
     for (routine, number) in routines.into_iter().zip(1_usize..) {
@@ -77,14 +94,13 @@ where
             }
             unfinished.lock().remove(&number);
         };
-        tasks.spawn(routine.instrument(span.clone()));
+        spawn(Box::pin(routine));
     }
 
     let pool = Pool::new(&name, workers, stuck, Arc::default());
     let supervise = pool.clone().supervise(|worker| {
-        while tasks.try_join_next().is_some() {}
         let work = work(worker, name.clone(), queue.clone(), retries.clone(), reconcile.clone());
-        tasks.spawn(work.instrument(span.clone()));
+        spawn(Box::pin(work));
     });
     tokio::select! {
         biased;
@@ -94,7 +110,8 @@ where
 
     queue.shut_down();
     stop.cancel();
-    timeout(grace, async { while tasks.join_next().await.is_some() {} }).await.map_err(|_| {
+    running.close();
+    timeout(grace, running.wait()).await.map_err(|_| {
         let mut running: Vec<_> = pool.running().iter().map(|key| format!("{name} {key}")).collect();
         running.extend(unfinished.lock().iter().map(|number| format!("{name} routine {number}")));
         RunError::GraceExceeded { grace, running }
@@ -126,7 +143,8 @@ impl Retries {
         let Some(error) = result.err().filter(|error| !self.is_gone(key, error)) else {
             return queue.forget(key);
         };
-        let (verdict, retries) = (error.verdict(), queue.num_requeues(key));
+        let verdict = error.verdict();
+        let retries = queue.num_requeues(key);
         let failed = matches!(verdict, Verdict::Stale | Verdict::Failed);
         if failed && error.retry_delay().is_none() && retries >= self.most {
             report!(

@@ -1,3 +1,5 @@
+//! The settings of a work loop.
+
 use std::{fmt, future::Future, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};

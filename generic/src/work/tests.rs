@@ -17,7 +17,8 @@ async fn calls<Fut>(
 where
     Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
 {
-    let (queue, started) = (Queue::new(Backoff::from_fn(|_| SECOND)), Instant::now());
+    let queue = Queue::new(Backoff::from_fn(|_| SECOND));
+    let started = Instant::now();
     keys.iter().for_each(|key| queue.add(*key));
     let seen = Arc::new(Mutex::new(Vec::new()));
     let journal = seen.clone();

@@ -81,7 +81,8 @@ pub async fn update_status<K: Object>(
     build: impl FnOnce(&mut K) -> Result<(), HandlerError>,
 ) -> Result<K, HandlerError> {
     let edited = built(object, build)?;
-    let (before, after) = (serde_json::to_value(object)?, serde_json::to_value(&edited)?);
+    let before = serde_json::to_value(object)?;
+    let after = serde_json::to_value(&edited)?;
     let same = equivalent(&before["status"], &after["status"]);
     Ok(if same { object.clone() } else { client.update_status(&edited).await? })
 }
@@ -109,7 +110,8 @@ pub async fn cleanup<K: Object, Via>(
     }
     for object in actual {
         let object: &K = object.borrow();
-        let (key, meta) = (Key::of(object), object.meta());
+        let key = Key::of(object);
+        let meta = object.meta();
         let spared = namespaces_of.get(key.name()).is_some_and(|namespaces| {
             key.namespace().is_none() || namespaces.contains(&None) || namespaces.contains(&meta.namespace)
         });

@@ -11,7 +11,7 @@ use kube::{
     api::{Patch, PatchParams},
     core::GroupVersionKind,
 };
-use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest};
+use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest, doubled};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -79,7 +79,7 @@ async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), E
     let started = Instant::now();
     let mut last = Obstacle::NotEstablished;
     let attempts = async {
-        let mut pause = Duration::from_millis(20);
+        let mut failures = 0;
         while let Err(obstacle) = installer.attempt().await {
             match obstacle {
                 Obstacle::Request(error) if is_final(&error) => return Err(error.to_string()),
@@ -87,8 +87,8 @@ async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), E
                 Obstacle::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(obstacle.to_string()),
                 _ => last = obstacle,
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
+            failures += 1;
+            sleep(doubled(Duration::from_millis(20), failures).min(Duration::from_millis(500))).await;
         }
         Ok(())
     };

@@ -29,14 +29,14 @@ pub(super) struct Campaign<'a> {
     lock: &'a Lock,
     standing: watch::Sender<Standing>,
     /// The last state seen of the Lease, and when it may be taken if it stays so.
-    sighting: Option<Sighting>,
+    observed: Option<ObservedRecord>,
     /// Whether a claim was ever sent. One that got no answer may still have won.
     claimed: bool,
     /// Why renewing has failed since it last succeeded.
     last_error: Option<ClientError>,
 }
 
-struct Sighting {
+struct ObservedRecord {
     /// `None` if there is no Lease.
     record: Option<LeaseSpec>,
     /// How long the holder may work after a renewal.
@@ -46,7 +46,7 @@ struct Sighting {
 
 impl<'a> Campaign<'a> {
     pub fn new(lock: &'a Lock, standing: watch::Sender<Standing>) -> Self {
-        Self { lock, standing, sighting: None, claimed: false, last_error: None }
+        Self { lock, standing, observed: None, claimed: false, last_error: None }
     }
 
     /// Competes until told how to part. If the Lease is lost first, calls `stop_work` at once.
@@ -118,7 +118,7 @@ impl<'a> Campaign<'a> {
             self.standing.send_replace(Standing::Standby(problem));
 
             let poll = Instant::now() + lock.timings.retry_period.mul_f64(1.0 + fastrand::f64() / 5.0);
-            let expiry = self.sighting.as_ref().map(|sighting| sighting.free_at).filter(|at| *at > began);
+            let expiry = self.observed.as_ref().map(|observed| observed.free_at).filter(|at| *at > began);
             drop(timeout_at(expiry.map_or(poll, |expiry| expiry.min(poll)), lock.changed.notified()).await);
         }
     }
@@ -136,7 +136,7 @@ impl<'a> Campaign<'a> {
     /// Tells when the Lease may be taken.
     fn observe(&mut self, seen: Option<&Lease>) -> Instant {
         let record = seen.map(|lease| lease.spec.clone().unwrap_or_default());
-        let earlier = self.sighting.as_ref();
+        let earlier = self.observed.as_ref();
         if let Some(unchanged) = earlier.filter(|earlier| earlier.record == record) {
             return unchanged.free_at;
         }
@@ -155,7 +155,7 @@ impl<'a> Campaign<'a> {
         if let Some(leader) = rival.filter(|rival| Some(*rival) != known) {
             tracing::info!(lease = %self.lock.key, leader, "standing by");
         }
-        self.sighting.insert(Sighting { record, term, free_at: Instant::now() + term }).free_at
+        self.observed.insert(ObservedRecord { record, term, free_at: Instant::now() + term }).free_at
     }
 
     async fn hold(&mut self, mut lease: Lease, mut sent: Instant) -> Loss {

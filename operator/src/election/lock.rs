@@ -8,6 +8,7 @@ use kube::api::{ObjectMeta, PostParams, WatchEvent, WatchParams};
 use remuda_generic::FieldSelector;
 use remuda_rest::{
     Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
+    retry_on_conflict,
 };
 use tokio::{
     sync::{Notify, watch},
@@ -68,7 +69,8 @@ impl Lock {
             metadata: ObjectMeta { name: Some(self.key.name().to_owned()), ..ObjectMeta::default() },
             spec: None,
         });
-        let (ours, now) = (self.is_ours(&lease), Some(MicroTime(Timestamp::now())));
+        let ours = self.is_ours(&lease);
+        let now = Some(MicroTime(Timestamp::now()));
         let spec = lease.spec.get_or_insert_default();
         if !ours {
             spec.holder_identity = Some(self.identity.clone());
@@ -83,17 +85,19 @@ impl Lock {
 
     /// Frees the Lease if it is ours.
     pub async fn release(&self) -> Result<()> {
-        while let Some(mut lease) = self.read().await?.filter(|lease| self.is_ours(lease)) {
-            let (spec, now) = (lease.spec.get_or_insert_default(), Some(MicroTime(Timestamp::now())));
-            (spec.holder_identity, spec.lease_duration_seconds) = (Some(String::new()), Some(1));
-            (spec.acquire_time, spec.renew_time) = (now.clone(), now);
-            match self.write(&lease).await {
-                // A renewal that we stopped waiting for has landed.
-                Err(error) if error.is_conflict() => {}
-                written => return written.map(|_| tracing::info!(lease = %self.key, "released the Lease")),
-            }
-        }
-        Ok(())
+        // A conflict means that a renewal that we stopped waiting for has landed.
+        retry_on_conflict(|| self.try_release()).await
+    }
+
+    async fn try_release(&self) -> Result<()> {
+        let Some(mut lease) = self.read().await?.filter(|lease| self.is_ours(lease)) else { return Ok(()) };
+        let now = Some(MicroTime(Timestamp::now()));
+        let spec = lease.spec.get_or_insert_default();
+        spec.holder_identity = Some(String::new());
+        spec.lease_duration_seconds = Some(1);
+        spec.acquire_time = now.clone();
+        spec.renew_time = now;
+        self.write(&lease).await.map(|_| tracing::info!(lease = %self.key, "released the Lease"))
     }
 
     /// An update also creates a Lease, and RBAC can limit that to one name, as it cannot a POST. The server refuses

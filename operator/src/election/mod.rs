@@ -38,7 +38,8 @@ impl LeaderElection {
         standing: watch::Sender<Standing>,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), Error> {
-        let (mut seen, fence) = (standing.subscribe(), standing.subscribe());
+        let mut seen = standing.subscribe();
+        let fence = standing.subscribe();
         factory.fence(move || fence.borrow().may_work())?;
         let its_factory = factory.clone();
         let thread = Thread::spawn("remuda-election", async move |parting| {

@@ -8,6 +8,7 @@ mod factory;
 mod generating;
 mod options;
 mod related;
+mod removal;
 mod remove;
 mod status;
 mod unheard;

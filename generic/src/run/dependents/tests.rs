@@ -70,9 +70,11 @@ proptest! {
 
     #[test]
     fn exactly_the_keys_whose_answers_changed_are_woken(steps in prop::collection::vec(step(), 0..50)) {
-        let (store, dependents) = (Store::new(None, false), Arc::<Dependents>::default());
+        let store = Store::new(None, false);
+        let dependents = Arc::<Dependents>::default();
         let woken = Arc::<Mutex<BTreeSet<Key>>>::default();
-        let (listening, seen) = (dependents.clone(), woken.clone());
+        let listening = dependents.clone();
+        let seen = woken.clone();
         store.listen(Arc::new(move |change| seen.lock().extend(listening.woken_by(change).into_iter().map(|(_, key)| key))));
         store.add_indexer("index", indexer());
         relist(&store, &[], 0);

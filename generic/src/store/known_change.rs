@@ -6,14 +6,14 @@ use super::ordinal;
 use crate::object::Head;
 
 #[derive(Clone)]
-pub(crate) struct Witness {
+pub(crate) struct KnownChange {
     pub key: Key,
     pub uid: Box<str>,
-    pub fate: Fate,
+    pub kind: ChangeKind,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Fate {
+pub(crate) enum ChangeKind {
     /// The object was written, with this version.
     Saved(u64),
     /// At this version it was deleted, or left the selection.
@@ -22,9 +22,9 @@ pub(crate) enum Fate {
     Deleted,
 }
 
-impl Witness {
+impl KnownChange {
     /// `None` if the version is no number.
-    pub fn of(head: &Head<'_>, fate: fn(u64) -> Fate) -> Option<Self> {
-        Some(Self { fate: fate(ordinal(head.version())?), key: head.key(), uid: head.uid().into() })
+    pub fn of(head: &Head<'_>, kind: fn(u64) -> ChangeKind) -> Option<Self> {
+        Some(Self { kind: kind(ordinal(head.version())?), key: head.key(), uid: head.uid().into() })
     }
 }

@@ -1,0 +1,185 @@
+//! How far the watch has come, and what we know ahead of it from our own writes.
+//!
+//! An own write puts a *floor* under its key: watch events up to that version are old news. An own delete has no
+//! version, so it leaves a *tombstone* for the UID instead. Both last until the watch or a newer list has passed them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use remuda_rest::Key;
+use tokio::time::Instant;
+
+use super::{ChangeKind, KnownChange, Source};
+
+/// A mark that the watch never confirms, as in a filtered cache, is dropped after this long.
+const MARK_LIFETIME: Duration = Duration::from_secs(600);
+const REMEMBERED_DEPARTURES: usize = 256;
+
+/// A resourceVersion as a number, on servers where it is one.
+pub(crate) fn ordinal(version: &str) -> Option<u64> {
+    version.parse().ok()
+}
+
+/// A moment in the order of the notes taken here.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Moment(u64);
+
+struct Mark {
+    source: Source,
+    moment: Moment,
+    at: Instant,
+}
+
+/// How far one source has come.
+#[derive(Default)]
+struct Progress {
+    reached: Option<u64>,
+    /// When the last finished list began.
+    listed: Option<Moment>,
+    last_own_write: Option<KnownChange>,
+}
+
+/// Kept under the store's writer lock, so that it always agrees with what readers see.
+pub(super) struct Versions {
+    sources: BTreeMap<Source, Progress>,
+    floors: HashMap<Key, (u64, Mark)>,
+    tombstones: HashMap<Box<str>, Mark>,
+    /// UIDs that the watch took out lately, for when its event beats the answer to our own delete.
+    departed: VecDeque<Box<str>>,
+    clock: u64,
+}
+
+impl Versions {
+    pub fn new(sources: &[Source]) -> Self {
+        let sources = sources.iter().map(|source| (source.clone(), Progress::default())).collect();
+        Self {
+            sources,
+            floors: HashMap::default(),
+            tombstones: HashMap::default(),
+            departed: VecDeque::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn now(&mut self) -> Moment {
+        self.clock += 1;
+        Moment(self.clock)
+    }
+
+    fn mark(&mut self, source: &Source) -> Mark {
+        Mark { source: source.clone(), moment: self.now(), at: Instant::now() }
+    }
+
+    pub fn is_filled(&self) -> bool {
+        self.sources.values().all(|progress| progress.listed.is_some())
+    }
+
+    pub fn has_listed_since(&self, source: &Source, moment: Moment) -> bool {
+        self.sources.get(source).is_some_and(|progress| progress.listed > Some(moment))
+    }
+
+    pub fn has_reached(&self, source: &Source, version: u64) -> bool {
+        self.sources.get(source).is_some_and(|progress| progress.reached >= Some(version))
+    }
+
+    pub fn advance(&mut self, source: &Source, version: &str) {
+        if let Some(progress) = self.sources.get_mut(source) {
+            progress.reached = ordinal(version);
+        }
+    }
+
+    /// Whether our own write has already shown `key` at `version` or later.
+    pub fn is_behind_floor(&self, key: &Key, version: &str) -> bool {
+        self.floors
+            .get(key)
+            .is_some_and(|(floor, _)| ordinal(version).is_some_and(|version| version <= *floor))
+    }
+
+    /// Whether a watch event is news for its key.
+    pub fn admits_event(&mut self, key: &Key, version: &str) -> bool {
+        let (Some((floor, _)), Some(version)) = (self.floors.get(key), ordinal(version)) else { return true };
+        let floor = *floor;
+        if version >= floor {
+            self.floors.remove(key);
+        }
+        version > floor
+    }
+
+    /// Whether the state of `key` as of `version` is news. If so, that becomes its floor.
+    pub fn admits_own(&mut self, source: &Source, key: &Key, version: u64) -> bool {
+        if self.has_reached(source, version)
+            || self.floors.get(key).is_some_and(|(floor, _)| *floor >= version)
+        {
+            return false;
+        }
+        let mark = self.mark(source);
+        self.floors.insert(key.clone(), (version, mark));
+        true
+    }
+
+    pub fn note_own_write(&mut self, source: &Source, write: KnownChange) {
+        if let Some(progress) = self.sources.get_mut(source) {
+            progress.last_own_write = Some(write);
+        }
+    }
+
+    /// Our last write, unless the watch or a list has passed it.
+    pub fn unconfirmed_write(&self, source: &Source) -> Option<&KnownChange> {
+        self.sources.get(source)?.last_own_write.as_ref().filter(|write| match write.kind {
+            ChangeKind::Deleted => self.has_tombstone(&write.uid),
+            ChangeKind::Saved(_) | ChangeKind::Departed(_) => self.has_floor(&write.key),
+        })
+    }
+
+    pub fn has_floor(&self, key: &Key) -> bool {
+        self.floors.contains_key(key)
+    }
+
+    pub fn add_tombstone(&mut self, source: &Source, uid: &str) {
+        let mark = self.mark(source);
+        self.tombstones.insert(uid.into(), mark);
+    }
+
+    pub fn has_tombstone(&self, uid: &str) -> bool {
+        self.tombstones.contains_key(uid)
+    }
+
+    /// Notes a delete event. `for_good` is false in a filtered cache, where the object may come back.
+    pub fn note_departure(&mut self, uid: &str, for_good: bool) {
+        if for_good {
+            self.tombstones.remove(uid);
+        }
+        if self.departed.len() == REMEMBERED_DEPARTURES {
+            self.departed.pop_front();
+        }
+        self.departed.push_back(uid.into());
+    }
+
+    pub fn has_departed(&self, uid: &str) -> bool {
+        self.departed.iter().rev().any(|departed| **departed == *uid)
+    }
+
+    /// A list holds all that was written before it began, even on a restored server whose versions went back.
+    pub fn listed(&mut self, source: &Source, began: Moment, version: &str) {
+        let reached = ordinal(version);
+        let Some(progress) = self.sources.get_mut(source) else { return };
+        progress.reached = reached;
+        progress.listed = Some(began);
+        let outlives = |mark: &Mark| mark.source != *source || mark.moment > began;
+        self.tombstones.retain(|_, mark| outlives(mark));
+        self.floors
+            .retain(|_, (floor, mark)| outlives(mark) && (mark.source != *source || Some(*floor) > reached));
+    }
+
+    pub fn sweep(&mut self) {
+        let is_young = |mark: &Mark| mark.at.elapsed() < MARK_LIFETIME;
+        let reached = |mark: &Mark| self.sources.get(&mark.source).and_then(|progress| progress.reached);
+        self.floors.retain(|_, (floor, mark)| is_young(mark) && Some(*floor) > reached(mark));
+        self.tombstones.retain(|_, mark| is_young(mark));
+        self.floors.shrink_to(self.floors.len() * 2);
+        self.tombstones.shrink_to(self.tombstones.len() * 2);
+    }
+}
