@@ -110,7 +110,7 @@ impl Generator {
         // The lock only claims each new cache. Following one reads all its children, and so comes after.
         let mut starts = Vec::new();
         if let Some(following) = &mut *home.supplied.lock() {
-            for cache in supplied.iter().skip(following.len()).cloned() {
+            for cache in supplied.into_iter().skip(following.len()) {
                 let parents = home.parents.clone();
                 let rest = self.apply.rest().clone();
                 let (registration, start) = Registration::later(move || parents.follow(&cache, &rest));
