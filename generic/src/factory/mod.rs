@@ -1,42 +1,37 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
+mod hand_back;
+mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
-mod options;
-mod periodic;
+mod spawn;
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{Arc, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
+pub use hand_back::remove_generating_finalizer;
+use kinds::Kinds;
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;
-pub(crate) use options::KindSettings;
-use options::Options;
-pub use options::{KindOptions, Timeouts};
-use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
-use tokio_util::sync::CancellationToken;
+pub use spawn::When;
 
-pub use crate::report::announce;
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Informer, Kind, Object,
     client::Client,
-    controller::{Controller, SharedController},
-    handler::RemoveFinalizers,
-    informer::Informers,
-    metrics::Metrics,
-    queue::{Queue, QueueKey, Turns},
-    recorder::Sink,
-    registration::Gate,
-    run::WritesInFlight,
-    tasks::Tasks,
+    context::Context,
+    kind::Controller,
+    options::Options,
+    queue::{Queue, QueueKey},
+    recorder::Recorder,
+    run::{Cause, wake_all},
 };
 
 /// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
@@ -50,32 +45,10 @@ pub struct SharedControllerFactory {
     _owner: Arc<Owner>,
 }
 
-/// What informers and controllers need of their factory. It holds neither, so it makes no cycle.
-pub(crate) struct Context {
-    pub options: Options,
-    /// Makes the informers' own requests. Writes go through [`Core::rest`].
-    pub reader: Rest,
-    pub metrics: Metrics,
-    /// Tasks that run from `start`.
-    pub caches: Tasks,
-    /// Tasks that run only while this process does the work.
-    pub workers: Tasks,
-    /// Opens when the workers start.
-    pub working: Gate,
-    /// Tells workers to take no new key.
-    pub draining: CancellationToken,
-    pub turns: Arc<Turns>,
-    pub writes: Arc<WritesInFlight>,
-    pub remove_finalizers: Arc<RemoveFinalizers>,
-    /// Made with the first recorder.
-    pub events: OnceLock<Arc<Sink>>,
-}
-
 pub(crate) struct Core {
     pub context: Arc<Context>,
-    pub informers: Arc<Informers>,
+    pub kinds: Arc<Kinds>,
     pub rest: Rest,
-    controllers: Mutex<Vec<Arc<SharedController>>>,
     apply: Apply,
     ran: AtomicBool,
 }
@@ -94,15 +67,8 @@ fn representation_of<K: Object>() -> Representation {
 
 impl Core {
     pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
-        let informer = self.informers.get(resource, representation_of::<K>());
-        let mut controllers = self.controllers.lock();
-        let known = controllers.iter().find(|known| Arc::ptr_eq(&known.informer, &informer)).cloned();
-        let shared = known.unwrap_or_else(|| {
-            let shared = Arc::new(SharedController::new(informer.clone()));
-            controllers.push(shared.clone());
-            shared
-        });
-        Controller { shared, client: Client::new(self.rest.clone(), informer) }
+        let shared = self.kinds.keep(resource, representation_of::<K>());
+        Controller { client: Client::new(self.rest.clone(), shared.informer.clone()), shared }
     }
 }
 
@@ -123,40 +89,17 @@ impl SharedControllerFactory {
     }
 
     fn assemble(rest: Rest, options: Options) -> Self {
-        let metrics = Metrics::new();
-        let reader =
-            rest.with_timeout(options.timeouts.request).with_request_observer(Arc::new(metrics.clone()));
-        let (caches, workers, draining) = (Tasks::new(), Tasks::new(), CancellationToken::new());
-        let context = Arc::new(Context {
-            options,
-            reader: reader.clone(),
-            metrics,
-            caches,
-            workers,
-            working: Gate::new(),
-            draining,
-            turns: Arc::default(),
-            writes: Arc::default(),
-            remove_finalizers: Arc::default(),
-            events: OnceLock::new(),
-        });
-        let informers = Arc::new(Informers::new(context.clone()));
-        let rest = reader.with_write_observer(informers.clone());
+        let context = Context::new(rest, options);
+        let kinds = Arc::new(Kinds::new(context.clone()));
+        let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply = Apply::new(rest.clone());
-        let core = Arc::new(Core {
-            context,
-            informers,
-            rest,
-            controllers: Mutex::default(),
-            apply,
-            ran: AtomicBool::new(false),
-        });
+        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 
     /// The controller of any kind, with or without a group crate.
     ///
-    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`] of its own.
+    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`](crate::KindOptions) of its own.
     #[doc(alias = "ForKind", alias = "ForObject")]
     pub fn controller<K: Kind>(&self) -> ControllerOf<K> {
         K::Scope::controller(self.core.controller(&ResourceType::of::<K>()))
@@ -175,6 +118,20 @@ impl SharedControllerFactory {
         Ok(self.dynamic_controller(&self.core.rest.resolve(gvk).await?))
     }
 
+    /// Ends an informer's watch, and drops its indexes, its event handlers, its controller's handlers and their metrics.
+    /// Keys that are running finish, and keys that read the cache run again. False if it is not in this factory.
+    ///
+    /// Handles from before still make requests, but their cache fails with [`Stopped`](crate::CacheError::Stopped), and
+    /// is freed with the last of them. Asking the factory for the kind again starts afresh.
+    #[doc(alias = "RemoveInformer")]
+    pub fn remove_informer<K>(&self, informer: &Informer<K>) -> bool {
+        let removed = self.core.kinds.remove(&informer.shared);
+        if removed {
+            wake_all(informer.shared.dependents.all(), &Cause::Enqueued.into());
+        }
+        removed
+    }
+
     /// An [`Apply`] whose writes show in this factory's caches at once.
     pub fn apply(&self) -> Apply {
         self.core.apply.clone()
@@ -190,6 +147,12 @@ impl SharedControllerFactory {
         Queue::metered(name, backoff, &self.core.context.metrics)
     }
 
+    /// A recorder whose events name `component` as their source. They are written while the caches run.
+    #[doc(alias = "NewRecorder", alias = "GetEventRecorderFor")]
+    pub fn recorder(&self, component: &str) -> Recorder {
+        self.core.context.recorder(component)
+    }
+
     /// Adds the factory's metrics to `registry`.
     pub fn register_metrics(&self, registry: &mut Registry) {
         registry.register_collector(Box::new(self.core.context.metrics.clone()));
@@ -199,6 +162,7 @@ impl SharedControllerFactory {
 impl fmt::Debug for SharedControllerFactory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedControllerFactory")
+            .field("kinds", &self.core.kinds.controllers().len())
             .field("options", &self.core.context.options)
             .finish_non_exhaustive()
     }

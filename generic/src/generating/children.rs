@@ -8,12 +8,14 @@ use std::{
 use remuda_apply::{HASH_LABEL, Membership, ObjectCache};
 use remuda_rest::{Key, Representation, Rest};
 use tokio::time::{Instant, sleep};
-use tokio_util::sync::CancellationToken;
 
 use crate::{
-    HandlerName, KindOptions, Registration, Selector, SharedControllerFactory,
+    HandlerName, KindOptions, Registration, Selector,
     cache::informer_of,
+    context::Context,
     controller::SharedController,
+    informer::SharedInformer,
+    options::Options,
     run::Trigger,
     store::{Change, Origin, ordinal},
 };
@@ -43,7 +45,8 @@ impl Parents {
                 })
             }),
             None => {
-                let (cache, rest) = (cache.clone(), rest.clone());
+                let cache = cache.clone();
+                let rest = rest.clone();
                 working.register(move || parents.watch_beside(cache, rest))
             }
         }
@@ -57,8 +60,11 @@ impl Parents {
         if let Some(namespaces) = cache.namespaces() {
             options = options.namespaces(namespaces);
         }
-        let factory = SharedControllerFactory::builder().defaults(options.resync(None)).finish(rest);
-        let informer = factory.core.informers.get(cache.resource_type(), Representation::Metadata);
+        let theirs = Context::new(rest, Options { defaults: options.resync(None), ..Options::default() });
+        let resource = cache.resource_type().clone();
+        let settings = theirs.options.cache_settings(&resource, Representation::Metadata);
+        let informer =
+            Arc::new(SharedInformer::new(resource, Representation::Metadata, settings, theirs.clone()));
         let context = controller.informer.context.clone();
         informer.listen_if_served(move |change| {
             let trigger = Trigger::current();
@@ -66,7 +72,8 @@ impl Parents {
             let Some(child) = change.latest().filter(|_| !keys.is_empty()).cloned() else { return };
             let is_gone = change.new.is_none();
             let may_lag = change.origin == Origin::Live && cache.is_complete();
-            let (parents, cache) = (self.clone(), cache.clone());
+            let parents = self.clone();
+            let cache = cache.clone();
             context.caches.spawn(async move {
                 let lags = || match cache.get(child.key()) {
                     Ok(Some(held)) if is_gone => held.uid() == child.uid(),
@@ -81,14 +88,13 @@ impl Parents {
                 keys.into_iter().for_each(|key| parents.wake(key, &trigger));
             });
         });
-        let stop = CancellationToken::new();
-        let stopped = stop.clone();
-        // The watch ends when this task drops its factory.
+        // The watch ends when this task is dropped.
+        let watch = Registration::new(move || informer.stop()).guard();
         controller.informer.context.caches.spawn(async move {
-            factory.start().await;
-            stopped.cancelled().await;
-        });
-        Registration::new(move || stop.cancel())
+            let _watch = watch;
+            theirs.caches.start(&tokio::runtime::Handle::current());
+            std::future::pending().await
+        })
     }
 
     /// The parents that the child had before and after the change.

@@ -3,7 +3,7 @@
 use k8s_openapi::api::core::v1::Namespace;
 use remuda_rest::{Key, ResourceType, Rest};
 
-use crate::{ClientError, store::Head, wire::Query};
+use crate::{ClientError, object::Head, wire::Query};
 
 /// Whether two connections reach one cluster. `None` if `parent`, the only evidence, has gone.
 pub(super) async fn is_shared(
@@ -13,7 +13,8 @@ pub(super) async fn is_shared(
     parent: &Key,
 ) -> Result<Option<bool>, ClientError> {
     // This Namespace lives as long as its cluster.
-    let (namespaces, system) = (ResourceType::of::<Namespace>(), Key::cluster("kube-system"));
+    let namespaces = ResourceType::of::<Namespace>();
+    let system = Key::cluster("kube-system");
     if let Some(ours) = uid_of(parents, &namespaces, &system).await?
         && let Some(theirs) = uid_of(children, &namespaces, &system).await?
     {

@@ -7,7 +7,7 @@ mod parent;
 
 use std::{future::Future, sync::Arc};
 
-pub use finalizer::remove_generating_finalizer;
+pub(crate) use finalizer::finalizer_for;
 use futures::{FutureExt, future::BoxFuture};
 use kube::api::DynamicObject;
 use parent::Generator;
@@ -19,8 +19,8 @@ use serde::Serialize;
 use crate::{
     ControllerMeta, Handler, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
     UpdateClient,
-    controller::SharedController,
-    handler::{Fallback, Hooks, StatusWriter},
+    controller::{Fallback, Hooks, SharedController},
+    handler::StatusWriter,
     informer::SharedInformer,
     store::Entry,
 };
@@ -124,7 +124,8 @@ impl Hooks for GeneratorHooks {
 
     /// Finalizing needs only the parent's metadata.
     fn undecodable(&self, _: &SharedInformer, entry: &Entry, _: &DecodeError) -> Fallback {
-        let (generator, client) = (self.generator.clone(), (self.updater)());
+        let generator = self.generator.clone();
+        let client = (self.updater)();
         let parent = entry.decode::<DynamicObject>();
         async move { generator.finalize(&*client, parent?).await.map(drop) }.boxed()
     }

@@ -11,15 +11,17 @@ use std::{
     },
 };
 
+use kube::core::ObjectMeta;
 use parking_lot::Mutex;
 use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 
-use super::{Head, body::Body};
-use crate::Selector;
-
-/// The key under which owners' UIDs stand among the labels. No label can have it.
-pub(crate) const OWNER_TAG: &str = "^";
+use super::body::Body;
+use crate::{
+    Selector,
+    object::{Head, MetadataOf},
+    selector::OWNER_TAG,
+};
 
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
 pub(super) const READS_TO_PIN: u8 = 3;
@@ -134,6 +136,11 @@ impl Entry {
 
     pub fn with_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
         self.body.read(read)
+    }
+
+    /// Decodes only the metadata.
+    pub fn metadata(&self) -> Result<ObjectMeta, DecodeError> {
+        self.with_json(|json| remuda_rest::decode::<MetadataOf<_>>(json)).map(|partial| partial.metadata)
     }
 
     /// Decodes for a single use, which does not count toward keeping the object decoded.

@@ -43,9 +43,10 @@ impl Recent {
 #[cfg(test)]
 mod tests {
     use super::{
-        super::{Head, Store, body::tests::object},
+        super::{Source, Store, body::tests::object},
         *,
     };
+    use crate::object::Head;
 
     fn json(number: usize) -> Vec<u8> {
         let metadata = format!(r#"{{"metadata":{{"name":"{number}","resourceVersion":"{number}"}},"#);
@@ -54,7 +55,7 @@ mod tests {
 
     fn observe(store: &Store, numbers: std::ops::Range<usize>) {
         for json in numbers.map(json) {
-            store.observe(0, &Head::parse(&json).unwrap(), Some(&json));
+            store.observe(&Source::ALL, &Head::parse(&json).unwrap(), Some(&json));
         }
     }
 

@@ -1,5 +1,7 @@
 //! The store against a naive model: a history of writes, of which the store hears late, out of order and in part.
 
+mod locks;
+
 use std::collections::{BTreeMap, VecDeque};
 
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -9,6 +11,7 @@ use remuda_rest::Key;
 use serde_json::json;
 
 use super::{intake::Listing, *};
+use crate::object::Head;
 
 const KEYS: [(&str, &str); 5] = [("a", "x"), ("a", "y"), ("a-b", "x"), ("a0", "x"), ("b", "x")];
 pub(crate) const SELECTORS: [&str; 8] = ["", "n=1", "n in (0,2)", "n", "!n", "n!=1", "n>0", "all=yes,n=2"];
@@ -128,7 +131,7 @@ impl World {
             assert_eq!(mirror.lock().remove(&old.or(new).unwrap().key), old);
             mirror.lock().extend(new.map(|new| (new.key, new)));
         }));
-        let listing = Some((store.begin_listing(0), None));
+        let listing = Some((store.begin_listing(&Source::ALL), None));
         let (history, events, answers, indexes, floors) = Default::default();
         Self { store, filtered, history, events, answers, listing, indexes, floors, told }
     }
@@ -149,7 +152,7 @@ impl World {
     fn learn(&self, at: usize, time: u64) {
         let json = self.cacheable(at, time).map(State::json);
         let head = json.as_deref().map(|json| Head::parse(json).unwrap());
-        self.store.learn(0, &key(at), time, head.as_ref().zip(json.as_deref()));
+        self.store.record_write(&Source::ALL, &key(at), time, head.as_ref().zip(json.as_deref()));
     }
 
     fn take(&mut self, step: Step) {
@@ -159,7 +162,7 @@ impl World {
                 let Write { state, deleted } = self.answers.remove(at);
                 if !deleted {
                     self.learn(state.key, state.version);
-                } else if !self.store.bury(0, &key(state.key), &state.uid.to_string()) {
+                } else if !self.store.record_delete(&Source::ALL, &key(state.key), &state.uid.to_string()) {
                     self.learn(state.key, self.now());
                 }
                 self.floors[state.key] = self.floors[state.key].max(state.version);
@@ -167,7 +170,11 @@ impl World {
             Step::Event if self.listing.is_none() => {
                 if let Some(Write { state, deleted }) = self.events.pop_front() {
                     let json = state.json();
-                    self.store.observe(0, &Head::parse(&json).unwrap(), (!deleted).then_some(&json));
+                    self.store.observe(
+                        &Source::ALL,
+                        &Head::parse(&json).unwrap(),
+                        (!deleted).then_some(&json),
+                    );
                 }
             }
             Step::List => self.list_step(),
@@ -182,8 +189,9 @@ impl World {
     }
 
     fn write(&mut self, key: usize, shade: Option<u8>, ours: bool) {
-        let (old, was_cached, version) =
-            (self.on_server(key, self.now()), self.cacheable(key, self.now()), self.now() + 1);
+        let old = self.on_server(key, self.now());
+        let was_cached = self.cacheable(key, self.now());
+        let version = self.now() + 1;
         let state = match (old, shade) {
             (_, Some(shade)) => State { key, uid: old.map_or(version, |old| old.uid), version, shade },
             (Some(old), None) => State { version, ..old },
@@ -198,7 +206,7 @@ impl World {
 
     fn list_step(&mut self) {
         self.listing = match self.listing.take() {
-            None => Some((self.store.begin_listing(0), None)),
+            None => Some((self.store.begin_listing(&Source::ALL), None)),
             Some((mut listing, None)) => {
                 for json in (0..KEYS.len()).filter_map(|key| self.cacheable(key, self.now())).map(State::json)
                 {
@@ -294,7 +302,7 @@ proptest! {
 }
 
 pub(crate) fn relist(store: &Store, states: &[State], version: u64) {
-    let mut listing = store.begin_listing(0);
+    let mut listing = store.begin_listing(&Source::ALL);
     for json in states.iter().map(|state| state.json()) {
         store.stage(&mut listing, &Head::parse(&json).unwrap(), &json);
     }
@@ -307,7 +315,9 @@ const FIRST: State = State { key: 0, uid: 1, version: 5, shade: 0 };
 fn a_relist_shares_unchanged_objects_with_the_store() {
     let store = Store::new(None, false);
     relist(&store, &[FIRST], 5);
-    let (before, mut listing, json) = (store.get(&key(0)).unwrap(), store.begin_listing(0), FIRST.json());
+    let before = store.get(&key(0)).unwrap();
+    let mut listing = store.begin_listing(&Source::ALL);
+    let json = FIRST.json();
     store.stage(&mut listing, &Head::parse(&json).unwrap(), &json);
     assert_eq!(Arc::strong_count(&before), 4, "ours, the store's two, and the list's");
 }
@@ -317,7 +327,7 @@ fn a_restored_server_wins_even_with_a_version_that_it_used_before() {
     let store = Store::new(None, false);
     relist(&store, &[FIRST], 5);
     let ahead = State { key: 1, uid: 9, version: 9, shade: 1 }.json();
-    store.learn(0, &key(1), 9, Some((&Head::parse(&ahead).unwrap(), &ahead)));
+    store.record_write(&Source::ALL, &key(1), 9, Some((&Head::parse(&ahead).unwrap(), &ahead)));
     let restored = State { shade: 2, ..FIRST };
     relist(&store, &[restored], 5);
     assert_eq!(store.all().iter().map(|entry| State::of(entry)).collect::<Vec<_>>(), [restored]);

@@ -1,5 +1,13 @@
+//! The crate's errors, and how a panic in a user's code becomes one.
+
+mod handler;
+mod panic;
+
 use std::{fmt, time::Duration};
 
+pub(crate) use handler::Verdict;
+pub use handler::{HandlerError, Skip, StatusError};
+pub(crate) use panic::{guarded, guarded_async};
 use remuda_rest::{DecodeError, Key, ResourceType};
 
 use crate::ClientError;
@@ -25,8 +33,10 @@ pub enum CacheError {
         #[source]
         cause: ClientError,
     },
-    /// The factory has shut down, or was dropped.
-    #[error("the cache of {0} has stopped, since its factory was shut down or dropped")]
+    /// The factory has shut down or was dropped, or the informer was removed from it.
+    #[error(
+        "the cache of {0} has stopped, since its factory was shut down or dropped, or its informer was removed"
+    )]
     Stopped(ResourceType),
     /// The options name an empty list of namespaces.
     #[error(
