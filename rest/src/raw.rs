@@ -1,9 +1,16 @@
-use std::fmt;
+use std::{
+    borrow::Cow,
+    fmt,
+    panic::{UnwindSafe, catch_unwind},
+};
 
 use bytes::Bytes;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::redact;
+use crate::{
+    field_path::{offset_of, path_at_end, path_of},
+    redact,
+};
 
 /// The server's JSON for an object or a list. `Debug` shows only the size.
 #[derive(Clone, PartialEq, Eq)]
@@ -66,23 +73,41 @@ impl DecodeError {
 }
 
 /// Decodes JSON nested up to 128 levels deep. A panic in the type's own code is an error.
+///
+/// `T` may borrow from `json`. It is compiled twice, so for a large type use [`decode_object`].
 pub fn decode<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, DecodeError> {
-    let panicked =
-        |_| Err(DecodeError { path: ".".to_owned(), problem: "its Deserialize panicked".to_owned() });
-    std::panic::catch_unwind(|| decode_unguarded(json)).unwrap_or_else(panicked)
+    match str::from_utf8(json) {
+        Ok(text) => decode_text(text),
+        // Such bytes do no harm in a field that `T` passes over.
+        Err(_) => guarded(|| {
+            serde_json::from_slice(json)
+                .map_err(|cause| DecodeError::new(path_at_end(&json[..offset_of(json, &cause)]), &cause))
+        }),
+    }
 }
 
-fn decode_unguarded<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, DecodeError> {
-    // One UTF-8 check of the whole text is faster than one for each string in it.
-    let decoded =
-        std::str::from_utf8(json).map_or_else(|_| serde_json::from_slice(json), serde_json::from_str);
-    decoded.map_err(|cause| {
-        // Tracking the path is slow, so it is done only once there is an error to explain.
-        match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(json)) {
-            Err(located) => DecodeError::new(located.path(), &cause),
-            Ok(_) => DecodeError::new(".", &cause),
-        }
+/// Like [`decode`], with one copy of the type's deserializer in the program.
+///
+/// Bytes that are not UTF-8 read as U+FFFD, as they do in Go.
+pub fn decode_object<K: DeserializeOwned>(json: &[u8]) -> Result<K, DecodeError> {
+    // `from_utf8_lossy` is slow on text that needs no repair.
+    decode_text(&str::from_utf8(json).map_or_else(|_| String::from_utf8_lossy(json), Cow::Borrowed))
+}
+
+/// Takes text, since one UTF-8 check of the whole is faster than one for each string in it.
+fn decode_text<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, DecodeError> {
+    guarded(|| {
+        serde_json::from_str(text).map_err(|cause| {
+            let misfits = |start| serde_json::from_str::<T>(start).is_err_and(|error| error.is_data());
+            DecodeError::new(path_of(text, &cause, &misfits), &cause)
+        })
     })
+}
+
+fn guarded<T>(decode: impl FnOnce() -> Result<T, DecodeError> + UnwindSafe) -> Result<T, DecodeError> {
+    let panicked =
+        |_| Err(DecodeError { path: ".".to_owned(), problem: "its Deserialize panicked".to_owned() });
+    catch_unwind(decode).unwrap_or_else(panicked)
 }
 
 #[cfg(test)]
@@ -95,5 +120,20 @@ mod tests {
     fn an_error_names_the_field_and_not_the_value() {
         let error = decode::<BTreeMap<String, u8>>(br#"{"size":"hunter2, expected x"}"#).unwrap_err();
         assert_eq!(error.to_string(), "cannot decode field size: invalid type, expected u8");
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_spoil_no_other_field() {
+        #[derive(Debug, Deserialize)]
+        struct Named {
+            name: String,
+        }
+        let elsewhere = b"{\"data\":\"\xff\",\"name\":\"a\"}";
+        assert_eq!(decode::<Named>(elsewhere).unwrap().name, "a");
+        assert_eq!(decode_object::<Named>(elsewhere).unwrap().name, "a");
+
+        let in_the_name = b"{\"name\":\"a\xff\"}";
+        assert_eq!(decode::<Named>(in_the_name).unwrap_err().path(), "name");
+        assert_eq!(decode_object::<Named>(in_the_name).unwrap().name, "a\u{fffd}");
     }
 }

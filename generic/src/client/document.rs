@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kube::core::ApiResource;
-use remuda_rest::{DecodeError, decode};
+use remuda_rest::{DecodeError, decode, decode_object};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -33,11 +33,17 @@ impl Document {
 
     /// `edited`, with what `K` would drop from `stored`.
     pub fn over<K: Object>(stored: &[u8], edited: &K) -> Result<Self, DecodeError> {
-        let (known, edited) = (encode(&decode::<K>(stored)?)?, encode(edited)?);
+        Self::merge(stored, &encode(&decode_object::<K>(stored)?)?, &encode(edited)?)
+    }
+
+    /// `edited`, with what is in `stored` and not in `known`.
+    fn merge(stored: &[u8], known: &RawValue, edited: &RawValue) -> Result<Self, DecodeError> {
         if known.get() == edited.get() {
             return decode(stored).map(Self);
         }
-        let (known, mut edited, mut kept) = (fields(text(&known))?, fields(text(&edited))?, BTreeMap::new());
+        let known = fields(text(known))?;
+        let mut edited = fields(text(edited))?;
+        let mut kept = BTreeMap::new();
         for (field, stored) in fields(stored)? {
             let value = match (known.get(&field), edited.remove(&field)) {
                 (Some(_), None) => continue,
@@ -67,7 +73,7 @@ impl Document {
     }
 
     pub fn decode<K: Object>(&self) -> Result<K, DecodeError> {
-        decode(text(&encode(self)?))
+        decode_object(text(&encode(self)?))
     }
 }
 

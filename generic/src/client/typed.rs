@@ -9,6 +9,7 @@ use kube::{
 };
 use remuda_rest::{
     DecodeError, ErrorKind, Impersonation, Key, RawObject, Representation, ResourceType, Rest, Result, Verb,
+    decode_object,
 };
 use serde::de::DeserializeOwned;
 
@@ -70,7 +71,7 @@ impl<K: Object> Client<K> {
     }
 
     fn decode<T: DeserializeOwned>(&self, verb: Verb, key: &Key, answer: &RawObject) -> Result<T> {
-        answer.decode().map_err(|error| undecodable(verb, self.resource(), key, error))
+        decode_object(answer.as_bytes()).map_err(|error| undecodable(verb, self.resource(), key, error))
     }
 
     fn query(&self, namespace: Option<&str>, labels: &Selector, fields: &FieldSelector) -> Query {
@@ -188,7 +189,7 @@ impl<K: Object> Client<K> {
         let query = self.query(namespace, &options.labels, &options.fields);
         let add = |items: &mut Vec<Result<K>>, head: &Head<'_>, json: &[u8]| {
             items.push(
-                remuda_rest::decode(json)
+                decode_object(json)
                     .map_err(|error| undecodable(Verb::List, self.resource(), &head.key(), error)),
             );
         };
@@ -239,10 +240,10 @@ fn event<K: Object>(
     json: &[u8],
 ) -> Result<WatchEvent<K>> {
     let event = match kind {
-        EventType::Added => remuda_rest::decode(json).map(WatchEvent::Added),
-        EventType::Modified => remuda_rest::decode(json).map(WatchEvent::Modified),
-        EventType::Deleted => remuda_rest::decode(json).map(WatchEvent::Deleted),
-        EventType::Bookmark | EventType::Error => remuda_rest::decode(json).map(WatchEvent::Bookmark),
+        EventType::Added => decode_object(json).map(WatchEvent::Added),
+        EventType::Modified => decode_object(json).map(WatchEvent::Modified),
+        EventType::Deleted => decode_object(json).map(WatchEvent::Deleted),
+        EventType::Bookmark | EventType::Error => decode_object(json).map(WatchEvent::Bookmark),
     };
     event.map_err(|error| undecodable(Verb::Watch, resource, &head.key(), error))
 }

@@ -18,7 +18,7 @@ where
     Handler::new(async move |key, object: Option<Arc<DynamicObject>>| {
         let Some(object) = object else { return handler(key, None).await.map(|_| None) };
         let json = serde_json::to_vec(&*object)?;
-        let Some(returned) = handler(key, Some(Arc::new(remuda_rest::decode(&json)?))).await? else {
+        let Some(returned) = handler(key, Some(Arc::new(remuda_rest::decode_object(&json)?))).await? else {
             return Ok(None);
         };
         Ok(Some(Arc::new(Document::over(&json, &*returned)?.decode()?)))

@@ -139,7 +139,7 @@ impl Entry {
     /// Decodes for a single use, which does not count toward keeping the object decoded.
     pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self) -> Result<Arc<K>, DecodeError> {
         let kept = self.heat.lock().find();
-        kept.map_or_else(|| self.with_json(|json| remuda_rest::decode(json)).map(Arc::new), Ok)
+        kept.map_or_else(|| self.with_json(remuda_rest::decode_object).map(Arc::new), Ok)
     }
 
     /// Decodes for a reader in `period`. `pinned` is called if the object is from now on kept decoded.
@@ -156,7 +156,7 @@ impl Entry {
                 return Ok(kept);
             }
         }
-        let object: Arc<K> = Arc::new(self.with_json(|json| remuda_rest::decode(json))?);
+        let object: Arc<K> = Arc::new(self.with_json(remuda_rest::decode_object)?);
         let mut heat = self.heat.lock();
         if heat.reads >= READS_TO_PIN && heat.find::<K>().is_none() {
             let next = heat.decoded.take();

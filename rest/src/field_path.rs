@@ -1,0 +1,178 @@
+//! Names the field at which decoding failed, from how far the JSON was read.
+//!
+//! Tracking the path while decoding would be slower, and would compile each type's deserializer once more.
+
+/// One level of nesting that is still open.
+enum Level<'a> {
+    /// An object, and the quoted key of the member in hand.
+    Member(Option<&'a [u8]>),
+    /// An array, and the index of the item in hand.
+    Item(usize),
+}
+
+/// The path of the value that caused `error`. `misfits` says whether the type already refuses a prefix of `text`.
+pub(crate) fn path_of<'a>(
+    text: &'a str,
+    error: &serde_json::Error,
+    misfits: &dyn Fn(&'a str) -> bool,
+) -> String {
+    let read = text[..text.floor_char_boundary(offset_of(text.as_bytes(), error))].trim_ascii_end();
+    // A type that refuses a value after reading it, as `try_from` does, is reported one delimiter late.
+    let late = read.strip_suffix([',', '}', ']']).filter(|earlier| misfits(earlier));
+    path_at_end(late.unwrap_or(read).as_bytes())
+}
+
+/// How much of `json` had been read at `error`. An error in the document as a whole has no position, and gives 0.
+pub(crate) fn offset_of(json: &[u8], error: &serde_json::Error) -> usize {
+    let lines_before = json.split_inclusive(|byte| *byte == b'\n').take(error.line().saturating_sub(1));
+    (lines_before.map(<[u8]>::len).sum::<usize>() + error.column()).min(json.len())
+}
+
+/// The path of the value that is in hand, or has just ended, where `start` breaks off.
+pub(crate) fn path_at_end(start: &[u8]) -> String {
+    let mut levels = Vec::new();
+    let mut rest = start;
+    while let Some(byte) = rest.first() {
+        let (token, after) = rest.split_at(if *byte == b'"' { string_length(rest) } else { 1 });
+        match (byte, levels.last_mut()) {
+            (b'{', _) => levels.push(Level::Member(None)),
+            (b'[', _) => levels.push(Level::Item(0)),
+            (b'}' | b']', _) => drop(levels.pop()),
+            (b',', Some(Level::Member(key))) => *key = None,
+            (b',', Some(Level::Item(index))) => *index += 1,
+            (b'"', Some(Level::Member(key @ None))) => *key = Some(token),
+            _ => {}
+        }
+        rest = after;
+    }
+    spell(&levels)
+}
+
+/// The length of the string that `json` starts with, quotes included.
+fn string_length(json: &[u8]) -> usize {
+    let mut at = 1;
+    while let Some(byte) = json.get(at) {
+        match byte {
+            b'"' => return at + 1,
+            b'\\' => at += 2,
+            _ => at += 1,
+        }
+    }
+    json.len()
+}
+
+fn spell(levels: &[Level<'_>]) -> String {
+    let mut path = String::new();
+    for level in levels {
+        match level {
+            Level::Item(index) => path += &format!("[{index}]"),
+            Level::Member(None) => {}
+            Level::Member(Some(key)) => {
+                path += if path.is_empty() { "" } else { "." };
+                path += serde_json::from_slice::<String>(key).as_deref().unwrap_or("?");
+            }
+        }
+    }
+    if path.is_empty() { ".".to_owned() } else { path }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::BTreeMap, num::TryFromIntError};
+
+    use k8s_openapi::api::apps::v1::Deployment;
+    use serde::{Deserialize, de::DeserializeOwned};
+    use serde_json::{Value, json};
+
+    use crate::decode_object;
+
+    fn pointers(value: &Value, at: &str) -> Vec<String> {
+        let below: Vec<_> = match value {
+            Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), value)).collect(),
+            Value::Array(items) => {
+                items.iter().enumerate().map(|(at, item)| (at.to_string(), item)).collect()
+            }
+            _ => Vec::new(),
+        };
+        let below = below.into_iter().flat_map(|(step, value)| pointers(value, &format!("{at}/{step}")));
+        below.chain([at.to_owned()]).collect()
+    }
+
+    /// Spoils each value of `good` in each way, and returns how many of the results `K` refused.
+    fn compare_with_tracking<K: DeserializeOwned>(good: &Value) -> usize {
+        assert!(K::deserialize(good).is_ok());
+        let spoilers = json!([null, true, -1, 1.5, "é\"}],", [], [[1]], {}, {"other": {}}]);
+        let mut refused = 0;
+        for pointer in pointers(good, "") {
+            for spoiler in spoilers.as_array().unwrap() {
+                let mut bad = good.clone();
+                *bad.pointer_mut(&pointer).unwrap() = spoiler.clone();
+                for text in [format!("{bad}"), format!("{bad:#}")] {
+                    let mut deserializer = serde_json::Deserializer::from_str(&text);
+                    let tracked = serde_path_to_error::deserialize::<_, K>(&mut deserializer).err();
+                    let found = decode_object::<K>(text.as_bytes()).err();
+                    refused += usize::from(found.is_some());
+                    assert_eq!(
+                        found.map(|error| error.path().to_owned()),
+                        tracked.map(|error| error.path().to_string()),
+                        "{text}"
+                    );
+                }
+            }
+        }
+        refused
+    }
+
+    #[test]
+    fn the_path_in_a_built_in_kind_is_the_one_that_tracking_finds() {
+        let container = json!({"name": "a", "args": ["\\", "{["], "ports": [{"containerPort": 1}]});
+        let good = json!({
+            "apiVersion": "apps/v1", "kind": "Deployment",
+            "metadata": {"creationTimestamp": "2020-01-01T00:00:00Z", "labels": {"a\"b": "c", "é": "d"}},
+            "spec": {
+                "replicas": 1, "selector": {}, "strategy": {"rollingUpdate": {"maxSurge": "1%"}},
+                "template": {"spec": {"containers": [container, container]}},
+            },
+        });
+        assert!(compare_with_tracking::<Deployment>(&good) > 300);
+    }
+
+    #[test]
+    #[allow(dead_code, reason = "the types are only decoded")]
+    fn the_path_in_a_derived_type_is_the_one_that_tracking_finds() {
+        #[derive(Deserialize)]
+        #[serde(try_from = "i64")]
+        struct Port(u16);
+        impl TryFrom<i64> for Port {
+            type Error = TryFromIntError;
+            fn try_from(number: i64) -> Result<Self, Self::Error> {
+                number.try_into().map(Self)
+            }
+        }
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Either {
+            Number(u8),
+            Named { name: String },
+        }
+        #[derive(Deserialize)]
+        enum Mode {
+            Off,
+            On { level: u8 },
+        }
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Spec {
+            eithers: Vec<Either>,
+            modes: BTreeMap<String, Mode>,
+            port: Port,
+            ports: Vec<Port>,
+            trailing: Either,
+        }
+        let spec = json!({
+            "eithers": [1, {"name": "a"}], "modes": {"a": "Off", "b": {"On": {"level": 1}}},
+            "port": 1, "ports": [1, 2], "trailing": {"name": "a"},
+        });
+        assert!(compare_with_tracking::<Vec<Spec>>(&json!([spec, spec])) > 300);
+    }
+}
