@@ -22,7 +22,7 @@
 ///
 /// | Item | What it is |
 /// |---|---|
-/// | `Interface::deployment` | Gives the controller. `new(&factory)` makes the `Interface`. |
+/// | `Interface::deployment` | Gives the controller. `new(&factory)` makes a `GroupControllers`, which is the real `Interface`. |
 /// | `DeploymentController`, `DeploymentClient`, `DeploymentCache` | An `Arc` of the trait that fits the scope. |
 /// | `DeploymentHandler`, `DeploymentIndexer` | The boxed function types. |
 /// | `new_deployment_controller`, `from_deployment_handler_to_handler`, `update_deployment_deep_copy_on_change` | The generic functions for this kind. |
@@ -38,6 +38,7 @@ macro_rules! api_group {
         $(const _: ::core::option::Option<$crate::__private::MustBeAKind<$kind>> = ::core::option::Option::None;)+
 
         /// The controllers of this API group.
+        #[allow(dead_code)]
         pub trait Interface: ::core::marker::Send + ::core::marker::Sync {
             $(
                 #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
@@ -45,15 +46,35 @@ macro_rules! api_group {
             )+
         }
 
-        /// The group's controllers in `factory`. It starts no watch.
-        pub fn new(factory: &$crate::SharedControllerFactory) -> ::std::sync::Arc<dyn Interface> {
-            struct Group($crate::SharedControllerFactory);
-            impl Interface for Group {
-                $(fn $name(&self) -> $crate::ControllerOf<$kind> {
+        /// The [`Interface`] of a factory.
+        ///
+        /// A program links only the kinds that it asks this for. As a `dyn Interface`, it links all of the group's.
+        pub struct GroupControllers($crate::SharedControllerFactory);
+
+        // `#[inline]`, here and below, leaves a kind's code to be compiled by the crate that uses the kind.
+        #[allow(dead_code)]
+        impl GroupControllers {
+            $(
+                #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
+                #[inline]
+                pub fn $name(&self) -> $crate::ControllerOf<$kind> {
                     self.0.controller::<$kind>()
-                })+
-            }
-            ::std::sync::Arc::new(Group(factory.clone()))
+                }
+            )+
+        }
+
+        impl Interface for GroupControllers {
+            $(
+                #[inline]
+                fn $name(&self) -> $crate::ControllerOf<$kind> {
+                    Self::$name(self)
+                }
+            )+
+        }
+
+        /// The group's controllers in `factory`. It starts no watch, and coerces to an `Arc<dyn Interface>`.
+        pub fn new(factory: &$crate::SharedControllerFactory) -> ::std::sync::Arc<GroupControllers> {
+            ::std::sync::Arc::new(GroupControllers(factory.clone()))
         }
 
         $($crate::__api_kind!($name, $kind);)+
@@ -92,6 +113,7 @@ macro_rules! __api_kind {
             #[doc = "The controller of [`" $kind "`] in `factory`."]
             #[doc(alias = "" "New" $kind "Controller")]
             #[allow(dead_code)]
+            #[inline]
             pub fn [<new_ $name _controller>](factory: &$crate::SharedControllerFactory) -> [<$kind Controller>] {
                 factory.controller::<$kind>()
             }
