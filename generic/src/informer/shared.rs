@@ -67,7 +67,7 @@ impl SharedInformer {
             progress: Mutex::new(Instant::now()),
             dependents: Arc::default(),
             unserved: AtomicBool::new(false),
-            only_selector: settings.labels.to_kube().filter(|_| {
+            only_selector: kube::core::Selector::try_from(&settings.labels).ok().filter(|_| {
                 settings.is_filtered()
                     && settings.fields.selects_everything()
                     && representation == Representation::Whole

@@ -109,18 +109,6 @@ impl Selector {
         self.0.iter().all(|requirement| requirement.test.passes(label(&requirement.key)))
     }
 
-    /// `None` if it compares numbers, which kube's selector cannot.
-    pub(crate) fn to_kube(&self) -> Option<kube::core::Selector> {
-        let expressions = self.0.iter().cloned().map(|Requirement { key, test }| match test {
-            Test::In(values) => Some(Expression::In(key, values)),
-            Test::NotIn(values) => Some(Expression::NotIn(key, values)),
-            Test::Exists => Some(Expression::Exists(key)),
-            Test::Absent => Some(Expression::DoesNotExist(key)),
-            Test::Above(_) | Test::Below(_) => None,
-        });
-        expressions.collect()
-    }
-
     /// The text for a request, if there is anything to say.
     pub(crate) fn to_query(&self) -> Option<String> {
         (!self.selects_everything()).then(|| self.to_string())
@@ -158,6 +146,40 @@ impl TryFrom<&LabelSelector> for Selector {
                 }
             }
         })
+    }
+}
+
+/// Fails on a malformed key or value, which kube's selector does not check.
+impl TryFrom<&kube::core::Selector> for Selector {
+    type Error = SelectorError;
+
+    fn try_from(selector: &kube::core::Selector) -> Built {
+        selector.clone().into_iter().try_fold(Self::everything(), |all, expression| match expression {
+            Expression::In(key, values) => all.one_of(&key, values),
+            Expression::NotIn(key, values) => all.none_of(&key, values),
+            Expression::Equal(key, value) => all.equal(&key, &value),
+            Expression::NotEqual(key, value) => all.not_equal(&key, &value),
+            Expression::Exists(key) => all.exists(&key),
+            Expression::DoesNotExist(key) => all.absent(&key),
+        })
+    }
+}
+
+/// Fails on `>` and `<`, which kube's selector lacks.
+impl TryFrom<&Selector> for kube::core::Selector {
+    type Error = SelectorError;
+
+    fn try_from(selector: &Selector) -> Result<Self, SelectorError> {
+        let expressions = selector.0.iter().cloned().map(|Requirement { key, test }| match test {
+            Test::In(values) => Ok(Expression::In(key, values)),
+            Test::NotIn(values) => Ok(Expression::NotIn(key, values)),
+            Test::Exists => Ok(Expression::Exists(key)),
+            Test::Absent => Ok(Expression::DoesNotExist(key)),
+            Test::Above(_) | Test::Below(_) => {
+                Err(SelectorError::syntax(&key, "kube's selector cannot compare numbers"))
+            }
+        });
+        expressions.collect()
     }
 }
 
