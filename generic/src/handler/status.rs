@@ -20,7 +20,8 @@ pub type StatusHandler<K, S> = fn(Arc<K>, S) -> BoxFuture<'static, Result<S, Sta
 /// Calls `handler` for each object with its status, and writes the status that it returns if that differs.
 ///
 /// On an error the old status stays, unless the error [carries one](HandlerError::with_status). `condition` turns
-/// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet".
+/// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet" that
+/// has no reason.
 pub fn register_status_handler<K, S, C, F, Fut>(
     controller: &Arc<C>,
     status: StatusAccessor<K, S>,
@@ -70,10 +71,10 @@ where
         let generation = object.meta().generation;
         match &error {
             None => self.condition.succeeded(&mut new, generation),
-            Some(error) if error.verdict() == Verdict::Failed => {
-                self.condition.failed(&mut new, generation, error.reason(), &error.to_string());
-            }
-            Some(_) => self.condition.keep(&old, &mut new),
+            Some(error) => match error.condition_message() {
+                Some(message) => self.condition.failed(&mut new, generation, error.reason(), &message),
+                None => self.condition.keep(&old, &mut new),
+            },
         }
         self.condition.settle(&old, &mut new);
 
