@@ -22,6 +22,8 @@ mod group;
 mod handler;
 mod informer;
 pub mod informers;
+#[cfg(feature = "kube-runtime")]
+pub mod kube_runtime;
 pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]

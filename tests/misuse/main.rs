@@ -1,5 +1,8 @@
 //! Mistakes that users make. After each `expect:` stands text that the compiler must print for the line below.
 
+mod first_handler;
+mod fixed;
+
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct WidgetSpec {}
 

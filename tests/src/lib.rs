@@ -26,3 +26,7 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/operating.md")]
 mod operating {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/from-kube-runtime.md")]
+mod from_kube_runtime {}

@@ -5,6 +5,7 @@ mod enqueue;
 mod harvester;
 mod informers;
 mod kinds;
+mod kube_runtime;
 mod node_manager;
 mod own_crd;
 mod packaged;

@@ -4,6 +4,7 @@ mod cache;
 mod chain;
 mod client;
 mod dependencies;
+mod errors;
 mod factory;
 mod generating;
 mod options;
