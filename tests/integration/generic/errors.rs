@@ -73,7 +73,7 @@ async fn a_not_yet_with_a_reason_shows_in_the_condition() {
     let (ns, factory, outsider) = setup().await;
     let widgets = factory.controller::<Widget>();
     toys::register_widget_status_handler(&widgets, READY, "wait", async |widget, status| {
-        let not_yet = HandlerError::retry_after(HOUR * widget.spec.size.into());
+        let not_yet = HandlerError::retry_after(HOUR * u32::from(widget.spec.size));
         match widget.spec.size {
             1 => return Err(not_yet.with_reason("WaitingForDatabase").into()),
             2 => through_anyhow(not_yet.with_reason("WaitingForDns")).context("wrapped")?,
