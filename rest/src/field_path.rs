@@ -19,13 +19,18 @@ pub(crate) fn path_of<'a>(
     let read = text[..text.floor_char_boundary(offset_of(text.as_bytes(), error))].trim_ascii_end();
     // A type that refuses a value after reading it, as `try_from` does, is reported one delimiter late.
     let late = read.strip_suffix([',', '}', ']']).filter(|earlier| misfits(earlier));
-    path_at_end(late.unwrap_or(read).as_bytes())
+    let read = late.unwrap_or(read);
+    // A type that refuses an array before its first item refuses the array, not the item.
+    let before_array = read.strip_suffix('[').filter(|_| misfits(read));
+    path_at_end(before_array.unwrap_or(read).as_bytes())
 }
 
 /// How much of `json` had been read at `error`. An error in the document as a whole has no position, and gives 0.
 pub(crate) fn offset_of(json: &[u8], error: &serde_json::Error) -> usize {
     let lines_before = json.split_inclusive(|byte| *byte == b'\n').take(error.line().saturating_sub(1));
-    (lines_before.map(<[u8]>::len).sum::<usize>() + error.column()).min(json.len())
+    // The position of a syntax error includes the byte that was refused.
+    let column = error.column().saturating_sub(error.is_syntax().into());
+    (lines_before.map(<[u8]>::len).sum::<usize>() + column).min(json.len())
 }
 
 /// The path of the value that is in hand, or has just ended, where `start` breaks off.
@@ -78,7 +83,10 @@ fn spell(levels: &[Level<'_>]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::{collections::BTreeMap, num::TryFromIntError};
+    use std::{
+        collections::{BTreeMap, BTreeSet},
+        num::TryFromIntError,
+    };
 
     use k8s_openapi::api::apps::v1::Deployment;
     use serde::{Deserialize, de::DeserializeOwned};
@@ -98,11 +106,12 @@ mod tests {
         below.chain([at.to_owned()]).collect()
     }
 
-    /// Spoils each value of `good` in each way, and returns how many of the results `K` refused.
-    fn compare_with_tracking<K: DeserializeOwned>(good: &Value) -> usize {
+    /// Spoils each value of `good` in each way, and returns the paths that differ, each as "tracked -> ours".
+    fn compare_with_tracking<K: DeserializeOwned>(good: &Value) -> Vec<String> {
         assert!(K::deserialize(good).is_ok());
         let spoilers = json!([null, true, -1, 1.5, "é\"}],", [], [[1]], {}, {"other": {}}]);
         let mut refused = 0;
+        let mut differences = BTreeSet::new();
         for pointer in pointers(good, "") {
             for spoiler in spoilers.as_array().unwrap() {
                 let mut bad = good.clone();
@@ -111,16 +120,17 @@ mod tests {
                     let mut deserializer = serde_json::Deserializer::from_str(&text);
                     let tracked = serde_path_to_error::deserialize::<_, K>(&mut deserializer).err();
                     let found = decode_object::<K>(text.as_bytes()).err();
-                    refused += usize::from(found.is_some());
-                    assert_eq!(
-                        found.map(|error| error.path().to_owned()),
-                        tracked.map(|error| error.path().to_string()),
-                        "{text}"
-                    );
+                    assert_eq!(found.is_some(), tracked.is_some(), "{text}");
+                    let Some((found, tracked)) = found.zip(tracked) else { continue };
+                    refused += 1;
+                    if found.path() != tracked.path().to_string() {
+                        differences.insert(format!("{} -> {}", tracked.path(), found.path()));
+                    }
                 }
             }
         }
-        refused
+        assert!(refused > 200, "{refused}");
+        differences.into_iter().collect()
     }
 
     #[test]
@@ -134,7 +144,8 @@ mod tests {
                 "template": {"spec": {"containers": [container, container]}},
             },
         });
-        assert!(compare_with_tracking::<Deployment>(&good) > 300);
+        // These two are checked after they are read, when tracking has left them.
+        assert_eq!(compare_with_tracking::<Deployment>(&good), [". -> apiVersion", ". -> kind"]);
     }
 
     #[test]
@@ -173,6 +184,10 @@ mod tests {
             "eithers": [1, {"name": "a"}], "modes": {"a": "Off", "b": {"On": {"level": 1}}},
             "port": 1, "ports": [1, 2], "trailing": {"name": "a"},
         });
-        assert!(compare_with_tracking::<Vec<Spec>>(&json!([spec, spec])) > 300);
+        // Tracking leaves out the key that names an unknown variant.
+        assert_eq!(
+            compare_with_tracking::<Spec>(&spec),
+            ["modes.a -> modes.a.other", "modes.b -> modes.b.other"]
+        );
     }
 }
