@@ -9,6 +9,7 @@ mod factory;
 mod generating;
 mod options;
 mod related;
+mod removal;
 mod remove;
 mod status;
 mod unheard;
