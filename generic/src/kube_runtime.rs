@@ -13,8 +13,7 @@ use remuda_rest::{Key, ResourceType};
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    CacheError, CacheInterface, Event, EventFilter, EventStream, Informer, Kind, Object, Registration,
-    cache::Cache,
+    CacheError, CacheInterface, Event, EventFilter, EventStream, Informer, Kind, Object, cache::Cache,
 };
 
 /// How often a cache that is not filled is asked again, if it has not said so itself.
@@ -64,7 +63,7 @@ impl<K: Object> InformerExt<K> for Informer<K> {
     fn watcher(&self) -> BoxStream<'static, watcher::Result<watcher::Event<K>>> {
         let informer = self.clone();
         let events = async move {
-            let events = filled(&informer).await.ok().map(|()| watcher_events(informer.events()));
+            let events = events_once_filled(&informer).await.ok().map(watcher_events);
             stream::iter(events).flatten()
         };
         events.flatten_stream().map(Ok).boxed()
@@ -95,6 +94,15 @@ async fn filled<K: Object>(informer: &Informer<K>) -> Result<(), CacheError> {
         }
     }
     Ok(())
+}
+
+/// The add of each cached object is ready in the stream that this returns.
+async fn events_once_filled<K: Object>(informer: &Informer<K>) -> Result<EventStream<K>, CacheError> {
+    filled(informer).await?;
+    let events = informer.events();
+    // Another thread may be the one that hands those adds over.
+    informer.shared.store.delivered().await;
+    Ok(events)
 }
 
 fn watcher_events<K: Object>(events: EventStream<K>) -> impl Stream<Item = watcher::Event<K>> {
@@ -131,11 +139,12 @@ async fn met<K: Object>(
     // Listening comes before the first read, so no change falls between them. `events` would decode every object.
     let (changed, mut changes) = watch::channel(());
     let awaited = key.clone();
-    let _listening = Listening(informer.shared.listen(move |change| {
+    let listener = informer.shared.listen(move |change| {
         if change.latest().is_some_and(|entry| *entry.key() == awaited) {
             changed.send_replace(());
         }
-    }));
+    });
+    let _listening = listener.guard();
     let cache = Cache::<K>::new(informer.shared.clone());
     loop {
         let object = cache.get(key.namespace().unwrap_or_default(), key.name())?;
@@ -144,15 +153,6 @@ async fn met<K: Object>(
         }
         // An informer drops its listeners when it stops.
         changes.changed().await.map_err(|_| CacheError::Stopped(informer.resource_type().clone()))?;
-    }
-}
-
-/// Takes the listener out when the wait ends or is cancelled.
-struct Listening(Registration);
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        self.0.unregister();
     }
 }
 
