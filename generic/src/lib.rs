@@ -23,6 +23,8 @@ mod handler;
 mod informer;
 pub mod informers;
 mod kind;
+#[cfg(feature = "kube-runtime")]
+pub mod kube_runtime;
 pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]

@@ -10,6 +10,7 @@ mod body;
 mod connection;
 mod discovery;
 mod error;
+mod field_path;
 mod impersonation;
 mod key;
 mod kubeconfig;
@@ -31,7 +32,7 @@ pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
 #[doc(hidden)]
 pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
-pub use raw::{DecodeError, RawObject, decode};
+pub use raw::{DecodeError, RawObject, decode, decode_object};
 pub use resource::{ResourceType, Scope, Verb};
 #[doc(hidden)]
 pub use retry::{doubled, retry_on_conflict};
