@@ -176,7 +176,14 @@ impl Source {
 }
 
 fn client_for(config: &Config) -> Result<Client, String> {
-    Client::try_from(config.clone()).map_err(|error| redact::client_failure(&error))
+    let mut config = config.clone();
+    let user = &mut config.auth_info;
+    // kube sends a token file as it is, line break and all. Such a token is read again only after a 401.
+    let text = user.token_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok());
+    if let Some(text) = text.filter(|text| user.token.is_none() && text.trim() != text) {
+        user.token = Some(text.trim().into());
+    }
+    Client::try_from(config).map_err(|error| redact::client_failure(&error))
 }
 
 /// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made

@@ -1,6 +1,6 @@
 //! What a controller remembers about each key between and during its runs. An idle key that read nothing has no state.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use remuda_rest::Key;
@@ -10,6 +10,7 @@ use super::pace::Pace;
 use crate::{
     queue::LONGEST_DELAY,
     run::{Cause, Departure, History, Lineage, Subscription, Trigger},
+    store::Entry,
 };
 
 /// A run that is woken more often than this is taken to have been woken by somebody else.
@@ -38,7 +39,8 @@ pub(super) struct Wake {
 /// An object that left the cache, and that the handlers have yet to hear of.
 #[derive(Clone)]
 pub(super) struct Departed {
-    pub uid: String,
+    /// As the cache last had it.
+    pub last: Arc<Entry>,
     /// Unknown in a filtered cache until the server is asked.
     pub how: Option<Departure>,
 }

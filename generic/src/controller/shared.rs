@@ -120,7 +120,7 @@ impl SharedController {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
             let state = keys.entry(entry.key().clone()).or_default();
-            state.departed = Some(Departed { uid: entry.uid().to_owned(), how });
+            state.departed = Some(Departed { last: entry.clone(), how });
             state.pace.wake(None);
         }
         if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {

@@ -79,11 +79,11 @@ impl SharedController {
         // Handlers hear that an object went before they meet its successor of the same name. That pass is not
         // retried, since a handler that always fails without an object would keep the successor out for ever.
         let mut departed =
-            departed.filter(|departed| entry.as_ref().is_none_or(|entry| entry.uid() != departed.uid));
+            departed.filter(|departed| entry.as_ref().is_none_or(|entry| entry.uid() != departed.last.uid()));
         let passes = async {
             if let Some(departed) = &mut departed {
                 match self.how_it_left(key, departed, present).await {
-                    Ok(how) => run.set_departure(Some(how)),
+                    Ok(how) => run.set_departure(Some((how, departed.last.clone()))),
                     Err(error) => {
                         return outcome
                             .note(format_args!("telling a delete from leaving the filter"), &error.into());
@@ -138,7 +138,7 @@ impl SharedController {
         let resource = &self.informer.resource;
         let lives = match Query::live_uid(self.informer.rest(), resource, key).await {
             Err(error) if error.is_not_served() => false,
-            live => live?.is_some_and(|uid| uid == departed.uid),
+            live => live?.is_some_and(|uid| uid == departed.last.uid()),
         };
         if lives {
             tracing::info!(kind = resource.api().kind, %key, "the object left the cache's filter, and keeps its children and finalizers");

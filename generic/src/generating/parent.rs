@@ -17,6 +17,7 @@ use crate::{
     controller::SharedController,
     handler::{Finalizer, latest},
     informer::SharedInformer,
+    object::Head,
     report::report,
     run::{self, Cause, Departure, Run},
     selector::OWNER_TAG,
@@ -221,8 +222,8 @@ impl Generator {
     /// The cache has no parent under `key`. Its children go only if it was seen to be deleted, and the server agrees.
     pub async fn run_without_parent(&self, key: &Key) -> Result<(), HandlerError> {
         self.applied.lock().remove(key);
-        let is_deleted = run::departure() == Some(Departure::Deleted);
-        if key.namespace().is_some() != self.resource.is_namespaced() || !is_deleted && !self.is_new_stray() {
+        let is_gone = run::departure() == Some(Departure::Deleted);
+        if key.namespace().is_some() != self.resource.is_namespaced() || !is_gone && !self.is_new_stray() {
             return Ok(());
         }
         self.check_caches()?;
@@ -233,7 +234,7 @@ impl Generator {
             _ => return Ok(()),
         }
         let apply = self.in_cluster(self.apply.with_owner_key(key.clone(), self.resource.clone()));
-        if is_deleted {
+        if is_gone && !self.has_vanished() {
             return apply.clean_up().await.map(drop).map_err(handler_error);
         }
         let kind = self.resource.api().kind.as_str();
@@ -246,6 +247,15 @@ impl Generator {
             );
         }
         Ok(())
+    }
+
+    /// Whether the parent went while our finalizer held it. No deletion does that, but a restore of its cluster can.
+    fn has_vanished(&self) -> bool {
+        let last = Run::with(Run::departed).flatten().filter(|last| !last.is_deleting());
+        let holds = |json: &[u8]| {
+            Head::parse(json).is_ok_and(|head| head.finalizers().any(|name| self.finalizer.is(name)))
+        };
+        last.is_some_and(|last| last.with_json(holds))
     }
 
     /// Whether this run may be the first to meet a child whose parent is not in the cache.

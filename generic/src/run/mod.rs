@@ -57,7 +57,7 @@ pub fn attempt() -> Option<u32> {
 
 /// Why this run has no object. `None` if it has one, or if the key was queued without ever being in the cache.
 pub fn departure() -> Option<Departure> {
-    Run::with(|run| run.record.lock().departure).flatten()
+    Run::with(|run| Some(run.record.lock().departure.as_ref()?.0)).flatten()
 }
 
 /// Runs `read` without subscribing to the caches that it reads.
@@ -106,7 +106,7 @@ pub(crate) struct History {
 /// What a run has done so far.
 #[derive(Default)]
 pub(crate) struct Record {
-    departure: Option<Departure>,
+    departure: Option<(Departure, Arc<Entry>)>,
     ended: bool,
     /// Keyed by the address of the cache's [`Dependents`].
     pub reads: HashMap<(usize, Topic), Subscription>,
@@ -155,8 +155,13 @@ impl Run {
         RUN.scope(self.clone(), future)
     }
 
-    pub fn set_departure(&self, departure: Option<Departure>) {
+    pub fn set_departure(&self, departure: Option<(Departure, Arc<Entry>)>) {
         self.record.lock().departure = departure;
+    }
+
+    /// The object that the run is without, as the cache last had it.
+    pub fn departed(&self) -> Option<Arc<Entry>> {
+        Some(self.record.lock().departure.as_ref()?.1.clone())
     }
 
     pub fn end(&self) -> Record {

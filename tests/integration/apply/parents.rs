@@ -440,3 +440,29 @@ async fn a_cache_of_the_users_own_or_from_a_cache_factory_wakes_the_parent() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn children_in_another_cluster_stay_when_a_restore_takes_their_parent() {
+    static ENV: tokio::sync::OnceCell<remuda_testenv::TestEnv> = tokio::sync::OnceCell::const_new();
+    let env = ENV.get_or_init(async || remuda_testenv::TestEnv::start().await.unwrap()).await;
+    env.install_crds([toys::lenient(Widget::crd())]).await.unwrap();
+    let logs = Logs::capture();
+    let bench = Bench::on(env).await;
+    let backup = env.snapshot().await.unwrap();
+    let remote = Bench::new().await;
+    let child = cluster_role(&remote.namespace);
+    let factory = builder(&bench.namespace).connect(env.config()).await.unwrap();
+    generate(
+        &factory,
+        Apply::new(remote.admin.clone()).with_kind::<ClusterRole>(),
+        "lost",
+        std::slice::from_ref(&child),
+    );
+    let _running = start(&factory).await;
+    bench.create(&parent()).await;
+    becomes(&bench, &parent(), "True").await;
+
+    env.restore(&backup).await.unwrap();
+    logs.has(&["WARN", &remote.namespace, "is absent"]).await;
+    assert!(remote.exists(&child).await);
+}

@@ -38,7 +38,7 @@ impl Token {
 
     fn set(&self, config: &Config) {
         let user = serde_json::to_value(&config.auth_info).unwrap();
-        fs::write(self.path("next"), user["token"].as_str().unwrap()).unwrap();
+        fs::write(self.path("next"), format!("{}\n", user["token"].as_str().unwrap())).unwrap();
         fs::rename(self.path("next"), self.path("token")).unwrap();
     }
 
