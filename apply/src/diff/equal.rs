@@ -1,6 +1,7 @@
 //! Tells a real difference from the way in which the server stores a value.
 //!
-//! These tables hold the common cases. One that is missing costs a child one more patch, which notes the
+//! These tables hold the common cases of the `omitempty` fields, the quantities and the defaults of Kubernetes' Go types.
+//! One that is missing costs a child one more patch, which notes the
 //! stored form in an annotation. A wrong entry would hide drift, so a field whose zero has a meaning, such as
 //! `replicas` or `automountServiceAccountToken`, must never be here.
 

@@ -1,4 +1,7 @@
 //! The fields that the cluster, or a well-known injector, fills in when they are left blank.
+//!
+//! A field belongs here if an allocator, a controller of kube-controller-manager, an admission plugin that is on by default,
+//! an autoscaler or a CA injector writes it.
 
 use serde_json::Value;
 

@@ -1,7 +1,8 @@
 //! The fields of built-in kinds that exclude each other, so that a desired one must displace its rivals.
 //!
 //! Volumes, resource claims and update strategies are [unions](super::shape::Rule::Union), and whatever stands in a list
-//! that is replaced whole needs no entry.
+//! that is replaced whole needs no entry. The tables follow the rules of the server's validation, which OpenAPI does not
+//! publish, and `transitions` in the tests holds those of the workloads and of Service against a real server.
 
 use serde_json::Value;
 
