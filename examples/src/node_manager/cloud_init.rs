@@ -27,7 +27,7 @@ pub fn register(agent: &Agent, controller: &CloudInitController, nodes: NodeCach
 
     let (scope, remover, sweeper) = (this.clone(), this.clone(), this.clone());
     controller.on_remove_scoped(
-        &agent.handler_name(),
+        agent.handler_name(),
         move |cloud_init| scope.in_scope(cloud_init),
         async move |key, _| remover.release(&key),
     )?;

@@ -63,7 +63,7 @@ fn register_removal<K: Object>(
 ) -> Result<Arc<Agent>> {
     let (node, root) = (agent.node.clone(), agent.root.clone());
     let in_scope = move |object: &K| object.name_any() == node;
-    controller.on_remove_scoped(&agent.handler_name(), in_scope, async move |_, _| {
+    controller.on_remove_scoped(agent.handler_name(), in_scope, async move |_, _| {
         store(&root, files.iter().map(|file| (*file, None)))?;
         Ok(None)
     })?;
