@@ -71,6 +71,10 @@ impl<K: Object> Informer<K> {
         let set = tasks.clone();
         let task = tasks.spawn_blocking(async move {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
+                // An event wins over a cancellation that came during the same wait.
+                if unregistered.is_cancelled() {
+                    break;
+                }
                 let key = Key::of(&**event.object());
                 let handler = handler.clone();
                 if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {

@@ -246,16 +246,14 @@ async fn a_resolver_that_blocks_holds_up_no_read_no_new_index_and_no_removal() {
     let journal = entered.clone();
     let resolver = move |found: &ConfigMap| {
         journal.push(found.name_any());
-        _ = released.lock().unwrap().recv();
+        // The thread may be the one that drives all I/O, so it hands that over first.
+        _ = tokio::task::block_in_place(|| released.lock().unwrap().recv());
         Ok(Vec::new())
     };
     related::watch("slow", resolver, &config_maps, &config_maps);
     let _running = start(&factory).await;
     outsider().await.controller::<ConfigMap>().create(&config_map(&namespace, "a", "1")).await.unwrap();
-    // The blocked thread may be the one that drives the timers, so this waits without them.
-    while entered.all().is_empty() {
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    entered.until(|names| !names.is_empty()).await;
 
     config_maps.cache().add_indexer("value", |found| Ok(vec![value_of(found)])).unwrap();
     assert_eq!(config_maps.cache().get_by_index("value", "1").unwrap().len(), 1);
