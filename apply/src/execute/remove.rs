@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 use serde_json::Value;
 
-use super::Executor;
+use super::{Executor, replace::Freeing};
 use crate::{
     Action, Error, ObjectId, Result, json,
     plan::{
@@ -23,6 +23,7 @@ impl Executor<'_> {
             let deleted: HashSet<_> = deletes.map(|change| &change.object).collect();
             due.retain(|member| !deleted.contains(&member.id));
         }
+        due.retain(|member| !json::is_terminating(&member.live));
         let slots: HashSet<_> = self.children.iter().map(|child| child.slot).collect();
         self.memory.children.retain(|slot, _| slots.contains(slot));
         if !self.unreferenced.is_empty() {
@@ -116,21 +117,28 @@ impl Executor<'_> {
             return Ok(());
         }
 
+        let mut has_deleted = false;
         for (child, refusal, action, turn) in steps {
             // Otherwise another child of this pass has given up what was lacking.
             let room_made = turn.end > 0;
+            let changes = self.outcome.done.changes.len();
             for at in &room.going()[turn] {
                 self.remove(&due[*at].id, &due[*at].live).await?;
             }
             match (self.set.is_dry_run(), room_made) {
                 (true, true) => self.note(action, &child.id, Vec::new()),
                 (true, false) => return Err(refusal.into()),
-                (false, _) => {
-                    let freeing = super::replace::Freeing::start(room_made);
+                (false, false) => {
+                    let live = self.server.fetch(&child.id).await?;
+                    self.write(child, live, None).await?;
+                }
+                (false, true) => {
+                    has_deleted |= self.outcome.done.changes.len() > changes;
+                    let freeing = Freeing::start(has_deleted);
                     loop {
                         let live = self.server.fetch(&child.id).await?;
                         let result = self.write(child, live, None).await;
-                        if !freeing.may_improve(&result).await {
+                        if let Some(result) = freeing.settle(child, result).await {
                             break result?;
                         }
                     }

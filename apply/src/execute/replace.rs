@@ -27,18 +27,22 @@ use crate::{
 pub(super) struct Freeing(Instant);
 
 impl Freeing {
-    pub fn start(room_made: bool) -> Self {
-        Self(Instant::now() + if room_made { PATIENCE } else { Duration::ZERO })
+    /// What an earlier pass deleted is not waited for.
+    pub fn start(has_deleted: bool) -> Self {
+        Self(Instant::now() + if has_deleted { PATIENCE } else { Duration::ZERO })
     }
 
-    /// Whether another attempt may end better than `result`. If so, this waits a little.
-    pub async fn may_improve<T>(&self, result: &Result<T>) -> bool {
-        let is_lacking = matches!(result, Err(Error::Request(refusal)) if room::is_lacking(refusal));
-        let may_improve = is_lacking && Instant::now() < self.0;
-        if may_improve {
-            sleep(POLL).await;
+    /// Waits a little and returns `None` if another attempt may end better than `result`.
+    pub async fn settle<T>(&self, child: &Child, result: Result<T>) -> Option<Result<T>> {
+        if !matches!(&result, Err(Error::Request(refusal)) if room::is_lacking(refusal)) {
+            return Some(result);
         }
-        may_improve
+        if Instant::now() >= self.0 {
+            let awaited = "the cluster to free what a deleted object holds";
+            return Some(Err(Error::Pending { object: child.id.clone(), awaited }));
+        }
+        sleep(POLL).await;
+        None
     }
 }
 
@@ -61,10 +65,12 @@ impl Executor<'_> {
         self.server.delete(id, live).await?;
         let object = with_record(child, &mut desired.clone());
         let freeing = Freeing::start(true);
-        let mut created = self.submit(child, Body::Create(&object)).await;
-        while freeing.may_improve(&created).await {
-            created = self.submit(child, Body::Create(&object)).await;
-        }
+        let created = loop {
+            let result = self.submit(child, Body::Create(&object)).await;
+            if let Some(result) = freeing.settle(child, result).await {
+                break result;
+            }
+        };
         match created {
             Ok(stored) => {
                 self.note(Action::Replace, id, fields);

@@ -23,7 +23,7 @@ pub(crate) struct Member {
     pub live: Value,
 }
 
-/// The members that are due to go, with Namespaces and CRDs last, and an error for each that cannot be read.
+/// The members that are going or due to go, with Namespaces and CRDs last, and an error for each that cannot be read.
 pub(crate) fn due(
     set: &Set<'_>,
     entries: &[Entry],
@@ -57,14 +57,18 @@ pub(crate) fn due(
             continue;
         }
         match kind.parse(&**object) {
-            Ok(live) if json::is_terminating(&live) || is_left_to_the_collector(set, &live) => {}
-            Ok(live) if may_delete(set, &id, &live) => due.push(Member { id, live }),
+            Ok(live) if is_left_to_the_collector(set, &live) => {}
+            Ok(live) if json::is_terminating(&live) || may_delete(set, &id, &live) => {
+                due.push(Member { id, live })
+            }
             other => {
                 unreadable.extend(other.err());
                 spared.push(id);
             }
         }
     }
+    // What is on its way out anyway is the first to count as room.
+    due.sort_by_key(|member| !json::is_terminating(&member.live));
     (due, unreadable)
 }
 

@@ -85,7 +85,8 @@ pub trait CacheExt<K: Object>: IndexedCache<K> {
     /// Drops an index with its indexer, and frees its name. Fails if there is no such index.
     fn remove_indexer(&self, name: &str) -> Result<(), CacheError> {
         let cache = self.object_cache();
-        if informer_of(&cache).is_some_and(|informer| informer.store.remove_indexer(name)) {
+        if let Some(informer) = informer_of(&cache).filter(|informer| informer.store.remove_indexer(name)) {
+            informer.wake_readers();
             return Ok(());
         }
         Err(CacheError::UnknownIndex { resource: cache.resource_type().clone(), index: name.into() })

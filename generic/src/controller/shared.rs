@@ -153,6 +153,10 @@ impl SharedController {
     }
 
     fn take_wake(&self, key: Key, wake: Wake) {
+        // Nothing would run the key, or sweep its state away.
+        if self.informer.is_stopped() {
+            return;
+        }
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
         if let Some(wake) = state.defer(wake) {
@@ -181,6 +185,9 @@ impl SharedController {
     }
 
     pub fn wake_after(&self, key: Key, delay: Duration) {
+        if self.informer.is_stopped() {
+            return;
+        }
         let mut keys = self.keys.lock();
         self.schedule(keys.entry(key.clone()).or_default(), key, &Cause::Enqueued.into(), delay);
     }

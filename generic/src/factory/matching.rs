@@ -44,14 +44,19 @@ impl SharedControllerFactory {
             None => Ok(None),
         });
         let changed = Arc::new(Notify::new());
-        let followed = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
+        let mut followed = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
             .map(|resource| self.core.follow(&resource, changed.clone()));
         let mut matcher =
             Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };
         // The task owns all that it has added, so ending it takes that out.
         self.core.context.caches.spawn(async move {
-            let _followed = followed;
             loop {
+                // The program may have removed an informer that it shared with us.
+                for followed in followed.iter_mut().filter(|(_, kind)| kind.controller.informer.is_stopped())
+                {
+                    *followed =
+                        matcher.core.follow(&followed.1.controller.informer.resource, changed.clone());
+                }
                 let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
                 drop(timeout(patience, changed.notified()).await);
                 sleep(SETTLE).await;
@@ -74,7 +79,7 @@ struct Matched {
 }
 
 impl Core {
-    /// Notifies `changed` at each change to the kind, whatever selectors the program has, until the result is dropped.
+    /// Notifies `changed` at each change to the kind and at its removal, whatever selectors the program has, until the result is dropped.
     fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, Lease) {
         let settings = KindSettings {
             labels: Selector::everything(),
@@ -82,7 +87,10 @@ impl Core {
             ..self.context.options.cache_settings(resource, Representation::Metadata)
         };
         let kind = self.kinds.lease(resource, Representation::Metadata, settings);
-        let listener = kind.controller.informer.listen(move |_| changed.notify_one());
+        let informer = &kind.controller.informer;
+        let stopped = changed.clone();
+        let listener = informer.listen(move |_| changed.notify_one());
+        let listener = listener.and(informer.own(Registration::new(move || stopped.notify_one())));
         (listener.guard(), kind)
     }
 }

@@ -83,13 +83,13 @@ impl<K: Object> Informer<K> {
                 set.checkpoint().await;
             }
         });
-        Registration::new(move || {
+        self.shared.own(Registration::new(move || {
             unregister.cancel();
             // One that runs ends by itself, after the call that is under way.
             if !tasks.is_running() {
                 task.unregister();
             }
-        })
+        }))
     }
 }
 

@@ -178,7 +178,7 @@ impl Reflector {
         let first = !informer.store.is_filled();
         informer.store.commit(listing, &history.version);
         if first && informer.store.is_filled() {
-            informer.announce_filled();
+            informer.wake_readers();
         }
         informer.health.send_modify(|_| {});
     }

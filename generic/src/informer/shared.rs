@@ -189,7 +189,8 @@ impl SharedInformer {
         }
     }
 
-    pub(super) fn announce_filled(&self) {
+    /// Runs every key that has read the cache, since any answer may now be another.
+    pub fn wake_readers(&self) {
         crate::run::wake_all(self.dependents.all(), &Cause::Filled(self.resource.clone()).into());
     }
 

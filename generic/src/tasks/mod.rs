@@ -73,7 +73,8 @@ impl Tasks {
             // This is checked first, so that a task makes no further step once it is to end.
             let may_step = || set.allows_step() && !stopped.is_cancelled();
             let steps = poll_fn(|cx| if may_step() { task.as_mut().poll(cx) } else { Poll::Pending });
-            if stopped.run_until_cancelled(steps).await.is_some() {
+            // One that its owner ended was not cut short.
+            if stopped.run_until_cancelled(steps).await.is_some() || !set.is_cancelled() {
                 set.0.unfinished.fetch_sub(1, Ordering::AcqRel);
             }
         };

@@ -159,3 +159,19 @@ async fn the_default_priority_class_can_be_renamed() {
     .await;
     assert_eq!(apply.apply(&set([&class("new")])).await.unwrap().changes().len(), 2);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_member_that_a_finalizer_holds_counts_as_room_on_its_way() {
+    let bench = bench().await;
+    let (apply, [a, b, c]) = (bench.apply(), ["a", "b", "c"].map(config_map));
+    apply.apply(&set([&a, &b])).await.unwrap();
+    limit(&bench, "configmaps", 2, 2).await;
+    bench.edit(&b, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
+    bench.delete(&b).await;
+    let error = apply.apply(&set([&c])).await.unwrap_err();
+    assert!(error.is_pending() && error.changes().is_empty(), "{error}");
+
+    bench.edit(&b, json!({"metadata": {"finalizers": null}})).await;
+    limit(&bench, "configmaps", 2, 1).await;
+    assert_eq!(bench.run(&apply, &set([&c])).await, ["create ConfigMap c", "delete ConfigMap a"]);
+}

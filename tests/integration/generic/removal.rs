@@ -161,7 +161,7 @@ mod in_a_process_of_its_own {
     }
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_cache_outlives_its_handles_until_it_is_removed_and_then_starts_afresh() {
     let namespace = namespace().await;
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
@@ -187,7 +187,7 @@ async fn a_cache_outlives_its_handles_until_it_is_removed_and_then_starts_afresh
     assert_eq!(proxy.count(Match::list()), 2);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn what_is_removed_before_the_start_is_dropped_at_once() {
     let factory = factory(&namespace().await).await;
     let config_maps = factory.controller::<ConfigMap>();
@@ -213,7 +213,7 @@ async fn what_is_removed_before_the_start_is_dropped_at_once() {
     assert_eq!(Arc::strong_count(&captured), 1);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_matched_kind_that_goes_takes_its_cache_and_its_metrics_along() {
     let namespace = namespace().await;
     let group = format!("{namespace}.remuda.test");
@@ -259,4 +259,50 @@ async fn a_resolver_that_blocks_holds_up_no_read_no_new_index_and_no_removal() {
     assert_eq!(config_maps.cache().get_by_index("value", "1").unwrap().len(), 1);
     assert!(factory.remove_informer(&config_maps.informer()));
     drop(release);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_read_an_index_runs_again_when_the_index_is_removed() {
+    let ns = namespace().await;
+    let factory = factory(&ns).await;
+    let maps = factory.controller::<ConfigMap>();
+    let cache = maps.cache();
+    cache.add_indexer("value", |map| Ok(vec![value_of(map)])).unwrap();
+    let answers = Journal::new();
+    let journal = answers.clone();
+    maps.on_change("read", async move |_, _| {
+        journal.push(cache.get_by_index("value", "1").is_ok());
+        Ok(None)
+    });
+    outsider().await.controller::<ConfigMap>().create(&config_map(&ns, "a", "1")).await.unwrap();
+    let _running = start(&factory).await;
+    answers.has(true).await;
+    maps.cache().remove_indexer("value").unwrap();
+    answers.has(false).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_event_handler_gets_none_of_its_backlog_once_its_informer_is_removed() {
+    let ns = namespace().await;
+    let factory = factory(&ns).await;
+    let maps = factory.controller::<ConfigMap>();
+    for name in ["a", "b", "c"] {
+        maps.create(&config_map(&ns, name, "1")).await.unwrap();
+    }
+    let informer = maps.informer();
+    let calls = Journal::new();
+    let journal = calls.clone();
+    let go_on = tokio_util::sync::CancellationToken::new();
+    let held = Arc::new(go_on.clone());
+    let handlers_copy = held.clone();
+    informer.add_event_handler(async move |_| {
+        journal.push(());
+        handlers_copy.cancelled().await;
+    });
+    factory.start().await;
+    calls.has(()).await;
+    factory.remove_informer(&informer);
+    go_on.cancel();
+    until("the handler to be dropped", async || Arc::strong_count(&held) == 1).await;
+    assert_eq!(calls.all().len(), 1);
 }

@@ -36,7 +36,7 @@ fn spawn_loop(
     (queue, seen)
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_standby_runs_only_what_runs_always_and_a_leader_drains_both_before_it_lets_go() {
     let arena = Arena::new().await;
     arena.give_to_rival(900).await;
@@ -63,7 +63,7 @@ async fn a_standby_runs_only_what_runs_always_and_a_leader_drains_both_before_it
     assert_eq!(arena.holder().await, "");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn losing_the_lease_cancels_a_work_loop() {
     let arena = Arena::new().await;
     let factory = factory(&arena.namespace).await;
@@ -79,7 +79,7 @@ async fn losing_the_lease_cancels_a_work_loop() {
     assert_eq!(seen.all(), ["a begins"]);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_workers_of_a_loop_stand_behind_the_fence() {
     let factory = factory(&Arena::new().await.namespace).await;
     let leads = Arc::new(AtomicBool::new(true));
