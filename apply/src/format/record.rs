@@ -87,6 +87,29 @@ impl Serialize for Recorded<'_> {
     }
 }
 
+/// Whether `theirs` is what Go records for a typed object of which `ours` is the record: it has no kind, and has the empty
+/// structs and the zero `targetPort` that Go writes for what was never set.
+pub(crate) fn is_typed_form_of(theirs: &Value, ours: &Value) -> bool {
+    fn says_the_same(theirs: &Value, ours: &Value, ignored: &[&str]) -> bool {
+        match (theirs, ours) {
+            (Value::Object(left), Value::Object(right)) => {
+                let names = left.keys().chain(right.keys());
+                names.filter(|name| !ignored.contains(&name.as_str())).all(|name| match &ours[name] {
+                    Value::Null => {
+                        json::is_hollow(&theirs[name]) || name == "targetPort" && theirs[name] == 0
+                    }
+                    ours => says_the_same(&theirs[name], ours, &[]),
+                })
+            }
+            (Value::Array(left), Value::Array(right)) => {
+                left.len() == right.len() && left.iter().zip(right).all(|(a, b)| says_the_same(a, b, &[]))
+            }
+            _ => theirs == ours,
+        }
+    }
+    theirs["kind"].is_null() && says_the_same(theirs, ours, &["apiVersion", "kind", "status"])
+}
+
 /// The record on `live`, if it has one that can be read.
 pub(crate) fn read(live: &Value) -> Option<Value> {
     decode(json::annotation(live, APPLIED_ANNOTATION)?)

@@ -142,7 +142,10 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
     }
 
     let current = json::annotation(live, APPLIED_ANNOTATION).map_or(0, str::len);
-    if record != Some(&next) || !differences.is_empty() && current > room(&target) {
+    // Go's spelling of the same record is not worth a write of its own.
+    let serves =
+        |record: &Value| *record == next || target == *live && record::is_typed_form_of(record, &next);
+    if !record.is_some_and(serves) || !differences.is_empty() && current > room(&target) {
         let (next, text) = record::fit(child.kind(), next, room(&target));
         if record != Some(&next) {
             json::set_annotation(&mut target, APPLIED_ANNOTATION, Some(text));

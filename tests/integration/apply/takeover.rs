@@ -97,6 +97,14 @@ async fn a_port_takes_over_without_disturbing_a_child_and_can_hand_back() {
     }
 
     let desired = set(children.iter().map(|child| &child["desired"]));
+    // With no owner references to add, the only write takes the Secret's values out of its record.
+    let as_go_did = bench.apply().with_set_id(text(&recorded["setId"])).with_owner_key(key, resource);
+    let as_go_did =
+        children.iter().fold(as_go_did, |apply, child| apply.with_gvk(super::gvk(&child["desired"])));
+    let report = as_go_did.with_strict_caching().apply(&desired).await.unwrap();
+    let written: Vec<_> = report.changes().iter().map(|change| &*change.object.resource.api().kind).collect();
+    assert_eq!((written, bench.writes()), (vec!["Secret"], 1));
+
     let writes = to_children(run_port(&bench, &recorded, desired.clone()).await);
     let distinct: std::collections::BTreeSet<_> =
         writes.iter().filter(|write| write.starts_with("PATCH")).collect();
