@@ -1,6 +1,6 @@
 //! The workers of one queue.
 //!
-//! - A worker gives the runtime turns between keys, so that handlers that never wait hold up neither I/O nor timers.
+//! - A worker gives the runtime a turn between keys, so that handlers that never wait hold up neither I/O nor timers.
 //! - A run that passes `stuck` is reported, and another worker takes its place. It keeps its key, so the queue hands
 //!   that key to nobody else.
 
@@ -25,10 +25,6 @@ use crate::report::report;
 
 /// So many stuck runs of one queue are replaced. Further ones count against the workers.
 const MOST_STUCK: usize = 100;
-
-/// A worker goes on to its next key without a turn for the runtime until it has run this long. A turn costs a system call
-/// or two, which is more than many a key does.
-const TIME_SLICE: Duration = Duration::from_millis(1);
 
 /// Lets workers that share a runtime yield one after the other.
 ///
@@ -142,7 +138,7 @@ impl<T: QueueKey + Display> Pool<T> {
             workers.started += 1;
             let number = workers.started;
             workers.runs.insert(number, None);
-            added.push(Worker { pool: self.clone(), number, last_turn: Mutex::default() });
+            added.push(Worker { pool: self.clone(), number });
         }
         added
     }
@@ -157,8 +153,6 @@ impl<T: QueueKey + Display> Pool<T> {
 pub(crate) struct Worker<T> {
     pool: Arc<Pool<T>>,
     number: u64,
-    /// By the real clock, which also runs while a runtime's own is paused.
-    last_turn: Mutex<Option<std::time::Instant>>,
 }
 
 impl<T: QueueKey> Worker<T> {
@@ -167,10 +161,7 @@ impl<T: QueueKey> Worker<T> {
         if !self.is_still_needed() {
             return None;
         }
-        if self.last_turn.lock().is_none_or(|turn| turn.elapsed() >= TIME_SLICE) {
-            self.pool.turns.give_way().await;
-            *self.last_turn.lock() = Some(std::time::Instant::now());
-        }
+        self.pool.turns.give_way().await;
         let key = queue.next().await?;
         let since = Instant::now();
         let report_at = since + self.pool.stuck;
