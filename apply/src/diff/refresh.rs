@@ -74,6 +74,7 @@ impl Transition<'_> {
                 let rolling = ["spec", "updateStrategy", "rollingUpdate"];
                 // The default block is there only if the type was left out too.
                 let is_default = self.live["spec"]["updateStrategy"]["rollingUpdate"]["partition"] == 0
+                    && self.desired["spec"]["updateStrategy"]["rollingUpdate"].is_null()
                     && self.managers.is_ours(&Path::of(&rolling));
                 derive_anew(&rolling, is_default && self.changes(&Path::of(&rolling[..2])));
             }

@@ -76,6 +76,15 @@ async fn a_strategy_that_was_unset_can_become_on_delete() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_empty_rolling_update_that_is_desired_keeps_its_defaults() {
+    let strategy = json!({"kind": "StatefulSet", "spec": {"updateStrategy": {"rollingUpdate": {}}}});
+    let first = with(&deployment(json!({})), strategy);
+    let second = with(&first, json!({"spec": {"updateStrategy": {"type": "RollingUpdate"}}}));
+    let live = change(&first, None, &second).await;
+    assert_eq!(live["spec"]["updateStrategy"]["rollingUpdate"]["partition"], 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_service_that_is_no_longer_headless_gets_an_address() {
     for second in [json!({}), json!({"clusterIP": ""}), json!({"type": "NodePort"})] {
         let live = change(&service(json!({"clusterIP": "None"})), None, &service(second)).await;
