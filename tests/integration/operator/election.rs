@@ -156,7 +156,8 @@ async fn the_lease_is_not_released_when_a_handler_had_to_be_cancelled() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+/// On two threads, both keys may rightly pass the fence before either handler closes it.
+#[tokio::test(flavor = "current_thread")]
 async fn a_fence_stops_the_chain_even_between_handlers_that_never_wait() {
     let arena = Arena::new().await;
     arena.add("a").await;
