@@ -4,7 +4,7 @@ use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
 use parking_lot::Mutex;
-use remuda_generic::{FactoryBuilder, RunError, prelude::*};
+use remuda_generic::{FactoryBuilder, RunError, When, prelude::*};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
@@ -55,10 +55,18 @@ impl Running {
     }
 }
 
-/// Runs `factory` in the background, and waits for its caches.
+/// Runs `factory` in the background, and waits for its caches and its workers.
 pub async fn start(factory: &SharedControllerFactory) -> Running {
+    // Controllers listen only a moment after the caches fill, and take what changed until then for backlog.
+    let working = CancellationToken::new();
+    let signal = working.clone();
+    factory.spawn("started", When::Leading, async move |_| {
+        signal.cancel();
+        Ok(())
+    });
     let running = Running::spawn(factory);
     factory.wait_for_cache_sync(Duration::from_secs(30)).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(30), working.cancelled()).await.unwrap();
     running
 }
 

@@ -241,6 +241,8 @@ async fn replicas_with_disjoint_selectors_split_the_work_and_a_relabelled_parent
         tenant.add(name, json!({"shard": shard})).await;
         tenant.status(name, |status| APPLIED.is_true(status)).await;
     }
+    // A write can be read a moment before it is in the audit log.
+    until("the last write", async || writes(&b).await.iter().any(|(_, name)| name == "1.example.com")).await;
     let names = async |user| writes(user).await.into_iter().map(|(_, name)| name).collect::<BTreeSet<_>>();
     assert_eq!(names(&a).await, ["blog".to_owned()].into());
     assert_eq!(names(&b).await, ["1.example.com".to_owned(), child_name("1.example.com")].into());

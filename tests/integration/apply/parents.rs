@@ -66,12 +66,6 @@ fn generate(
     );
 }
 
-async fn run(bench: &Bench, name: impl Into<HandlerName>, children: &[Value]) -> Running {
-    let (factory, apply) = process(bench).await;
-    generate(&factory, apply, name, children);
-    start(&factory).await
-}
-
 async fn becomes(bench: &Bench, parent: &Value, status: &str) {
     until("the condition", async || bench.get(parent).await["status"]["conditions"][0]["status"] == status)
         .await;
@@ -85,15 +79,17 @@ async fn finalizers(bench: &Bench) -> Value {
 async fn a_child_that_is_restored_before_its_parent_stays_and_is_taken_back() {
     let (logs, bench) = (Logs::capture(), bench().await);
     let children = [cluster_role(&bench.namespace)];
-    let _running = run(&bench, "restored", &children).await;
+    let (factory, apply) = process(&bench).await;
+    generate(&factory, apply, "restored", &children);
+    let runs = toys::note_runs(&factory.controller::<Widget>());
+    let _running = start(&factory).await;
     bench.create(&parent()).await;
     becomes(&bench, &parent(), "True").await;
     let backup = [portable(bench.get(&children[0]).await), portable(bench.get(&parent()).await)];
     bench.delete(&parent()).await;
     bench.gone(&parent()).await;
-    // The run that follows the deletion asks whether the parent is really gone, and then for nothing more.
-    until("the last run", async || bench.proxy.count(Match::list().query_contains("metadata.name")) > 0)
-        .await;
+    // The run that follows the deletion cleans up, and would take a child that came back before its end.
+    runs.has("p gone").await;
     assert!(!bench.exists(&children[0]).await);
 
     let restored = bench.create(&backup[0]).await;
@@ -269,8 +265,8 @@ async fn a_kind_that_is_not_served_has_no_members_until_it_appears() {
     let _running = start(&factory).await;
     bench.create(&parent()).await;
     becomes(&bench, &parent(), "True").await;
-    let others =
-        || bench.proxy.count(Match::any()) - bench.proxy.count(Match::any().path_contains("/gadgets"));
+    let retries = Match::any().path_contains("/gadgets");
+    let others = || bench.proxy.requests().iter().filter(|request| !request.matches(&retries)).count();
     until("the echo of the status", async || runs.all().len() >= 2).await;
     let before = others();
     runs.take();

@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use remuda_generic::{RunError, prelude::*};
+use remuda_generic::{RunError, When, prelude::*};
 use tokio::{runtime::Handle, sync::Semaphore};
 
 use crate::{
@@ -31,10 +31,13 @@ async fn running_handlers_finish_and_waiting_keys_do_not_start() {
         Ok(None)
     });
     ["first", "second"].into_iter().for_each(|name| widgets.enqueue(&ns, name));
-    let shutdown = async {
-        runs.has("first gone").await;
+    // The first key goes on only once the drain has begun.
+    factory.spawn("release", When::Always, async move |stop| {
+        stop.cancelled().await;
         gate.add_permits(1);
-    };
+        Ok(())
+    });
+    let shutdown = async { drop(runs.has("first gone").await) };
     factory.run(shutdown).await.unwrap();
     assert_eq!((runs.all().len(), read_back.all()), (1, vec![1]));
 }

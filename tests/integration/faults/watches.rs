@@ -54,8 +54,8 @@ async fn a_delete_that_was_compacted_away_arrives_with_its_last_state() {
     causes.until(|all| !all.is_empty()).await;
 
     let watch = || Match::watch().path_contains("widgets");
-    proxy.inject(watch().times(1), Fault::Cut);
     let reconnect = proxy.hold(watch());
+    proxy.inject(watch().times(1), Fault::Cut);
     reconnect.arrived().await.unwrap();
     let outsider = SharedControllerFactory::new(env.client().unwrap());
     outsider.controller::<Widget>().delete(&ns, "child", &DeleteParams::default()).await.unwrap();
@@ -110,10 +110,15 @@ async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
         (rig.factory.controller::<Widget>(), || Match::list().query_contains("continue="));
     let (cache, mut events) = (widgets.cache(), widgets.informer().events());
     let expired = rig.proxy.inject(next_page(), status(410));
+    let mut next_try = rig.proxy.hold(Match::list());
     let _running = Running::spawn(&rig.factory);
-    until("two tries", async || expired.hits() >= 2).await;
-    let next_try = rig.proxy.hold(Match::list());
+    // Each try's first page is released only once the hold for the next is in place.
+    for _ in 0..2 {
+        next_try.arrived().await.unwrap();
+        next_try = rig.proxy.hold(Match::list());
+    }
     next_try.arrived().await.unwrap();
+    assert_eq!(expired.hits(), 2);
     assert!(cache.list(None, &Selector::everything()).is_err());
     assert!(gaps(&rig.proxy, &next_page()).iter().all(|gap| *gap >= SECOND / 10));
     expired.remove();
@@ -121,8 +126,8 @@ async fn an_expired_page_or_watch_shows_no_partial_cache_and_no_false_delete() {
     assert_eq!(next_events(&mut events, 5).await, ["+a=1", "+b=1", "+c=1", "+d=1", "+e=1"]);
 
     let expired = rig.proxy.inject(next_page().times(2), status(410));
-    rig.proxy.inject(Match::watch().times(1), Fault::Cut);
     let refused = rig.proxy.inject(Match::watch().times(2), status(410));
+    rig.proxy.inject(Match::watch().times(1), Fault::Cut);
     until("the faults to pass", async || {
         assert_eq!(cache.list(None, &Selector::everything()).unwrap().len(), 5);
         expired.hits() == 2 && refused.hits() == 2 && rig.factory.readiness().is_ok()

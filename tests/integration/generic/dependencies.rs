@@ -149,7 +149,8 @@ async fn a_change_between_the_read_and_the_end_of_the_run_is_not_missed() {
     assert_eq!(reads.has(true).await, [false, true]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+/// On two threads, the cache may fill between the handler's asking for it and its read.
+#[tokio::test(flavor = "current_thread")]
 async fn a_cache_first_used_in_a_handler_wakes_it_once_filled() {
     let (ns, factory, _) = setup().await;
     let (config_maps, reads) = (factory.controller::<ConfigMap>(), Journal::new());

@@ -79,7 +79,8 @@ async fn losing_the_lease_cancels_a_work_loop() {
     assert_eq!(seen.all(), ["a begins"]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+/// On two threads, the permit may come before the key waits for it, and so in a step that has passed the fence.
+#[tokio::test(flavor = "current_thread")]
 async fn the_workers_of_a_loop_stand_behind_the_fence() {
     let factory = factory(&Arena::new().await.namespace).await;
     let leads = Arc::new(AtomicBool::new(true));
