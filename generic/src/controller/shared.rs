@@ -116,9 +116,10 @@ impl SharedController {
     fn changed(self: &Arc<Self>, change: &Change) {
         let Some(entry) = change.latest() else { return };
         if change.new.is_none() {
-            self.queue().forget(entry.key());
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
+            // Under the lock, so that a run that is failing just now either counts before this, or sees the departure.
+            self.queue().forget(entry.key());
             let state = keys.entry(entry.key().clone()).or_default();
             state.departed = Some(Departed { last: entry.clone(), how });
             state.pace.wake(None);

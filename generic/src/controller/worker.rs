@@ -107,11 +107,15 @@ impl SharedController {
         let subscriptions =
             record.reads.drain().map(|(_, subscription)| subscription).filter(|_| present).collect();
         // The backoff may be a user's function, so it is asked before the lock is taken.
+        let ended = Instant::now();
         let backoff = outcome.backs_off.then(|| self.queue().add_rate_limited(key.clone()));
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
         if let Some(delay) = backoff {
-            state.expect(&Cause::Retry, delay);
+            state.expect(&Cause::Retry, delay.saturating_sub(ended.elapsed()));
+        }
+        if state.departed.is_some() {
+            self.queue().forget(key);
         }
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
         let runs_again = outcome.failed || outcome.retry_after.is_some();
