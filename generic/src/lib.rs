@@ -25,6 +25,8 @@ pub mod informers;
 mod kind;
 #[cfg(feature = "kube-runtime")]
 pub mod kube_runtime;
+#[doc(hidden)]
+pub mod member;
 pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]
@@ -54,7 +56,10 @@ pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError
 pub use factory::{
     FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
 };
-pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
+pub use generating::{
+    Children, GeneratingHandler, GeneratingHandlerOptions, register_children_handler,
+    register_generating_handler,
+};
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
     register_status_handler, update_deep_copy_on_change,

@@ -29,10 +29,21 @@ type Gauges = Family<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>;
 type Request = (Verb, Option<ResourceType>, Option<u16>);
 
 /// Reads a gauge's source at each scrape, and answers `None` once the source is gone.
-type Sampler<T> = (String, Box<dyn Fn() -> Option<T> + Send>);
+type Sampler<T> = (Labels, Box<dyn Fn() -> Option<T> + Send>);
 
 #[derive(Clone)]
-pub(crate) struct Metrics(Arc<Families>);
+pub(crate) struct Metrics(Arc<Families>, Arc<Counted>);
+
+/// One of the factories that count into the same families.
+#[derive(Default)]
+struct Counted {
+    /// The label `cluster` of all its series.
+    cluster: Option<String>,
+    /// The series of its requests, which are slow to find by their labels.
+    request_series: Mutex<HashMap<Request, RequestSeries>>,
+}
+
+type RequestSeries = (Counter, Histogram, [Series; 2]);
 
 struct Families {
     adds: Family<Labels, Counter>,
@@ -44,8 +55,6 @@ struct Families {
     handler_duration: Histograms,
     requests: Family<Labels, Counter>,
     request_duration: Histograms,
-    /// The series of the two above, which are slow to find by their labels.
-    request_series: Mutex<HashMap<Request, (Counter, Histogram)>>,
     watch_restarts: Family<Labels, Counter>,
     drops: Family<Labels, Counter>,
     dropped_events: Counter,
@@ -66,17 +75,13 @@ pub(crate) fn resource_label(resource: &ResourceType) -> String {
     if api.group.is_empty() { api.plural.clone() } else { format!("{}.{}", api.plural, api.group) }
 }
 
-fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
-    pairs.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
-}
-
 impl Metrics {
     pub fn new() -> Self {
         // client-go's buckets for the queue, 10 ns to 1000 s; 1 ms to 65 s for the rest.
         let wide =
             || Histograms::new_with_constructor(|| Histogram::new((-8..=3).map(|power| 10f64.powi(power))));
         let fine = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
-        Self(Arc::new(Families {
+        let families = Arc::new(Families {
             adds: Family::default(),
             retries: Family::default(),
             queue_duration: wide(),
@@ -86,18 +91,39 @@ impl Metrics {
             handler_duration: fine(),
             requests: Family::default(),
             request_duration: fine(),
-            request_series: Mutex::default(),
             watch_restarts: Family::default(),
             drops: Family::default(),
             dropped_events: Counter::default(),
             holders: Mutex::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
-        }))
+        });
+        Self(families, Arc::default())
+    }
+
+    /// Counts into the same families, so that each is described once.
+    pub fn for_cluster(&self, name: &str) -> Self {
+        Self(self.0.clone(), Arc::new(Counted { cluster: Some(name.to_owned()), ..Counted::default() }))
+    }
+
+    /// Takes out this cluster's series, even those that some handle still counts into.
+    pub fn remove_cluster(&self) {
+        let Some(cluster) = &self.1.cluster else { return };
+        let label = ("cluster", cluster.clone());
+        let holders = self.0.holders.lock();
+        holders.keys().filter(|labels| labels.contains(&label)).for_each(|labels| self.0.remove(labels));
+        drop(holders);
+        self.0.queues.lock().retain(|(labels, _)| !labels.contains(&label));
+        self.0.caches.lock().retain(|(labels, _)| !labels.contains(&label));
+    }
+
+    fn labels<const N: usize>(&self, pairs: [(&'static str, &str); N]) -> Labels {
+        let cluster = self.1.cluster.as_deref().map(|name| ("cluster", name));
+        cluster.into_iter().chain(pairs).map(|(name, value)| (name, value.to_owned())).collect()
     }
 
     pub fn queue(&self, name: &str) -> QueueMetrics {
-        let labels = labels([("name", name)]);
+        let labels = self.labels([("name", name)]);
         QueueMetrics {
             _series: self.hold(&labels),
             adds: self.0.adds.get_or_create_owned(&labels),
@@ -109,7 +135,7 @@ impl Metrics {
     }
 
     pub fn handler(&self, resource: &ResourceType, name: &str) -> HandlerMetrics {
-        let labels = labels([("resource", &resource_label(resource)), ("handler", name)]);
+        let labels = self.labels([("resource", &resource_label(resource)), ("handler", name)]);
         HandlerMetrics {
             _series: self.hold(&labels),
             runs: self.0.handler_runs.get_or_create_owned(&labels),
@@ -119,7 +145,7 @@ impl Metrics {
     }
 
     pub fn watch_restarts(&self, resource: &ResourceType) -> (Series, Counter) {
-        let labels = labels([("resource", &resource_label(resource))]);
+        let labels = self.labels([("resource", &resource_label(resource))]);
         (self.hold(&labels), self.0.watch_restarts.get_or_create_owned(&labels))
     }
 
@@ -134,11 +160,11 @@ impl Metrics {
     }
 
     pub fn sample_queue(&self, name: &str, load: impl Fn() -> Option<QueueLoad> + Send + 'static) {
-        add_sampler(&self.0.queues, (name.to_owned(), Box::new(load)));
+        add_sampler(&self.0.queues, (self.labels([("name", name)]), Box::new(load)));
     }
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
-        add_sampler(&self.0.caches, (resource_label(resource), Box::new(size)));
+        add_sampler(&self.0.caches, (self.labels([("resource", &resource_label(resource))]), Box::new(size)));
     }
 }
 
@@ -149,7 +175,7 @@ fn add_sampler<T>(samplers: &Mutex<Vec<Sampler<T>>>, sampler: Sampler<T>) {
     samplers.push(sampler);
 }
 
-/// Keeps the series with these labels. Queues, handlers and watches each have label names of their own.
+/// Keeps the series with these labels. Queues, handlers, watches and requests each have label names of their own.
 pub(crate) struct Series {
     families: Weak<Families>,
     labels: Labels,
@@ -164,13 +190,21 @@ impl Drop for Series {
             return;
         }
         holders.remove(&self.labels);
-        for family in
-            [&all.adds, &all.retries, &all.drops, &all.handler_runs, &all.handler_errors, &all.watch_restarts]
-        {
-            family.remove(&self.labels);
+        all.remove(&self.labels);
+    }
+}
+
+impl Families {
+    fn remove(&self, labels: &Labels) {
+        let of_queues = [&self.adds, &self.retries, &self.drops];
+        let others = [&self.handler_runs, &self.handler_errors, &self.watch_restarts, &self.requests];
+        for family in of_queues.into_iter().chain(others) {
+            family.remove(labels);
         }
-        for family in [&all.queue_duration, &all.work_duration, &all.handler_duration] {
-            family.remove(&self.labels);
+        for family in
+            [&self.queue_duration, &self.work_duration, &self.handler_duration, &self.request_duration]
+        {
+            family.remove(labels);
         }
     }
 }
@@ -223,13 +257,15 @@ impl HandlerMetrics {
 
 impl RequestObserver for Metrics {
     fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
-        let mut known = self.0.request_series.lock();
-        let (count, duration) = known.entry((verb, resource.cloned(), code)).or_insert_with(|| {
+        let mut known = self.1.request_series.lock();
+        let (count, duration, _) = known.entry((verb, resource.cloned(), code)).or_insert_with(|| {
             let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
-            let mut labels = labels([("verb", verb.as_str()), ("resource", &resource)]);
+            let mut labels = self.labels([("verb", verb.as_str()), ("resource", &resource)]);
+            let timed = self.hold(&labels);
             let duration = self.0.request_duration.get_or_create_owned(&labels);
             labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
-            (self.0.requests.get_or_create_owned(&labels), duration)
+            let counted = self.hold(&labels);
+            (self.0.requests.get_or_create_owned(&labels), duration, [timed, counted])
         });
         count.inc();
         duration.observe(took.as_secs_f64());
@@ -239,18 +275,15 @@ impl RequestObserver for Metrics {
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let [depth, unfinished, longest, objects] = std::array::from_fn(|_| Gauges::default());
-        self.0.queues.lock().retain(|(name, load)| {
+        self.0.queues.lock().retain(|(labels, load)| {
             let Some(load) = load() else { return false };
-            let labels = labels([("name", name)]);
-            depth.get_or_create(&labels).inc_by(load.depth as f64);
-            unfinished.get_or_create(&labels).inc_by(load.running.iter().sum::<Duration>().as_secs_f64());
-            longest.get_or_create(&labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
+            depth.get_or_create(labels).inc_by(load.depth as f64);
+            unfinished.get_or_create(labels).inc_by(load.running.iter().sum::<Duration>().as_secs_f64());
+            longest.get_or_create(labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
             true
         });
-        self.0.caches.lock().retain(|(resource, size)| {
-            size()
-                .map(|size| objects.get_or_create(&labels([("resource", resource)])).inc_by(size as f64))
-                .is_some()
+        self.0.caches.lock().retain(|(labels, size)| {
+            size().map(|size| objects.get_or_create(labels).inc_by(size as f64)).is_some()
         });
         let all = &*self.0;
         let families: [(&str, &str, &dyn EncodeMetric); 16] = [

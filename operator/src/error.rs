@@ -36,6 +36,11 @@ pub enum Error {
         /// What stood in the way.
         cause: String,
     },
+    /// A cluster's name could not be a label of its metrics.
+    #[error(
+        "cannot name a cluster {0:?}: use up to 253 letters, digits, '-', '_' or '.', starting with a letter or digit"
+    )]
+    InvalidClusterName(String),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

@@ -16,6 +16,7 @@
 //! # }
 //! ```
 
+mod clusters;
 mod connections;
 mod crds;
 mod election;
@@ -25,6 +26,7 @@ mod operator;
 mod server;
 mod thread;
 
+pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
 pub use crds::{allow_drops, install_crds};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};

@@ -13,7 +13,7 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 
 use crate::{
-    Error, LeaderElection,
+    Clusters, Error, LeaderElection,
     election::Standing,
     health::{Check, Health, Phase},
     install_crds,
@@ -30,6 +30,7 @@ pub struct Operator {
     server: Option<Server>,
     registry: Registry,
     checks: Vec<Check>,
+    clusters: Option<Clusters>,
     stall_limit: Duration,
 }
 
@@ -45,6 +46,7 @@ impl Operator {
             server: None,
             registry,
             checks: Vec::new(),
+            clusters: None,
             stall_limit: Duration::from_secs(60),
         }
     }
@@ -69,6 +71,11 @@ impl Operator {
     /// The address that [`listen`](Self::listen) bound.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.server.as_ref().map(|server| server.address)
+    }
+
+    /// Runs a factory for each of these clusters while this process leads. An operator has one set.
+    pub fn clusters(self, clusters: Clusters) -> Self {
+        Self { clusters: Some(clusters), ..self }
     }
 
     /// Lets `register` add metrics of your own to `/metrics`.
@@ -100,8 +107,11 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { factory, crds, election, server, mut registry, checks, stall_limit } = self;
+        let Self { factory, crds, election, server, mut registry, mut checks, clusters, stall_limit } = self;
         let _stop = AbortOnDrop(&factory);
+        if let Some(clusters) = clusters {
+            clusters.attach(&factory, &mut registry, &mut checks);
+        }
         let (standing, seen) = watch::channel(Standing::Undecided);
         if let Some(election) = &election {
             election.register_metrics(&mut registry, seen.clone());

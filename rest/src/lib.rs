@@ -12,6 +12,7 @@ mod discovery;
 mod error;
 mod field_path;
 mod impersonation;
+mod inline;
 mod key;
 mod kubeconfig;
 mod limiter;
@@ -28,6 +29,7 @@ mod warning;
 pub use body::BodyStream;
 pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;
+pub use inline::{InvalidKubeconfig, inline_config};
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
 #[doc(hidden)]

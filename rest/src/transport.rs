@@ -117,11 +117,18 @@ impl Rest {
         if let Some(url) = rest.connection.config().and_then(|config| config.proxy_url.as_ref()) {
             address = format!("{address} through the proxy {}", proxy::address(url));
         }
-        match rest.clone().with_timeout(Duration::from_secs(10)).get_path("/version").await {
-            Err(error) if !error.is_forbidden() => {
-                Err(Error::new(format_args!("reach {address}"), error.kind().clone()))
-            }
-            _ => Ok(rest),
+        match rest.ping().await {
+            Err(error) => Err(Error::new(format_args!("reach {address}"), error.kind().clone())),
+            Ok(()) => Ok(rest),
+        }
+    }
+
+    /// Checks within 10 s that the server answers and knows us. It does not wait for the rate limit.
+    pub async fn ping(&self) -> Result<()> {
+        let prompt = Self { limit: None, timeout: Duration::from_secs(10), ..self.clone() };
+        match prompt.get_path("/version").await {
+            Err(error) if !error.is_forbidden() => Err(error),
+            _ => Ok(()),
         }
     }
 

@@ -11,6 +11,7 @@
 
 mod api;
 mod apply;
+mod clusters;
 mod condition;
 mod controllers;
 mod faults;

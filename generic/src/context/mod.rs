@@ -43,7 +43,7 @@ pub(crate) struct Context {
 
 impl Context {
     pub fn new(rest: Rest, options: Options) -> Arc<Self> {
-        let metrics = Metrics::new();
+        let metrics = options.metrics.clone().unwrap_or_else(Metrics::new);
         let reader = rest.with_timeout(options.timeouts.request);
         Arc::new(Self {
             options,

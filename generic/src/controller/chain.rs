@@ -17,6 +17,7 @@ use crate::{
     queue::Worker,
     run::Run,
     store::Entry,
+    tasks::Tasks,
 };
 
 /// What the next handler gets.
@@ -115,6 +116,7 @@ impl Outcome {
 pub(super) async fn pass(
     links: &[Arc<Link>],
     informer: &SharedInformer,
+    workers: &Tasks,
     run: &Run,
     worker: &Worker<Key>,
     entry: Option<Arc<Entry>>,
@@ -123,7 +125,7 @@ pub(super) async fn pass(
     let mut input = Input::of(entry);
     let mut undecodable = None;
     for (position, link) in links.iter().enumerate() {
-        informer.context.workers.checkpoint().await;
+        workers.checkpoint().await;
         let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
             Ok(called) => called,
             Err(error) => {

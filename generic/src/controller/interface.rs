@@ -49,6 +49,12 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
 
     /// Queues every cached key, behind fresh changes.
     fn enqueue_all(&self);
+
+    /// The name that a remove or generating handler has in finalizers and on children.
+    #[doc(hidden)]
+    fn stored_name(&self, handler: &str) -> String {
+        handler.to_owned()
+    }
 }
 
 /// The client, cache, queue and handler chain of a namespaced kind.

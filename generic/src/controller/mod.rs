@@ -1,6 +1,7 @@
 //! Controllers: for each kind, one queue of keys and one chain of handlers.
 
 mod chain;
+mod guest;
 mod handler;
 mod interface;
 mod keys;
@@ -8,6 +9,7 @@ mod pace;
 mod shared;
 mod worker;
 
+pub(crate) use guest::Guest;
 pub(crate) use handler::{Fallback, Hooks};
 pub use handler::{Handler, HandlerResult};
 pub use interface::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface};

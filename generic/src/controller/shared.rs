@@ -12,11 +12,13 @@ use remuda_rest::Key;
 use tokio::time::Instant;
 
 use super::{
+    Guest,
     chain::Link,
     keys::{Departed, KeyState, Keys, Wake},
 };
 use crate::{
     Handler, Object, Registration,
+    context::Context,
     informer::SharedInformer,
     metrics::resource_label,
     queue::Queue,
@@ -27,6 +29,8 @@ use crate::{
 
 pub(crate) struct SharedController {
     pub informer: Arc<SharedInformer>,
+    /// Set if another factory than the informer's runs the keys.
+    pub guest: Option<Guest>,
     /// Made when first needed, so that a kind that is only written to has no queue metrics.
     queue: OnceLock<Queue<Key>>,
     /// `None` until the first handler comes, which starts the workers.
@@ -51,49 +55,76 @@ impl Reconciler for SharedController {
 
 impl SharedController {
     pub fn new(informer: Arc<SharedInformer>) -> Self {
-        Self { informer, queue: OnceLock::new(), links: Mutex::default(), keys: Mutex::default() }
+        Self {
+            informer,
+            guest: None,
+            queue: OnceLock::new(),
+            links: Mutex::default(),
+            keys: Mutex::default(),
+        }
+    }
+
+    pub fn of_guest(informer: Arc<SharedInformer>, guest: Guest) -> Self {
+        Self { guest: Some(guest), ..Self::new(informer) }
+    }
+
+    /// The factory that runs the keys.
+    pub fn context(&self) -> &Arc<Context> {
+        self.guest.as_ref().map_or(&self.informer.context, |guest| &guest.context)
+    }
+
+    /// Has `part` unregistered when the controller stops, or sooner through what this returns.
+    fn own(&self, part: Registration) -> Registration {
+        let part = self.informer.own(part);
+        self.guest.iter().for_each(|guest| guest.own(part.clone()));
+        part
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.informer.is_stopped() || self.guest.as_ref().is_some_and(Guest::has_stopped)
     }
 
     pub(super) fn queue(&self) -> &Queue<Key> {
-        let SharedInformer { resource, settings, context, .. } = &*self.informer;
+        let SharedInformer { resource, settings, .. } = &*self.informer;
         self.queue.get_or_init(|| {
-            Queue::metered(&resource_label(resource), settings.backoff.clone(), &context.metrics)
+            let prefix = if self.guest.is_some() { "parents/" } else { "" };
+            let name = format!("{prefix}{}", resource_label(resource));
+            Queue::metered(&name, settings.backoff.clone(), &self.context().metrics)
         })
     }
 
     pub fn register<K: Object>(self: &Arc<Self>, name: &str, handler: Handler<K>) -> Registration {
-        let metrics = self.informer.context.metrics.handler(&self.informer.resource, name);
+        let metrics = self.context().metrics.handler(&self.informer.resource, name);
         let controller = self.clone();
         let link = Arc::new(Link::new(name, handler, metrics));
         Registration::staged(move || controller.append(link))
     }
 
     fn append(self: Arc<Self>, link: Arc<Link>) -> Registration {
-        if self.informer.is_stopped() {
+        if self.is_stopped() {
             return Registration::default();
         }
         let handle = Arc::downgrade(&link);
-        let joined =
-            link.hooks.as_ref().map(|hooks| self.informer.own(hooks.joined(&self))).unwrap_or_default();
+        let joined = link.hooks.as_ref().map(|hooks| self.own(hooks.joined(&self))).unwrap_or_default();
         let earlier = {
             let mut links = self.links.lock();
             let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
             links.replace(longer)
         };
         // `stop` sets the flag before it drops the handlers, so one of the two drops this one.
-        if self.informer.is_stopped() {
+        if self.is_stopped() {
             self.stop();
         }
         match earlier {
             Some(_) => self.wake_everything(),
             None => {
                 let controller = Arc::downgrade(&self);
-                self.informer.listen_at_work(move |change| {
+                let listener = self.informer.listen_at_work(move |change| {
                     controller.upgrade().into_iter().for_each(|controller| controller.changed(change))
                 });
                 let controller = self.clone();
-                let workers = self.informer.context.working.register(move || controller.spawn_workers());
-                self.informer.own(workers);
+                let workers = self.context().working.register(move || controller.spawn_workers());
+                self.own(listener.and(workers));
             }
         }
         let controller = Arc::downgrade(&self);
@@ -214,9 +245,12 @@ impl SharedController {
     }
 
     /// Stops the informer, which owns the controller's tasks, and drops the handlers, which often hold their own
-    /// controller. Keys that are running finish.
+    /// controller. Keys that are running finish. A guest leaves the informer running.
     pub fn stop(&self) {
-        self.informer.stop();
+        match &self.guest {
+            Some(guest) => guest.leave(),
+            None => self.informer.stop(),
+        }
         self.queue.get().into_iter().for_each(Queue::shut_down);
         let _links = self.links.lock().replace(Arc::new([]));
         let _keys = std::mem::take(&mut *self.keys.lock());

@@ -21,12 +21,13 @@ use crate::{
 
 impl SharedController {
     pub(super) fn spawn_workers(self: &Arc<Self>) -> Registration {
-        let SharedInformer { resource, settings, context, .. } = &*self.informer;
+        let SharedInformer { resource, settings, .. } = &*self.informer;
+        let context = self.context();
         let stuck = context.options.timeouts.stuck;
         let pool = Pool::new(&resource.api().kind, settings.workers, stuck, context.turns.clone());
         let controller = self.clone();
         let supervise = pool.supervise(move |worker| {
-            controller.informer.context.workers.spawn(controller.clone().work(worker));
+            controller.context().workers.spawn(controller.clone().work(worker));
         });
         let supervisor = context.caches.spawn(async move { match supervise.await {} });
         let controller = self.clone();
@@ -44,7 +45,7 @@ impl SharedController {
     }
 
     async fn work(self: Arc<Self>, worker: Worker<Key>) {
-        let draining = &self.informer.context.draining;
+        let draining = &self.context().draining;
         let filled = self.informer.wait_until(|informer| informer.store.is_filled() || informer.is_stopped());
         draining.run_until_cancelled(filled).await;
         while !self.informer.is_stopped() {
@@ -75,6 +76,7 @@ impl SharedController {
         let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
+        let workers = &self.context().workers;
 
         // Handlers hear that an object went before they meet its successor of the same name. That pass is not
         // retried, since a handler that always fails without an object would keep the successor out for ever.
@@ -90,11 +92,11 @@ impl SharedController {
                     }
                 }
                 if present {
-                    pass(&links, &self.informer, &run, worker, None, &mut outcome).await;
+                    pass(&links, &self.informer, workers, &run, worker, None, &mut outcome).await;
                     run.set_departure(None);
                 }
             }
-            pass(&links, &self.informer, &run, worker, entry, &mut outcome).await;
+            pass(&links, &self.informer, workers, &run, worker, entry, &mut outcome).await;
         };
         run.scope(passes).await;
         if !outcome.errors.is_empty() {

@@ -6,6 +6,7 @@ use remuda_rest::{RateLimit, Representation, ResourceType, Rest};
 use super::{SharedControllerFactory, representation_of};
 use crate::{
     ClientError, Kind, KindOptions, Timeouts,
+    metrics::Metrics,
     options::{Options, Slot},
 };
 
@@ -48,6 +49,11 @@ impl FactoryBuilder {
     /// Limits the rate of all requests. By default only the server does.
     pub fn rate_limit(self, limit: RateLimit) -> Self {
         Self { rate_limit: Some(limit), ..self }
+    }
+
+    pub(crate) fn metrics(mut self, metrics: Metrics) -> Self {
+        self.options.metrics = Some(metrics);
+        self
     }
 
     /// Connects as the kubeconfig or the pod's service account says. Fails within 10 s if the server does not answer.

@@ -10,7 +10,7 @@ use remuda_rest::{Key, Representation, Rest};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    HandlerName, KindOptions, Registration, Selector,
+    HandlerName, KindOptions, Object, Registration, Selector,
     cache::informer_of,
     context::Context,
     controller::SharedController,
@@ -50,6 +50,16 @@ impl Parents {
                 working.register(move || parents.watch_beside(cache, rest))
             }
         }
+    }
+
+    /// Whether a remove handler of the parent's factory, or of the one that runs the parents, has yet to finish with it.
+    pub fn await_remove_handlers(&self, parent: &impl Object) -> bool {
+        self.controller.upgrade().is_some_and(|controller| {
+            let contexts = [&controller.informer.context, controller.context()];
+            contexts
+                .iter()
+                .any(|context| context.remove_finalizers.hold(&controller.informer.resource, parent))
+        })
     }
 
     /// A cache of the user's tells of no change, so the children's metadata gets a watch of its own.

@@ -6,7 +6,7 @@ use remuda_rest::{Key, ResourceType, Rest};
 use crate::{ClientError, object::Head, wire::Query};
 
 /// Whether two connections reach one cluster. `None` if `parent`, the only evidence, has gone.
-pub(super) async fn is_shared(
+pub(crate) async fn is_shared(
     parents: &Rest,
     children: &Rest,
     resource: &ResourceType,

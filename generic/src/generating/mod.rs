@@ -4,9 +4,11 @@ mod children;
 mod cluster;
 mod finalizer;
 mod parent;
+mod statusless;
 
 use std::{future::Future, sync::Arc};
 
+pub(crate) use cluster::is_shared;
 pub(crate) use finalizer::finalizer_for;
 use futures::{FutureExt, future::BoxFuture};
 use kube::api::DynamicObject;
@@ -15,6 +17,7 @@ use remuda_apply::{Apply, ObjectSet};
 use remuda_condition::Reporter;
 use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
+pub use statusless::register_children_handler;
 
 use crate::{
     ControllerMeta, Handler, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
@@ -86,7 +89,7 @@ where
     Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
     Wanted: Into<Children> + Send + 'static,
 {
-    let name = name.into();
+    let name = name.into().stored_by(&**controller);
     let link_name = name.current.clone();
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });

@@ -94,6 +94,10 @@ impl Generator {
         if home.informer.rest().shares_connection_with(self.apply.rest()) {
             self.shares_cluster.get_or_init(|| true);
         }
+        // Whichever cluster a member turns out to be, its children go by the finalizer.
+        if controller.guest.is_some() {
+            self.shares_cluster.get_or_init(|| false);
+        }
         let supplied = home.supplied.clone();
         let leave = Registration::new(move || {
             let following = supplied.lock().take();
@@ -207,8 +211,7 @@ impl Generator {
         let seen_orphaning = Run::with(Run::cached).flatten().is_some_and(|cached| cached.is_orphaning())
             || parent.finalizers().iter().any(|name| name == "orphan");
         // They may need the children. The write that releases the parent runs it again.
-        let awaits_remove_handlers =
-            |home: &Home| home.informer.context.remove_finalizers.hold(&self.resource, &*parent);
+        let awaits_remove_handlers = |home: &Home| home.parents.await_remove_handlers(&*parent);
         if !seen_orphaning && self.home.get().is_some_and(awaits_remove_handlers) {
             return Ok(None);
         }

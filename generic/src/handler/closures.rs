@@ -68,7 +68,7 @@ impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> Contr
             Some(object) => handler(key, object).await,
             None => Ok(None),
         });
-        let name = name.into();
+        let name = name.into().stored_by(&**self);
         let handler = remove_handler(self.clone(), &name, move |object| scope(object).into(), cleanup)?;
         Ok(self.add_handler(&name.current, handler))
     }

@@ -1,5 +1,7 @@
 //! The name of a handler that leaves marks in the cluster.
 
+use crate::{ControllerMeta, Object};
+
 /// A remove or generating handler's name, which is stored in finalizers and on children. Any string converts to it.
 ///
 /// A renamed handler lists its former names, and takes over what they left:
@@ -25,6 +27,12 @@ impl HandlerName {
     pub fn formerly(mut self, name: impl Into<String>) -> Self {
         self.former.push(name.into());
         self
+    }
+
+    /// The names as `controller` stores them.
+    pub(crate) fn stored_by<K: Object>(self, controller: &(impl ControllerMeta<K> + ?Sized)) -> Self {
+        let former = self.former.iter().map(|name| controller.stored_name(name)).collect();
+        Self { current: controller.stored_name(&self.current), former }
     }
 
     /// The name, and then the former ones.

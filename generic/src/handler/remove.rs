@@ -86,8 +86,7 @@ struct RemoveHooks(Arc<Finalizer>);
 
 impl Hooks for RemoveHooks {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
-        let informer = &controller.informer;
-        informer.context.remove_finalizers.add(informer.resource.clone(), self.0.names())
+        controller.context().remove_finalizers.add(controller.informer.resource.clone(), self.0.names())
     }
 
     /// The cleanup cannot be skipped, so all that is left is to say why the object stays.

@@ -65,6 +65,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
         name: &str,
         handler: Handler<DynamicObject>,
     ) -> Result<Registration, InvalidHandlerName> {
+        let name = &self.stored_name(name);
         Ok(self
             .shared
             .register(name, remove_handler(self.updater(), &name.into(), |_| RemoveScope::Mine, handler)?))
@@ -86,6 +87,10 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
 
     fn enqueue_all(&self) {
         self.shared.wake_everything();
+    }
+
+    fn stored_name(&self, handler: &str) -> String {
+        self.shared.guest.as_ref().map_or_else(|| handler.to_owned(), |guest| (guest.rename)(handler))
     }
 }
 

@@ -8,7 +8,7 @@ pub use filter::EventFilter;
 use kube::core::GroupVersionKind;
 use remuda_rest::{Representation, ResourceType};
 
-use crate::{Backoff, FieldSelector, Selector};
+use crate::{Backoff, FieldSelector, Selector, metrics::Metrics};
 
 /// Settings of a cache and its controller. What a kind leaves unset comes from the factory's defaults.
 #[derive(Debug, Clone, Default)]
@@ -124,6 +124,8 @@ pub(crate) struct Options {
     pub defaults: KindOptions,
     pub kinds: HashMap<Slot, KindOptions>,
     pub timeouts: Timeouts,
+    /// Where to count, if not into metrics of the factory's own.
+    pub metrics: Option<Metrics>,
 }
 
 /// What one [`KindOptions`] is for: all versions of a kind, either as whole objects or as metadata.

@@ -17,6 +17,7 @@ use std::{
 use futures::future::BoxFuture;
 use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{Instrument, Span};
 
 use crate::registration::{Gate, Registration};
 
@@ -36,6 +37,7 @@ struct Shared {
     tracker: TaskTracker,
     cancel: CancellationToken,
     fence: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+    span: OnceLock<Span>,
     /// The tasks that were launched and have not run to their end.
     unfinished: AtomicUsize,
 }
@@ -66,6 +68,9 @@ impl Tasks {
             return Registration::default();
         };
         self.0.unfinished.fetch_add(1, Ordering::AcqRel);
+        if let Some(span) = self.0.span.get() {
+            task = Box::pin(task.instrument(span.clone()));
+        }
         let set = self.clone();
         let stop = self.0.cancel.child_token();
         let stopped = stop.clone();
@@ -96,9 +101,19 @@ impl Tasks {
         allows
     }
 
+    /// Whether a task of the set could take a step now.
+    pub fn may_step(&self) -> bool {
+        self.allows_step() && !self.is_cancelled()
+    }
+
+    /// Puts all that later tasks log into `span`.
+    pub fn set_span(&self, span: Span) {
+        self.0.span.get_or_init(|| span);
+    }
+
     /// Ends the calling task here if the set is to end. Other awaits do so only when they have to wait.
     pub async fn checkpoint(&self) {
-        if !self.allows_step() || self.is_cancelled() {
+        if !self.may_step() {
             pending::<()>().await;
         }
     }

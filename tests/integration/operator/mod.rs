@@ -109,7 +109,7 @@ impl Operating {
         self.ended().await
     }
 
-    async fn ended(self) -> Result<(), Error> {
+    pub async fn ended(self) -> Result<(), Error> {
         tokio::time::timeout(Duration::from_secs(60), self.task).await.unwrap().unwrap()
     }
 }

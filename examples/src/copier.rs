@@ -1,0 +1,89 @@
+//! Copies each ConfigMap that is labelled `example.com/copy=true` to the clusters that Secrets describe.
+
+use std::{ffi::OsString, process::ExitCode, sync::Arc};
+
+use clap::Parser;
+use remuda_core_v1::{
+    self as core, ConfigMap,
+    generic::{SelectorError, apply::HASH_LABEL, register_children_handler},
+    prelude::*,
+};
+use remuda_operator::{Cluster, Clusters, LeaderElection, Operator};
+
+/// The label that asks for copies.
+pub const LABEL: &str = "example.com/copy";
+/// The label of the Secrets that hold a kubeconfig.
+pub const CLUSTER_LABEL: &str = "example.com/cluster";
+
+/// The clusters that the Secrets in `namespace` describe. Of their ConfigMaps, only generated ones are cached.
+pub fn clusters(namespace: &str) -> Result<Clusters, SelectorError> {
+    let generated = KindOptions::new().labels(Selector::everything().exists(HASH_LABEL)?);
+    Ok(Clusters::new("copier", register)
+        .secrets(namespace, Selector::everything().equal(CLUSTER_LABEL, "true")?)
+        .factories(move || SharedControllerFactory::builder().kind::<ConfigMap>(generated.clone()))
+        .parents::<ConfigMap>())
+}
+
+async fn register(cluster: Cluster) -> Result<(), HandlerError> {
+    let sources = cluster.parents::<ConfigMap>()?;
+    let target = core::new(cluster.factory());
+    let apply = cluster.factory().apply().with_cache_types(&target.config_map());
+    let namespaces = target.namespace().cache();
+    // The sources are not selected by their cache, since one that left it would keep its copies.
+    let copies = async move |source: Arc<ConfigMap>| {
+        let is_wanted = source.labels().get(LABEL).is_some_and(|value| value == "true");
+        if !is_wanted || cluster.is_home_of(&*source).await? {
+            return Ok(ObjectSet::new());
+        }
+        // This read makes the source run again when the namespace appears.
+        let namespace = source.namespace().unwrap_or_default();
+        if namespaces.get_metadata(&namespace)?.is_none_or(|found| found.deletion_timestamp.is_some()) {
+            tracing::warn!("the copy waits until the cluster has the namespace {namespace}");
+            return Ok(ObjectSet::new());
+        }
+        Ok(ObjectSet::new().with(&copy_of(&source)))
+    };
+    register_children_handler(&sources, apply, "copy", copies, GeneratingHandlerOptions::default());
+    Ok(())
+}
+
+/// A copy has none of the source's labels, so it is never copied in turn.
+fn copy_of(source: &ConfigMap) -> ConfigMap {
+    ConfigMap {
+        metadata: ObjectMeta { name: Some(source.name_any()), ..ObjectMeta::default() },
+        data: source.data.clone(),
+        binary_data: source.binary_data.clone(),
+        ..ConfigMap::default()
+    }
+}
+
+/// Copies each ConfigMap labelled example.com/copy=true from the cluster of the current kubeconfig to the same
+/// namespace in each cluster that a Secret labelled example.com/cluster=true describes under its key "kubeconfig".
+#[derive(Parser)]
+#[command(name = "copier")]
+struct Args {
+    /// The namespace of the Secrets. Whoever may write a Secret there gets every labelled ConfigMap.
+    #[arg(long, value_name = "NAMESPACE", default_value = "default")]
+    secrets_namespace: String,
+    /// Work only while holding this Lease, so that several replicas can run.
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    leader_elect: Option<LeaderElection>,
+    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+}
+
+/// Runs until SIGTERM or Ctrl-C, and prints `ready` once its cache of ConfigMaps is full, also as a standby.
+pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
+    crate::run(serve(Args::parse_from(args))).await
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    let shutdown = shutdown_signal();
+    let factory = SharedControllerFactory::try_default().await?;
+    let operator = Operator::new(&factory)
+        .clusters(clusters(&args.secrets_namespace)?)
+        .leader_election(args.leader_elect)
+        .listen(args.listen.as_deref())?;
+    Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
+}

@@ -1,0 +1,144 @@
+//! Which clusters a set has, what describes each, and how each is doing. No I/O.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
+use remuda_generic::{Key, member::Members};
+use remuda_rest::inline_config;
+use tokio::sync::watch;
+
+use super::{ClusterFault, ClusterStatus};
+
+/// How to reach a cluster. It holds credentials, and so has no `Debug`. A factory runs while its source is the same `Arc`.
+pub(super) enum Source {
+    Config(Box<kube::Config>),
+    Secret { secret: Key, kubeconfig: Option<Vec<u8>> },
+}
+
+impl Source {
+    pub fn config(&self) -> Result<kube::Config, ClusterFault> {
+        match self {
+            Self::Config(config) => Ok(kube::Config::clone(config)),
+            Self::Secret { secret, kubeconfig: None } => Err(ClusterFault::NoKubeconfig(secret.clone())),
+            Self::Secret { secret, kubeconfig: Some(text) } => inline_config(text)
+                .map_err(|cause| ClusterFault::InvalidKubeconfig { secret: secret.clone(), cause }),
+        }
+    }
+
+    fn has_kubeconfig_of(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Secret { kubeconfig: ours, .. }, Self::Secret { kubeconfig: theirs, .. }) => {
+                ours == theirs
+            }
+            _ => false,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    inserted: BTreeMap<String, Arc<Source>>,
+    described: BTreeMap<String, Arc<Source>>,
+    /// One for each cluster that has a supervisor. A change of these alone wakes nobody.
+    statuses: BTreeMap<String, ClusterStatus>,
+}
+
+impl State {
+    pub fn source(&self, name: &str) -> Option<&Arc<Source>> {
+        self.inserted.get(name).or_else(|| self.described.get(name))
+    }
+
+    /// A name may come twice.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.inserted.keys().chain(self.described.keys())
+    }
+}
+
+/// Clones share it.
+#[derive(Clone, Default)]
+pub(super) struct Membership(watch::Sender<State>);
+
+impl Membership {
+    /// Wakes whenever a source comes, changes or goes.
+    pub fn subscribe(&self) -> watch::Receiver<State> {
+        self.0.subscribe()
+    }
+
+    pub fn source(&self, name: &str) -> Option<Arc<Source>> {
+        self.0.borrow().source(name).cloned()
+    }
+
+    /// Waits until `source` no longer describes the cluster.
+    pub async fn outdated(&self, name: &str, source: &Arc<Source>) {
+        let is_outdated = |state: &State| state.source(name).is_none_or(|now| !Arc::ptr_eq(now, source));
+        drop(self.subscribe().wait_for(is_outdated).await);
+    }
+
+    pub fn insert(&self, name: &str, source: Source) {
+        self.0.send_modify(|state| drop(state.inserted.insert(name.to_owned(), Arc::new(source))));
+    }
+
+    pub fn remove(&self, name: &str) -> bool {
+        self.0.send_if_modified(|state| state.inserted.remove(name).is_some())
+    }
+
+    /// Replaces all that Secrets describe. A cluster whose kubeconfig is the same keeps its source.
+    pub fn describe(&self, sources: impl IntoIterator<Item = (String, Source)>) {
+        self.0.send_modify(|state| {
+            let mut before = std::mem::take(&mut state.described);
+            for (name, source) in sources {
+                let same = before.remove(&name).filter(|known| known.has_kubeconfig_of(&source));
+                state.described.insert(name, same.unwrap_or_else(|| Arc::new(source)));
+            }
+        });
+    }
+
+    /// Returns the status that it had.
+    pub fn set_status(&self, name: &str, status: Option<ClusterStatus>) -> Option<ClusterStatus> {
+        let mut before = None;
+        self.0.send_if_modified(|state| {
+            before = match status {
+                Some(status) => state.statuses.insert(name.to_owned(), status),
+                None => state.statuses.remove(name),
+            };
+            false
+        });
+        before
+    }
+
+    pub fn statuses(&self) -> BTreeMap<String, ClusterStatus> {
+        let state = self.0.borrow();
+        let mut all: BTreeMap<_, _> =
+            state.names().map(|name| (name.clone(), ClusterStatus::Standby)).collect();
+        all.extend(state.statuses.clone());
+        all
+    }
+
+    /// A removed cluster counts until its handlers have ended, since they may still add a finalizer.
+    pub fn members(&self) -> Members {
+        let statuses = self.statuses().into_iter();
+        statuses.map(|(name, status)| (name, matches!(status, ClusterStatus::Failing(_)))).collect()
+    }
+}
+
+pub(super) struct ReadyGauge(pub Membership);
+
+impl Collector for ReadyGauge {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let help = "1 while the cluster answers and its caches are watching, and 0 otherwise";
+        let mut family = encoder.encode_descriptor("remuda_cluster_ready", help, None, MetricType::Gauge)?;
+        for (name, status) in self.0.statuses() {
+            if !matches!(status, ClusterStatus::Standby) {
+                let is_ready = i64::from(matches!(status, ClusterStatus::Ready));
+                family.encode_family(&[("cluster", name.as_str())])?.encode_gauge(&is_ready)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for ReadyGauge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadyGauge").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,158 @@
+//! A changing set of clusters, each with a factory of its own.
+//!
+//! - The set is kept on every replica. The factories exist only inside one leader's task of the operator's own factory,
+//!   which is what starts, fences and drains them.
+//! - Each connection gets a new factory, so its first lists show all that an earlier leader or factory wrote.
+//! - One supervisor runs a cluster's factories one after the other.
+
+mod cluster;
+mod membership;
+mod secrets;
+mod status;
+mod supervisor;
+
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+
+pub use cluster::{Cluster, UndeclaredParents};
+use futures::{FutureExt, future::BoxFuture};
+use membership::{Membership, ReadyGauge, Source};
+use prometheus_client::registry::Registry;
+use remuda_generic::{
+    FactoryBuilder, HandlerError, Kind, ResourceType, Selector, SharedControllerFactory, When,
+    member::{self, MembersNow},
+};
+use secrets::Secrets;
+pub use status::{ClusterFault, ClusterStatus};
+use supervisor::Supervisors;
+
+use crate::{Error, health::Check};
+
+type Setup = Arc<dyn Fn(Cluster) -> BoxFuture<'static, Result<(), HandlerError>> + Send + Sync>;
+type Builder = Arc<dyn Fn() -> FactoryBuilder + Send + Sync>;
+type WatchOver = fn(&SharedControllerFactory, &str, Duration, MembersNow);
+
+/// Clusters that come and go while an [`Operator`](crate::Operator) runs. Clones share the set.
+#[derive(Clone)]
+#[must_use]
+pub struct Clusters {
+    name: String,
+    setup: Setup,
+    builder: Builder,
+    secrets: Option<(String, Selector)>,
+    parents: Vec<(ResourceType, WatchOver)>,
+    grace: Duration,
+    membership: Membership,
+}
+
+impl Clusters {
+    /// An empty set. `setup` registers a cluster's handlers, each time that the cluster gets a new factory. If it fails,
+    /// it is called again with another. It must not block its thread.
+    ///
+    /// `name` tells this set's finalizers from those of other operators. It is stored in them, so keep it.
+    pub fn new<F, Fut>(name: &str, setup: F) -> Self
+    where
+        F: FnOnce(Cluster) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
+    {
+        Self {
+            name: name.to_owned(),
+            setup: Arc::new(move |cluster| setup.clone()(cluster).boxed()),
+            builder: Arc::new(SharedControllerFactory::builder),
+            secrets: None,
+            parents: Vec::new(),
+            grace: Duration::from_secs(30),
+            membership: Membership::default(),
+        }
+    }
+
+    /// Has a cluster for each selected Secret in `namespace`, under the Secret's name. Its key `kubeconfig`, or else
+    /// `value`, must pass [`inline_config`](remuda_rest::inline_config).
+    pub fn secrets(self, namespace: &str, selector: Selector) -> Self {
+        Self { secrets: Some((namespace.to_owned(), selector)), ..self }
+    }
+
+    /// The settings of each cluster's factory.
+    pub fn factories(self, builder: impl Fn() -> FactoryBuilder + Send + Sync + 'static) -> Self {
+        Self { builder: Arc::new(builder), ..self }
+    }
+
+    /// Declares a kind for [`Cluster::parents`], so that its finalizers are looked after even when no cluster is left.
+    pub fn parents<K: Kind>(mut self) -> Self {
+        let resource = ResourceType::of::<K>();
+        self.parents.retain(|(declared, _)| *declared != resource);
+        self.parents.push((resource, member::watch_over_parents::<K>));
+        self
+    }
+
+    /// How long a removed cluster's finalizers stay on parents, in case it comes back. The default is 30 s.
+    pub fn removal_grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// Adds a cluster, or replaces its factory. It hides a Secret of the same name. `config` is trusted.
+    ///
+    /// The name is up to 253 letters, digits, `-`, `_` and `.`, and starts with a letter or digit.
+    pub fn insert(&self, name: &str, config: kube::Config) -> Result<(), Error> {
+        let is_valid = name.len() <= 253
+            && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+        if !is_valid {
+            return Err(Error::InvalidClusterName(name.to_owned()));
+        }
+        self.membership.insert(name, Source::Config(Box::new(config)));
+        Ok(())
+    }
+
+    /// Removes a cluster that was [inserted](Self::insert), and tells whether there was one. Its running handlers finish,
+    /// and its children stay.
+    pub fn remove(&self, name: &str) -> bool {
+        self.membership.remove(name)
+    }
+
+    /// How each cluster is doing, by name. A removed one is listed until its handlers have ended.
+    pub fn statuses(&self) -> BTreeMap<String, ClusterStatus> {
+        self.membership.statuses()
+    }
+
+    /// Adds the set's tasks to `home`, which has not run yet.
+    pub(crate) fn attach(
+        self,
+        home: &SharedControllerFactory,
+        registry: &mut Registry,
+        checks: &mut Vec<Check>,
+    ) {
+        registry.register_collector(Box::new(ReadyGauge(self.membership.clone())));
+        let secrets = self.secrets.clone().map(|(namespace, selector)| {
+            Arc::new(Secrets::new(home, namespace, selector, self.membership.clone()))
+        });
+        if let Some(secrets) = secrets.clone() {
+            let checked = secrets.clone();
+            checks.push(Box::new(move || checked.readiness().map_err(|why| format!("clusters: {why}"))));
+            home.spawn("cluster Secrets", When::Always, async move |stop| Ok(secrets.follow(stop).await?));
+        }
+
+        let membership = self.membership.clone();
+        let source = secrets.clone();
+        let members: MembersNow = Arc::new(move || {
+            source.as_ref().is_none_or(|secrets| secrets.are_known()).then(|| membership.members())
+        });
+        for (_, watch_over) in &self.parents {
+            watch_over(home, &self.name, self.grace, members.clone());
+        }
+
+        let its_home = home.clone();
+        home.spawn("clusters", When::Leading, async move |stop| {
+            if let Some(secrets) = secrets {
+                stop.run_until_cancelled(secrets.catch_up()).await;
+            }
+            Supervisors { home: its_home, set: self, stop }.run().await;
+            Ok(())
+        });
+    }
+}
+
+impl fmt::Debug for Clusters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Clusters").field("name", &self.name).field("statuses", &self.statuses()).finish()
+    }
+}
