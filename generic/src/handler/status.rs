@@ -102,6 +102,9 @@ where
 
     /// The accessor wants the object mutable, which costs a copy unless this is the only reference.
     fn status_of(&self, mut object: Arc<K>) -> (Arc<K>, S) {
+        if size_of::<S>() == 0 {
+            return (object, S::default());
+        }
         let status = (self.status)(Arc::make_mut(&mut object)).clone().unwrap_or_default();
         (object, status)
     }

@@ -5,8 +5,8 @@
 
 use remuda_apply::name::hex;
 
-/// With the digests and `cleanup-`, this fills the 63 characters of a finalizer's name.
-const READABLE: usize = 26;
+/// With the digests and a word such as `cleanup-`, this stays within the 63 characters of a finalizer's name.
+const READABLE: usize = 25;
 
 pub(super) fn set_digest(set: &str) -> String {
     hex(set, 8)
@@ -28,7 +28,7 @@ pub(super) fn stored_name(set: &str, cluster: &str, handler: &str) -> String {
 
 /// The digest of the cluster that a generating or remove handler's finalizer is for, if that is one of the set's.
 pub(super) fn cluster_of<'a>(finalizer: &'a str, set_digest: &str) -> Option<&'a str> {
-    let prefixes = ["objectset.rio.cattle.io/cleanup-", "wrangler.cattle.io/"];
+    let prefixes = ["objectset.rio.cattle.io/", "wrangler.cattle.io/"];
     let name = prefixes.iter().find_map(|prefix| finalizer.strip_prefix(prefix))?;
     match name.split('.').collect::<Vec<_>>()[..] {
         [_, set, cluster, _] if set == set_digest => Some(cluster),
@@ -39,14 +39,16 @@ pub(super) fn cluster_of<'a>(finalizer: &'a str, set_digest: &str) -> Option<&'a
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::generating::finalizer_for;
+    use crate::selector::is_qualified_name;
 
     #[test]
     fn any_handler_and_cluster_give_a_finalizer_that_tells_the_cluster() {
         assert_eq!(stored_name("a", "b", "c"), "c-b.0cc175b9.92eb5ffee6ae.4a8a08");
         for handler in ["", "é/ .", &"h".repeat(300)] {
             for cluster in ["0", "eu.edge-1", &"c".repeat(253)] {
-                let finalizer = finalizer_for(&stored_name("a", cluster, handler));
+                let name = stored_name("a", cluster, handler);
+                let finalizer = format!("objectset.rio.cattle.io/cleanup-{name}");
+                assert!(is_qualified_name(&finalizer) && is_qualified_name(&name), "{name}");
                 assert_eq!(cluster_of(&finalizer, &set_digest("a")), Some(&*cluster_digest(cluster)));
                 assert_eq!(cluster_of(&finalizer, &set_digest("b")), None);
             }
