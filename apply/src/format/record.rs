@@ -116,8 +116,18 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
 }
 
 /// Whether `text` is the record of `desired`, spelt as we spell it.
+///
+/// Gzip ends with the checksum and the length of what it holds, so nothing is unpacked.
 pub(crate) fn is_of(kind: GroupKind<'_>, desired: &Value, text: &str) -> bool {
-    unpack(text).is_some_and(|json| json == json_of(kind, desired))
+    // Base64 can be read from any multiple of four, and twelve characters hold more than the trailer.
+    let end = text.as_bytes().split_at(text.len().saturating_sub(12) / 4 * 4).1;
+    STANDARD_NO_PAD.decode(end).is_ok_and(|end| end.ends_with(&trailer(&json_of(kind, desired))))
+}
+
+fn trailer(json: &[u8]) -> [u8; 8] {
+    let mut crc = Crc::new();
+    crc.update(json);
+    (u64::from(crc.amount()) << 32 | u64::from(crc.sum())).to_le_bytes()
 }
 
 fn decode(text: &str) -> Option<Value> {
@@ -184,10 +194,7 @@ fn pack(json: &[u8]) -> String {
             }
         }
     });
-    let mut crc = Crc::new();
-    crc.update(json);
-    packed.extend(crc.sum().to_le_bytes());
-    packed.extend(crc.amount().to_le_bytes());
+    packed.extend(trailer(json));
     STANDARD_NO_PAD.encode(packed)
 }
 
@@ -235,6 +242,19 @@ mod tests {
             assert!(is_of(kind, &desired("a"), &text));
             assert_eq!(is_of(kind, &desired("b"), &text), kind == SECRET);
         }
+    }
+
+    #[test]
+    fn a_record_is_recognised_wherever_its_base64_ends() {
+        let kind = ("", "ConfigMap");
+        let desired = |size| json!({"metadata": {"name": "s"}, "data": (0..size).collect::<Vec<u32>>()});
+        for size in 0..40 {
+            let text = text_of(kind, &desired(size), usize::MAX);
+            assert!(is_of(kind, &desired(size), &text));
+            assert!(!is_of(kind, &desired(size + 1), &text));
+            assert!(!is_of(kind, &desired(size), &text[..text.len() - 4]));
+        }
+        assert!(["", "A", "ééééééééé"].iter().all(|text| !is_of(kind, &desired(0), text)));
     }
 
     #[test]

@@ -26,6 +26,10 @@ use crate::report::report;
 /// So many stuck runs of one queue are replaced. Further ones count against the workers.
 const MOST_STUCK: usize = 100;
 
+/// On several threads a turn for the runtime also wakes the others, which costs more than a quick key does. So there a
+/// worker goes on to its next key until it has run this long.
+const TIME_SLICE: Duration = Duration::from_millis(1);
+
 /// Lets workers that share a runtime yield one after the other.
 ///
 /// The runtime polls for I/O only when all its ready tasks have had a turn. If they yielded together, a thread would
@@ -138,7 +142,7 @@ impl<T: QueueKey + Display> Pool<T> {
             workers.started += 1;
             let number = workers.started;
             workers.runs.insert(number, None);
-            added.push(Worker { pool: self.clone(), number });
+            added.push(Worker { pool: self.clone(), number, slice_ends: Mutex::default() });
         }
         added
     }
@@ -153,6 +157,7 @@ impl<T: QueueKey + Display> Pool<T> {
 pub(crate) struct Worker<T> {
     pool: Arc<Pool<T>>,
     number: u64,
+    slice_ends: Mutex<Option<Instant>>,
 }
 
 impl<T: QueueKey> Worker<T> {
@@ -161,13 +166,22 @@ impl<T: QueueKey> Worker<T> {
         if !self.is_still_needed() {
             return None;
         }
-        self.pool.turns.give_way().await;
+        self.give_way().await;
         let key = queue.next().await?;
         let since = Instant::now();
         let report_at = since + self.pool.stuck;
         let run = Running { key: T::clone(&key), handler: None, since, report_at, is_stuck: false };
         self.pool.workers.lock().runs.insert(self.number, Some(run));
         Some(key)
+    }
+
+    async fn give_way(&self) {
+        if self.slice_ends.lock().is_some_and(|end| Instant::now() < end) {
+            return;
+        }
+        self.pool.turns.give_way().await;
+        let has_threads = Handle::current().metrics().num_workers() > 1;
+        *self.slice_ends.lock() = has_threads.then(|| Instant::now() + TIME_SLICE);
     }
 
     fn is_still_needed(&self) -> bool {

@@ -77,6 +77,23 @@ async fn a_loop_of_your_own_leaves_the_thread_to_io_between_keys() {
     assert!(runs.load(Ordering::Relaxed) < 50, "{runs:?}");
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn quick_keys_without_end_leave_several_threads_to_io_too() {
+    let queue = Queue::default();
+    (0..100).for_each(|key| queue.add(key));
+    let runs = Arc::new(AtomicUsize::new(0));
+    let counter = runs.clone();
+    let endless = queue.clone();
+    let reconcile = async move |key: u32| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        endless.add(key);
+        Ok(())
+    };
+    let crossings = tokio::spawn(async move { most_keys_between_polls(&runs).await });
+    let shutdown = async { assert!(crossings.await.is_ok()) };
+    work::run(shutdown, "busy", &queue, work::RunOptions::new(), reconcile).await.unwrap();
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn runs_that_never_wait_still_use_every_thread() {
     let queue = Queue::default();
