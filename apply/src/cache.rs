@@ -2,6 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
+use futures::future::BoxFuture;
 use kube::core::{GroupVersionKind, Selector};
 use remuda_rest::{Key, RawObject, ResourceType};
 
@@ -35,6 +36,13 @@ pub trait ObjectCache: Any + Send + Sync {
     /// The namespaces that it watches; `None` for all. Apply searches no further, unless a child is put there.
     fn namespaces(&self) -> Option<&[String]>;
 
+    /// What one search should read in its place, if its namespaces change, or are filled one by one.
+    #[doc(hidden)]
+    fn view(self: Arc<Self>, reach: &dyn Fn() -> Reach) -> Option<Arc<dyn ObjectCache>> {
+        let _ = reach;
+        None
+    }
+
     /// False when a selector may hide objects, or it holds only metadata. Apply then asks the server.
     fn is_complete(&self) -> bool;
 
@@ -61,6 +69,35 @@ pub trait ObjectCache: Any + Send + Sync {
 
     /// One object. Fails while the cache is unfilled.
     fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure>;
+}
+
+/// Where one search needs an answer.
+#[doc(hidden)]
+pub struct Reach {
+    /// Where the kind is desired or noted, or the set is confined to.
+    pub namespaces: Vec<String>,
+    /// The set is to have no member elsewhere.
+    pub is_confined: bool,
+    /// No later pass will find what this one misses.
+    pub is_last_look: bool,
+}
+
+/// Starts caches that show the writes of an [`Apply`](crate::Apply).
+#[doc(hidden)]
+pub trait CacheProvider: Send + Sync {
+    /// A cache that shows the members of every set, and that runs until the result is dropped.
+    fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>>;
+}
+
+/// Has caches for some of the kinds that are not given one.
+#[doc(hidden)]
+pub trait CacheLender: Send + Sync {
+    /// The cache for one search. With `None`, the kind is listed.
+    fn lend<'a>(
+        &'a self,
+        resource: &'a ResourceType,
+        is_desired: bool,
+    ) -> BoxFuture<'a, Option<Arc<dyn ObjectCache>>>;
 }
 
 /// One version of an object.

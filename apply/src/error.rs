@@ -21,7 +21,11 @@ pub enum Error {
     Request(#[from] remuda_rest::Error),
     /// A cache could not answer.
     #[error("cannot read the cache of {kind}: {cause}")]
-    Cache { kind: KindName, cause: CacheFailure },
+    Cache {
+        kind: KindName,
+        #[source]
+        cause: CacheFailure,
+    },
     /// The set is not named.
     #[error("cannot apply a set that has neither an id nor an owner; call with_set_id or with_owner")]
     Unnamed,

@@ -40,7 +40,7 @@ mod server;
 mod set;
 
 pub use builder::Apply;
-pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};
+pub use cache::{CacheFailure, CacheLender, CacheProvider, CacheSource, CachedObject, ObjectCache, Reach};
 pub use diff::{ListRule, list_rule};
 pub use error::{Error, HookFailure, Result};
 pub use format::identity::Membership;

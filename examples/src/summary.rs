@@ -76,6 +76,9 @@ struct Args {
     /// Work only while holding this Lease, so that several replicas can run.
     #[arg(long, value_name = "NAMESPACE/NAME")]
     leader_elect: Option<LeaderElection>,
+    /// Work only in the namespaces that have these labels, such as tenant=true, as they come and go.
+    #[arg(long, value_name = "SELECTOR")]
+    namespace_labels: Option<Selector>,
     /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -88,7 +91,8 @@ pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 async fn serve(args: Args) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
-    let factory = builder()?.try_default().await?;
+    let scope = args.namespace_labels.into_iter().fold(KindOptions::new(), KindOptions::namespace_labels);
+    let factory = builder()?.defaults(scope).try_default().await?;
     register(&factory);
     let operator =
         Operator::new(&factory).leader_election(args.leader_elect).listen(args.listen.as_deref())?;

@@ -50,9 +50,11 @@ pub use client::*;
 pub use controller::{
     ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
-pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
+pub use error::{
+    CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
+};
 pub use factory::{
-    FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
 };
 pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
 pub use handler::{
@@ -64,7 +66,7 @@ pub use informers::SharedInformerFactory;
 pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
 pub use kube;
 pub use object::Object;
-pub use options::{EventFilter, KindOptions, Timeouts};
+pub use options::{EventFilter, KindOptions, Namespaces, Timeouts};
 pub use prometheus_client;
 pub use queue::Backoff;
 pub use registration::{Registration, handler_transaction};

@@ -53,6 +53,7 @@ struct Families {
     holders: Mutex<HashMap<Labels, usize>>,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<usize>>>,
+    unreadable: Mutex<Vec<Sampler<usize>>>,
 }
 
 pub(crate) struct QueueLoad {
@@ -68,6 +69,10 @@ pub(crate) fn resource_label(resource: &ResourceType) -> String {
 
 fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
     pairs.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+}
+
+fn code_label(code: Option<u16>) -> (&'static str, String) {
+    ("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string()))
 }
 
 impl Metrics {
@@ -93,6 +98,7 @@ impl Metrics {
             holders: Mutex::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
+            unreadable: Mutex::default(),
         }))
     }
 
@@ -139,6 +145,28 @@ impl Metrics {
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
         add_sampler(&self.0.caches, (resource_label(resource), Box::new(size)));
+    }
+
+    pub fn sample_unreadable(
+        &self,
+        resource: &ResourceType,
+        count: impl Fn() -> Option<usize> + Send + 'static,
+    ) {
+        add_sampler(&self.0.unreadable, (resource_label(resource), Box::new(count)));
+    }
+
+    /// Drops the series of the requests for a kind, in any version.
+    pub fn forget_requests(&self, resource: &ResourceType) {
+        let label = resource_label(resource);
+        let mut known = self.0.request_series.lock();
+        let is_its =
+            |(_, other, _): &Request| other.as_ref().is_some_and(|other| resource_label(other) == label);
+        for ((verb, _, code), _) in known.extract_if(|request, _| is_its(request)) {
+            let mut labels = labels([("verb", verb.as_str()), ("resource", &label)]);
+            self.0.request_duration.remove(&labels);
+            labels.push(code_label(code));
+            self.0.requests.remove(&labels);
+        }
     }
 }
 
@@ -228,7 +256,7 @@ impl RequestObserver for Metrics {
             let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
             let mut labels = labels([("verb", verb.as_str()), ("resource", &resource)]);
             let duration = self.0.request_duration.get_or_create_owned(&labels);
-            labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
+            labels.push(code_label(code));
             (self.0.requests.get_or_create_owned(&labels), duration)
         });
         count.inc();
@@ -238,7 +266,7 @@ impl RequestObserver for Metrics {
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let [depth, unfinished, longest, objects] = std::array::from_fn(|_| Gauges::default());
+        let [depth, unfinished, longest, objects, unreadable] = std::array::from_fn(|_| Gauges::default());
         self.0.queues.lock().retain(|(name, load)| {
             let Some(load) = load() else { return false };
             let labels = labels([("name", name)]);
@@ -247,13 +275,15 @@ impl Collector for Metrics {
             longest.get_or_create(&labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
             true
         });
-        self.0.caches.lock().retain(|(resource, size)| {
-            size()
-                .map(|size| objects.get_or_create(&labels([("resource", resource)])).inc_by(size as f64))
-                .is_some()
-        });
+        for (samplers, gauges) in [(&self.0.caches, &objects), (&self.0.unreadable, &unreadable)] {
+            samplers.lock().retain(|(resource, count)| {
+                let Some(count) = count() else { return false };
+                gauges.get_or_create(&labels([("resource", resource)])).inc_by(count as f64);
+                true
+            });
+        }
         let all = &*self.0;
-        let families: [(&str, &str, &dyn EncodeMetric); 16] = [
+        let families: [(&str, &str, &dyn EncodeMetric); 17] = [
             ("workqueue_adds", "Keys added to the queue", &all.adds),
             ("workqueue_retries", "Keys queued again after a failure", &all.retries),
             ("workqueue_depth", "Keys that are ready to run", &depth),
@@ -285,6 +315,7 @@ impl Collector for Metrics {
                 &all.dropped_events,
             ),
             ("remuda_cache_objects", "Objects in the cache", &objects),
+            ("remuda_cache_unreadable_namespaces", "Namespaces that are unlisted or forbidden", &unreadable),
             ("remuda_watch_restarts", "Lists and watches started again after a failure", &all.watch_restarts),
         ];
         families.into_iter().try_for_each(|(name, help, metric)| {

@@ -44,7 +44,7 @@ mockall::mock! {
 pub type AccessorExpectation<C> = __mock_MockAccessor::__controller::Expectation<C>;
 
 macro_rules! mocks {
-    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)?) => { pastey::paste! {
+    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)? $(, $narrowed:ident)?) => { pastey::paste! {
         mockall::mock! {
             pub [<$($prefix)? Controller>]<K: Object> {}
 
@@ -143,12 +143,13 @@ macro_rules! mocks {
                 fn get_metadata(&self, $($namespace: &str,)? name: &str) -> Result<Option<ObjectMeta>, CacheError>;
                 fn list_metadata<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? selector: &Selector) -> Result<Vec<ObjectMeta>, CacheError>;
                 fn skipping_undecodable(&self) -> Arc<dyn [<$($prefix)? CacheInterface>]<K>>;
+                $(fn $narrowed(&self) -> Arc<dyn CacheInterface<K>>;)?
             }
         }
     }};
 }
 
-mocks!(; namespace<'a>);
+mocks!(; namespace<'a>, skipping_unreadable_namespaces);
 mocks!(NonNamespaced;);
 
 /// The mocks that go with a scope.

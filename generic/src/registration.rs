@@ -68,6 +68,13 @@ impl Registration {
 #[must_use]
 pub(crate) struct Guard(Registration);
 
+impl Guard {
+    /// Whether it was unregistered through another handle.
+    pub fn is_spent(&self) -> bool {
+        self.0.0.lock().is_empty()
+    }
+}
+
 impl Drop for Guard {
     fn drop(&mut self) {
         self.0.unregister();

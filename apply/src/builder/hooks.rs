@@ -8,7 +8,8 @@ use remuda_rest::ResourceType;
 
 use super::Apply;
 use crate::{
-    Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled, Result, Update,
+    CacheLender, CacheProvider, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched,
+    Reconciled, Result, Update,
     options::{CacheFactory, hook},
 };
 
@@ -57,6 +58,25 @@ impl Apply {
             .as_ref()
             .map(|factory| factory.supplied.lock().clone())
             .unwrap_or_default()
+    }
+
+    /// Says where caches that show its writes can be had. That alone starts none.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_cache_provider(&self, provider: Arc<dyn CacheProvider>) -> Self {
+        self.with_rules(|rules| rules.cache_provider = Some(provider))
+    }
+
+    #[doc(hidden)]
+    pub fn cache_provider(&self) -> Option<&Arc<dyn CacheProvider>> {
+        self.options.rules.cache_provider.as_ref()
+    }
+
+    /// Has `lender` asked about each kind that would be listed.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_cache_lender(&self, lender: Arc<dyn CacheLender>) -> Self {
+        self.with_rules(|rules| rules.cache_lender = Some(lender))
     }
 
     /// Has `injector` rewrite the desired objects. Those that it adds become members like any other.

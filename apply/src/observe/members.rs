@@ -10,7 +10,7 @@ use remuda_rest::ResourceType;
 
 use super::{Found, reaches};
 use crate::{
-    CachedObject, Error, HASH_LABEL, ObjectCache, Result,
+    CachedObject, Error, HASH_LABEL, ObjectCache, Reach, Result,
     format::{identity::versions_around, owner::Place},
     kind::{Kinded, resolve_any_version},
     server::{Listed, Server},
@@ -143,6 +143,10 @@ impl Search<'_> {
         if let (None, Some(factory)) = (&cache, &options.rules.cache_factory) {
             cache = Some(factory.cache_for(&resource).await?);
         }
+        if let (None, Some(lender)) = (&cache, &options.rules.cache_lender) {
+            cache = lender.lend(&resource, is_desired).await;
+        }
+        let mut cache = cache.map(|cache| cache.clone().view(&|| self.reach(gvk)).unwrap_or(cache));
 
         let lister = options.lister_namespace.as_deref().filter(|_| resource.is_namespaced());
         let watched =
@@ -197,6 +201,16 @@ impl Search<'_> {
         let noted = self.places.iter().filter(|place| place.group_kind() == gvk.group_kind());
         let desired = desired.filter_map(|child| child.id.key.namespace());
         desired.chain(noted.filter_map(|place| place.namespace.as_deref())).collect()
+    }
+
+    fn reach(&self, gvk: &GroupVersionKind) -> Reach {
+        let options = self.set.options;
+        let confines = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
+        Reach {
+            namespaces: self.namespaces_in_use(gvk).into_iter().chain(confines).map(str::to_owned).collect(),
+            is_confined: confines.is_some(),
+            is_last_look: self.set.goal == Goal::CleanUp,
+        }
     }
 
     /// Where to search when listing all namespaces is denied. `None` if members could then be missed.

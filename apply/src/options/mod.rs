@@ -15,7 +15,7 @@ use remuda_rest::{Key, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    ObjectCache,
+    CacheLender, CacheProvider, ObjectCache,
     format::owner::Owner,
     kind::{GroupKind, Kinded},
 };
@@ -45,6 +45,8 @@ pub(crate) struct ReferenceFlags {
 pub(crate) struct Rules {
     pub kinds: Vec<(GroupVersionKind, KindRules)>,
     pub cache_factory: Option<Arc<CacheFactory>>,
+    pub cache_provider: Option<Arc<dyn CacheProvider>>,
+    pub cache_lender: Option<Arc<dyn CacheLender>>,
     pub injectors: Vec<Injector>,
     pub injector_names: Vec<String>,
     pub adoption: Adoption,

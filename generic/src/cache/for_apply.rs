@@ -2,14 +2,25 @@
 
 use std::{any::Any, sync::Arc};
 
-use remuda_apply::{CacheFailure, CachedObject, HASH_LABEL, ObjectCache};
+use remuda_apply::{CacheFailure, CachedObject, HASH_LABEL, ObjectCache, Reach};
 use remuda_rest::{Key, RawObject, Representation, ResourceType};
 
-use crate::{Selector, informer::SharedInformer, store::Entry};
+use super::view::View;
+use crate::{Selector, informer::SharedInformer, options::NamespaceScope, store::Entry};
 
 /// The informer behind a cache, if it is one of ours.
 pub(crate) fn informer_of(cache: &Arc<dyn ObjectCache>) -> Option<Arc<SharedInformer>> {
     (cache.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+/// What the store holds of a set, whether or not it can be read.
+pub(super) fn members_in(
+    informer: &SharedInformer,
+    namespace: Option<&str>,
+    hash: &str,
+) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
+    let members = informer.store.select(namespace, &Selector::everything().equal(HASH_LABEL, hash)?);
+    Ok(members.into_iter().map(|entry| entry as _).collect())
 }
 
 impl ObjectCache for SharedInformer {
@@ -18,7 +29,16 @@ impl ObjectCache for SharedInformer {
     }
 
     fn namespaces(&self) -> Option<&[String]> {
-        self.settings.namespaces.as_deref()
+        match &self.settings.namespaces {
+            NamespaceScope::All => None,
+            NamespaceScope::Fixed(namespaces) => Some(namespaces),
+            // Only a view can promise any.
+            NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => Some(&[]),
+        }
+    }
+
+    fn view(self: Arc<Self>, reach: &dyn Fn() -> Reach) -> Option<Arc<dyn ObjectCache>> {
+        Some(Arc::new(View::of(self, reach)?))
     }
 
     fn is_complete(&self) -> bool {
@@ -48,13 +68,15 @@ impl ObjectCache for SharedInformer {
 
     fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
         self.readable()?;
-        let members = self.store.select(None, &Selector::everything().equal(HASH_LABEL, hash)?);
-        Ok(members.into_iter().map(|entry| entry as _).collect())
+        members_in(self, None, hash)
     }
 
     fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure> {
-        self.readable()?;
-        Ok(self.store.get(key).map(|entry| entry as _))
+        let entry = match key.namespace().filter(|_| self.store.may_be_partial()) {
+            Some(namespace) => self.read_in(namespace, || self.store.get(key))?,
+            None => self.readable().map(|()| self.store.get(key))?,
+        };
+        Ok(entry.map(|entry| entry as _))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod for_apply;
 mod typed;
+mod view;
 
 use std::sync::Arc;
 
@@ -34,7 +35,7 @@ pub trait CacheInterface<K: Object>: IndexedCache<K> {
     /// One object, or `None` if the cache has none of that name.
     fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError>;
 
-    /// The selected objects in one namespace, or in all that are watched.
+    /// The selected objects in one namespace, or in all that are watched. The latter fails while any is not filled.
     #[allow(clippy::needless_lifetimes, reason = "mockall needs the name")]
     fn list<'a>(&self, namespace: Option<&'a str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError>;
 
@@ -51,6 +52,10 @@ pub trait CacheInterface<K: Object>: IndexedCache<K> {
 
     /// The same cache, whose reads leave out objects that do not fit `K` instead of failing.
     fn skipping_undecodable(&self) -> Arc<dyn CacheInterface<K>>;
+
+    /// The same cache, whose reads across several namespaces leave out those that are forbidden or not yet listed,
+    /// instead of failing.
+    fn skipping_unreadable_namespaces(&self) -> Arc<dyn CacheInterface<K>>;
 }
 
 /// [`CacheInterface`] for a cluster-scoped kind.

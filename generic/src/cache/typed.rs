@@ -9,7 +9,7 @@ use remuda_rest::{DecodeError, Key};
 use super::{CacheInterface, IndexedCache, NonNamespacedCacheInterface};
 use crate::{
     CacheError, Indexer, Object, Selector,
-    informer::SharedInformer,
+    informer::{Presence, SharedInformer},
     object::Name,
     run::{Run, Topic},
     store::Entry,
@@ -19,45 +19,68 @@ use crate::{
 pub struct Cache<K> {
     informer: Arc<SharedInformer>,
     skip_undecodable: bool,
+    skip_unreadable: bool,
     object: PhantomData<fn() -> K>,
 }
 
 impl<K: Object> Cache<K> {
     pub(crate) fn new(informer: Arc<SharedInformer>) -> Self {
         informer.want();
-        Self { informer, skip_undecodable: false, object: PhantomData }
+        Self { informer, skip_undecodable: false, skip_unreadable: false, object: PhantomData }
     }
 
     fn skipping(&self) -> Self {
-        Self { skip_undecodable: true, ..Self::new(self.informer.clone()) }
+        Self { skip_undecodable: true, informer: self.informer.clone(), ..*self }
     }
 
-    /// Subscribes the running handler, and checks that the cache can answer for `namespace`.
-    fn open(&self, namespace: Option<&str>, topic: impl FnOnce() -> Topic) -> Result<(), CacheError> {
-        Run::track(&self.informer.dependents, topic);
-        self.informer.readable()?;
-        if namespace.is_some_and(|namespace| namespace.is_empty() || !self.informer.resource.is_namespaced())
-        {
-            return Err(CacheError::Scope(self.informer.resource.clone()));
+    /// Subscribes the running handler, and calls `look` if the cache can answer for `namespace`.
+    fn read<T>(
+        &self,
+        namespace: Option<&str>,
+        topic: impl FnOnce() -> Topic,
+        look: impl FnOnce() -> T,
+    ) -> Result<T, CacheError> {
+        let informer = &self.informer;
+        Run::track(&informer.dependents, topic);
+        match namespace {
+            Some(namespace) if namespace.is_empty() || !informer.resource.is_namespaced() => {
+                return Err(CacheError::Scope(informer.resource.clone()));
+            }
+            Some(namespace) if informer.store.may_be_partial() => return informer.read_in(namespace, look),
+            None if self.skips_namespaces() => informer.readable_in_part()?,
+            _ => informer.readable()?,
         }
-        match namespace.filter(|_| self.informer.store.source_of(namespace).is_none()) {
+        match namespace.filter(|namespace| !informer.store.covers(namespace)) {
             Some(namespace) => Err(CacheError::NotWatched {
-                resource: self.informer.resource.clone(),
+                resource: informer.resource.clone(),
                 namespace: namespace.into(),
             }),
-            None => Ok(()),
+            None => Ok(look()),
         }
+    }
+
+    fn skips_namespaces(&self) -> bool {
+        self.skip_unreadable && self.informer.store.may_be_partial()
+    }
+
+    /// Leaves out what the store holds of the namespaces that are skipped.
+    fn trusted(&self, mut entries: Vec<Arc<Entry>>) -> Vec<Arc<Entry>> {
+        if self.skips_namespaces() {
+            let is_readable = |namespace: &str| self.informer.presence(namespace) == Presence::Readable;
+            entries.retain(|entry| entry.key().namespace().is_some_and(is_readable));
+        }
+        entries
     }
 
     fn find(&self, Name(namespace, name): Name<'_>) -> Result<Option<Arc<Entry>>, CacheError> {
         let scoped = !namespace.is_empty() || self.informer.resource.is_namespaced();
-        self.open(scoped.then_some(namespace), || Topic::Object(Key::namespaced(namespace, name)))?;
-        Ok(self.informer.store.get(Name(namespace, name)))
+        let topic = || Topic::Object(Key::namespaced(namespace, name));
+        self.read(scoped.then_some(namespace), topic, || self.informer.store.get(Name(namespace, name)))
     }
 
     fn select(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<Entry>>, CacheError> {
-        self.open(namespace, || Topic::List(namespace.map(str::to_owned), selector.clone()))?;
-        Ok(self.informer.store.select(namespace, selector))
+        let topic = || Topic::List(namespace.map(str::to_owned), selector.clone());
+        self.read(namespace, topic, || self.trusted(self.informer.store.select(namespace, selector)))
     }
 
     fn checked<T>(&self, entry: &Entry, decoded: Result<T, DecodeError>) -> Result<Option<T>, CacheError> {
@@ -109,10 +132,11 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
     }
 
     fn get_by_index(&self, name: &str, value: &str) -> Result<Vec<Arc<K>>, CacheError> {
-        self.open(None, || Topic::Index(name.into(), value.into()))?;
+        let topic = || Topic::Index(name.into(), value.into());
+        let indexed = self.read(None, topic, || self.informer.store.indexed(name, value))?;
         let unknown =
             || CacheError::UnknownIndex { resource: self.informer.resource.clone(), index: name.into() };
-        let [found, unplaced] = self.informer.store.indexed(name, value).ok_or_else(unknown)?;
+        let [found, unplaced] = indexed.ok_or_else(unknown)?.map(|entries| self.trusted(entries));
         for entry in unplaced.iter().filter(|_| !self.skip_undecodable) {
             self.checked(entry, entry.decode::<K>())?;
         }
@@ -120,7 +144,13 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
     }
 
     fn owned_by(&self, uid: &str) -> Result<Vec<Arc<K>>, CacheError> {
-        self.each(self.select(None, &Selector::owned_by(uid))?, Self::object)
+        // A namespaced owner owns nothing elsewhere, so the object of this run need not wait for other namespaces.
+        let store = &self.informer.store;
+        let running =
+            (store.is_split() && !store.is_filled()).then(|| Run::with(Run::cached)).flatten().flatten();
+        let owner = running.filter(|running| running.uid() == uid);
+        let home = owner.as_ref().and_then(|owner| owner.key().namespace()).filter(|home| store.covers(home));
+        self.each(self.select(home, &Selector::owned_by(uid))?, Self::object)
     }
 }
 
@@ -130,9 +160,9 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
     }
 
     fn list(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
-        if namespace.is_none() && selector.selects_everything() {
-            self.open(None, || Topic::List(None, Selector::everything()))?;
-            return self.informer.store.read_all(|entry| self.object(entry));
+        if namespace.is_none() && selector.selects_everything() && !self.skips_namespaces() {
+            let topic = || Topic::List(None, Selector::everything());
+            return self.read(None, topic, || self.informer.store.read_all(|entry| self.object(entry)))?;
         }
         self.each(self.select(namespace, selector)?, Self::object)
     }
@@ -151,6 +181,10 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
 
     fn skipping_undecodable(&self) -> Arc<dyn CacheInterface<K>> {
         Arc::new(self.skipping())
+    }
+
+    fn skipping_unreadable_namespaces(&self) -> Arc<dyn CacheInterface<K>> {
+        Arc::new(Self { skip_unreadable: true, informer: self.informer.clone(), ..*self })
     }
 }
 

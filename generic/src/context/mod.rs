@@ -2,9 +2,13 @@
 
 mod finalizers;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    any::Any,
+    sync::{Arc, OnceLock, Weak},
+};
 
 use finalizers::RemoveFinalizers;
+use parking_lot::Mutex;
 use remuda_rest::Rest;
 use tokio_util::sync::CancellationToken;
 
@@ -37,6 +41,8 @@ pub(crate) struct Context {
     pub turns: Arc<Turns>,
     pub writes: Arc<WritesInFlight>,
     pub remove_finalizers: Arc<RemoveFinalizers>,
+    /// Where the informers that select namespaces by label find the watch that they share.
+    pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// Made with the first recorder.
     pub events: OnceLock<Arc<Sink>>,
 }
@@ -57,6 +63,7 @@ impl Context {
             turns: Arc::default(),
             writes: Arc::default(),
             remove_finalizers: Arc::default(),
+            namespace_watch: Mutex::default(),
             events: OnceLock::new(),
         })
     }

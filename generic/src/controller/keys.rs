@@ -74,6 +74,11 @@ impl KeyState {
         (cause, history)
     }
 
+    /// Whether it is queued for something other than a retry.
+    pub fn is_woken(&self) -> bool {
+        self.cause.as_ref().is_some_and(|cause| *cause != Cause::Retry)
+    }
+
     pub fn is_idle(&self, now: Instant) -> bool {
         self.cause.is_none()
             && self.timer.as_ref().is_none_or(|(due, _)| *due + Duration::from_secs(60) < now)

@@ -22,7 +22,7 @@ use crate::{
     queue::Queue,
     report::report,
     run::{Cause, Departure, Reconciler, Trigger, Wakeup},
-    store::{Change, Entry},
+    store::{Change, Entry, Origin},
 };
 
 pub(crate) struct SharedController {
@@ -114,7 +114,7 @@ impl SharedController {
     }
 
     fn changed(self: &Arc<Self>, change: &Change) {
-        let Some(entry) = change.latest() else { return };
+        let Some(entry) = change.latest().filter(|_| change.origin != Origin::LeftScope) else { return };
         if change.new.is_none() {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
@@ -130,11 +130,7 @@ impl SharedController {
     }
 
     pub fn wake(self: &Arc<Self>, key: Key, trigger: &Trigger) {
-        // A related object may point into a namespace that is some other process's business.
-        if trigger.cause != Cause::Enqueued
-            && key.namespace().is_some()
-            && self.informer.store.source_of(key.namespace()).is_none()
-        {
+        if self.is_elsewhere(&key, &trigger.cause) {
             return;
         }
         if trigger.cause == Cause::Backlog {

@@ -45,8 +45,7 @@ impl SharedController {
 
     async fn work(self: Arc<Self>, worker: Worker<Key>) {
         let draining = &self.informer.context.draining;
-        let filled = self.informer.wait_until(|informer| informer.store.is_filled() || informer.is_stopped());
-        draining.run_until_cancelled(filled).await;
+        let _turn = draining.run_until_cancelled(self.await_turn()).await;
         while !self.informer.is_stopped() {
             // The drain is looked at first, since it may have begun while the worker gave way.
             let key = tokio::select! {
@@ -63,12 +62,15 @@ impl SharedController {
         let store = &self.informer.store;
         // The object and the news of its predecessor are taken together, so that neither is ahead of the other.
         let start = store.between_changes(key, || {
+            if !self.is_in_scope(key) {
+                return None;
+            }
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            (state.start(), state.departed.take(), entry)
+            Some((state.start(), state.departed.take(), entry))
         });
-        let ((cause, history), departed, entry) = start.await;
+        let Some(((cause, history), departed, entry)) = start.await else { return };
         let attempt = self.queue().num_requeues(key).saturating_add(1);
         let resource = self.informer.resource.clone();
         let run = Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history);

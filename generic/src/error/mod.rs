@@ -33,9 +33,9 @@ pub enum CacheError {
         #[source]
         cause: ClientError,
     },
-    /// The factory has shut down or was dropped, or the informer was removed from it.
+    /// The factory has shut down or was dropped, or the last [`WatchedKind`](crate::WatchedKind) of the kind was.
     #[error(
-        "the cache of {0} has stopped, since its factory was shut down or dropped, or its informer was removed"
+        "the cache of {0} has stopped, since its factory was shut down or dropped, or its watch has ended"
     )]
     Stopped(ResourceType),
     /// The options name an empty list of namespaces.
@@ -50,7 +50,7 @@ pub enum CacheError {
     Scope(ResourceType),
     /// The cache does not watch that namespace, and so cannot know.
     #[error(
-        "the cache of {resource} does not watch namespace {namespace:?}; add it to the options, or ask the client"
+        "the cache of {resource} does not watch namespace {namespace:?}; bring it into the scope, or ask the client"
     )]
     NotWatched {
         /// The kind.
@@ -107,6 +107,14 @@ impl std::error::Error for NotReady {}
      '_' or '.', starting and ending with a letter or digit"
 )]
 pub struct InvalidHandlerName(pub String);
+
+/// A name that no namespace can have.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "cannot watch the namespace {0:?}: use 1 to 63 lower-case letters, digits or '-', starting and ending with a letter \
+     or digit"
+)]
+pub struct InvalidNamespace(pub String);
 
 /// Why a factory's run did not end cleanly.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -1,12 +1,14 @@
 //! Frees the parents of a generating handler that is retired, or handed back to Go wrangler.
 
+use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
 use remuda_rest::{Key, Representation, ResourceType, Rest, retry_on_conflict};
 use serde_json::json;
 
 use super::SharedControllerFactory;
 use crate::{
-    ClientError, FieldSelector, Kind, Selector, generating::finalizer_for, object::Head, wire::Query,
+    ClientError, FieldSelector, Kind, Selector, generating::finalizer_for, object::Head,
+    options::NamespaceScope, wire::Query,
 };
 
 /// Takes the finalizer of the generating handler `name` off every `K` in the factory's namespaces, and tells how many
@@ -20,7 +22,7 @@ pub async fn remove_generating_finalizer<K: Kind>(
     let rest = factory.rest();
     let settings = factory.core.context.options.settings_for(&resource);
     let mut held = Vec::new();
-    for namespace in settings.namespaces.map_or(vec![None], |all| all.into_iter().map(Some).collect()) {
+    for namespace in namespaces_in(rest, settings.namespaces, settings.page_size).await? {
         let labels = Selector::everything();
         let fields = FieldSelector::everything();
         let query = Query {
@@ -42,6 +44,32 @@ pub async fn remove_generating_finalizer<K: Kind>(
         }
     }
     Ok(held.len())
+}
+
+/// The namespaces that are in `scope` now. `None` stands for all.
+async fn namespaces_in(
+    rest: &Rest,
+    scope: NamespaceScope,
+    page_size: u32,
+) -> Result<Vec<Option<String>>, ClientError> {
+    let names = match scope {
+        NamespaceScope::All => return Ok(vec![None]),
+        NamespaceScope::Fixed(names) => names,
+        NamespaceScope::Listed(list) => list.to_vec(),
+        NamespaceScope::Labelled(labels) => {
+            let query = Query {
+                resource: ResourceType::of::<Namespace>(),
+                namespace: None,
+                labels,
+                fields: FieldSelector::everything(),
+                representation: Representation::Metadata,
+            };
+            let note =
+                |names: &mut Vec<String>, head: &Head<'_>, _: &[u8]| names.push(head.key().name().to_owned());
+            query.pages(rest, page_size, Vec::new, note).await?.0
+        }
+    };
+    Ok(names.into_iter().map(Some).collect())
 }
 
 async fn take_off(

@@ -1,32 +1,36 @@
 //! A factory's informers, each with its controller, and the place where its writes reach them.
 //!
-//! Handles own nothing, since a program may ask for one, use it and drop it. A kind that the program has asked for
-//! stays until it is removed. One that only the factory's own features need stays while a [`Lease`] on it does.
+//! Ordinary handles own nothing, since a program may ask for one, use it and drop it. A kind that the program has asked
+//! for in that way stays. Any other stays while a [`Lease`] on it does.
 
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use remuda_apply::{CacheProvider, CacheSource, HASH_LABEL, ObjectCache};
 use remuda_rest::{Key, Representation, ResourceType, Write, WriteKind, WriteObserver};
+use tokio_util::task::TaskTracker;
 
 use crate::{
+    FieldSelector, Selector,
     context::Context,
     controller::SharedController,
-    informer::{Effect, SharedInformer},
+    informer::{Claim, Effect, SharedInformer, Standing},
     options::KindSettings,
+    run::{Cause, wake_all},
 };
 
 pub(crate) struct Kinds {
     context: Arc<Context>,
     /// No entry is dropped under this lock, since that drops handlers.
     all: RwLock<Vec<Entry>>,
+    /// The workers of kinds that were removed, until their last keys have ended. Taken under the lock above.
+    ending: Mutex<Vec<(ResourceType, TaskTracker)>>,
 }
 
 /// Owns a controller and its informer. Dropping it stops both.
 struct Entry {
     controller: Arc<SharedController>,
-    /// Whether the program has asked for the kind.
-    is_kept: bool,
     leases: usize,
 }
 
@@ -44,73 +48,101 @@ pub(super) struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let Some(kinds) = self.kinds.upgrade() else { return };
-        kinds.remove_if(&self.controller.informer, |entry| {
-            entry.leases -= 1;
-            entry.leases == 0 && !entry.is_kept
-        });
+        if let Some(kinds) = self.kinds.upgrade() {
+            kinds.release(&self.controller.informer);
+        }
     }
+}
+
+impl CacheSource for Lease {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        self.controller.informer.want_if_served();
+        self.controller.informer.clone()
+    }
+}
+
+/// Whether the two are one kind, in whichever version and scope.
+fn is_same_kind(a: &ResourceType, b: &ResourceType) -> bool {
+    a.api().plural == b.api().plural && a.api().group == b.api().group
 }
 
 impl Kinds {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, all: RwLock::default() }
+        Self { context, all: RwLock::default(), ending: Mutex::default() }
     }
 
-    /// The controller that the program's options describe. It stays until it is removed.
+    /// The controller that the program's options describe. It stays.
     pub fn keep(&self, resource: &ResourceType, representation: Representation) -> Arc<SharedController> {
         let settings = self.context.options.cache_settings(resource, representation);
-        self.get(resource, representation, settings, |entry| entry.is_kept = true)
+        self.get(resource, representation, settings, Claim::Kept)
     }
 
-    /// The controller is the program's own, unless just one of the two has a selector.
+    /// The controller is the program's own, unless the two differ in their selectors.
     pub(super) fn lease(
         self: &Arc<Self>,
         resource: &ResourceType,
         representation: Representation,
         settings: KindSettings,
+        claim: Claim,
     ) -> Lease {
-        let controller = self.get(resource, representation, settings, |entry| entry.leases += 1);
-        Lease { kinds: Arc::downgrade(self), controller }
+        Lease { kinds: Arc::downgrade(self), controller: self.get(resource, representation, settings, claim) }
     }
 
-    /// `claim` runs under the lock that finds the entry, so that no removal falls between the two.
+    /// The claim is made under the lock that finds the entry, so that no removal falls between the two.
     fn get(
         &self,
         resource: &ResourceType,
         representation: Representation,
         settings: KindSettings,
-        claim: impl FnOnce(&mut Entry),
+        claim: Claim,
     ) -> Arc<SharedController> {
         let mut all = self.all.write();
         let known = all.iter().map(|entry| &entry.controller.informer).position(|known| {
-            known.resource == *resource
-                && known.representation == representation
-                && known.settings.is_filtered() == settings.is_filtered()
+            let is_alike =
+                known.settings.labels == settings.labels && known.settings.fields == settings.fields;
+            let will_do = claim == Claim::Auxiliary && known.is_wanted() && known.is_complete();
+            known.resource == *resource && known.representation == representation && (is_alike || will_do)
         });
         let position = known.unwrap_or_else(|| {
+            let ending = self.ending.lock();
+            let predecessors = ending.iter().filter(|(ended, _)| is_same_kind(ended, resource));
+            let predecessors = predecessors.map(|(_, workers)| workers.clone()).collect();
             let informer =
-                SharedInformer::new(resource.clone(), representation, settings, self.context.clone());
-            let controller = Arc::new(SharedController::new(Arc::new(informer)));
-            all.push(Entry { controller, is_kept: false, leases: 0 });
+                SharedInformer::new(resource.clone(), representation, settings, self.context.clone())
+                    .with_standing(Standing::unclaimed(self.context.caches.is_running(), predecessors));
+            all.push(Entry { controller: Arc::new(SharedController::new(Arc::new(informer))), leases: 0 });
             all.len() - 1
         });
-        claim(&mut all[position]);
-        all[position].controller.clone()
+        let entry = &mut all[position];
+        entry.leases += usize::from(claim != Claim::Kept);
+        entry.controller.informer.standing.claim(claim);
+        entry.controller.clone()
     }
 
-    /// False if the informer is not here.
-    pub fn remove(&self, informer: &Arc<SharedInformer>) -> bool {
-        self.remove_if(informer, |_| true)
-    }
-
-    fn remove_if(&self, informer: &Arc<SharedInformer>, is_done: impl FnOnce(&mut Entry) -> bool) -> bool {
+    /// Ends one lease, and with the last one the kind, unless that is kept.
+    fn release(&self, informer: &Arc<SharedInformer>) {
         let mut all = self.all.write();
         let position = all.iter().position(|entry| Arc::ptr_eq(&entry.controller.informer, informer));
-        let removed =
-            position.filter(|position| is_done(&mut all[*position])).map(|position| all.remove(position));
+        let Some(position) = position else { return };
+        all[position].leases -= 1;
+        if all[position].leases > 0 || informer.standing.is_kept() {
+            return;
+        }
+        let removed = all.remove(position);
+        let resource = &informer.resource;
+        let mut ending = self.ending.lock();
+        ending.retain(|(_, workers)| !(workers.is_closed() && workers.is_empty()));
+        ending.push((resource.clone(), informer.standing.workers.clone()));
+        drop(ending);
+        let is_last = !all.iter().any(|entry| is_same_kind(&entry.controller.informer.resource, resource));
         drop(all);
-        removed.is_some()
+
+        drop(removed);
+        if is_last {
+            self.context.metrics.forget_requests(resource);
+            self.context.reader.forget(&resource.gvk());
+        }
+        wake_all(informer.dependents.all(), &Cause::Unwatched(resource.clone()).into());
     }
 
     pub fn controllers(&self) -> Vec<Arc<SharedController>> {
@@ -122,6 +154,21 @@ impl Kinds {
         let all = self.all.read();
         let informers = all.iter().map(|entry| &entry.controller.informer);
         informers.filter(|informer| informer.is_wanted() && keep(informer)).cloned().collect()
+    }
+}
+
+/// Gives apply a cache of just the objects that are members of some set, unless the program has one that shows them.
+pub(super) struct MemberCaches(pub Weak<Kinds>);
+
+impl CacheProvider for MemberCaches {
+    fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>> {
+        let kinds = self.0.upgrade().filter(|kinds| !kinds.context.caches.is_cancelled())?;
+        let settings = KindSettings {
+            labels: Selector::everything().exists(HASH_LABEL).ok()?,
+            fields: FieldSelector::everything(),
+            ..kinds.context.options.settings_for(resource)
+        };
+        Some(Box::new(kinds.lease(resource, Representation::Whole, settings, Claim::Auxiliary)))
     }
 }
 
@@ -138,12 +185,7 @@ impl WriteObserver for Kinds {
 
     async fn wrote(&self, write: Write<'_>) {
         let Some(effect) = Effect::of(&write).filter(|_| self.context.caches.is_running()) else { return };
-        let written = write.resource.api();
-        let holds_it = |informer: &SharedInformer| {
-            let api = informer.resource.api();
-            api.plural == written.plural && api.group == written.group
-        };
-        for informer in self.wanted(holds_it) {
+        for informer in self.wanted(|informer| is_same_kind(&informer.resource, write.resource)) {
             informer.show_write(write.resource, &effect).await;
         }
     }

@@ -14,12 +14,14 @@ use tokio::{
 };
 
 use super::{Core, Owner, SharedControllerFactory};
-use crate::{CacheError, NotReady, RunError, informer::SharedInformer, report::announce};
+use crate::{
+    CacheError, NotReady, RunError,
+    informer::{LONGEST_START, SharedInformer},
+    report::announce,
+};
 
 /// How long cancelled tasks get to end. Only code that blocks its thread takes any time.
 const CANCEL_WAIT: Duration = Duration::from_secs(1);
-/// Lists that keep moving hold the handlers back for at most this many times [`Timeouts::startup`](crate::Timeouts::startup).
-const LONGEST_START: u32 = 12;
 
 /// Ends at SIGTERM or Ctrl-C. It listens from when it is called, which must be within a tokio runtime.
 #[doc(alias = "SetupSignalContext")]
@@ -60,8 +62,11 @@ impl SharedControllerFactory {
 
     /// Whether every cache in use is filled and watching.
     pub fn readiness(&self) -> Result<(), NotReady> {
-        let causes: Vec<_> =
-            self.core.in_use().iter().filter_map(|informer| informer.readiness().err()).collect();
+        let fault = |informer: &Arc<SharedInformer>| match informer.readiness() {
+            Err(CacheError::NotFilled { .. }) if informer.standing.may_be_filling() => None,
+            readiness => readiness.err(),
+        };
+        let causes: Vec<_> = self.core.in_use().iter().filter_map(fault).collect();
         if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
     }
 
@@ -142,7 +147,7 @@ impl SharedControllerFactory {
 
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
-        self.kinds.wanted(|informer| !informer.is_optional_and_absent())
+        self.kinds.wanted(|informer| informer.standing.is_needed() && !informer.is_optional_and_absent())
     }
 
     /// Options for a kind's unused cache, beside a used one that has none, were probably meant for the used one.

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{Core, SharedControllerFactory, kinds::Lease};
 use crate::{
-    FieldSelector, Handler, HandlerResult, Registration, Selector, options::KindSettings,
+    FieldSelector, Handler, HandlerResult, Registration, Selector, informer::Claim, options::KindSettings,
     registration::Guard, report::announce,
 };
 
@@ -44,19 +44,14 @@ impl SharedControllerFactory {
             None => Ok(None),
         });
         let changed = Arc::new(Notify::new());
-        let mut followed = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
+        let followed = [ResourceType::of::<CustomResourceDefinition>(), ResourceType::of::<APIService>()]
             .map(|resource| self.core.follow(&resource, changed.clone()));
         let mut matcher =
             Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };
         // The task owns all that it has added, so ending it takes that out.
         self.core.context.caches.spawn(async move {
+            let _followed = followed;
             loop {
-                // The program may have removed an informer that it shared with us.
-                for followed in followed.iter_mut().filter(|(_, kind)| kind.controller.informer.is_stopped())
-                {
-                    *followed =
-                        matcher.core.follow(&followed.1.controller.informer.resource, changed.clone());
-                }
                 let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
                 drop(timeout(patience, changed.notified()).await);
                 sleep(SETTLE).await;
@@ -79,18 +74,15 @@ struct Matched {
 }
 
 impl Core {
-    /// Notifies `changed` at each change to the kind and at its removal, whatever selectors the program has, until the result is dropped.
+    /// Notifies `changed` at each change to the kind, whatever selectors the program has, until the result is dropped.
     fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, Lease) {
         let settings = KindSettings {
             labels: Selector::everything(),
             fields: FieldSelector::everything(),
             ..self.context.options.cache_settings(resource, Representation::Metadata)
         };
-        let kind = self.kinds.lease(resource, Representation::Metadata, settings);
-        let informer = &kind.controller.informer;
-        let stopped = changed.clone();
-        let listener = informer.listen(move |_| changed.notify_one());
-        let listener = listener.and(informer.own(Registration::new(move || stopped.notify_one())));
+        let kind = self.kinds.lease(resource, Representation::Metadata, settings, Claim::Watched);
+        let listener = kind.controller.informer.listen(move |_| changed.notify_one());
         (listener.guard(), kind)
     }
 }
@@ -116,14 +108,9 @@ impl Matcher {
         }
         for resource in served.into_iter().filter(|resource| !is_silent(resource) && accepts(&resource.gvk()))
         {
-            // The program may have removed the informer.
-            if self.kinds.get(&resource).is_some_and(|matched| matched.kind.controller.informer.is_stopped())
-            {
-                self.kinds.remove(&resource);
-            }
             let register = |resource: &ResourceType| {
                 let settings = self.core.context.options.settings_for(resource);
-                let kind = self.core.kinds.lease(resource, Representation::Whole, settings);
+                let kind = self.core.kinds.lease(resource, Representation::Whole, settings, Claim::Watched);
                 Matched { handler: kind.controller.register(&self.name, self.handler.clone()).guard(), kind }
             };
             self.kinds.entry(resource).or_insert_with_key(register);

@@ -6,7 +6,9 @@ mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
+mod optional;
 mod spawn;
+mod watch;
 
 use std::{
     fmt,
@@ -15,23 +17,23 @@ use std::{
 
 pub use builder::FactoryBuilder;
 pub use hand_back::remove_generating_finalizer;
-use kinds::Kinds;
+use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
 pub use spawn::When;
+pub use watch::WatchedKind;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Informer, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Kind, Object,
     client::Client,
     context::Context,
     kind::Controller,
     options::Options,
     queue::{Queue, QueueKey},
     recorder::Recorder,
-    run::{Cause, wake_all},
 };
 
 /// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
@@ -68,7 +70,7 @@ fn representation_of<K: Object>() -> Representation {
 impl Core {
     pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
         let shared = self.kinds.keep(resource, representation_of::<K>());
-        Controller { client: Client::new(self.rest.clone(), shared.informer.clone()), shared }
+        Controller { client: Client::new(self.rest.clone(), shared.informer.clone()), shared, owner: None }
     }
 }
 
@@ -92,7 +94,8 @@ impl SharedControllerFactory {
         let context = Context::new(rest, options);
         let kinds = Arc::new(Kinds::new(context.clone()));
         let rest = context.reader.clone().with_write_observer(kinds.clone());
-        let apply = Apply::new(rest.clone());
+        let apply =
+            Apply::new(rest.clone()).with_cache_provider(Arc::new(MemberCaches(Arc::downgrade(&kinds))));
         let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
@@ -110,26 +113,13 @@ impl SharedControllerFactory {
         Arc::new(self.core.controller(resource))
     }
 
-    /// [`dynamic_controller`](Self::dynamic_controller) for a kind that discovery finds.
+    /// [`dynamic_controller`](Self::dynamic_controller) for a kind that discovery finds. It stays for the
+    /// factory's life; [`watch`](Self::watch) is the same for a time.
     pub async fn discover_controller(
         &self,
         gvk: &GroupVersionKind,
     ) -> Result<ControllerOf<DynamicObject>, ClientError> {
         Ok(self.dynamic_controller(&self.core.rest.resolve(gvk).await?))
-    }
-
-    /// Ends an informer's watch, and drops its indexes, its event handlers, its controller's handlers and their metrics.
-    /// Keys that are running finish, and keys that read the cache run again. False if it is not in this factory.
-    ///
-    /// Handles from before still make requests, but their cache fails with [`Stopped`](crate::CacheError::Stopped), and
-    /// is freed with the last of them. Asking the factory for the kind again starts afresh.
-    #[doc(alias = "RemoveInformer")]
-    pub fn remove_informer<K>(&self, informer: &Informer<K>) -> bool {
-        let removed = self.core.kinds.remove(&informer.shared);
-        if removed {
-            wake_all(informer.shared.dependents.all(), &Cause::Enqueued.into());
-        }
-        removed
     }
 
     /// An [`Apply`] whose writes show in this factory's caches at once.

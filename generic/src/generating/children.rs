@@ -10,18 +10,45 @@ use remuda_rest::{Key, Representation, Rest};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    HandlerName, KindOptions, Registration, Selector,
+    CacheError, HandlerError, HandlerName, KindOptions, Registration, Selector,
     cache::informer_of,
     context::Context,
     controller::SharedController,
-    informer::SharedInformer,
+    informer::{Presence, SharedInformer},
     options::Options,
-    run::Trigger,
+    run::{Run, Trigger},
     store::{Change, Origin, ordinal},
 };
 
 /// How long a cache of the user's may lag behind our own watch. The parent is woken then at the latest.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
+
+/// Whether the running parent may go on. A cache that is merely slow to fill, there or at all, is no failure of the
+/// parent and must not show in its condition. Nothing more is done for one whose namespace has left the scope.
+pub(super) fn check_caches(
+    parents: Option<&SharedInformer>,
+    children: &[Arc<SharedInformer>],
+) -> Result<(), HandlerError> {
+    let in_home = |check: &dyn Fn(&str) -> Result<(), HandlerError>| {
+        Run::with(|run| run.key.namespace().map(check)).flatten()
+    };
+    if let Some(parents) = parents.filter(|parents| parents.store.is_changing()) {
+        let is_ours = |home: &str| match parents.presence(home) {
+            Presence::Outside => Err(HandlerError::skip()),
+            Presence::Readable | Presence::Unreadable => Ok(()),
+        };
+        in_home(&is_ours).transpose()?;
+    }
+    let unless_slow = |readable: Result<(), CacheError>| match readable {
+        Err(slow @ CacheError::NotFilled { .. }) => Err(HandlerError::from(slow)),
+        _ => Ok(()),
+    };
+    children.iter().try_for_each(|cache| match cache.store.may_be_partial() {
+        true => in_home(&|home| unless_slow(cache.read_in(home, || ())))
+            .unwrap_or_else(|| unless_slow(cache.readable_in_part())),
+        false => unless_slow(cache.readable()),
+    })
+}
 
 /// The parents of one generating handler.
 #[derive(Clone)]
@@ -101,7 +128,8 @@ impl Parents {
     fn of(&self, change: &Change) -> Vec<Key> {
         let mut keys = Vec::new();
         let mut last_set = None;
-        for child in change.sides() {
+        // A child that leaves the scope has not changed.
+        for child in change.sides().filter(|_| change.origin != Origin::LeftScope) {
             let set = child.tag(HASH_LABEL).next();
             if set.is_none() || std::mem::replace(&mut last_set, set) == set {
                 continue;

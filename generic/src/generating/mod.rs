@@ -2,6 +2,7 @@
 
 mod children;
 mod cluster;
+mod dynamic;
 mod finalizer;
 mod parent;
 
@@ -59,6 +60,9 @@ pub struct GeneratingHandlerOptions {
     pub default_namespace: Option<String>,
     /// Accepts kinds that have no cache, and lists them from the server.
     pub dynamic_lookup: bool,
+    /// Like `dynamic_lookup`, but caches the children of each such kind while some parent desires it, and so repairs
+    /// their drift. A kind that may not be watched is listed.
+    pub dynamic_caches: bool,
     /// Applies once for each resourceVersion of the parent. This turns off the repair of drift.
     pub unique_apply_for_resource_version: bool,
 }

@@ -10,9 +10,15 @@ use parking_lot::Mutex;
 use remuda_apply::{Apply, ObjectSet};
 use remuda_rest::{Key, ResourceType, Rest};
 
-use super::{GeneratingHandlerOptions, children::Parents, cluster, finalizer::finalizer_for};
+use super::{
+    GeneratingHandlerOptions,
+    children::{self, Parents},
+    cluster,
+    dynamic::DynamicCaches,
+    finalizer::finalizer_for,
+};
 use crate::{
-    CacheError, HandlerError, HandlerName, Object, Registration, UpdateClient,
+    HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
     controller::SharedController,
     handler::{Finalizer, latest},
@@ -30,6 +36,7 @@ pub(super) struct Generator {
     resource: ResourceType,
     name: Arc<HandlerName>,
     caches: Vec<Arc<SharedInformer>>,
+    dynamic: Option<Arc<DynamicCaches>>,
     pub finalizer: Finalizer,
     options: GeneratingHandlerOptions,
     /// The resourceVersion last applied for, if applying is to be unique.
@@ -65,14 +72,19 @@ impl Generator {
         if !options.allow_cluster_scoped {
             apply = apply.with_restrict_cluster_scoped();
         }
-        if options.dynamic_lookup {
+        if options.dynamic_lookup || options.dynamic_caches {
             apply = apply.with_dynamic_lookup();
+        }
+        let dynamic = options.dynamic_caches.then(|| DynamicCaches::new(&apply)).flatten();
+        if let Some(dynamic) = &dynamic {
+            apply = apply.with_cache_lender(dynamic.clone());
         }
         if let Some(namespace) = &options.default_namespace {
             apply = apply.with_forced_default_namespace(namespace);
         }
         Self {
             caches: apply.caches().filter_map(informer_of).collect(),
+            dynamic,
             apply,
             resource,
             finalizer: Finalizer::new(&name, finalizer_for),
@@ -99,9 +111,12 @@ impl Generator {
             let following = supplied.lock().take();
             following.iter().flatten().for_each(Registration::unregister);
         });
+        let dynamic =
+            self.dynamic.iter().map(|caches| caches.join(home.parents.clone(), &home.informer.context));
         self.apply
             .caches()
             .map(|cache| home.parents.follow(cache, self.apply.rest()))
+            .chain(dynamic)
             .fold(leave, Registration::and)
     }
 
@@ -143,12 +158,8 @@ impl Generator {
         }
     }
 
-    /// A cache that is merely slow to fill is no failure of any parent, and must not show in its condition.
-    pub fn check_caches(&self) -> Result<(), CacheError> {
-        self.caches.iter().try_for_each(|cache| match cache.readable() {
-            Err(slow @ CacheError::NotFilled { .. }) => Err(slow),
-            _ => Ok(()),
-        })
+    pub fn check_caches(&self) -> Result<(), HandlerError> {
+        children::check_caches(self.home.get().map(|home| &*home.informer), &self.caches)
     }
 
     /// A reference to a parent in another cluster would have the garbage collector delete the child.
@@ -179,6 +190,8 @@ impl Generator {
         {
             Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;
         }
+        // The namespace may have left while the handler ran.
+        self.check_caches()?;
         let mut apply = self.apply_for(&*parent);
         let needs_finalizer = apply.needs_finalizer(children).await.map_err(handler_error)?;
         if needs_finalizer && !self.finalizer.is_set(&*parent, true) {

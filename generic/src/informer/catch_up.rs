@@ -18,11 +18,8 @@ impl SharedInformer {
     pub fn has_caught_up(&self, asked: Moment) -> bool {
         let is_current = |source| {
             self.store.has_listed_since(source, asked)
-                || self
-                    .health
-                    .borrow()
-                    .get(source)
-                    .is_some_and(|problem| problem.is_not_served() || !self.store.is_filled())
+                || self.is_set_aside(source)
+                || self.health.borrow().get(source).is_some_and(|problem| problem.is_not_served())
         };
         self.is_stopped() || self.store.sources().iter().all(is_current)
     }

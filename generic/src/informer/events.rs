@@ -34,7 +34,7 @@ pub enum Event<K> {
         /// The new state.
         new: Arc<K>,
     },
-    /// The object was deleted, or left the cache's filter. This is its last known state.
+    /// The object was deleted, or left the cache's filter or namespaces. This is its last known state.
     Deleted(Arc<K>),
 }
 

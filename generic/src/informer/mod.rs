@@ -1,13 +1,17 @@
 //! Informers: one list and one watch for each kind, feeding one store.
 //!
-//! `shared` is the untyped informer, `reflector` lists and watches for it, and [`Informer`] is its typed face.
+//! `shared` is the untyped informer, `reflector` lists and watches for it in each namespace of its `scope`, and
+//! [`Informer`] is its typed face.
 
 mod catch_up;
 mod events;
 mod history;
+mod namespace_watch;
 mod own_writes;
 mod reflector;
+mod scope;
 mod shared;
+mod standing;
 
 use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -15,7 +19,9 @@ pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
 pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
+pub(crate) use scope::{LONGEST_START, Presence, ScopeEvent};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
+pub(crate) use standing::{Claim, Standing};
 use tokio_util::sync::CancellationToken;
 
 use crate::{CacheError, Object, Registration, report::report};
@@ -38,9 +44,11 @@ impl<K: Object> Informer<K> {
         &self.shared.resource
     }
 
-    /// Whether the first list is in.
+    /// Whether the first list is in. Of namespaces that come and go, those that fail or are slow do not count.
     pub fn has_synced(&self) -> bool {
-        self.shared.store.is_filled()
+        let store = &self.shared.store;
+        store.is_filled()
+            || store.is_changing() && self.shared.scope.is_open() && self.shared.readiness().is_ok()
     }
 
     /// Waits until the cache is filled and watching. After `timeout`, fails with the reason why it is not.

@@ -107,7 +107,7 @@ impl SharedInformer {
             Effect::Unknown(keys) => keys,
         };
         let Some(key) = keys.first() else { return };
-        let Some(source) = self.store.source_of(key.namespace()) else { return };
+        let Some(source) = &self.store.source_of(key.namespace()) else { return };
         let settled = match effect {
             Effect::Saved(head, json) => match ordinal(head.version()) {
                 Some(version) => {
@@ -199,6 +199,7 @@ impl SharedInformer {
         let listed = self.wait_until(|informer| {
             informer.store.has_listed_since(source, asked)
                 || informer.is_stopped()
+                || !informer.store.has_source(source)
                 || informer.health.borrow().contains_key(source)
         });
         if timeout(self.rest().timeout(), listed).await.is_err() {

@@ -3,10 +3,7 @@
 //! A list is the costly request, so a watch that fails is tried again from where it was. The source is listed again
 //! only when the server cannot go on from there, or no longer has the history that led there.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use prometheus_client::metrics::counter::Counter;
@@ -22,6 +19,7 @@ use crate::{
     metrics::Series,
     registration::Guard,
     report::announce,
+    run::Cause,
     store::{Listing, Source, ordinal},
     wire::{EventType, Query, Watch},
 };
@@ -99,11 +97,15 @@ impl Reflector {
 
     async fn run(mut self) {
         *self.informer.progress.lock() = Instant::now();
-        loop {
-            if let Err(error) = self.round().await {
-                self.back_off(error).await;
+        let patience = self.informer.clone().give_up_waiting_for(self.source.clone());
+        let rounds = async {
+            loop {
+                if let Err(error) = self.round().await {
+                    self.back_off(error).await;
+                }
             }
-        }
+        };
+        let ((), ()) = tokio::join!(patience, rounds);
     }
 
     /// Lists if need be, and follows one watch to its end.
@@ -132,7 +134,9 @@ impl Reflector {
             self.commit(listing);
         }
         self.was_away = false;
-        self.set_problem(None);
+        if self.informer.set_problem(&self.source, None) {
+            tracing::info!(resource = %self.query.resource, namespace = self.source.namespace(), "the watch has recovered");
+        }
         self.follow(watch, asked + STEADY.min(lifetime.mul_f64(0.9))).await
     }
 
@@ -164,7 +168,7 @@ impl Reflector {
         self.history = Some(history);
         self.was_away = false;
         // A cache that cannot watch would be stale from its first moment, so it does not count as filled.
-        if self.informer.store.is_filled() {
+        if self.is_readable() {
             self.commit(listing);
         } else {
             self.waiting = Some((listing, Instant::now()));
@@ -172,13 +176,18 @@ impl Reflector {
         Ok(())
     }
 
+    fn is_readable(&self) -> bool {
+        self.informer.store.is_readable(&self.source)
+    }
+
     fn commit(&self, listing: Listing) {
         let Some(history) = &self.history else { return };
         let informer = &self.informer;
-        let first = !informer.store.is_filled();
+        let first = !self.is_readable();
         informer.store.commit(listing, &history.version);
-        if first && informer.store.is_filled() {
-            informer.wake_readers();
+        if first {
+            *informer.progress.lock() = Instant::now();
+            informer.note_filled(&self.source);
         }
         informer.health.send_modify(|_| {});
     }
@@ -211,7 +220,8 @@ impl Reflector {
         // While a first list waited, whoever asked for a newer one was told that this cache answers no read.
         let is_outdated =
             |(_, listed): &(Listing, Instant)| listed.elapsed() >= OLDEST_LIST || self.list_is_requested();
-        Ok((!resumed || !self.waiting.as_ref().is_some_and(is_outdated)).then_some(watch))
+        let was_passed_over = resumed || self.informer.is_set_aside(&self.source);
+        Ok((!was_passed_over || !self.waiting.as_ref().is_some_and(is_outdated)).then_some(watch))
     }
 
     /// Whether the server still has the history that we have followed.
@@ -320,13 +330,15 @@ impl Reflector {
         // One expired version or one cut connection is routine, also when it is a gateway that cuts an idle one.
         let is_passing = is_cut(&error) || has_code(&error, &[429, 502, 504]);
         let routine = self.failures == 0
-            && self.informer.store.is_filled()
+            && self.is_readable()
             && (error.is_expired() || (is_passing && self.history.is_some()));
-        if routine || (error.is_not_served() && self.informer.is_optional_and_absent()) {
+        if routine || (error.is_not_served() && self.informer.is_optional()) {
             tracing::debug!(%error, "starting the watch again");
         } else {
             announce(format_args!("{error} (retrying)"));
-            self.set_problem(Some(error));
+        }
+        if !routine {
+            self.fail(error);
         }
         self.pause(asked).await;
     }
@@ -338,18 +350,16 @@ impl Reflector {
         sleep(at_least + longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
     }
 
-    fn set_problem(&self, problem: Option<ClientError>) {
-        let failing = problem.is_some();
-        self.informer.health.send_if_modified(|problems| {
-            let failed = problems.remove(&self.source).is_some();
-            problems.extend(problem.map(|problem| (self.source.clone(), problem)));
-            let unserved = problems.values().any(ClientError::is_not_served);
-            self.informer.unserved.store(unserved, Ordering::Release);
-            if failed && !failing {
-                tracing::info!(resource = %self.query.resource, "the watch has recovered");
-            }
-            failed || failing
-        });
+    fn fail(&mut self, error: ClientError) {
+        // Readiness says nothing of such a namespace, so its cache must not go on answering as if in an outage.
+        let is_revoked = error.is_forbidden() && self.informer.store.is_changing() && self.is_readable();
+        self.informer.set_problem(&self.source, Some(error));
+        if is_revoked {
+            self.forget();
+            self.informer.store.suspend(&self.source);
+            self.informer.wake_readers_in(&self.source, Cause::Unwatched(self.query.resource.clone()));
+        }
+        self.informer.stop_waiting_for(&self.source);
     }
 }
 

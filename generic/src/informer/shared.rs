@@ -18,11 +18,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::reflector::{Reflector, ReflectorHandle};
+use super::{Standing, reflector::ReflectorHandle, scope::Scope};
 use crate::{
     CacheError, ClientError, Registration,
     context::Context,
-    options::KindSettings,
+    options::{KindSettings, NamespaceScope},
     registration::Guard,
     run::{Cause, Dependents, Trigger},
     store::{Change, Listener, Source, Store},
@@ -39,10 +39,12 @@ pub(crate) struct SharedInformer {
     pub store: Store,
     pub dependents: Arc<Dependents>,
     pub context: Arc<Context>,
+    pub scope: Scope,
+    pub standing: Standing,
     /// The present failure of each source that has one. It is also sent to whenever a list is committed.
-    pub(super) health: watch::Sender<BTreeMap<Source, ClientError>>,
+    pub health: watch::Sender<BTreeMap<Source, ClientError>>,
     /// Its tasks hold the informer, so this is what [`stop`](Self::stop) drops to free it. `None` from then on.
-    running: Mutex<Option<Running>>,
+    pub(super) running: Mutex<Option<Running>>,
     /// Notified after each watch event.
     pub(super) observed: Notify,
     /// When the first list last moved.
@@ -59,8 +61,8 @@ pub(crate) struct SharedInformer {
 }
 
 #[derive(Default)]
-struct Running {
-    reflectors: BTreeMap<Source, ReflectorHandle>,
+pub(super) struct Running {
+    pub reflectors: BTreeMap<Source, ReflectorHandle>,
     /// What else ends with the informer, by number. None is dropped under the lock.
     parts: BTreeMap<u64, Guard>,
     parts_added: u64,
@@ -73,8 +75,16 @@ impl SharedInformer {
         settings: KindSettings,
         context: Arc<Context>,
     ) -> Self {
-        let store = Store::new(settings.namespaces.as_deref(), settings.is_filtered());
+        let store = match &settings.namespaces {
+            NamespaceScope::All => Store::new(None, settings.is_filtered()),
+            NamespaceScope::Fixed(namespaces) => Store::new(Some(namespaces), settings.is_filtered()),
+            NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => {
+                Store::changing(settings.is_filtered())
+            }
+        };
         Self {
+            scope: Scope::new(store.sources()),
+            standing: Standing::kept(),
             health: watch::Sender::default(),
             running: Mutex::new(Some(Running::default())),
             observed: Notify::new(),
@@ -96,6 +106,10 @@ impl SharedInformer {
             store,
             context,
         }
+    }
+
+    pub fn with_standing(self, standing: Standing) -> Self {
+        Self { standing, ..self }
     }
 
     pub fn rest(&self) -> &Rest {
@@ -131,23 +145,26 @@ impl SharedInformer {
         self.listen_if_served(move |change| {
             crate::run::wake_all(dependents.woken_by(change), &Trigger::current())
         });
-        let informer = Arc::downgrade(self);
-        self.context.metrics.sample_cache(&self.resource, move || {
-            informer.upgrade().filter(|informer| !informer.is_stopped()).map(|informer| informer.store.len())
-        });
+        let metrics = &self.context.metrics;
+        metrics.sample_cache(&self.resource, self.sampler(Store::len));
+        if self.store.is_split() {
+            metrics.sample_unreadable(&self.resource, self.sampler(Store::unreadable_count));
+        }
         if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
             crate::report::announce(format_args!("{never}"));
         }
-        // The lock is held while the tasks start, so that each is there for `stop` to end.
-        if let Some(running) = &mut *self.running.lock() {
-            for source in self.store.sources() {
-                running.reflectors.insert(source.clone(), Reflector::spawn(self.clone(), source.clone()));
-            }
-        }
+        self.start_reflectors();
         let tasks = &self.context.caches;
         self.own(tasks.spawn(self.clone().keep_sweeping()));
         if let Some(period) = self.settings.resync {
             self.own(tasks.spawn(self.clone().keep_resyncing(period)));
+        }
+    }
+
+    fn sampler(self: &Arc<Self>, read: fn(&Store) -> usize) -> impl Fn() -> Option<usize> + Send + use<> {
+        let informer = Arc::downgrade(self);
+        move || {
+            informer.upgrade().filter(|informer| !informer.is_stopped()).map(|informer| read(&informer.store))
         }
     }
 
@@ -242,10 +259,30 @@ impl SharedInformer {
         self.optional.store(true, Ordering::Release);
     }
 
+    /// Whether nobody misses the kind if the server does not serve it.
+    pub(super) fn is_optional(&self) -> bool {
+        self.optional.load(Ordering::Acquire)
+            || !self.required.load(Ordering::Acquire)
+            || !self.standing.is_kept()
+    }
+
     /// Whether the cache fails only for want of a kind that nobody misses.
     pub fn is_optional_and_absent(&self) -> bool {
-        let optional = self.optional.load(Ordering::Acquire) || !self.required.load(Ordering::Acquire);
-        optional && self.is_unserved()
+        self.is_optional() && self.is_unserved()
+    }
+
+    /// Notes or clears the failure of a source, and tells whether it had one. One that has left can have none.
+    pub(super) fn set_problem(&self, source: &Source, problem: Option<ClientError>) -> bool {
+        let mut failed = false;
+        self.health.send_if_modified(|problems| {
+            let problem = problem.filter(|_| self.store.has_source(source));
+            let failing = problem.is_some();
+            failed = problems.remove(source).is_some();
+            problems.extend(problem.map(|problem| (source.clone(), problem)));
+            self.unserved.store(problems.values().any(ClientError::is_not_served), Ordering::Release);
+            failed || failing
+        });
+        failed
     }
 
     pub fn is_unserved(&self) -> bool {
@@ -261,33 +298,52 @@ impl SharedInformer {
         self.stopped.store(true, Ordering::Release);
         let running = self.running.lock().take();
         drop(running);
+        self.standing.workers.close();
         self.store.close();
         self.health.send_modify(|_| {});
     }
 
-    /// Whether reads can be answered. A filled cache answers through an outage, with the last that it knew.
     /// One that holds objects of a kind that is no longer served has probably missed their end.
-    pub fn readable(&self) -> Result<(), CacheError> {
-        let doubtful = self.unserved.load(Ordering::Acquire) && self.store.len() > 0;
-        if self.store.is_filled() && !self.is_stopped() && !doubtful { Ok(()) } else { self.readiness() }
+    pub(super) fn is_doubtful(&self) -> bool {
+        self.is_unserved() && self.store.len() > 0
     }
 
-    /// Whether the cache is filled and watching.
+    /// Whether reads of all namespaces can be answered. A filled cache answers through an outage, with the last that it knew.
+    pub fn readable(&self) -> Result<(), CacheError> {
+        match self.store.is_filled() && !self.is_stopped() && !self.is_doubtful() {
+            true => Ok(()),
+            false => self.wholly_ready(),
+        }
+    }
+
+    /// Whether the cache is filled and watching, as far as its process is to answer for that.
     pub fn readiness(&self) -> Result<(), CacheError> {
+        match self.store.is_changing() && !self.is_stopped() {
+            true => self.changing_readiness(),
+            false => self.wholly_ready(),
+        }
+    }
+
+    /// Whether the cache is filled and watching in each of its namespaces.
+    pub(super) fn wholly_ready(&self) -> Result<(), CacheError> {
         let resource = self.resource.clone();
         if self.is_stopped() {
             return Err(CacheError::Stopped(resource));
         }
-        if self.store.sources().is_empty() {
+        if !self.store.knows_its_sources() {
+            self.scope_readiness()?;
+        }
+        if !self.store.is_changing() && self.store.source_count() == 0 {
             return Err(CacheError::NoNamespaces(resource));
         }
         if let Some(cause) = self.health.borrow().values().next() {
             return Err(CacheError::Failing { resource, cause: cause.clone() });
         }
-        match self.store.is_filled() {
-            true => Ok(()),
-            false => Err(CacheError::NotFilled { resource, started: self.context.caches.is_running() }),
-        }
+        if self.store.is_filled() { Ok(()) } else { Err(self.not_filled()) }
+    }
+
+    pub(super) fn not_filled(&self) -> CacheError {
+        CacheError::NotFilled { resource: self.resource.clone(), started: self.context.caches.is_running() }
     }
 
     /// How long the first list has stood still.
@@ -304,7 +360,8 @@ impl SharedInformer {
     /// Waits until the cache is filled and watching, or has stopped.
     pub async fn settled(&self) {
         self.wait_until(|informer| {
-            informer.is_stopped() || informer.is_optional_and_absent() || informer.readiness().is_ok()
+            let is_ready = || informer.readiness().is_ok() && informer.scope.is_settled();
+            informer.is_stopped() || informer.is_optional_and_absent() || is_ready()
         })
         .await;
     }

@@ -1,30 +1,50 @@
 //! [`Controller`], and its thin implementations of both trait families.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use kube::{
     api::{DeleteParams, DynamicObject, ObjectList, PatchParams},
     core::GroupVersionKind,
 };
+use parking_lot::Mutex;
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType, Result};
 
 use crate::{
     CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
     NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
-    cache::Cache, client::*, controller::SharedController, handler::remove_handler, run::Trigger,
+    cache::Cache, client::*, controller::SharedController, handler::remove_handler, registration::Guard,
+    run::Trigger,
 };
+
+/// Handlers that go with their owner.
+pub(crate) type Handlers = Mutex<Vec<Guard>>;
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.
 pub struct Controller<K> {
     pub(crate) shared: Arc<SharedController>,
     pub(crate) client: Client<K>,
+    /// Takes the handlers that are added through this view, if they are not for good.
+    pub(crate) owner: Option<Weak<Handlers>>,
 }
 
 impl<K: Object> Controller<K> {
     fn with_client<T>(&self, client: Client<T>) -> Arc<Controller<T>> {
-        Arc::new(Controller { shared: self.shared.clone(), client })
+        Arc::new(Controller { shared: self.shared.clone(), client, owner: self.owner.clone() })
+    }
+
+    fn register<T: Object>(&self, name: &str, handler: Handler<T>) -> Registration {
+        let Some(owner) = &self.owner else { return self.shared.register(name, handler) };
+        let Some(owner) = owner.upgrade() else { return Registration::default() };
+        let registration = self.shared.register(name, handler);
+        let mut handlers = owner.lock();
+        handlers.retain(|handler| !handler.is_spent());
+        handlers.push(registration.clone().guard());
+        registration
     }
 
     fn typed_cache(&self) -> Arc<Cache<K>> {
@@ -53,11 +73,11 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
     }
 
     fn add_handler(&self, name: &str, handler: Handler<K>) -> Registration {
-        self.shared.register(name, handler)
+        self.register(name, handler)
     }
 
     fn add_generic_handler(&self, name: &str, handler: Handler<DynamicObject>) -> Registration {
-        self.shared.register(name, handler)
+        self.register(name, handler)
     }
 
     fn add_generic_remove_handler(
@@ -65,9 +85,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
         name: &str,
         handler: Handler<DynamicObject>,
     ) -> Result<Registration, InvalidHandlerName> {
-        Ok(self
-            .shared
-            .register(name, remove_handler(self.updater(), &name.into(), |_| RemoveScope::Mine, handler)?))
+        Ok(self.register(name, remove_handler(self.updater(), &name.into(), |_| RemoveScope::Mine, handler)?))
     }
 
     fn updater(&self) -> Arc<dyn UpdateClient<DynamicObject>> {

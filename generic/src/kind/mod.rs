@@ -5,6 +5,7 @@ mod controller;
 use std::sync::Arc;
 
 pub use controller::Controller;
+pub(crate) use controller::Handlers;
 use kube::{
     Resource,
     core::{ClusterResourceScope, DynamicResourceScope, NamespaceResourceScope},

@@ -1,11 +1,14 @@
 //! What can be set for a factory, and for each kind in it.
 
 mod filter;
+mod namespaces;
 
 use std::{collections::HashMap, time::Duration};
 
 pub use filter::EventFilter;
 use kube::core::GroupVersionKind;
+pub(crate) use namespaces::NamespaceScope;
+pub use namespaces::Namespaces;
 use remuda_rest::{Representation, ResourceType};
 
 use crate::{Backoff, FieldSelector, Selector};
@@ -14,7 +17,7 @@ use crate::{Backoff, FieldSelector, Selector};
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct KindOptions {
-    namespaces: Option<Option<Vec<String>>>,
+    namespaces: Option<NamespaceScope>,
     labels: Option<Selector>,
     fields: Option<FieldSelector>,
     workers: Option<usize>,
@@ -41,12 +44,27 @@ impl KindOptions {
         let mut namespaces: Vec<String> = namespaces.into_iter().map(Into::into).collect();
         namespaces.sort();
         namespaces.dedup();
-        Self { namespaces: Some(Some(namespaces)), ..self }
+        Self { namespaces: Some(NamespaceScope::Fixed(namespaces)), ..self }
+    }
+
+    /// Watches the namespaces that have these labels, as they come and go. It needs permission to list and watch
+    /// Namespaces. Cluster-scoped kinds ignore it.
+    ///
+    /// Leaving is not deletion: no handler runs for it. A namespace that is being deleted stays until it is gone. One that
+    /// is forbidden or slow holds up neither the others nor readiness.
+    pub fn namespace_labels(self, selector: Selector) -> Self {
+        Self { namespaces: Some(NamespaceScope::Labelled(selector)), ..self }
+    }
+
+    /// Like [`namespace_labels`](Self::namespace_labels), for a list that the program changes.
+    #[doc(alias = "changeNamespaces")]
+    pub fn namespace_list(self, list: &Namespaces) -> Self {
+        Self { namespaces: Some(NamespaceScope::Listed(list.clone())), ..self }
     }
 
     /// Watches every namespace, which is the default.
     pub fn all_namespaces(self) -> Self {
-        Self { namespaces: Some(None), ..self }
+        Self { namespaces: Some(NamespaceScope::All), ..self }
     }
 
     /// Caches only the objects with these labels.
@@ -142,7 +160,7 @@ impl Slot {
 
 /// [`KindOptions`] with everything decided.
 pub(crate) struct KindSettings {
-    pub namespaces: Option<Vec<String>>,
+    pub namespaces: NamespaceScope,
     pub labels: Selector,
     pub fields: FieldSelector,
     pub workers: usize,
@@ -175,7 +193,11 @@ impl Options {
         let own = self.own(resource, representation).cloned().unwrap_or_default();
         let defaults = self.defaults.clone();
         KindSettings {
-            namespaces: own.namespaces.or(defaults.namespaces).flatten().filter(|_| resource.is_namespaced()),
+            namespaces: own
+                .namespaces
+                .or(defaults.namespaces)
+                .filter(|_| resource.is_namespaced())
+                .unwrap_or_default(),
             labels: own.labels.or(defaults.labels).unwrap_or_default(),
             fields: own.fields.or(defaults.fields).unwrap_or_default(),
             workers: own.workers.or(defaults.workers).unwrap_or(5),

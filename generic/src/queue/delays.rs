@@ -32,6 +32,12 @@ impl<T: Clone + Eq + Hash> Delays<T> {
         self.by_time.insert((due, self.added), key);
     }
 
+    pub fn discard_where(&mut self, is_unwanted: impl Fn(&T) -> bool) {
+        for (_, slot) in self.by_key.extract_if(|key, _| is_unwanted(key)) {
+            self.by_time.remove(&slot);
+        }
+    }
+
     pub fn earliest(&self) -> Option<Instant> {
         self.by_time.first_key_value().map(|((due, _), _)| *due)
     }

@@ -81,6 +81,12 @@ impl<T: Clone + Eq + Hash> Lanes<T> {
         Some((key, waiting.since))
     }
 
+    pub fn discard_where(&mut self, is_unwanted: impl Fn(&T) -> bool) {
+        for (_, waiting) in self.waiting.extract_if(|key, _| is_unwanted(key)) {
+            self.lanes[waiting.lane as usize].remove(&waiting.place);
+        }
+    }
+
     /// Ends a run, and tells since when it ran.
     pub fn finish(&mut self, key: &T, now: Instant) -> Option<Instant> {
         let running = self.running.remove(key)?;

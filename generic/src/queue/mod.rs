@@ -145,6 +145,14 @@ impl<T: QueueKey> Queue<T> {
         self.0.state.lock().failures.remove(key);
     }
 
+    /// Drops the waiting and delayed keys that `is_unwanted`, with their failure counts. It runs under the queue's lock.
+    pub(crate) fn discard_where(&self, is_unwanted: impl Fn(&T) -> bool) {
+        let mut state = self.0.state.lock();
+        state.lanes.discard_where(&is_unwanted);
+        state.delays.discard_where(&is_unwanted);
+        state.failures.retain(|key, _| !is_unwanted(key));
+    }
+
     /// Gives `key` up: resets its failure count, and counts a drop.
     pub fn give_up(&self, key: &T) {
         self.forget(key);

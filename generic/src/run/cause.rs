@@ -24,6 +24,8 @@ pub enum Cause {
     Deleted(ResourceType, Key),
     /// A cache that the last run could not read is now filled.
     Filled(ResourceType),
+    /// A cache of this kind has stopped watching a namespace, or altogether.
+    Unwatched(ResourceType),
     /// The last run failed, or asked to be repeated.
     Retry,
     /// Somebody called `enqueue`.
@@ -38,6 +40,7 @@ impl fmt::Display for Cause {
             Self::Changed(resource, key) => write!(f, "{} {key} changed", resource.api().kind),
             Self::Deleted(resource, key) => write!(f, "{} {key} deleted", resource.api().kind),
             Self::Filled(resource) => write!(f, "{} cache filled", resource.api().kind),
+            Self::Unwatched(resource) => write!(f, "{} cache narrowed", resource.api().kind),
             Self::Retry => f.write_str("retry"),
             Self::Enqueued => f.write_str("enqueued"),
         }
@@ -76,6 +79,9 @@ thread_local! {
 
 impl Trigger {
     pub fn of(resource: &ResourceType, change: &Change) -> Self {
+        if change.origin == Origin::LeftScope {
+            return Cause::Unwatched(resource.clone()).into();
+        }
         let (Origin::Live, Some(entry)) = (change.origin, change.latest()) else {
             return Cause::Backlog.into();
         };

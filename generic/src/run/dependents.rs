@@ -101,6 +101,19 @@ impl Dependents {
         }))
     }
 
+    /// The keys that have read `namespace`, or all namespaces.
+    pub fn within(&self, namespace: &str) -> Vec<(Weak<dyn Reconciler>, Key)> {
+        subscribers(self.0.lock().values().flatten().filter(|(topic, _)| match topic {
+            Topic::Object(key) => key.namespace() == Some(namespace),
+            Topic::List(listed, _) => listed.as_deref().is_none_or(|listed| listed == namespace),
+            Topic::Index(..) => true,
+        }))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     pub fn all(&self) -> Vec<(Weak<dyn Reconciler>, Key)> {
         subscribers(self.0.lock().values().flatten())
     }

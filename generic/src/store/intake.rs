@@ -3,17 +3,17 @@
 //! They come in any order, and none takes a key back to an older state. Each is visible, in every index, when its call
 //! returns. The listeners have heard of it once [`Store::delivered`] ends.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use remuda_rest::Key;
 use serde_json::Value;
 
 use super::{
-    Batch, Change, ChangeKind, Entry, KnownChange, Moment, Origin, Source, Store, Versions, Writer,
+    Batch, Change, ChangeKind, Entry, KnownChange, Moment, Origin, Source, State, Store, Versions, Writer,
     body::Body, entry::ByKey, indexer::Placements,
 };
-use crate::object::Head;
+use crate::{Selector, object::Head};
 
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
@@ -72,6 +72,10 @@ impl Store {
     /// Makes the store match a whole list, apart from what our own writes have shown to be newer.
     pub fn commit(&self, Listing { source, began, entries }: Listing, version: &str) {
         let (mut writer, placements) = self.lock_to_insert(&entries);
+        if !writer.versions.has_source(&source) {
+            return;
+        }
+        let was_listed = writer.versions.has_listed(&source);
         writer.versions.listed(&source, began, version);
         let mut missing: HashSet<_> =
             self.contents.read().within(source.namespace()).cloned().map(ByKey).collect();
@@ -84,9 +88,10 @@ impl Store {
         }
         steps.extend(missing.into_iter().map(|gone| (gone.0.key().clone(), None)));
         steps.retain(|(key, _)| !writer.versions.has_floor(key));
-        self.apply(&writer, steps, placements);
-        if writer.versions.is_filled() && !self.filled.swap(true, Ordering::AcqRel) {
-            self.notifier.queue(Batch::Existing(self.all()));
+        self.apply(&writer, steps, placements, was_listed.then_some(Origin::Live));
+        self.set_state(&source, State::Readable);
+        if !was_listed {
+            self.notifier.queue(Batch::Existing(self.select(source.namespace(), &Selector::everything())));
         }
         drop(writer);
         self.notifier.deliver();
@@ -109,7 +114,7 @@ impl Store {
             return;
         }
         drop(writer);
-        self.put(&key, json.map(|json| (head, json)), admits);
+        self.put(source, &key, json.map(|json| (head, json)), admits);
     }
 
     pub fn bookmark(&self, source: &Source, version: &str) {
@@ -118,7 +123,7 @@ impl Store {
 
     /// Takes what the server said of `key` as of `version`: the object, or that it is not one of ours.
     pub fn record_write(&self, source: &Source, key: &Key, version: u64, object: Option<(&Head<'_>, &[u8])>) {
-        self.put(key, object, |versions| {
+        self.put(source, key, object, |versions| {
             let is_news = versions.admits_own(source, key, version);
             if is_news
                 && let Some(write) = object.and_then(|(head, _)| KnownChange::of(head, ChangeKind::Saved))
@@ -133,7 +138,7 @@ impl Store {
     #[must_use]
     pub fn record_delete(&self, source: &Source, key: &Key, uid: &str) -> bool {
         let mut is_placed = false;
-        self.put(key, None, |versions| {
+        self.put(source, key, None, |versions| {
             let held = self.get(key).is_some_and(|held| held.uid() == uid);
             let departed = !held && versions.has_departed(uid);
             if !departed || self.filtered {
@@ -151,7 +156,13 @@ impl Store {
 
     /// Changes one object if `admits` says so. The two are one step under the writer lock, so a version that counts as
     /// reached is always visible.
-    fn put(&self, key: &Key, object: Option<(&Head<'_>, &[u8])>, admits: impl FnOnce(&mut Versions) -> bool) {
+    fn put(
+        &self,
+        source: &Source,
+        key: &Key,
+        object: Option<(&Head<'_>, &[u8])>,
+        admits: impl FnOnce(&mut Versions) -> bool,
+    ) {
         let mut plain_size = None;
         let entry = object.map(|(head, json)| {
             self.unchanged(head, json).unwrap_or_else(|| {
@@ -161,13 +172,14 @@ impl Store {
             })
         });
         let (mut writer, placements) = self.lock_to_insert(entry.as_slice());
-        if !admits(&mut writer.versions) {
+        if self.is_changing() && !writer.versions.has_source(source) || !admits(&mut writer.versions) {
             return;
         }
         if let Some((entry, size)) = entry.as_ref().zip(plain_size) {
             writer.recent.add(entry, size);
         }
-        self.apply(&writer, vec![(key.clone(), entry)], placements);
+        let is_listed = self.is_filled() || writer.versions.has_listed(source);
+        self.apply(&writer, vec![(key.clone(), entry)], placements, is_listed.then_some(Origin::Live));
         writer.recent.trim(|body| {
             let population = self.len();
             self.packer.lock().shrink(body, population)
@@ -176,13 +188,17 @@ impl Store {
         self.notifier.deliver();
     }
 
-    /// Makes all the steps visible at once, and queues those that changed anything for the listeners.
-    fn apply(&self, writer: &Writer, steps: Vec<(Key, Option<Arc<Entry>>)>, mut placements: Placements) {
-        let filled = self.is_filled();
+    /// Makes all the steps visible at once, and with an `origin` queues those that changed anything for the listeners.
+    pub(super) fn apply(
+        &self,
+        writer: &Writer,
+        steps: Vec<(Key, Option<Arc<Entry>>)>,
+        mut placements: Placements,
+        origin: Option<Origin>,
+    ) {
         let mut changes = Vec::new();
-        let mut note = |old, new, touched| {
-            changes.extend(filled.then_some(Change { old, new, origin: Origin::Live, touched }))
-        };
+        let mut note =
+            |old, new, touched| changes.extend(origin.map(|origin| Change { old, new, origin, touched }));
         let mut contents = self.contents.write();
         for (key, new) in steps {
             let new = new.filter(|entry| !writer.versions.has_tombstone(entry.uid()));

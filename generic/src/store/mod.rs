@@ -17,6 +17,7 @@ mod notify;
 mod owner_kinds;
 mod recent;
 mod source;
+mod sources;
 #[cfg(test)]
 pub(crate) mod tests;
 mod versions;
@@ -40,6 +41,7 @@ use parking_lot::{Mutex, RwLock};
 use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 pub(crate) use source::Source;
+use sources::{Sources, State};
 use versions::Versions;
 pub(crate) use versions::{Moment, ordinal};
 
@@ -52,12 +54,11 @@ pub(crate) struct Store {
     /// Puts the changes in order. The contents change only under it, apart from the building of an index.
     writer: Mutex<Writer>,
     contents: RwLock<Contents>,
-    /// Set under the writer lock, together with the listeners' first batch.
+    /// Whether every source is readable. It changes under the writer lock.
     filled: AtomicBool,
     notifier: Notifier,
     packer: Mutex<Packer>,
-    /// In order.
-    sources: Vec<Source>,
+    sources: Sources,
     filtered: bool,
     period: AtomicU16,
     /// The entries that are kept decoded. No other lock is taken under it.
@@ -77,9 +78,18 @@ impl Store {
     /// `filtered` says that objects can leave without being deleted.
     pub fn new(namespaces: Option<&[String]>, filtered: bool) -> Self {
         let mut sources =
-            namespaces.map_or(vec![Source::ALL], |all| all.iter().map(|one| Source::of(one)).collect());
+            namespaces.map_or(vec![Source::ALL], |all| all.iter().map(|one| Source::of(one, 0)).collect());
         sources.sort();
-        let versions = Versions::new(&sources);
+        Self::with_sources(Some(&sources), filtered)
+    }
+
+    /// A store whose namespaces come and go.
+    pub fn changing(filtered: bool) -> Self {
+        Self::with_sources(None, filtered)
+    }
+
+    fn with_sources(fixed: Option<&[Source]>, filtered: bool) -> Self {
+        let versions = Versions::new(fixed.unwrap_or_default());
         Self {
             filled: AtomicBool::new(false),
             writer: Mutex::new(Writer {
@@ -90,27 +100,13 @@ impl Store {
             contents: RwLock::default(),
             notifier: Notifier::default(),
             packer: Mutex::default(),
-            sources,
+            sources: Sources::new(fixed),
             filtered,
             period: AtomicU16::new(0),
             pinned: Mutex::default(),
             list_caches: list_cache::ListCaches::default(),
             owner_kinds: owner_kinds::OwnerKinds::default(),
         }
-    }
-
-    pub fn sources(&self) -> &[Source] {
-        &self.sources
-    }
-
-    /// The source that covers `namespace`, if any does.
-    pub fn source_of(&self, namespace: Option<&str>) -> Option<&Source> {
-        if let [all] = &*self.sources
-            && all.namespace().is_none()
-        {
-            return Some(all);
-        }
-        self.sources.get(self.sources.binary_search_by_key(&namespace, Source::namespace).ok()?)
     }
 
     pub fn is_filtered(&self) -> bool {
@@ -193,7 +189,7 @@ impl Store {
     /// Tells `listener` of each present object, and then of each change.
     pub fn listen(&self, listener: Listener) {
         let writer = self.writer.lock();
-        self.notifier.add(listener, if self.is_filled() { self.all() } else { Vec::new() });
+        self.notifier.add(listener, self.announced());
         drop(writer);
         self.notifier.deliver();
     }
@@ -211,7 +207,7 @@ impl Store {
 
     /// Tells the listeners of every object again, a few at a time, each in the state that it has by then.
     pub async fn resync(&self) {
-        let all = if self.is_filled() { self.all() } else { Vec::new() };
+        let all = self.announced();
         for batch in all.chunks(RESYNC_BATCH) {
             {
                 let _writer = self.writer.lock();

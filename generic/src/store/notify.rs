@@ -29,6 +29,8 @@ pub(crate) enum Origin {
     Existing,
     Live,
     Resync,
+    /// The object's namespace is no longer watched. It may well exist.
+    LeftScope,
 }
 
 impl Change {

@@ -73,8 +73,22 @@ impl Versions {
         Mark { source: source.clone(), moment: self.now(), at: Instant::now() }
     }
 
-    pub fn is_filled(&self) -> bool {
-        self.sources.values().all(|progress| progress.listed.is_some())
+    pub fn add(&mut self, source: &Source) {
+        self.sources.insert(source.clone(), Progress::default());
+    }
+
+    pub fn remove(&mut self, source: &Source) {
+        self.sources.remove(source);
+        self.floors.retain(|_, (_, mark)| mark.source != *source);
+        self.tombstones.retain(|_, mark| mark.source != *source);
+    }
+
+    pub fn has_source(&self, source: &Source) -> bool {
+        self.sources.contains_key(source)
+    }
+
+    pub fn has_listed(&self, source: &Source) -> bool {
+        self.sources.get(source).is_some_and(|progress| progress.listed.is_some())
     }
 
     pub fn has_listed_since(&self, source: &Source, moment: Moment) -> bool {

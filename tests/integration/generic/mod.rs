@@ -11,6 +11,7 @@ mod options;
 mod related;
 mod removal;
 mod remove;
+mod scope;
 mod status;
 mod unheard;
 mod workers;

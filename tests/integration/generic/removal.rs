@@ -20,7 +20,7 @@ use crate::{
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
-fn metrics(factory: &SharedControllerFactory) -> String {
+pub(super) fn metrics(factory: &SharedControllerFactory) -> String {
     let mut registry = prometheus_client::registry::Registry::default();
     factory.register_metrics(&mut registry);
     let mut text = String::new();
@@ -35,12 +35,12 @@ fn series(factory: &SharedControllerFactory) -> Vec<String> {
     lines.map(|line| line.rsplit_once(' ').unwrap().0.to_owned()).collect()
 }
 
-fn has_kinds(factory: &SharedControllerFactory, count: usize) -> bool {
+pub(super) fn has_kinds(factory: &SharedControllerFactory, count: usize) -> bool {
     format!("{factory:?}").contains(&format!("kinds: {count},"))
 }
 
 #[cfg(target_os = "linux")]
-mod in_a_process_of_its_own {
+pub(super) mod in_a_process_of_its_own {
     use std::{env::var, fs, path::Path, process::Command};
 
     use futures::future::join_all;
@@ -53,7 +53,7 @@ mod in_a_process_of_its_own {
     const NAMESPACE: &str = "REMOVAL_NAMESPACE";
 
     /// The tasks, the threads and the connections.
-    fn usage() -> [usize; 3] {
+    pub fn usage() -> [usize; 3] {
         let entries = |folder| fs::read_dir(folder).unwrap().flatten();
         let targets = entries("/proc/self/fd").flat_map(|fd| fs::read_link(fd.path()));
         let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:"));
@@ -96,9 +96,8 @@ mod in_a_process_of_its_own {
             Ok(None)
         });
         let _running = start(&factory).await;
-        let writer = factory.controller::<ConfigMap>();
+        let writer = factory.watch_kind::<ConfigMap>().await.unwrap().controller();
         writer.create(&config_map(namespace, "a", "1")).await.unwrap();
-        assert!(factory.remove_informer(&writer.informer()));
         until("the workers", async || !runs.all().is_empty()).await;
         // The client keeps idle connections, so it has a few from the start.
         join_all((0..4).map(|_| writer.get(namespace, "a"))).await;
@@ -107,7 +106,7 @@ mod in_a_process_of_its_own {
 
         let captured = Arc::new(());
         for round in 0..1000 {
-            let config_maps = factory.controller::<ConfigMap>();
+            let config_maps = factory.watch_kind::<ConfigMap>().await.unwrap();
             let mut heard = Vec::new();
             let mut probe = || {
                 let (tell, hear) = tokio::sync::mpsc::unbounded_channel();
@@ -149,7 +148,6 @@ mod in_a_process_of_its_own {
             assert_eq!(config_maps.cache().get_by_index("value", "1").unwrap().len(), 1);
             lasting.cache().remove_indexer("passing").unwrap();
             handler.and(event_handler).unregister();
-            assert!(factory.remove_informer(&config_maps.informer()));
         }
 
         until("the closures to go", async || Arc::strong_count(&captured) == 1).await;
@@ -162,35 +160,27 @@ mod in_a_process_of_its_own {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_cache_outlives_its_handles_until_it_is_removed_and_then_starts_afresh() {
+async fn a_cache_outlives_its_ordinary_handles_and_an_index_goes_when_it_is_removed() {
     let namespace = namespace().await;
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
     let factory = builder(&namespace).connect(proxy.config()).await.unwrap();
     let cache = || factory.controller::<ConfigMap>().cache();
     cache().add_indexer("value", |found| Ok(vec![value_of(found)])).unwrap();
     let _running = start(&factory).await;
-    let old = factory.controller::<ConfigMap>();
-    old.create(&config_map(&namespace, "a", "1")).await.unwrap();
+    factory.controller::<ConfigMap>().create(&config_map(&namespace, "a", "1")).await.unwrap();
+    drop(factory.watch_kind::<ConfigMap>().await.unwrap());
     assert_eq!(cache().get_by_index("value", "1").unwrap().len(), 1);
     assert_eq!(proxy.count(Match::list()), 1);
 
     cache().remove_indexer("value").unwrap();
     assert!(matches!(cache().get_by_index("value", "1"), Err(CacheError::UnknownIndex { .. })));
     assert!(matches!(cache().remove_indexer("value"), Err(CacheError::UnknownIndex { .. })));
-
-    assert!(factory.remove_informer(&old.informer()) && !factory.remove_informer(&old.informer()));
-    assert!(matches!(old.cache().get(&namespace, "a"), Err(CacheError::Stopped(_))));
-    assert!(factory.readiness().is_ok());
-    old.update(&config_map(&namespace, "a", "2")).await.unwrap();
-    factory.controller::<ConfigMap>().informer().wait_for_sync(PATIENCE).await.unwrap();
-    assert_eq!(value_of(&cache().get(&namespace, "a").unwrap().unwrap()), "2");
-    assert_eq!(proxy.count(Match::list()), 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_is_removed_before_the_start_is_dropped_at_once() {
     let factory = factory(&namespace().await).await;
-    let config_maps = factory.controller::<ConfigMap>();
+    let config_maps = factory.watch_kind::<ConfigMap>().await.unwrap();
     let captured = Arc::new(());
     let [handler, event_handler, resolver, task] = [(); 4].map(|()| captured.clone());
     config_maps.on_change("note", async move |_, _| {
@@ -209,7 +199,7 @@ async fn what_is_removed_before_the_start_is_dropped_at_once() {
     };
     factory.spawn("task", When::Leading, task).unregister();
     assert_eq!(Arc::strong_count(&captured), 3);
-    factory.remove_informer(&config_maps.informer());
+    drop(config_maps);
     assert_eq!(Arc::strong_count(&captured), 1);
 }
 
@@ -239,7 +229,7 @@ async fn a_matched_kind_that_goes_takes_its_cache_and_its_metrics_along() {
 async fn a_resolver_that_blocks_holds_up_no_read_no_new_index_and_no_removal() {
     let namespace = namespace().await;
     let factory = factory(&namespace).await;
-    let config_maps = factory.controller::<ConfigMap>();
+    let config_maps = factory.watch_kind::<ConfigMap>().await.unwrap();
     let (release, released) = mpsc::channel::<()>();
     let released = std::sync::Mutex::new(released);
     let entered = Journal::new();
@@ -257,7 +247,8 @@ async fn a_resolver_that_blocks_holds_up_no_read_no_new_index_and_no_removal() {
 
     config_maps.cache().add_indexer("value", |found| Ok(vec![value_of(found)])).unwrap();
     assert_eq!(config_maps.cache().get_by_index("value", "1").unwrap().len(), 1);
-    assert!(factory.remove_informer(&config_maps.informer()));
+    drop(config_maps);
+    assert!(has_kinds(&factory, 0));
     drop(release);
 }
 
@@ -285,7 +276,7 @@ async fn a_key_that_read_an_index_runs_again_when_the_index_is_removed() {
 async fn an_event_handler_gets_none_of_its_backlog_once_its_informer_is_removed() {
     let ns = namespace().await;
     let factory = factory(&ns).await;
-    let maps = factory.controller::<ConfigMap>();
+    let maps = factory.watch_kind::<ConfigMap>().await.unwrap();
     for name in ["a", "b", "c"] {
         maps.create(&config_map(&ns, name, "1")).await.unwrap();
     }
@@ -301,7 +292,7 @@ async fn an_event_handler_gets_none_of_its_backlog_once_its_informer_is_removed(
     });
     factory.start().await;
     calls.has(()).await;
-    factory.remove_informer(&informer);
+    drop(maps);
     go_on.cancel();
     until("the handler to be dropped", async || Arc::strong_count(&held) == 1).await;
     assert_eq!(calls.all().len(), 1);

@@ -1,0 +1,90 @@
+//! A cache of several namespaces as one search of apply sees it.
+//!
+//! The view names the namespaces that the search depends on, and fails if one of them is not readable, or leaves. So a
+//! namespace that the set has nothing to do with never holds it up, and nothing is found in one that has left.
+
+use std::sync::Arc;
+
+use kube::core::GroupVersionKind;
+use remuda_apply::{CacheFailure, CachedObject, ObjectCache, Reach};
+use remuda_rest::{Key, ResourceType};
+
+use super::for_apply::members_in;
+use crate::informer::{Presence, SharedInformer};
+
+pub(super) struct View {
+    informer: Arc<SharedInformer>,
+    namespaces: Vec<String>,
+}
+
+impl View {
+    /// `None` if the whole cache is the view.
+    pub fn of(informer: Arc<SharedInformer>, reach: &dyn Fn() -> Reach) -> Option<Self> {
+        let store = &informer.store;
+        if !store.may_be_partial() {
+            return None;
+        }
+        let reach = reach();
+        if !store.is_changing() && !reach.is_confined {
+            return None;
+        }
+        let mut namespaces = reach.namespaces;
+        namespaces.retain(|namespace| informer.presence(namespace) != Presence::Outside);
+        if !reach.is_confined {
+            let needs_lists = !informer.is_complete();
+            // A member that is missed wakes its parent when it turns up, unless that parent is on its way out.
+            let further = store.sources().into_iter().filter(|source| match store.is_readable(source) {
+                true => needs_lists,
+                false if reach.is_last_look => !informer.is_forbidden(source),
+                false => informer.scope.is_loading(source),
+            });
+            namespaces.extend(further.filter_map(|source| source.namespace().map(str::to_owned)));
+        }
+        namespaces.sort_unstable();
+        namespaces.dedup();
+        Some(Self { informer, namespaces })
+    }
+}
+
+impl ObjectCache for View {
+    fn resource_type(&self) -> &ResourceType {
+        &self.informer.resource
+    }
+
+    fn namespaces(&self) -> Option<&[String]> {
+        Some(&self.namespaces)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.informer.is_complete()
+    }
+
+    fn is_served(&self) -> bool {
+        self.informer.is_served()
+    }
+
+    fn other_owner_versions(&self, owner: &GroupVersionKind) -> Option<Vec<String>> {
+        self.informer.other_owner_versions(owner)
+    }
+
+    fn members(&self, hash: &str) -> Result<Vec<Arc<dyn CachedObject>>, CacheFailure> {
+        let informer = &self.informer;
+        informer.readable_in_part()?;
+        let mut members = Vec::new();
+        for namespace in &self.namespaces {
+            members.extend(informer.read_in(namespace, || members_in(informer, Some(namespace), hash))??);
+        }
+        let is_further = |namespace: &str| {
+            self.namespaces.binary_search_by(|named| named.as_str().cmp(namespace)).is_err()
+                && informer.presence(namespace) == Presence::Readable
+        };
+        let everywhere = members_in(informer, None, hash)?;
+        members
+            .extend(everywhere.into_iter().filter(|member| member.key().namespace().is_some_and(is_further)));
+        Ok(members)
+    }
+
+    fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure> {
+        self.informer.get(key)
+    }
+}

@@ -1,0 +1,131 @@
+//! Handlers that run while the server serves their kind.
+//!
+//! Discovery tells whether it does, since that takes no permission. It is polled while the kind is absent. While the kind
+//! is there, it is asked only after the kind's watch has failed or has listed again, as the end of a CRD makes it do.
+
+use std::{borrow::Borrow, sync::Arc, time::Duration};
+
+use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
+use remuda_rest::ResourceType;
+use tokio::time::{sleep, timeout};
+
+use super::{Core, SharedControllerFactory};
+use crate::{
+    ClientError, ControllerOf, Family, HandlerError, Kind, Object, Registration, error::guarded,
+    handler_transaction, informer::SharedInformer, report::announce,
+};
+
+const POLL: Duration = Duration::from_secs(2);
+const FASTEST_POLL: Duration = Duration::from_millis(100);
+
+impl SharedControllerFactory {
+    /// Calls `register` each time that the server begins to serve `K`, within about 2 s. The handlers that it adds to
+    /// the controller go when the kind does, as with a [`WatchedKind`](crate::WatchedKind).
+    ///
+    /// The factory is ready with the kind and without it, and needs no permission on CRDs. If `register` fails, that is
+    /// logged, none of its handlers is added, and it is called again later.
+    pub fn while_served<K: Kind>(
+        &self,
+        register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError> + Send + Sync + 'static,
+    ) -> Registration {
+        let resource = ResourceType::of::<K>();
+        let kind = OptionalKind { core: self.core.clone(), gvk: resource.gvk(), typed: Some(resource) };
+        self.core.context.caches.spawn(kind.follow::<K>(register))
+    }
+
+    /// [`while_served`](Self::while_served) for a kind that has no Rust type. It may come back with another scope.
+    pub fn while_served_dynamic(
+        &self,
+        gvk: impl Borrow<GroupVersionKind>,
+        register: impl Fn(&ControllerOf<DynamicObject>) -> Result<(), HandlerError> + Send + Sync + 'static,
+    ) -> Registration {
+        let kind = OptionalKind { core: self.core.clone(), gvk: gvk.borrow().clone(), typed: None };
+        self.core.context.caches.spawn(kind.follow::<DynamicObject>(register))
+    }
+}
+
+struct OptionalKind {
+    core: Arc<Core>,
+    gvk: GroupVersionKind,
+    /// What the Rust type takes the kind to be.
+    typed: Option<ResourceType>,
+}
+
+impl OptionalKind {
+    /// The task owns the watch and the handlers, so ending it takes them out.
+    async fn follow<K: Resource<Scope: Family> + Object>(
+        self,
+        register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError>,
+    ) {
+        let timeouts = &self.core.context.options.timeouts;
+        loop {
+            let resource = self.arrival().await;
+            let watched = self.core.watch::<K>(&resource);
+            if let Err(error) = guarded(|| handler_transaction(|| register(&watched))) {
+                announce(format_args!("cannot add the handlers of {resource}: {error} (retrying)"));
+                drop(watched);
+                sleep(timeouts.reconnect.max(FASTEST_POLL)).await;
+                continue;
+            }
+            tracing::info!(%resource, "the kind is served, so its handlers run");
+            let controller = watched.hold.kind.controller.clone();
+            self.departure(&controller.informer).await;
+            // The objects went with their CRD, and the handlers may have yet to hear of that.
+            drop(timeout(timeouts.shutdown, controller.idle()).await);
+            drop(watched);
+            if !controller.has_handlers() {
+                controller.informer.make_optional();
+            }
+            tracing::info!(%resource, "the kind is no longer served, so its handlers rest");
+        }
+    }
+
+    async fn pause(&self) {
+        sleep(self.core.context.options.timeouts.reconnect.clamp(FASTEST_POLL, POLL)).await;
+    }
+
+    async fn discover(&self) -> Result<Option<ResourceType>, ClientError> {
+        match self.core.rediscover(&self.gvk).await {
+            Err(error) if error.is_not_served() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Waits until the kind is served. A run of failures is reported once.
+    async fn arrival(&self) -> ResourceType {
+        let mut has_complained = false;
+        loop {
+            let complaint = match (self.discover().await, &self.typed) {
+                (Ok(Some(found)), Some(typed)) if found != *typed => Some(format!(
+                    "the handlers of {typed} rest, since its CRD has another scope or plural than its Rust type"
+                )),
+                (Ok(Some(found)), _) => return found,
+                (Ok(None), _) => None,
+                (Err(error), _) => Some(format!("{error} (retrying)")),
+            };
+            if let Some(complaint) = complaint.as_ref().filter(|_| !has_complained) {
+                announce(format_args!("{complaint}"));
+            }
+            has_complained = complaint.is_some();
+            self.pause().await;
+        }
+    }
+
+    /// Waits until the kind is no longer served as `informer` knows it.
+    async fn departure(&self, informer: &SharedInformer) {
+        let mut health = informer.health.subscribe();
+        let mut is_in_doubt = informer.is_unserved();
+        loop {
+            if !is_in_doubt && health.changed().await.is_err() {
+                return;
+            }
+            is_in_doubt = match self.discover().await {
+                // Discovery lags behind the end of a CRD.
+                Ok(Some(found)) if found == informer.resource => informer.is_unserved(),
+                Ok(_) => return,
+                Err(_) => true,
+            };
+            self.pause().await;
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Kinds that are watched for as long as somebody holds a handle.
+
+use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
+
+use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
+use remuda_rest::ResourceType;
+
+use super::{Core, SharedControllerFactory, kinds::Lease, representation_of};
+use crate::{
+    CacheError, ClientError, ControllerOf, Family, Kind, Object,
+    client::Client,
+    informer::{Claim, SharedInformer},
+    kind::{Controller, Handlers},
+};
+
+/// Keeps a kind watched, and dereferences to its controller. Clones count as one handle.
+///
+/// Dropping a handle takes out the handlers that were added through it. The kind's last handle also takes its watch,
+/// cache, indexes, event handlers, queued keys and metrics along, unless the program has asked the factory for the kind
+/// in the ordinary way too. Keys that are running finish, and keys that read the cache run again.
+#[must_use = "the watch ends when this is dropped"]
+pub struct WatchedKind<K: Resource<Scope: Family> + Object> {
+    controller: ControllerOf<K>,
+    pub(super) hold: Arc<Hold>,
+}
+
+/// The fields are dropped in this order.
+pub(super) struct Hold {
+    _handlers: Arc<Handlers>,
+    pub kind: Lease,
+}
+
+impl Core {
+    pub(super) fn watch<K: Resource<Scope: Family> + Object>(
+        &self,
+        resource: &ResourceType,
+    ) -> WatchedKind<K> {
+        let representation = representation_of::<K>();
+        let settings = self.context.options.cache_settings(resource, representation);
+        let kind = self.kinds.lease(resource, representation, settings, Claim::Watched);
+        let shared = kind.controller.clone();
+        shared.informer.want();
+        let handlers = Arc::<Handlers>::default();
+        let client = Client::new(self.rest.clone(), shared.informer.clone());
+        let controller = Controller { shared, client, owner: Some(Arc::downgrade(&handlers)) };
+        let hold = Arc::new(Hold { _handlers: handlers, kind });
+        WatchedKind { controller: <K::Scope as Family>::controller::<K>(controller), hold }
+    }
+
+    /// Asks discovery afresh, since a CRD may have come back with another scope.
+    pub(super) async fn rediscover(&self, gvk: &GroupVersionKind) -> Result<ResourceType, ClientError> {
+        self.rest.forget(gvk);
+        self.rest.resolve(gvk).await
+    }
+}
+
+impl SharedControllerFactory {
+    /// Watches a kind that discovery finds, until the result is dropped.
+    ///
+    /// If the factory has started, it waits for the cache, and fails if the kind cannot be listed or watched. A CRD that
+    /// is deleted later leaves the cache empty and the factory ready.
+    #[doc(alias = "RemoveInformer")]
+    pub async fn watch(
+        &self,
+        gvk: impl Borrow<GroupVersionKind>,
+    ) -> Result<WatchedKind<DynamicObject>, ClientError> {
+        let resource = self.core.rediscover(gvk.borrow()).await?;
+        self.core.watch(&resource).filled().await
+    }
+
+    /// [`watch`](Self::watch) for a kind that has a Rust type.
+    pub async fn watch_kind<K: Kind>(&self) -> Result<WatchedKind<K>, ClientError> {
+        self.core.watch(&ResourceType::of::<K>()).filled().await
+    }
+}
+
+impl<K: Resource<Scope: Family> + Object> WatchedKind<K> {
+    /// The controller, which does not keep the watch. A handler captures this: with a handle, it would keep itself.
+    pub fn controller(&self) -> ControllerOf<K> {
+        self.controller.clone()
+    }
+
+    async fn filled(self) -> Result<Self, ClientError> {
+        let informer = &self.hold.kind.controller.informer;
+        let is_filling = |informer: &SharedInformer| {
+            matches!(informer.readiness(), Err(CacheError::NotFilled { started: true, .. }))
+        };
+        informer.wait_until(|informer| !is_filling(informer)).await;
+        match informer.readiness() {
+            Err(CacheError::Failing { cause, .. })
+                if cause.is_not_served() || !informer.store.is_filled() =>
+            {
+                Err(cause)
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+impl<K: Resource<Scope: Family> + Object> Deref for WatchedKind<K> {
+    type Target = ControllerOf<K>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.controller
+    }
+}
+
+impl<K: Resource<Scope: Family> + Object> Clone for WatchedKind<K> {
+    fn clone(&self) -> Self {
+        Self { controller: self.controller.clone(), hold: self.hold.clone() }
+    }
+}
+
+impl<K: Resource<Scope: Family> + Object> fmt::Debug for WatchedKind<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "WatchedKind({})", self.hold.kind.controller.informer.resource)
+    }
+}

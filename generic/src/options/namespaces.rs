@@ -1,0 +1,141 @@
+//! Which namespaces a cache watches, and a list of them that can change.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use parking_lot::RwLock;
+
+use crate::{InvalidNamespace, Registration, Selector};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) enum NamespaceScope {
+    #[default]
+    All,
+    /// In order, each once.
+    Fixed(Vec<String>),
+    Listed(Namespaces),
+    Labelled(Selector),
+}
+
+/// A list of namespaces that the program changes while caches [follow it](crate::KindOptions::namespace_list).
+///
+/// Clones share it. The empty list is no namespace. Once a call that takes a namespace out has returned, no further
+/// run starts there, and reads there fail.
+#[derive(Clone)]
+pub struct Namespaces(Arc<RwLock<State>>);
+
+type Follower = Arc<dyn Fn() + Send + Sync>;
+
+/// No follower is called or dropped under the lock around it.
+#[derive(Default)]
+struct State {
+    /// Each with a number that tells this stay in the list from an earlier one. `None` until a selector's first answer.
+    names: Option<BTreeMap<String, u64>>,
+    followers: BTreeMap<u64, Follower>,
+    numbers: u64,
+}
+
+fn checked(name: impl Into<String>) -> Result<String, InvalidNamespace> {
+    let name = name.into();
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    let is_label = (1..=63).contains(&name.len()) && name.bytes().all(is_allowed);
+    if is_label && name.trim_matches('-') == name { Ok(name) } else { Err(InvalidNamespace(name)) }
+}
+
+impl Namespaces {
+    /// An empty list.
+    pub fn new() -> Self {
+        Self(Arc::new(RwLock::new(State { names: Some(BTreeMap::new()), ..State::default() })))
+    }
+
+    /// Replaces the list. Namespaces that stay keep their watches. If a name is not valid, nothing changes.
+    pub fn set(&self, names: impl IntoIterator<Item = impl Into<String>>) -> Result<(), InvalidNamespace> {
+        self.replace(names.into_iter().map(checked).collect::<Result<_, _>>()?);
+        Ok(())
+    }
+
+    /// Adds a namespace, which need not exist yet.
+    pub fn insert(&self, name: impl Into<String>) -> Result<(), InvalidNamespace> {
+        let name = checked(name)?;
+        let mut state = self.0.write();
+        state.numbers += 1;
+        let stay = state.numbers;
+        state.names.get_or_insert_default().entry(name).or_insert(stay);
+        drop(state);
+        self.tell_followers();
+        Ok(())
+    }
+
+    /// Takes a namespace out, if it is there.
+    pub fn remove(&self, name: &str) {
+        self.0.write().names.get_or_insert_default().remove(name);
+        self.tell_followers();
+    }
+
+    /// Whether the list has this namespace.
+    pub fn contains(&self, name: &str) -> bool {
+        self.stay_of(name).is_some()
+    }
+
+    /// The namespaces, in order.
+    pub fn to_vec(&self) -> Vec<String> {
+        self.0.read().names.iter().flat_map(BTreeMap::keys).cloned().collect()
+    }
+
+    /// A list whose first namespaces are yet to be learnt.
+    pub(crate) fn unknown() -> Self {
+        Self(Arc::default())
+    }
+
+    pub(crate) fn replace(&self, names: Vec<String>) {
+        let mut state = self.0.write();
+        state.numbers += 1;
+        let stay_of = |name: &String| state.names.as_ref()?.get(name).copied();
+        let with_stay = |name: String| {
+            let stay = stay_of(&name).unwrap_or(state.numbers);
+            (name, stay)
+        };
+        let names = Some(names.into_iter().map(with_stay).collect());
+        if state.names != names {
+            state.names = names;
+            drop(state);
+            self.tell_followers();
+        }
+    }
+
+    pub(crate) fn stay_of(&self, name: &str) -> Option<u64> {
+        self.0.read().names.as_ref()?.get(name).copied()
+    }
+
+    pub(crate) fn stays(&self) -> Option<BTreeMap<String, u64>> {
+        self.0.read().names.clone()
+    }
+
+    /// Calls `follower` after each change, on the thread that made it.
+    pub(crate) fn follow(&self, follower: impl Fn() + Send + Sync + 'static) -> Registration {
+        let mut state = self.0.write();
+        state.numbers += 1;
+        let number = state.numbers;
+        state.followers.insert(number, Arc::new(follower));
+        let list = self.clone();
+        Registration::new(move || {
+            let _dropped = list.0.write().followers.remove(&number);
+        })
+    }
+
+    pub(crate) fn tell_followers(&self) {
+        let followers: Vec<_> = self.0.read().followers.values().cloned().collect();
+        followers.iter().for_each(|follower| follower());
+    }
+}
+
+impl Default for Namespaces {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Namespaces {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Namespaces").field(&self.to_vec()).finish()
+    }
+}
