@@ -65,12 +65,12 @@ impl SharedControllerFactory {
         gvk: impl Borrow<GroupVersionKind>,
     ) -> Result<WatchedKind<DynamicObject>, ClientError> {
         let resource = self.core.rediscover(gvk.borrow()).await?;
-        self.core.watch(&resource).filled().await
+        self.core.watch::<DynamicObject>(&resource).filled().await
     }
 
     /// [`watch`](Self::watch) for a kind that has a Rust type.
     pub async fn watch_kind<K: Kind>(&self) -> Result<WatchedKind<K>, ClientError> {
-        self.core.watch(&ResourceType::of::<K>()).filled().await
+        self.core.watch::<K>(&ResourceType::of::<K>()).filled().await
     }
 }
 
