@@ -105,6 +105,7 @@ fn relate<T: Object, S: Object>(
 ) -> Registration {
     let retries = Queue::new(Backoff::exponential(Duration::from_millis(50), Duration::from_secs(120)));
     let name = name.to_owned();
+    let owner = target;
     let target = target.clone();
     let resource = source.resource.clone();
     let queue = retries.clone();
@@ -150,5 +151,5 @@ fn relate<T: Object, S: Object>(
             change.sides().for_each(|entry| resolve(entry));
         }
     });
-    listener.and(source.own(retrying))
+    owner.own(listener.and(source.own(retrying)))
 }

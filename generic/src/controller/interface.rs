@@ -49,6 +49,12 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
 
     /// Queues every cached key, behind fresh changes.
     fn enqueue_all(&self);
+
+    /// Has `part` unregistered with the [`WatchedKind`](crate::WatchedKind) that this came from, if it came from one.
+    #[doc(hidden)]
+    fn own(&self, part: Registration) -> Registration {
+        part
+    }
 }
 
 /// The client, cache, queue and handler chain of a namespaced kind.

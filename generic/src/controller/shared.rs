@@ -47,6 +47,10 @@ impl Reconciler for SharedController {
     fn cached(&self, key: &Key) -> Option<Arc<Entry>> {
         self.informer.store.get(key)
     }
+
+    fn has_left(&self, namespace: &str) -> bool {
+        self.informer.has_left(namespace)
+    }
 }
 
 impl SharedController {

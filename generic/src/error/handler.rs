@@ -192,7 +192,9 @@ impl HandlerError {
             Verdict::NotYet
         } else if self.is_skip() {
             Verdict::Skipped
-        } else if self.is_conflict() || matches!(self.find(), Some(CacheError::NotFilled { .. })) {
+        } else if self.is_conflict()
+            || matches!(self.find(), Some(CacheError::NotFilled { .. } | CacheError::LeftScope { .. }))
+        {
             Verdict::Stale
         } else {
             Verdict::Failed

@@ -58,6 +58,14 @@ pub enum CacheError {
         /// The namespace asked for.
         namespace: String,
     },
+    /// The namespace of the running key has left the scope since the run began. That is no failure of the key.
+    #[error("the cache of {resource} no longer watches namespace {namespace:?}, which has left the scope")]
+    LeftScope {
+        /// The kind.
+        resource: ResourceType,
+        /// The namespace asked for.
+        namespace: String,
+    },
     /// The answer would, or might, hold an object that does not fit the Rust type.
     #[error(
         "cannot read {resource} {key}: {cause}; fix the object or the type, or use skipping_undecodable()"

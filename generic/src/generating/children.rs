@@ -14,7 +14,7 @@ use crate::{
     cache::informer_of,
     context::Context,
     controller::SharedController,
-    informer::{Presence, SharedInformer},
+    informer::SharedInformer,
     options::Options,
     run::{Run, Trigger},
     store::{Change, Origin, ordinal},
@@ -29,25 +29,24 @@ pub(super) fn check_caches(
     parents: Option<&SharedInformer>,
     children: &[Arc<SharedInformer>],
 ) -> Result<(), HandlerError> {
-    let in_home = |check: &dyn Fn(&str) -> Result<(), HandlerError>| {
-        Run::with(|run| run.key.namespace().map(check)).flatten()
+    let has_left = |parents: &SharedInformer| {
+        Run::with(|run| run.key.namespace().is_some_and(|home| parents.has_left(home)))
     };
-    if let Some(parents) = parents.filter(|parents| parents.store.is_changing()) {
-        let is_ours = |home: &str| match parents.presence(home) {
-            Presence::Outside => Err(HandlerError::skip()),
-            Presence::Readable | Presence::Unreadable => Ok(()),
-        };
-        in_home(&is_ours).transpose()?;
+    if parents.filter(|parents| parents.store.is_changing()).and_then(has_left) == Some(true) {
+        return Err(HandlerError::skip());
     }
-    let unless_slow = |readable: Result<(), CacheError>| match readable {
-        Err(slow @ CacheError::NotFilled { .. }) => Err(HandlerError::from(slow)),
-        _ => Ok(()),
-    };
-    children.iter().try_for_each(|cache| match cache.store.may_be_partial() {
-        true => in_home(&|home| unless_slow(cache.read_in(home, || ())))
-            .unwrap_or_else(|| unless_slow(cache.readable_in_part())),
-        false => unless_slow(cache.readable()),
-    })
+    for cache in children {
+        let readable = match cache.store.may_be_partial() {
+            true => Run::with(|run| run.key.namespace().map(|home| cache.read_in(home, || ())))
+                .flatten()
+                .unwrap_or_else(|| cache.readable_in_part()),
+            false => cache.readable(),
+        };
+        if let Err(passing @ (CacheError::NotFilled { .. } | CacheError::LeftScope { .. })) = readable {
+            return Err(passing.into());
+        }
+    }
+    Ok(())
 }
 
 /// The parents of one generating handler.

@@ -21,7 +21,7 @@ use crate::{
     CacheError, Namespaces, Registration,
     options::NamespaceScope,
     report::announce,
-    run::{Cause, wake_all},
+    run::{Cause, Run, wake_all},
     store::{Origin, Source},
 };
 
@@ -237,6 +237,11 @@ impl SharedInformer {
         }
     }
 
+    /// Whether its namespaces come and go, and this one is not among them.
+    pub fn has_left(&self, namespace: &str) -> bool {
+        self.store.is_changing() && self.presence(namespace) == Presence::Outside
+    }
+
     /// Whether a split store can answer for those namespaces that are readable.
     pub fn readable_in_part(&self) -> Result<(), CacheError> {
         match self.store.knows_its_sources() && !self.is_stopped() && !self.is_doubtful() {
@@ -258,6 +263,9 @@ impl SharedInformer {
         let resource = self.resource.clone();
         let problem = source.and_then(|source| self.health.borrow().get(&source).cloned());
         Err(match (self.presence(namespace), problem) {
+            (Presence::Outside, _) if Run::is_left_behind_in(namespace) => {
+                CacheError::LeftScope { resource, namespace: namespace.into() }
+            }
             (Presence::Outside, _) => CacheError::NotWatched { resource, namespace: namespace.into() },
             (_, Some(cause)) => CacheError::Failing { resource, cause },
             (_, None) => self.not_filled(),

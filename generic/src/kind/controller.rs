@@ -38,13 +38,10 @@ impl<K: Object> Controller<K> {
     }
 
     fn register<T: Object>(&self, name: &str, handler: Handler<T>) -> Registration {
-        let Some(owner) = &self.owner else { return self.shared.register(name, handler) };
-        let Some(owner) = owner.upgrade() else { return Registration::default() };
-        let registration = self.shared.register(name, handler);
-        let mut handlers = owner.lock();
-        handlers.retain(|handler| !handler.is_spent());
-        handlers.push(registration.clone().guard());
-        registration
+        match &self.owner {
+            Some(owner) if owner.strong_count() == 0 => Registration::default(),
+            _ => self.own(self.shared.register(name, handler)),
+        }
     }
 
     fn typed_cache(&self) -> Arc<Cache<K>> {
@@ -104,6 +101,17 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
 
     fn enqueue_all(&self) {
         self.shared.wake_everything();
+    }
+
+    fn own(&self, part: Registration) -> Registration {
+        let Some(owner) = &self.owner else { return part };
+        let guard = part.clone().guard();
+        if let Some(owner) = owner.upgrade() {
+            let mut parts = owner.lock();
+            parts.retain(|part| !part.is_spent());
+            parts.push(guard);
+        }
+        part
     }
 }
 

@@ -189,6 +189,13 @@ impl Run {
         self.controller.upgrade()?.cached(&self.key)
     }
 
+    /// Whether the present run's key is in `namespace`, which has left its controller's scope.
+    pub fn is_left_behind_in(namespace: &str) -> bool {
+        let controller =
+            Self::with(|run| run.controller.upgrade().filter(|_| run.key.namespace() == Some(namespace)));
+        controller.flatten().is_some_and(|controller| controller.has_left(namespace))
+    }
+
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
     pub fn track(dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic) {
         Self::with(|run| {

@@ -17,6 +17,11 @@ pub(crate) trait Reconciler: Send + Sync {
 
     /// What its cache holds for `key`.
     fn cached(&self, key: &Key) -> Option<Arc<Entry>>;
+
+    /// Whether its namespaces come and go, and this one is not among them.
+    fn has_left(&self, _namespace: &str) -> bool {
+        false
+    }
 }
 
 pub(crate) fn wake_all(keys: Vec<(Weak<dyn Reconciler>, Key)>, trigger: &Trigger) {

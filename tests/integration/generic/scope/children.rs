@@ -177,3 +177,40 @@ async fn a_child_in_a_namespace_that_leaves_is_not_pruned_until_that_returns() {
     list.insert(&moves).unwrap();
     until("the child to be pruned", async || maps.get(&moves, "child").await.is_err()).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_parent_whose_namespace_leaves_while_it_runs_gets_no_child_and_no_condition() {
+    let (ns, _, admin) = toys::setup().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let list = Namespaces::new();
+    list.insert(&ns).unwrap();
+    let factory = scoped(KindOptions::new().namespace_list(&list)).connect(proxy.config()).await.unwrap();
+    let widgets = factory.controller::<Widget>();
+    let maps = factory.controller::<ConfigMap>().cache();
+    let both_run = Arc::new(tokio::sync::Barrier::new(2));
+    toys::register_widget_generating_handler(
+        &widgets,
+        factory.apply().with_cache_types(&maps),
+        READY,
+        "late",
+        async move |widget: Arc<Widget>, status| {
+            let home = widget.namespace().unwrap();
+            both_run.wait().await;
+            list.remove(&home);
+            if widget.name_any() == "reads" {
+                maps.get(&home, "other")?;
+            }
+            Ok((ObjectSet::new().with(&config_map(&home, "child", "1")), status))
+        },
+        GeneratingHandlerOptions::default(),
+    );
+    let runs = Journal::new();
+    note(&*widgets, &runs);
+    for name in ["reads", "applies"] {
+        admin.controller::<Widget>().create(&widget(&ns, name, 1)).await.unwrap();
+    }
+    let _running = start(&factory).await;
+    runs.has("reads").await;
+    runs.has("applies").await;
+    assert_eq!(proxy.count(Match::writes()), 0);
+}

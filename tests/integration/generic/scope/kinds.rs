@@ -171,3 +171,19 @@ async fn a_watched_kind_whose_crd_is_deleted_leaves_the_factory_ready() {
     factory.catch_up().await.unwrap();
     assert!(widgets.cache().list(None, &Selector::everything()).unwrap().is_empty());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_resolver_goes_with_the_handle_that_is_its_target() {
+    let factory = factory(&namespace().await).await;
+    let target = factory.watch_kind::<ConfigMap>().await.unwrap();
+    let captured = Arc::new(());
+    let held = captured.clone();
+    let resolver = move |_: &Namespace| {
+        let _held = &held;
+        Ok(Vec::new())
+    };
+    related::watch("none", resolver, &target, &factory.controller::<Namespace>());
+    assert_eq!(Arc::strong_count(&captured), 2);
+    drop(target);
+    assert_eq!(Arc::strong_count(&captured), 1);
+}

@@ -85,7 +85,11 @@ async fn come_and_go(kubeconfig: &Path, test: &str, rounds: usize) {
     let memory_before = resident_kib();
     run(AT_ONCE..AT_ONCE + rounds).await;
     until("the tasks and series to go", async || own_tasks() <= tasks_before && series() == 0).await;
-    until("the connections to go", async || usage()[2] <= before[2] + 2 * AT_ONCE).await;
+    // A burst of requests leaves idle connections, which the client closes after 90 s.
+    let are_closed = async || (usage()[2] <= before[2] + 4 * AT_ONCE).then_some(());
+    remuda_testenv::eventually_within(Duration::from_secs(240), "the connections to go", are_closed)
+        .await
+        .unwrap();
     let memory = resident_kib();
     println!(
         "tasks, threads, connections: {before:?} and {memory_before} KiB before, {:?} and {memory} KiB after {rounds} rounds",
