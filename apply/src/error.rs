@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::{CacheFailure, KindName, Membership, ObjectId, Report};
+use crate::{CacheFailure, KindName, Membership, ObjectId, Report, Unready};
 
 /// The error of a hook.
 pub type HookFailure = Box<dyn std::error::Error + Send + Sync>;
@@ -13,8 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for what the messages say")]
 pub enum Error {
-    /// The pass met several failures, made changes besides failing, or has members that wait to be pruned.
-    #[error("{}{}", summary(failures), unpruned(&done.unpruned))]
+    /// The pass met several failures, made changes besides failing, or has members that wait.
+    #[error("{}{}", summary(failures), unpruned(done.unpruned()))]
     Incomplete { failures: Vec<Error>, done: Report },
     /// A request failed.
     #[error(transparent)]
@@ -28,6 +28,18 @@ pub enum Error {
     /// A desired object is malformed.
     #[error("cannot apply {object}: {problem}")]
     InvalidObject { object: String, problem: String },
+    /// A manifest's annotation names an object that is not in the set.
+    #[error(
+        "cannot apply {object}: it depends on {target}, which is not in the set; add that, or correct the annotation \
+         config.kubernetes.io/depends-on"
+    )]
+    UnknownDependency { object: ObjectId, target: String },
+    /// Each of these objects waits for the next, and the last for the first.
+    #[error(
+        "cannot order the set: {} wait for each other in a cycle; correct the annotation config.kubernetes.io/depends-on",
+        summary(.0)
+    )]
+    DependencyCycle(Vec<ObjectId>),
     /// Nothing would prune this kind once it left the set.
     #[error(
         "cannot apply {0}: the kind is not declared; add it with with_cache_types or with_kind, \
@@ -108,6 +120,7 @@ pub enum Error {
     Cancelled,
 }
 
+pub(crate) const OLD_OBJECT: &str = "the deletion of the old object";
 const PENDING_RETRY: Duration = Duration::from_secs(2);
 
 /// The text ends up in conditions and logs, so a thousand like failures must not all be in it.
@@ -155,9 +168,30 @@ impl Error {
     /// The members that are no longer desired, and stay until a pass succeeds.
     pub fn unpruned(&self) -> &[ObjectId] {
         match self {
-            Self::Incomplete { done, .. } => &done.unpruned,
+            Self::Incomplete { done, .. } => done.unpruned(),
             _ => &[],
         }
+    }
+
+    /// The objects that were written and judged, and are not ready.
+    pub fn unready(&self) -> &[Unready] {
+        match self {
+            Self::Incomplete { done, .. } => done.unready(),
+            _ => &[],
+        }
+    }
+
+    /// The objects of the stages that were not reached.
+    pub fn held(&self) -> &[ObjectId] {
+        match self {
+            Self::Incomplete { done, .. } => done.held(),
+            _ => &[],
+        }
+    }
+
+    /// Some object cannot be created, since its namespace is being deleted.
+    pub fn is_namespace_terminating(&self) -> bool {
+        self.failures().iter().filter_map(Self::request).any(remuda_rest::Error::is_namespace_terminating)
     }
 
     /// Every failure was a 409 or a stale read, so a quiet retry is in order.

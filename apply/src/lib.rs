@@ -20,6 +20,7 @@
 
 mod builder;
 mod cache;
+mod dependency;
 mod diff;
 mod error;
 mod execute;
@@ -41,6 +42,7 @@ mod set;
 
 pub use builder::Apply;
 pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};
+pub use dependency::DEPENDS_ON_ANNOTATION;
 pub use diff::{ListRule, list_rule};
 pub use error::{Error, HookFailure, Result};
 pub use format::identity::Membership;
@@ -48,8 +50,8 @@ pub use kind::{KindName, ParseKindError};
 pub use load::LoadError;
 pub use marks::{
     ALTERED_ANNOTATION, APPLIED_ANNOTATION, HASH_LABEL, ID_ANNOTATION, KINDS_ANNOTATION_PREFIX,
-    OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION, PRUNE_LABEL,
+    OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION, PRUNE_LABEL, STAGE_ANNOTATION,
 };
 pub use object_set::ObjectSet;
 pub use options::{Adoption, PatchRequest, Patched, Reconciled, Update};
-pub use report::{Action, Change, FieldChange, ObjectId, Plan, Report, Warning};
+pub use report::{Action, Change, FieldChange, ObjectId, Plan, Report, Unready, Warning};

@@ -1,4 +1,4 @@
-//! The labels and annotations that apply stores. Go's wrangler reads and writes all but the last two.
+//! The labels and annotations that apply stores. Go's wrangler reads and writes all but the last three.
 
 use std::borrow::Cow;
 
@@ -32,6 +32,8 @@ pub const APPLIED_ANNOTATION: &str = "objectset.rio.cattle.io/applied";
 pub const ALTERED_ANNOTATION: &str = "objectset.rio.cattle.io/altered";
 /// With the set's hash appended, the annotation on an owner that lists kinds which no cache shows.
 pub const KINDS_ANNOTATION_PREFIX: &str = "objectset.rio.cattle.io/kinds-";
+/// The annotation that holds a member's stage, such as `2` or `teardown-0`, if its set is to be deleted in order.
+pub const STAGE_ANNOTATION: &str = "objectset.rio.cattle.io/stage";
 
 const LONGEST_RECORDED: usize = 64;
 

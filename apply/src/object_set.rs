@@ -9,7 +9,7 @@ use remuda_rest::{DecodeError, Key};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Error, Result, json, kind::split_api_version};
+use crate::{Error, ReadyRule, Result, dependency::Dependency, json, kind::split_api_version};
 
 /// The objects that a set should have, of any kinds, typed or dynamic.
 ///
@@ -18,6 +18,8 @@ use crate::{Error, Result, json, kind::split_api_version};
 #[derive(Clone, Default)]
 pub struct ObjectSet {
     entries: Vec<Entry>,
+    /// How often `then` was called.
+    part: u32,
     /// The first object that could not be added, and why.
     fault: Option<(String, String)>,
 }
@@ -30,6 +32,16 @@ pub(crate) struct Entry {
     pub json: Arc<[u8]>,
     /// Whether a create leaves out null fields, as kubectl does for a manifest. The server would store some as blanks.
     pub creates_without_nulls: bool,
+    /// How often `then` was called before it was added.
+    pub part: u32,
+    /// What its annotation says, if it was loaded.
+    pub dependencies: Option<Arc<[Dependency]>>,
+    pub rule: Option<Arc<ReadyRule>>,
+}
+
+/// Whether any of the entries may have to wait for another.
+pub(crate) fn are_staged(entries: &[Entry]) -> bool {
+    entries.iter().any(|entry| entry.dependencies.is_some() || entry.part != entries[0].part)
 }
 
 impl ObjectSet {
@@ -48,16 +60,59 @@ impl ObjectSet {
 
     /// Adds a typed object, or a [`DynamicObject`] that has its `apiVersion` and `kind`.
     pub fn add<K: Resource<DynamicType: 'static> + Serialize>(&mut self, object: &K) -> &mut Self {
+        self.add_judged(object, None)
+    }
+
+    /// The set with `object` added, which is ready when `rule` says so.
+    #[must_use]
+    pub fn with_ready_rule<K: Resource<DynamicType: 'static> + Serialize>(
+        mut self,
+        object: &K,
+        rule: ReadyRule,
+    ) -> Self {
+        self.add_judged(object, Some(Arc::new(rule)));
+        self
+    }
+
+    fn add_judged<K: Resource<DynamicType: 'static> + Serialize>(
+        &mut self,
+        object: &K,
+        rule: Option<Arc<ReadyRule>>,
+    ) -> &mut Self {
         match Entry::of(object) {
-            Ok(entry) => self.push(entry),
+            Ok(entry) => self.push(Entry { part: self.part, rule, ..entry }),
             Err(fault) => self.fault = self.fault.take().or(Some(fault)),
         }
         self
     }
 
-    /// Adds the objects of `other`.
+    /// Begins a new stage. What is added from here on is written only while all that came before is
+    /// [ready](crate::Readiness), and until then is neither written nor pruned.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::{apps::v1::{Deployment, StatefulSet}, batch::v1::Job};
+    /// # fn children(database: StatefulSet, migration: Job, web: Deployment) -> remuda_apply::ObjectSet {
+    /// remuda_apply::ObjectSet::new().with(&database).then().with(&migration).then().with(&web)
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn then(mut self) -> Self {
+        self.part = self.part.saturating_add(1);
+        self
+    }
+
+    /// Whether any object waits for another, by [`then`](Self::then) or by a manifest's
+    /// [annotation](crate::DEPENDS_ON_ANNOTATION).
+    pub fn has_stages(&self) -> bool {
+        are_staged(&self.entries)
+    }
+
+    /// Adds the objects of `other`. Its first stage joins the present one, and its others follow.
     pub fn append(&mut self, other: Self) -> &mut Self {
-        self.entries.extend(other.entries);
+        let first = self.part;
+        let moved = |entry: Entry| Entry { part: first.saturating_add(entry.part), ..entry };
+        self.entries.extend(other.entries.into_iter().map(moved));
+        self.part = first.saturating_add(other.part);
         self.fault = self.fault.take().or(other.fault);
         self
     }
@@ -85,6 +140,10 @@ impl ObjectSet {
 
     pub(crate) fn push(&mut self, entry: Entry) {
         self.entries.push(entry);
+    }
+
+    pub(crate) fn entries_mut(&mut self) -> &mut [Entry] {
+        &mut self.entries
     }
 
     pub(crate) fn entries(&self) -> Result<&[Entry]> {
@@ -137,7 +196,7 @@ impl Entry {
             let problem = "it has no metadata.name, by which the next pass would find it";
             return Err((format!("a {}", gvk.kind), problem.to_owned()));
         }
-        Ok(Self { gvk, key, json: json.into(), creates_without_nulls: false })
+        Ok(Self { gvk, key, json: json.into(), creates_without_nulls: false, part: 0, dependencies: None, rule: None })
     }
 
     /// What a create sends for `desired`, which was made from this entry.

@@ -12,14 +12,14 @@ use crate::{
     Error, Plan, Result,
     execute::{Executor, Outcome},
     memory::SetMemory,
-    object_set::Entry,
+    object_set::{Entry, are_staged},
     observe::{self, Found, Search},
     plan::{
         self,
         removal::{self, Member},
     },
     server::Server,
-    set::{Child, Set},
+    set::{Child, Goal, Set},
 };
 
 const PASS_BURST: NonZeroU32 = NonZeroU32::MIN.saturating_add(9);
@@ -69,24 +69,41 @@ async fn converge(
     {
         memory.limit.get_or_insert_with(|| Arc::new(RateLimit::every(interval, PASS_BURST))).acquire().await;
     }
-    let (children, refusals) =
+    let (mut children, refusals) =
         plan::children::arrange(set, entries, observe::kinds(server, set, entries).await);
     outcome.failures = refusals;
+    if are_staged(entries) {
+        // With an object missing, the stages could come out wrong.
+        if !outcome.failures.is_empty() {
+            return Ok(());
+        }
+        plan::stages::order(set, &mut children)?;
+    }
     set.owner = observe::owner(server, set, &children).await?;
     let (mut kinds, failures) = find_members(server, set, memory, &children).await?;
     outcome.failures.extend(failures);
 
     let steps = plan::steps(set, memory, &children, &kinds)?;
     let mut executor = Executor::new(server, set, &children, memory, outcome);
-    executor.write_all(steps).await;
+    let last_stage = executor.write_stages(steps, &kinds).await;
 
     if !executor.missed.is_empty() && executor.outcome.failures.is_empty() {
         let places = &executor.memory.places;
         let search = Search { server, set, children: &children, places, missed: &executor.missed };
         (kinds, executor.outcome.failures) = Box::pin(search.run()).await;
     }
-    let (due, unreadable) = removal::due(set, entries, &children, &kinds);
-    executor.finish(due).await?;
+    let (due, unreadable) = match set.goal {
+        Goal::Inspect | Goal::Teardown => Default::default(),
+        _ => removal::due(set, entries, &children, &kinds),
+    };
+    if !set.deletes_in_order() {
+        executor.finish(due).await?;
+    } else if executor.outcome.failures.is_empty() && unreadable.is_empty() {
+        Box::pin(executor.remove_in_order(due, &kinds)).await?;
+    }
+    if !last_stage.is_empty() {
+        Box::pin(executor.judge(last_stage, &[], &kinds)).await;
+    }
     outcome.failures.extend(unreadable);
     Ok(())
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use kube::api::DynamicObject;
 use remuda_rest::{Key, ResourceType};
 
+use crate::Readiness;
+
 /// Names an object. Displays as `Deployment.apps prod/web`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct ObjectId {
@@ -66,12 +68,31 @@ pub struct Warning {
     pub text: String,
 }
 
+/// An object that is not ready. Displays as `Job.batch prod/migrate: 0 of 1 completed`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unready {
+    /// The object.
+    pub object: ObjectId,
+    /// In progress or failed, and why.
+    pub readiness: Readiness,
+}
+
+/// What a pass has left for a later one.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Waits {
+    pub unready: Vec<Unready>,
+    pub held: Vec<ObjectId>,
+    pub unpruned: Vec<ObjectId>,
+    pub uncached: Vec<ObjectId>,
+}
+
 /// What a pass did. Displays as a line for each change.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Report {
     pub(crate) changes: Vec<Change>,
     pub(crate) warnings: Vec<Warning>,
-    pub(crate) unpruned: Vec<ObjectId>,
+    pub(crate) waits: Waits,
 }
 
 /// What a pass would do. Displays as a diff.
@@ -80,6 +101,7 @@ pub struct Plan {
     pub(crate) changes: Vec<Change>,
     pub(crate) warnings: Vec<Warning>,
     pub(crate) objects: Vec<DynamicObject>,
+    pub(crate) waits: Waits,
 }
 
 impl Report {
@@ -97,12 +119,43 @@ impl Report {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
     }
+
+    /// Whether every stage is written, and so the old members are pruned.
+    pub fn is_complete(&self) -> bool {
+        self.waits.held.is_empty()
+    }
+
+    /// Whether the pass is complete, and all that it judged is ready. The last stage is judged only
+    /// [on request](crate::Apply::with_readiness).
+    pub fn is_ready(&self) -> bool {
+        self.is_complete() && self.waits.unready.is_empty()
+    }
+
+    /// The objects that were judged and are not ready. In an ordered deletion, those that are not gone yet.
+    pub fn unready(&self) -> &[Unready] {
+        &self.waits.unready
+    }
+
+    /// The objects whose turn has not come, and which were left as they are.
+    pub fn held(&self) -> &[ObjectId] {
+        &self.waits.held
+    }
+
+    /// The members that are no longer desired, and stay until every stage is written.
+    pub fn unpruned(&self) -> &[ObjectId] {
+        &self.waits.unpruned
+    }
+
+    /// The objects that were judged and that no cache holds. Whoever waits for a change of them must watch them.
+    pub fn uncached(&self) -> &[ObjectId] {
+        &self.waits.uncached
+    }
 }
 
 impl Plan {
     /// What a pass that was no dry run did.
     pub(crate) fn into_report(self) -> Report {
-        Report { changes: self.changes, warnings: self.warnings, unpruned: Vec::new() }
+        Report { changes: self.changes, warnings: self.warnings, waits: self.waits }
     }
 
     /// The changes, in the order in which they would be made.
@@ -118,6 +171,16 @@ impl Plan {
     /// Whether nothing would change.
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
+    }
+
+    /// The objects that would not be ready at once.
+    pub fn unready(&self) -> &[Unready] {
+        &self.waits.unready
+    }
+
+    /// The objects that would wait for those. Their changes are in the plan all the same.
+    pub fn held(&self) -> &[ObjectId] {
+        &self.waits.held
     }
 
     /// The desired objects that exist, as they are now. The values of Secrets are emptied.
@@ -159,6 +222,12 @@ impl fmt::Display for Warning {
     }
 }
 
+impl fmt::Display for Unready {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.object, self.readiness)
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.changes.iter().try_for_each(|change| writeln!(f, "{change}"))
@@ -167,7 +236,12 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut awaited = Some(&self.waits.unready).filter(|_| !self.waits.held.is_empty());
         for change in &self.changes {
+            let waits = || change.action == Action::Delete || self.waits.held.contains(&change.object);
+            for unready in awaited.take_if(|_| waits()).into_iter().flatten() {
+                writeln!(f, "wait for {unready}")?;
+            }
             writeln!(f, "{change}")?;
             for FieldChange { path, old, new } in &change.fields {
                 old.iter().try_for_each(|old| writeln!(f, "  - {path}: {old}"))?;

@@ -6,15 +6,15 @@ use remuda_rest::ResourceType;
 use serde_json::{Value, json};
 
 use crate::{
-    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, KINDS_ANNOTATION_PREFIX, ObjectId, PRUNE_LABEL, Result,
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, KINDS_ANNOTATION_PREFIX, ObjectId, PRUNE_LABEL, Result, STAGE_ANNOTATION,
     diff::SERVER_METADATA,
     format::{
         identity::{Identity, Standing},
         owner::Owner,
-        record, secret,
+        record, secret, stage::Stage,
     },
     json,
-    kind::{GroupKind, Kinded, SECRET, SERVICE},
+    kind::{GroupKind, JOB, Kinded, SECRET, SERVICE},
     memory::Memory,
     object_set::Entry,
     options::{KindRules, Options},
@@ -25,6 +25,10 @@ use crate::{
 pub(crate) enum Goal {
     Apply,
     DryRun,
+    /// Only readiness is wanted.
+    Inspect,
+    /// The owner is being deleted, and gets further members for that time.
+    Teardown,
     /// The owner is being deleted or is gone, and its members are to be deleted, released or counted.
     CleanUp,
 }
@@ -47,6 +51,10 @@ pub(crate) struct Child {
     pub referenced: bool,
     /// The server does not serve its kind yet, but the set has the CRD.
     pub awaits_crd: bool,
+    /// The server does not serve its kind yet, and an earlier stage may install it. Its plural and scope are guessed.
+    pub awaits_kind: bool,
+    /// It is written once the children with a lower number are ready.
+    pub stage: u32,
 }
 
 impl Child {
@@ -75,6 +83,29 @@ impl<'a> Set<'a> {
         self.goal == Goal::DryRun
     }
 
+    pub fn judges_last_stage(&self) -> bool {
+        self.options.judges_last_stage || self.goal == Goal::Teardown
+    }
+
+    pub fn deletes_in_order(&self) -> bool {
+        self.options.ordered_deletion && self.goal == Goal::CleanUp
+    }
+
+    /// Where a child goes that names no namespace.
+    pub fn default_namespace(&self) -> &str {
+        let referent = self.owner.as_ref().filter(|_| self.options.reference.is_some());
+        (self.options.forced_namespace.as_deref())
+            .or(referent.and_then(|owner| owner.id.key.namespace()))
+            .or(self.options.default_namespace.as_deref())
+            .unwrap_or("default")
+    }
+
+    /// The stage that is to be noted on the child.
+    pub fn noted_stage(&self, child: &Child) -> Stage {
+        let is_teardown = self.goal == Goal::Teardown;
+        Stage { is_teardown, number: if is_teardown || self.options.ordered_deletion { child.stage } else { 0 } }
+    }
+
     pub fn rules_for(&self, child: &Child) -> &'a KindRules {
         self.options.rules_for(child.kind())
     }
@@ -99,12 +130,20 @@ impl<'a> Set<'a> {
             annotations.retain(|key, _| {
                 key != APPLIED_ANNOTATION
                     && key != ALTERED_ANNOTATION
+                    && key != STAGE_ANNOTATION
                     && !key.starts_with(KINDS_ANNOTATION_PREFIX)
             });
+            if let Some(stage) = self.noted_stage(child).text() {
+                annotations.insert(STAGE_ANNOTATION.into(), stage.into());
+            }
         });
         match child.kind() {
             SECRET => secret::fold(&mut object).map_err(|problem| Error::invalid(&child.id, problem))?,
             SERVICE => drop_unassigned(&mut object),
+            // The finished Job is the only evidence that the teardown has run.
+            JOB if self.goal == Goal::Teardown => {
+                json::edit(&mut object, &["spec"], |spec| spec.remove("ttlSecondsAfterFinished"));
+            }
             _ => {}
         }
         self.identity.stamp(&mut object);

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use crate::{HasConditions, Shape, Status, list::says_the_same, valid};
 
 /// The reason of a failure for which none was given.
-const ERROR: &str = "Error";
+pub(crate) const ERROR: &str = "Error";
 
 /// The name of a condition, through which that condition is read and set.
 ///

@@ -52,5 +52,5 @@ pub use field::{Status, TextField, TimeField};
 pub use generic_condition::GenericCondition;
 pub use jiff::Timestamp;
 pub use list::{HasConditions, settle};
-pub use reporter::{NoCondition, Reporter};
+pub use reporter::{Negative, NoCondition, Reporter};
 pub use shape::Shape;

@@ -1,8 +1,8 @@
 use jiff::Timestamp;
 
-use crate::{Cond, HasConditions};
+use crate::{Cond, HasConditions, cond::ERROR};
 
-/// What a status handler reports its outcome to: a [`Cond`], or [`NoCondition`].
+/// What a status handler reports its outcome to: a [`Cond`], a [`Negative`] one, a pair of those, or [`NoCondition`].
 ///
 /// A `Cond` for a status without conditions does not compile:
 ///
@@ -23,6 +23,11 @@ pub trait Reporter<S>: Send + Sync + 'static {
 
     /// Makes the condition `False`, with the reason `Error` unless one is given.
     fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str);
+
+    /// Says that nothing is wrong, and what is awaited. Unless overridden, it makes the condition `False`.
+    fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
+        self.failed(status, generation, reason, message);
+    }
 
     /// Makes the condition in `new` what it is in `old`, absent included. For outcomes that say nothing about
     /// the object, such as a conflict or a skip.
@@ -77,6 +82,98 @@ impl<S: HasConditions> Reporter<S> for Cond {
 
     fn settle(&self, old: &S, new: &mut S) {
         crate::settle(old, new);
+    }
+}
+
+/// A condition of negative polarity, such as `Failed` or `Stalled`: `True` after a failure, and `False` otherwise. While
+/// something is awaited, its reason and message say what.
+///
+/// ```
+/// use remuda_condition::{Cond, GenericCondition, Negative, Reporter};
+///
+/// const FAILED: Cond = Cond::new("Failed");
+/// let mut conditions = Vec::<GenericCondition>::new();
+/// Negative(FAILED).failed(&mut conditions, None, None, "the disk is missing");
+/// assert!(FAILED.is_true(&conditions));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Negative(pub Cond);
+
+impl Negative {
+    fn report(
+        &self,
+        status: &mut impl HasConditions,
+        generation: Option<i64>,
+        has_failed: bool,
+        reason: Option<&str>,
+        message: &str,
+    ) {
+        if self.0.name().is_empty() {
+            return;
+        }
+        self.0.set(status, has_failed, reason, message);
+        if let Some(generation) = generation {
+            self.0.set_observed_generation(status, generation);
+        }
+    }
+}
+
+impl<S: HasConditions> Reporter<S> for Negative {
+    fn succeeded(&self, status: &mut S, generation: Option<i64>) {
+        self.report(status, generation, false, None, "");
+    }
+
+    fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
+        self.report(status, generation, true, reason.filter(|reason| !reason.is_empty()).or(Some(ERROR)), message);
+    }
+
+    fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
+        self.report(status, generation, false, reason, message);
+    }
+
+    fn keep(&self, old: &S, new: &mut S) {
+        self.0.keep(old, new);
+    }
+
+    fn touch(&self, status: &mut S) {
+        self.0.touch(status);
+    }
+
+    fn settle(&self, old: &S, new: &mut S) {
+        self.0.settle(old, new);
+    }
+}
+
+/// Reports to both, as in `(READY, Negative(FAILED))`.
+impl<S, A: Reporter<S>, B: Reporter<S>> Reporter<S> for (A, B) {
+    fn succeeded(&self, status: &mut S, generation: Option<i64>) {
+        self.0.succeeded(status, generation);
+        self.1.succeeded(status, generation);
+    }
+
+    fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
+        self.0.failed(status, generation, reason, message);
+        self.1.failed(status, generation, reason, message);
+    }
+
+    fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
+        self.0.waiting(status, generation, reason, message);
+        self.1.waiting(status, generation, reason, message);
+    }
+
+    fn keep(&self, old: &S, new: &mut S) {
+        self.0.keep(old, new);
+        self.1.keep(old, new);
+    }
+
+    fn touch(&self, status: &mut S) {
+        self.0.touch(status);
+        self.1.touch(status);
+    }
+
+    fn settle(&self, old: &S, new: &mut S) {
+        self.0.settle(old, new);
+        self.1.settle(old, new);
     }
 }
 

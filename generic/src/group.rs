@@ -199,7 +199,7 @@ macro_rules! __api_status {
                 Fut: ::core::future::Future<Output = ::core::result::Result<(Wanted, $status), $crate::StatusError<$status>>>
                     + Send
                     + 'static,
-                Wanted: Into<$crate::Children> + Send + 'static,
+                Wanted: Into<$crate::Generated<$status>> + Send + 'static,
             {
                 $crate::register_generating_handler(controller, [<status_of_ $name>], apply, condition, name, handler, options)
             }

@@ -8,7 +8,7 @@ pub use kube::{
 pub use crate::{
     Apply, Backoff, CacheExt as _, CacheInterface, Children, ClientError, ClientInterface,
     ControllerExt as _, ControllerInterface, ControllerMeta, CreateClient as _, DeleteClient as _,
-    DeleteCollectionClient as _, EventFilter, FieldSelector, GeneratingHandlerOptions, GetClient as _,
+    DeleteCollectionClient as _, EventFilter, FieldSelector, Generated, GeneratingHandlerOptions, GetClient as _,
     HandlerError, HandlerName, HandlerResult, IndexedCache as _, Key, KindOptions, ListClient as _,
     ListOptions, NonNamespacedCacheInterface, NonNamespacedClientInterface, NonNamespacedControllerInterface,
     NonNamespacedDeleteClient as _, NonNamespacedDeleteCollectionClient as _, NonNamespacedGetClient as _,
@@ -16,7 +16,7 @@ pub use crate::{
     Patch, PatchClient as _, RemoveScope, Selector, SharedControllerFactory, StatusClient as _, StatusError,
     Timeouts, UpdateClient as _, WatchClient as _, WatchOptions,
     apply::name::safe_concat_name,
-    condition::{Cond, NoCondition},
+    condition::{Cond, Negative, NoCondition},
     recorder::Recorder,
     related, run, shutdown_signal,
 };

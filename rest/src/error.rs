@@ -131,6 +131,12 @@ impl Error {
         self.status().is_some_and(Status::is_forbidden)
     }
 
+    /// Nothing can be created in the namespace, since it is being deleted.
+    pub fn is_namespace_terminating(&self) -> bool {
+        let details = self.status().and_then(|status| status.details.as_ref());
+        details.is_some_and(|details| details.causes.iter().any(|cause| cause.reason == "NamespaceTerminating"))
+    }
+
     /// The object failed the server's validation.
     pub fn is_invalid(&self) -> bool {
         self.status().is_some_and(Status::is_invalid)

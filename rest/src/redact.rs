@@ -104,8 +104,8 @@ pub(crate) fn secret_refusal(status: &mut Status) {
     }
     let mut fields = Vec::new();
     for cause in status.details.iter_mut().flat_map(|details| &mut details.causes) {
-        if !cause.reason.starts_with("Field") || !cause.reason.bytes().all(|byte| byte.is_ascii_alphabetic())
-        {
+        let is_code = cause.reason.starts_with("Field") || cause.reason == "NamespaceTerminating";
+        if !is_code || !cause.reason.bytes().all(|byte| byte.is_ascii_alphabetic()) {
             cause.reason.clear();
         }
         let immutable = cause.message.contains("field is immutable");

@@ -6,7 +6,7 @@ use kube::{api::DynamicObject, core::GroupVersionKind};
 use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 
-use super::Apply;
+use super::{Apply, origins::Origins};
 use crate::{
     Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled, Result, Update,
     options::{CacheFactory, hook},
@@ -59,7 +59,8 @@ impl Apply {
             .unwrap_or_default()
     }
 
-    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other.
+    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other, of the
+    /// first stage unless they are copies.
     #[must_use]
     #[doc(alias = "WithInjector")]
     pub fn with_injector(
@@ -91,6 +92,7 @@ impl Apply {
             return Ok(None);
         }
         let mut objects = desired.objects()?;
+        let origins = Origins::mark(desired.entries()?, &mut objects);
         for injector in &self.options.rules.injectors {
             injector(&mut objects).map_err(|cause| Error::Hook { hook: "an injector".to_owned(), cause })?;
         }
@@ -101,6 +103,9 @@ impl Apply {
                 .and_then(|injector| injector(&mut objects))
                 .map_err(|cause| Error::Hook { hook: format!("injector {name:?}"), cause })?;
         }
-        Ok(Some(objects.iter().collect()))
+        match origins {
+            Some(origins) => origins.restore(objects).map(Some),
+            None => Ok(Some(objects.iter().collect())),
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 mod hooks;
 mod operations;
+mod origins;
+mod stages;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 

@@ -19,7 +19,8 @@ use crate::{
 impl Apply {
     /// Makes the set match `desired`.
     ///
-    /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed.
+    /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed. With
+    /// [stages](ObjectSet::then) it goes as far as they are ready, and the [report](Report::is_complete) says what waits.
     #[doc(alias = "ApplyObjects")]
     pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
         self.converge(Goal::Apply, desired).await.map(Plan::into_report)
@@ -27,7 +28,8 @@ impl Apply {
 
     /// Tells what [`Apply::apply`] would do to the children, or how it would fail, and changes nothing.
     ///
-    /// Creates and patches go to the server as dry runs, so they need the same permissions.
+    /// Creates and patches go to the server as dry runs, so they need the same permissions. It shows every stage, as if
+    /// each became ready.
     #[doc(alias = "DryRun")]
     pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
         self.converge(Goal::DryRun, desired).await
@@ -127,15 +129,15 @@ impl Apply {
         .await
     }
 
-    fn set(&self, goal: Goal) -> Result<Set<'_>> {
+    pub(super) fn set(&self, goal: Goal) -> Result<Set<'_>> {
         Set::new(&self.options, &self.shared.memory, goal)
     }
 
-    fn server(&self, dry_run: bool) -> Server<'_> {
+    pub(super) fn server(&self, dry_run: bool) -> Server<'_> {
         Server::new(&self.shared.connection, &self.options, dry_run)
     }
 
-    async fn converge(&self, goal: Goal, desired: &ObjectSet) -> Result<Plan> {
+    pub(super) async fn converge(&self, goal: Goal, desired: &ObjectSet) -> Result<Plan> {
         let set = self.set(goal)?;
         let injected = self.inject(desired)?;
         let entries = injected.as_ref().unwrap_or(desired).entries()?;
@@ -148,7 +150,7 @@ impl Apply {
             .map(Plan::into_report)
     }
 
-    async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let cancelled = async {
             match &self.options.rules.cancellation {
                 Some(token) => token.cancelled().await,

@@ -6,7 +6,7 @@ use remuda_rest::Verb;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::Executor;
+use super::{Executor, stages::Latest};
 use crate::{
     ALTERED_ANNOTATION, Error, Result,
     diff::{Managers, Path},
@@ -55,6 +55,8 @@ impl Executor<'_> {
 
     /// Follows up a write. If the server stored something else than we sent, notes that on the child.
     pub(super) async fn wrote(&mut self, child: &Child, desired: &Value, stored: Value) -> Result<()> {
+        // A patcher's answer comes by no other place.
+        self.saw(child, || Latest::Object(stored.clone()));
         let noted = Altered::read(&stored);
         let [uid, version] = <[_; 2]>::from(version_of(&stored)).map(str::to_owned);
         let (altered, dropped) = patch::alterations(self.set, child, desired, stored);

@@ -6,17 +6,19 @@ mod create;
 mod memo;
 mod remove;
 mod replace;
+mod stages;
 mod submit;
 mod update;
 
 use std::sync::OnceLock;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::{Error as RequestError, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use self::create::Prepared;
+use self::{create::Prepared, stages::Latest};
 use crate::{
     Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Report, Result, Warning, json,
     memory::SetMemory,
@@ -32,19 +34,20 @@ pub(crate) struct Outcome {
     /// Requests that only read the executor add to these.
     warnings: Mutex<Vec<Warning>>,
     pub failures: Vec<Error>,
-    /// The members that would have been pruned, had nothing failed.
-    unpruned: Vec<ObjectId>,
 }
 
 impl Outcome {
     pub fn into_result(self, dry_run: bool) -> Result<Plan> {
-        let Self { done, warnings, mut failures, unpruned } = self;
+        let Self { done, warnings, mut failures } = self;
         let done = Plan { warnings: warnings.into_inner(), ..done };
         if failures.is_empty() {
             return Ok(done);
         }
-        let Plan { changes, warnings, .. } = if dry_run { Plan::default() } else { done };
-        let done = Report { changes, warnings, unpruned };
+        let mut done = done.into_report();
+        done.waits.uncached.clear();
+        if dry_run {
+            done = Report { waits: done.waits, ..Report::default() };
+        }
         match failures.len() {
             1 if done == Report::default() => Err(failures.remove(0)),
             _ => Err(Error::Incomplete { failures, done }),
@@ -66,6 +69,10 @@ pub(crate) struct Executor<'a> {
     blocked: Vec<(&'a Child, RequestError)>,
     /// When the server was first found to be behind one of the set's CRDs.
     lagging_since: OnceLock<Instant>,
+    /// By the children's slots. Present only if the pass judges readiness.
+    latest: Option<Mutex<HashMap<u64, Latest>>>,
+    /// A stage has been held back.
+    is_holding: bool,
 }
 
 impl<'a> Executor<'a> {
@@ -76,6 +83,7 @@ impl<'a> Executor<'a> {
         memory: &'a mut SetMemory,
         outcome: &'a mut Outcome,
     ) -> Self {
+        let has_stages = children.first().zip(children.last()).is_some_and(|(first, last)| first.stage != last.stage);
         Self {
             server,
             set,
@@ -86,10 +94,12 @@ impl<'a> Executor<'a> {
             unreferenced: Vec::new(),
             blocked: Vec::new(),
             lagging_since: OnceLock::new(),
+            latest: (has_stages || set.judges_last_stage()).then(Mutex::default),
+            is_holding: false,
         }
     }
 
-    pub async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>) {
+    async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>) {
         let mut steps = steps.into_iter();
         let mut prepared = Vec::new();
         loop {
@@ -105,6 +115,9 @@ impl<'a> Executor<'a> {
                 // Boxed, so that the many passes with nothing to write need not carry the state of a write.
                 step => Box::pin(self.take(child, step, prepared.pop().flatten())).await,
             };
+            if result.is_err() {
+                self.saw(child, || Latest::Unwritten);
+            }
             match result {
                 Ok(()) => {}
                 Err(Error::Request(refusal)) if room::is_lacking(&refusal) => {
@@ -118,7 +131,7 @@ impl<'a> Executor<'a> {
     }
 
     async fn take(&mut self, child: &'a Child, step: Step, prepared: Option<Prepared>) -> Result<()> {
-        if child.awaits_crd && self.set.is_dry_run() {
+        if (child.awaits_crd || child.awaits_kind) && self.set.is_dry_run() {
             let exists = matches!(step, Step::Update(_) | Step::Read { exists: true });
             self.note(if exists { Action::Update } else { Action::Create }, &child.id, Vec::new());
             return Ok(());
@@ -145,7 +158,10 @@ impl<'a> Executor<'a> {
         let mut retries = retries();
         loop {
             let result = match &live {
-                Some(live) => Box::pin(self.update(child, live)).await,
+                Some(live) => {
+                    self.saw(child, || Latest::Object(live.clone()));
+                    Box::pin(self.update(child, live)).await
+                }
                 None => self.create(child, prepared.take()).await,
             };
             let was_known = live.is_some();

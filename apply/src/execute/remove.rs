@@ -17,8 +17,7 @@ impl Executor<'_> {
     /// Ends the pass. The members that are `due` go only if every child has been written.
     pub async fn finish(&mut self, mut due: Vec<Member>) -> Result<()> {
         if !self.blocked.is_empty() {
-            let result = Box::pin(self.make_room(&due)).await;
-            self.outcome.failures.extend(result.err());
+            self.unblock(&due).await;
             let deletes = self.outcome.done.changes.iter().filter(|change| change.action == Action::Delete);
             let deleted: HashSet<_> = deletes.map(|change| &change.object).collect();
             due.retain(|member| !deleted.contains(&member.id));
@@ -30,10 +29,11 @@ impl Executor<'_> {
             Box::pin(self.take_back_if_ownerless()).await?;
         }
 
-        if !self.outcome.failures.is_empty() {
+        let is_held = !self.outcome.done.waits.held.is_empty() && !self.set.is_dry_run();
+        if is_held || !self.outcome.failures.is_empty() {
             // After mere conflicts the retry is at hand.
-            let waits = !self.outcome.failures.iter().all(Error::is_conflict);
-            self.outcome.unpruned.extend(due.into_iter().filter(|_| waits).map(|member| member.id));
+            let waits = is_held || !self.outcome.failures.iter().all(Error::is_conflict);
+            self.outcome.done.waits.unpruned.extend(due.into_iter().filter(|_| waits).map(|member| member.id));
             return Ok(());
         }
         let mut spared = Vec::new();
@@ -51,14 +51,15 @@ impl Executor<'_> {
     }
 
     /// Deletes an object unless it is to be spared, and tells whether it is gone or going.
-    async fn remove(&mut self, id: &ObjectId, live: &Value) -> Result<bool> {
+    pub(super) async fn remove(&mut self, id: &ObjectId, live: &Value) -> Result<bool> {
         let set = self.set;
         let mut is_going = false;
         let mut judge = |live: &Value| {
             is_going = json::is_terminating(live);
             removal::may_delete(set, id, live).then_some(Edit::Delete)
         };
-        let edited = self.server.edit(id, live, &mut judge).await?;
+        let server = self.server.in_foreground(set.deletes_in_order() && removal::has_pods(id, live));
+        let edited = server.edit(id, live, &mut judge).await?;
         if edited == Edited::Done {
             self.note(Action::Delete, id, Vec::new());
         }
@@ -92,6 +93,14 @@ impl Executor<'_> {
             }
         }
         verdict
+    }
+
+    /// Writes the children that lack room, for which members that are `due` may go early.
+    pub(super) async fn unblock(&mut self, due: &[Member]) {
+        if !self.blocked.is_empty() {
+            let result = Box::pin(self.make_room(due)).await;
+            self.outcome.failures.extend(result.err());
+        }
     }
 
     /// Writes the blocked children. Like pruning, this deletes nothing unless every child can then be written.

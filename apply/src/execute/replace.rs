@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     Action, CachedObject, Error, FieldChange, Result,
+    error::OLD_OBJECT,
     plan::{
         patch::{Forms, with_record},
         quota, removal, replace,
@@ -59,6 +60,7 @@ impl Executor<'_> {
         }
         if self.set.is_dry_run() {
             self.note(Action::Replace, id, fields);
+            self.saw_answer(child, None);
             return Ok(());
         }
         self.server.confirm_owner(self.set).await?;
@@ -80,8 +82,7 @@ impl Executor<'_> {
             Err(error) => {
                 self.note(Action::Delete, id, Vec::new());
                 let is_held = error.request().is_some_and(RequestError::is_already_exists);
-                let awaited = "the deletion of the old object";
-                Err(if is_held { Error::Pending { object: id.clone(), awaited } } else { error })
+                Err(if is_held { Error::Pending { object: id.clone(), awaited: OLD_OBJECT } } else { error })
             }
         }
     }

@@ -25,6 +25,7 @@ impl Executor<'_> {
     /// Returns the stored object. `None` if a dry run cannot tell, since the object's namespace or schema is only planned.
     pub(super) async fn submit(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         let stored = self.send_strictly(self.server, child, body).await?;
+        self.saw_answer(child, stored.as_ref());
         let texts = stored.iter().flat_map(RawObject::warnings);
         let warnings = texts.map(|text| Warning { object: child.id.clone(), text: text.clone() });
         self.outcome.warnings.lock().extend(warnings);

@@ -63,7 +63,7 @@ impl Executor<'_> {
             false => Reconciled::Patch,
         };
         let sent = match verdict {
-            Reconciled::Handled => return Ok(()),
+            Reconciled::Handled => return self.look_again(child).await,
             Reconciled::Replace => Sent::NeedsReplacement,
             Reconciled::Patch => self.send_or_retreat(forms, &approach, patch).await?,
         };

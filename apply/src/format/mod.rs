@@ -5,3 +5,4 @@ pub(crate) mod identity;
 pub(crate) mod owner;
 pub(crate) mod record;
 pub(crate) mod secret;
+pub(crate) mod stage;

@@ -20,6 +20,8 @@ pub(crate) struct Owner {
     pub terminating: bool,
     /// It is being deleted, and its dependents are to stay.
     pub orphaning: bool,
+    /// It is being deleted, and the garbage collector deletes whatever refers to it.
+    pub in_foreground: bool,
     /// The hash and the annotation's value, for each set that has one.
     notes: Vec<(String, String)>,
 }
@@ -34,6 +36,7 @@ impl Owner {
             uid: meta.and_then(|meta| meta.uid.clone()).filter(|uid| !uid.is_empty()),
             terminating,
             orphaning: terminating && finalizers.iter().any(|name| name == "orphan"),
+            in_foreground: terminating && finalizers.iter().any(|name| name == "foregroundDeletion"),
             notes: annotations
                 .filter_map(|(key, text)| {
                     Some((key.strip_prefix(KINDS_ANNOTATION_PREFIX)?.to_owned(), text.clone()))

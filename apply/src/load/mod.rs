@@ -5,7 +5,7 @@ mod yaml;
 use kube::api::DynamicObject;
 use serde_json::{Value, value::RawValue};
 
-use crate::{ObjectSet, json, object_set::Entry};
+use crate::{DEPENDS_ON_ANNOTATION, ObjectSet, dependency, json, object_set::Entry};
 
 const LARGEST_INPUT: usize = 256 << 20;
 
@@ -49,6 +49,8 @@ impl ObjectSet {
     ///
     /// The text means what it means to `kubectl apply`, so `yes` is a boolean and `0644` is octal, or else it is
     /// refused. It may be UTF-8 or UTF-16, up to 256 MiB long, and 64 levels deep (128 for JSON).
+    ///
+    /// Objects fall into stages by their [`DEPENDS_ON_ANNOTATION`], which may name any object of the set that is applied.
     ///
     /// Input with no document is refused, since a failed template would otherwise prune the whole set. Write the
     /// empty set as `[]` or as an empty `List`.
@@ -139,8 +141,9 @@ impl ObjectSet {
         let json = object.to_string().into_bytes();
         let checked: DynamicObject = remuda_rest::decode(&json).map_err(|error| error.to_string())?;
         let entry = Entry::of(&checked).map_err(|(_, problem)| problem)?;
+        let dependencies = dependency::parse(json::annotation(&object, DEPENDS_ON_ANNOTATION))?;
         // The typed metadata has lost any misspelt field, which the server must see in order to refuse it.
-        self.push(Entry { json: json.into(), creates_without_nulls: true, ..entry });
+        self.push(Entry { json: json.into(), creates_without_nulls: true, dependencies, ..entry });
         Ok(())
     }
 }

@@ -26,6 +26,14 @@ pub(crate) struct DesiredKind {
     pub resource: ResourceType,
     /// The server does not serve it yet, but the set has the CRD.
     pub awaits_crd: bool,
+    /// The server does not serve it yet, and an earlier stage may install it. Its plural and scope are guessed.
+    pub awaits_kind: bool,
+}
+
+impl DesiredKind {
+    pub fn served(resource: ResourceType) -> Self {
+        Self { resource, awaits_crd: false, awaits_kind: false }
+    }
 }
 
 /// What was found of one kind.
@@ -103,15 +111,26 @@ async fn resolve(
     }
     let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
     if let Some(resource) = cached.filter(|resource| resource.api().version == gvk.version) {
-        return Ok(DesiredKind { resource: resource.clone(), awaits_crd: false });
+        return Ok(DesiredKind::served(resource.clone()));
     }
     match server.rest.resolve(gvk).await {
-        Ok(resource) => Ok(DesiredKind { resource, awaits_crd: false }),
-        Err(error) if error.is_not_served() => {
-            Ok(DesiredKind { resource: defined_by(entries, gvk).ok_or(error)?, awaits_crd: true })
-        }
+        Ok(resource) => Ok(DesiredKind::served(resource)),
+        Err(error) if error.is_not_served() => match defined_by(entries, gvk) {
+            Some(resource) => Ok(DesiredKind { resource, awaits_crd: true, awaits_kind: false }),
+            None if is_only_in_later_stages(entries, gvk) => {
+                let resource = ResourceType::new(ApiResource::from_gvk(gvk), true);
+                Ok(DesiredKind { resource, awaits_crd: false, awaits_kind: true })
+            }
+            None => Err(error.into()),
+        },
         Err(error) => Err(error.into()),
     }
+}
+
+fn is_only_in_later_stages(entries: &[Entry], gvk: &GroupVersionKind) -> bool {
+    let first = entries.iter().map(|entry| entry.part).min();
+    let mut of_kind = entries.iter().filter(|entry| entry.gvk == *gvk);
+    of_kind.all(|entry| entry.dependencies.is_some() || Some(entry.part) != first)
 }
 
 /// The kind as a CRD among `entries` defines it.

@@ -15,7 +15,7 @@ use remuda_rest::{Key, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    ObjectCache,
+    ObjectCache, ReadyRule,
     format::owner::Owner,
     kind::{GroupKind, Kinded},
 };
@@ -33,6 +33,8 @@ pub(crate) struct Options {
     pub only_namespace: Option<Arc<str>>,
     pub only_namespaced: bool,
     pub dynamic_lookup: bool,
+    pub judges_last_stage: bool,
+    pub ordered_deletion: bool,
 }
 
 #[derive(Debug, Clone, Copy, Hash)]
@@ -64,6 +66,7 @@ pub(crate) struct KindRules {
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub no_delete: bool,
     pub replace: bool,
+    pub ready: Option<ReadyRule>,
     pub diff_patches: Vec<(Option<Key>, Patch)>,
     pub patcher: Option<Hook<PatchRequest, Patched>>,
     pub reconciler: Option<Hook<Update, Reconciled>>,

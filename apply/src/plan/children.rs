@@ -10,7 +10,7 @@ use crate::{
     object_set::Entry,
     observe::DesiredKind,
     options::Options,
-    set::{Child, Set},
+    set::{Child, Goal, Set},
 };
 
 /// The children in the order of writing, and an error for each kind or object that is refused.
@@ -47,12 +47,8 @@ pub(crate) fn arrange(
 fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
     let options = set.options;
     let referent = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
-    let namespace = kind.resource.is_namespaced().then(|| {
-        (entry.key.namespace().or(options.forced_namespace.as_deref()))
-            .or(referent.and_then(Key::namespace))
-            .or(options.default_namespace.as_deref())
-            .unwrap_or("default")
-    });
+    let namespace =
+        kind.resource.is_namespaced().then(|| entry.key.namespace().unwrap_or_else(|| set.default_namespace()));
     let key = match namespace == entry.key.namespace() {
         true => entry.key.clone(),
         false => Key::new(namespace, entry.key.name()),
@@ -67,9 +63,14 @@ fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
         }
         _ => {
             let in_reach = |owner: &Key| owner.namespace().is_none() || owner.namespace() == namespace;
-            let referenced = options.rules.owner_cluster.is_none() && referent.is_some_and(in_reach);
+            // In a foreground delete the garbage collector would take a teardown as fast as it is created.
+            let would_be_collected =
+                set.goal == Goal::Teardown && set.owner.as_ref().is_some_and(|owner| owner.in_foreground);
+            let referenced =
+                options.rules.owner_cluster.is_none() && referent.is_some_and(in_reach) && !would_be_collected;
             let slot = set.shared.fingerprint((kind.resource.group_kind(), &id.key));
-            Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd: kind.awaits_crd })
+            let DesiredKind { awaits_crd, awaits_kind, .. } = *kind;
+            Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd, awaits_kind, stage: 0 })
         }
     }
 }

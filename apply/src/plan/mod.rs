@@ -1,6 +1,6 @@
 //! Decides what a pass does, from the set and what was observed. No I/O.
 //!
-//! Children are written in their order, and members are removed last, only if every write has succeeded. The one exception is
+//! Children are written in their order, [stage](stages) by stage, and members are removed last, only if every write has succeeded. The one exception is
 //! a member that holds what a valid child needs; see [`room`].
 
 pub(crate) mod children;
@@ -10,6 +10,7 @@ pub(crate) mod removal;
 pub(crate) mod replace;
 pub(crate) mod room;
 pub(crate) mod schema;
+pub(crate) mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -26,7 +27,7 @@ use crate::{
     memory::{Memo, SetMemory},
     observe::{Found, reaches},
     server::json_of,
-    set::{Child, Set, crd_name},
+    set::{Child, Goal, Set, crd_name},
 };
 
 /// What is to be done about a child. One that is known to be as desired gets no step.
@@ -52,7 +53,7 @@ pub(crate) fn steps<'c>(
     kinds: &[Found],
 ) -> Result<Vec<(&'c Child, Step)>> {
     let mut steps = Vec::<(&Child, Step)>::new();
-    for child in children {
+    for child in children.iter().filter(|_| set.goal != Goal::Inspect) {
         let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == child.kind()) else { continue };
         if moves_from_default(set, child, children, kind)? {
             return Err(Error::MemberInDefault(child.id.clone()));
@@ -72,6 +73,9 @@ pub(crate) fn steps<'c>(
 }
 
 fn step(set: &Set<'_>, child: &Child, kind: &Found, memo: Option<&Memo>) -> Result<Option<Step>> {
+    if child.awaits_kind && !set.is_dry_run() {
+        return Err(Error::Pending { object: child.id.clone(), awaited: "the server to serve its kind" });
+    }
     let Some(known) = kind.get(&child.id.key)? else {
         let lister = set.options.lister_namespace.as_deref();
         let unsearched = lister.zip(child.id.key.namespace()).is_some_and(|(lister, ours)| lister != ours);
@@ -117,7 +121,7 @@ fn fingerprint(set: &Set<'_>, child: &Child, version: Version<'_>) -> u64 {
     let reference = child.referenced.then_some((owner, set.options.reference));
     let masks: Vec<_> = patch::diff_patches(set, child).map(ToString::to_string).collect();
     let rules = &set.options.rules;
-    let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields);
+    let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields, set.noted_stage(child));
     set.shared.fingerprint((&child.entry.json, &child.entry.gvk.version, options, version))
 }
 

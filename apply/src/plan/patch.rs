@@ -12,6 +12,7 @@ use crate::{
     ALTERED_ANNOTATION, APPLIED_ANNOTATION, Action, Adoption, Error, FieldChange, HASH_LABEL, Membership,
     PRUNE_LABEL, Result,
     diff::{self, Difference, Manager, Managers, Path, Transition, is_built_in},
+    error::OLD_OBJECT,
     format::{
         altered::{Altered, LONGEST_ANNOTATION},
         identity::Standing,
@@ -79,7 +80,7 @@ pub(crate) fn claim(set: &Set<'_>, child: &Child, live: &Value) -> Result<(Actio
         }
     };
     match json::is_terminating(live) {
-        true => Err(Error::Pending { object: object(), awaited: "the deletion of the old object" }),
+        true => Err(Error::Pending { object: object(), awaited: OLD_OBJECT }),
         false => Ok(claim),
     }
 }

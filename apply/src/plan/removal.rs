@@ -1,6 +1,6 @@
 //! Decides which members leave the set, and in what order.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -9,6 +9,7 @@ use crate::{
     format::{
         owner::{is_orphaned, refers_to},
         record,
+        stage::Stage,
     },
     json,
     kind::{CRD, Kinded, NAMESPACE, holds_others},
@@ -72,6 +73,41 @@ pub(crate) fn due(
     (due, unreadable)
 }
 
+/// The members among `due` by their stage, the last first. A Namespace or CRD goes no earlier than what it holds.
+pub(crate) fn in_reverse_stages(set: &Set<'_>, mut due: Vec<Member>) -> Vec<Vec<Member>> {
+    due.retain(|member| set.has_member(&member.id, &member.live));
+    due.sort_by_key(|member| holds_others(member.id.resource.group_kind()));
+    let stage_of = |member: &Member| {
+        let held = due.iter().filter(|other| takes_along(&member.id, [&other.id].into_iter()));
+        let held = held.map(|other| Stage::read(&other.live));
+        let own = Stage::read(&member.live);
+        if holds_others(member.id.resource.group_kind()) { held.fold(own, Stage::min) } else { own }
+    };
+    let numbers: Vec<_> = due.iter().map(stage_of).collect();
+    let mut stages = BTreeMap::<_, Vec<_>>::new();
+    for (stage, member) in numbers.into_iter().zip(due) {
+        stages.entry(stage).or_default().push(member);
+    }
+    stages.into_values().rev().collect()
+}
+
+/// Whether the member is the owner's Namespace or CRD, which cannot be gone before the owner is.
+pub(crate) fn holds_owner(set: &Set<'_>, id: &ObjectId) -> bool {
+    set.options.rules.owner_cluster.is_none() && takes_along(id, set.owner.iter().map(|owner| &owner.id))
+}
+
+/// Whether a workload's controller has made Pods for it. After a background delete they would outlive it.
+pub(crate) fn has_pods(id: &ObjectId, live: &Value) -> bool {
+    let count = match id.resource.group_kind() {
+        ("apps", "Deployment") => return json::annotation(live, "deployment.kubernetes.io/revision").is_some(),
+        ("apps", "StatefulSet" | "ReplicaSet") | ("", "ReplicationController") => "replicas",
+        ("apps", "DaemonSet") => "currentNumberScheduled",
+        ("batch", "Job" | "CronJob") => "active",
+        _ => return false,
+    };
+    !json::is_blank(&live["status"][count])
+}
+
 /// Whether deleting `container`, if it is a Namespace or a CRD, would delete any of `kept`.
 pub(crate) fn takes_along<'a>(container: &ObjectId, mut kept: impl Iterator<Item = &'a ObjectId>) -> bool {
     match container.resource.group_kind() {
@@ -106,6 +142,7 @@ fn is_left_to_the_collector(set: &Set<'_>, live: &Value) -> bool {
     let references = json::owner_references(live);
     let owner = set.owner.as_ref().filter(|owner| set.goal == Goal::CleanUp && owner.terminating);
     !references.is_empty()
+        && !set.deletes_in_order()
         && owner.is_some_and(|owner| references.iter().all(|found| refers_to(found, &owner.id)))
 }
 

@@ -71,7 +71,7 @@ impl World {
         let objects = ObjectSet::load(json!(desired).to_string()).unwrap();
         let entries = objects.entries().unwrap();
         let kinds = entries.iter().map(|entry| {
-            (&entry.gvk, Ok(DesiredKind { resource: resource(&entry.gvk.kind), awaits_crd: false }))
+            (&entry.gvk, Ok(DesiredKind::served(resource(&entry.gvk.kind))))
         });
         let (children, refusals) = children::arrange(&self.set(), entries, kinds.collect());
         (objects, children, refusals)

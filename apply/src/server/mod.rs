@@ -33,6 +33,8 @@ pub(crate) struct Server<'a> {
     options: &'a Options,
     /// Whether writes are to store nothing.
     dry_run: bool,
+    /// Whether a deleted object is to stay until its dependents are gone.
+    foreground: bool,
     connection: &'a Connection,
 }
 
@@ -65,7 +67,7 @@ pub(crate) fn retries() -> Range<usize> {
 
 impl<'a> Server<'a> {
     pub fn new(connection: &'a Connection, options: &'a Options, dry_run: bool) -> Self {
-        Self { rest: &connection.rest, options, dry_run, connection }
+        Self { rest: &connection.rest, options, dry_run, foreground: false, connection }
     }
 
     /// The same in the owner's cluster.
@@ -79,6 +81,10 @@ impl<'a> Server<'a> {
 
     pub fn dry(self) -> Self {
         Self { dry_run: true, ..self }
+    }
+
+    pub fn in_foreground(self, foreground: bool) -> Self {
+        Self { foreground, ..self }
     }
 
     /// The object as the server has it now.
@@ -113,7 +119,8 @@ impl<'a> Server<'a> {
         }
         let [uid, resource_version] =
             ["uid", "resourceVersion"].map(|field| Some(json::meta(live, field).to_owned()));
-        let params = DeleteParams::background().preconditions(Preconditions { uid, resource_version });
+        let params = if self.foreground { DeleteParams::foreground() } else { DeleteParams::background() };
+        let params = params.preconditions(Preconditions { uid, resource_version });
         match self.rest.delete(&id.resource, &id.key, &params).await {
             Ok(_) => Ok(true),
             Err(error) if error.is_not_found() => Ok(false),

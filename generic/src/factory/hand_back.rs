@@ -6,17 +6,17 @@ use serde_json::json;
 
 use super::SharedControllerFactory;
 use crate::{
-    ClientError, FieldSelector, Kind, Selector, generating::finalizer_for, object::Head, wire::Query,
+    ClientError, FieldSelector, Kind, Selector, generating::finalizers_for, object::Head, wire::Query,
 };
 
-/// Takes the finalizer of the generating handler `name` off every `K` in the factory's namespaces, and tells how many
-/// had it. Call it, with the handler stopped, before handing back to Go wrangler or dropping the handler.
+/// Takes the finalizers of the generating handler `name` off every `K` in the factory's namespaces, and tells how many
+/// had any. Call it, with the handler stopped, before handing back to Go wrangler or dropping the handler.
 pub async fn remove_generating_finalizer<K: Kind>(
     factory: &SharedControllerFactory,
     name: &str,
 ) -> Result<usize, ClientError> {
     let resource = ResourceType::of::<K>();
-    let finalizer = finalizer_for(name);
+    let finalizers = finalizers_for(name);
     let rest = factory.rest();
     let settings = factory.core.context.options.settings_for(&resource);
     let mut held = Vec::new();
@@ -31,12 +31,12 @@ pub async fn remove_generating_finalizer<K: Kind>(
             representation: Representation::Metadata,
         };
         let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
-            held.extend(head.finalizers().any(|other| other == finalizer).then(|| head.key()))
+            held.extend(head.finalizers().any(|other| finalizers.iter().any(|ours| ours == other)).then(|| head.key()))
         };
         held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
     }
     for key in &held {
-        match retry_on_conflict(|| take_off(rest, &resource, key, &finalizer)).await {
+        match retry_on_conflict(|| take_off(rest, &resource, key, &finalizers)).await {
             Err(error) if error.is_not_found() => {}
             ended => ended?,
         }
@@ -48,12 +48,12 @@ async fn take_off(
     rest: &Rest,
     resource: &ResourceType,
     key: &Key,
-    finalizer: &str,
+    finalizers: &[String],
 ) -> Result<(), ClientError> {
     let live = rest.get(resource, key).await?;
     let head = Head::parse(live.as_bytes())
         .map_err(|error| ClientError::new(format_args!("read {resource} {key}"), error.into()))?;
-    let others: Vec<_> = head.finalizers().filter(|other| *other != finalizer).collect();
+    let others: Vec<_> = head.finalizers().filter(|other| finalizers.iter().all(|ours| ours != other)).collect();
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": head.version(), "finalizers": others}}));
     rest.patch(resource, key, None, &patch, &PatchParams::default()).await.map(drop)
 }

@@ -2,25 +2,34 @@
 
 mod children;
 mod cluster;
+mod deletion;
 mod finalizer;
+mod generated;
 mod parent;
+mod progress;
+mod uncached;
 
 use std::{future::Future, sync::Arc};
 
-pub(crate) use finalizer::finalizer_for;
-use futures::{FutureExt, future::BoxFuture};
+use deletion::Finalized;
+pub use deletion::SKIP_TEARDOWN_ANNOTATION;
+pub(crate) use finalizer::finalizers_for;
+pub use generated::{Children, Generated};
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use kube::api::DynamicObject;
 use parent::Generator;
+use progress::Wording;
 use remuda_apply::{Apply, ObjectSet};
 use remuda_condition::Reporter;
 use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
 
 use crate::{
-    ControllerMeta, Handler, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
+    ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor, StatusClient, StatusError,
     UpdateClient,
     controller::{Fallback, Hooks, SharedController},
-    handler::StatusWriter,
+    error::guarded_async,
+    handler::{Handled, Progress, StatusWriter},
     informer::SharedInformer,
     store::Entry,
 };
@@ -28,21 +37,6 @@ use crate::{
 /// A generating handler as a plain function. Async closures and functions are accepted as well.
 pub type GeneratingHandler<K, S> =
     fn(Arc<K>, S) -> BoxFuture<'static, Result<(ObjectSet, S), StatusError<S>>>;
-
-/// What a generating handler wants of its children. An [`ObjectSet`] converts to it.
-#[derive(Debug)]
-pub enum Children {
-    /// Exactly these. The empty set deletes them all.
-    Exactly(ObjectSet),
-    /// Leave them as they are.
-    Unchanged,
-}
-
-impl From<ObjectSet> for Children {
-    fn from(set: ObjectSet) -> Self {
-        Self::Exactly(set)
-    }
-}
 
 /// By default children go in the parent's namespace with an owner reference, and any other place is an error.
 ///
@@ -61,6 +55,9 @@ pub struct GeneratingHandlerOptions {
     pub dynamic_lookup: bool,
     /// Applies once for each resourceVersion of the parent. This turns off the repair of drift.
     pub unique_apply_for_resource_version: bool,
+    /// Makes the condition `True` only while every child is [ready](remuda_apply::Readiness). Until then it says what is
+    /// awaited, such as `Job migrate: 0 of 1 completed`, or what has failed.
+    pub report_readiness: bool,
 }
 
 /// Calls `handler` for each parent, applies the children that it returns, and then writes the status as
@@ -69,6 +66,9 @@ pub struct GeneratingHandlerOptions {
 /// `name` is the id of the children's set; see [`HandlerName`] for renaming. A change to a child of a kind that `apply` has
 /// a cache for runs its parent again. The children go when the parent is deleted, once this factory's remove handlers have
 /// finished with it. They stay after an orphaning delete, and when the parent is merely absent.
+///
+/// The handler returns an [`ObjectSet`], [`Children`], or a [`Generated`] with a teardown. While a
+/// [stage](ObjectSet::then) waits, the condition is `False` and says for what.
 pub fn register_generating_handler<K, S, C, F, Fut, Wanted>(
     controller: &Arc<C>,
     status: StatusAccessor<K, S>,
@@ -84,7 +84,7 @@ where
     C: ControllerMeta<K> + UpdateClient<K> + StatusClient<K> + ?Sized + 'static,
     F: FnOnce(Arc<K>, S) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
-    Wanted: Into<Children> + Send + 'static,
+    Wanted: Into<Generated<S>> + Send + 'static,
 {
     let name = name.into();
     let link_name = name.current.clone();
@@ -95,21 +95,75 @@ where
     let hooks = GeneratorHooks { generator: generator.clone(), updater: Box::new(move || parents.updater()) };
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
         let Some(parent) = parent else { return generator.run_without_parent(&key).await.map(|()| None) };
-        let client = &*writer.client;
-        if parent.meta().deletion_timestamp.is_some() {
-            return generator.finalize(client, parent).await;
+        let generate = |parent, status| handler(parent, status).map_ok(|(wanted, status)| (wanted.into(), status));
+        match parent.meta().deletion_timestamp {
+            None => converge(&generator, &writer, parent, generate).await,
+            // Boxed, so that the many runs of living parents need not carry its state.
+            Some(_) => Box::pin(delete(&generator, &writer, parent, generate)).await,
         }
-        generator.check_caches()?;
-        let generate = async |parent: Arc<K>, status| {
-            let (wanted, status) = handler(parent.clone(), status).await?;
-            if let Children::Exactly(children) = wanted.into() {
-                generator.apply(client, parent, &children).await?;
-            }
-            Ok(status)
-        };
-        writer.run(parent, generate).await
     });
     controller.add_handler(&link_name, handler.with_hooks(hooks))
+}
+
+/// A run of a living parent.
+async fn converge<K, S, C, Fut>(
+    generator: &Generator,
+    writer: &StatusWriter<K, S, C>,
+    parent: Arc<K>,
+    generate: impl FnOnce(Arc<K>, S) -> Fut,
+) -> HandlerResult<K>
+where
+    K: Kind,
+    S: Clone + Default + Serialize + Send + Sync + 'static,
+    C: UpdateClient<K> + StatusClient<K> + ?Sized,
+    Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
+{
+    generator.check_caches()?;
+    let client = &*writer.client;
+    let reports_readiness = generator.options.report_readiness;
+    let work = |parent: Arc<K>, status| async move {
+        let (Generated { children, teardown, after_apply }, status) = generate(parent.clone(), status).await?;
+        let Children::Exactly(children) = children else {
+            if teardown.is_some() {
+                generator.hold_for_teardown(client, parent).await?;
+            }
+            let progress = if reports_readiness { Progress::Unknown } else { Progress::Done };
+            return Ok(Handled { status, progress, retry_after: None });
+        };
+        let applied = generator.apply(client, parent.clone(), &children, teardown.is_some()).await?;
+        let wording = (reports_readiness || children.has_stages()).then_some(Wording::ROLLOUT);
+        let old = || writer.status_of(parent.clone()).1;
+        progress::conclude(&*parent, applied, wording, after_apply, status, old)
+    };
+    writer.run(parent, work).await
+}
+
+/// A run of a parent that is being deleted.
+async fn delete<K, S, C, Fut>(
+    generator: &Generator,
+    writer: &StatusWriter<K, S, C>,
+    parent: Arc<K>,
+    generate: impl FnOnce(Arc<K>, S) -> Fut,
+) -> HandlerResult<K>
+where
+    K: Kind,
+    S: Clone + Default + Serialize + Send + Sync + 'static,
+    C: UpdateClient<K> + StatusClient<K> + ?Sized,
+    Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
+{
+    let client = &*writer.client;
+    let parent = match generator.finalize(client, parent).await? {
+        Finalized::Done(saved) => return Ok(saved),
+        Finalized::InOrder(parent) => parent,
+    };
+    let work = |parent: Arc<K>, old: S| async move {
+        let teardown = async {
+            let (generated, status) = guarded_async(|| generate(parent.clone(), old.clone())).await?;
+            generator.tear_down(&*parent, generated, status, &old).await
+        };
+        generator.dismantle(client, parent.clone(), old.clone(), teardown).await
+    };
+    writer.run(parent, work).await
 }
 
 struct GeneratorHooks {
@@ -122,11 +176,18 @@ impl Hooks for GeneratorHooks {
         self.generator.join(controller)
     }
 
-    /// Finalizing needs only the parent's metadata.
-    fn undecodable(&self, _: &SharedInformer, entry: &Entry, _: &DecodeError) -> Fallback {
+    /// All but a teardown needs only the parent's metadata.
+    fn undecodable(&self, _: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let generator = self.generator.clone();
         let client = (self.updater)();
         let parent = entry.decode::<DynamicObject>();
-        async move { generator.finalize(&*client, parent?).await.map(drop) }.boxed()
+        let unreadable = HandlerError::from(format!("its handler cannot read the object: {cause}"));
+        async move {
+            let Finalized::InOrder(parent) = generator.finalize(&*client, parent?).await? else { return Ok(()) };
+            let teardown = std::future::ready(Err(unreadable.into()));
+            let handled = generator.dismantle(&*client, parent, (), teardown).await.map_err(|failed| failed.error)?;
+            handled.retry_after.map_or(Ok(()), |delay| Err(HandlerError::retry_after(delay)))
+        }
+        .boxed()
     }
 }

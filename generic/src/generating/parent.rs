@@ -1,16 +1,15 @@
-//! What happens to the children through a parent's life.
+//! What happens to the children while their parent lives, and once it is gone.
 
 use std::{
     collections::HashMap,
     sync::{Arc, OnceLock},
 };
 
-use kube::ResourceExt;
 use parking_lot::Mutex;
-use remuda_apply::{Apply, ObjectSet};
+use remuda_apply::{Apply, ObjectSet, Report};
 use remuda_rest::{Key, ResourceType, Rest};
 
-use super::{GeneratingHandlerOptions, children::Parents, cluster, finalizer::finalizer_for};
+use super::{GeneratingHandlerOptions, children::Parents, cluster, finalizer::Finalizers, uncached::UncachedKinds};
 use crate::{
     CacheError, HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
@@ -27,11 +26,12 @@ use crate::{
 pub(super) struct Generator {
     /// All that is the same for every parent.
     apply: Apply,
-    resource: ResourceType,
+    pub resource: ResourceType,
     name: Arc<HandlerName>,
     caches: Vec<Arc<SharedInformer>>,
-    pub finalizer: Finalizer,
-    options: GeneratingHandlerOptions,
+    pub finalizers: Finalizers,
+    uncached: UncachedKinds,
+    pub options: GeneratingHandlerOptions,
     /// The resourceVersion last applied for, if applying is to be unique.
     applied: Mutex<HashMap<Key, Option<String>>>,
     /// Set when the handler joins a controller that is no mock.
@@ -39,6 +39,9 @@ pub(super) struct Generator {
     /// Whether the children are in their parents' cluster, once that is known.
     shares_cluster: OnceLock<bool>,
 }
+
+/// How a pass ended.
+pub(super) type Applied = remuda_apply::Result<Report>;
 
 /// The parents' side.
 struct Home {
@@ -68,6 +71,9 @@ impl Generator {
         if options.dynamic_lookup {
             apply = apply.with_dynamic_lookup();
         }
+        if options.report_readiness {
+            apply = apply.with_readiness();
+        }
         if let Some(namespace) = &options.default_namespace {
             apply = apply.with_forced_default_namespace(namespace);
         }
@@ -75,7 +81,8 @@ impl Generator {
             caches: apply.caches().filter_map(informer_of).collect(),
             apply,
             resource,
-            finalizer: Finalizer::new(&name, finalizer_for),
+            finalizers: Finalizers::new(&name),
+            uncached: UncachedKinds::new(),
             name: Arc::new(name),
             options,
             applied: Mutex::default(),
@@ -102,7 +109,7 @@ impl Generator {
         self.apply
             .caches()
             .map(|cache| home.parents.follow(cache, self.apply.rest()))
-            .fold(leave, Registration::and)
+            .fold(leave.and(self.uncached.registration()), Registration::and)
     }
 
     fn follow_supplied_caches(&self) {
@@ -122,6 +129,19 @@ impl Generator {
         starts.into_iter().for_each(|start| start());
     }
 
+    /// Sees to it that a change of any child that the pass met runs the parent.
+    pub fn follow_children(&self, applied: &Applied) {
+        self.follow_supplied_caches();
+        if let (Some(home), Ok(report)) = (self.home.get(), applied) {
+            self.uncached.follow(report.uncached(), &home.parents, self.apply.rest());
+        }
+    }
+
+    /// Whether one of this factory's remove handlers has yet to finish with the parent.
+    pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
+        self.home.get().is_some_and(|home| home.informer.context.remove_finalizers.hold(&self.resource, parent))
+    }
+
     fn parents_rest(&self) -> &Rest {
         self.home.get().map_or(self.apply.rest(), |home| home.informer.rest())
     }
@@ -134,7 +154,7 @@ impl Generator {
         }
     }
 
-    fn apply_for(&self, parent: &impl Object) -> Apply {
+    pub fn apply_for(&self, parent: &impl Object) -> Apply {
         let apply = self.in_cluster(self.apply.with_dynamic_owner(parent, self.resource.clone()));
         match parent.meta().namespace.as_deref() {
             Some(namespace) if self.options.allow_cross_namespace => apply.with_default_namespace(namespace),
@@ -152,7 +172,7 @@ impl Generator {
     }
 
     /// A reference to a parent in another cluster would have the garbage collector delete the child.
-    async fn learn_cluster(&self, parent: &Key) -> Result<(), HandlerError> {
+    pub async fn learn_cluster(&self, parent: &Key) -> Result<(), HandlerError> {
         let shared =
             cluster::is_shared(self.parents_rest(), self.apply.rest(), &self.resource, parent).await?;
         let shared = shared.ok_or_else(HandlerError::skip)?;
@@ -160,63 +180,69 @@ impl Generator {
         Ok(())
     }
 
+    pub fn must_learn_cluster(&self) -> bool {
+        self.shares_cluster.get().is_none() && self.home.get().is_some() && !self.options.no_owner_reference
+    }
+
+    /// Makes one pass. The outer error is about the parent, and means that the pass has no result to show.
     pub async fn apply<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
         mut parent: Arc<K>,
         children: &ObjectSet,
-    ) -> Result<(), HandlerError> {
+        has_teardown: bool,
+    ) -> Result<Applied, HandlerError> {
         let unique = self
             .options
             .unique_apply_for_resource_version
             .then(|| (Key::of(&*parent), parent.meta().resource_version.clone()));
         if unique.as_ref().is_some_and(|(key, version)| self.applied.lock().get(key) == Some(version)) {
-            return Ok(());
+            return Ok(match self.options.report_readiness {
+                true => Box::pin(self.apply_for(&*parent).inspect(children)).await,
+                false => Ok(Report::default()),
+            });
         }
-        if self.shares_cluster.get().is_none()
-            && self.home.get().is_some()
-            && !self.options.no_owner_reference
-        {
+        if self.must_learn_cluster() {
             Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;
         }
         let mut apply = self.apply_for(&*parent);
-        let needs_finalizer = apply.needs_finalizer(children).await.map_err(handler_error)?;
-        if needs_finalizer && !self.finalizer.is_set(&*parent, true) {
-            parent = self.finalizer.set(client, &*latest(parent), true).await?;
+        let needs_finalizer = match apply.needs_finalizer(children).await {
+            Ok(needs_finalizer) => needs_finalizer,
+            Err(error) => return Ok(Err(error)),
+        };
+        let Finalizers { cleanup, teardown, ordered } = &self.finalizers;
+        // Old children may still need the cleanup, so that finalizer comes off only once they are pruned.
+        let wanted = [(teardown, has_teardown), (ordered, has_teardown), (cleanup, true)];
+        let wanted = if needs_finalizer { &wanted[..] } else { &wanted[..2] };
+        if wanted.iter().any(|(finalizer, held)| !finalizer.is_set(&*parent, *held)) {
+            parent = Finalizer::set_each(client, &*latest(parent), wanted).await?;
             apply = self.apply_for(&*parent);
         }
-        let result = apply.apply(children).await;
-        self.follow_supplied_caches();
-        result.map_err(handler_error)?;
-        if !needs_finalizer && self.finalizer.holds(&*parent) {
-            self.finalizer.set(client, &*latest(parent), false).await?;
+        if has_teardown {
+            apply = apply.with_ordered_deletion();
         }
-        self.applied.lock().extend(unique);
-        Ok(())
+        let applied = apply.apply(children).await;
+        self.follow_children(&applied);
+        if applied.as_ref().is_ok_and(Report::is_complete) {
+            if !needs_finalizer && cleanup.holds(&*parent) {
+                cleanup.set(client, &*latest(parent), false).await?;
+            }
+            self.applied.lock().extend(unique);
+        }
+        Ok(applied)
     }
 
-    /// The parent is being deleted. Returns it as saved, if our finalizer came off.
-    pub async fn finalize<K: Object>(
+    /// Holds the parent for a teardown, and leaves its children alone.
+    pub async fn hold_for_teardown<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
         parent: Arc<K>,
-    ) -> Result<Option<Arc<K>>, HandlerError> {
-        if !self.finalizer.holds(&*parent) {
-            return Ok(None);
+    ) -> Result<(), HandlerError> {
+        let wanted = [(&self.finalizers.teardown, true), (&self.finalizers.ordered, true)];
+        if wanted.iter().any(|(finalizer, held)| !finalizer.is_set(&*parent, *held)) {
+            Finalizer::set_each(client, &*latest(parent), &wanted).await?;
         }
-        let seen_orphaning = Run::with(Run::cached).flatten().is_some_and(|cached| cached.is_orphaning())
-            || parent.finalizers().iter().any(|name| name == "orphan");
-        // They may need the children. The write that releases the parent runs it again.
-        let awaits_remove_handlers =
-            |home: &Home| home.informer.context.remove_finalizers.hold(&self.resource, &*parent);
-        if !seen_orphaning && self.home.get().is_some_and(awaits_remove_handlers) {
-            return Ok(None);
-        }
-        self.check_caches()?;
-        let apply = self.apply_for(&*parent);
-        let orphaning = seen_orphaning || apply.was_orphaned().await.map_err(handler_error)?;
-        if orphaning { apply.release().await } else { apply.clean_up().await }.map_err(handler_error)?;
-        self.finalizer.set(client, &*latest(parent), false).await.map(Some)
+        Ok(())
     }
 
     /// The cache has no parent under `key`. Its children go only if it was seen to be deleted, and the server agrees.
@@ -253,7 +279,8 @@ impl Generator {
     fn has_vanished(&self) -> bool {
         let last = Run::with(Run::departed).flatten().filter(|last| !last.is_deleting());
         let holds = |json: &[u8]| {
-            Head::parse(json).is_ok_and(|head| head.finalizers().any(|name| self.finalizer.is(name)))
+            let is_ours = |name: &str| self.finalizers.all().iter().any(|finalizer| finalizer.is(name));
+            Head::parse(json).is_ok_and(|head| head.finalizers().any(is_ours))
         };
         last.is_some_and(|last| last.with_json(holds))
     }
@@ -276,7 +303,7 @@ impl Generator {
     }
 }
 
-fn handler_error(error: remuda_apply::Error) -> HandlerError {
+pub(super) fn handler_error(error: remuda_apply::Error) -> HandlerError {
     match error.retry_after() {
         Some(delay) if error.is_pending() => HandlerError::retry_after(delay),
         Some(delay) => HandlerError::from(error).with_retry_after(delay),

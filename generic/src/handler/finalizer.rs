@@ -46,9 +46,20 @@ impl Finalizer {
         object: &K,
         held: bool,
     ) -> Result<Arc<K>, HandlerError> {
+        Self::set_each(client, object, &[(self, held)]).await
+    }
+
+    /// The same for several, in one write.
+    pub async fn set_each<K: Object>(
+        client: &(impl UpdateClient<K> + ?Sized),
+        object: &K,
+        wanted: &[(&Self, bool)],
+    ) -> Result<Arc<K>, HandlerError> {
         let mut changed = object.clone();
-        changed.finalizers_mut().retain(|name| !self.is(name));
-        changed.finalizers_mut().extend(held.then(|| self.current.clone()));
+        for (finalizer, held) in wanted {
+            changed.finalizers_mut().retain(|name| !finalizer.is(name));
+            changed.finalizers_mut().extend(held.then(|| finalizer.current.clone()));
+        }
         match client.update(&changed).await {
             Ok(saved) => Ok(Arc::new(saved)),
             Err(error) if error.is_not_found() => Err(HandlerError::skip()),

@@ -14,4 +14,4 @@ pub use name::HandlerName;
 pub use remove::RemoveScope;
 pub(crate) use remove::remove_handler;
 pub use status::{StatusAccessor, StatusHandler, register_status_handler};
-pub(crate) use status::{StatusWriter, latest};
+pub(crate) use status::{Handled, Progress, StatusWriter, latest};

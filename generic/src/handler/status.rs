@@ -1,8 +1,8 @@
 //! Status handlers, which return the status that they want.
 
-use std::{future::Future, sync::Arc};
+use std::{future::Future, sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use futures::{TryFutureExt, future::BoxFuture};
 use remuda_condition::Reporter;
 use serde::Serialize;
 
@@ -42,10 +42,40 @@ where
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
     let handler = Handler::new(async move |_, object| match object {
-        Some(object) => writer.run(object, handler).await,
+        Some(object) => writer.run(object, |object, status| handler(object, status).map_ok(Handled::done)).await,
         None => Ok(None),
     });
     controller.add_handler(name, handler)
+}
+
+/// How far the work has come, as the condition is to say it.
+pub(crate) enum Progress {
+    Done,
+    /// The condition stays as it is.
+    Unknown,
+    Waiting {
+        reason: &'static str,
+        message: String,
+    },
+    /// Something has failed that no retry would mend.
+    Failed {
+        reason: &'static str,
+        message: String,
+    },
+}
+
+/// What a handler that met no error leaves behind.
+pub(crate) struct Handled<S> {
+    pub status: S,
+    pub progress: Progress,
+    /// When to run again, if no event would tell of what is awaited.
+    pub retry_after: Option<Duration>,
+}
+
+impl<S> Handled<S> {
+    pub fn done(status: S) -> Self {
+        Self { status, progress: Progress::Done, retry_after: None }
+    }
 }
 
 pub(crate) struct StatusWriter<K, S, C: ?Sized> {
@@ -62,23 +92,21 @@ where
 {
     pub async fn run<Fut>(&self, object: Arc<K>, handler: impl FnOnce(Arc<K>, S) -> Fut) -> HandlerResult<K>
     where
-        Fut: Future<Output = Result<S, StatusError<S>>>,
+        Fut: Future<Output = Result<Handled<S>, StatusError<S>>>,
     {
         let (object, old) = self.status_of(object);
+        let generation = object.meta().generation;
         let (mut new, error) = match guarded_async(|| handler(object.clone(), old.clone())).await {
-            Ok(new) => (new, None),
+            Ok(Handled { mut status, progress, retry_after }) => {
+                self.report_progress(&old, &mut status, generation, progress);
+                (status, retry_after.map(HandlerError::retry_after))
+            }
             Err(StatusError { error, status }) => {
-                (status.map_or_else(|| old.clone(), |status| *status), Some(error))
+                let mut status = status.map_or_else(|| old.clone(), |status| *status);
+                self.report_error(&old, &mut status, generation, &error);
+                (status, Some(error))
             }
         };
-        let generation = object.meta().generation;
-        match &error {
-            None => self.condition.succeeded(&mut new, generation),
-            Some(error) => match error.condition_message() {
-                Some(message) => self.condition.failed(&mut new, generation, error.reason(), &message),
-                None => self.condition.keep(&old, &mut new),
-            },
-        }
         self.condition.settle(&old, &mut new);
 
         let saved = match equivalent(&old, &new) {
@@ -100,8 +128,27 @@ where
         }
     }
 
+    fn report_progress(&self, old: &S, new: &mut S, generation: Option<i64>, progress: Progress) {
+        match progress {
+            Progress::Done => self.condition.succeeded(new, generation),
+            Progress::Unknown => self.condition.keep(old, new),
+            Progress::Waiting { reason, message } => self.condition.waiting(new, generation, Some(reason), &message),
+            Progress::Failed { reason, message } => self.condition.failed(new, generation, Some(reason), &message),
+        }
+    }
+
+    fn report_error(&self, old: &S, new: &mut S, generation: Option<i64>, error: &HandlerError) {
+        match error.condition_message() {
+            Some(message) if error.verdict() == Verdict::NotYet => {
+                self.condition.waiting(new, generation, error.reason(), &message)
+            }
+            Some(message) => self.condition.failed(new, generation, error.reason(), &message),
+            None => self.condition.keep(old, new),
+        }
+    }
+
     /// The accessor wants the object mutable, which costs a copy unless this is the only reference.
-    fn status_of(&self, mut object: Arc<K>) -> (Arc<K>, S) {
+    pub fn status_of(&self, mut object: Arc<K>) -> (Arc<K>, S) {
         let status = (self.status)(Arc::make_mut(&mut object)).clone().unwrap_or_default();
         (object, status)
     }

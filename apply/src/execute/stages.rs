@@ -1,0 +1,188 @@
+//! Writes stage after stage for as long as each is ready, and deletes them in reverse.
+//!
+//! Nothing here waits. A pass goes as far as the cluster allows, and reports what stands in its way.
+
+use remuda_rest::Verb;
+use serde_json::Value;
+
+use super::Executor;
+use crate::{
+    Error, ObjectId, Readiness, Result, Unready,
+    error::OLD_OBJECT,
+    json,
+    kind::Kinded,
+    observe::Found,
+    plan::{
+        Step,
+        removal::{self, Member},
+        stages,
+    },
+    server::decode,
+    set::{Child, Goal},
+};
+
+/// What the pass has learnt of a child since the search. Readiness goes by this, since an older copy would show the last
+/// rollout as ready.
+pub(super) enum Latest {
+    Object(Value),
+    /// It does not exist, or a dry run cannot tell what it would be.
+    Absent,
+    /// The write failed, and the failure says why.
+    Unwritten,
+}
+
+impl<'a> Executor<'a> {
+    /// Takes the steps of each stage whose predecessors are ready. Returns the last stage if it was reached and is still to
+    /// be judged, which is done once room has been made for it.
+    pub async fn write_stages(&mut self, mut steps: Vec<(&'a Child, Step)>, kinds: &[Found]) -> &'a [Child] {
+        let mut rest = self.children;
+        loop {
+            let (stage, later) = stages::split_first(rest);
+            if later.is_empty() {
+                self.write_all(steps).await;
+                return if self.set.judges_last_stage() { stage } else { &[] };
+            }
+            let later_steps = steps.split_off(steps.partition_point(|(child, _)| child.stage < later[0].stage));
+            self.write_all(std::mem::replace(&mut steps, later_steps)).await;
+            // Nothing old goes before every stage is written, not even to make room.
+            self.unblock(&[]).await;
+            let is_open = Box::pin(self.judge(stage, later, kinds)).await;
+            let has_failed = !self.outcome.failures.is_empty();
+            if has_failed || !is_open && self.set.goal != Goal::Inspect {
+                self.hold(later);
+                // A dry run goes on, to show and check what would follow.
+                if has_failed || !self.set.is_dry_run() {
+                    return &[];
+                }
+            }
+            rest = later;
+        }
+    }
+
+    fn hold(&mut self, later: &[Child]) {
+        if !std::mem::replace(&mut self.is_holding, true) {
+            self.outcome.done.waits.held.extend(later.iter().map(|child| child.id.clone()));
+        }
+    }
+
+    /// Notes each child of `stage` that is not ready, and tells whether the `later` ones may be written.
+    pub async fn judge(&mut self, stage: &[Child], later: &[Child], kinds: &[Found]) -> bool {
+        let mut is_open = true;
+        // Past the first wait, a dry run cannot know what the cluster would say.
+        for child in stage.iter().take(if self.is_holding { 0 } else { stage.len() }) {
+            let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == child.kind()) else { continue };
+            self.note_if_uncached(&child.id, kind);
+            match self.judge_one(child, later, kind).await {
+                Ok(holds_back) => is_open &= !holds_back,
+                Err(error) => self.outcome.failures.push(error),
+            }
+        }
+        is_open
+    }
+
+    /// Tells whether the child holds the `later` ones back.
+    async fn judge_one(&mut self, child: &Child, later: &[Child], kind: &Found) -> Result<bool> {
+        let latest = self.latest.as_mut().and_then(|latest| latest.get_mut().remove(&child.slot));
+        let live = match latest {
+            Some(Latest::Object(live)) => Some(live),
+            Some(Latest::Absent) => None,
+            Some(Latest::Unwritten) => {
+                self.await_old_object(child, kind);
+                return Ok(true);
+            }
+            None => kind.get(&child.id.key)?.map(|known| kind.parse(&*known)).transpose()?,
+        };
+        let Some(live) = live else {
+            self.note_unready(&child.id, Readiness::InProgress("it does not exist yet".to_owned()));
+            return Ok(true);
+        };
+        let has_status_subresource = stages::needs_discovery(self.set, child, &live) && {
+            if self.has_changed_crd_of(child) {
+                self.server.rest.forget(&child.entry.gvk);
+            }
+            self.server.rest.has_status_subresource(&child.id.resource).await?
+        };
+        let readiness = stages::readiness(self.set, child, &live, has_status_subresource);
+        if readiness.is_ready() {
+            return Ok(false);
+        }
+        let holds_back = stages::holds_back(self.set, child, &live, later);
+        if holds_back || self.set.judges_last_stage() {
+            self.note_unready(&child.id, readiness);
+        }
+        Ok(holds_back)
+    }
+
+    /// A cache tells when a member has gone, so waiting for that is no failure, and needs no timer.
+    fn await_old_object(&mut self, child: &Child, kind: &Found) {
+        let is_this = |failure: &Error| {
+            matches!(failure, Error::Pending { object, awaited } if *object == child.id && *awaited == OLD_OBJECT)
+        };
+        let is_watched = kind.is_cached(&child.id.key) && kind.labelled.contains_key(&child.id.key);
+        if let Some(at) = self.outcome.failures.iter().position(is_this).filter(|_| is_watched) {
+            self.outcome.failures.remove(at);
+            self.outcome.done.waits.held.push(child.id.clone());
+            self.note_unready(&child.id, Readiness::InProgress("the old object is being deleted".to_owned()));
+        }
+    }
+
+    /// Deletes the members that are `due`, each stage once the one after it is gone.
+    pub async fn remove_in_order(&mut self, due: Vec<Member>, kinds: &[Found]) -> Result<()> {
+        for stage in removal::in_reverse_stages(self.set, due) {
+            if !self.outcome.done.waits.unready.is_empty() {
+                self.outcome.done.waits.held.extend(stage.into_iter().map(|member| member.id));
+                continue;
+            }
+            for Member { id, live } in stage {
+                let was_going = json::is_terminating(&live);
+                if !was_going && !self.remove(&id, &live).await? || removal::holds_owner(self.set, &id) {
+                    continue;
+                }
+                let uid = json::meta(&live, "uid").to_owned();
+                let now = if was_going { Some(live) } else { self.server.fetch(&id).await? };
+                if let Some(now) = now.filter(|now| json::meta(now, "uid") == uid) {
+                    self.note_unready(&id, Readiness::of_kind(id.resource.group_kind(), &now, false));
+                    if let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == id.resource.group_kind()) {
+                        self.note_if_uncached(&id, kind);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn note_unready(&mut self, object: &ObjectId, readiness: Readiness) {
+        self.outcome.done.waits.unready.push(Unready { object: object.clone(), readiness });
+    }
+
+    fn note_if_uncached(&mut self, object: &ObjectId, kind: &Found) {
+        if !kind.is_cached(&object.key) {
+            self.outcome.done.waits.uncached.push(object.clone());
+        }
+    }
+
+    /// Keeps the latest of a child, if the pass judges readiness. Otherwise `latest` is not called.
+    pub(super) fn saw(&self, child: &Child, latest: impl FnOnce() -> Latest) {
+        if let Some(known) = &self.latest {
+            let latest = latest();
+            known.lock().insert(child.slot, latest);
+        }
+    }
+
+    /// The same for the server's answer to a write.
+    pub(super) fn saw_answer(&self, child: &Child, stored: Option<&remuda_rest::RawObject>) {
+        self.saw(child, || {
+            let stored = stored.and_then(|stored| decode(stored, Verb::Get, &child.id.resource).ok());
+            stored.map_or(Latest::Absent, Latest::Object)
+        });
+    }
+
+    /// The same after a reconciler has handled the child, and so may have written it.
+    pub(super) async fn look_again(&self, child: &Child) -> Result<()> {
+        if self.latest.is_some() {
+            let live = self.server.fetch(&child.id).await?;
+            self.saw(child, || live.map_or(Latest::Absent, Latest::Object));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Puts the children into stages, and decides what holds a stage back.
+//!
+//! `then` cuts a set into parts. Within a part, an object is one stage after the last of its dependencies, and in no
+//! earlier stage than its Namespace or CRD.
+
+use foldhash::HashMap;
+use serde_json::Value;
+
+use crate::{
+    Error, Readiness, ReadyRule, Result,
+    dependency::Dependency,
+    kind::{CRD, GroupKind, NAMESPACE},
+    readiness,
+    set::{Child, Set, crd_name},
+};
+
+/// A child waits for the one at `target`, and is at least `gap` stages after it.
+#[derive(Clone, Copy)]
+struct Edge {
+    target: usize,
+    gap: u32,
+}
+
+/// The position of each child, by its kind, namespace and name.
+type Index<'c> = HashMap<(GroupKind<'c>, Option<&'c str>, &'c str), usize>;
+
+/// Gives each child its stage, and sorts by it. Within a stage the order stays.
+pub(crate) fn order(set: &Set<'_>, children: &mut [Child]) -> Result<()> {
+    let depths = match children.iter().any(|child| child.entry.dependencies.is_some()) {
+        true => depths(children, &edges(set, children)?)?,
+        false => vec![0; children.len()],
+    };
+    let mut by_part: Vec<_> = children.iter_mut().zip(depths).collect();
+    by_part.sort_by_key(|(child, _)| child.entry.part);
+    let mut earlier_depths = 0;
+    for part in by_part.chunk_by_mut(|(one, _), (other, _)| one.entry.part == other.entry.part) {
+        for (child, depth) in part.iter_mut() {
+            child.stage = child.entry.part.saturating_add(earlier_depths + *depth);
+        }
+        earlier_depths += part.iter().map(|(_, depth)| *depth).max().unwrap_or_default();
+    }
+    children.sort_by_key(|child| child.stage);
+    Ok(())
+}
+
+/// What each child waits for within its part. An earlier part is waited for anyway.
+fn edges(set: &Set<'_>, children: &[Child]) -> Result<Vec<Vec<Edge>>> {
+    let places = children.iter().map(|child| (child.kind(), child.id.key.namespace(), child.id.key.name()));
+    let index: Index<'_> = places.zip(0..).collect();
+    let mut all = Vec::new();
+    for child in children {
+        let mut edges = Vec::new();
+        for dependency in child.entry.dependencies.as_deref().unwrap_or_default() {
+            let unknown = || Error::UnknownDependency { object: child.id.clone(), target: dependency.to_string() };
+            let target = find(set, &index, child, dependency).ok_or_else(unknown)?;
+            if children[target].entry.part > child.entry.part {
+                return Err(Error::DependencyCycle(vec![child.id.clone(), children[target].id.clone()]));
+            }
+            edges.push(Edge { target, gap: 1 });
+        }
+        let namespace = child.id.key.namespace().and_then(|name| index.get(&(NAMESPACE, None, name)).copied());
+        let crd = index.get(&(CRD, None, &*crd_name(&child.id.resource))).copied();
+        edges.extend(namespace.into_iter().chain(crd).map(|target| Edge { target, gap: 0 }));
+        edges.retain(|edge| children[edge.target].entry.part == child.entry.part);
+        all.push(edges);
+    }
+    Ok(all)
+}
+
+/// A manifest may leave its namespace open, so the form without one also finds an object beside the dependent.
+fn find(set: &Set<'_>, index: &Index<'_>, dependent: &Child, dependency: &Dependency) -> Option<usize> {
+    let kind = (&*dependency.group, &*dependency.kind);
+    let within = |namespace: Option<&str>| index.get(&(kind, namespace, &*dependency.name)).copied();
+    match &dependency.namespace {
+        Some(namespace) => within(Some(namespace)),
+        None => within(None).or_else(|| within(dependent.id.key.namespace().or(Some(set.default_namespace())))),
+    }
+}
+
+/// The longest way from each child along its edges. It keeps a stack of its own, since a chain may be of any length.
+fn depths(children: &[Child], edges: &[Vec<Edge>]) -> Result<Vec<u32>> {
+    let mut depths = vec![None; children.len()];
+    let mut is_on_path = vec![false; children.len()];
+    for start in 0..children.len() {
+        let mut path = vec![(start, edges[start].iter())];
+        while let Some((at, unseen)) = path.last_mut() {
+            let at = *at;
+            is_on_path[at] = true;
+            match unseen.find(|edge| depths[edge.target].is_none()).map(|edge| edge.target) {
+                Some(next) if is_on_path[next] => {
+                    let cycle = path.iter().map(|(at, _)| *at).skip_while(|at| *at != next);
+                    return Err(Error::DependencyCycle(cycle.map(|at| children[at].id.clone()).collect()));
+                }
+                Some(next) => path.push((next, edges[next].iter())),
+                None => {
+                    let below = edges[at].iter().map(|edge| depths[edge.target].unwrap_or(0) + edge.gap);
+                    depths[at] = Some(below.max().unwrap_or(0));
+                    is_on_path[at] = false;
+                    path.pop();
+                }
+            }
+        }
+    }
+    Ok(depths.into_iter().map(Option::unwrap_or_default).collect())
+}
+
+/// The first stage of `children`, which are in order, and the rest.
+pub(crate) fn split_first(children: &[Child]) -> (&[Child], &[Child]) {
+    children.split_at(children.partition_point(|child| child.stage == children[0].stage))
+}
+
+/// The user's rule for the object, or else that for its kind.
+fn rule_for<'a>(set: &Set<'a>, child: &'a Child) -> Option<&'a ReadyRule> {
+    child.entry.rule.as_deref().or(set.rules_for(child).ready.as_ref())
+}
+
+/// Whether [`readiness`] needs to know if the kind has a status subresource.
+pub(crate) fn needs_discovery(set: &Set<'_>, child: &Child, live: &Value) -> bool {
+    rule_for(set, child).is_none() && readiness::hinges_on_subresource(child.kind(), live)
+}
+
+pub(crate) fn readiness(set: &Set<'_>, child: &Child, live: &Value, has_status_subresource: bool) -> Readiness {
+    match rule_for(set, child) {
+        Some(rule) => rule.judge(&child.entry.gvk, live),
+        None => Readiness::of_kind(child.kind(), live, has_status_subresource),
+    }
+}
+
+/// Whether a child that is not ready keeps the `later` ones from being written.
+///
+/// A claim may be bound only once a Pod mounts it, so it does not keep that Pod waiting.
+pub(crate) fn holds_back(set: &Set<'_>, child: &Child, live: &Value, later: &[Child]) -> bool {
+    let mounts = |other: &Child| {
+        other.id.key.namespace() == child.id.key.namespace()
+            && other.entry.parse().is_ok_and(|object| names_claim(&object, child.id.key.name()))
+    };
+    rule_for(set, child).is_some() || !readiness::may_await_consumer(child.kind(), live) || !later.iter().any(mounts)
+}
+
+/// Pods have `claimName`, and custom resources such fields as `existingClaim`.
+fn names_claim(value: &Value, claim: &str) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(|item| names_claim(item, claim)),
+        Value::Object(fields) => fields.iter().any(|(field, value)| {
+            value == claim && field.to_ascii_lowercase().contains("claim") || names_claim(value, claim)
+        }),
+        _ => false,
+    }
+}

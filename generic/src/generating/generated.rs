@@ -1,0 +1,79 @@
+//! What a generating handler returns beside its status.
+
+use std::fmt;
+
+use remuda_apply::{Error, ObjectSet, Report};
+
+/// What a generating handler wants of its children. An [`ObjectSet`] converts to it.
+#[derive(Debug)]
+pub enum Children {
+    /// Exactly these. The empty set deletes them all.
+    Exactly(ObjectSet),
+    /// Leave them as they are: nothing is created, repaired, pruned or judged.
+    Unchanged,
+}
+
+impl From<ObjectSet> for Children {
+    fn from(set: ObjectSet) -> Self {
+        Self::Exactly(set)
+    }
+}
+
+pub(super) type AfterApply<S> = Box<dyn FnOnce(Result<&Report, &Error>, &mut S) + Send>;
+
+/// A parent's children, with a teardown or a look at the result. [`Children`] and an [`ObjectSet`] convert to it.
+pub struct Generated<S> {
+    pub(super) children: Children,
+    pub(super) teardown: Option<ObjectSet>,
+    pub(super) after_apply: Option<AfterApply<S>>,
+}
+
+impl<S> Generated<S> {
+    /// Just these children.
+    pub fn new(children: impl Into<Children>) -> Self {
+        Self { children: children.into(), teardown: None, after_apply: None }
+    }
+
+    /// Adds children for the time of the parent's deletion, such as an uninstall Job. `None` adds none.
+    ///
+    /// The parent is held with finalizers. When it is deleted, the handler is called as usual, and only its teardown is
+    /// applied. Once that is ready all the children go, in reverse stage order. The empty set asks for just that order.
+    #[must_use]
+    pub fn with_teardown(self, teardown: impl Into<Option<ObjectSet>>) -> Self {
+        Self { teardown: teardown.into(), ..self }
+    }
+
+    /// Has `amend` see the result of the apply, or during a deletion that of the teardown, before the status is written.
+    ///
+    /// It gets the status that the handler returned, or after a failure the old one. It is not called after a conflict,
+    /// nor if nothing is applied.
+    #[must_use]
+    pub fn after_apply(self, amend: impl FnOnce(Result<&Report, &Error>, &mut S) + Send + 'static) -> Self {
+        Self { after_apply: Some(Box::new(amend)), ..self }
+    }
+
+    /// The children of the living parent.
+    pub fn children(&self) -> &Children {
+        &self.children
+    }
+
+    /// The children for the time of its deletion.
+    pub fn teardown(&self) -> Option<&ObjectSet> {
+        self.teardown.as_ref()
+    }
+}
+
+impl<S, T: Into<Children>> From<T> for Generated<S> {
+    fn from(children: T) -> Self {
+        Self::new(children)
+    }
+}
+
+impl<S> fmt::Debug for Generated<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Generated")
+            .field("children", &self.children)
+            .field("teardown", &self.teardown)
+            .finish_non_exhaustive()
+    }
+}
