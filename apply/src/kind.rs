@@ -1,6 +1,6 @@
-use std::{fmt, str::FromStr};
+use std::{any::Any, fmt, str::FromStr};
 
-use kube::core::GroupVersionKind;
+use kube::{Resource, core::GroupVersionKind};
 use remuda_rest::{ResourceType, Rest};
 
 /// A kind as kubectl spells it in full: `Deployment.v1.apps`, and `ConfigMap.v1.` for the core group.
@@ -60,6 +60,12 @@ impl Kinded for ResourceType {
     fn group_kind(&self) -> GroupKind<'_> {
         (&self.api().group, &self.api().kind)
     }
+}
+
+/// The kind of `K`, unless only its objects know theirs.
+pub(crate) fn of_type<K: Resource<DynamicType: 'static>>() -> Option<GroupVersionKind> {
+    let typed = (&() as &dyn Any).downcast_ref::<K::DynamicType>()?;
+    Some(GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)))
 }
 
 /// Splits an `apiVersion` into group and version.

@@ -35,6 +35,7 @@ mod observe;
 mod options;
 mod pass;
 mod plan;
+mod readiness;
 mod report;
 mod server;
 mod set;
@@ -52,4 +53,5 @@ pub use marks::{
 };
 pub use object_set::ObjectSet;
 pub use options::{Adoption, PatchRequest, Patched, Reconciled, Update};
+pub use readiness::{Readiness, ReadyRule};
 pub use report::{Action, Change, FieldChange, ObjectId, Plan, Report, Warning};

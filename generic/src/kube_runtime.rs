@@ -9,6 +9,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use kube::runtime::{Predicate, reflector::ObjectRef, wait::Condition, watcher};
+use remuda_apply::{Readiness, ReadyRule};
 use remuda_rest::{Key, ResourceType};
 use tokio::{sync::watch, time::sleep};
 
@@ -163,6 +164,23 @@ impl EventFilter {
             predicate.hash_property(new).is_none_or(|new| predicate.hash_property(old) != Some(new))
         })
     }
+}
+
+/// A rule by which an object is ready when `condition` holds.
+///
+/// A condition gives no reason and knows no failure, so until it holds, those are taken from [`Readiness::of`].
+pub fn ready_when<K: Object<DynamicType: 'static>>(
+    condition: impl Condition<K> + Send + Sync + 'static,
+) -> ReadyRule {
+    ReadyRule::new(move |object: &K| {
+        if condition.matches_object(Some(object)) {
+            return Readiness::Ready;
+        }
+        match Readiness::of(object, false) {
+            Readiness::Ready => Readiness::InProgress("it does not meet its condition yet".to_owned()),
+            not_ready => not_ready,
+        }
+    })
 }
 
 /// Converts between a [`Key`] and an [`ObjectRef`], which is a key with a kind.

@@ -20,12 +20,15 @@ use crate::{Error, ErrorKind, Result, agent::USER_AGENT, proxy, redact};
 const RENEWAL_GAP: Duration = Duration::from_secs(1);
 /// A plugin that has not ended after this long no longer keeps another from starting.
 const LONGEST_RENEWAL: Duration = Duration::from_secs(60);
+const NO_SERVER: &str = "a mock has no server";
 
 pub(crate) enum Connection {
     /// A client from outside, which cannot be built again, and may have kube's retries on.
     Supplied { client: Client, echo: OnceLock<Client> },
     /// `facade` is what users get. It sends through whichever client is the present one.
     Built { source: Arc<Source>, facade: OnceLock<Client> },
+    /// What a mock has. Every request fails, and no runtime is needed until one is made.
+    Absent(OnceLock<Client>),
 }
 
 pub(crate) struct Source {
@@ -73,7 +76,7 @@ impl Connection {
 
     pub fn config(&self) -> Option<&Config> {
         match self {
-            Self::Supplied { .. } => None,
+            Self::Supplied { .. } | Self::Absent(_) => None,
             Self::Built { source, .. } => Some(&source.config),
         }
     }
@@ -82,13 +85,17 @@ impl Connection {
         match self {
             Self::Supplied { client, .. } => client,
             Self::Built { source, facade } => facade.get_or_init(|| source.facade()),
+            Self::Absent(client) => client.get_or_init(|| {
+                let refuse = async |_: Request<Body>| Err::<Response<Body>, _>(NO_SERVER);
+                Client::new(tower::service_fn(refuse), "default")
+            }),
         }
     }
 
     /// Names the present credentials. Read it before a request is sent, for [`renew`](Self::renew).
     pub fn generation(&self) -> u64 {
         match self {
-            Self::Supplied { .. } => 0,
+            Self::Supplied { .. } | Self::Absent(_) => 0,
             Self::Built { source, .. } => source.state.lock().generation,
         }
     }
@@ -101,6 +108,7 @@ impl Connection {
                 client.send(unrepeatable(echo, request).await?).await
             }
             Self::Built { source, .. } => source.present().0.send(request).await,
+            Self::Absent(_) => Err(kube::Error::Service(NO_SERVER.into())),
         }
     }
 

@@ -11,7 +11,14 @@ use crate::{Error, ErrorKind, ResourceType, Rest, Result, verbs::checked};
 
 /// The kinds of each group version asked about so far. A miss is never remembered, so new CRDs are found.
 #[derive(Default)]
-pub(crate) struct Catalog(Mutex<HashMap<GroupVersion, Arc<[ResourceType]>>>);
+pub(crate) struct Catalog(Mutex<HashMap<GroupVersion, Arc<[Served]>>>);
+
+#[derive(Clone)]
+struct Served {
+    resource: ResourceType,
+    has_status: bool,
+    is_watchable: bool,
+}
 
 impl Rest {
     /// Whether both stem from one connection, and so surely reach the same cluster.
@@ -23,7 +30,16 @@ impl Rest {
     pub async fn resolve(&self, gvk: &GroupVersionKind) -> Result<ResourceType> {
         let version = GroupVersion::gv(&gvk.group, &gvk.version);
         let found = self.find(&version, |api| api.kind == gvk.kind).await?;
+        let found = found.map(|found| found.resource);
         found.ok_or_else(|| not_served(format_args!("{} {}", gvk.api_version(), gvk.kind)))
+    }
+
+    /// Whether a kind has a `status` subresource. It is found, and remembered, as [`Rest::resolve`] does it.
+    pub async fn has_status_subresource(&self, resource: &ResourceType) -> Result<bool> {
+        let wanted = resource.api();
+        let version = GroupVersion::gv(&wanted.group, &wanted.version);
+        let found = self.find(&version, |api| api.kind == wanted.kind).await?;
+        found.map(|found| found.has_status).ok_or_else(|| not_served(format_args!("{resource}")))
     }
 
     /// Finds a kind in the most preferred version of `group` that has it.
@@ -53,13 +69,11 @@ impl Rest {
                 .await
                 .map_err(|error| errors.push((version.group.clone(), error)))
                 .unwrap_or_default();
-            for resource in served.iter().filter(|resource| resource.verbs.iter().any(|verb| verb == "watch"))
-            {
-                if !kinds
-                    .iter()
-                    .any(|known| known.api().group == version.group && known.api().kind == resource.kind)
-                {
-                    kinds.push(resource_type(&version, resource));
+            for Served { resource, .. } in served.into_iter().filter(|served| served.is_watchable) {
+                if !kinds.iter().any(|known| {
+                    known.api().group == version.group && known.api().kind == resource.api().kind
+                }) {
+                    kinds.push(resource);
                 }
             }
         }
@@ -82,7 +96,7 @@ impl Rest {
         };
         for version in versions {
             if let Some(found) = self.find(&version, &wanted).await? {
-                return Ok(found);
+                return Ok(found.resource);
             }
         }
         Err(missing())
@@ -92,14 +106,13 @@ impl Rest {
         &self,
         version: &GroupVersion,
         wanted: impl Fn(&ApiResource) -> bool,
-    ) -> Result<Option<ResourceType>> {
-        let pick = |kinds: &[ResourceType]| kinds.iter().find(|kind| wanted(kind.api())).cloned();
+    ) -> Result<Option<Served>> {
+        let pick = |kinds: &[Served]| kinds.iter().find(|kind| wanted(kind.resource.api())).cloned();
         let known = self.catalog.0.lock().get(version).cloned();
         if let Some(found) = known.as_deref().and_then(pick) {
             return Ok(Some(found));
         }
-        let kinds: Arc<[_]> =
-            self.resources(version).await?.iter().map(|found| resource_type(version, found)).collect();
+        let kinds: Arc<[_]> = self.resources(version).await?.into();
         if !kinds.is_empty() {
             self.catalog.0.lock().insert(version.clone(), kinds.clone());
         }
@@ -107,17 +120,21 @@ impl Rest {
     }
 
     /// The resources of a group version, without subresources. Empty if it is not served.
-    async fn resources(&self, version: &GroupVersion) -> Result<Vec<APIResource>> {
+    async fn resources(&self, version: &GroupVersion) -> Result<Vec<Served>> {
         let path = match &*version.group {
             "" => format!("/api/{}", segment(&version.version)?),
             group => format!("/apis/{}/{}", segment(group)?, segment(&version.version)?),
         };
-        match self.document::<APIResourceList>(&path).await {
-            Err(error) if error.is_not_served() => Ok(Vec::new()),
-            other => {
-                Ok(other?.resources.into_iter().filter(|resource| !resource.name.contains('/')).collect())
-            }
-        }
+        let listed = match self.document::<APIResourceList>(&path).await {
+            Err(error) if error.is_not_served() => return Ok(Vec::new()),
+            other => other?.resources,
+        };
+        let served = |found: &APIResource| Served {
+            resource: resource_type(version, found),
+            has_status: listed.iter().any(|other| other.name.strip_suffix("/status") == Some(&*found.name)),
+            is_watchable: found.verbs.iter().any(|verb| verb == "watch"),
+        };
+        Ok(listed.iter().filter(|found| !found.name.contains('/')).map(served).collect())
     }
 
     async fn document<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -91,6 +91,12 @@ impl Rest {
         Self::on(Connection::supplied(client))
     }
 
+    /// A connection to nothing, for mocks.
+    #[doc(hidden)]
+    pub fn disconnected() -> Self {
+        Self::on(Connection::Absent(Default::default()))
+    }
+
     fn on(connection: Connection) -> Self {
         Self {
             connection: Arc::new(connection),

@@ -1,0 +1,120 @@
+//! Rules for the built-in kinds that run no Pods.
+//!
+//! A kind with no rule here is ready without a status, since nothing promises it one. An Ingress may never get an
+//! address, a CronJob may not be due for a year, and a PodDisruptionBudget or a HorizontalPodAutoscaler often comes before
+//! the Pods that it is about.
+
+use serde_json::Value;
+
+use super::{
+    status::{condition, describe, explained, false_condition, is, items, text, true_condition},
+    verdict::Readiness,
+};
+use crate::{
+    json,
+    kind::{CRD, GroupKind, NAMESPACE, SERVICE},
+};
+
+pub(super) const CLAIM: GroupKind<'static> = ("", "PersistentVolumeClaim");
+
+/// What stands before `.k8s.io` in the groups of the API server itself. Other such groups are those of CRDs.
+const GROUPS: [&str; 17] = [
+    "admissionregistration",
+    "apiextensions",
+    "apiregistration",
+    "authentication",
+    "authorization",
+    "certificates",
+    "coordination",
+    "discovery",
+    "events",
+    "flowcontrol.apiserver",
+    "internal.apiserver",
+    "networking",
+    "node",
+    "rbac.authorization",
+    "resource",
+    "scheduling",
+    "storage",
+];
+
+/// Whether the API server itself serves the group. That of a CRD has a dot.
+pub(super) fn is_group(group: &str) -> bool {
+    !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|name| GROUPS.contains(&name))
+}
+
+/// `None` for a kind that has no rule.
+pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
+    let phase = text(&object["status"]["phase"]);
+    Some(match kind {
+        SERVICE => service(object),
+        CLAIM => claim(object),
+        CRD => match false_condition(object, "NamesAccepted") {
+            Some(clash) => Readiness::Failed(describe(clash)),
+            None => once_true(object, "Established"),
+        },
+        NAMESPACE if phase == "Terminating" => Readiness::InProgress("it is being deleted".to_owned()),
+        ("", "PersistentVolume") if phase == "Failed" => {
+            Readiness::Failed(explained("its phase is Failed", &object["status"]))
+        }
+        NAMESPACE | ("", "PersistentVolume") => Readiness::Ready,
+        ("", "Node") => once_true(object, "Ready"),
+        ("policy", "PodDisruptionBudget") => match false_condition(object, "DisruptionAllowed") {
+            Some(broken) if broken["reason"] == "SyncFailed" => Readiness::InProgress(describe(broken)),
+            _ => Readiness::Ready,
+        },
+        ("apiregistration.k8s.io", "APIService") => once_true(object, "Available"),
+        ("certificates.k8s.io", "CertificateSigningRequest") => signing_request(object),
+        _ => return None,
+    })
+}
+
+fn once_true(object: &Value, name: &str) -> Readiness {
+    match condition(object, name) {
+        Some(condition) if is(condition, true) => Readiness::Ready,
+        Some(condition) => Readiness::InProgress(describe(condition)),
+        None => Readiness::InProgress(format!("it has no condition {name} yet")),
+    }
+}
+
+fn service(object: &Value) -> Readiness {
+    let is_address = |entry: &Value| !text(&entry["ip"]).is_empty() || !text(&entry["hostname"]).is_empty();
+    let has_address = items(&object["status"]["loadBalancer"]["ingress"]).iter().any(is_address);
+    match object["spec"]["type"] == "LoadBalancer" && !has_address {
+        true => Readiness::InProgress("its load balancer has no address yet".to_owned()),
+        false => Readiness::Ready,
+    }
+}
+
+fn claim(object: &Value) -> Readiness {
+    match text(&object["status"]["phase"]) {
+        "Bound" => Readiness::Ready,
+        "Lost" => Readiness::Failed("its volume is lost".to_owned()),
+        _ if may_await_consumer(object) => {
+            Readiness::InProgress("it is not bound yet, and may be waiting for a Pod to use it".to_owned())
+        }
+        _ => Readiness::InProgress("it is not bound yet".to_owned()),
+    }
+}
+
+/// Only its StorageClass says `WaitForFirstConsumer`. The claim shows that it has a class, and that no binding has begun.
+pub(super) fn may_await_consumer(claim: &Value) -> bool {
+    let has_begun = ["volume.kubernetes.io/selected-node", "volume.kubernetes.io/storage-provisioner"]
+        .iter()
+        .any(|key| json::annotation(claim, key).is_some());
+    matches!(text(&claim["status"]["phase"]), "" | "Pending")
+        && !text(&claim["spec"]["storageClassName"]).is_empty()
+        && text(&claim["spec"]["volumeName"]).is_empty()
+        && !has_begun
+}
+
+fn signing_request(object: &Value) -> Readiness {
+    match true_condition(object, "Denied").or_else(|| true_condition(object, "Failed")) {
+        Some(refusal) => Readiness::Failed(describe(refusal)),
+        None if !object["status"]["certificate"].is_null() => Readiness::Ready,
+        None if true_condition(object, "Approved").is_some() => {
+            Readiness::InProgress("it is not signed yet".to_owned())
+        }
+        None => Readiness::InProgress("it is not approved yet".to_owned()),
+    }
+}

@@ -1,0 +1,95 @@
+//! Reads what the statuses of all kinds have in common. A field of the wrong type counts as absent.
+
+use serde_json::Value;
+
+use super::verdict::Readiness;
+use crate::json;
+
+/// How many characters of another controller's words a reason quotes.
+const MOST_QUOTED: usize = 200;
+
+/// The verdict on an object that is on its way out.
+pub(super) fn terminating(object: &Value) -> Option<Readiness> {
+    json::is_terminating(object).then(|| Readiness::InProgress("it is being deleted".to_owned()))
+}
+
+/// The verdict on an object whose status says that it is about an older generation.
+pub(super) fn outdated(object: &Value) -> Option<Readiness> {
+    is_stale(object, &object["status"]).then(|| unobserved(object))
+}
+
+pub(super) fn unobserved(object: &Value) -> Readiness {
+    Readiness::InProgress(format!("its controller has not seen generation {} yet", generation(object)))
+}
+
+pub(super) fn generation(object: &Value) -> i64 {
+    count(&object["metadata"]["generation"])
+}
+
+/// The generation that a status or a condition is about. Some controllers write it as a string.
+pub(super) fn observed_generation(part: &Value) -> Option<i64> {
+    let observed = &part["observedGeneration"];
+    observed.as_i64().or_else(|| observed.as_str()?.parse().ok())
+}
+
+/// Whether `part`, a status or a condition, names an older generation than the object's.
+pub(super) fn is_stale(object: &Value, part: &Value) -> bool {
+    observed_generation(part).is_some_and(|observed| observed < generation(object))
+}
+
+/// A number that the server leaves out when it is 0.
+pub(super) fn count(field: &Value) -> i64 {
+    field.as_i64().unwrap_or_default().max(0)
+}
+
+pub(super) fn text(field: &Value) -> &str {
+    field.as_str().unwrap_or_default()
+}
+
+pub(super) fn items(field: &Value) -> &[Value] {
+    field.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(super) fn condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == name)
+}
+
+pub(super) fn true_condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    condition(object, name).filter(|condition| is(condition, true))
+}
+
+pub(super) fn false_condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+    condition(object, name).filter(|condition| is(condition, false))
+}
+
+/// Whether the condition is `True`, or `False`. One that is `Unknown` is neither.
+pub(super) fn is(condition: &Value, expected: bool) -> bool {
+    let status = &condition["status"];
+    *status == expected || text(status).eq_ignore_ascii_case(if expected { "true" } else { "false" })
+}
+
+/// Such as `Ready is False: NoQuorum: 1 of 3 members answer`.
+pub(super) fn describe(condition: &Value) -> String {
+    let state = match (is(condition, true), is(condition, false)) {
+        (true, _) => "True",
+        (_, true) => "False",
+        _ => "Unknown",
+    };
+    explained(&format!("{} is {state}", text(&condition["type"])), condition)
+}
+
+/// `summary`, and then the reason and the message of `part`, as far as it has them.
+pub(super) fn explained(summary: &str, part: &Value) -> String {
+    let parts = [summary.to_owned(), quote(text(&part["reason"])), quote(text(&part["message"]))];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
+}
+
+/// Somebody else's words, on one line of bounded length.
+pub(super) fn quote(words: &str) -> String {
+    let words = words.split(|letter: char| letter.is_whitespace() || letter.is_control());
+    let line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+    match line.char_indices().nth(MOST_QUOTED) {
+        Some((end, _)) => format!("{}...", &line[..end]),
+        None => line,
+    }
+}
