@@ -36,6 +36,7 @@ mod observe;
 mod options;
 mod pass;
 mod plan;
+mod readiness;
 mod report;
 mod server;
 mod set;
@@ -54,4 +55,5 @@ pub use marks::{
 };
 pub use object_set::ObjectSet;
 pub use options::{Adoption, PatchRequest, Patched, Reconciled, Update};
+pub use readiness::{Readiness, ReadyRule};
 pub use report::{Action, Change, FieldChange, ObjectId, Plan, Report, Unready, Warning};

@@ -141,7 +141,7 @@ impl<'a> Executor<'a> {
                 let uid = json::meta(&live, "uid").to_owned();
                 let now = if was_going { Some(live) } else { self.server.fetch(&id).await? };
                 if let Some(now) = now.filter(|now| json::meta(now, "uid") == uid) {
-                    self.note_unready(&id, Readiness::of_kind(id.resource.group_kind(), &now, false));
+                    self.note_unready(&id, removal::why_it_stays(&now));
                     if let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == id.resource.group_kind()) {
                         self.note_if_uncached(&id, kind);
                     }

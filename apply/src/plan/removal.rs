@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde_json::{Value, json};
 
 use crate::{
-    Error, HASH_LABEL, ObjectId, Result,
+    Error, HASH_LABEL, ObjectId, Readiness, Result,
     format::{
         owner::{is_orphaned, refers_to},
         record,
@@ -94,6 +94,15 @@ pub(crate) fn in_reverse_stages(set: &Set<'_>, mut due: Vec<Member>) -> Vec<Vec<
 /// Whether the member is the owner's Namespace or CRD, which cannot be gone before the owner is.
 pub(crate) fn holds_owner(set: &Set<'_>, id: &ObjectId) -> bool {
     set.options.rules.owner_cluster.is_none() && takes_along(id, set.owner.iter().map(|owner| &owner.id))
+}
+
+/// What a member that has been deleted is waiting for.
+pub(crate) fn why_it_stays(live: &Value) -> Readiness {
+    Readiness::InProgress(match live["metadata"]["finalizers"][0].as_str() {
+        Some("foregroundDeletion") => "it is being deleted, after its dependents".to_owned(),
+        Some(finalizer) => format!("it is being deleted, and the finalizer {finalizer} holds it"),
+        None => "it is being deleted".to_owned(),
+    })
 }
 
 /// Whether a workload's controller has made Pods for it. After a background delete they would outlive it.

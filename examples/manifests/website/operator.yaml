@@ -17,7 +17,8 @@ metadata:
 rules:
   - apiGroups: [example.com]
     resources: [websites]
-    verbs: [get, list, watch]
+    # It updates a Website only to hold it for its teardown.
+    verbs: [get, list, watch, update]
   - apiGroups: [example.com]
     resources: [websites/status]
     verbs: [update]
@@ -26,6 +27,9 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
     verbs: [get, list, watch, create, patch, delete]
   # The operator asks only for metadata, but RBAC cannot grant less than the whole Secret.
   - apiGroups: [""]

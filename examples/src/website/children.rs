@@ -1,10 +1,11 @@
-//! The ConfigMap, Deployment and Service of a Website.
+//! The ConfigMap, Deployment and Service of a Website, and the Job that runs when it is deleted.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
     api::{
         apps::v1::{Deployment, DeploymentSpec},
+        batch::v1::{Job, JobSpec},
         core::v1::{
             ConfigMap, ConfigMapVolumeSource, Container, ContainerPort, EnvFromSource, PodSpec,
             PodTemplateSpec, SecretEnvSource, Service, ServicePort, ServiceSpec, Volume, VolumeMount,
@@ -53,15 +54,48 @@ pub(super) fn children_of(website: &Website, secret_version: Option<&str>) -> Ob
     let port = ServicePort { port: 80, target_port: Some(IntOrString::Int(PORT)), ..Default::default() };
     let service = ServiceSpec { selector: Some(labels), ports: Some(vec![port]), ..Default::default() };
 
+    // No pod starts for pages that the server refused. In a teardown, the pods are gone before what they use.
     ObjectSet::new()
         .with(&pages)
-        .with(&Deployment { metadata: metadata.clone(), spec: Some(deployment), status: None })
-        .with(&Service { metadata, spec: Some(service), status: None })
+        .with(&Service { metadata: metadata.clone(), spec: Some(service), status: None })
+        .then()
+        .with(&Deployment { metadata, spec: Some(deployment), status: None })
+}
+
+/// Its pod has no labels, so the Service sends it nothing. It mounts no other child, which a foreground delete would take.
+pub(super) fn teardown_of(website: &Website) -> Option<ObjectSet> {
+    let command = website.spec.teardown.clone().filter(|command| !command.is_empty())?;
+    let container = Container {
+        name: "teardown".into(),
+        image: Some(website.spec.image.clone()),
+        command: Some(command),
+        env_from: environment_of(website),
+        ..Default::default()
+    };
+    let pod = PodSpec {
+        containers: vec![container],
+        restart_policy: Some("Never".into()),
+        automount_service_account_token: Some(false),
+        ..Default::default()
+    };
+    let spec = JobSpec {
+        template: PodTemplateSpec { metadata: None, spec: Some(pod) },
+        backoff_limit: Some(2),
+        // A pod that cannot start then shows as a failure.
+        active_deadline_seconds: Some(600),
+        ..Default::default()
+    };
+    let name = safe_concat_name([&*child_name(&website.name_any()), "teardown"]);
+    let metadata = ObjectMeta { name: Some(name), ..ObjectMeta::default() };
+    Some(ObjectSet::new().with(&Job { metadata, spec: Some(spec), status: None }))
+}
+
+fn environment_of(website: &Website) -> Option<Vec<EnvFromSource>> {
+    let secret = SecretEnvSource { name: website.secret_name()?.to_owned(), optional: Some(true) };
+    Some(vec![EnvFromSource { secret_ref: Some(secret), ..Default::default() }])
 }
 
 fn pod_of(website: &Website, config_map: String) -> PodSpec {
-    let secret =
-        website.secret_name().map(|name| SecretEnvSource { name: name.to_owned(), optional: Some(true) });
     let mount = VolumeMount {
         name: "pages".into(),
         mount_path: "/usr/share/nginx/html".into(),
@@ -71,7 +105,7 @@ fn pod_of(website: &Website, config_map: String) -> PodSpec {
         name: "server".into(),
         image: Some(website.spec.image.clone()),
         ports: Some(vec![ContainerPort { container_port: PORT, ..Default::default() }]),
-        env_from: secret.map(|secret| vec![EnvFromSource { secret_ref: Some(secret), ..Default::default() }]),
+        env_from: environment_of(website),
         volume_mounts: Some(vec![mount]),
         ..Default::default()
     };

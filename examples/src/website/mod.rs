@@ -1,5 +1,5 @@
 //! A whole operator: each Website gets a ConfigMap, a Deployment and a Service, and its pods roll when its Secret
-//! changes.
+//! changes. It may name a command, which a Job runs before it goes.
 
 pub mod api;
 mod children;
@@ -7,10 +7,11 @@ mod handler;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use api::{APPLIED, Website};
+use api::{AVAILABLE, Website};
 pub use children::{SECRET_VERSION, child_name};
 use clap::Parser;
 use handler::Handler;
+use k8s_openapi::api::batch::v1::Job;
 use kube::{CustomResourceExt, core::PartialObjectMeta};
 use remuda_apps_v1::{self as apps, Deployment, prelude::*};
 use remuda_core_v1::{self as core, ConfigMap, Secret, Service};
@@ -24,6 +25,7 @@ pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
         .kind::<Website>(KindOptions::new().labels(share))
         .kind::<ConfigMap>(generated.clone())
         .kind::<Deployment>(generated.clone())
+        .kind::<Job>(generated.clone())
         .kind::<Service>(generated))
 }
 
@@ -32,7 +34,6 @@ pub fn register(factory: &SharedControllerFactory) {
     let (core, deployments) = (core::new(factory), apps::new(factory).deployment());
     let handler = Handler {
         secrets: factory.controller::<PartialObjectMeta<Secret>>().cache(),
-        deployments: deployments.cache(),
         recorder: factory.recorder("website"),
     };
     api::register_website_generating_handler(
@@ -41,11 +42,12 @@ pub fn register(factory: &SharedControllerFactory) {
             .apply()
             .with_cache_types(&core.config_map())
             .with_cache_types(&deployments)
+            .with_cache_types(&factory.controller::<Job>())
             .with_cache_types(&core.service()),
-        APPLIED,
+        AVAILABLE,
         "website",
         async move |website, mut status| Ok((handler.generate(&website, &mut status)?, status)),
-        GeneratingHandlerOptions::default(),
+        GeneratingHandlerOptions { report_readiness: true, ..Default::default() },
     );
 }
 
