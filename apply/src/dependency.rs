@@ -73,7 +73,10 @@ mod tests {
     #[test]
     fn any_other_form_is_refused_by_its_position() {
         for bad in ["Secret/db", "/spaces/a/Secret/db", "/namespaces//Secret/db", "apps//db", "/a/b/c"] {
-            assert!(parse(Some(&format!("/Namespace/a,{bad}"))).unwrap_err().starts_with("item 2 of"), "{bad}");
+            assert!(
+                parse(Some(&format!("/Namespace/a,{bad}"))).unwrap_err().starts_with("item 2 of"),
+                "{bad}"
+            );
         }
     }
 }

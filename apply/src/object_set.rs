@@ -196,7 +196,15 @@ impl Entry {
             let problem = "it has no metadata.name, by which the next pass would find it";
             return Err((format!("a {}", gvk.kind), problem.to_owned()));
         }
-        Ok(Self { gvk, key, json: json.into(), creates_without_nulls: false, part: 0, dependencies: None, rule: None })
+        Ok(Self {
+            gvk,
+            key,
+            json: json.into(),
+            creates_without_nulls: false,
+            part: 0,
+            dependencies: None,
+            rule: None,
+        })
     }
 
     /// What a create sends for `desired`, which was made from this entry.

@@ -6,12 +6,14 @@ use remuda_rest::ResourceType;
 use serde_json::{Value, json};
 
 use crate::{
-    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, KINDS_ANNOTATION_PREFIX, ObjectId, PRUNE_LABEL, Result, STAGE_ANNOTATION,
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, KINDS_ANNOTATION_PREFIX, ObjectId, PRUNE_LABEL, Result,
+    STAGE_ANNOTATION,
     diff::SERVER_METADATA,
     format::{
         identity::{Identity, Standing},
         owner::Owner,
-        record, secret, stage::Stage,
+        record, secret,
+        stage::Stage,
     },
     json,
     kind::{GroupKind, JOB, Kinded, SECRET, SERVICE},
@@ -103,7 +105,10 @@ impl<'a> Set<'a> {
     /// The stage that is to be noted on the child.
     pub fn noted_stage(&self, child: &Child) -> Stage {
         let is_teardown = self.goal == Goal::Teardown;
-        Stage { is_teardown, number: if is_teardown || self.options.ordered_deletion { child.stage } else { 0 } }
+        Stage {
+            is_teardown,
+            number: if is_teardown || self.options.ordered_deletion { child.stage } else { 0 },
+        }
     }
 
     pub fn rules_for(&self, child: &Child) -> &'a KindRules {

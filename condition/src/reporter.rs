@@ -124,7 +124,13 @@ impl<S: HasConditions> Reporter<S> for Negative {
     }
 
     fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
-        self.report(status, generation, true, reason.filter(|reason| !reason.is_empty()).or(Some(ERROR)), message);
+        self.report(
+            status,
+            generation,
+            true,
+            reason.filter(|reason| !reason.is_empty()).or(Some(ERROR)),
+            message,
+        );
     }
 
     fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {

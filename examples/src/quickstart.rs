@@ -9,7 +9,13 @@ use remuda_core_v1::{self as core, ConfigMapController};
 use remuda_testenv::{PodState, TestEnv, eventually};
 use serde_json::json;
 
-use crate::{summary, website::{self, api::{AVAILABLE, Website, WebsiteController, WebsiteSpec}}};
+use crate::{
+    summary,
+    website::{
+        self,
+        api::{AVAILABLE, Website, WebsiteController, WebsiteSpec},
+    },
+};
 
 /// Fails if a controller misses any step.
 pub async fn main() -> ExitCode {

@@ -54,7 +54,10 @@ pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError
 pub use factory::{
     FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
 };
-pub use generating::{Children, Generated, GeneratingHandler, SKIP_TEARDOWN_ANNOTATION, GeneratingHandlerOptions, register_generating_handler};
+pub use generating::{
+    Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
+    register_generating_handler,
+};
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
     register_status_handler, update_deep_copy_on_change,

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::{
     api::{
         apps::v1::Deployment,
+        batch::v1::Job,
         coordination::v1::Lease,
         core::v1::{ConfigMap, Event, Secret, Service},
         rbac::v1::PolicyRule,
@@ -145,8 +146,7 @@ async fn website_does_all_its_work_under_exactly_the_shipped_role() {
     the_pods_roll_with_the_secret(&tenant).await;
     the_status_follows_the_pods_and_the_spec(&tenant).await;
     drift_is_repaired(&tenant).await;
-    tenant.api::<Website>().delete("shop", &DeleteParams::default()).await.unwrap();
-    until("the children to go", async || tenant.children("shop").await.is_empty()).await;
+    the_pages_are_served_until_the_teardown_succeeds(&tenant).await;
     operator.signal("TERM").await;
     assert_eq!(operator.exit().await.code(), Some(0), "{:?}", operator.stderr);
     assert!(!operator.stderr.all().concat().contains("hunter"));
@@ -180,9 +180,18 @@ async fn the_pods_roll_with_the_secret(tenant: &Tenant) {
     tenant.rolled_for(&secrets.create(&Default::default(), &secret).await.unwrap()).await;
 }
 
+/// Writes the status that the Deployment's controller would.
+async fn two_pods_are_available(tenant: &Tenant) {
+    let deployments = tenant.api::<Deployment>();
+    let generation = deployments.get("shop").await.unwrap().metadata.generation;
+    let pods = merge(json!({"status": {
+        "observedGeneration": generation, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2, "availableReplicas": 2,
+    }}));
+    deployments.patch_status("shop", &PatchParams::default(), &pods).await.unwrap();
+}
+
 async fn the_status_follows_the_pods_and_the_spec(tenant: &Tenant) {
-    let pods = merge(json!({"status": {"replicas": 2, "readyReplicas": 2, "availableReplicas": 2}}));
-    tenant.api::<Deployment>().patch_status("shop", &PatchParams::default(), &pods).await.unwrap();
+    two_pods_are_available(tenant).await;
     tenant.status("shop", |status| AVAILABLE.is_true(status)).await;
     tenant.event("Available", 1).await;
 
@@ -192,7 +201,11 @@ async fn the_status_follows_the_pods_and_the_spec(tenant: &Tenant) {
     let pages = json!({"no/file": null, "index.html": "closed"});
     tenant.edit("shop", json!({"spec": {"replicas": 3, "secretName": null, "pages": pages}})).await;
     let status = tenant.status("shop", |status| APPLIED.is_true(status)).await;
-    assert_eq!(AVAILABLE.get_message(&status), Some("2 of 3 pods are available"));
+    assert!(AVAILABLE.is_false(&status));
+    two_pods_are_available(tenant).await;
+    tenant
+        .status("shop", |status| AVAILABLE.get_message(status) == Some("Deployment shop: 2 of 3 available"))
+        .await;
     assert_eq!((SECRET_FOUND.get(&status), tenant.pod_annotation().await), (None, None));
     assert_eq!(
         tenant.api::<ConfigMap>().get("shop").await.unwrap().data,
@@ -208,6 +221,31 @@ async fn drift_is_repaired(tenant: &Tenant) {
     until("the Service's repair", async || selector().await["example.com/website"] == "shop").await;
     tenant.api::<ConfigMap>().delete("shop", &DeleteParams::default()).await.unwrap();
     until("the ConfigMap's return", async || tenant.children("shop").await.len() == 3).await;
+}
+
+async fn the_pages_are_served_until_the_teardown_succeeds(tenant: &Tenant) {
+    let websites = tenant.api::<Website>();
+    let jobs = tenant.api::<Job>();
+    websites.delete("shop", &DeleteParams::default()).await.unwrap();
+    let awaited = Some("Job shop-teardown: 0 of 1 completed");
+    until("the teardown", async || {
+        AVAILABLE.get_message(&websites.get("shop").await.unwrap().status) == awaited
+    })
+    .await;
+    assert_eq!(tenant.children("shop").await.len(), 3);
+
+    // The command can be corrected until it has succeeded.
+    let first = jobs.get("shop-teardown").await.unwrap().uid();
+    tenant.edit("shop", json!({"spec": {"teardown": ["true"]}})).await;
+    until("a new Job", async || jobs.get("shop-teardown").await.is_ok_and(|job| job.uid() != first)).await;
+    let time = "2026-01-01T00:00:00Z";
+    let conditions = ["SuccessCriteriaMet", "Complete"].map(|name| json!({"type": name, "status": "True"}));
+    let done = json!({"status": {"succeeded": 1, "startTime": time, "completionTime": time, "conditions": conditions}});
+    jobs.patch_status("shop-teardown", &PatchParams::default(), &merge(done)).await.unwrap();
+    until("the Website to go", async || websites.get_opt("shop").await.unwrap().is_none()).await;
+    assert!(
+        tenant.children("shop").await.is_empty() && jobs.get_opt("shop-teardown").await.unwrap().is_none()
+    );
 }
 
 /// A replica with a share of the Websites and a Lease of its own. Each installs the CRD.

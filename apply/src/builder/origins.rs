@@ -25,22 +25,25 @@ impl<'a> Origins<'a> {
     }
 
     pub fn restore(self, mut objects: Vec<DynamicObject>) -> Result<ObjectSet> {
-        let marks: Vec<_> = objects.iter_mut().map(|object| object.annotations_mut().remove(ORIGIN)).collect();
+        let marks: Vec<_> =
+            objects.iter_mut().map(|object| object.annotations_mut().remove(ORIGIN)).collect();
         let mut set: ObjectSet = objects.iter().collect();
         // With a fault, an object has no entry, and the positions would not agree.
         set.entries()?;
         let first_part = self.0.iter().map(|entry| entry.part).min().unwrap_or_default();
         for ((entry, object), mark) in set.entries_mut().iter_mut().zip(&objects).zip(marks) {
             // An injector may have replaced all the annotations.
-            let namesake = || self.0.iter().rfind(|origin| origin.gvk == entry.gvk && origin.key == entry.key);
+            let namesake =
+                || self.0.iter().rfind(|origin| origin.gvk == entry.gvk && origin.key == entry.key);
             let origin = mark.and_then(|at| self.0.get(at.parse::<usize>().ok()?)).or_else(namesake);
             entry.part = origin.map_or(first_part, |origin| origin.part);
             entry.rule = origin.and_then(|origin| origin.rule.clone());
             if let Some(loaded) = origin.and_then(|origin| origin.dependencies.clone()) {
                 // It may also have rewritten this one, to follow a change of names.
                 entry.dependencies = match object.annotations().get(DEPENDS_ON_ANNOTATION) {
-                    Some(text) => dependency::parse(Some(text))
-                        .map_err(|problem| Error::invalid(format_args!("{} {}", entry.gvk.kind, entry.key), problem))?,
+                    Some(text) => dependency::parse(Some(text)).map_err(|problem| {
+                        Error::invalid(format_args!("{} {}", entry.gvk.kind, entry.key), problem)
+                    })?,
                     None => Some(loaded),
                 };
             }

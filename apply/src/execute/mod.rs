@@ -83,7 +83,8 @@ impl<'a> Executor<'a> {
         memory: &'a mut SetMemory,
         outcome: &'a mut Outcome,
     ) -> Self {
-        let has_stages = children.first().zip(children.last()).is_some_and(|(first, last)| first.stage != last.stage);
+        let has_stages =
+            children.first().zip(children.last()).is_some_and(|(first, last)| first.stage != last.stage);
         Self {
             server,
             set,

@@ -33,7 +33,11 @@ impl Executor<'_> {
         if is_held || !self.outcome.failures.is_empty() {
             // After mere conflicts the retry is at hand.
             let waits = is_held || !self.outcome.failures.iter().all(Error::is_conflict);
-            self.outcome.done.waits.unpruned.extend(due.into_iter().filter(|_| waits).map(|member| member.id));
+            self.outcome
+                .done
+                .waits
+                .unpruned
+                .extend(due.into_iter().filter(|_| waits).map(|member| member.id));
             return Ok(());
         }
         let mut spared = Vec::new();

@@ -42,7 +42,8 @@ impl<'a> Executor<'a> {
                 self.write_all(steps).await;
                 return if self.set.judges_last_stage() { stage } else { &[] };
             }
-            let later_steps = steps.split_off(steps.partition_point(|(child, _)| child.stage < later[0].stage));
+            let later_steps =
+                steps.split_off(steps.partition_point(|(child, _)| child.stage < later[0].stage));
             self.write_all(std::mem::replace(&mut steps, later_steps)).await;
             // Nothing old goes before every stage is written, not even to make room.
             self.unblock(&[]).await;
@@ -115,9 +116,7 @@ impl<'a> Executor<'a> {
 
     /// A cache tells when a member has gone, so waiting for that is no failure, and needs no timer.
     fn await_old_object(&mut self, child: &Child, kind: &Found) {
-        let is_this = |failure: &Error| {
-            matches!(failure, Error::Pending { object, awaited } if *object == child.id && *awaited == OLD_OBJECT)
-        };
+        let is_this = |failure: &Error| matches!(failure, Error::Pending { object, awaited } if *object == child.id && *awaited == OLD_OBJECT);
         let is_watched = kind.is_cached(&child.id.key) && kind.labelled.contains_key(&child.id.key);
         if let Some(at) = self.outcome.failures.iter().position(is_this).filter(|_| is_watched) {
             self.outcome.failures.remove(at);
@@ -142,7 +141,9 @@ impl<'a> Executor<'a> {
                 let now = if was_going { Some(live) } else { self.server.fetch(&id).await? };
                 if let Some(now) = now.filter(|now| json::meta(now, "uid") == uid) {
                     self.note_unready(&id, removal::why_it_stays(&now));
-                    if let Some(kind) = kinds.iter().find(|kind| kind.group_kind() == id.resource.group_kind()) {
+                    if let Some(kind) =
+                        kinds.iter().find(|kind| kind.group_kind() == id.resource.group_kind())
+                    {
                         self.note_if_uncached(&id, kind);
                     }
                 }

@@ -47,8 +47,10 @@ pub(crate) fn arrange(
 fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
     let options = set.options;
     let referent = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
-    let namespace =
-        kind.resource.is_namespaced().then(|| entry.key.namespace().unwrap_or_else(|| set.default_namespace()));
+    let namespace = kind
+        .resource
+        .is_namespaced()
+        .then(|| entry.key.namespace().unwrap_or_else(|| set.default_namespace()));
     let key = match namespace == entry.key.namespace() {
         true => entry.key.clone(),
         false => Key::new(namespace, entry.key.name()),
@@ -66,8 +68,9 @@ fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
             // In a foreground delete the garbage collector would take a teardown as fast as it is created.
             let would_be_collected =
                 set.goal == Goal::Teardown && set.owner.as_ref().is_some_and(|owner| owner.in_foreground);
-            let referenced =
-                options.rules.owner_cluster.is_none() && referent.is_some_and(in_reach) && !would_be_collected;
+            let referenced = options.rules.owner_cluster.is_none()
+                && referent.is_some_and(in_reach)
+                && !would_be_collected;
             let slot = set.shared.fingerprint((kind.resource.group_kind(), &id.key));
             let DesiredKind { awaits_crd, awaits_kind, .. } = *kind;
             Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd, awaits_kind, stage: 0 })

@@ -108,7 +108,9 @@ pub(crate) fn why_it_stays(live: &Value) -> Readiness {
 /// Whether a workload's controller has made Pods for it. After a background delete they would outlive it.
 pub(crate) fn has_pods(id: &ObjectId, live: &Value) -> bool {
     let count = match id.resource.group_kind() {
-        ("apps", "Deployment") => return json::annotation(live, "deployment.kubernetes.io/revision").is_some(),
+        ("apps", "Deployment") => {
+            return json::annotation(live, "deployment.kubernetes.io/revision").is_some();
+        }
         ("apps", "StatefulSet" | "ReplicaSet") | ("", "ReplicationController") => "replicas",
         ("apps", "DaemonSet") => "currentNumberScheduled",
         ("batch", "Job" | "CronJob") => "active",

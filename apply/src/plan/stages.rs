@@ -51,14 +51,16 @@ fn edges(set: &Set<'_>, children: &[Child]) -> Result<Vec<Vec<Edge>>> {
     for child in children {
         let mut edges = Vec::new();
         for dependency in child.entry.dependencies.as_deref().unwrap_or_default() {
-            let unknown = || Error::UnknownDependency { object: child.id.clone(), target: dependency.to_string() };
+            let unknown =
+                || Error::UnknownDependency { object: child.id.clone(), target: dependency.to_string() };
             let target = find(set, &index, child, dependency).ok_or_else(unknown)?;
             if children[target].entry.part > child.entry.part {
                 return Err(Error::DependencyCycle(vec![child.id.clone(), children[target].id.clone()]));
             }
             edges.push(Edge { target, gap: 1 });
         }
-        let namespace = child.id.key.namespace().and_then(|name| index.get(&(NAMESPACE, None, name)).copied());
+        let namespace =
+            child.id.key.namespace().and_then(|name| index.get(&(NAMESPACE, None, name)).copied());
         let crd = index.get(&(CRD, None, &*crd_name(&child.id.resource))).copied();
         edges.extend(namespace.into_iter().chain(crd).map(|target| Edge { target, gap: 0 }));
         edges.retain(|edge| children[edge.target].entry.part == child.entry.part);
@@ -73,7 +75,9 @@ fn find(set: &Set<'_>, index: &Index<'_>, dependent: &Child, dependency: &Depend
     let within = |namespace: Option<&str>| index.get(&(kind, namespace, &*dependency.name)).copied();
     match &dependency.namespace {
         Some(namespace) => within(Some(namespace)),
-        None => within(None).or_else(|| within(dependent.id.key.namespace().or(Some(set.default_namespace())))),
+        None => {
+            within(None).or_else(|| within(dependent.id.key.namespace().or(Some(set.default_namespace()))))
+        }
     }
 }
 
@@ -119,7 +123,12 @@ pub(crate) fn needs_discovery(set: &Set<'_>, child: &Child, live: &Value) -> boo
     rule_for(set, child).is_none() && readiness::hinges_on_subresource(child.kind(), live)
 }
 
-pub(crate) fn readiness(set: &Set<'_>, child: &Child, live: &Value, has_status_subresource: bool) -> Readiness {
+pub(crate) fn readiness(
+    set: &Set<'_>,
+    child: &Child,
+    live: &Value,
+    has_status_subresource: bool,
+) -> Readiness {
     match rule_for(set, child) {
         Some(rule) => rule.judge(&child.entry.gvk, live),
         None => Readiness::of_kind(child.kind(), live, has_status_subresource),
@@ -134,7 +143,9 @@ pub(crate) fn holds_back(set: &Set<'_>, child: &Child, live: &Value, later: &[Ch
         other.id.key.namespace() == child.id.key.namespace()
             && other.entry.parse().is_ok_and(|object| names_claim(&object, child.id.key.name()))
     };
-    rule_for(set, child).is_some() || !readiness::may_await_consumer(child.kind(), live) || !later.iter().any(mounts)
+    rule_for(set, child).is_some()
+        || !readiness::may_await_consumer(child.kind(), live)
+        || !later.iter().any(mounts)
 }
 
 /// Pods have `claimName`, and custom resources such fields as `existingClaim`.

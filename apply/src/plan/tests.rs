@@ -1,3 +1,5 @@
+mod stages;
+
 use std::sync::Arc;
 
 use kube::core::{ApiResource, GroupVersionKind, ObjectMeta, Status};
@@ -70,9 +72,8 @@ impl World {
     fn arrange(&self, desired: &[Value]) -> (ObjectSet, Vec<Child>, Vec<Error>) {
         let objects = ObjectSet::load(json!(desired).to_string()).unwrap();
         let entries = objects.entries().unwrap();
-        let kinds = entries.iter().map(|entry| {
-            (&entry.gvk, Ok(DesiredKind::served(resource(&entry.gvk.kind))))
-        });
+        let kinds =
+            entries.iter().map(|entry| (&entry.gvk, Ok(DesiredKind::served(resource(&entry.gvk.kind)))));
         let (children, refusals) = children::arrange(&self.set(), entries, kinds.collect());
         (objects, children, refusals)
     }

@@ -75,13 +75,16 @@ impl Server<'_> {
                 Err(error) if !error.is_not_served() => return Err(error.into()),
                 _ => continue,
             };
-            let blank = json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
+            let blank =
+                json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
             let blank = to_raw_value(&blank).unwrap_or_default();
             let id = ObjectId { resource, key: Key::namespaced(namespace, "probe") };
             match self.dry().send(&id, Body::Create(&blank)).await {
                 Err(Error::Request(error)) if error.is_namespace_terminating() => return Ok(true),
                 Err(Error::Request(error)) if error.is_forbidden() || error.is_not_served() => {}
-                Err(Error::Request(error)) if error.is_invalid() || error.is_already_exists() => return Ok(false),
+                Err(Error::Request(error)) if error.is_invalid() || error.is_already_exists() => {
+                    return Ok(false);
+                }
                 Err(Error::Request(error)) if error.status().is_some_and(|status| status.code == 400) => {}
                 other => return other.map(|_| false),
             }

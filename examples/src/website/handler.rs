@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
-use remuda_generic::{CacheError, CacheOf, apply::{Error, Report}, condition::Reporter, prelude::*};
+use remuda_generic::{
+    CacheError, CacheOf,
+    apply::{Error, Report},
+    condition::Reporter,
+    prelude::*,
+};
 
 use super::{
     api::{APPLIED, AVAILABLE, SECRET_FOUND, Website, WebsiteStatus},
@@ -102,8 +107,10 @@ mod tests {
         let (recorder, events) = Recorder::capturing();
         let handler = Handler { secrets: Arc::new(secrets), recorder };
 
-        let website =
-            Arc::new(Website::new("shop", WebsiteSpec { secret_name: Some("db".into()), ..Default::default() }));
+        let website = Arc::new(Website::new(
+            "shop",
+            WebsiteSpec { secret_name: Some("db".into()), ..Default::default() },
+        ));
         let mut status = WebsiteStatus::default();
         for _ in 0..2 {
             let generated = handler.generate(&website, &mut status).unwrap();

@@ -31,7 +31,11 @@ pub async fn remove_generating_finalizer<K: Kind>(
             representation: Representation::Metadata,
         };
         let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
-            held.extend(head.finalizers().any(|other| finalizers.iter().any(|ours| ours == other)).then(|| head.key()))
+            held.extend(
+                head.finalizers()
+                    .any(|other| finalizers.iter().any(|ours| ours == other))
+                    .then(|| head.key()),
+            )
         };
         held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
     }
@@ -53,7 +57,8 @@ async fn take_off(
     let live = rest.get(resource, key).await?;
     let head = Head::parse(live.as_bytes())
         .map_err(|error| ClientError::new(format_args!("read {resource} {key}"), error.into()))?;
-    let others: Vec<_> = head.finalizers().filter(|other| finalizers.iter().all(|ours| ours != other)).collect();
+    let others: Vec<_> =
+        head.finalizers().filter(|other| finalizers.iter().all(|ours| ours != other)).collect();
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": head.version(), "finalizers": others}}));
     rest.patch(resource, key, None, &patch, &PatchParams::default()).await.map(drop)
 }

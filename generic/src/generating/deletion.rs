@@ -123,7 +123,8 @@ impl Generator {
         let removed = self.apply_for(&*parent).with_ordered_deletion().clean_up().await;
         self.follow_children(&removed);
         let removed = removed.map_err(handler_error)?;
-        let mut going: Vec<_> = removed.unready().iter().map(|child| progress::describe(&*parent, child)).collect();
+        let mut going: Vec<_> =
+            removed.unready().iter().map(|child| progress::describe(&*parent, child)).collect();
         if going.is_empty() {
             if self.let_go(client, parent).await?.finalizers().is_empty() {
                 return Err(HandlerError::skip().into());
@@ -142,7 +143,9 @@ impl Generator {
         unfinished: &Result<Handled<S>, StatusError<S>>,
     ) -> Result<bool, HandlerError> {
         let is_stuck = match unfinished {
-            Ok(handled) => handled.retry_after.is_some() || matches!(handled.progress, Progress::Failed { .. }),
+            Ok(handled) => {
+                handled.retry_after.is_some() || matches!(handled.progress, Progress::Failed { .. })
+            }
             Err(StatusError { error, .. }) => {
                 if error.find().is_some_and(remuda_apply::Error::is_namespace_terminating) {
                     return Ok(true);
@@ -150,7 +153,8 @@ impl Generator {
                 error.verdict() != Verdict::Stale
             }
         };
-        Ok(is_stuck && self.apply_for(parent).is_owners_namespace_terminating().await.map_err(handler_error)?)
+        Ok(is_stuck
+            && self.apply_for(parent).is_owners_namespace_terminating().await.map_err(handler_error)?)
     }
 
     fn warn_of_skip(&self, parent: &impl Object, why: &str) {
@@ -164,7 +168,12 @@ impl Generator {
         client: &(impl UpdateClient<K> + ?Sized),
         parent: Arc<K>,
     ) -> Result<Arc<K>, HandlerError> {
-        Finalizer::set_each(client, &*latest(parent), &self.finalizers.all().map(|finalizer| (finalizer, false))).await
+        Finalizer::set_each(
+            client,
+            &*latest(parent),
+            &self.finalizers.all().map(|finalizer| (finalizer, false)),
+        )
+        .await
     }
 }
 
@@ -173,7 +182,8 @@ fn explain<S>(StatusError { error, status }: StatusError<S>) -> StatusError<S> {
     let Wording { failed, advice, .. } = Wording::TEARDOWN;
     let error = match error.verdict() {
         Verdict::Failed => {
-            let explained = HandlerError::from(format!("the teardown failed: {error}{advice}")).with_reason(failed);
+            let explained =
+                HandlerError::from(format!("the teardown failed: {error}{advice}")).with_reason(failed);
             error.retry_delay().into_iter().fold(explained, HandlerError::with_retry_after)
         }
         Verdict::Skipped => HandlerError::retry_after(error.retry_delay().unwrap_or(RECHECK)),

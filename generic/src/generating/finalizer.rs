@@ -52,9 +52,15 @@ mod tests {
 
     #[test]
     fn every_name_gives_a_valid_and_stable_finalizer() {
-        let stored = ["cleanup", "teardown", "ordered"].map(|word| format!("objectset.rio.cattle.io/{word}-summary"));
+        let stored =
+            ["cleanup", "teardown", "ordered"].map(|word| format!("objectset.rio.cattle.io/{word}-summary"));
         assert_eq!(finalizers_for("summary"), stored);
         assert_eq!(finalizers_for("")[0], "objectset.rio.cattle.io/cleanup.d41d8cd98f00b204e9800998ecf8427e");
-        assert!(["a b", "a/b", &"a".repeat(60)].into_iter().flat_map(finalizers_for).all(|name| is_qualified_name(&name)));
+        assert!(
+            ["a b", "a/b", &"a".repeat(60)]
+                .into_iter()
+                .flat_map(finalizers_for)
+                .all(|name| is_qualified_name(&name))
+        );
     }
 }

@@ -14,8 +14,8 @@ use std::{future::Future, sync::Arc};
 use deletion::Finalized;
 pub use deletion::SKIP_TEARDOWN_ANNOTATION;
 pub(crate) use finalizer::finalizers_for;
-pub use generated::{Children, Generated};
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
+pub use generated::{Children, Generated};
 use kube::api::DynamicObject;
 use parent::Generator;
 use progress::Wording;
@@ -25,8 +25,8 @@ use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
 
 use crate::{
-    ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor, StatusClient, StatusError,
-    UpdateClient,
+    ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor,
+    StatusClient, StatusError, UpdateClient,
     controller::{Fallback, Hooks, SharedController},
     error::guarded_async,
     handler::{Handled, Progress, StatusWriter},
@@ -95,7 +95,8 @@ where
     let hooks = GeneratorHooks { generator: generator.clone(), updater: Box::new(move || parents.updater()) };
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
         let Some(parent) = parent else { return generator.run_without_parent(&key).await.map(|()| None) };
-        let generate = |parent, status| handler(parent, status).map_ok(|(wanted, status)| (wanted.into(), status));
+        let generate =
+            |parent, status| handler(parent, status).map_ok(|(wanted, status)| (wanted.into(), status));
         match parent.meta().deletion_timestamp {
             None => converge(&generator, &writer, parent, generate).await,
             // Boxed, so that the many runs of living parents need not carry its state.
@@ -122,7 +123,8 @@ where
     let client = &*writer.client;
     let reports_readiness = generator.options.report_readiness;
     let work = |parent: Arc<K>, status| async move {
-        let (Generated { children, teardown, after_apply }, status) = generate(parent.clone(), status).await?;
+        let (Generated { children, teardown, after_apply }, status) =
+            generate(parent.clone(), status).await?;
         let Children::Exactly(children) = children else {
             if teardown.is_some() {
                 generator.hold_for_teardown(client, parent).await?;
@@ -183,9 +185,12 @@ impl Hooks for GeneratorHooks {
         let parent = entry.decode::<DynamicObject>();
         let unreadable = HandlerError::from(format!("its handler cannot read the object: {cause}"));
         async move {
-            let Finalized::InOrder(parent) = generator.finalize(&*client, parent?).await? else { return Ok(()) };
+            let Finalized::InOrder(parent) = generator.finalize(&*client, parent?).await? else {
+                return Ok(());
+            };
             let teardown = std::future::ready(Err(unreadable.into()));
-            let handled = generator.dismantle(&*client, parent, (), teardown).await.map_err(|failed| failed.error)?;
+            let handled =
+                generator.dismantle(&*client, parent, (), teardown).await.map_err(|failed| failed.error)?;
             handled.retry_after.map_or(Ok(()), |delay| Err(HandlerError::retry_after(delay)))
         }
         .boxed()

@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use remuda_apply::{Apply, ObjectSet, Report};
 use remuda_rest::{Key, ResourceType, Rest};
 
-use super::{GeneratingHandlerOptions, children::Parents, cluster, finalizer::Finalizers, uncached::UncachedKinds};
+use super::{
+    GeneratingHandlerOptions, children::Parents, cluster, finalizer::Finalizers, uncached::UncachedKinds,
+};
 use crate::{
     CacheError, HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
@@ -139,7 +141,9 @@ impl Generator {
 
     /// Whether one of this factory's remove handlers has yet to finish with the parent.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.home.get().is_some_and(|home| home.informer.context.remove_finalizers.hold(&self.resource, parent))
+        self.home
+            .get()
+            .is_some_and(|home| home.informer.context.remove_finalizers.hold(&self.resource, parent))
     }
 
     fn parents_rest(&self) -> &Rest {

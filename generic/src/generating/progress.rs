@@ -47,7 +47,9 @@ pub(super) fn conclude<S>(
 ) -> Result<Handled<S>, StatusError<S>> {
     let (progress, retry_after) = match (&applied, wording) {
         (Ok(report), _) if report.is_ready() => (Progress::Done, None),
-        (Ok(report), _) => (progress(parent, report.unready(), &[], wording.unwrap_or(Wording::ROLLOUT)), None),
+        (Ok(report), _) => {
+            (progress(parent, report.unready(), &[], wording.unwrap_or(Wording::ROLLOUT)), None)
+        }
         (Err(error), Some(wording)) if error.is_pending() => {
             (progress(parent, error.unready(), error.failures(), wording), error.retry_after())
         }

@@ -49,7 +49,8 @@ impl UncachedKinds {
         if let Some(watches) = &mut *self.0.lock() {
             for ObjectId { resource, key } in children {
                 let namespace = key.namespace().filter(|_| is_confined);
-                let place = Place { resource: resource.clone(), namespaces: namespace.map(|name| [name.to_owned()]) };
+                let place =
+                    Place { resource: resource.clone(), namespaces: namespace.map(|name| [name.to_owned()]) };
                 let Entry::Vacant(vacant) = watches.entry(place) else { continue };
                 let cache: Arc<dyn ObjectCache> = Arc::new(vacant.key().clone());
                 let parents = parents.clone();

@@ -13,5 +13,5 @@ pub(crate) use finalizer::Finalizer;
 pub use name::HandlerName;
 pub use remove::RemoveScope;
 pub(crate) use remove::remove_handler;
-pub use status::{StatusAccessor, StatusHandler, register_status_handler};
 pub(crate) use status::{Handled, Progress, StatusWriter, latest};
+pub use status::{StatusAccessor, StatusHandler, register_status_handler};

@@ -42,7 +42,9 @@ where
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
     let handler = Handler::new(async move |_, object| match object {
-        Some(object) => writer.run(object, |object, status| handler(object, status).map_ok(Handled::done)).await,
+        Some(object) => {
+            writer.run(object, |object, status| handler(object, status).map_ok(Handled::done)).await
+        }
         None => Ok(None),
     });
     controller.add_handler(name, handler)
@@ -132,8 +134,12 @@ where
         match progress {
             Progress::Done => self.condition.succeeded(new, generation),
             Progress::Unknown => self.condition.keep(old, new),
-            Progress::Waiting { reason, message } => self.condition.waiting(new, generation, Some(reason), &message),
-            Progress::Failed { reason, message } => self.condition.failed(new, generation, Some(reason), &message),
+            Progress::Waiting { reason, message } => {
+                self.condition.waiting(new, generation, Some(reason), &message)
+            }
+            Progress::Failed { reason, message } => {
+                self.condition.failed(new, generation, Some(reason), &message)
+            }
         }
     }
 

@@ -238,7 +238,7 @@ async fn a_new_process_sends_a_dropped_field_once_the_crd_has_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn parents_and_their_children_are_taken_over_without_a_write() {
+async fn children_are_taken_over_without_a_write_and_their_parents_get_only_a_status() {
     let restored = Restored::new("website").await;
     let builder = website::builder(Selector::everything()).unwrap();
     let factory = builder.connect(restored.bench.proxy.config()).await.unwrap();
@@ -253,7 +253,13 @@ async fn parents_and_their_children_are_taken_over_without_a_write() {
     while handled.len() < items(&restored.recorded["owners"]).len() {
         handled.insert(eventually("a run", async || runs.recv().await).await.to_string());
     }
-    restored.assert_untouched().await;
+    // The condition Available now names the child that it waits for.
+    let proxy = &restored.bench.proxy;
+    let statuses = Match::writes().path_contains("/websites/").path_contains("/status");
+    assert_eq!(proxy.count(Match::writes()), proxy.count(statuses));
+    for child in &restored.objects[handled.len()..] {
+        assert_eq!(restored.bench.get(child).await, *child);
+    }
 
     // The children are the new process's own: it changes one in place.
     let shop = &restored.objects[0];

@@ -16,9 +16,12 @@ mod owners;
 mod parents;
 mod replace;
 mod reported;
+mod rollout;
 mod room;
 mod secrets;
+mod stages;
 mod takeover;
+mod teardown;
 mod transitions;
 mod wrangler;
 
