@@ -91,7 +91,7 @@ pub enum Error {
     #[error("no owner is recorded")]
     #[doc(alias = "ErrOwnerNotFound")]
     NoOwner,
-    /// Nothing is wrong, but the server is not ready for this object.
+    /// Nothing is wrong, but the server is not ready for this object, or its reconciler said to wait.
     #[error("{object} is waiting for {awaited}")]
     Pending { object: ObjectId, awaited: &'static str },
     /// Another writer keeps undoing our change, so the next repair is put off.

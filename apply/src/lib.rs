@@ -29,6 +29,8 @@ mod kind;
 mod load;
 mod marks;
 mod memory;
+#[cfg(feature = "mock")]
+pub mod mock;
 pub mod name;
 mod object_set;
 mod observe;
@@ -39,6 +41,7 @@ mod readiness;
 mod report;
 mod server;
 mod set;
+mod typed;
 
 pub use builder::Apply;
 pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};

@@ -1,6 +1,7 @@
 //! [mockall](https://docs.rs/mockall) mocks of every trait, for testing handlers without a server.
 //!
-//! A mock controller is also a mock client. Put it in an `Arc` to pass it where the real one goes.
+//! A mock controller is also a mock client. Put it in an `Arc` to pass it where the real one goes. A [`MockApply`]
+//! goes there as `Apply::from(mock)`.
 
 #![allow(missing_docs, clippy::needless_lifetimes, clippy::unwrap_used)]
 
@@ -15,6 +16,7 @@ use kube::{
     },
 };
 pub use mockall;
+pub use remuda_apply::mock::MockApply;
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType};
 

@@ -36,6 +36,16 @@ pub enum Error {
         /// What stood in the way.
         cause: String,
     },
+    /// The factory stopped before a version was retired. The next leader starts over.
+    #[error("stopped before {version} of the CRD {crd:?} was retired: {progress}")]
+    NotRetired {
+        /// The CRD.
+        crd: String,
+        /// The version.
+        version: String,
+        /// The last word on it.
+        progress: String,
+    },
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

@@ -25,7 +25,7 @@ mod operator;
 mod server;
 mod thread;
 
-pub use crds::{allow_drops, install_crds};
+pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;

@@ -2,9 +2,10 @@
 //!
 //! They are plain JSON, because the typed structs differ between the Kubernetes versions that users compile for.
 
+use futures::StreamExt;
 use http::{Method, Request, header::CONTENT_TYPE};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Result, credentials::Access, wait::DEADLINE};
 
@@ -33,6 +34,20 @@ impl Admin {
     pub(crate) async fn apply(&self, path: &str, body: &Value) -> kube::Result<Value> {
         let path = format!("{path}?fieldManager=remuda-testenv&force=true");
         self.send(Method::PATCH, &path, "application/apply-patch+yaml", body.to_string().into()).await
+    }
+
+    /// Deletes an object with no grace period.
+    pub(crate) async fn delete_now(&self, path: &str, uid: &str) -> kube::Result<Value> {
+        let options = json!({ "gracePeriodSeconds": 0, "preconditions": { "uid": uid } });
+        self.send(Method::DELETE, path, "application/json", options.to_string().into()).await
+    }
+
+    /// Watches a collection, whose `path` has a query, until the first event or for 30 seconds.
+    pub(crate) async fn await_event(&self, path: &str) -> kube::Result<()> {
+        let path = format!("{path}&watch=true&timeoutSeconds={}", DEADLINE.as_secs());
+        let request = Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?;
+        let events = self.0.request_events::<Value>(request).await?;
+        std::pin::pin!(events).next().await.transpose().map(drop)
     }
 
     async fn send(&self, method: Method, path: &str, media: &str, body: Vec<u8>) -> kube::Result<Value> {

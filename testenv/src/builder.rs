@@ -2,12 +2,26 @@ use std::path::PathBuf;
 
 use crate::{KubernetesVersion, Result, TestEnv};
 
+/// The last two take away what workloads leave: finished Jobs with a time to live, and the finalizers of claims.
+const WORKLOAD_CONTROLLERS: [&str; 9] = [
+    "deployment",
+    "replicaset",
+    "replicationcontroller",
+    "statefulset",
+    "daemonset",
+    "job",
+    "cronjob",
+    "ttl-after-finished",
+    "pvc-protection",
+];
+
 /// The options of a [`TestEnv`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     kubernetes: Option<KubernetesVersion>,
-    pub(crate) garbage_collector: bool,
+    garbage_collector: bool,
+    workloads: bool,
     controllers: Vec<String>,
     pub(crate) watch_cache: bool,
     pub(crate) apiserver_args: Vec<String>,
@@ -19,6 +33,7 @@ impl Default for Builder {
         Self {
             kubernetes: None,
             garbage_collector: false,
+            workloads: false,
             controllers: Vec::new(),
             watch_cache: true,
             apiserver_args: Vec::new(),
@@ -47,6 +62,17 @@ impl Builder {
         self
     }
 
+    /// Runs the controllers of Deployments, ReplicaSets, ReplicationControllers, StatefulSets, DaemonSets, Jobs and
+    /// CronJobs, and with them the garbage collector. Their Pods stay `Pending` until [`TestEnv::pods`] says otherwise.
+    pub fn workloads(mut self, enabled: bool) -> Self {
+        self.workloads = enabled;
+        self
+    }
+
+    pub(crate) fn collects_garbage(&self) -> bool {
+        self.garbage_collector || self.workloads
+    }
+
     /// Runs one more of kube-controller-manager's controllers, such as `resourcequota`.
     pub fn controller(mut self, name: impl Into<String>) -> Self {
         self.controllers.push(name.into());
@@ -55,8 +81,9 @@ impl Builder {
 
     /// The controllers to run. With none, kube-controller-manager is not needed.
     pub(crate) fn controllers(&self) -> Vec<&str> {
-        let collectors = ["garbagecollector", "namespace"].into_iter().filter(|_| self.garbage_collector);
-        collectors.chain(self.controllers.iter().map(String::as_str)).collect()
+        let collectors = ["garbagecollector", "namespace"].into_iter().filter(|_| self.collects_garbage());
+        let workloads = WORKLOAD_CONTROLLERS.into_iter().filter(|_| self.workloads);
+        collectors.chain(workloads).chain(self.controllers.iter().map(String::as_str)).collect()
     }
 
     /// Whether the API server serves watches from memory, as it does by default. Turn it off to have

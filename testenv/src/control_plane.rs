@@ -86,7 +86,7 @@ impl ControlPlane {
         if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
             let process = self.spawn_controller_manager()?;
             running.controller_manager =
-                Some(if self.options.garbage_collector { self.collecting(process).await? } else { process });
+                Some(if self.options.collects_garbage() { self.collecting(process).await? } else { process });
         }
         Ok(())
     }

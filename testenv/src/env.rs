@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::{
-    AuditedRequest, Builder, Result, User,
+    AuditedRequest, Builder, Pods, Result, User,
     admin::{Admin, segment, text},
     audit::{self, AuditLog},
     control_plane::ControlPlane,
     crds,
     credentials::{Credential, random_hex},
     error::{Context, blocking},
+    node,
 };
 
 /// A running etcd and kube-apiserver.
@@ -87,6 +88,21 @@ impl TestEnv {
             self.plane.rediscover().await?;
         }
         Ok(())
+    }
+
+    /// The Pods in a namespace, to be made ready, succeed or fail.
+    pub fn pods(&self, namespace: &str) -> Pods {
+        Pods::new(self.plane.admin.clone(), Some(namespace))
+    }
+
+    /// The same for the Pods of every namespace.
+    pub fn all_pods(&self) -> Pods {
+        Pods::new(self.plane.admin.clone(), None)
+    }
+
+    /// Adds a ready Node, on which each DaemonSet then wants a Pod. No other workload needs one.
+    pub async fn add_node(&self, name: &str) -> Result<()> {
+        node::add(&Admin::new(&self.plane.admin)?, name).await
     }
 
     /// A new user who may do what `rules` allow, in `namespace` or else everywhere.

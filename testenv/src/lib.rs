@@ -13,6 +13,7 @@
 //! ```
 //!
 //! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
+//! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
 //!
 //! # Binaries
@@ -33,6 +34,8 @@ mod error;
 mod etcd;
 mod folder;
 mod install;
+mod node;
+mod pods;
 mod port;
 mod process;
 mod proxy;
@@ -45,6 +48,7 @@ pub use builder::Builder;
 pub use env::{Snapshot, TestEnv};
 pub use error::{Error, Result};
 pub use http::Method;
+pub use pods::{PodRule, PodState, Pods};
 pub use proxy::{Fault, FaultProxy, Hold, Match, ProxiedRequest, Rule};
 pub use user::User;
 pub use version::KubernetesVersion;

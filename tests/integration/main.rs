@@ -24,3 +24,4 @@ mod support;
 mod testenv;
 mod toys;
 mod website;
+mod workloads;

@@ -16,3 +16,10 @@ pub async fn env() -> &'static TestEnv {
 pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Option<T>) -> T {
     remuda_testenv::eventually(what, check).await.unwrap_or_else(|error| panic!("{error}"))
 }
+
+/// A second shared server, which also runs the workload controllers.
+pub async fn workloads_env() -> &'static TestEnv {
+    static ENV: OnceCell<remuda_testenv::Result<TestEnv>> = OnceCell::const_new();
+    let env = ENV.get_or_init(|| TestEnv::builder().workloads(true).start()).await;
+    env.as_ref().unwrap_or_else(|error| panic!("{error}"))
+}

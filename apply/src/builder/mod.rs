@@ -1,6 +1,8 @@
 //! [`Apply`], the crate's face: its options, its hooks, and what can be done with it.
 
 mod hooks;
+#[cfg(feature = "mock")]
+mod mocked;
 mod operations;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
@@ -33,17 +35,26 @@ struct Shared {
     connection: Connection,
     memory: Memory,
     injectors: Mutex<HashMap<String, Injector>>,
+    #[cfg(feature = "mock")]
+    mock: Option<crate::mock::MockApply>,
+}
+
+impl Shared {
+    fn new(rest: Rest) -> Self {
+        Self {
+            connection: Connection::new(rest),
+            memory: Memory::default(),
+            injectors: Mutex::default(),
+            #[cfg(feature = "mock")]
+            mock: None,
+        }
+    }
 }
 
 impl Apply {
     /// Applies through `rest`. The set still needs an id or an owner, and its kinds.
     pub fn new(rest: Rest) -> Self {
-        let shared = Shared {
-            connection: Connection::new(rest),
-            memory: Memory::default(),
-            injectors: Mutex::default(),
-        };
-        Self { shared: Arc::new(shared), options: Options::default() }
+        Self { shared: Arc::new(Shared::new(rest)), options: Options::default() }
     }
 
     /// The connection in use.
@@ -110,6 +121,10 @@ impl Apply {
     #[must_use]
     #[doc(alias = "WithCacheTypes")]
     pub fn with_cache_types(&self, source: &(impl CacheSource + ?Sized)) -> Self {
+        #[cfg(feature = "mock")]
+        if self.shared.mock.is_some() {
+            return self.clone();
+        }
         let cache = source.object_cache();
         self.with_kind_rules(cache.resource_type().gvk(), |rules| {
             rules.declared = true;

@@ -16,12 +16,23 @@ use crate::{
     set::{Goal, Set},
 };
 
+/// Returns the answer of the mock, if the `Apply` was made from one.
+macro_rules! ask_mock {
+    ($apply:ident, $($call:tt)+) => {
+        #[cfg(feature = "mock")]
+        if let Some(mock) = &$apply.shared.mock {
+            return mock.$($call)+;
+        }
+    };
+}
+
 impl Apply {
     /// Makes the set match `desired`.
     ///
     /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed.
     #[doc(alias = "ApplyObjects")]
     pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
+        ask_mock!(self, apply(&self.target()?, &self.checked(desired)?));
         self.converge(Goal::Apply, desired).await.map(Plan::into_report)
     }
 
@@ -30,6 +41,7 @@ impl Apply {
     /// Creates and patches go to the server as dry runs, so they need the same permissions.
     #[doc(alias = "DryRun")]
     pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
+        ask_mock!(self, dry_run(&self.target()?, &self.checked(desired)?));
         self.converge(Goal::DryRun, desired).await
     }
 
@@ -38,6 +50,7 @@ impl Apply {
     /// Those that an orphaning delete released stay, and so do those that are protected from pruning. While the owner is
     /// still being deleted, those that refer to it are left to the garbage collector.
     pub async fn clean_up(&self) -> Result<Report> {
+        ask_mock!(self, clean_up(&self.target()?));
         let orphaning = self.options.owner.as_ref().is_some_and(|owner| owner.orphaning);
         self.let_go(if orphaning { Work::Release } else { Work::Converge(&[]) }).await
     }
@@ -46,11 +59,13 @@ impl Apply {
     ///
     /// The annotations stay. If the set desires such an object again, it takes it back.
     pub async fn release(&self) -> Result<Report> {
+        ask_mock!(self, release(&self.target()?));
         self.let_go(Work::Release).await
     }
 
     /// The members that the set has now.
     pub async fn members(&self) -> Result<Vec<ObjectId>> {
+        ask_mock!(self, members(&self.target()?));
         let members =
             self.cancellable(pass::members(self.server(false), &mut self.set(Goal::CleanUp)?)).await?;
         Ok(members.into_iter().map(|member| member.id).collect())
@@ -58,6 +73,7 @@ impl Apply {
 
     /// Whether any member has lost the owner reference that it was given, as an orphaning delete does.
     pub async fn was_orphaned(&self) -> Result<bool> {
+        ask_mock!(self, was_orphaned(&self.target()?));
         let mut set = self.set(Goal::CleanUp)?;
         let members = self.cancellable(pass::members(self.server(false), &mut set)).await?;
         Ok(members.iter().any(|member| removal::was_orphaned(&set, &member.live)))
@@ -65,6 +81,7 @@ impl Apply {
 
     /// Whether the garbage collector would leave any of `desired` behind, for want of an owner reference.
     pub async fn needs_finalizer(&self, desired: &ObjectSet) -> Result<bool> {
+        ask_mock!(self, needs_finalizer(&self.target()?, &self.checked(desired)?));
         let injected = self.inject(desired)?;
         let entries = injected.as_ref().unwrap_or(desired).entries()?;
         if entries.is_empty() || are_always_referenced(&self.options) {
@@ -83,6 +100,7 @@ impl Apply {
     /// Fails with [`Error::NoOwner`] if they name none.
     #[doc(alias = "FindOwner")]
     pub async fn find_owner(&self, child: &impl Resource) -> Result<Option<DynamicObject>> {
+        ask_mock!(self, find_owner(child.meta()));
         let (gvk, key) = Membership::of(child.meta()).and_then(|set| set.owner).ok_or(Error::NoOwner)?;
         let mut caches = self.caches().filter(|_| self.options.rules.owner_cluster.is_none());
         let cache = caches.find(|cache| cache.is_complete() && cache.resource_type().gvk() == gvk);
@@ -106,6 +124,7 @@ impl Apply {
         &self,
         child: &K,
     ) -> Result<bool> {
+        ask_mock!(self, purge_orphan(child.meta()));
         let Some(Membership { set_id, owner: Some((gvk, key)) }) = Membership::of(child.meta()) else {
             return Ok(false);
         };

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Executor, memo::version_of};
 use crate::{
-    Error, PatchRequest, Patched, Reconciled, Result, Update,
+    Error, FieldChange, PatchRequest, Patched, Reconciled, Result, Update,
     diff::Path,
     format::secret,
     json,
@@ -59,11 +59,12 @@ impl Executor<'_> {
         let has_reconciler = self.set.rules_for(child).reconciler.is_some();
         let verdict = match substantial {
             _ if *needs_replacement && !has_reconciler => Reconciled::Replace,
-            true => self.ask_reconciler(forms).await?,
+            true => self.ask_reconciler(forms, &fields).await?,
             false => Reconciled::Patch,
         };
         let sent = match verdict {
             Reconciled::Handled => return Ok(()),
+            Reconciled::Wait(awaited) => return Err(Error::Pending { object: id.clone(), awaited }),
             Reconciled::Replace => Sent::NeedsReplacement,
             Reconciled::Patch => self.send_or_retreat(forms, &approach, patch).await?,
         };
@@ -181,7 +182,7 @@ impl Executor<'_> {
         Ok(())
     }
 
-    async fn ask_reconciler(&self, forms: Forms<'_>) -> Result<Reconciled> {
+    async fn ask_reconciler(&self, forms: Forms<'_>, fields: &[FieldChange]) -> Result<Reconciled> {
         let Forms { child, record, desired, live } = forms;
         let Some(reconciler) =
             self.set.rules_for(child).reconciler.as_ref().filter(|_| !self.set.is_dry_run())
@@ -190,7 +191,12 @@ impl Executor<'_> {
         };
         let gvk = &child.entry.gvk;
         let recorded = record.and_then(|record| dynamic(record, gvk).ok());
-        let update = Update { live: dynamic(live, gvk)?, recorded, desired: dynamic(desired, gvk)? };
+        let update = Update {
+            live: dynamic(live, gvk)?,
+            recorded,
+            desired: dynamic(desired, gvk)?,
+            fields: fields.to_vec(),
+        };
         reconciler(update)
             .await
             .map_err(|cause| Error::Hook { hook: format!("the reconciler of {}", child.id), cause })

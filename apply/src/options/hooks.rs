@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 use serde_json::Value;
 
-use crate::{Error, HookFailure, ObjectCache, ObjectId, Result};
+use crate::{Error, FieldChange, HookFailure, ObjectCache, ObjectId, Result};
 
 /// What a patcher is asked to do. It has no `Debug`, since the patch may hold a Secret's values.
 #[non_exhaustive]
@@ -37,6 +37,8 @@ pub struct Update {
     pub recorded: Option<DynamicObject>,
     /// What is desired now.
     pub desired: DynamicObject,
+    /// The fields that the patch would change, as a report gives them. A Secret's values are hidden here.
+    pub fields: Vec<FieldChange>,
 }
 
 /// A reconciler's answer.
@@ -49,6 +51,10 @@ pub enum Reconciled {
     /// Delete the object and create it again.
     #[doc(alias = "ErrReplace")]
     Replace,
+    /// Not yet: the object waits for this, such as `"its last run to end"`.
+    ///
+    /// It stays as it is, and is [`Error::Pending`] in the pass. So nothing is pruned, and the next pass asks again.
+    Wait(&'static str),
 }
 
 pub(crate) type Hook<In, Out> = Arc<dyn Fn(In) -> BoxFuture<'static, Result<Out, HookFailure>> + Send + Sync>;

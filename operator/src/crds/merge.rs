@@ -6,6 +6,8 @@
 use kube::core::Version;
 use serde_json::{Map, Value};
 
+use super::conversion::has_webhook;
+
 const SCHEMA: &str = "openAPIV3Schema";
 const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
 /// The keywords whose value is the schema of each element.
@@ -35,7 +37,6 @@ pub(super) fn keep(desired: &mut Value, live: &Value) -> Vec<String> {
         merged.iter_mut().for_each(|version| version["storage"] = (version["name"] == chosen).into());
         kept.extend(goes_back.then(|| format!("the storage version {theirs}")));
     }
-    let has_webhook = |crd: &Value| crd["spec"]["conversion"]["strategy"] == "Webhook";
     if merged.len() > 1 && has_webhook(live) && !has_webhook(desired) {
         desired["spec"]["conversion"] = live["spec"]["conversion"].clone();
         kept.push("the conversion webhook".to_owned());
@@ -45,6 +46,12 @@ pub(super) fn keep(desired: &mut Value, live: &Value) -> Vec<String> {
     }
     desired["spec"]["versions"] = merged.into();
     kept
+}
+
+/// A version that `desired` lacks, although objects of `live` may be stored in it.
+pub(super) fn dropped_while_stored<'a>(desired: &Value, live: &'a Value) -> Option<&'a str> {
+    let is_dropped = |name: &&Value| versions(desired).iter().all(|version| version["name"] != **name);
+    list(&live["status"]["storedVersions"]).iter().find(is_dropped)?.as_str()
 }
 
 fn lacking_in_version(ours: Option<&Value>, theirs: &Value) -> Vec<String> {

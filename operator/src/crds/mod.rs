@@ -1,6 +1,8 @@
-//! Installs CustomResourceDefinitions.
+//! Installs CustomResourceDefinitions, and retires their versions.
 
+mod conversion;
 mod merge;
+mod retire;
 
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use kube::{
     core::GroupVersionKind,
 };
 use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest, doubled};
+pub use retire::{Retirement, RetirementProgress, retire_version};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -30,8 +33,8 @@ const ONLY_IF_ABSENT: &str = "1";
 /// Creates or updates the CRDs by server-side apply, and waits up to 60 s until each is established and in discovery.
 ///
 /// The versions, fields, enum values and subresources of the cluster's CRD stay, unless [`allow_drops`] says
-/// otherwise. So older and newer programs may call it in any order, and at once. It needs `create` and `patch` on
-/// these CRDs.
+/// otherwise. So older and newer programs may call it in any order, and at once. The `caBundle` of a conversion webhook
+/// stays too, unless the CRD brings certificates of its own. It needs `create` and `patch` on these CRDs.
 #[doc(alias = "BatchCreateCRDs", alias = "CreateCRDs")]
 pub async fn install_crds(
     rest: &Rest,
@@ -42,8 +45,9 @@ pub async fn install_crds(
 
 /// Marks `crd` to be installed exactly as it is, so that what only the cluster's CRD has is dropped.
 ///
-/// Objects lose their values of a dropped field. The server still refuses to drop a version that is in the CRD's
-/// `status.storedVersions`.
+/// Objects lose their values of a dropped field. A version in which objects may be stored is refused until
+/// [`retire_version`] is through with it. A conversion webhook stays while there are several versions, unless `crd` names
+/// another strategy.
 #[must_use]
 pub fn allow_drops(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     crd.annotations_mut().insert(ALLOW_DROPS.to_owned(), String::new());
@@ -61,6 +65,11 @@ enum Obstacle {
     Names(String),
     #[error("it does not combine with what only the cluster's CRD has (see allow_drops): {0}")]
     Incompatible(ClientError),
+    #[error(
+        "it drops version {0}, in which objects may still be stored (see status.storedVersions); first run a release \
+         that keeps the version and calls retire_version"
+    )]
+    NotRetired(String),
     #[error(transparent)]
     Request(#[from] ClientError),
 }
@@ -83,7 +92,7 @@ async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), E
         while let Err(obstacle) = installer.attempt().await {
             match obstacle {
                 Obstacle::Request(error) if is_final(&error) => return Err(error.to_string()),
-                Obstacle::Incompatible(_) => return Err(obstacle.to_string()),
+                Obstacle::Incompatible(_) | Obstacle::NotRetired(_) => return Err(obstacle.to_string()),
                 Obstacle::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(obstacle.to_string()),
                 _ => last = obstacle,
             }
@@ -133,6 +142,11 @@ impl Installer<'_> {
     async fn update(&self, mut desired: Value, live: Value) -> Result<(Value, Vec<String>), Obstacle> {
         let adds_nothing = merge::lacking(&live, &desired).is_empty();
         let kept = if self.may_drop { Vec::new() } else { merge::keep(&mut desired, &live) };
+        if let Some(version) = merge::dropped_while_stored(&desired, &live) {
+            return Err(Obstacle::NotRetired(version.to_owned()));
+        }
+        let drops_webhook = self.may_drop && conversion::carry_over(&mut desired, &live);
+        conversion::keep_ca_bundle(&mut desired, &live);
         // The write holds only for the CRD that it was merged with, so it cannot undo another replica's.
         desired["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
         let outcome = match self.patch(Patch::Apply(&desired), applying().dry_run()).await {
@@ -145,10 +159,19 @@ impl Installer<'_> {
             }
             Err(error) => return Err(Obstacle::Incompatible(error)),
         };
-        if content(&outcome) == content(&live) {
-            return Ok((live, kept));
-        }
-        Ok((self.patch(Patch::Apply(&desired), applying()).await?, kept))
+        let is_changed = content(&outcome) != content(&live);
+        let live = if is_changed { self.patch(Patch::Apply(&desired), applying()).await? } else { live };
+        Ok((if drops_webhook { self.drop_webhook(&live).await? } else { live }, kept))
+    }
+
+    /// Comes after the versions are dropped, so that none is ever served without its conversion.
+    async fn drop_webhook(&self, live: &Value) -> Result<Value, ClientError> {
+        let patch = json!({
+            "metadata": {"resourceVersion": live["metadata"]["resourceVersion"]},
+            "spec": {"conversion": {"strategy": "None", "webhook": null}},
+        });
+        let params = PatchParams { field_manager: Some(FIELD_MANAGER.to_owned()), ..PatchParams::default() };
+        self.patch(Patch::Merge(&patch), params).await
     }
 
     async fn check_served(&self, live: &Value) -> Result<(), Obstacle> {

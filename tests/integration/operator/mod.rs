@@ -4,6 +4,7 @@ mod crds;
 mod election;
 mod endpoints;
 mod handover;
+mod retire;
 mod tasks;
 
 use std::{net::SocketAddr, time::Duration};

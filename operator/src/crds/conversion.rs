@@ -1,0 +1,39 @@
+//! Keeps a CRD's conversion webhook working through an install. No I/O.
+//!
+//! The webhook, or only its `caBundle`, is often written by somebody else than the installer.
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::Value;
+
+const CLIENT: &str = "/spec/conversion/webhook/clientConfig";
+
+pub(super) fn has_webhook(crd: &Value) -> bool {
+    crd["spec"]["conversion"]["strategy"] == "Webhook"
+}
+
+/// Gives `desired` the cluster's `caBundle`, unless it brings certificates of its own.
+pub(super) fn keep_ca_bundle(desired: &mut Value, live: &Value) {
+    let Some(theirs) = live.pointer(CLIENT).and_then(|client| client.get("caBundle")) else { return };
+    if let Some(ours) = desired.pointer_mut(CLIENT).filter(|ours| !holds_certificates(&ours["caBundle"])) {
+        ours["caBundle"] = theirs.clone();
+    }
+}
+
+fn holds_certificates(bundle: &Value) -> bool {
+    let pem = BASE64_STANDARD.decode(bundle.as_str().unwrap_or_default()).unwrap_or_default();
+    String::from_utf8_lossy(&pem).contains("-----BEGIN CERTIFICATE-----")
+}
+
+/// For an install that may drop things: gives `desired` the cluster's webhook if it has none, and tells whether that is
+/// to be removed afterwards. An apply cannot remove it, since the server refuses a `caBundle` that is left over.
+///
+/// Several versions keep their webhook, unless `desired` names another strategy.
+pub(super) fn carry_over(desired: &mut Value, live: &Value) -> bool {
+    if !has_webhook(live) || has_webhook(desired) {
+        return false;
+    }
+    let has_several = desired["spec"]["versions"].as_array().is_some_and(|versions| versions.len() > 1);
+    let is_unwanted = !has_several || !desired["spec"]["conversion"].is_null();
+    desired["spec"]["conversion"] = live["spec"]["conversion"].clone();
+    is_unwanted
+}

@@ -1,0 +1,168 @@
+//! The CRD whose version retires: reads it, makes sure that its storage version stays, and trims `storedVersions`.
+//!
+//! The CRD's resourceVersion and generation also change with its `caBundle`, so neither alone can say that a rewrite
+//! is void. Where they leave a doubt, the CRD's history is replayed.
+
+use std::time::Duration;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::{
+    api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams},
+    core::{ApiResource, GroupVersionKind, ObjectList},
+};
+use remuda_generic::FieldSelector;
+use remuda_rest::{Error as ClientError, ErrorKind, Key, Representation, ResourceType, Rest};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio::time::timeout;
+
+use super::obstacle::Obstacle;
+
+/// The history that a watch replays is there at once, so this is ample.
+const REPLAY_SECONDS: u32 = 20;
+/// Another writer that wins this often in a row is not going to stop.
+const MOST_TRIMS: usize = 10;
+
+/// The CRD as it was last read. Its storage version has been the same since the first read.
+pub(super) struct Definition<'a> {
+    rest: &'a Rest,
+    name: &'a str,
+    crd: CustomResourceDefinition,
+    /// The version of the list that it came in. The CRD's own may be too old to watch from.
+    listed_at: String,
+}
+
+impl<'a> Definition<'a> {
+    pub async fn read(rest: &'a Rest, name: &'a str) -> Result<Self, Obstacle> {
+        let list = rest.list(&crds(), None, &ListParams::default().fields(&only(name))).await?;
+        let mut list: ObjectList<CustomResourceDefinition> =
+            list.decode().map_err(|error| ClientError::new("read the CRD", error.into()))?;
+        let crd = list.items.pop().ok_or(Obstacle::Absent)?;
+        Ok(Self { rest, name, crd, listed_at: list.metadata.resource_version.unwrap_or_default() })
+    }
+
+    pub fn storage(&self) -> &str {
+        storage_of(&self.crd)
+    }
+
+    pub fn has(&self, version: &str) -> bool {
+        self.crd.spec.versions.iter().any(|known| known.name == version)
+    }
+
+    pub fn may_have_stored(&self, version: &str) -> bool {
+        self.stored_versions().any(|stored| stored == version)
+    }
+
+    fn stored_versions(&self) -> impl Iterator<Item = &String> {
+        self.crd.status.iter().flat_map(|status| &status.stored_versions).flatten()
+    }
+
+    /// The kind in a served version other than `retired`. The storage version is best, as it takes one conversion.
+    pub fn resource(&self, retired: &str) -> Result<ResourceType, Obstacle> {
+        let spec = &self.crd.spec;
+        let usable = spec.versions.iter().filter(|version| version.served && version.name != retired);
+        let version = usable.max_by_key(|version| version.storage).ok_or(Obstacle::NothingServed)?;
+        let gvk = GroupVersionKind::gvk(&spec.group, &version.name, &spec.names.kind);
+        let api = ApiResource::from_gvk_with_plural(&gvk, &spec.names.plural);
+        Ok(ResourceType::new(api, spec.scope == "Namespaced"))
+    }
+
+    /// Fails if the API server that answers says in its discovery that it stores another version.
+    pub async fn check_server(&self, resource: &ResourceType) -> Result<(), Obstacle> {
+        let api = resource.api();
+        let failed = |kind| ClientError::new(format_args!("read discovery of {}", api.api_version), kind);
+        let patience = self.rest.timeout();
+        let served = timeout(patience, self.rest.client().list_api_group_resources(&api.api_version))
+            .await
+            .map_err(|_| failed(ErrorKind::TimedOut(patience)))?
+            .map_err(|error| failed(ErrorKind::Connection(remuda_rest::describe_chain(&error))))?;
+        // The server's own formula.
+        let digest = Sha256::digest(format!("{}/{}/{}", api.group, self.storage(), api.kind));
+        let expected = BASE64_STANDARD.encode(&digest[..8]);
+        let listed = served.resources.into_iter().find(|listed| listed.name == api.plural);
+        match listed.is_some_and(|listed| listed.storage_version_hash.is_none_or(|hash| hash == expected)) {
+            true => Ok(()),
+            false => Err(Obstacle::ServerBehind(self.storage().to_owned())),
+        }
+    }
+
+    /// Reads the CRD again. Fails unless it has had the same storage version at every moment since the last read.
+    pub async fn refresh(&mut self) -> Result<(), Obstacle> {
+        let now = Self::read(self.rest, self.name).await?;
+        let generation = generation_of(&now.crd);
+        // To leave the storage version and come back takes two changes of the spec.
+        let needs_replay = generation > generation_of(&self.crd) + 1;
+        if !self.is_like(&now.crd) || needs_replay && !self.stayed_until(generation).await? {
+            return Err(Obstacle::StorageChanged);
+        }
+        *self = now;
+        Ok(())
+    }
+
+    fn is_like(&self, other: &CustomResourceDefinition) -> bool {
+        other.metadata.uid == self.crd.metadata.uid
+            && generation_of(other) >= generation_of(&self.crd)
+            && storage_of(other) == self.storage()
+    }
+
+    /// Whether the history shows the same storage version in each generation up to this one.
+    async fn stayed_until(&self, generation: i64) -> Result<bool, ClientError> {
+        let params = WatchParams::default().fields(&only(self.name)).timeout(REPLAY_SECONDS);
+        let mut events =
+            self.rest.open_watch(&crds(), None, &params, &self.listed_at, Representation::Whole).await?;
+        events.allow(Duration::from_secs(REPLAY_SECONDS.into()) + self.rest.timeout());
+        let mut pending = Vec::new();
+        while let Some(chunk) = events.chunk().await? {
+            pending.extend_from_slice(&chunk);
+            while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<u8> = pending.drain(..=end).collect();
+                match serde_json::from_slice(&line) {
+                    Ok(WatchEvent::Bookmark(_)) => {}
+                    Ok(WatchEvent::Modified(crd)) if self.is_like(&crd) => {
+                        if generation_of(&crd) >= generation {
+                            return Ok(true);
+                        }
+                    }
+                    _ => return Ok(false),
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Takes `version` out of `storedVersions`. The server takes that on trust, so the write holds only for a CRD whose
+    /// history is checked.
+    pub async fn trim(&mut self, version: &str) -> Result<(), Obstacle> {
+        let key = Key::cluster(self.name);
+        let mut attempts = 1;
+        loop {
+            self.refresh().await?;
+            let others: Vec<_> = self.stored_versions().filter(|stored| *stored != version).collect();
+            let patch = Patch::Merge(json!({
+                "metadata": {"resourceVersion": self.crd.metadata.resource_version},
+                "status": {"storedVersions": others},
+            }));
+            match self.rest.patch(&crds(), &key, Some("status"), &patch, &PatchParams::default()).await {
+                Err(error) if error.is_conflict() && attempts < MOST_TRIMS => attempts += 1,
+                outcome => return Ok(outcome.map(drop)?),
+            }
+        }
+    }
+}
+
+fn crds() -> ResourceType {
+    ResourceType::of::<CustomResourceDefinition>()
+}
+
+fn only(name: &str) -> String {
+    FieldSelector::default().named(name).to_string()
+}
+
+fn storage_of(crd: &CustomResourceDefinition) -> &str {
+    crd.spec.versions.iter().find(|version| version.storage).map_or("", |version| &version.name)
+}
+
+fn generation_of(crd: &CustomResourceDefinition) -> i64 {
+    crd.metadata.generation.unwrap_or_default()
+}

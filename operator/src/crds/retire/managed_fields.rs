@@ -1,0 +1,27 @@
+//! Takes a version out of an object's `managedFields`. No I/O.
+//!
+//! The server converts an object to the version of each entry whenever it is written. Once one of those is gone,
+//! server-side apply fails, and any other write drops all entries.
+
+use serde_json::{Value, json};
+
+/// The entries with none in the API version `retired`, or `None` if there is none such.
+///
+/// What a server-side apply owns moves to the API version `kept`, so that its next apply still removes the fields that it
+/// leaves out. A path that `kept` lacks matches nothing.
+pub(super) fn without(entries: &[Value], retired: &str, kept: &str) -> Option<Vec<Value>> {
+    let first = entries.iter().find(|entry| entry["apiVersion"] == retired)?;
+    let mut cleaned = entries.to_vec();
+    cleaned.retain(|entry| entry["apiVersion"] != retired || entry["operation"] == "Apply");
+    for entry in cleaned.iter_mut().filter(|entry| entry["apiVersion"] == retired) {
+        entry["apiVersion"] = kept.into();
+    }
+    // The server ignores an empty list. And with no entry, the next apply would invent a co-owner of every field.
+    if cleaned.is_empty() {
+        cleaned.push(json!({
+            "manager": first["manager"], "operation": "Update", "apiVersion": kept, "time": first["time"],
+            "fieldsType": "FieldsV1", "fieldsV1": {"f:metadata": {"f:name": {}}},
+        }));
+    }
+    Some(cleaned)
+}

@@ -1,0 +1,128 @@
+//! Lists the objects of a kind from the server, and has it store each again.
+//!
+//! Only metadata is read and sent, so no field can be lost on the way.
+
+use kube::{
+    api::{ListParams, Patch, PatchParams},
+    core::ListMeta,
+};
+use remuda_rest::{
+    Error as ClientError, Key, RawObject, Representation, ResourceType, Rest, retry_on_conflict,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::managed_fields;
+
+/// The server may call a conversion webhook for each item in turn, all within one request's deadline.
+const PAGE_SIZE: u32 = 200;
+
+#[derive(Deserialize)]
+pub(super) struct Page {
+    #[serde(default)]
+    pub metadata: ListMeta,
+    pub items: Option<Vec<Head>>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(super) struct Head {
+    metadata: Metadata,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    namespace: Option<String>,
+    name: String,
+    resource_version: String,
+    managed_fields: Vec<Value>,
+}
+
+pub(super) struct Objects<'a> {
+    pub rest: &'a Rest,
+    pub resource: ResourceType,
+    /// The API version that is to leave `managedFields`.
+    pub retired: String,
+    /// Whether any object may still be stored in it. If not, only those that name it are written.
+    pub may_be_stored: bool,
+}
+
+impl Objects<'_> {
+    /// The page at `token`, of all namespaces. If the token has expired, the list goes on from the same key in the
+    /// present. What was created meanwhile needs no rewrite.
+    pub async fn page(&self, token: Option<String>) -> Result<Page, ClientError> {
+        match self.page_at(token.clone()).await {
+            Err(error) if error.is_expired() && token.is_some() => {
+                let offered = error.status().and_then(|status| status.metadata.as_ref()?.continue_.clone());
+                // With no such offer, it starts over.
+                self.page_at(offered).await
+            }
+            other => other,
+        }
+    }
+
+    async fn page_at(&self, continue_token: Option<String>) -> Result<Page, ClientError> {
+        let params = ListParams { continue_token, ..ListParams::default().limit(PAGE_SIZE) };
+        let mut body = self.rest.open_list(&self.resource, None, &params, Representation::Metadata).await?;
+        let mut json = Vec::new();
+        while let Some(chunk) = body.chunk().await? {
+            json.extend_from_slice(&chunk);
+        }
+        remuda_rest::decode(&json).map_err(|error| body.fail(error.into()))
+    }
+
+    /// Rewrites one object, and tells whether the server stored anything. One that is gone is done.
+    ///
+    /// A conflict is not taken for done: the other write has not cleaned `managedFields`.
+    pub async fn rewrite(&self, listed: Head) -> Result<bool, ClientError> {
+        let key = Key::new(listed.metadata.namespace.as_deref(), &listed.metadata.name);
+        let key = &key;
+        let mut known = Some(listed);
+        let outcome = retry_on_conflict(|| {
+            let known = known.take();
+            async move {
+                let head = match known {
+                    Some(head) => head,
+                    None => head_of(&self.rest.get(&self.resource, key).await?)?,
+                };
+                self.write(key, &head.metadata).await
+            }
+        });
+        match outcome.await {
+            Err(error) if error.is_not_found() => Ok(false),
+            other => other,
+        }
+    }
+
+    async fn write(&self, key: &Key, metadata: &Metadata) -> Result<bool, ClientError> {
+        let kept = &self.resource.api().api_version;
+        let cleaned = managed_fields::without(&metadata.managed_fields, &self.retired, kept);
+        let mut patch = json!({"metadata": {"resourceVersion": metadata.resource_version}});
+        match &cleaned {
+            Some(entries) => patch["metadata"]["managedFields"] = json!(entries),
+            None if self.may_be_stored => {}
+            None => return Ok(false),
+        }
+        let patch = Patch::Merge(patch);
+        let params = PatchParams::default();
+        let stored = match self.rest.patch(&self.resource, key, None, &patch, &params).await {
+            // Admission seldom covers `status`. A write there stores the whole object, but cannot set `managedFields`.
+            Err(refusal) if cleaned.is_none() && is_refusal(&refusal) => {
+                match self.rest.patch(&self.resource, key, Some("status"), &patch, &params).await {
+                    Err(error) if !error.is_conflict() => return Err(refusal),
+                    other => other?,
+                }
+            }
+            other => other?,
+        };
+        Ok(head_of(&stored)?.metadata.resource_version != metadata.resource_version)
+    }
+}
+
+fn head_of(object: &RawObject) -> Result<Head, ClientError> {
+    object.decode().map_err(|error| ClientError::new("read the server's answer", error.into()))
+}
+
+fn is_refusal(error: &ClientError) -> bool {
+    error.status().is_some_and(|status| matches!(status.code, 400 | 403 | 422))
+}
