@@ -31,7 +31,7 @@ use kube::{
 };
 use remuda_rest::{Key, ResourceType, Scope};
 
-use crate::{Action, Change, ObjectId, ObjectSet, Plan, Report, Result, options::Options};
+use crate::{Action, Change, ObjectId, ObjectSet, Plan, Readiness, Report, Result, Unready, options::Options};
 
 pub use self::generated::MockApply;
 
@@ -107,6 +107,17 @@ pub fn change<K: Resource<DynamicType = (), Scope: Scope>>(action: Action, key: 
 /// The report of a pass that made these changes.
 pub fn report(changes: impl IntoIterator<Item = Change>) -> Report {
     plan(changes).into_report()
+}
+
+/// The report of a pass that changed nothing, found these objects `unready`, and `held` those back.
+pub fn waiting(
+    unready: impl IntoIterator<Item = (ObjectId, Readiness)>,
+    held: impl IntoIterator<Item = ObjectId>,
+) -> Report {
+    let mut report = Report::default();
+    report.waits.unready.extend(unready.into_iter().map(|(object, readiness)| Unready { object, readiness }));
+    report.waits.held.extend(held);
+    report
 }
 
 /// The plan of a pass that would make these changes.

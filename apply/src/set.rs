@@ -22,6 +22,10 @@ use crate::{
     options::{KindRules, Options},
 };
 
+const JOB_LIFETIME: &str = "ttlSecondsAfterFinished";
+/// In seconds, for a Job whose readiness is judged.
+const SHORTEST_JOB_LIFETIME: u64 = 60;
+
 /// What a pass is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -57,6 +61,8 @@ pub(crate) struct Child {
     pub awaits_kind: bool,
     /// It is written once the children with a lower number are ready.
     pub stage: u32,
+    /// A later stage waits for it.
+    pub is_gate: bool,
 }
 
 impl Child {
@@ -145,10 +151,7 @@ impl<'a> Set<'a> {
         match child.kind() {
             SECRET => secret::fold(&mut object).map_err(|problem| Error::invalid(&child.id, problem))?,
             SERVICE => drop_unassigned(&mut object),
-            // The finished Job is the only evidence that the teardown has run.
-            JOB if self.goal == Goal::Teardown => {
-                json::edit(&mut object, &["spec"], |spec| spec.remove("ttlSecondsAfterFinished"));
-            }
+            JOB => self.keep_evidence(child, &mut object),
             _ => {}
         }
         self.identity.stamp(&mut object);
@@ -157,6 +160,17 @@ impl<'a> Set<'a> {
             self.add_reference(&mut object);
         }
         Ok(object)
+    }
+
+    /// A finished Job is the only evidence that it has run, and one that is cleaned up is created again. So it stays for as
+    /// long as anything depends on it, and otherwise for long enough to be seen.
+    fn keep_evidence(&self, child: &Child, job: &mut Value) {
+        let Some(lifetime) = job["spec"][JOB_LIFETIME].as_u64() else { return };
+        if child.is_gate || self.goal == Goal::Teardown {
+            json::edit(job, &["spec"], |spec| spec.remove(JOB_LIFETIME));
+        } else if self.judges_last_stage() {
+            job["spec"][JOB_LIFETIME] = lifetime.max(SHORTEST_JOB_LIFETIME).into();
+        }
     }
 
     fn add_reference(&self, object: &mut Value) {

@@ -121,7 +121,8 @@ fn fingerprint(set: &Set<'_>, child: &Child, version: Version<'_>) -> u64 {
     let reference = child.referenced.then_some((owner, set.options.reference));
     let masks: Vec<_> = patch::diff_patches(set, child).map(ToString::to_string).collect();
     let rules = &set.options.rules;
-    let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields, set.noted_stage(child));
+    let staging = (set.noted_stage(child), child.is_gate, set.judges_last_stage());
+    let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields, staging);
     set.shared.fingerprint((&child.entry.json, &child.entry.gvk.version, options, version))
 }
 

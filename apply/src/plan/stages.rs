@@ -40,6 +40,8 @@ pub(crate) fn order(set: &Set<'_>, children: &mut [Child]) -> Result<()> {
         earlier_depths += part.iter().map(|(_, depth)| *depth).max().unwrap_or_default();
     }
     children.sort_by_key(|child| child.stage);
+    let last = children.last().map(|child| child.stage);
+    children.iter_mut().for_each(|child| child.is_gate = Some(child.stage) != last);
     Ok(())
 }
 

@@ -206,6 +206,21 @@ async fn a_later_stage_may_have_a_kind_that_is_not_served_yet_and_it_is_found_ag
     assert_eq!(changed(&restarted.apply(&set([&gate])).await.unwrap()), ["delete g"]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_job_that_is_awaited_is_not_cleaned_up_unseen() {
+    let bench = Bench::new().await;
+    let fleeting = with(&job("app"), json!({"spec": {"ttlSecondsAfterFinished": 0}}));
+    let alone = set([&fleeting]);
+    let as_gate = alone.clone().then().with(&dynamic(&secret("next")));
+    let apply = bench.apply();
+    for (apply, desired, lifetime) in
+        [(&apply, &alone, json!(0)), (&apply.with_readiness(), &alone, json!(60)), (&apply, &as_gate, Value::Null)]
+    {
+        apply.apply(desired).await.unwrap();
+        assert_eq!(bench.get(&fleeting).await["spec"]["ttlSecondsAfterFinished"], lifetime);
+    }
+}
+
 fn flags(bench: &Bench, more: &str) -> String {
     format!("--set-id {0} --namespace {0} {more}", bench.namespace)
 }

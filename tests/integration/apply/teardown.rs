@@ -12,7 +12,7 @@ use remuda_testenv::PodState;
 use serde_json::{Value, json};
 
 use super::{
-    config_map, deployment, dynamic, object,
+    Bench, config_map, deployment, dynamic, object,
     rollout::{Cluster, Parent, Wanted, a_job, parent, version, version_of},
     set,
     stages::named_job,
@@ -21,6 +21,7 @@ use super::{
 use crate::{
     controllers::{Journal, Running, start, until},
     logs::Logs,
+    toys::{self, READY, Widget},
 };
 
 const UNORDERED: i32 = 2;
@@ -293,4 +294,32 @@ async fn a_parent_is_held_only_while_it_wants_a_teardown() {
     running.stop().await.unwrap();
     assert_eq!(remove_generating_finalizer::<Parent>(&factory, "app").await.unwrap(), 1);
     assert_eq!(finalizers().await, Value::Null);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_parent_that_no_longer_fits_its_type_stays_until_its_teardown_is_skipped() {
+    let logs = Logs::capture();
+    toys::namespace().await;
+    let bench = Bench::new().await;
+    let factory = toys::factory_on(bench.proxy.config(), &bench.namespace).await;
+    toys::register_widget_generating_handler(
+        &factory.controller::<Widget>(),
+        factory.apply().with_cache_types(&factory.controller::<k8s_openapi::api::core::v1::ConfigMap>()),
+        READY,
+        "app",
+        async |_, status| Ok((Generated::new(set(&maps())).with_teardown(set([&config_map("bye")])), status)),
+        GeneratingHandlerOptions::default(),
+    );
+    let _running = start(&factory).await;
+    let widget = object("toys.remuda.test/v1", "Widget", "w", json!({"spec": {"size": 1}}));
+    bench.create(&widget).await;
+    until("the children", async || bench.exists(&maps()[2]).await).await;
+    bench.edit(&widget, json!({"spec": {"size": "huge"}})).await;
+    bench.delete(&widget).await;
+    logs.has(&["ERROR", "spec.size", SKIP_TEARDOWN_ANNOTATION]).await;
+    assert!(bench.exists(&maps()[2]).await);
+
+    bench.edit(&widget, json!({"metadata": {"annotations": {SKIP_TEARDOWN_ANNOTATION: "true"}}})).await;
+    bench.gone(&widget).await;
+    assert!(!bench.exists(&maps()[2]).await);
 }
