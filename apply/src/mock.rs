@@ -31,7 +31,9 @@ use kube::{
 };
 use remuda_rest::{Key, ResourceType, Scope};
 
-use crate::{Action, Change, ObjectId, ObjectSet, Plan, Readiness, Report, Result, Unready, options::Options};
+use crate::{
+    Action, Change, ObjectId, ObjectSet, Plan, Readiness, Report, Result, Unready, options::Options,
+};
 
 pub use self::generated::MockApply;
 

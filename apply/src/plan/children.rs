@@ -73,7 +73,16 @@ fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
                 && !would_be_collected;
             let slot = set.shared.fingerprint((kind.resource.group_kind(), &id.key));
             let DesiredKind { awaits_crd, awaits_kind, .. } = *kind;
-            Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd, awaits_kind, stage: 0, is_gate: false })
+            Ok(Child {
+                id,
+                entry: entry.clone(),
+                slot,
+                referenced,
+                awaits_crd,
+                awaits_kind,
+                stage: 0,
+                is_gate: false,
+            })
         }
     }
 }

@@ -213,9 +213,11 @@ async fn a_job_that_is_awaited_is_not_cleaned_up_unseen() {
     let alone = set([&fleeting]);
     let as_gate = alone.clone().then().with(&dynamic(&secret("next")));
     let apply = bench.apply();
-    for (apply, desired, lifetime) in
-        [(&apply, &alone, json!(0)), (&apply.with_readiness(), &alone, json!(60)), (&apply, &as_gate, Value::Null)]
-    {
+    for (apply, desired, lifetime) in [
+        (&apply, &alone, json!(0)),
+        (&apply.with_readiness(), &alone, json!(60)),
+        (&apply, &as_gate, Value::Null),
+    ] {
         apply.apply(desired).await.unwrap();
         assert_eq!(bench.get(&fleeting).await["spec"]["ttlSecondsAfterFinished"], lifetime);
     }
