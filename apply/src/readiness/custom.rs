@@ -15,6 +15,17 @@ const FAILURES: [&str; 2] = ["Stalled", "Failed"];
 /// Conditions that mean ready when they are true, the most telling first.
 const SUCCESSES: [&str; 8] =
     ["Ready", "Available", "Succeeded", "Complete", "Programmed", "Established", "Healthy", "Accepted"];
+/// Conditions that cannot show an object ready, and the value with which each shows that it is not.
+const HINDRANCES: [(&str, bool); 8] = [
+    ("Degraded", true),
+    ("Error", true),
+    ("Progressing", true),
+    ("Applied", false),
+    ("Deployed", false),
+    ("Installed", false),
+    ("Reconciled", false),
+    ("Synced", false),
+];
 
 const FAILED_PHASES: [&str; 3] = ["failed", "failure", "error"];
 const READY_PHASES: [&str; 16] = [
@@ -51,7 +62,12 @@ fn by_conditions(object: &Value) -> Option<Readiness> {
     let Some(success) = SUCCESSES.iter().find_map(|name| condition(object, name)) else {
         let newest = items(&object["status"]["conditions"]).iter().filter_map(observed_generation).max();
         let is_behind = newest.is_some_and(|newest| newest < generation(object));
-        return (is_behind || failures.next().is_some()).then(|| unobserved(object));
+        if is_behind || failures.next().is_some() {
+            return Some(unobserved(object));
+        }
+        let hindrance =
+            HINDRANCES.iter().find_map(|(name, value)| condition(object, name).filter(|it| is(it, *value)));
+        return hindrance.map(|hindrance| Readiness::InProgress(describe(hindrance)));
     };
     if is_stale(object, success) {
         return Some(unobserved(object));

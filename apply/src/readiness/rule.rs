@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use kube::{Resource, core::GroupVersionKind};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{status, verdict::Readiness};
@@ -66,7 +66,15 @@ impl ReadyRule {
         self.kind.as_ref()
     }
 
-    #[allow(dead_code)]
+    /// What the rule makes of a typed object, as in a test of the rule.
+    pub fn readiness_of<K: Resource<DynamicType = ()> + Serialize>(&self, object: &K) -> Readiness {
+        let gvk = GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&()));
+        match serde_json::to_value(object) {
+            Ok(object) => self.judge(&gvk, &object),
+            Err(_) => Readiness::Failed("it cannot be written as JSON".to_owned()),
+        }
+    }
+
     pub(crate) fn judge(&self, gvk: &GroupVersionKind, object: &Value) -> Readiness {
         status::terminating(object)
             .or_else(|| status::outdated(object).filter(|_| self.checks_generation))

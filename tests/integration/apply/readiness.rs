@@ -1,7 +1,9 @@
 //! The rules of readiness, as tables. `workloads` checks them against what the real controllers write.
 
-use k8s_openapi::api::batch::v1::Job;
-use remuda_apply::Readiness;
+use k8s_openapi::api::{apps::v1::Deployment, batch::v1::Job};
+use kube::runtime::wait::conditions::is_job_completed;
+use remuda_apply::{Readiness, ReadyRule};
+use remuda_generic::kube_runtime::ready_when;
 use serde_json::{Value, json};
 
 use super::{dynamic, object, with};
@@ -299,6 +301,9 @@ fn a_custom_resource_is_judged_by_the_usual_conventions() {
             (conditions([is("Succeeded", "False")]), "failed: Succeeded is False"),
             (conditions([is("Accepted", "True"), is("Programmed", "False")]), "Programmed is False"),
             (status(json!({"ready": false, "phase": "Running"})), "status.ready is false"),
+            (conditions([is("Synced", "False")]), "Synced is False"),
+            (conditions([is("Progressing", "True")]), "Progressing is True"),
+            (conditions([is("Progressing", "True"), is("Available", "True")]), "ready"),
             (status(json!({"ready": true})), "ready"),
             (status(json!({"phase": "Running"})), "ready"),
             (status(json!({"phase": "Restoring"})), "its phase is Restoring"),
@@ -308,4 +313,37 @@ fn a_custom_resource_is_judged_by_the_usual_conventions() {
     );
     assert_eq!(verdict(&object("example.com/v1", "Setting", "it", json!({})), false), "ready");
     assert!(Readiness::of_json(&json!([]), true).is_failed());
+}
+
+#[test]
+fn a_users_rule_is_asked_about_the_present_generation_of_an_object_that_stays() {
+    let web = |patch: Value| {
+        let status = json!({"observedGeneration": 2, "availableReplicas": 1});
+        from_json::<Deployment>(with(&json!({"metadata": {"generation": 2}, "status": status}), patch))
+    };
+    let rule = ReadyRule::new(|web: &Deployment| match web.status.as_ref().unwrap().available_replicas {
+        Some(1..) => Readiness::Ready,
+        _ => Readiness::Failed("none".into()),
+    });
+    assert_eq!(rule.kind().unwrap().kind, "Deployment");
+    assert_eq!(rule.readiness_of(&web(json!({}))), Readiness::Ready);
+    assert!(rule.readiness_of(&web(status(json!({"availableReplicas": 0})))).is_failed());
+    let leaving = web(json!({"metadata": {"deletionTimestamp": "2020-01-01T00:00:00Z"}}));
+    assert_eq!(rule.readiness_of(&leaving).reason(), Some("it is being deleted"));
+    assert!(rule.readiness_of(&Job::default()).to_string().starts_with("its rule cannot read it"));
+    let stale = web(status(json!({"observedGeneration": 1})));
+    assert_eq!(rule.readiness_of(&stale).reason(), Some(UNSEEN));
+    assert!(rule.for_any_generation().readiness_of(&stale).is_ready());
+    assert!(ReadyRule::exists().readiness_of(&stale).is_ready());
+}
+
+#[test]
+fn a_wait_condition_is_a_rule_that_borrows_the_built_in_reasons() {
+    let job = |condition: &str| from_json::<Job>(conditions([is(condition, "True")]));
+    let completed = ready_when(is_job_completed());
+    assert!(completed.readiness_of(&job("Complete")).is_ready());
+    assert!(completed.readiness_of(&job("Failed")).is_failed());
+    assert_eq!(completed.readiness_of(&job("Other")).reason(), Some("0 of 1 completed"));
+    let never = ready_when(|_: Option<&Job>| false);
+    assert_eq!(never.readiness_of(&job("Complete")).reason(), Some("it does not meet its condition yet"));
 }
