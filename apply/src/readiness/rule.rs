@@ -61,11 +61,6 @@ impl ReadyRule {
         Self { checks_generation: false, ..self }
     }
 
-    /// The kind that the rule reads, if it is a typed one.
-    pub fn kind(&self) -> Option<&GroupVersionKind> {
-        self.kind.as_ref()
-    }
-
     /// What the rule makes of a typed object, as in a test of the rule.
     pub fn readiness_of<K: Resource<DynamicType = ()> + Serialize>(&self, object: &K) -> Readiness {
         let gvk = GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&()));
@@ -73,6 +68,11 @@ impl ReadyRule {
             Ok(object) => self.judge(&gvk, &object),
             Err(_) => Readiness::Failed("it cannot be written as JSON".to_owned()),
         }
+    }
+
+    /// The kind that the rule reads, if it is a typed one.
+    pub fn kind(&self) -> Option<&GroupVersionKind> {
+        self.kind.as_ref()
     }
 
     pub(crate) fn judge(&self, gvk: &GroupVersionKind, object: &Value) -> Readiness {
