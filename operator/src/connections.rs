@@ -1,61 +1,156 @@
 //! Accepts HTTP connections, and bounds how many there are and how long each lasts.
 
-use std::{collections::VecDeque, convert::Infallible, pin::pin, time::Duration};
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    pin::pin,
+    time::Duration,
+};
 
 use axum::Router;
+use futures::future::join_all;
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    task::{JoinHandle, yield_now},
+    task::yield_now,
     time::{sleep, timeout},
 };
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-const MOST_CONNECTIONS: usize = 64;
-/// The wait for a request's headers. It starts at the last answer, so it is the idle timeout too.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-/// A connection takes requests for this long, and then has as long again to read its last answer.
-const LIFETIME: Duration = Duration::from_secs(60);
+use crate::Error;
+
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// At the limit the oldest connection is closed. If the newest had to wait, idle ones would keep probes out.
-pub(crate) async fn serve(listener: TcpListener, routes: Router) -> Infallible {
-    let mut open: VecDeque<JoinHandle<()>> = VecDeque::new();
-    loop {
-        let stream = match listener.accept().await {
-            Ok((stream, _)) => stream,
-            Err(error) => {
-                tracing::debug!("cannot accept a connection: {error}");
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            }
-        };
-        open.retain(|connection| !connection.is_finished());
-        if open.len() == MOST_CONNECTIONS
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
-            // Its socket is closed only once the task has ended.
-            drop(oldest.await);
-        }
-        open.push_back(tokio::spawn(answer(stream, routes.clone())));
-        // A request that has arrived is answered before a burst of connections can make it the oldest.
-        yield_now().await;
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub connections: usize,
+    /// The wait for a request's headers. It starts at the last answer, so it is the idle timeout too.
+    pub headers: Duration,
+    /// A connection takes requests for this long, and then has as long again to read its last answer.
+    pub lifetime: Duration,
+}
+
+/// Binds `HOST:PORT`, or `:PORT` for every interface.
+pub fn bind(address: &str) -> Result<std::net::TcpListener, Error> {
+    let bind = || {
+        let listener = std::net::TcpListener::bind(&*candidates(address)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(listener)
+    };
+    bind().map_err(|cause| Error::Listen { address: address.to_owned(), cause })
+}
+
+/// The first of these that can be bound is used. On Linux the IPv6 wildcard takes IPv4 connections too.
+fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
+    match address.strip_prefix(':').and_then(|port| port.parse::<u16>().ok()) {
+        Some(port) => Ok(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]),
+        None => match address.to_socket_addrs() {
+            Ok(found) => Ok(found.collect()),
+            Err(error) => Err(io::Error::new(error.kind(), format!("{error}; write HOST:PORT or :PORT"))),
+        },
     }
 }
 
-async fn answer(stream: TcpStream, routes: Router) {
+/// The open connections of one listener. Dropping it cuts them.
+pub struct Connections {
+    limits: Limits,
+    open: VecDeque<AbortOnDropHandle<()>>,
+    closing: CancellationToken,
+}
+
+impl Connections {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, open: VecDeque::new(), closing: CancellationToken::new() }
+    }
+
+    /// `open` runs in each connection's own task, so a slow handshake holds up no other.
+    ///
+    /// At the limit the oldest connection is closed. If the newest had to wait, idle ones would keep probes out.
+    pub async fn serve<Stream, Fut>(
+        &mut self,
+        listener: TcpListener,
+        open: impl FnOnce(TcpStream) -> Fut + Clone,
+    ) -> Infallible
+    where
+        Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        Fut: Future<Output = Option<(Stream, Router)>> + Send + 'static,
+    {
+        loop {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::debug!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            self.open.retain(|connection| !connection.is_finished());
+            if self.open.len() == self.limits.connections
+                && let Some(oldest) = self.open.pop_front()
+            {
+                oldest.abort();
+                // Its socket is closed only once the task has ended.
+                drop(oldest.await);
+            }
+            let opening = open.clone()(stream);
+            let limits = self.limits;
+            let closing = self.closing.child_token();
+            self.open.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
+                if let Some((stream, routes)) = closing.run_until_cancelled(opening).await.flatten() {
+                    answer(stream, routes, limits, closing).await;
+                }
+            })));
+            // A request that has arrived is answered before a burst of connections can make it the oldest.
+            yield_now().await;
+        }
+    }
+
+    /// Closes the idle connections, and waits until the others have their answers.
+    pub async fn drain(self) {
+        self.closing.cancel();
+        join_all(self.open).await;
+    }
+}
+
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    routes: Router,
+    limits: Limits,
+    closing: CancellationToken,
+) {
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_TIMEOUT)
+            .header_read_timeout(limits.headers)
             .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
     );
-    if timeout(LIFETIME, &mut connection).await.is_err() {
-        connection.as_mut().graceful_shutdown();
-        drop(timeout(LIFETIME, connection).await);
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        () = sleep(limits.lifetime) => {}
+        () = closing.cancelled() => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    drop(timeout(limits.lifetime, connection).await);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_alone_means_every_interface() {
+        let shown =
+            |address| candidates(address).unwrap().iter().map(ToString::to_string).collect::<Vec<_>>();
+        assert_eq!(shown(":8080"), ["[::]:8080", "0.0.0.0:8080"]);
+        assert_eq!(shown("[::1]:80"), ["[::1]:80"]);
+        assert!(candidates("8080").unwrap_err().to_string().contains("HOST:PORT"));
     }
 }

@@ -36,6 +36,9 @@ pub enum Error {
         /// What stood in the way.
         cause: String,
     },
+    /// The webhooks could not get their certificate or their registration.
+    #[error("cannot start the webhooks: {0}")]
+    Webhooks(Box<dyn std::error::Error + Send + Sync>),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

@@ -10,7 +10,7 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::election::Standing;
+use crate::{election::Standing, webhooks::Hosted};
 
 pub(crate) type Check = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
 
@@ -24,6 +24,7 @@ pub(crate) enum Phase {
 pub(crate) struct Health {
     pub factory: SharedControllerFactory,
     pub standing: watch::Receiver<Standing>,
+    pub webhooks: Hosted,
     pub checks: Vec<Check>,
     pub stall_limit: Duration,
     pub phase: Mutex<Phase>,
@@ -64,10 +65,13 @@ impl Health {
             Phase::ShuttingDown => obstacles.push("shutting down".to_owned()),
             Phase::Running => {
                 let caches = self.factory.readiness().err().into_iter().flat_map(|not_ready| not_ready.0);
-                obstacles.extend(caches.map(|cause| cause.to_string()));
+                let awaited = caches.filter(|cause| self.webhooks.readiness_awaits(cause));
+                obstacles.extend(awaited.map(|cause| cause.to_string()));
             }
         }
-        if let Standing::Standby(Some(problem)) = &*self.standing.borrow() {
+        if let Standing::Standby(Some(problem)) = &*self.standing.borrow()
+            && !self.webhooks.are_served()
+        {
             obstacles.push(problem.to_string());
         }
         obstacles.extend(self.checks.iter().filter_map(|check| check().err()));

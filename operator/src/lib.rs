@@ -16,7 +16,8 @@
 //! # }
 //! ```
 
-mod connections;
+#[doc(hidden)]
+pub mod connections;
 mod crds;
 mod election;
 mod error;
@@ -24,6 +25,8 @@ mod health;
 mod operator;
 mod server;
 mod thread;
+#[doc(hidden)]
+pub mod webhooks;
 
 pub use crds::{allow_drops, install_crds};
 pub use election::{LeaderElection, Timings};

@@ -16,8 +16,8 @@ use crate::{
     Error, LeaderElection,
     election::Standing,
     health::{Check, Health, Phase},
-    install_crds,
     server::Server,
+    webhooks::{Hosted, ServesWebhooks},
 };
 
 /// Runs a factory with what production needs around it. Each part is off until it is asked for.
@@ -28,6 +28,7 @@ pub struct Operator {
     crds: Vec<CustomResourceDefinition>,
     election: Option<LeaderElection>,
     server: Option<Server>,
+    webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
     stall_limit: Duration,
@@ -43,13 +44,14 @@ impl Operator {
             crds: Vec::new(),
             election: None,
             server: None,
+            webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
             stall_limit: Duration::from_secs(60),
         }
     }
 
-    /// Installs these CRDs before the caches start, as [`install_crds`] does. Standbys do so too.
+    /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
         self
@@ -69,6 +71,11 @@ impl Operator {
     /// The address that [`listen`](Self::listen) bound.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.server.as_ref().map(|server| server.address)
+    }
+
+    /// Runs a `WebhookServer` of `remuda-webhook` on every replica. It starts first and stops last.
+    pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
+        Self { webhooks: Hosted::new(server), ..self }
     }
 
     /// Lets `register` add metrics of your own to `/metrics`.
@@ -100,15 +107,19 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { factory, crds, election, server, mut registry, checks, stall_limit } = self;
+        let Self { factory, crds, election, server, webhooks, mut registry, checks, stall_limit } = self;
         let _stop = AbortOnDrop(&factory);
         let (standing, seen) = watch::channel(Standing::Undecided);
         if let Some(election) = &election {
             election.register_metrics(&mut registry, seen.clone());
         }
+        webhooks.register_metrics(&mut registry);
+        let lease_namespace =
+            election.as_ref().and_then(|election| election.lease.namespace()).map(str::to_owned);
         let health = Arc::new(Health {
             factory: factory.clone(),
             standing: seen,
+            webhooks: webhooks.clone(),
             checks,
             stall_limit,
             phase: Mutex::new(Phase::InstallingCrds),
@@ -120,12 +131,13 @@ impl Operator {
         let mut shutdown = pin!(async {
             shutdown.await;
             *health.phase.lock() = Phase::ShuttingDown;
+            webhooks.linger().await;
         });
         let work = async {
             tokio::select! {
                 biased;
                 () = &mut shutdown => return Ok(()),
-                installed = install_crds(factory.rest(), crds) => installed?,
+                installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
             }
             *health.phase.lock() = Phase::Running;
             match election {
@@ -134,6 +146,7 @@ impl Operator {
             }
         };
         let outcome = work.await;
+        webhooks.stop().await;
         match server {
             Some(server) => outcome.and(server.stop(()).await),
             None => outcome,

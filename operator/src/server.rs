@@ -1,9 +1,9 @@
 //! Serves `/metrics`, `/healthz` and `/readyz`.
 
 use std::{
-    io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    net::{SocketAddr, TcpListener},
     sync::Arc,
+    time::Duration,
 };
 
 use axum::{
@@ -14,7 +14,15 @@ use axum::{
 };
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
 
-use crate::{Error, connections, health::Health, thread::Thread};
+use crate::{
+    Error,
+    connections::{self, Connections, Limits},
+    health::Health,
+    thread::Thread,
+};
+
+const LIMITS: Limits =
+    Limits { connections: 64, headers: Duration::from_secs(10), lifetime: Duration::from_secs(60) };
 
 /// A socket that is bound and not yet served.
 pub(crate) struct Server {
@@ -24,12 +32,10 @@ pub(crate) struct Server {
 
 impl Server {
     pub fn bind(address: &str) -> Result<Self, Error> {
-        let bind = || {
-            let listener = TcpListener::bind(&*candidates(address)?)?;
-            listener.set_nonblocking(true)?;
-            Ok(Self { address: listener.local_addr()?, listener })
-        };
-        bind().map_err(|cause| Error::Listen { address: address.to_owned(), cause })
+        let listener = connections::bind(address)?;
+        let bound =
+            listener.local_addr().map_err(|cause| Error::Listen { address: address.to_owned(), cause })?;
+        Ok(Self { listener, address: bound })
     }
 
     pub fn serve(self, registry: Registry, health: Arc<Health>) -> Result<Thread<()>, Error> {
@@ -44,22 +50,13 @@ impl Server {
         Thread::spawn("remuda-http", async move |stop| {
             let listener = tokio::net::TcpListener::from_std(listener)
                 .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
+            let mut connections = Connections::new(LIMITS);
+            let open = async move |stream| Some((stream, routes));
             tokio::select! {
                 _ = stop => Ok(()),
-                never = connections::serve(listener, routes) => match never {},
+                never = connections.serve(listener, open) => match never {},
             }
         })
-    }
-}
-
-/// The first of these that can be bound is used. On Linux the IPv6 wildcard takes IPv4 connections too.
-fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
-    match address.strip_prefix(':').and_then(|port| port.parse::<u16>().ok()) {
-        Some(port) => Ok(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]),
-        None => match address.to_socket_addrs() {
-            Ok(found) => Ok(found.collect()),
-            Err(error) => Err(io::Error::new(error.kind(), format!("{error}; write HOST:PORT or :PORT"))),
-        },
     }
 }
 
@@ -77,19 +74,5 @@ fn verdict(faults: Vec<String>) -> (StatusCode, String) {
     match faults.is_empty() {
         true => (StatusCode::OK, "ok\n".to_owned()),
         false => (StatusCode::SERVICE_UNAVAILABLE, faults.join("\n") + "\n"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_port_alone_means_every_interface() {
-        let shown =
-            |address| candidates(address).unwrap().iter().map(ToString::to_string).collect::<Vec<_>>();
-        assert_eq!(shown(":8080"), ["[::]:8080", "0.0.0.0:8080"]);
-        assert_eq!(shown("[::1]:80"), ["[::1]:80"]);
-        assert!(candidates("8080").unwrap_err().to_string().contains("HOST:PORT"));
     }
 }

@@ -39,6 +39,8 @@ mod proxy;
 mod user;
 mod version;
 mod wait;
+#[cfg(feature = "webhook")]
+mod webhooks;
 
 pub use audit::AuditedRequest;
 pub use builder::Builder;
@@ -49,3 +51,5 @@ pub use proxy::{Fault, FaultProxy, Hold, Match, ProxiedRequest, Rule};
 pub use user::User;
 pub use version::KubernetesVersion;
 pub use wait::{eventually, eventually_within};
+#[cfg(feature = "webhook")]
+pub use webhooks::RunningWebhooks;

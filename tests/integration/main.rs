@@ -23,4 +23,5 @@ mod summary;
 mod support;
 mod testenv;
 mod toys;
+mod webhook;
 mod website;

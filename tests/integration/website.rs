@@ -95,10 +95,11 @@ impl Tenant {
     }
 }
 
-/// Each resource and verb that the manifests grant.
+/// Each resource and verb that the manifests grant, but for the webhooks.
 fn granted() -> BTreeSet<String> {
     let objects = ObjectSet::load(OPERATOR).unwrap().objects().unwrap();
-    let rules = objects.into_iter().filter_map(|object| object.data.get("rules").cloned());
+    let objects = objects.into_iter().filter(|object| object.name_any() != "website-webhooks");
+    let rules = objects.filter_map(|object| object.data.get("rules").cloned());
     let mut granted = BTreeSet::new();
     for rule in rules.flat_map(from_json::<Vec<PolicyRule>>) {
         for resource in rule.resources.unwrap() {
@@ -131,7 +132,8 @@ async fn website_does_all_its_work_under_exactly_the_shipped_role() {
 
     let shipped = admin.controller::<Deployment>().get("website-system", "website").await.unwrap();
     let args = shipped.spec.unwrap().template.spec.unwrap().containers.remove(0).args.unwrap();
-    let args = args.iter().map(|arg| if arg == ":8080" { "127.0.0.1:0" } else { arg });
+    let args = args.iter().take_while(|arg| *arg != "--webhook-listen");
+    let args = args.map(|arg| if arg == ":8080" { "127.0.0.1:0" } else { arg });
     let mut operator =
         Program::start(account.kubeconfig(), &["website"].into_iter().chain(args).collect::<Vec<_>>());
 

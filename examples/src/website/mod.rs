@@ -4,6 +4,8 @@
 pub mod api;
 mod children;
 mod handler;
+pub mod v1alpha1;
+mod webhooks;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -16,6 +18,7 @@ use remuda_apps_v1::{self as apps, Deployment, prelude::*};
 use remuda_core_v1::{self as core, ConfigMap, Secret, Service};
 use remuda_generic::{FactoryBuilder, SelectorError, apply::HASH_LABEL};
 use remuda_operator::{LeaderElection, Operator};
+pub use webhooks::{crd_with_versions, webhooks};
 
 /// A factory for the Websites that `share` selects. Of the children's kinds it caches only what was generated.
 pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
@@ -62,7 +65,9 @@ struct Args {
     /// Handle only the Websites with these labels, such as shard=a.
     #[arg(long)]
     selector: Option<Selector>,
-    /// Create or update the CRD first.
+    #[command(flatten)]
+    webhooks: webhooks::Flags,
+    /// Create or update the CRD first. With the webhooks it also serves v1alpha1.
     #[arg(long)]
     install_crd: bool,
     /// Print the CRD, and do nothing else.
@@ -83,8 +88,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let factory = builder(args.selector.unwrap_or_default())?.try_default().await?;
     register(&factory);
-    let operator = Operator::new(&factory)
-        .crds(args.install_crd.then(Website::crd))
+    let (operator, crd) = match args.webhooks.server() {
+        Some(server) => (Operator::new(&factory).webhooks(server), crd_with_versions()?),
+        None => (Operator::new(&factory), Website::crd()),
+    };
+    let operator = operator
+        .crds(args.install_crd.then_some(crd))
         .leader_election(args.leader_elect)
         .listen(args.listen.as_deref())?;
     Ok(operator.run(shutdown).await?)

@@ -2,6 +2,7 @@
 
 mod for_apply;
 mod typed;
+pub(crate) mod unfilled;
 
 use std::sync::Arc;
 

@@ -35,7 +35,7 @@ impl<K: Object> Cache<K> {
     /// Subscribes the running handler, and checks that the cache can answer for `namespace`.
     fn open(&self, namespace: Option<&str>, topic: impl FnOnce() -> Topic) -> Result<(), CacheError> {
         Run::track(&self.informer.dependents, topic);
-        self.informer.readable()?;
+        self.informer.readable().inspect_err(|_| super::unfilled::note(&self.informer))?;
         if namespace.is_some_and(|namespace| namespace.is_empty() || !self.informer.resource.is_namespaced())
         {
             return Err(CacheError::Scope(self.informer.resource.clone()));

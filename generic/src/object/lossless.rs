@@ -16,7 +16,8 @@ pub(super) fn restore_unknown(stored: Value, edited: Value) -> Value {
     restore(stored, &Map::new().into(), edited)
 }
 
-pub(super) fn restore(stored: Value, known: &Value, edited: Value) -> Value {
+/// `edited`, with what is in `stored` and not in `known`.
+pub fn restore(stored: Value, known: &Value, edited: Value) -> Value {
     if edited == *known {
         return stored;
     }

@@ -3,7 +3,7 @@
 mod document;
 pub(crate) mod equality;
 mod head;
-mod lossless;
+pub(crate) mod lossless;
 
 use std::any::Any;
 

@@ -11,7 +11,7 @@ const LEAST_MARGIN: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[doc(alias = "LeaderElectionConfig")]
 pub struct LeaderElection {
-    pub(super) lease: Key,
+    pub(crate) lease: Key,
     pub(super) timings: Timings,
 }
 

@@ -1,0 +1,61 @@
+//! Makes untyped handlers of typed closures.
+
+use futures::future::BoxFuture;
+use json_patch::Patch;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    change::{Change, Request, Warnings, encode},
+    patch,
+    refusal::Refusal,
+};
+
+/// Gives the patch for a request, which is empty if there is nothing to change.
+pub(crate) type Handler =
+    Box<dyn Fn(Request, Warnings) -> BoxFuture<'static, Result<Patch, Refusal>> + Send + Sync>;
+
+/// Names the future of an async closure that borrows its argument, so that it can be required to be `Send`.
+pub trait Defaulter<Argument>: FnOnce(Argument) -> <Self as Defaulter<Argument>>::Future {
+    /// What a call returns.
+    type Future: Future<Output = Result<(), Refusal>> + Send;
+}
+
+impl<Argument, F, Fut> Defaulter<Argument> for F
+where
+    F: FnOnce(Argument) -> Fut,
+    Fut: Future<Output = Result<(), Refusal>> + Send,
+{
+    type Future = Fut;
+}
+
+pub(crate) fn defaulter<K, F>(defaults: F) -> Handler
+where
+    K: Serialize + DeserializeOwned + Send + 'static,
+    F: for<'a> Defaulter<&'a mut Change<K>> + Clone + Send + Sync + 'static,
+{
+    Box::new(move |request, warnings| {
+        let defaults = defaults.clone();
+        Box::pin(async move {
+            let mut change = Change::<K>::decode(&request, warnings)?;
+            let known = encode(&change.object)?;
+            let edit: BoxFuture<'_, Result<(), Refusal>> = Box::pin(defaults(&mut change));
+            edit.await?;
+            patch::between(&request.object, &known, &encode(&change.object)?).map_err(Refusal::undecodable)
+        })
+    })
+}
+
+pub(crate) fn validator<K, F, Fut>(validate: F) -> Handler
+where
+    K: DeserializeOwned + Send + 'static,
+    F: FnOnce(Change<K>) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<(), Refusal>> + Send + 'static,
+{
+    Box::new(move |request, warnings| {
+        let validate = validate.clone();
+        Box::pin(async move {
+            let change = Change::decode(&request, warnings)?;
+            validate(change).await.map(|()| Patch::default())
+        })
+    })
+}

@@ -1,0 +1,120 @@
+//! Which requests a handler gets, and how it is called.
+
+use std::{fmt, marker::PhantomData, time::Duration};
+
+use kube::api::DynamicObject;
+use remuda_generic::{Kind, ResourceType, Selector};
+
+use super::change::Operation;
+
+/// Which requests a handler of `K` gets. At first those are all creates and updates, through any version.
+#[must_use]
+pub struct Rule<K> {
+    pub(crate) settings: Settings,
+    object: PhantomData<fn(K)>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Settings {
+    pub resource: ResourceType,
+    pub subresource: Option<String>,
+    pub operations: Vec<Operation>,
+    pub namespaces: Selector,
+    pub objects: Selector,
+    pub timeout: Duration,
+    pub fails_open: bool,
+    pub has_side_effects: bool,
+    pub is_reinvoked: bool,
+}
+
+impl<K: Kind> Rule<K> {
+    /// For the objects of `K`, without their subresources.
+    pub fn new() -> Self {
+        Self::of(ResourceType::of::<K>(), None)
+    }
+}
+
+impl<K: Kind> Default for Rule<K> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Rule<DynamicObject> {
+    /// For a kind that has no Rust type.
+    pub fn dynamic(resource: ResourceType) -> Self {
+        Self::of(resource, None)
+    }
+}
+
+impl<K> Rule<K> {
+    /// For a subresource of `Parent`. `K` is what is written there: `Parent` for `status`, and `Scale` for `scale`.
+    pub fn subresource<Parent: Kind>(name: &str) -> Self {
+        Self::of(ResourceType::of::<Parent>(), Some(name.to_owned()))
+    }
+
+    /// Takes these operations in place of creates and updates.
+    pub fn operations(mut self, operations: impl IntoIterator<Item = Operation>) -> Self {
+        self.settings.operations = operations.into_iter().collect();
+        self
+    }
+
+    /// Takes only objects in namespaces with these labels.
+    pub fn namespace_labels(mut self, selector: Selector) -> Self {
+        self.settings.namespaces = selector;
+        self
+    }
+
+    /// Takes only objects that have these labels, before or after the change.
+    pub fn labels(mut self, selector: Selector) -> Self {
+        self.settings.objects = selector;
+        self
+    }
+
+    /// How long the API server waits, in whole seconds from 1 to 30. The default is 10, and the handler gets nine tenths.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = Duration::from_secs(timeout.as_secs().clamp(1, 30));
+        self
+    }
+
+    /// Admits a request when the webhook fails or cannot be reached.
+    #[doc(alias = "failurePolicy")]
+    pub fn fail_open(mut self) -> Self {
+        self.settings.fails_open = true;
+        self
+    }
+
+    /// Declares that the handler has effects, except in a [dry run](crate::Change::dry_run).
+    pub fn side_effects(mut self) -> Self {
+        self.settings.has_side_effects = true;
+        self
+    }
+
+    /// Calls a defaulter once more if a later webhook has changed the object.
+    #[doc(alias = "reinvocationPolicy")]
+    pub fn reinvoke(mut self) -> Self {
+        self.settings.is_reinvoked = true;
+        self
+    }
+
+    fn of(resource: ResourceType, subresource: Option<String>) -> Self {
+        let settings = Settings {
+            resource,
+            subresource,
+            operations: vec![Operation::Create, Operation::Update],
+            namespaces: Selector::everything(),
+            objects: Selector::everything(),
+            timeout: Duration::from_secs(10),
+            fails_open: false,
+            has_side_effects: false,
+            is_reinvoked: false,
+        };
+        Self { settings, object: PhantomData }
+    }
+}
+
+impl<K> fmt::Debug for Rule<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}

@@ -1,0 +1,68 @@
+//! Mounted certificate files. They are read by path each time, which follows the kubelet's swap of a symlink.
+
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use tokio::time::sleep;
+
+use super::x509::{Certificate, Identity};
+use crate::Error;
+
+const POLL: Duration = Duration::from_millis(500);
+
+pub(crate) struct Files {
+    folder: PathBuf,
+    host: String,
+    text: Result<Text, String>,
+}
+
+#[derive(PartialEq)]
+struct Text {
+    chain: Vec<u8>,
+    key: Vec<u8>,
+    cas: Vec<u8>,
+}
+
+impl Files {
+    pub fn open(folder: PathBuf, host: String) -> Self {
+        Self { text: read(&folder), folder, host }
+    }
+
+    /// The identity, and the CAs to publish.
+    pub fn parse(&self) -> Result<(Identity, BTreeSet<Certificate>), Error> {
+        let failed = |cause: &str| Error::Files { folder: self.folder.clone(), cause: cause.to_owned() };
+        let text = self.text.as_ref().map_err(|cause| failed(cause))?;
+        let cas = Certificate::all_in(&text.cas).ok_or_else(|| failed("ca.crt is damaged"))?;
+        let identity = Identity::new(&text.chain, &text.key, &cas).map_err(failed)?;
+        if !identity.leaf.is_for(&self.host) {
+            return Err(failed(&format!("tls.crt is not for {}", self.host)));
+        }
+        Ok((identity, cas.into_iter().collect()))
+    }
+
+    /// Waits until the files differ and have stood still for one poll, so that none is taken while it is written.
+    pub async fn changed(&mut self) {
+        let mut last = None;
+        loop {
+            sleep(POLL).await;
+            let text = read(&self.folder);
+            if text != self.text && last.as_ref() == Some(&text) {
+                self.text = text;
+                return;
+            }
+            last = Some(text);
+        }
+    }
+}
+
+fn read(folder: &Path) -> Result<Text, String> {
+    let file = |name: &str| match fs::read(folder.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && name == "ca.crt" => Ok(Vec::new()),
+        other => other.map_err(|error| format!("cannot read {name}: {error}")),
+    };
+    Ok(Text { chain: file("tls.crt")?, key: file("tls.key")?, cas: file("ca.crt")? })
+}
