@@ -18,11 +18,12 @@ use remuda_operator::{
     Error, Operator, Retirement, RetirementProgress, allow_drops, install_crds, retire_version,
 };
 use remuda_testenv::{Fault, FaultProxy, Match, Method, TestEnv, eventually_within};
+use remuda_webhook::Webhooks;
 use serde_json::{Value, json};
 
 use super::{Arena, GLACIAL, Operating};
 use crate::{
-    controllers::{from_json, merge, until},
+    controllers::{from_json, merge, outsider, until},
     logs::Logs,
     support::env,
 };
@@ -163,10 +164,47 @@ async fn blocked(retirement: &Retirement, cause: &str) {
     eventually_within(PATIENCE, cause, is_blocked).await.unwrap();
 }
 
+/// The kind of the next test, whose new version calls the size `replicas`.
+mod thousand {
+    use kube::CustomResource;
+    use serde::{Deserialize, Serialize};
+
+    #[derive(Clone, Debug, Serialize, Deserialize, CustomResource)]
+    #[kube(group = "thousand.retire.example.com", version = "v1alpha1", kind = "Gadget", root = "Old")]
+    #[kube(namespaced, schema = "disabled")]
+    pub struct OldSpec {
+        size: usize,
+        colour: Option<String>,
+    }
+
+    #[derive(Clone, Debug, Serialize, Deserialize, CustomResource)]
+    #[kube(group = "thousand.retire.example.com", version = "v1", kind = "Gadget", root = "New")]
+    #[kube(namespaced, schema = "disabled")]
+    pub struct NewSpec {
+        replicas: usize,
+        colour: Option<String>,
+    }
+
+    impl From<Old> for New {
+        fn from(old: Old) -> Self {
+            Self::new("", NewSpec { replicas: old.spec.size, colour: old.spec.colour })
+        }
+    }
+
+    impl From<New> for Old {
+        fn from(new: New) -> Self {
+            Self::new("", OldSpec { size: new.spec.replicas, colour: new.spec.colour })
+        }
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_thousand_objects_outlive_their_version_although_the_rewrite_is_killed() {
     let gadgets = Gadgets::stored(env().await, "thousand", 1000).await;
-    gadgets.upgrade().await;
+    // Another replica of the new release, which installs its CRD and converts throughout.
+    let converter = outsider().await;
+    let webhooks = Webhooks::new("thousand").convert::<thousand::Old, thousand::New>();
+    let webhooks = gadgets.env.run_webhooks(&converter, webhooks, [gadgets.crd(&[OLD, NEW])]).await.unwrap();
     let early =
         install_crds(&gadgets.admin, [allow_drops(gadgets.crd(&[NEW]))]).await.unwrap_err().to_string();
     assert!(early.contains("drops version v1alpha1") && early.contains("retire_version"), "{early}");
@@ -192,17 +230,18 @@ async fn a_thousand_objects_outlive_their_version_although_the_rewrite_is_killed
     assert_eq!(gadgets.stored_versions().await, [NEW]);
 
     let objects = gadgets.drop_old_version().await;
+    webhooks.stop().await.unwrap();
     assert_eq!(objects.len(), 1000);
     let check = async |object: &DynamicObject| {
         let at: usize = object.name_any()[1..].parse().unwrap();
-        assert_eq!(object.data["spec"], json!({"size": at, "colour": "red"}));
+        assert_eq!(object.data["spec"], json!({"replicas": at, "colour": "red"}));
         assert_eq!(object.metadata.generation, Some(1));
-        let desired = gadgets.object(NEW, at, json!({"size": at + 1}));
+        let desired = gadgets.object(NEW, at, json!({"replicas": at + 1}));
         let applied = gadgets.server_side_apply(NEW, at, desired).await;
         // An apply still owns what it set in the old version, and so removes what it now leaves out.
         let colour = at.is_multiple_of(2).then_some("red");
         assert_eq!(applied.data["spec"]["colour"].as_str(), colour);
-        assert_eq!(applied.data["spec"]["size"], at + 1);
+        assert_eq!(applied.data["spec"]["replicas"], at + 1);
         assert!(!json!(applied.managed_fields()).to_string().contains("before-first-apply"));
     };
     stream::iter(&objects).for_each_concurrent(4, check).await;
