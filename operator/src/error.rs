@@ -46,6 +46,9 @@ pub enum Error {
         /// The last word on it.
         progress: String,
     },
+    /// The webhooks could not get their certificate or their registration.
+    #[error("cannot start the webhooks: {0}")]
+    Webhooks(Box<dyn std::error::Error + Send + Sync>),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

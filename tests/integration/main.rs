@@ -23,5 +23,6 @@ mod summary;
 mod support;
 mod testenv;
 mod toys;
+mod webhook;
 mod website;
 mod workloads;

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use kube::{Resource, core::GroupVersionKind};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{status, verdict::Readiness};
@@ -59,6 +59,15 @@ impl ReadyRule {
     #[must_use]
     pub fn for_any_generation(self) -> Self {
         Self { checks_generation: false, ..self }
+    }
+
+    /// What the rule makes of a typed object, as in a test of the rule.
+    pub fn readiness_of<K: Resource<DynamicType = ()> + Serialize>(&self, object: &K) -> Readiness {
+        let gvk = GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&()));
+        match serde_json::to_value(object) {
+            Ok(object) => self.judge(&gvk, &object),
+            Err(_) => Readiness::Failed("it cannot be written as JSON".to_owned()),
+        }
     }
 
     /// The kind that the rule reads, if it is a typed one.
