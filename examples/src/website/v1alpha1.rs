@@ -34,7 +34,7 @@ impl From<Website> for v1::Website {
     }
 }
 
-/// The webhook keeps `secretName` for the way back.
+/// The webhook keeps `secretName` and `teardown` for the way back.
 impl From<v1::Website> for Website {
     fn from(v1::Website { metadata, spec, status }: v1::Website) -> Self {
         Self {
