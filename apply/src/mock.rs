@@ -116,10 +116,10 @@ pub fn waiting(
     unready: impl IntoIterator<Item = (ObjectId, Readiness)>,
     held: impl IntoIterator<Item = ObjectId>,
 ) -> Report {
-    let mut report = Report::default();
-    report.waits.unready.extend(unready.into_iter().map(|(object, readiness)| Unready { object, readiness }));
-    report.waits.held.extend(held);
-    report
+    let mut pass = Plan::default();
+    pass.waits.unready.extend(unready.into_iter().map(|(object, readiness)| Unready { object, readiness }));
+    pass.waits.held.extend(held);
+    pass.into_report()
 }
 
 /// The plan of a pass that would make these changes.

@@ -92,7 +92,8 @@ pub(crate) struct Waits {
 pub struct Report {
     pub(crate) changes: Vec<Change>,
     pub(crate) warnings: Vec<Warning>,
-    pub(crate) waits: Waits,
+    /// Absent if nothing waits. Boxed, since an error holds a report.
+    pub(crate) waits: Option<Box<Waits>>,
 }
 
 /// What a pass would do. Displays as a diff.
@@ -105,6 +106,12 @@ pub struct Plan {
 }
 
 impl Report {
+    fn waits(&self) -> &Waits {
+        static NONE: Waits =
+            Waits { unready: Vec::new(), held: Vec::new(), unpruned: Vec::new(), uncached: Vec::new() };
+        self.waits.as_deref().unwrap_or(&NONE)
+    }
+
     /// The changes, in the order in which they were made.
     pub fn changes(&self) -> &[Change] {
         &self.changes
@@ -122,40 +129,41 @@ impl Report {
 
     /// Whether every stage is written, and so the old members are pruned.
     pub fn is_complete(&self) -> bool {
-        self.waits.held.is_empty()
+        self.waits().held.is_empty()
     }
 
     /// Whether the pass is complete, and all that it judged is ready. The last stage is judged only
     /// [on request](crate::Apply::with_readiness).
     pub fn is_ready(&self) -> bool {
-        self.is_complete() && self.waits.unready.is_empty()
+        self.is_complete() && self.waits().unready.is_empty()
     }
 
     /// The objects that were judged and are not ready. In an ordered deletion, those that are not gone yet.
     pub fn unready(&self) -> &[Unready] {
-        &self.waits.unready
+        &self.waits().unready
     }
 
     /// The objects whose turn has not come, and which were left as they are.
     pub fn held(&self) -> &[ObjectId] {
-        &self.waits.held
+        &self.waits().held
     }
 
     /// The members that are no longer desired, and stay until every stage is written.
     pub fn unpruned(&self) -> &[ObjectId] {
-        &self.waits.unpruned
+        &self.waits().unpruned
     }
 
     /// The objects that were judged and that no cache holds. Whoever waits for a change of them must watch them.
     pub fn uncached(&self) -> &[ObjectId] {
-        &self.waits.uncached
+        &self.waits().uncached
     }
 }
 
 impl Plan {
     /// What a pass that was no dry run did.
     pub(crate) fn into_report(self) -> Report {
-        Report { changes: self.changes, warnings: self.warnings, waits: self.waits }
+        let waits = (self.waits != Waits::default()).then(|| Box::new(self.waits));
+        Report { changes: self.changes, warnings: self.warnings, waits }
     }
 
     /// The changes, in the order in which they would be made.

@@ -39,15 +39,12 @@ pub(crate) struct Outcome {
 impl Outcome {
     pub fn into_result(self, dry_run: bool) -> Result<Plan> {
         let Self { done, warnings, mut failures } = self;
-        let done = Plan { warnings: warnings.into_inner(), ..done };
+        let mut done = Plan { warnings: warnings.into_inner(), ..done };
         if failures.is_empty() {
             return Ok(done);
         }
-        let mut done = done.into_report();
         done.waits.uncached.clear();
-        if dry_run {
-            done = Report { waits: done.waits, ..Report::default() };
-        }
+        let done = if dry_run { Plan { waits: done.waits, ..Plan::default() } } else { done }.into_report();
         match failures.len() {
             1 if done == Report::default() => Err(failures.remove(0)),
             _ => Err(Error::Incomplete { failures, done }),

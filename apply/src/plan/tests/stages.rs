@@ -90,7 +90,10 @@ fn a_long_chain_needs_no_stack() {
 
 #[test]
 fn a_pending_claim_holds_back_all_but_what_mounts_it() {
-    let claim = object("PersistentVolumeClaim data", json!({"status": {"phase": "Pending"}}));
+    let claim = object(
+        "PersistentVolumeClaim data",
+        json!({"spec": {"storageClassName": "local"}, "status": {"phase": "Pending"}}),
+    );
     let holds_back = |mounted: &str| {
         let volumes = json!([{"persistentVolumeClaim": {"claimName": mounted}}]);
         let world = World::new();
