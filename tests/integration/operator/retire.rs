@@ -178,21 +178,21 @@ mod thousand {
     }
 
     #[derive(Clone, Debug, Serialize, Deserialize, CustomResource)]
-    #[kube(group = "thousand.retire.example.com", version = "v1", kind = "Gadget", root = "New")]
+    #[kube(group = "thousand.retire.example.com", version = "v1", kind = "Gadget", root = "Hub")]
     #[kube(namespaced, schema = "disabled")]
-    pub struct NewSpec {
+    pub struct HubSpec {
         replicas: usize,
         colour: Option<String>,
     }
 
-    impl From<Old> for New {
+    impl From<Old> for Hub {
         fn from(old: Old) -> Self {
-            Self::new("", NewSpec { replicas: old.spec.size, colour: old.spec.colour })
+            Self::new("", HubSpec { replicas: old.spec.size, colour: old.spec.colour })
         }
     }
 
-    impl From<New> for Old {
-        fn from(new: New) -> Self {
+    impl From<Hub> for Old {
+        fn from(new: Hub) -> Self {
             Self::new("", OldSpec { size: new.spec.replicas, colour: new.spec.colour })
         }
     }
@@ -203,7 +203,7 @@ async fn a_thousand_objects_outlive_their_version_although_the_rewrite_is_killed
     let gadgets = Gadgets::stored(env().await, "thousand", 1000).await;
     // Another replica of the new release, which installs its CRD and converts throughout.
     let converter = outsider().await;
-    let webhooks = Webhooks::new("thousand").convert::<thousand::Old, thousand::New>();
+    let webhooks = Webhooks::new("thousand").convert::<thousand::Old, thousand::Hub>();
     let webhooks = gadgets.env.run_webhooks(&converter, webhooks, [gadgets.crd(&[OLD, NEW])]).await.unwrap();
     let early =
         install_crds(&gadgets.admin, [allow_drops(gadgets.crd(&[NEW]))]).await.unwrap_err().to_string();
