@@ -4,6 +4,8 @@ mod hooks;
 #[cfg(feature = "mock")]
 mod mocked;
 mod operations;
+mod origins;
+mod stages;
 
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 

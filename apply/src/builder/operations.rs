@@ -29,7 +29,8 @@ macro_rules! ask_mock {
 impl Apply {
     /// Makes the set match `desired`.
     ///
-    /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed.
+    /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed. With
+    /// [stages](ObjectSet::then) it goes as far as they are ready, and the [report](Report::is_complete) says what waits.
     #[doc(alias = "ApplyObjects")]
     pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
         ask_mock!(self, apply(&self.target()?, &self.checked(desired)?));
@@ -38,11 +39,32 @@ impl Apply {
 
     /// Tells what [`Apply::apply`] would do to the children, or how it would fail, and changes nothing.
     ///
-    /// Creates and patches go to the server as dry runs, so they need the same permissions.
+    /// Creates and patches go to the server as dry runs, so they need the same permissions. It shows every stage, as if
+    /// each became ready.
     #[doc(alias = "DryRun")]
     pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
         ask_mock!(self, dry_run(&self.target()?, &self.checked(desired)?));
         self.converge(Goal::DryRun, desired).await
+    }
+
+    /// Adds `teardown` to the members of an owner that is being deleted, and tells how ready it is. It prunes nothing.
+    ///
+    /// A Job loses its `ttlSecondsAfterFinished`, since one that went unseen would be run again.
+    pub async fn tear_down(&self, teardown: &ObjectSet) -> Result<Report> {
+        ask_mock!(self, tear_down(&self.target()?, &self.checked(teardown)?));
+        self.converge(Goal::Teardown, teardown).await.map(Plan::into_report)
+    }
+
+    /// Judges the objects that [`Apply::apply`] would judge, as they are, and writes none.
+    pub async fn inspect(&self, desired: &ObjectSet) -> Result<Report> {
+        ask_mock!(self, inspect(&self.target()?, &self.checked(desired)?));
+        self.converge(Goal::Inspect, desired).await.map(Plan::into_report)
+    }
+
+    /// Whether the owner's namespace is being deleted. It takes no more rights than applying does.
+    pub async fn is_owners_namespace_terminating(&self) -> Result<bool> {
+        ask_mock!(self, is_owners_namespace_terminating(&self.target()?));
+        self.cancellable(self.server(true).is_owners_namespace_terminating(&self.set(Goal::CleanUp)?)).await
     }
 
     /// Deletes the members, for an owner that is being deleted or is gone.
@@ -198,6 +220,7 @@ mod tests {
         fn sendable(_: impl Send) {}
         sendable((apply.apply(set), apply.dry_run(set), apply.needs_finalizer(set)));
         sendable((apply.clean_up(), apply.release(), apply.was_orphaned(), apply.members()));
+        sendable((apply.tear_down(set), apply.inspect(set), apply.is_owners_namespace_terminating()));
         sendable((apply.find_owner(child), apply.purge_orphan(child)));
     }
 }

@@ -76,7 +76,6 @@ pub(crate) fn hinges_on_subresource((group, _): GroupKind<'_>, object: &Value) -
 }
 
 /// Whether this is a claim that may be bound only once a Pod uses it, so that no Pod may wait for it.
-#[allow(dead_code)]
 pub(crate) fn may_await_consumer(kind: GroupKind<'_>, object: &Value) -> bool {
     kind == builtin::CLAIM && !json::is_terminating(object) && builtin::may_await_consumer(object)
 }

@@ -19,9 +19,12 @@ mod readiness;
 mod reconciler;
 mod replace;
 mod reported;
+mod rollout;
 mod room;
 mod secrets;
+mod stages;
 mod takeover;
+mod teardown;
 mod transitions;
 mod wrangler;
 
