@@ -92,7 +92,7 @@ impl Webhooks {
 
     /// Converts between a version and the kind's one hub version, by their `From` or `TryFrom`.
     ///
-    /// Those need not copy the metadata, and cannot change it. What they drop is kept in an annotation for the way back.
+    /// Those need not copy the metadata, and cannot change it. What they drop is kept in annotations for the way back.
     pub fn convert<Version, Hub>(mut self) -> Self
     where
         Version: Kind + TryFrom<Hub, Error: fmt::Display>,

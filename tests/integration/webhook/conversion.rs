@@ -62,8 +62,15 @@ async fn an_edit_through_the_old_version_loses_nothing() {
         new.apply("notes", "shared", json!({"color": "red", "note": round})).await.unwrap();
         old.apply("sizes", "shared", json!({"size": round.len()})).await.unwrap();
     }
+    new.apply("third", "shared", json!({"x": {"a": 1, "b": 2}})).await.unwrap();
+    new.apply("third", "shared", json!({"x": {"a": 1}})).await.unwrap();
     new.apply("notes", "shared", json!({"color": "green"})).await.unwrap();
-    assert_eq!(new.get("shared").await.unwrap()["spec"], json!({"color": "green", "size": 4}));
+    assert_eq!(new.get("shared").await.unwrap()["spec"], json!({"color": "green", "size": 4, "x": {"a": 1}}));
+
+    let many: serde_json::Map<_, _> = (0..5000).map(|at| (format!("key-{at}"), json!(at))).collect();
+    new.edit("shared", json!({"spec": {"many": many}})).await.unwrap();
+    old.edit("shared", json!({"spec": {"size": 5}})).await.unwrap();
+    assert!(new.get("shared").await.unwrap()["spec"]["many"] == json!(many));
 
     let long = "a long note ".repeat(50_000);
     new.edit("w", json!({"spec": {"note": long, "color": noise(300_000)}})).await.unwrap();
@@ -110,7 +117,7 @@ fn a_damaged_annotation_does_not_make_an_object_unreadable() {
     for text in ["", "{", "AAAA", r#"{"original":{"spec":{"note":7}},"returned":{"spec":{}}}"#] {
         let mut widget =
             old::Widget::new("w", old::WidgetSpec { colour: "red".into(), ..Default::default() });
-        widget.metadata.annotations = Some([("remuda-webhook/v1-via-v1alpha1".into(), text.into())].into());
+        widget.metadata.annotations = Some([("remuda-webhook/v1-via-v1alpha1.00".into(), text.into())].into());
         let converted: Widget = webhooks.converted(&widget).unwrap();
         assert_eq!(
             (&*converted.spec.color, converted.spec.note, converted.metadata.annotations),

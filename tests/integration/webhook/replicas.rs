@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use remuda_generic::prelude::*;
 use remuda_operator::Operator;
-use remuda_webhook::{Change, Endpoint, Timings, WebhookServer};
+use remuda_webhook::{Certificates, Change, Endpoint, Timings, WebhookServer};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
@@ -65,6 +65,10 @@ struct Deployment {
 impl Deployment {
     /// Starts a replica, and routes to it once it is ready.
     async fn add(&self) -> (Replica, SocketAddr) {
+        self.add_with(self.site.certificates()).await
+    }
+
+    async fn add_with(&self, certificates: Certificates) -> (Replica, SocketAddr) {
         use streamed::{Widget, both_versions, old};
         let webhooks = self.site.guard().convert::<old::Widget, Widget>().defaults(
             async |change: &mut Change<Widget>| {
@@ -74,7 +78,7 @@ impl Deployment {
         );
         let (listener, address) = socket();
         let timings = Timings { overlap: Duration::from_secs(3), ..Timings::default() };
-        let server = WebhookServer::new(webhooks, self.endpoint.clone(), self.site.certificates());
+        let server = WebhookServer::new(webhooks, self.endpoint.clone(), certificates);
         let operator = Operator::new(&self.site.factory().await).crds([both_versions()]);
         let replica =
             Replica::spawn(operator.webhooks(server.listener(listener).timings(timings))).ready().await;
@@ -166,7 +170,9 @@ async fn no_request_fails_through_a_renewal_a_rotation_the_secrets_deletion_and_
     // A replica starts at the moment when the Secret goes.
     let ((), third) = tokio::join!(deployment.delete_secret(), deployment.add());
     deployment.moves_on(&leaf).await;
-    let fourth = deployment.add().await;
+    // This one knows nothing of the others' CA, as if it had been the first to find the Secret gone.
+    let fourth = deployment.add_with(Certificates::secret(&format!("{}/other", site.name)).unwrap()).await;
+    more_writes().await;
 
     for (replica, address) in [first, second] {
         replica.shutdown.cancel();

@@ -121,5 +121,7 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
     let blog = json!({"metadata": {"name": "blog"}, "spec": {"image": "i", "replicas": 2}});
     until("the webhooks to be gone", async || new.create(blog.clone()).await.is_ok()).await;
     until("the Deployment", async || has_replicas("blog", 2).await).await;
+    new.edit("shop", json!({"spec": {"replicas": 4}})).await.unwrap();
+    until("an object with a manager in the old version", async || has_replicas("shop", 4).await).await;
     drop(plain);
 }

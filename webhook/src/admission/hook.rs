@@ -11,7 +11,7 @@ use super::{
     change::{Request, Warnings},
     handler::Handler,
     ratchet::Update,
-    refusal::{Reason, Refusal},
+    refusal::{Cause, Reason, Refusal},
     rule::Settings,
 };
 use crate::metrics::Outcome;
@@ -105,8 +105,10 @@ impl Hook {
     ) -> Result<(), Refusal> {
         let (Some(update), Some(old)) = (Update::of(request), &request.old) else { return Err(refusal) };
         let only_releases = update.only_releases();
+        // A cause that quotes its value tells by itself whether that has changed.
+        let is_as_before = |cause: &Cause| cause.value.is_some() || update.leaves(&cause.field);
         let may_be_old = match &refusal.0 {
-            Reason::Fields(causes) => causes.iter().any(|cause| update.leaves(&cause.field)),
+            Reason::Fields(causes) => causes.iter().any(is_as_before),
             Reason::Undecodable(_) => update.is_of_metadata(),
             _ => false,
         };
@@ -120,7 +122,7 @@ impl Hook {
             (Reason::Undecodable(_), Reason::Undecodable(_)) => Ok(()),
             (Reason::Fields(mut causes), Reason::Fields(earlier)) => {
                 let earlier: HashSet<_> = earlier.into_iter().collect();
-                causes.retain(|cause| !(earlier.contains(cause) && update.leaves(&cause.field)));
+                causes.retain(|cause| !(earlier.contains(cause) && is_as_before(cause)));
                 if causes.is_empty() { Ok(()) } else { Err(Refusal(Reason::Fields(causes))) }
             }
             (reason, _) => Err(Refusal(reason)),

@@ -35,7 +35,7 @@ pub(super) struct Cause {
     pub field: String,
     reason: &'static str,
     label: &'static str,
-    value: Option<String>,
+    pub value: Option<String>,
     detail: String,
 }
 

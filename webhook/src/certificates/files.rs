@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 
 use super::x509::{Certificate, Identity};
 use crate::Error;
@@ -18,6 +18,9 @@ pub(crate) struct Files {
     folder: PathBuf,
     host: String,
     text: Result<Text, String>,
+    /// The last poll. It is kept here, since the wait for a change is often cancelled.
+    polled: Option<Result<Text, String>>,
+    next_poll: Instant,
 }
 
 #[derive(PartialEq)]
@@ -29,7 +32,7 @@ struct Text {
 
 impl Files {
     pub fn open(folder: PathBuf, host: String) -> Self {
-        Self { text: read(&folder), folder, host }
+        Self { text: read(&folder), folder, host, polled: None, next_poll: Instant::now() + POLL }
     }
 
     /// The identity, and the CAs to publish.
@@ -46,15 +49,15 @@ impl Files {
 
     /// Waits until the files differ and have stood still for one poll, so that none is taken while it is written.
     pub async fn changed(&mut self) {
-        let mut last = None;
         loop {
-            sleep(POLL).await;
+            sleep_until(self.next_poll).await;
+            self.next_poll = Instant::now() + POLL;
             let text = read(&self.folder);
-            if text != self.text && last.as_ref() == Some(&text) {
+            if text != self.text && self.polled.as_ref() == Some(&text) {
                 self.text = text;
                 return;
             }
-            last = Some(text);
+            self.polled = Some(text);
         }
     }
 }

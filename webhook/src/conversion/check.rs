@@ -15,7 +15,7 @@ use crate::Error;
 /// Checks a pair of conversions on seeded samples. The error has the smallest failing object, and the fields at fault.
 ///
 /// An object of `versions` must come back from the hub by your functions alone, since handlers see only what the hub
-/// holds. One of `hubs` must come back with the help of the annotation. Neither function may fail or panic.
+/// holds. One of `hubs` must come back with the help of the annotations. Neither function may fail or panic.
 ///
 /// It needs the feature `proptest`.
 pub fn check_round_trips<Other, Hub>(

@@ -125,7 +125,7 @@ fn step(object: Value, from: &Version, to: &Version) -> Result<Value, String> {
     let earlier = Remainder::take(&mut metadata, &to.api.version, &from.api.version);
     let body = from.without_nulls(body);
     let plain = to.without_nulls(from.convert(&metadata, &body)?);
-    // Anybody who can write the object can write the annotation, so it must not make the object unreadable.
+    // Anybody who can write the object can write the annotations, so they must not make the object unreadable.
     let restored = earlier.map(|remainder| remainder.restore(plain.clone()));
     let attempt = restored.and_then(|restored| Some((to.convert(&metadata, &restored).ok()?, restored)));
     let (back, mut converted) = match attempt {
