@@ -202,9 +202,10 @@ async fn a_panic_and_a_timeout_are_refusals_and_are_counted() {
             .validate_on(site.here(Rule::new().fail_open()), async |_: Change<ConfigMap>| {
                 Err("it is down".into())
             })
-            .validate_on(site.here(Rule::new().labels(labelled).timeout(Duration::from_secs(20))), async |_: Change<ConfigMap>| {
-                std::future::pending().await
-            });
+            .validate_on(
+                site.here(Rule::new().labels(labelled).timeout(Duration::from_secs(20))),
+                async |_: Change<ConfigMap>| std::future::pending().await,
+            );
     let replica = Replica::start(&site, by_url(webhooks, operator_site.certificates()).0).await;
     site.is_guarded().await;
 

@@ -117,7 +117,8 @@ fn a_damaged_annotation_does_not_make_an_object_unreadable() {
     for text in ["", "{", "AAAA", r#"{"original":{"spec":{"note":7}},"returned":{"spec":{}}}"#] {
         let mut widget =
             old::Widget::new("w", old::WidgetSpec { colour: "red".into(), ..Default::default() });
-        widget.metadata.annotations = Some([("remuda-webhook/v1-via-v1alpha1.00".into(), text.into())].into());
+        widget.metadata.annotations =
+            Some([("remuda-webhook/v1-via-v1alpha1.00".into(), text.into())].into());
         let converted: Widget = webhooks.converted(&widget).unwrap();
         assert_eq!(
             (&*converted.spec.color, converted.spec.note, converted.metadata.annotations),

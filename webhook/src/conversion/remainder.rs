@@ -78,7 +78,8 @@ impl Remainder {
             unpacked += json.len();
             annotations.insert(format!("{prefix}{number:02x}"), packed(json).into());
         }
-        let size: usize = annotations.iter().map(|(key, text)| key.len() + text.as_str().map_or(0, str::len)).sum();
+        let size: usize =
+            annotations.iter().map(|(key, text)| key.len() + text.as_str().map_or(0, str::len)).sum();
         if size > ANNOTATIONS_LIMIT || unpacked > LONGEST_UNPACKED {
             return Err(format!(
                 "with the fields that {via} lacks, its annotations would take {size} bytes, and the limit is 256 KiB; \
@@ -138,8 +139,12 @@ fn fields(value: Value) -> Fields {
 }
 
 fn packed(json: String) -> String {
-    let compressed = (json.len() > LONGEST_PLAIN).then(|| zstd::bulk::compress(json.as_bytes(), 0).ok()).flatten();
-    compressed.map(|bytes| BASE64_STANDARD.encode(bytes)).filter(|text| text.len() < json.len()).unwrap_or(json)
+    let compressed =
+        (json.len() > LONGEST_PLAIN).then(|| zstd::bulk::compress(json.as_bytes(), 0).ok()).flatten();
+    compressed
+        .map(|bytes| BASE64_STANDARD.encode(bytes))
+        .filter(|text| text.len() < json.len())
+        .unwrap_or(json)
 }
 
 fn remove_annotations(metadata: &mut Value, prefix: &str) -> Vec<Value> {
@@ -166,7 +171,9 @@ fn drop_common(original: &mut Fields, returned: &mut Fields) {
         let is_common = returned.get(field) == Some(value);
         if is_common {
             returned.remove(field);
-        } else if let (Value::Object(original), Some(Value::Object(returned))) = (value, returned.get_mut(field)) {
+        } else if let (Value::Object(original), Some(Value::Object(returned))) =
+            (value, returned.get_mut(field))
+        {
             drop_common(original, returned);
         }
         !is_common
