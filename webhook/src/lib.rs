@@ -32,6 +32,7 @@ mod metrics;
 mod registrar;
 mod registration;
 mod server;
+mod timings;
 mod webhooks;
 
 #[doc(hidden)]
@@ -43,5 +44,6 @@ pub use conversion::check_round_trips;
 pub use endpoint::Endpoint;
 pub use error::Error;
 pub use registration::Registration;
-pub use server::{Timings, WebhookServer};
+pub use server::WebhookServer;
+pub use timings::Timings;
 pub use webhooks::{Admitted, Webhooks};
