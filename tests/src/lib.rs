@@ -30,3 +30,7 @@ mod operating {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/from-kube-runtime.md")]
 mod from_kube_runtime {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/stages.md")]
+mod stages {}
