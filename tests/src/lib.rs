@@ -34,3 +34,7 @@ mod from_kube_runtime {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/stages.md")]
 mod stages {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/webhooks.md")]
+mod webhooks {}
