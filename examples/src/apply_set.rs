@@ -1,16 +1,19 @@
 //! Makes the current kubeconfig's cluster match a file of objects, and prunes what has left the file.
 
+mod wait;
+
 use std::{
     ffi::OsString,
     fmt::Display,
     io::{Read, Write},
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, builder::NonEmptyStringValueParser};
-use remuda_apply::{Adoption, Apply, Error, KindName, ObjectSet, Warning};
+use remuda_apply::{Adoption, Apply, Error, KindName, ObjectId, ObjectSet, Report, Unready, Warning};
 use remuda_rest::{Key, Rest};
 
 /// Applies a YAML or JSON file as one set of objects, and prints a line for each change.
@@ -50,6 +53,9 @@ struct Args {
     /// Makes a foreground deletion of the owner wait for the objects
     #[arg(long, requires = "owner_reference")]
     block_owner_deletion: bool,
+    /// Goes through the stages, and waits this long in all for every object to be ready
+    #[arg(long, value_name = "SECONDS")]
+    wait: Option<u32>,
     /// Prints what would change, and changes nothing
     #[arg(long)]
     dry_run: bool,
@@ -70,6 +76,7 @@ pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     match error.downcast_ref::<Error>() {
         Some(error) => {
             error.failures().iter().for_each(|failure| eprintln!("error: {failure}{}", hint(failure)));
+            list_unfinished(error.unready(), error.held());
             error
                 .unpruned()
                 .iter()
@@ -88,16 +95,30 @@ async fn run(args: Args) -> Result<()> {
         warn(plan.warnings());
         return print(plan);
     }
-    match apply.apply(&desired).await {
-        Ok(report) => {
-            warn(report.warnings());
-            print(report)
-        }
-        Err(error) => {
-            warn(error.warnings());
-            error.changes().iter().try_for_each(|change| print(format_args!("{change}\n")))?;
-            Err(error.into())
-        }
+    if let Some(seconds) = args.wait {
+        return wait::until_ready(&apply, &desired, Duration::from_secs(seconds.into())).await;
+    }
+    let applied = apply.apply(&desired).await;
+    show(&applied)?;
+    let report = applied?;
+    list_unfinished(report.unready(), report.held());
+    ensure!(report.is_complete(), "the set is not fully applied; run this again, or add --wait SECONDS");
+    Ok(())
+}
+
+/// Prints what a pass did, whether or not it failed.
+fn show(applied: &Result<Report, Error>) -> Result<()> {
+    warn(applied.as_ref().map_or_else(Error::warnings, Report::warnings));
+    let changes = applied.as_ref().map_or_else(Error::changes, Report::changes);
+    changes.iter().try_for_each(|change| print(format_args!("{change}\n")))
+}
+
+fn list_unfinished(unready: &[Unready], held: &[ObjectId]) {
+    for object in unready {
+        eprintln!("{}: {object}", if object.readiness.is_failed() { "failed" } else { "not ready" });
+    }
+    for object in held.iter().filter(|held| unready.iter().all(|unready| unready.object != **held)) {
+        eprintln!("not applied: {object}: it waits for an earlier stage");
     }
 }
 

@@ -56,7 +56,10 @@ pub use error::{
 pub use factory::{
     FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
 };
-pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
+pub use generating::{
+    Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
+    register_generating_handler,
+};
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
     register_status_handler, update_deep_copy_on_change,
@@ -80,7 +83,7 @@ pub use store::Indexer;
 pub mod __private {
     pub use pastey::paste;
 
-    pub use crate::report::announce;
+    pub use crate::{cache::unfilled::once_filled, object::lossless::restore, report::announce};
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);
 }

@@ -6,7 +6,7 @@ use kube::{api::DynamicObject, core::GroupVersionKind};
 use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 
-use super::Apply;
+use super::{Apply, origins::Origins};
 use crate::{
     CacheLender, CacheProvider, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched,
     Reconciled, Result, Update,
@@ -79,7 +79,8 @@ impl Apply {
         self.with_rules(|rules| rules.cache_lender = Some(lender))
     }
 
-    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other.
+    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other, of the
+    /// first stage unless they are copies.
     #[must_use]
     #[doc(alias = "WithInjector")]
     pub fn with_injector(
@@ -111,6 +112,7 @@ impl Apply {
             return Ok(None);
         }
         let mut objects = desired.objects()?;
+        let origins = Origins::mark(desired.entries()?, &mut objects);
         for injector in &self.options.rules.injectors {
             injector(&mut objects).map_err(|cause| Error::Hook { hook: "an injector".to_owned(), cause })?;
         }
@@ -121,6 +123,9 @@ impl Apply {
                 .and_then(|injector| injector(&mut objects))
                 .map_err(|cause| Error::Hook { hook: format!("injector {name:?}"), cause })?;
         }
-        Ok(Some(objects.iter().collect()))
+        match origins {
+            Some(origins) => origins.restore(objects).map(Some),
+            None => Ok(Some(objects.iter().collect())),
+        }
     }
 }

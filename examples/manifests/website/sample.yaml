@@ -8,3 +8,5 @@ spec:
   secretName: shop
   pages:
     index.html: <h1>Open</h1>
+  # Here a real site would purge its CDN, or take itself out of a load balancer.
+  teardown: [sh, -c, echo the shop is closing]

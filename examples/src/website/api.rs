@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub const APPLIED: Cond = Cond::new("Applied");
 /// The Secret that the spec names exists. Absent if it names none.
 pub const SECRET_FOUND: Cond = Cond::new("SecretFound");
-/// As many pods are available as the spec asks for.
+/// Every child is ready. Until then, its message says what is awaited.
 pub const AVAILABLE: Cond = Cond::new("Available");
 
 /// The pages to serve, and how.
@@ -37,6 +37,9 @@ pub struct WebsiteSpec {
     pub pages: BTreeMap<String, String>,
     /// A Secret in this namespace whose entries become environment variables. The pods roll when it changes.
     pub secret_name: Option<String>,
+    /// A command that runs in the image when the Website is deleted. The pages are served until it succeeds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub teardown: Option<Vec<String>>,
 }
 
 /// What the operator last saw.

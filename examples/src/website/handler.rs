@@ -1,12 +1,19 @@
 //! Decides a Website's children and status.
 
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
+use std::sync::Arc;
+
+use k8s_openapi::api::core::v1::Secret;
 use kube::core::PartialObjectMeta;
-use remuda_generic::{CacheError, CacheOf, prelude::*};
+use remuda_generic::{
+    CacheError, CacheOf,
+    apply::{Error, Report},
+    condition::Reporter,
+    prelude::*,
+};
 
 use super::{
-    api::{AVAILABLE, SECRET_FOUND, Website, WebsiteStatus},
-    children::{child_name, children_of},
+    api::{APPLIED, AVAILABLE, SECRET_FOUND, Website, WebsiteStatus},
+    children::{children_of, teardown_of},
 };
 
 /// Nothing here says what to watch. Reading a cache makes the Website run again when the answer would change.
@@ -14,22 +21,40 @@ use super::{
 pub(super) struct Handler {
     /// Only metadata, so that the Secrets' data is never fetched.
     pub secrets: CacheOf<PartialObjectMeta<Secret>>,
-    pub deployments: CacheOf<Deployment>,
     pub recorder: Recorder,
 }
 
 impl Handler {
-    pub fn generate(&self, website: &Website, status: &mut WebsiteStatus) -> Result<ObjectSet, CacheError> {
-        let namespace = website.namespace().unwrap_or_default();
-        self.follow_secret(website, &namespace, status)?;
-        self.follow_deployment(website, &namespace, status)?;
-        for condition in [SECRET_FOUND, AVAILABLE] {
-            if let Some(generation) = website.metadata.generation.filter(|_| condition.get(status).is_some())
-            {
-                condition.set_observed_generation(status, generation);
-            }
+    pub fn generate(
+        &self,
+        website: &Arc<Website>,
+        status: &mut WebsiteStatus,
+    ) -> Result<Generated<WebsiteStatus>, CacheError> {
+        self.follow_secret(website, &website.namespace().unwrap_or_default(), status)?;
+        if let Some(generation) = website.metadata.generation.filter(|_| SECRET_FOUND.get(status).is_some()) {
+            SECRET_FOUND.set_observed_generation(status, generation);
         }
-        Ok(children_of(website, status.secret_version.as_deref()))
+        let children = children_of(website, status.secret_version.as_deref());
+        let generated = Generated::new(children).with_teardown(teardown_of(website));
+        if website.metadata.deletion_timestamp.is_some() {
+            return Ok(generated);
+        }
+        let handler = self.clone();
+        let website = website.clone();
+        Ok(generated.after_apply(move |applied, status| handler.report(&website, applied, status)))
+    }
+
+    /// `Available` is the handler's own condition, which is set after this.
+    fn report(&self, website: &Website, applied: Result<&Report, &Error>, status: &mut WebsiteStatus) {
+        let generation = website.metadata.generation;
+        match applied {
+            Ok(report) if report.is_complete() => APPLIED.succeeded(status, generation),
+            Ok(_) => APPLIED.waiting(status, generation, Some("Waiting"), "a child waits for its turn"),
+            Err(error) => APPLIED.failed(status, generation, None, &error.to_string()),
+        }
+        if applied.is_ok_and(Report::is_ready) && !AVAILABLE.is_true(status) {
+            self.recorder.normal(website, "Available", "all pods are available");
+        }
     }
 
     /// A digest of the data would let anybody who can read pods test guesses at it, so the version stands in.
@@ -66,31 +91,10 @@ impl Handler {
         SECRET_FOUND.set_result(status, None, &Ok::<(), String>(()));
         Ok(())
     }
-
-    fn follow_deployment(
-        &self,
-        website: &Website,
-        namespace: &str,
-        status: &mut WebsiteStatus,
-    ) -> Result<(), CacheError> {
-        let deployment = self.deployments.get(namespace, &child_name(&website.name_any()))?;
-        let available = deployment.and_then(|found| found.status.as_ref()?.available_replicas).unwrap_or(0);
-        let wanted = website.spec.replicas.unwrap_or(1);
-        if available < wanted {
-            let shortfall = Err::<(), _>(format!("{available} of {wanted} pods are available"));
-            AVAILABLE.set_result(status, Some("PodsUnavailable"), &shortfall);
-        } else if !AVAILABLE.is_true(status) {
-            self.recorder.normal(website, "Available", "all pods are available");
-            AVAILABLE.set_result(status, None, &Ok::<(), String>(()));
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use remuda_generic::mock::MockCache;
 
     use super::*;
@@ -98,20 +102,23 @@ mod tests {
 
     #[test]
     fn a_missing_secret_is_reported_once() {
-        let (mut secrets, mut deployments) = (MockCache::new(), MockCache::new());
+        let mut secrets = MockCache::new();
         secrets.expect_get().returning(|_, _| Ok(None));
-        deployments.expect_get().returning(|_, _| Ok(None));
         let (recorder, events) = Recorder::capturing();
-        let handler = Handler { secrets: Arc::new(secrets), deployments: Arc::new(deployments), recorder };
+        let handler = Handler { secrets: Arc::new(secrets), recorder };
 
-        let website =
-            Website::new("shop", WebsiteSpec { secret_name: Some("db".into()), ..Default::default() });
+        let website = Arc::new(Website::new(
+            "shop",
+            WebsiteSpec { secret_name: Some("db".into()), ..Default::default() },
+        ));
         let mut status = WebsiteStatus::default();
         for _ in 0..2 {
-            assert_eq!(handler.generate(&website, &mut status).unwrap().len(), 3);
+            let generated = handler.generate(&website, &mut status).unwrap();
+            assert!(matches!(generated.children(), Children::Exactly(children) if children.len() == 3));
+            assert!(generated.teardown().is_none());
         }
         let notes: Vec<_> = events.take().into_iter().map(|event| event.note).collect();
         assert_eq!(notes, ["the Secret db does not exist"]);
-        assert!(SECRET_FOUND.is_false(&status) && AVAILABLE.is_false(&status));
+        assert!(SECRET_FOUND.is_false(&status));
     }
 }

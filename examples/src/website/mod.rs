@@ -1,21 +1,25 @@
 //! A whole operator: each Website gets a ConfigMap, a Deployment and a Service, and its pods roll when its Secret
-//! changes.
+//! changes. It may name a command, which a Job runs before it goes.
 
 pub mod api;
 mod children;
 mod handler;
+pub mod v1alpha1;
+mod webhooks;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use api::{APPLIED, Website};
+use api::{AVAILABLE, Website};
 pub use children::{SECRET_VERSION, child_name};
 use clap::Parser;
 use handler::Handler;
+use k8s_openapi::api::batch::v1::Job;
 use kube::{CustomResourceExt, core::PartialObjectMeta};
 use remuda_apps_v1::{self as apps, Deployment, prelude::*};
 use remuda_core_v1::{self as core, ConfigMap, Secret, Service};
 use remuda_generic::{FactoryBuilder, SelectorError, apply::HASH_LABEL};
 use remuda_operator::{LeaderElection, Operator};
+pub use webhooks::{crd_with_versions, webhooks};
 
 /// A factory for the Websites that `share` selects. Of the children's kinds it caches only what was generated.
 pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
@@ -24,6 +28,7 @@ pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
         .kind::<Website>(KindOptions::new().labels(share))
         .kind::<ConfigMap>(generated.clone())
         .kind::<Deployment>(generated.clone())
+        .kind::<Job>(generated.clone())
         .kind::<Service>(generated))
 }
 
@@ -32,7 +37,6 @@ pub fn register(factory: &SharedControllerFactory) {
     let (core, deployments) = (core::new(factory), apps::new(factory).deployment());
     let handler = Handler {
         secrets: factory.controller::<PartialObjectMeta<Secret>>().cache(),
-        deployments: deployments.cache(),
         recorder: factory.recorder("website"),
     };
     api::register_website_generating_handler(
@@ -41,11 +45,12 @@ pub fn register(factory: &SharedControllerFactory) {
             .apply()
             .with_cache_types(&core.config_map())
             .with_cache_types(&deployments)
+            .with_cache_types(&factory.controller::<Job>())
             .with_cache_types(&core.service()),
-        APPLIED,
+        AVAILABLE,
         "website",
         async move |website, mut status| Ok((handler.generate(&website, &mut status)?, status)),
-        GeneratingHandlerOptions::default(),
+        GeneratingHandlerOptions { report_readiness: true, ..Default::default() },
     );
 }
 
@@ -62,7 +67,9 @@ struct Args {
     /// Handle only the Websites with these labels, such as shard=a.
     #[arg(long)]
     selector: Option<Selector>,
-    /// Create or update the CRD first.
+    #[command(flatten)]
+    webhooks: webhooks::Flags,
+    /// Create or update the CRD first. With the webhooks it also serves v1alpha1.
     #[arg(long)]
     install_crd: bool,
     /// Print the CRD, and do nothing else.
@@ -83,8 +90,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let factory = builder(args.selector.unwrap_or_default())?.try_default().await?;
     register(&factory);
-    let operator = Operator::new(&factory)
-        .crds(args.install_crd.then(Website::crd))
+    let (operator, crd) = match args.webhooks.server() {
+        Some(server) => (Operator::new(&factory).webhooks(server), crd_with_versions()?),
+        None => (Operator::new(&factory), Website::crd()),
+    };
+    let operator = operator
+        .crds(args.install_crd.then_some(crd))
         .leader_election(args.leader_elect)
         .listen(args.listen.as_deref())?;
     Ok(operator.run(shutdown).await?)

@@ -40,8 +40,16 @@ impl<K: Object> Cache<K> {
         topic: impl FnOnce() -> Topic,
         look: impl FnOnce() -> T,
     ) -> Result<T, CacheError> {
+        Run::track(&self.informer.dependents, topic);
+        self.if_readable(namespace, look).inspect_err(|error| {
+            if matches!(error, CacheError::NotFilled { .. } | CacheError::Failing { .. }) {
+                super::unfilled::note(&self.informer);
+            }
+        })
+    }
+
+    fn if_readable<T>(&self, namespace: Option<&str>, look: impl FnOnce() -> T) -> Result<T, CacheError> {
         let informer = &self.informer;
-        Run::track(&informer.dependents, topic);
         match namespace {
             Some(namespace) if namespace.is_empty() || !informer.resource.is_namespaced() => {
                 return Err(CacheError::Scope(informer.resource.clone()));
