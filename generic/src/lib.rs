@@ -52,13 +52,15 @@ pub use client::*;
 pub use controller::{
     ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
-pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
+pub use error::{
+    CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
+};
 pub use factory::{
-    FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
 };
 pub use generating::{
-    Children, GeneratingHandler, GeneratingHandlerOptions, register_children_handler,
-    register_generating_handler,
+    Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
+    register_children_handler, register_generating_handler,
 };
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
@@ -69,7 +71,7 @@ pub use informers::SharedInformerFactory;
 pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
 pub use kube;
 pub use object::Object;
-pub use options::{EventFilter, KindOptions, Timeouts};
+pub use options::{EventFilter, KindOptions, Namespaces, Timeouts};
 pub use prometheus_client;
 pub use queue::Backoff;
 pub use registration::{Registration, handler_transaction};
@@ -83,7 +85,7 @@ pub use store::Indexer;
 pub mod __private {
     pub use pastey::paste;
 
-    pub use crate::report::announce;
+    pub use crate::{cache::unfilled::once_filled, object::lossless::restore, report::announce};
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);
 }

@@ -62,6 +62,7 @@ struct Families {
     holders: Mutex<HashMap<Labels, usize>>,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<usize>>>,
+    unreadable: Mutex<Vec<Sampler<usize>>>,
 }
 
 pub(crate) struct QueueLoad {
@@ -97,6 +98,7 @@ impl Metrics {
             holders: Mutex::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
+            unreadable: Mutex::default(),
         });
         Self(families, Arc::default())
     }
@@ -114,7 +116,9 @@ impl Metrics {
         holders.keys().filter(|labels| labels.contains(&label)).for_each(|labels| self.0.remove(labels));
         drop(holders);
         self.0.queues.lock().retain(|(labels, _)| !labels.contains(&label));
-        self.0.caches.lock().retain(|(labels, _)| !labels.contains(&label));
+        for samplers in [&self.0.caches, &self.0.unreadable] {
+            samplers.lock().retain(|(labels, _)| !labels.contains(&label));
+        }
     }
 
     fn labels<const N: usize>(&self, pairs: [(&'static str, &str); N]) -> Labels {
@@ -165,6 +169,24 @@ impl Metrics {
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
         add_sampler(&self.0.caches, (self.labels([("resource", &resource_label(resource))]), Box::new(size)));
+    }
+
+    pub fn sample_unreadable(
+        &self,
+        resource: &ResourceType,
+        count: impl Fn() -> Option<usize> + Send + 'static,
+    ) {
+        add_sampler(
+            &self.0.unreadable,
+            (self.labels([("resource", &resource_label(resource))]), Box::new(count)),
+        );
+    }
+
+    /// Drops the series of the requests for a kind, in any version.
+    pub fn forget_requests(&self, resource: &ResourceType) {
+        let label = resource_label(resource);
+        let is_its = |other: &ResourceType| resource_label(other) == label;
+        self.1.request_series.lock().retain(|(_, other, _), _| !other.as_ref().is_some_and(is_its));
     }
 }
 
@@ -274,7 +296,7 @@ impl RequestObserver for Metrics {
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let [depth, unfinished, longest, objects] = std::array::from_fn(|_| Gauges::default());
+        let [depth, unfinished, longest, objects, unreadable] = std::array::from_fn(|_| Gauges::default());
         self.0.queues.lock().retain(|(labels, load)| {
             let Some(load) = load() else { return false };
             depth.get_or_create(labels).inc_by(load.depth as f64);
@@ -282,11 +304,13 @@ impl Collector for Metrics {
             longest.get_or_create(labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
             true
         });
-        self.0.caches.lock().retain(|(labels, size)| {
-            size().map(|size| objects.get_or_create(labels).inc_by(size as f64)).is_some()
-        });
+        for (samplers, gauges) in [(&self.0.caches, &objects), (&self.0.unreadable, &unreadable)] {
+            samplers.lock().retain(|(labels, count)| {
+                count().map(|count| gauges.get_or_create(labels).inc_by(count as f64)).is_some()
+            });
+        }
         let all = &*self.0;
-        let families: [(&str, &str, &dyn EncodeMetric); 16] = [
+        let families: [(&str, &str, &dyn EncodeMetric); 17] = [
             ("workqueue_adds", "Keys added to the queue", &all.adds),
             ("workqueue_retries", "Keys queued again after a failure", &all.retries),
             ("workqueue_depth", "Keys that are ready to run", &depth),
@@ -318,6 +342,7 @@ impl Collector for Metrics {
                 &all.dropped_events,
             ),
             ("remuda_cache_objects", "Objects in the cache", &objects),
+            ("remuda_cache_unreadable_namespaces", "Namespaces that are unlisted or forbidden", &unreadable),
             ("remuda_watch_restarts", "Lists and watches started again after a failure", &all.watch_restarts),
         ];
         families.into_iter().try_for_each(|(name, help, metric)| {

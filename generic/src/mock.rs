@@ -1,6 +1,7 @@
 //! [mockall](https://docs.rs/mockall) mocks of every trait, for testing handlers without a server.
 //!
-//! A mock controller is also a mock client. Put it in an `Arc` to pass it where the real one goes.
+//! A mock controller is also a mock client. Put it in an `Arc` to pass it where the real one goes. A [`MockApply`]
+//! goes there as `Apply::from(mock)`.
 
 #![allow(missing_docs, clippy::needless_lifetimes, clippy::unwrap_used)]
 
@@ -15,6 +16,7 @@ use kube::{
     },
 };
 pub use mockall;
+pub use remuda_apply::mock::MockApply;
 use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType};
 
@@ -44,7 +46,7 @@ mockall::mock! {
 pub type AccessorExpectation<C> = __mock_MockAccessor::__controller::Expectation<C>;
 
 macro_rules! mocks {
-    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)?) => { pastey::paste! {
+    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)? $(, $narrowed:ident)?) => { pastey::paste! {
         mockall::mock! {
             pub [<$($prefix)? Controller>]<K: Object> {}
 
@@ -143,12 +145,13 @@ macro_rules! mocks {
                 fn get_metadata(&self, $($namespace: &str,)? name: &str) -> Result<Option<ObjectMeta>, CacheError>;
                 fn list_metadata<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? selector: &Selector) -> Result<Vec<ObjectMeta>, CacheError>;
                 fn skipping_undecodable(&self) -> Arc<dyn [<$($prefix)? CacheInterface>]<K>>;
+                $(fn $narrowed(&self) -> Arc<dyn CacheInterface<K>>;)?
             }
         }
     }};
 }
 
-mocks!(; namespace<'a>);
+mocks!(; namespace<'a>, skipping_unreadable_namespaces);
 mocks!(NonNamespaced;);
 
 /// The mocks that go with a scope.

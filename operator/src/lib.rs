@@ -17,7 +17,8 @@
 //! ```
 
 mod clusters;
-mod connections;
+#[doc(hidden)]
+pub mod connections;
 mod crds;
 mod election;
 mod error;
@@ -25,9 +26,11 @@ mod health;
 mod operator;
 mod server;
 mod thread;
+#[doc(hidden)]
+pub mod webhooks;
 
 pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
-pub use crds::{allow_drops, install_crds};
+pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;

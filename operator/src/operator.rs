@@ -16,8 +16,8 @@ use crate::{
     Clusters, Error, LeaderElection,
     election::Standing,
     health::{Check, Health, Phase},
-    install_crds,
     server::Server,
+    webhooks::{Hosted, ServesWebhooks},
 };
 
 /// Runs a factory with what production needs around it. Each part is off until it is asked for.
@@ -28,6 +28,7 @@ pub struct Operator {
     crds: Vec<CustomResourceDefinition>,
     election: Option<LeaderElection>,
     server: Option<Server>,
+    webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
     clusters: Option<Clusters>,
@@ -44,6 +45,7 @@ impl Operator {
             crds: Vec::new(),
             election: None,
             server: None,
+            webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
             clusters: None,
@@ -51,7 +53,7 @@ impl Operator {
         }
     }
 
-    /// Installs these CRDs before the caches start, as [`install_crds`] does. Standbys do so too.
+    /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
         self
@@ -76,6 +78,11 @@ impl Operator {
     /// Runs a factory for each of these clusters while this process leads. An operator has one set.
     pub fn clusters(self, clusters: Clusters) -> Self {
         Self { clusters: Some(clusters), ..self }
+    }
+
+    /// Runs a `WebhookServer` of `remuda-webhook` on every replica. It starts first and stops last.
+    pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
+        Self { webhooks: Hosted::new(server), ..self }
     }
 
     /// Lets `register` add metrics of your own to `/metrics`.
@@ -107,7 +114,17 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { factory, crds, election, server, mut registry, mut checks, clusters, stall_limit } = self;
+        let Self {
+            factory,
+            crds,
+            election,
+            server,
+            webhooks,
+            mut registry,
+            mut checks,
+            clusters,
+            stall_limit,
+        } = self;
         let _stop = AbortOnDrop(&factory);
         if let Some(clusters) = clusters {
             clusters.attach(&factory, &mut registry, &mut checks);
@@ -116,9 +133,13 @@ impl Operator {
         if let Some(election) = &election {
             election.register_metrics(&mut registry, seen.clone());
         }
+        webhooks.register_metrics(&mut registry);
+        let lease_namespace =
+            election.as_ref().and_then(|election| election.lease.namespace()).map(str::to_owned);
         let health = Arc::new(Health {
             factory: factory.clone(),
             standing: seen,
+            webhooks: webhooks.clone(),
             checks,
             stall_limit,
             phase: Mutex::new(Phase::InstallingCrds),
@@ -130,12 +151,13 @@ impl Operator {
         let mut shutdown = pin!(async {
             shutdown.await;
             *health.phase.lock() = Phase::ShuttingDown;
+            webhooks.linger().await;
         });
         let work = async {
             tokio::select! {
                 biased;
                 () = &mut shutdown => return Ok(()),
-                installed = install_crds(factory.rest(), crds) => installed?,
+                installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
             }
             *health.phase.lock() = Phase::Running;
             match election {
@@ -144,6 +166,7 @@ impl Operator {
             }
         };
         let outcome = work.await;
+        webhooks.stop().await;
         match server {
             Some(server) => outcome.and(server.stop(()).await),
             None => outcome,

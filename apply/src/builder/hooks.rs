@@ -6,9 +6,10 @@ use kube::{api::DynamicObject, core::GroupVersionKind};
 use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 
-use super::Apply;
+use super::{Apply, origins::Origins};
 use crate::{
-    Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled, Result, Update,
+    CacheLender, CacheProvider, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched,
+    Reconciled, Result, Update,
     options::{CacheFactory, hook},
 };
 
@@ -59,7 +60,27 @@ impl Apply {
             .unwrap_or_default()
     }
 
-    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other.
+    /// Says where caches that show its writes can be had. That alone starts none.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_cache_provider(&self, provider: Arc<dyn CacheProvider>) -> Self {
+        self.with_rules(|rules| rules.cache_provider = Some(provider))
+    }
+
+    #[doc(hidden)]
+    pub fn cache_provider(&self) -> Option<&Arc<dyn CacheProvider>> {
+        self.options.rules.cache_provider.as_ref()
+    }
+
+    /// Has `lender` asked about each kind that would be listed.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_cache_lender(&self, lender: Arc<dyn CacheLender>) -> Self {
+        self.with_rules(|rules| rules.cache_lender = Some(lender))
+    }
+
+    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other, of the
+    /// first stage unless they are copies.
     #[must_use]
     #[doc(alias = "WithInjector")]
     pub fn with_injector(
@@ -91,6 +112,7 @@ impl Apply {
             return Ok(None);
         }
         let mut objects = desired.objects()?;
+        let origins = Origins::mark(desired.entries()?, &mut objects);
         for injector in &self.options.rules.injectors {
             injector(&mut objects).map_err(|cause| Error::Hook { hook: "an injector".to_owned(), cause })?;
         }
@@ -101,6 +123,9 @@ impl Apply {
                 .and_then(|injector| injector(&mut objects))
                 .map_err(|cause| Error::Hook { hook: format!("injector {name:?}"), cause })?;
         }
-        Ok(Some(objects.iter().collect()))
+        match origins {
+            Some(origins) => origins.restore(objects).map(Some),
+            None => Ok(Some(objects.iter().collect())),
+        }
     }
 }

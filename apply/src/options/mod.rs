@@ -15,7 +15,7 @@ use remuda_rest::{Key, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    ObjectCache,
+    CacheLender, CacheProvider, ObjectCache, ReadyRule,
     format::owner::Owner,
     kind::{GroupKind, Kinded},
 };
@@ -33,6 +33,8 @@ pub(crate) struct Options {
     pub only_namespace: Option<Arc<str>>,
     pub only_namespaced: bool,
     pub dynamic_lookup: bool,
+    pub judges_last_stage: bool,
+    pub ordered_deletion: bool,
 }
 
 #[derive(Debug, Clone, Copy, Hash)]
@@ -45,6 +47,8 @@ pub(crate) struct ReferenceFlags {
 pub(crate) struct Rules {
     pub kinds: Vec<(GroupVersionKind, KindRules)>,
     pub cache_factory: Option<Arc<CacheFactory>>,
+    pub cache_provider: Option<Arc<dyn CacheProvider>>,
+    pub cache_lender: Option<Arc<dyn CacheLender>>,
     pub injectors: Vec<Injector>,
     pub injector_names: Vec<String>,
     pub adoption: Adoption,
@@ -64,6 +68,7 @@ pub(crate) struct KindRules {
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub no_delete: bool,
     pub replace: bool,
+    pub ready: Option<ReadyRule>,
     pub diff_patches: Vec<(Option<Key>, Patch)>,
     pub patcher: Option<Hook<PatchRequest, Patched>>,
     pub reconciler: Option<Hook<Update, Reconciled>>,

@@ -46,6 +46,14 @@ spec:
                   roll when it changes.
                 nullable: true
                 type: string
+              teardown:
+                description: >-
+                  A command that runs in the image when the Website is deleted. The pages are served
+                  until it succeeds.
+                items:
+                  type: string
+                nullable: true
+                type: array
             required:
             - image
             type: object

@@ -55,6 +55,12 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
     fn stored_name(&self, handler: &str) -> String {
         handler.to_owned()
     }
+
+    /// Has `part` unregistered with the [`WatchedKind`](crate::WatchedKind) that this came from, if it came from one.
+    #[doc(hidden)]
+    fn own(&self, part: Registration) -> Registration {
+        part
+    }
 }
 
 /// The client, cache, queue and handler chain of a namespaced kind.

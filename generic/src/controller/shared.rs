@@ -3,6 +3,7 @@
 //! A wake of a running key is kept until that run ends, when it can be told from the echo of the run's own writes.
 
 use std::{
+    collections::HashSet,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -24,7 +25,7 @@ use crate::{
     queue::Queue,
     report::report,
     run::{Cause, Departure, Reconciler, Trigger, Wakeup},
-    store::{Change, Entry},
+    store::{Change, Entry, Origin},
 };
 
 pub(crate) struct SharedController {
@@ -37,6 +38,8 @@ pub(crate) struct SharedController {
     pub(super) links: Mutex<Option<Arc<[Arc<Link>]>>>,
     /// Taken after the store's writer lock, and before the queue's.
     pub(super) keys: Mutex<Keys>,
+    /// The keys that wait for their namespace to be readable.
+    pub(super) parked: Mutex<HashSet<Key>>,
 }
 
 impl Reconciler for SharedController {
@@ -51,6 +54,10 @@ impl Reconciler for SharedController {
     fn cached(&self, key: &Key) -> Option<Arc<Entry>> {
         self.informer.store.get(key)
     }
+
+    fn has_left(&self, namespace: &str) -> bool {
+        self.informer.has_left(namespace)
+    }
 }
 
 impl SharedController {
@@ -61,6 +68,7 @@ impl SharedController {
             queue: OnceLock::new(),
             links: Mutex::default(),
             keys: Mutex::default(),
+            parked: Mutex::default(),
         }
     }
 
@@ -145,7 +153,7 @@ impl SharedController {
     }
 
     fn changed(self: &Arc<Self>, change: &Change) {
-        let Some(entry) = change.latest() else { return };
+        let Some(entry) = change.latest().filter(|_| change.origin != Origin::LeftScope) else { return };
         if change.new.is_none() {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
@@ -161,11 +169,7 @@ impl SharedController {
     }
 
     pub fn wake(self: &Arc<Self>, key: Key, trigger: &Trigger) {
-        // A related object may point into a namespace that is some other process's business.
-        if trigger.cause != Cause::Enqueued
-            && key.namespace().is_some()
-            && self.informer.store.source_of(key.namespace()).is_none()
-        {
+        if self.is_elsewhere(&key, &trigger.cause) {
             return;
         }
         if trigger.cause == Cause::Backlog {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use remuda_apply::Apply;
 use remuda_condition::NoCondition;
 
-use super::{Children, GeneratingHandlerOptions, register_generating_handler};
+use super::{Generated, GeneratingHandlerOptions, register_generating_handler};
 use crate::{
     ControllerMeta, HandlerError, HandlerName, Kind, Registration, StatusAccessor, StatusClient, StatusError,
     UpdateClient,
@@ -25,12 +25,12 @@ where
     C: ControllerMeta<K> + UpdateClient<K> + StatusClient<K> + ?Sized + 'static,
     F: FnOnce(Arc<K>) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = Result<Wanted, HandlerError>> + Send + 'static,
-    Wanted: Into<Children> + Send + 'static,
+    Wanted: Into<Generated<()>> + Send + 'static,
 {
     // Never called: a status of no size is not read, and never differs.
     let nowhere: StatusAccessor<K, ()> = |_| Box::leak(Box::new(None));
     let handler = async move |parent, ()| {
-        let children: Children = handler(parent).await?.into();
+        let children: Generated<()> = handler(parent).await?.into();
         Ok::<_, StatusError<()>>((children, ()))
     };
     register_generating_handler(controller, nowhere, apply, NoCondition, name, handler, options)

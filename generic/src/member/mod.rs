@@ -80,7 +80,8 @@ impl Member {
 
     /// The home's client and cache of `K`, with a queue, a chain and workers for this cluster alone.
     pub fn parents<K: Kind>(&self) -> ControllerOf<K> {
-        let Controller { shared: host, client } = self.home.core.controller::<K>(&ResourceType::of::<K>());
+        let Controller { shared: host, client, .. } =
+            self.home.core.controller::<K>(&ResourceType::of::<K>());
         let mut guests = self.guests.lock();
         let known = guests.iter().find(|guest| Arc::ptr_eq(&guest.informer, &host.informer)).cloned();
         let shared = known.unwrap_or_else(|| {
@@ -92,7 +93,7 @@ impl Member {
             guests.push(shared.clone());
             shared
         });
-        K::Scope::controller(Controller { shared, client })
+        K::Scope::controller(Controller { shared, client, owner: None })
     }
 
     /// Whether this is the cluster that `parent` is in.

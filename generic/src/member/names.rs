@@ -5,7 +5,7 @@
 
 use remuda_apply::name::hex;
 
-/// With the digests and a word such as `cleanup-`, this stays within the 63 characters of a finalizer's name.
+/// With the digests and a word up to `teardown-`, this stays within the 63 characters of a finalizer's name.
 const READABLE: usize = 25;
 
 pub(super) fn set_digest(set: &str) -> String {
@@ -39,7 +39,7 @@ pub(super) fn cluster_of<'a>(finalizer: &'a str, set_digest: &str) -> Option<&'a
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::selector::is_qualified_name;
+    use crate::{generating::finalizers_for, selector::is_qualified_name};
 
     #[test]
     fn any_handler_and_cluster_give_a_finalizer_that_tells_the_cluster() {
@@ -47,10 +47,11 @@ mod tests {
         for handler in ["", "é/ .", &"h".repeat(300)] {
             for cluster in ["0", "eu.edge-1", &"c".repeat(253)] {
                 let name = stored_name("a", cluster, handler);
-                let finalizer = format!("objectset.rio.cattle.io/cleanup-{name}");
-                assert!(is_qualified_name(&finalizer) && is_qualified_name(&name), "{name}");
-                assert_eq!(cluster_of(&finalizer, &set_digest("a")), Some(&*cluster_digest(cluster)));
-                assert_eq!(cluster_of(&finalizer, &set_digest("b")), None);
+                for finalizer in finalizers_for(&name) {
+                    assert!(is_qualified_name(&finalizer) && is_qualified_name(&name), "{name}");
+                    assert_eq!(cluster_of(&finalizer, &set_digest("a")), Some(&*cluster_digest(cluster)));
+                    assert_eq!(cluster_of(&finalizer, &set_digest("b")), None);
+                }
             }
         }
     }
