@@ -38,3 +38,11 @@ mod stages {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/webhooks.md")]
 mod webhooks {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/scope.md")]
+mod scope {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/clusters.md")]
+mod clusters {}
