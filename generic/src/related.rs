@@ -110,6 +110,15 @@ fn relate<T: Object, S: Object>(
     let resource = source.resource.clone();
     let queue = retries.clone();
     let namespaced = target.resource_type().is_namespaced();
+    let informer = Arc::downgrade(source);
+    // What the resolver reads of such a namespace has left too, so no retry would help.
+    let has_left = move |entry: &Entry| {
+        entry
+            .key()
+            .namespace()
+            .zip(informer.upgrade())
+            .is_some_and(|(namespace, source)| source.has_left(namespace))
+    };
     let resolve = Arc::new(move |entry: &Arc<Entry>| {
         let state = Unresolved(entry.clone());
         let resolved = match entry.decode::<S>() {
@@ -124,7 +133,7 @@ fn relate<T: Object, S: Object>(
                 });
                 queue.forget(&state);
             }
-            Err(error) if error.is_skip() => queue.forget(&state),
+            Err(error) if error.is_skip() || has_left(entry) => queue.forget(&state),
             Err(error) => {
                 let retrying = queue.num_requeues(&state) < MOST_RETRIES;
                 if error.verdict() == Verdict::Failed || !retrying {

@@ -41,6 +41,9 @@ pub enum Error {
         "cannot name a cluster {0:?}: use up to 253 letters, digits, '-', '_' or '.', starting with a letter or digit"
     )]
     InvalidClusterName(String),
+    /// No Secret could ever be in the namespace that [`Clusters::secrets`](crate::Clusters::secrets) names.
+    #[error("cannot watch the Secrets of clusters: {0}")]
+    InvalidSecretsNamespace(remuda_generic::InvalidNamespace),
     /// The factory stopped before a version was retired. The next leader starts over.
     #[error("stopped before {version} of the CRD {crd:?} was retired: {progress}")]
     NotRetired {

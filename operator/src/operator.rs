@@ -127,7 +127,7 @@ impl Operator {
         } = self;
         let _stop = AbortOnDrop(&factory);
         if let Some(clusters) = clusters {
-            clusters.attach(&factory, &mut registry, &mut checks);
+            clusters.attach(&factory, &mut registry, &mut checks)?;
         }
         let (standing, seen) = watch::channel(Standing::Undecided);
         if let Some(election) = &election {

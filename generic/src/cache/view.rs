@@ -15,6 +15,7 @@ use crate::informer::{Presence, SharedInformer};
 pub(super) struct View {
     informer: Arc<SharedInformer>,
     namespaces: Vec<String>,
+    is_last_look: bool,
 }
 
 impl View {
@@ -42,7 +43,7 @@ impl View {
         }
         namespaces.sort_unstable();
         namespaces.dedup();
-        Some(Self { informer, namespaces })
+        Some(Self { informer, namespaces, is_last_look: reach.is_last_look })
     }
 }
 
@@ -74,13 +75,21 @@ impl ObjectCache for View {
         for namespace in &self.namespaces {
             members.extend(informer.read_in(namespace, || members_in(informer, Some(namespace), hash))??);
         }
-        let is_further = |namespace: &str| {
-            self.namespaces.binary_search_by(|named| named.as_str().cmp(namespace)).is_err()
-                && informer.presence(namespace) == Presence::Readable
-        };
-        let everywhere = members_in(informer, None, hash)?;
-        members
-            .extend(everywhere.into_iter().filter(|member| member.key().namespace().is_some_and(is_further)));
+        for member in members_in(informer, None, hash)? {
+            let is_named = |namespace: &str| {
+                self.namespaces.binary_search_by(|named| named.as_str().cmp(namespace)).is_ok()
+            };
+            let Some(namespace) = member.key().namespace().filter(|namespace| !is_named(namespace)) else {
+                continue;
+            };
+            match informer.presence(namespace) {
+                Presence::Readable => {}
+                // The member was there before the namespace was forbidden, and would outlive its parent.
+                Presence::Unreadable if self.is_last_look => informer.read_in(namespace, || ())?,
+                Presence::Unreadable | Presence::Outside => continue,
+            }
+            members.push(member);
+        }
         Ok(members)
     }
 

@@ -83,6 +83,8 @@ impl Generator {
         if self.must_learn_cluster() {
             self.learn_cluster(&Key::of(parent)).await?;
         }
+        // The namespace may have left while the handler ran.
+        self.check_caches()?;
         let applied = self.apply_for(parent).tear_down(&teardown).await;
         self.follow_children(&applied);
         let wording = Some(Wording::TEARDOWN);
@@ -101,7 +103,10 @@ impl Generator {
             if parent.annotations().get(SKIP_TEARDOWN_ANNOTATION).is_some_and(|value| value == "true") {
                 self.warn_of_skip(&*parent, "an annotation says so");
             } else {
-                match teardown.await {
+                let outcome = teardown.await;
+                // A teardown that was cut off by its namespace's leaving is neither over nor hopeless.
+                self.check_caches()?;
+                match outcome {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
                     unfinished if self.is_hopeless(&*parent, &unfinished).await? => {
                         self.warn_of_skip(&*parent, "it cannot finish while the namespace is being deleted");
@@ -168,6 +173,8 @@ impl Generator {
         client: &(impl UpdateClient<K> + ?Sized),
         parent: Arc<K>,
     ) -> Result<Arc<K>, HandlerError> {
+        // A search of a namespace that has left meanwhile finds no child, whatever is there.
+        self.check_caches()?;
         Finalizer::set_each(
             client,
             &*latest(parent),

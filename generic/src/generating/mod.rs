@@ -6,6 +6,7 @@ mod deletion;
 mod dynamic;
 mod finalizer;
 mod generated;
+mod held;
 mod parent;
 mod progress;
 mod statusless;

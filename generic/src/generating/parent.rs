@@ -213,10 +213,12 @@ impl Generator {
             .unique_apply_for_resource_version
             .then(|| (Key::of(&*parent), parent.meta().resource_version.clone()));
         if unique.as_ref().is_some_and(|(key, version)| self.applied.lock().get(key) == Some(version)) {
-            return Ok(match self.options.report_readiness {
+            let inspected = match self.options.report_readiness {
                 true => Box::pin(self.apply_for(&*parent).inspect(children)).await,
                 false => Ok(Report::default()),
-            });
+            };
+            self.follow_children(&inspected);
+            return Ok(inspected);
         }
         if self.must_learn_cluster() {
             Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;

@@ -1,41 +1,35 @@
 //! Watches the children whose readiness matters, and of which apply has no cache.
 
-use std::{
-    collections::{HashMap, hash_map::Entry},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use remuda_apply::{CacheFailure, CachedObject, ObjectCache, ObjectId};
 use remuda_rest::{Key, ResourceType, Rest};
 
-use super::children::Parents;
-use crate::{Registration, options::NamespaceScope};
+use super::{
+    children::Parents,
+    held::{HeldWatches, Watch},
+};
+use crate::{Registration, options::NamespaceScope, registration::Guard};
 
 /// A kind in one namespace or in all. As a cache it holds nothing, so following it starts a watch of metadata.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Place {
     resource: ResourceType,
     namespaces: Option<[String; 1]>,
-    /// Whether its namespace was one of the parents' when the watch began. It then ends once that has left.
-    was_in_scope: bool,
 }
 
-/// The watches of one generating handler. `None` once it is unregistered.
-pub(super) struct UncachedKinds(Arc<Mutex<Option<HashMap<Place, Registration>>>>);
+impl Watch for Guard {}
+
+pub(super) struct UncachedKinds(HeldWatches<Place, Guard>);
 
 impl UncachedKinds {
     pub fn new() -> Self {
-        Self(Arc::new(Mutex::new(Some(HashMap::new()))))
+        Self(HeldWatches::new())
     }
 
     /// Ends the watches.
     pub fn registration(&self) -> Registration {
-        let watches = self.0.clone();
-        Registration::new(move || {
-            let watches = watches.lock().take();
-            watches.iter().flat_map(HashMap::values).for_each(Registration::unregister);
-        })
+        self.0.registration()
     }
 
     /// A new watch runs the parent of each child that it finds, so no change since the pass is missed.
@@ -46,33 +40,23 @@ impl UncachedKinds {
         let Some(controller) = parents.controller.upgrade() else { return };
         // An operator that is confined to some namespaces may have no right to watch them all.
         let is_confined = !matches!(controller.informer.settings.namespaces, NamespaceScope::All);
-        let has_left = |namespace: &str| controller.informer.has_left(namespace);
-        // The lock only claims each new place. The watch starts after it.
-        let mut starts = Vec::new();
-        let mut ended = Vec::new();
-        if let Some(watches) = &mut *self.0.lock() {
-            let is_left_behind = |place: &Place| {
-                place.was_in_scope && place.namespaces.iter().flatten().any(|name| has_left(name))
-            };
-            ended.extend(watches.extract_if(|place, _| is_left_behind(place)));
-            for ObjectId { resource, key } in children {
-                let namespace = key.namespace().filter(|_| is_confined);
-                let place = Place {
-                    resource: resource.clone(),
-                    namespaces: namespace.map(|name| [name.to_owned()]),
-                    was_in_scope: !namespace.is_some_and(has_left),
-                };
-                let Entry::Vacant(vacant) = watches.entry(place) else { continue };
-                let cache: Arc<dyn ObjectCache> = Arc::new(vacant.key().clone());
-                let parents = parents.clone();
-                let rest = rest.clone();
-                let (registration, start) = Registration::later(move || parents.follow(&cache, &rest));
-                vacant.insert(registration);
-                starts.push(start);
+        for ObjectId { resource, key } in children {
+            let namespaces = key.namespace().filter(|_| is_confined).map(|name| [name.to_owned()]);
+            let place = Place { resource: resource.clone(), namespaces };
+            if self.0.hold(&place).is_some() {
+                continue;
+            }
+            let cache: Arc<dyn ObjectCache> = Arc::new(place.clone());
+            let parents = parents.clone();
+            let rest = rest.clone();
+            // Of the runs that race here, only the one whose watch is kept starts it.
+            let (registration, start) = Registration::later(move || parents.follow(&cache, &rest));
+            let fresh = Arc::new(registration.guard());
+            let held = self.0.hold_or(&place, &fresh, &controller.informer.context.caches);
+            if held.is_some_and(|held| Arc::ptr_eq(&held, &fresh)) {
+                start();
             }
         }
-        ended.iter().for_each(|(_, watch)| watch.unregister());
-        starts.into_iter().for_each(|start| start());
     }
 }
 

@@ -16,7 +16,7 @@ use super::SharedInformer;
 use crate::{
     Object,
     registration::Guard,
-    store::{Change, Entry},
+    store::{Change, Entry, Origin},
 };
 
 /// A reader that is this many events behind gets each object's further changes merged into one.
@@ -34,7 +34,9 @@ pub enum Event<K> {
         /// The new state.
         new: Arc<K>,
     },
-    /// The object was deleted, or left the cache's filter or namespaces. This is its last known state.
+    /// The object was deleted, or left the cache's filter. This is its last known state.
+    ///
+    /// An [`EventStream`] also has it for each object of a namespace that leaves. An event handler does not.
     Deleted(Arc<K>),
 }
 
@@ -60,6 +62,15 @@ impl<K: Object> fmt::Debug for Event<K> {
 
 type Step = (Option<Arc<Entry>>, Option<Arc<Entry>>);
 
+/// What a reader is told of the objects of a namespace that leaves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Leaving {
+    /// It mirrors the cache, and so must lose them.
+    AsDeleted,
+    /// It acts on deletions, and that is none.
+    Untold,
+}
+
 #[derive(Default)]
 struct Buffer {
     steps: BTreeMap<u64, Step>,
@@ -71,9 +82,12 @@ struct Buffer {
 }
 
 impl Buffer {
-    fn push(&mut self, change: &Change) {
+    fn push(&mut self, change: &Change, leaving: Leaving) {
         let Some(key) = change.latest().map(|entry| entry.key()) else { return };
         let earlier = self.open.remove(key).filter(|_| self.steps.len() >= EXACT_EVENTS);
+        if change.origin == Origin::LeftScope && leaving == Leaving::Untold {
+            return;
+        }
         let (place, old) =
             earlier.and_then(|place| Some((place, self.steps.remove(&place)?.0))).unwrap_or_else(|| {
                 self.pushed += 1;
@@ -124,10 +138,10 @@ pub struct EventStream<K> {
 }
 
 impl<K: Object> EventStream<K> {
-    pub(super) fn new(informer: &Arc<SharedInformer>) -> Self {
+    pub(super) fn new(informer: &Arc<SharedInformer>, leaving: Leaving) -> Self {
         let buffer = Arc::<Mutex<Buffer>>::default();
         let feed = Feed(buffer.clone());
-        let registration = informer.listen(move |change| feed.0.lock().push(change));
+        let registration = informer.listen(move |change| feed.0.lock().push(change, leaving));
         Self {
             resource: informer.resource.clone(),
             buffer,

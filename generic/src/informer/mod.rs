@@ -15,6 +15,7 @@ mod standing;
 
 use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use events::Leaving;
 pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
 pub(crate) use own_writes::Effect;
@@ -59,10 +60,10 @@ impl<K: Object> Informer<K> {
 
     /// The cached objects and each later change, as a stream.
     pub fn events(&self) -> EventStream<K> {
-        EventStream::new(&self.shared)
+        EventStream::new(&self.shared, Leaving::AsDeleted)
     }
 
-    /// Calls `handler` for each of [`events`](Self::events), one at a time.
+    /// Calls `handler` for each of [`events`](Self::events), one at a time, but not for a namespace that leaves.
     ///
     /// It runs on the blocking pool of the factory's runtime, so it holds up nothing else even if it blocks. It
     /// runs while the caches do, so also on a standby replica. A panic loses only that event.
@@ -72,7 +73,7 @@ impl<K: Object> Informer<K> {
         F: FnOnce(Event<K>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = ()> + Send,
     {
-        let mut events = self.events();
+        let mut events = EventStream::<K>::new(&self.shared, Leaving::Untold);
         let unregistered = CancellationToken::new();
         let unregister = unregistered.clone();
         let tasks = self.shared.context.caches.clone();

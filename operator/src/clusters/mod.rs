@@ -18,7 +18,7 @@ use futures::{FutureExt, future::BoxFuture};
 use membership::{Membership, ReadyGauge, Source};
 use prometheus_client::registry::Registry;
 use remuda_generic::{
-    FactoryBuilder, HandlerError, Kind, ResourceType, Selector, SharedControllerFactory, When,
+    FactoryBuilder, HandlerError, Kind, Namespaces, ResourceType, Selector, SharedControllerFactory, When,
     member::{self, MembersNow},
 };
 use secrets::Secrets;
@@ -120,7 +120,10 @@ impl Clusters {
         home: &SharedControllerFactory,
         registry: &mut Registry,
         checks: &mut Vec<Check>,
-    ) {
+    ) -> Result<(), Error> {
+        if let Some((namespace, _)) = &self.secrets {
+            Namespaces::new().insert(namespace).map_err(Error::InvalidSecretsNamespace)?;
+        }
         registry.register_collector(Box::new(ReadyGauge(self.membership.clone())));
         let secrets = self.secrets.clone().map(|(namespace, selector)| {
             Arc::new(Secrets::new(home, namespace, selector, self.membership.clone()))
@@ -148,6 +151,7 @@ impl Clusters {
             Supervisors { home: its_home, set: self, stop }.run().await;
             Ok(())
         });
+        Ok(())
     }
 }
 

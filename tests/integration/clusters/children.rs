@@ -14,6 +14,7 @@ use crate::{
     controllers::{Journal, builder, config_map, factory, until, value_of},
     operator::Operating,
     support::env,
+    toys::{self, Widget, widget},
 };
 
 const FOR_EVER: Duration = Duration::from_secs(3600);
@@ -205,5 +206,71 @@ async fn each_cluster_has_a_remove_handlers_finalizer_of_its_own() {
     home.loses("p").await;
     let cleaned: std::collections::BTreeSet<_> = cleaned.all().into_iter().collect();
     assert_eq!(Vec::from_iter(cleaned), ["a", "b"]);
+    operator.stop().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_cluster_has_its_stages_teardown_and_condition_for_parents_whose_namespace_comes_and_goes() {
+    let home = toys::namespace().await;
+    let far = Place::new().await;
+    let target = proxy().await;
+    let namespace = far.namespace.clone();
+    let setup = async move |cluster: Cluster| {
+        let name = if cluster.name() == "a" { "a" } else { "b" };
+        let apply = cluster.factory().apply().with_cache_types(&cluster.factory().controller::<ConfigMap>());
+        let generate = async move |parent: Arc<Widget>, status| {
+            let map =
+                |part: &str| config_map(&namespace, &format!("{name}-{part}"), &parent.spec.size.to_string());
+            let stages = ObjectSet::new().with(&map("first")).then().with(&map("second"));
+            Ok((
+                Generated::<toys::ToyStatus>::new(stages)
+                    .with_teardown(ObjectSet::new().with(&map("farewell"))),
+                status,
+            ))
+        };
+        let options = GeneratingHandlerOptions { allow_cross_namespace: true, ..Default::default() };
+        let parents = cluster.parents::<Widget>()?;
+        toys::register_widget_generating_handler(&parents, apply, Cond::new(name), "app", generate, options);
+        Ok(())
+    };
+    let namespace = far.namespace.clone();
+    let clusters = Clusters::new("set", setup).factories(move || builder(&namespace));
+    let clusters = clusters.parents::<Widget>().removal_grace(Duration::ZERO);
+    for name in ["a", "b"] {
+        clusters.insert(name, target.config()).unwrap();
+    }
+    let list = Namespaces::new();
+    let factory = SharedControllerFactory::builder().defaults(KindOptions::new().namespace_list(&list));
+    let factory = factory.connect(env().await.config()).await.unwrap();
+    let operator = Operating::spawn(Operator::new(&factory).clusters(clusters.clone()));
+    let admin = crate::controllers::outsider().await;
+    let widgets = admin.controller::<Widget>();
+    widgets.create(&widget(&home, "p", 1)).await.unwrap();
+    is_ready(&clusters, "a").await;
+    is_ready(&clusters, "b").await;
+    list.insert(&home).unwrap();
+    let both_hold =
+        |status: &toys::ToyStatus| status.conditions.iter().filter(|one| one.status == "True").count() == 2;
+    toys::status_where(&admin, &home, "p", both_hold).await;
+    assert_eq!(widgets.get(&home, "p").await.unwrap().finalizers().len(), 6);
+
+    list.remove(&home);
+    toys::resize(&admin, &home, "p", 2).await;
+    list.insert(&home).unwrap();
+    for child in ["a-second", "b-second"] {
+        assert!(far.shows(child, "2").await.owner_references().is_empty());
+    }
+
+    clusters.remove("b");
+    until("its finalizers to go", async || widgets.get(&home, "p").await.unwrap().finalizers().len() == 3)
+        .await;
+    widgets.delete(&home, "p", &DeleteParams::default()).await.unwrap();
+    until("the parent to go", async || widgets.get(&home, "p").await.is_err()).await;
+    let deletion = |child: &str| {
+        let wanted = Match::writes().path_contains(child);
+        target.requests().iter().rposition(|request| request.matches(&wanted)).unwrap()
+    };
+    assert!(deletion("a-farewell") < deletion("a-first") && deletion("a-second") < deletion("a-first"));
+    assert!(far.get("a-first").await.is_none() && far.get("b-first").await.is_some());
     operator.stop().await.unwrap();
 }

@@ -65,3 +65,11 @@ async fn labelled_config_maps_are_copied_repaired_and_cleaned_up() {
     home.loses("c").await;
     assert!(far.get("c").await.is_none());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_namespace_for_secrets_that_cannot_exist_ends_the_program() {
+    let mut copier = Program::start(env().await.kubeconfig(), &["copier", "--secrets-namespace", "a/b"]);
+    assert_eq!(copier.exit().await.code(), Some(1));
+    assert!(copier.stderr.all().join(" ").contains("\"a/b\""), "{:?}", copier.stderr.all());
+    assert!(copier.stdout.all().is_empty());
+}

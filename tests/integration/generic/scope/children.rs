@@ -1,12 +1,22 @@
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use remuda_generic::apply::{HASH_LABEL, KINDS_ANNOTATION_PREFIX};
+use remuda_generic::{
+    apply::{HASH_LABEL, KINDS_ANNOTATION_PREFIX},
+    register_children_handler,
+};
 use remuda_testenv::{Fault, FaultProxy, Match};
 
 use super::*;
 use crate::{
     controllers::{builder, outsider, start},
     generic::removal::{has_kinds, metrics},
+    logs::Logs,
     support::env,
     toys::{self, Gadget, READY, gadget, own_gadgets, widget},
 };
@@ -213,4 +223,145 @@ async fn a_parent_whose_namespace_leaves_while_it_runs_gets_no_child_and_no_cond
     runs.has("reads").await;
     runs.has("applies").await;
     assert_eq!(proxy.count(Match::writes()), 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_teardown_rests_while_its_namespace_is_away() {
+    let (ns, _, admin) = toys::setup().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let list = Namespaces::new();
+    list.insert(&ns).unwrap();
+    let factory = scoped(KindOptions::new().namespace_list(&list)).connect(proxy.config()).await.unwrap();
+    let widgets = factory.controller::<Widget>();
+    let is_first = Arc::new(AtomicBool::new(true));
+    let leaving = list.clone();
+    toys::register_widget_generating_handler(
+        &widgets,
+        factory.apply().with_cache_types(&factory.controller::<ConfigMap>()),
+        NoCondition,
+        "app",
+        async move |widget: Arc<Widget>, status| {
+            let home = widget.namespace().unwrap();
+            if widget.metadata.deletion_timestamp.is_some() && is_first.swap(false, Ordering::SeqCst) {
+                leaving.remove(&home);
+            }
+            let [child, farewell] =
+                ["child", "farewell"].map(|name| ObjectSet::new().with(&config_map(&home, name, "1")));
+            Ok((Generated::<toys::ToyStatus>::new(child).with_teardown(farewell), status))
+        },
+        GeneratingHandlerOptions { no_owner_reference: true, ..Default::default() },
+    );
+    let ended_away = Journal::new();
+    let journal = ended_away.clone();
+    let scope = list.clone();
+    widgets.on_change("note", async move |key, _| {
+        if !scope.contains(key.namespace().unwrap()) {
+            journal.push("ended".to_owned());
+        }
+        Ok(None)
+    });
+    let parents = admin.controller::<Widget>();
+    let maps = admin.controller::<ConfigMap>();
+    parents.create(&widget(&ns, "a", 1)).await.unwrap();
+    let _running = start(&factory).await;
+    eventually("the child", async || maps.get(&ns, "child").await.ok()).await;
+    let writes = || proxy.count(Match::writes().path_contains("configmaps"));
+    parents.delete(&ns, "a", &DeleteParams::default()).await.unwrap();
+    ended_away.has("ended").await;
+    assert_eq!(writes(), 1);
+    assert_eq!(parents.get(&ns, "a").await.unwrap().finalizers().len(), 3);
+
+    list.insert(&ns).unwrap();
+    until("the parent to go", async || parents.get(&ns, "a").await.is_err()).await;
+    assert!(writes() >= 4, "both were created and deleted");
+    assert!(maps.get(&ns, "child").await.is_err() && maps.get(&ns, "farewell").await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_forbidden_namespace_holds_only_the_deleted_parents_that_have_children_there() {
+    let logs = Logs::capture();
+    let (home, _, admin) = toys::setup().await;
+    let far = toys::namespace().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let list = Namespaces::new();
+    list.set([&home, &far]).unwrap();
+    let factory = scoped(KindOptions::new().namespace_list(&list)).connect(proxy.config()).await.unwrap();
+    let places = [home.clone(), far.clone()];
+    register_children_handler(
+        &factory.controller::<Widget>(),
+        factory.apply().with_cache_types(&factory.controller::<ConfigMap>()),
+        "spread",
+        async move |widget: Arc<Widget>| {
+            Ok(ObjectSet::new().with(&config_map(&places[usize::from(widget.spec.size)], "child", "1")))
+        },
+        GeneratingHandlerOptions {
+            allow_cross_namespace: true,
+            no_owner_reference: true,
+            ..Default::default()
+        },
+    );
+    let parents = admin.controller::<Widget>();
+    parents.create(&widget(&home, "near", 0)).await.unwrap();
+    parents.create(&widget(&home, "reaching", 1)).await.unwrap();
+    let _running = start(&factory).await;
+    let cache = factory.controller::<ConfigMap>().cache();
+    for ns in [&home, &far] {
+        eventually("the child", async || cache.get(ns, "child").ok().flatten()).await;
+    }
+
+    let refusal =
+        proxy.inject(Match::any().path_contains(&far), Fault::Status { code: 403, retry_after: None });
+    factory.catch_up().await.unwrap();
+    assert!(cache.get(&far, "child").is_err());
+    for name in ["reaching", "near"] {
+        parents.delete(&home, name, &DeleteParams::default()).await.unwrap();
+    }
+    until("the other parent to go", async || parents.get(&home, "near").await.is_err()).await;
+    logs.has(&["ERROR", "reaching", "cannot read the cache"]).await;
+    parents.get(&home, "reaching").await.unwrap();
+
+    refusal.remove();
+    until("the parent to go", async || parents.get(&home, "reaching").await.is_err()).await;
+    assert!(admin.controller::<ConfigMap>().get(&far, "child").await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_watch_of_an_awaited_kind_without_a_cache_ends_when_the_namespace_leaves() {
+    let (ns, _, admin) = toys::setup().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let list = Namespaces::new();
+    list.insert(&ns).unwrap();
+    let factory = scoped(KindOptions::new().namespace_list(&list)).connect(proxy.config()).await.unwrap();
+    register_children_handler(
+        &factory.controller::<Widget>(),
+        factory.apply(),
+        "awaited",
+        async |widget: Arc<Widget>| {
+            Ok(ObjectSet::new().with(&config_map(&widget.namespace().unwrap(), "child", "1")))
+        },
+        GeneratingHandlerOptions { dynamic_lookup: true, report_readiness: true, ..Default::default() },
+    );
+    let _running = start(&factory).await;
+    let maps = admin.dynamic_controller(&ResourceType::of::<ConfigMap>());
+    admin.controller::<Widget>().create(&widget(&ns, "a", 1)).await.unwrap();
+    let watches = || proxy.count(Match::watch().path_contains("configmaps"));
+    until("the watch", async || watches() > 0).await;
+    is_repaired(&maps, &ns, "child").await;
+
+    // Only a watch that has ended is started again. Each absence is longer than the last.
+    let before = watches();
+    for seconds in [3, 6, 12, 24] {
+        list.remove(&ns);
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+        list.insert(&ns).unwrap();
+        let is_new = async || (watches() > before).then_some(());
+        if remuda_testenv::eventually_within(Duration::from_secs(seconds), "a new watch", is_new)
+            .await
+            .is_ok()
+        {
+            break;
+        }
+    }
+    assert!(watches() > before);
+    is_repaired(&maps, &ns, "child").await;
 }

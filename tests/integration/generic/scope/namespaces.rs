@@ -1,12 +1,13 @@
 use std::time::Duration;
 
+use futures::StreamExt;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::Secret,
     rbac::v1::{Role, RoleBinding},
 };
 use remuda_examples::summary::LABEL;
-use remuda_generic::CacheError;
+use remuda_generic::{__private::once_filled, CacheError, Event, enqueue, related};
 use remuda_testenv::{Fault, FaultProxy, Match};
 
 use super::*;
@@ -160,13 +161,13 @@ async fn a_list_starts_empty_refuses_bad_names_and_drops_the_keys_of_what_leaves
     assert_eq!(count(&*maps.cache()).unwrap(), 3);
     let depth =
         |depth: u8| metrics(&factory).contains(&format!("workqueue_depth{{name=\"configmaps\"}} {depth}"));
-    runs.has("a").await;
+    runs.until(|all| !all.is_empty()).await;
     until("two keys to wait", async || depth(2)).await;
     list.remove(&ns);
     assert!(depth(0) && matches!(maps.cache().get(&ns, "a"), Err(CacheError::NotWatched { .. })));
     go_on.cancel();
     maps.enqueue_key(Key::cluster("marker"));
-    assert_eq!(runs.has("marker").await, ["a", "marker"]);
+    assert_eq!(runs.has("marker").await[1..], ["marker"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -290,4 +291,76 @@ async fn summary_follows_the_labels_of_namespaces() {
     let complaints =
         program.stderr.all().into_iter().filter(|line| line.contains("WARN") || line.contains("ERROR"));
     assert_eq!(complaints.collect::<Vec<_>>(), [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn leaving_is_no_deletion_to_event_handlers_and_no_failure_of_a_resolver() {
+    let logs = Logs::capture();
+    let stays = namespace().await;
+    let moves = namespace().await;
+    let admin = outsider().await;
+    put(&admin, &moves, "a").await;
+    let list = Namespaces::new();
+    list.set([&stays, &moves]).unwrap();
+    let factory =
+        scoped(KindOptions::new().namespace_list(&list)).connect(env().await.config()).await.unwrap();
+    let maps = factory.controller::<ConfigMap>();
+    let heard = Journal::<String>::new();
+    let noting = |word: &'static str| {
+        let heard = heard.clone();
+        move |map: &ConfigMap| heard.push(format!("{word} {}", map.name_any()))
+    };
+    enqueue::add_event_handlers(&maps.informer(), noting("add"), |_, _| {}, noting("delete"));
+    let mut mirror = maps.informer().events();
+    let cache = maps.cache();
+    let resolved = Journal::<String>::new();
+    let journal = resolved.clone();
+    let resolver = move |map: &ConfigMap| {
+        journal.push(map.name_any());
+        cache.get(&map.namespace().unwrap(), "other")?;
+        Ok(Vec::new())
+    };
+    related::watch("reading", resolver, &maps, &maps);
+    let _running = start(&factory).await;
+    heard.has("add a").await;
+    resolved.has("a").await;
+
+    list.remove(&moves);
+    put(&admin, &stays, "marker").await;
+    assert_eq!(heard.has("add marker").await, ["add a", "add marker"]);
+    resolved.has("marker").await;
+    assert_eq!(logs.lines(&["resolver reading", &moves]), [""; 0]);
+    assert!(matches!(mirror.next().await, Some(Event::Added(_))));
+    assert!(matches!(mirror.next().await, Some(Event::Deleted(_))));
+}
+
+/// This is how a webhook waits for the caches that it reads.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_read_that_is_repeated_once_filled_waits_for_its_own_namespace_alone() {
+    let late = namespace().await;
+    let never = namespace().await;
+    put(&outsider().await, &late, "a").await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let [stall, _] = [&late, &never].map(|ns| proxy.inject(Match::any().path_contains(ns), Fault::Stall));
+    let list = Namespaces::new();
+    list.set([&late, &never]).unwrap();
+    let bounds = Timeouts { request: Duration::from_secs(3600), ..timeouts() };
+    let factory = scoped(KindOptions::new().namespace_list(&list)).timeouts(bounds);
+    let factory = factory.connect(proxy.config()).await.unwrap();
+    let cache = factory.controller::<ConfigMap>().cache();
+    factory.start().await;
+    let attempts = Journal::<String>::new();
+    let deadline = tokio::time::Instant::now() + Duration::from_secs(120);
+    let read = once_filled(deadline, || async {
+        let found = cache.get(&late, "a");
+        attempts.push(if found.is_ok() { "answered" } else { "failed" }.to_owned());
+        found
+    });
+    let release = async {
+        attempts.has("failed").await;
+        until("the list", async || stall.hits() > 0).await;
+        stall.remove();
+    };
+    assert!(tokio::join!(read, release).0.unwrap().unwrap().is_some());
+    assert_eq!(attempts.all(), ["failed", "answered"]);
 }
