@@ -1,0 +1,57 @@
+use clap::Parser;
+use {{ crate_name }}::{NAME, operator, webhook_server};
+use remuda_core_v1::prelude::*;
+use remuda_operator::Deploy;
+use remuda_webhook::Endpoint;
+use tracing_subscriber::EnvFilter;
+
+/// Gives each {{ kind }} a ConfigMap, in the cluster of the current kubeconfig.
+#[derive(Parser)]
+struct Args {
+    /// The operator's own namespace.
+    #[arg(long, default_value = "{{ project-name }}-system")]
+    namespace: String,
+    /// Serve /metrics, /healthz, /readyz and /explain here.
+    #[arg(long, value_name = "HOST:PORT", default_value = ":8080")]
+    listen: String,
+    /// Serve the webhooks here.
+    #[arg(long, value_name = "HOST:PORT", default_value = ":9443")]
+    webhook_listen: String,
+    /// Have the API server call the webhooks at this https URL, and not through the Service.
+    #[arg(long, value_name = "URL", value_parser = Endpoint::url)]
+    webhook_url: Option<Endpoint>,
+    /// Serve no webhooks.
+    #[arg(long, conflicts_with = "webhook_url")]
+    no_webhooks: bool,
+    /// Print what deploys the operator with these flags, and do nothing else.
+    #[arg(long)]
+    print_manifests: bool,
+    /// Also print a Deployment that runs this image.
+    #[arg(long, requires = "print_manifests")]
+    image: Option<String>,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let shutdown = shutdown_signal();
+    // kube logs each failed request, which Remuda reports again with its context.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
+
+    let builder = SharedControllerFactory::builder();
+    let factory = if args.print_manifests { builder.offline() } else { builder.try_default().await? };
+    let mut operator = operator(&factory, &args.namespace)?.listen(&*args.listen)?;
+    if !args.no_webhooks {
+        let service = Endpoint::service(&format!("{}/{NAME}", args.namespace))?;
+        let server = webhook_server(args.webhook_url.unwrap_or(service), &args.namespace)?;
+        operator = operator.webhooks(server.listen(&args.webhook_listen));
+    }
+    if args.print_manifests {
+        let flags = std::env::args().skip(1).filter(|flag| flag != "--print-manifests");
+        let deploy = Deploy::new(&args.namespace, NAME)?.image(args.image).args(flags);
+        print!("{}", operator.manifests(&deploy)?);
+        return Ok(());
+    }
+    Ok(operator.run(shutdown).await?)
+}
