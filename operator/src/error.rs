@@ -36,6 +36,11 @@ pub enum Error {
         /// What stood in the way.
         cause: String,
     },
+    /// A cluster's name could not be a label of its metrics.
+    #[error(
+        "cannot name a cluster {0:?}: use up to 253 letters, digits, '-', '_' or '.', starting with a letter or digit"
+    )]
+    InvalidClusterName(String),
     /// The factory stopped before a version was retired. The next leader starts over.
     #[error("stopped before {version} of the CRD {crd:?} was retired: {progress}")]
     NotRetired {

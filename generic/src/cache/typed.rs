@@ -42,9 +42,11 @@ impl<K: Object> Cache<K> {
     ) -> Result<T, CacheError> {
         Run::track(&self.informer.dependents, topic);
         self.if_readable(namespace, look).inspect_err(|error| {
-            if matches!(error, CacheError::NotFilled { .. } | CacheError::Failing { .. }) {
-                super::unfilled::note(&self.informer);
-            }
+            let cache = Self { informer: self.informer.clone(), ..*self };
+            let namespace = namespace.map(str::to_owned);
+            super::unfilled::note(&self.informer, error, move || {
+                cache.if_readable(namespace.as_deref(), || ())
+            });
         })
     }
 

@@ -1,6 +1,7 @@
 //! Controllers: for each kind, one queue of keys and one chain of handlers.
 
 mod chain;
+mod guest;
 mod handler;
 mod interface;
 mod keys;
@@ -9,6 +10,7 @@ mod scope;
 mod shared;
 mod worker;
 
+pub(crate) use guest::Guest;
 pub(crate) use handler::{Fallback, Hooks};
 pub use handler::{Handler, HandlerResult};
 pub use interface::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface};

@@ -2,7 +2,7 @@
 //!
 //! A key runs only while its namespace can be read, so that the want of an object is never taken for its absence.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures::future::join_all;
 use remuda_rest::Key;
@@ -11,7 +11,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::SharedController;
 use crate::{
-    informer::{Presence, ScopeEvent},
+    informer::{Presence, ScopeObserver},
     run::Cause,
 };
 
@@ -19,18 +19,10 @@ const IDLE_POLL: Duration = Duration::from_millis(50);
 
 impl SharedController {
     /// Waits until a worker may take keys, or the informer has stopped. It holds the result while it does.
-    pub(super) async fn await_turn(self: &Arc<Self>) -> TaskTrackerToken {
+    pub(super) async fn await_turn(&self) -> TaskTrackerToken {
         let informer = &self.informer;
         // Taken before the worker looks whether the informer has stopped, so a successor waits for each that takes a key.
         let turn = informer.standing.workers.token();
-        informer.scope.observer.get_or_init(|| {
-            let controller = Arc::downgrade(self);
-            Box::new(move |event| {
-                if let Some(controller) = controller.upgrade() {
-                    controller.scope_changed(event);
-                }
-            })
-        });
         let predecessors = join_all(informer.standing.predecessors.iter().map(|workers| workers.wait()));
         drop(timeout(informer.context.options.timeouts.stuck, predecessors).await);
         informer.wait_until(|informer| informer.is_open() || informer.is_stopped()).await;
@@ -58,7 +50,8 @@ impl SharedController {
         match informer.presence(namespace) {
             Presence::Readable => true,
             Presence::Unreadable => {
-                informer.scope.park(key.clone());
+                // No list ends under the writer lock, so `filled` finds the key.
+                self.parked.lock().insert(key.clone());
                 false
             }
             Presence::Outside if !informer.store.is_changing() => true,
@@ -75,15 +68,19 @@ impl SharedController {
         }
     }
 
-    fn scope_changed(&self, event: ScopeEvent<'_>) {
-        match event {
-            ScopeEvent::Unparked(keys) => keys.into_iter().for_each(|key| self.queue().add_to_backlog(key)),
-            ScopeEvent::Left(namespace) => self.drop_keys_in(namespace),
+    /// Waits until no key is ready or running, if this process runs any.
+    pub async fn idle(&self) {
+        let is_busy = || !self.queue().is_empty() || !self.running().is_empty();
+        while self.informer.context.workers.is_running() && self.has_handlers() && is_busy() {
+            sleep(IDLE_POLL).await;
         }
     }
+}
 
-    fn drop_keys_in(&self, namespace: &str) {
+impl ScopeObserver for SharedController {
+    fn left(&self, namespace: &str) {
         let is_there = |key: &Key| key.namespace() == Some(namespace);
+        self.parked.lock().retain(|key| !is_there(key));
         let mut keys = self.keys.lock();
         keys.retain(|key, state| !is_there(key) || state.wakes.is_some() || state.departed.is_some());
         self.queue().discard_where(is_there);
@@ -91,11 +88,8 @@ impl SharedController {
         keys.keys().filter(|key| is_there(key)).for_each(|key| self.queue().add(key.clone()));
     }
 
-    /// Waits until no key is ready or running, if this process runs any.
-    pub async fn idle(&self) {
-        let is_busy = || !self.queue().is_empty() || !self.running().is_empty();
-        while self.informer.context.workers.is_running() && self.has_handlers() && is_busy() {
-            sleep(IDLE_POLL).await;
-        }
+    fn filled(&self, namespace: &str) {
+        let keys: Vec<_> = self.parked.lock().extract_if(|key| key.namespace() == Some(namespace)).collect();
+        keys.into_iter().for_each(|key| self.queue().add_to_backlog(key));
     }
 }

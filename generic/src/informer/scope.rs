@@ -4,7 +4,7 @@
 //! truth, and each informer follows it a moment later. So whoever must agree with another cache asks the list.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::BTreeSet,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
@@ -13,7 +13,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use remuda_rest::Key;
 use tokio::time::{Instant, sleep};
 
 use super::{SharedInformer, namespace_watch::NamespaceWatch, reflector::Reflector};
@@ -37,15 +36,14 @@ pub(crate) enum Presence {
     Outside,
 }
 
-/// What an informer tells its controller.
-pub(crate) enum ScopeEvent<'a> {
-    /// The namespace has left. It cannot return until the observer does.
-    Left(&'a str),
-    /// The namespace of these parked keys is readable.
-    Unparked(Vec<Key>),
-}
+/// A controller, as its informer sees it. No method may run a user's code.
+pub(crate) trait ScopeObserver: Send + Sync {
+    /// The namespace has left. It cannot return until this does.
+    fn left(&self, namespace: &str);
 
-type Observer = Box<dyn Fn(ScopeEvent<'_>) + Send + Sync>;
+    /// The namespace has become readable.
+    fn filled(&self, namespace: &str);
+}
 
 #[derive(Default)]
 pub(crate) struct Scope {
@@ -57,9 +55,8 @@ pub(crate) struct Scope {
     loading: Mutex<BTreeSet<Source>>,
     /// Whether there has been a moment with no source loading.
     is_open: AtomicBool,
-    parked: Mutex<HashSet<Key>>,
-    /// It must run no user's code.
-    pub observer: OnceLock<Observer>,
+    /// The kind's own controller, and that of each cluster whose parents these are.
+    observers: Mutex<Vec<Weak<dyn ScopeObserver>>>,
 }
 
 impl Scope {
@@ -79,19 +76,15 @@ impl Scope {
         self.loading.lock().is_empty()
     }
 
-    /// Keeps a key until its namespace is readable. Call under the store's writer lock, so that no list ends meanwhile.
-    pub fn park(&self, key: Key) {
-        self.parked.lock().insert(key);
+    /// Tells `observer` of every change for as long as it lives.
+    pub fn observe(&self, observer: Weak<dyn ScopeObserver>) {
+        let mut observers = self.observers.lock();
+        observers.retain(|other| other.strong_count() > 0);
+        observers.push(observer);
     }
 
-    fn unpark(&self, namespace: &str) -> Vec<Key> {
-        self.parked.lock().extract_if(|key| key.namespace() == Some(namespace)).collect()
-    }
-
-    fn tell(&self, event: ScopeEvent<'_>) {
-        if let Some(observer) = self.observer.get() {
-            observer(event);
-        }
+    fn observers(&self) -> Vec<Arc<dyn ScopeObserver>> {
+        self.observers.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     fn watch(&self) -> Option<Arc<NamespaceWatch>> {
@@ -148,8 +141,7 @@ impl SharedInformer {
             self.store.remove_source(source, if is_gone { Origin::Live } else { Origin::LeftScope });
             self.set_problem(source, None);
             self.scope.loading.lock().remove(source);
-            self.scope.unpark(namespace);
-            self.scope.tell(ScopeEvent::Left(namespace));
+            self.scope.observers().iter().for_each(|observer| observer.left(namespace));
         }
         let entered: Vec<_> =
             wanted.into_iter().filter(|source| !running.reflectors.contains_key(source)).collect();
@@ -198,7 +190,7 @@ impl SharedInformer {
     pub(super) fn note_filled(&self, source: &Source) {
         self.wake_readers_in(source, Cause::Filled(self.resource.clone()));
         if let Some(namespace) = source.namespace() {
-            self.scope.tell(ScopeEvent::Unparked(self.scope.unpark(namespace)));
+            self.scope.observers().iter().for_each(|observer| observer.filled(namespace));
         }
         self.stop_waiting_for(source);
     }
