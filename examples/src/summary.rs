@@ -12,7 +12,7 @@ use remuda_apps_v1::{
     prelude::*,
 };
 use remuda_core_v1::{self as core, ConfigMap};
-use remuda_operator::{LeaderElection, Operator};
+use remuda_operator::{LeaderElection, Operator, Sharding};
 
 /// The label that asks for a summary.
 pub const LABEL: &str = "example.com/summary";
@@ -76,6 +76,9 @@ struct Args {
     /// Work only while holding this Lease, so that several replicas can run.
     #[arg(long, value_name = "NAMESPACE/NAME")]
     leader_elect: Option<LeaderElection>,
+    /// Divide the Deployments among all replicas that name this Lease, so that all of them work.
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
+    shard: Option<Sharding>,
     /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -91,7 +94,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let factory = builder()?.try_default().await?;
     register(&factory);
     let operator =
-        Operator::new(&factory).leader_election(args.leader_elect).listen(args.listen.as_deref())?;
+        Operator::new(&factory).leader_election(args.leader_elect).sharding(args.shard).listen(args.listen.as_deref())?;
     Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
 }
 

@@ -10,10 +10,12 @@
 //!
 //! Most programs depend on group crates such as `remuda-apps-v1`, whose preludes include [this one](prelude).
 
+mod buckets;
 mod cache;
 mod client;
 mod context;
 mod controller;
+mod division;
 pub mod enqueue;
 mod error;
 mod factory;
@@ -45,6 +47,7 @@ mod wire;
 pub mod work;
 pub mod write;
 
+pub use buckets::Buckets;
 pub use cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface};
 pub use client::*;
 pub use controller::{
@@ -52,14 +55,14 @@ pub use controller::{
 };
 pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
 pub use factory::{
-    FactoryBuilder, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, Share, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,
 };
 pub use generating::{Children, GeneratingHandler, GeneratingHandlerOptions, register_generating_handler};
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
     register_status_handler, update_deep_copy_on_change,
 };
-pub use informer::{Event, EventStream, Informer};
+pub use informer::{Event, EventStream, Handover, Informer};
 pub use informers::SharedInformerFactory;
 pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
 pub use kube;
@@ -78,6 +81,7 @@ pub use store::Indexer;
 pub mod __private {
     pub use pastey::paste;
 
+    pub use crate::buckets::{scramble, stable_hash};
     pub use crate::report::announce;
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);

@@ -75,7 +75,7 @@ impl Drop for Guard {
 }
 
 /// Holds registrations back until it is opened. One that is unregistered before then leaves nothing behind.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Gate(Arc<Mutex<Waiting>>);
 
 /// No action is called or dropped under the lock around it.

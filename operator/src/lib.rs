@@ -1,4 +1,4 @@
-//! What a process needs around its controllers: leader election, `/metrics`, `/healthz`, `/readyz` and CRD install.
+//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz` and CRD install.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -23,6 +23,7 @@ mod error;
 mod health;
 mod operator;
 mod server;
+mod sharding;
 mod thread;
 
 pub use crds::{allow_drops, install_crds};
@@ -30,3 +31,4 @@ pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;
 pub use prometheus_client;
+pub use sharding::Sharding;

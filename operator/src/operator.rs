@@ -13,7 +13,7 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 
 use crate::{
-    Error, LeaderElection,
+    Error, LeaderElection, Sharding,
     election::Standing,
     health::{Check, Health, Phase},
     install_crds,
@@ -27,6 +27,7 @@ pub struct Operator {
     factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
     election: Option<LeaderElection>,
+    sharding: Option<Sharding>,
     server: Option<Server>,
     registry: Registry,
     checks: Vec<Check>,
@@ -42,6 +43,7 @@ impl Operator {
             factory: factory.clone(),
             crds: Vec::new(),
             election: None,
+            sharding: None,
             server: None,
             registry,
             checks: Vec::new(),
@@ -58,6 +60,11 @@ impl Operator {
     /// Runs handlers only while this process holds a Lease.
     pub fn leader_election(self, election: impl Into<Option<LeaderElection>>) -> Self {
         Self { election: election.into(), ..self }
+    }
+
+    /// Divides the keys among all replicas, in place of a [`leader_election`](Self::leader_election).
+    pub fn sharding(self, sharding: impl Into<Option<Sharding>>) -> Self {
+        Self { sharding: sharding.into(), ..self }
     }
 
     /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
@@ -100,11 +107,17 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { factory, crds, election, server, mut registry, checks, stall_limit } = self;
+        let Self { factory, crds, election, sharding, server, mut registry, checks, stall_limit } = self;
         let _stop = AbortOnDrop(&factory);
         let (standing, seen) = watch::channel(Standing::Undecided);
-        if let Some(election) = &election {
-            election.register_metrics(&mut registry, seen.clone());
+        match (&election, &sharding) {
+            (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
+            (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
+            (None, None) => {}
+            (Some(_), Some(_)) => {
+                let why = "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                return Err(Error::InvalidElection(why.to_owned()));
+            }
         }
         let health = Arc::new(Health {
             factory: factory.clone(),
@@ -128,9 +141,10 @@ impl Operator {
                 installed = install_crds(factory.rest(), crds) => installed?,
             }
             *health.phase.lock() = Phase::Running;
-            match election {
-                Some(election) => election.run(&factory, standing, shutdown).await,
-                None => Ok(factory.run(shutdown).await?),
+            match (election, sharding) {
+                (Some(election), _) => election.run(&factory, standing, shutdown).await,
+                (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
+                (None, None) => Ok(factory.run(shutdown).await?),
             }
         };
         let outcome = work.await;
@@ -153,6 +167,7 @@ impl fmt::Debug for Operator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operator")
             .field("election", &self.election)
+            .field("sharding", &self.sharding)
             .field("address", &self.local_addr())
             .finish_non_exhaustive()
     }

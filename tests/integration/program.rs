@@ -60,6 +60,10 @@ impl Program {
         assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Waits for the exit, and for the last of the output.
     pub async fn exit(&mut self) -> ExitStatus {
         let status = tokio::time::timeout(Duration::from_secs(90), self.child.wait()).await.unwrap().unwrap();

@@ -9,6 +9,7 @@ mod replay;
 mod results;
 mod scenarios;
 mod seeded;
+mod sharding;
 mod swap;
 mod targets;
 
@@ -56,6 +57,8 @@ enum Command {
     Keep,
     /// Checks that Go wrangler and Remuda can take over from each other, and share a Lease
     Swap,
+    /// Checks that four sharded replicas finish at least 3.2 times as fast as one
+    Sharding,
 }
 
 fn scale(text: &str) -> Result<f64> {
@@ -77,6 +80,12 @@ async fn main() -> Result<()> {
                 programs.build_rust(&["bench-swap"])?;
             }
             swap::check(&programs).await
+        }
+        Some(Command::Sharding) => {
+            if !args.no_build {
+                programs.build_rust(&["bench-shard"])?;
+            }
+            sharding::compare(&programs).await
         }
         None => measure(args, programs).await,
     }

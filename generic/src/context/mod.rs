@@ -9,6 +9,7 @@ use remuda_rest::Rest;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    division::Division,
     metrics::Metrics,
     options::Options,
     queue::Turns,
@@ -32,6 +33,10 @@ pub(crate) struct Context {
     pub background: Tasks,
     /// Opens just before the workers start, so that they find every key queued.
     pub working: Gate,
+    /// Opens when the leader's tasks may start: with the workers, unless the work is divided.
+    pub leading: Gate,
+    /// Set if replicas share the work.
+    pub division: OnceLock<Arc<Division>>,
     /// Tells workers to take no new key.
     pub draining: CancellationToken,
     pub turns: Arc<Turns>,
@@ -53,6 +58,8 @@ impl Context {
             workers: Tasks::default(),
             background: Tasks::default(),
             working: Gate::default(),
+            leading: Gate::default(),
+            division: OnceLock::new(),
             draining: CancellationToken::new(),
             turns: Arc::default(),
             writes: Arc::default(),

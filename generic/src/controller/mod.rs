@@ -5,6 +5,7 @@ mod handler;
 mod interface;
 mod keys;
 mod pace;
+mod parked;
 mod shared;
 mod worker;
 

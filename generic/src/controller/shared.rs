@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use super::{
     chain::Link,
     keys::{Departed, KeyState, Keys, Wake},
+    parked::ParkedKeys,
 };
 use crate::{
     Handler, Object, Registration,
@@ -33,6 +34,8 @@ pub(crate) struct SharedController {
     pub(super) links: Mutex<Option<Arc<[Arc<Link>]>>>,
     /// Taken after the store's writer lock, and before the queue's.
     pub(super) keys: Mutex<Keys>,
+    /// Taken before `keys`.
+    pub(super) parked: Mutex<ParkedKeys>,
 }
 
 impl Reconciler for SharedController {
@@ -51,7 +54,7 @@ impl Reconciler for SharedController {
 
 impl SharedController {
     pub fn new(informer: Arc<SharedInformer>) -> Self {
-        Self { informer, queue: OnceLock::new(), links: Mutex::default(), keys: Mutex::default() }
+        Self { informer, queue: OnceLock::new(), links: Mutex::default(), keys: Mutex::default(), parked: Mutex::default() }
     }
 
     pub(super) fn queue(&self) -> &Queue<Key> {
@@ -114,7 +117,7 @@ impl SharedController {
     }
 
     fn changed(self: &Arc<Self>, change: &Change) {
-        let Some(entry) = change.latest() else { return };
+        let Some(entry) = change.latest().filter(|_| !self.park_change(change)) else { return };
         if change.new.is_none() {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
@@ -135,6 +138,9 @@ impl SharedController {
             && key.namespace().is_some()
             && self.informer.store.source_of(key.namespace()).is_none()
         {
+            return;
+        }
+        if self.park(&key) {
             return;
         }
         if trigger.cause == Cause::Backlog {
@@ -203,6 +209,7 @@ impl SharedController {
             .store
             .all()
             .into_iter()
+            .filter(|entry| self.owns(entry.key()))
             .for_each(|entry| self.queue().add_to_backlog(entry.key().clone()));
     }
 
@@ -220,5 +227,6 @@ impl SharedController {
         self.queue.get().into_iter().for_each(Queue::shut_down);
         let _links = self.links.lock().replace(Arc::new([]));
         let _keys = std::mem::take(&mut *self.keys.lock());
+        let _parked = std::mem::take(&mut *self.parked.lock());
     }
 }

@@ -33,6 +33,7 @@ impl SharedController {
         let sweeper = context.caches.spawn(async move {
             loop {
                 sleep(SWEEP_EVERY).await;
+                controller.sweep_foreign_keys();
                 let mut keys = controller.keys.lock();
                 let now = Instant::now();
                 keys.retain(|_, state| !state.is_idle(now));
@@ -55,7 +56,11 @@ impl SharedController {
                 key = worker.next(self.queue()) => key,
             };
             let Some(key) = key else { return };
-            self.run(&key, &worker).await;
+            match self.division().map(|division| division.admit(&key)) {
+                Some(None) => self.turn_away(&key),
+                // It keeps the key's bucket from moving until the run ends.
+                _admission => self.run(&key, &worker).await,
+            }
         }
     }
 

@@ -1,12 +1,9 @@
 //! What a leader election needs of a factory. `remuda-operator` has one that is built on these.
 
-use std::time::Duration;
-
 use futures::future::join_all;
-use tokio::time::timeout;
 
-use super::SharedControllerFactory;
-use crate::{NotReady, RunError};
+use super::{Core, SharedControllerFactory};
+use crate::{Handover, NotReady, RunError};
 
 impl SharedControllerFactory {
     /// Asks `allows` before each handler or [leader's task](crate::When::Leading) starts, and before it resumes from an `await`. The first no
@@ -17,29 +14,28 @@ impl SharedControllerFactory {
         if self.core.context.workers.set_fence(Box::new(allows)) { Ok(()) } else { Err(RunError::AlreadyRan) }
     }
 
-    /// Waits until the running caches show all that anybody wrote before this call, which takes one list of each.
+    /// Waits until the running caches show all that anybody wrote before this call.
     ///
-    /// Fails if one that holds older data still cannot be listed after [`Timeouts::request`](crate::Timeouts::request).
+    /// Fails if one that holds older data is still failing after [`Timeouts::request`](crate::Timeouts::request).
     pub async fn catch_up(&self) -> Result<(), NotReady> {
-        let context = &self.core.context;
-        let informers = self.core.kinds.wanted(|_| context.caches.is_running());
-        let asked: Vec<_> = informers.iter().map(|informer| (informer, informer.request_lists())).collect();
-        let patience = context.options.timeouts.request.max(Duration::from_millis(10));
-        loop {
-            let waits = asked
-                .iter()
-                .map(|(informer, at)| informer.wait_until(|informer| informer.has_caught_up(*at)));
-            if timeout(patience, join_all(waits)).await.is_ok() {
-                return Ok(());
-            }
-            let behind = asked.iter().filter(|(informer, at)| !informer.has_caught_up(*at));
-            let causes: Vec<_> = behind
-                .filter(|(informer, _)| informer.store.is_filled())
-                .filter_map(|(informer, _)| informer.readiness().err())
-                .collect();
-            if !causes.is_empty() {
-                return Err(NotReady(causes));
-            }
+        self.take_over(&Handover::unknown()).await
+    }
+
+    /// Like [`catch_up`](Self::catch_up), for only what `handover` covers. After another factory's
+    /// [`handover`](Self::handover), a cache whose watch does not lag needs no request.
+    pub async fn take_over(&self, handover: &Handover) -> Result<(), NotReady> {
+        let informers = self.core.kinds.wanted(|_| self.core.context.caches.is_running());
+        let outcomes = join_all(informers.iter().map(|informer| informer.catch_up(handover))).await;
+        let causes: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+        if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
+    }
+
+    /// Covers all that the caches have shown so far, and so all that was written through this factory. A factory with a
+    /// [`fence`](Self::fence) still has one after [`run`](Self::run).
+    pub async fn handover(&self) -> Handover {
+        match self.core.last_handover.get() {
+            Some(last) => last.clone(),
+            None => self.core.handover().await,
         }
     }
 
@@ -52,5 +48,21 @@ impl SharedControllerFactory {
     /// request on its way.
     pub fn is_drained(&self) -> bool {
         self.core.context.workers.all_finished()
+    }
+}
+
+impl Core {
+    async fn handover(&self) -> Handover {
+        // A cache that has stopped has missed the writes since.
+        let informers = self.kinds.wanted(|informer| !informer.is_stopped());
+        let extents = join_all(informers.iter().map(|informer| informer.extents())).await;
+        Handover::of(extents.into_iter().flatten())
+    }
+
+    pub(super) async fn keep_last_handover(&self) {
+        if self.context.workers.is_fenced() {
+            let handover = self.handover().await;
+            self.last_handover.get_or_init(|| handover);
+        }
     }
 }

@@ -98,6 +98,9 @@ impl SharedControllerFactory {
         let work = async {
             core.await_first_lists().await;
             context.working.open();
+            if context.division.get().is_none() {
+                context.leading.open();
+            }
             context.workers.start(&Handle::current());
             std::future::pending().await
         };
@@ -128,6 +131,7 @@ impl SharedControllerFactory {
                 () = context.caches.cancelled() => {}
             }
         }
+        core.keep_last_handover().await;
         drop(stop);
         let ended = [&context.workers, &context.background, &context.caches].map(|tasks| tasks.ended());
         drop(timeout(CANCEL_WAIT, join_all(ended)).await);
@@ -204,5 +208,6 @@ impl Core {
         self.kinds.controllers().iter().for_each(|controller| controller.stop());
         // Stopped informers take no listener, so this only drops what was held.
         self.context.working.open();
+        self.context.leading.open();
     }
 }

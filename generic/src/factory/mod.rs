@@ -6,11 +6,12 @@ mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
+mod share;
 mod spawn;
 
 use std::{
     fmt,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
@@ -21,10 +22,11 @@ pub use lifecycle::shutdown_signal;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
+pub use share::Share;
 pub use spawn::When;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Informer, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Handover, Informer, Kind, Object,
     client::Client,
     context::Context,
     kind::Controller,
@@ -51,6 +53,8 @@ pub(crate) struct Core {
     pub rest: Rest,
     apply: Apply,
     ran: AtomicBool,
+    /// Taken between the drain and the end of the caches.
+    last_handover: OnceLock<Handover>,
 }
 
 struct Owner(Arc<Core>);
@@ -93,7 +97,7 @@ impl SharedControllerFactory {
         let kinds = Arc::new(Kinds::new(context.clone()));
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply = Apply::new(rest.clone());
-        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
+        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false), last_handover: OnceLock::new() });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 

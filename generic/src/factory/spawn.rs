@@ -11,6 +11,7 @@ use crate::{
     HandlerError, Registration,
     error::{Verdict, guarded_async},
     queue::LONGEST_DELAY,
+    registration::Gate,
     report::report,
 };
 
@@ -19,7 +20,7 @@ use crate::{
 #[non_exhaustive]
 #[doc(alias = "NeedLeaderElection")]
 pub enum When {
-    /// While handlers do. Under a leader election that is only on the leader, and it takes no step past the Lease.
+    /// While handlers do. Among replicas, sharded or not, that is only on the one leader, and it takes no step past the Lease.
     Leading,
     /// While the caches do, so also on a standby.
     Always,
@@ -46,17 +47,24 @@ impl SharedControllerFactory {
         let name = name.to_owned();
         let stop = context.draining.child_token();
         let token = stop.clone();
-        let spawned = tasks.spawn(tasks.scope(async move {
+        let task = tasks.scope(async move {
             let span = tracing::info_span!("task", name);
             if let Some(error) = failure_of(guarded_async(|| task(token)).instrument(span).await) {
                 report!(ERROR, "factory", {}, "task {name}: {error}");
             }
-        }));
+        });
+        let set = tasks.clone();
+        let spawned = match when {
+            When::Leading => context.leading.register(move || set.spawn(task)),
+            When::Always => set.spawn(task),
+        };
         let draining = context.draining.clone();
+        let leading = (when == When::Leading).then(|| context.leading.clone());
         Registration::new(move || {
             stop.cancel();
             // One that has started is let finish.
-            if !tasks.is_running() && !draining.is_cancelled() {
+            let has_started = tasks.is_running() && leading.as_ref().is_none_or(Gate::is_open);
+            if !has_started && !draining.is_cancelled() {
                 spawned.unregister();
             }
         })

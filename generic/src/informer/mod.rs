@@ -4,6 +4,8 @@
 
 mod catch_up;
 mod events;
+mod goal;
+mod handover;
 mod history;
 mod own_writes;
 mod reflector;
@@ -13,6 +15,7 @@ use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, syn
 
 pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
+pub use handover::Handover;
 pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};

@@ -3,7 +3,7 @@
 //! Nearly always the server's answer says enough. Where it does not, the object is read once more; and where
 //! versions are not numbers, so that nothing can be put in order, the write waits for the watch or for a new list.
 
-use std::{borrow::Cow, collections::HashMap, pin::pin, time::Duration};
+use std::{borrow::Cow, collections::HashMap, time::Duration};
 
 use kube::core::Status;
 use remuda_rest::{Key, RawObject, Representation, ResourceType, Write, WriteKind};
@@ -150,16 +150,7 @@ impl SharedInformer {
     }
 
     async fn await_event(&self, key: &Key, version: &str) -> bool {
-        let shown = async {
-            loop {
-                let mut observed = pin!(self.observed.notified());
-                observed.as_mut().enable();
-                if self.store.get(key).is_some_and(|entry| entry.version() == version) {
-                    break;
-                }
-                observed.await;
-            }
-        };
+        let shown = self.observed_until(|| self.store.get(key).is_some_and(|entry| entry.version() == version));
         timeout(WATCH_WAIT, shown).await.is_ok()
     }
 

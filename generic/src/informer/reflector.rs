@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{SharedInformer, history::History};
+use super::{SharedInformer, goal::{Goal, REPLAY, Step}, history::History};
 use crate::{
     ClientError,
     metrics::Series,
@@ -44,6 +44,7 @@ pub(super) struct Reflector {
     informer: Arc<SharedInformer>,
     source: Source,
     relist: Arc<Notify>,
+    goal: Arc<Goal>,
     query: Query,
     /// Where the next watch starts. `None` asks for a list.
     history: Option<History>,
@@ -64,6 +65,7 @@ pub(super) struct Reflector {
 /// Owns a reflector. Dropping it ends the task and its connection.
 pub(super) struct ReflectorHandle {
     relist: Arc<Notify>,
+    pub goal: Arc<Goal>,
     _task: Guard,
 }
 
@@ -78,9 +80,11 @@ impl Reflector {
     pub fn spawn(informer: Arc<SharedInformer>, source: Source) -> ReflectorHandle {
         let tasks = informer.context.caches.clone();
         let relist = Arc::new(Notify::new());
+        let goal = Arc::<Goal>::default();
         let (series, restarts) = informer.context.metrics.watch_restarts(&informer.resource);
         let reflector = Self {
             relist: relist.clone(),
+            goal: goal.clone(),
             query: informer.query(&source),
             informer,
             source,
@@ -94,7 +98,7 @@ impl Reflector {
             restarts,
             _series: series,
         };
-        ReflectorHandle { relist, _task: tasks.spawn(reflector.run()).guard() }
+        ReflectorHandle { relist, goal, _task: tasks.spawn(reflector.run()).guard() }
     }
 
     async fn run(mut self) {
@@ -119,15 +123,24 @@ impl Reflector {
         if self.list_is_requested() {
             self.forget();
         }
+        let step = self.goal.next_step(self.history.as_ref().and_then(|history| ordinal(&history.version)));
+        if step == Step::List {
+            self.forget();
+        }
+        let lifetime = if step == Step::Replay { REPLAY } else { lifetime };
         let resumed = self.history.is_some();
         if !resumed {
             self.list().await?;
         }
         let asked = Instant::now();
-        let Some(watch) = self.open(lifetime, resumed).await? else {
+        let Some(mut watch) = self.open(lifetime, resumed).await? else {
             self.forget();
             return Ok(());
         };
+        if step == Step::Replay {
+            // On a path that delays every watch it ends late, which is not to be taken for silence.
+            watch.allow(REPLAY.saturating_add(self.informer.rest().timeout()));
+        }
         if let Some((listing, _)) = self.waiting.take() {
             self.commit(listing);
         }
@@ -260,6 +273,7 @@ impl Reflector {
             tokio::select! {
                 biased;
                 () = self.relist.notified() => break None,
+                () = self.goal.raised() => return Ok(()),
                 event = event => match event {
                     Ok(Some(())) => heard = true,
                     other => break Some(other),

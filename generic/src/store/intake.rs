@@ -10,8 +10,8 @@ use remuda_rest::Key;
 use serde_json::Value;
 
 use super::{
-    Batch, Change, ChangeKind, Entry, KnownChange, Moment, Origin, Source, Store, Versions, Writer,
-    body::Body, entry::ByKey, indexer::Placements,
+    Batch, Change, ChangeKind, Entry, Extent, KnownChange, Moment, Origin, Source, Store, Versions, Writer,
+    body::Body, entry::ByKey, indexer::Placements, ordinal,
 };
 use crate::object::Head;
 
@@ -33,6 +33,14 @@ impl Store {
 
     pub fn has_reached(&self, source: &Source, version: u64) -> bool {
         self.writer.lock().versions.has_reached(source, version)
+    }
+
+    pub fn extent(&self, source: &Source) -> Option<Extent> {
+        self.writer.lock().versions.extent(source)
+    }
+
+    pub fn awaits_departure(&self, source: &Source, moment: Moment) -> bool {
+        self.writer.lock().versions.awaits_departure(source, moment)
     }
 
     /// Our last write, unless the watch or a list has passed it.
@@ -97,6 +105,7 @@ impl Store {
         let key = head.key();
         let admits = |versions: &mut Versions| {
             versions.advance(source, head.version());
+            versions.extend(source, change_to(head));
             if json.is_none() {
                 versions.note_departure(head.uid(), !self.filtered);
             }
@@ -125,6 +134,14 @@ impl Store {
             {
                 versions.note_own_write(source, write);
             }
+            match object {
+                _ if !is_news => {}
+                Some((head, _)) => versions.extend(source, change_to(head)),
+                None => match self.get(key) {
+                    Some(held) => versions.await_departure(source, held.uid()),
+                    None => versions.extend(source, Extent { changed: 0, listed: version }),
+                },
+            }
             is_news
         });
     }
@@ -142,6 +159,7 @@ impl Store {
             if held {
                 let write = KnownChange { key: key.clone(), uid: uid.into(), kind: ChangeKind::Deleted };
                 versions.note_own_write(source, write);
+                versions.await_departure(source, uid);
             }
             is_placed = held || (departed && !self.filtered);
             held
@@ -201,6 +219,10 @@ impl Store {
             self.notifier.queue(Batch::Live(changes));
         }
     }
+}
+
+fn change_to(head: &Head<'_>) -> Extent {
+    Extent { changed: ordinal(head.version()).unwrap_or(0), listed: 0 }
 }
 
 /// The two differ in address alone when our own write came in after the list was read.

@@ -41,7 +41,7 @@ use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 pub(crate) use source::Source;
 use versions::Versions;
-pub(crate) use versions::{Moment, ordinal};
+pub(crate) use versions::{Extent, Moment, ordinal};
 
 use crate::{Selector, object::Name};
 

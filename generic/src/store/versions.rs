@@ -33,6 +33,15 @@ struct Mark {
     at: Instant,
 }
 
+/// The versions that a source must have reached to show all that this store has shown of it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// That of the last change, which a watch brings as an event.
+    pub changed: u64,
+    /// That of the last list, which no event need have.
+    pub listed: u64,
+}
+
 /// How far one source has come.
 #[derive(Default)]
 struct Progress {
@@ -40,6 +49,7 @@ struct Progress {
     /// When the last finished list began.
     listed: Option<Moment>,
     last_own_write: Option<KnownChange>,
+    extent: Extent,
 }
 
 /// Kept under the store's writer lock, so that it always agrees with what readers see.
@@ -47,6 +57,8 @@ pub(super) struct Versions {
     sources: BTreeMap<Source, Progress>,
     floors: HashMap<Key, (u64, Mark)>,
     tombstones: HashMap<Box<str>, Mark>,
+    /// UIDs that our own writes took out, until the watch tells at which version.
+    awaited: HashMap<Box<str>, Mark>,
     /// UIDs that the watch took out lately, for when its event beats the answer to our own delete.
     departed: VecDeque<Box<str>>,
     clock: u64,
@@ -59,6 +71,7 @@ impl Versions {
             sources,
             floors: HashMap::default(),
             tombstones: HashMap::default(),
+            awaited: HashMap::default(),
             departed: VecDeque::new(),
             clock: 0,
         }
@@ -89,6 +102,28 @@ impl Versions {
         if let Some(progress) = self.sources.get_mut(source) {
             progress.reached = ordinal(version);
         }
+    }
+
+    /// `None` before the first list, and where versions are not numbers.
+    pub fn extent(&self, source: &Source) -> Option<Extent> {
+        self.sources.get(source).filter(|progress| progress.reached.is_some()).map(|progress| progress.extent)
+    }
+
+    pub fn extend(&mut self, source: &Source, by: Extent) {
+        if let Some(Progress { extent, .. }) = self.sources.get_mut(source) {
+            extent.changed = extent.changed.max(by.changed);
+            extent.listed = extent.listed.max(by.listed);
+        }
+    }
+
+    pub fn await_departure(&mut self, source: &Source, uid: &str) {
+        let mark = self.mark(source);
+        self.awaited.insert(uid.into(), mark);
+    }
+
+    /// Whether an own write before `moment` took an object out at a version that is not in the extent yet.
+    pub fn awaits_departure(&self, source: &Source, moment: Moment) -> bool {
+        self.awaited.values().any(|mark| mark.source == *source && mark.moment < moment)
     }
 
     /// Whether our own write has already shown `key` at `version` or later.
@@ -149,6 +184,7 @@ impl Versions {
 
     /// Notes a delete event. `for_good` is false in a filtered cache, where the object may come back.
     pub fn note_departure(&mut self, uid: &str, for_good: bool) {
+        self.awaited.remove(uid);
         if for_good {
             self.tombstones.remove(uid);
         }
@@ -168,10 +204,14 @@ impl Versions {
         let Some(progress) = self.sources.get_mut(source) else { return };
         progress.reached = reached;
         progress.listed = Some(began);
+        progress.extent = Extent { changed: 0, listed: reached.unwrap_or(0) };
         let outlives = |mark: &Mark| mark.source != *source || mark.moment > began;
+        self.awaited.retain(|_, mark| outlives(mark));
         self.tombstones.retain(|_, mark| outlives(mark));
         self.floors
             .retain(|_, (floor, mark)| outlives(mark) && (mark.source != *source || Some(*floor) > reached));
+        let ahead = self.floors.values().filter(|(_, mark)| mark.source == *source).map(|(floor, _)| *floor);
+        self.extend(source, Extent { changed: 0, listed: ahead.max().unwrap_or(0) });
     }
 
     pub fn sweep(&mut self) {
@@ -179,6 +219,8 @@ impl Versions {
         let reached = |mark: &Mark| self.sources.get(&mark.source).and_then(|progress| progress.reached);
         self.floors.retain(|_, (floor, mark)| is_young(mark) && Some(*floor) > reached(mark));
         self.tombstones.retain(|_, mark| is_young(mark));
+        self.awaited.retain(|_, mark| is_young(mark));
+        self.awaited.shrink_to(self.awaited.len() * 2);
         self.floors.shrink_to(self.floors.len() * 2);
         self.tombstones.shrink_to(self.tombstones.len() * 2);
     }

@@ -87,6 +87,10 @@ impl Tasks {
         self.0.fence.set(allows).is_ok()
     }
 
+    pub fn is_fenced(&self) -> bool {
+        self.0.fence.get().is_some()
+    }
+
     /// A fence that says no cancels the whole set.
     fn allows_step(&self) -> bool {
         let allows = self.0.fence.get().is_none_or(|allows| allows());

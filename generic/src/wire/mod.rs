@@ -196,6 +196,11 @@ impl Watch {
         self.objects.body.is_held()
     }
 
+    /// Gives the watch `allowed` from now to end.
+    pub fn allow(&mut self, allowed: Duration) {
+        self.objects.body.allow(allowed);
+    }
+
     /// Hands the next event to `take`. An error event comes back as an error. Safe to cancel.
     pub async fn next<T>(
         &mut self,

@@ -2,25 +2,26 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use remuda_generic::{__private::announce, ClientError};
+use k8s_openapi::api::coordination::v1::Lease;
+use remuda_generic::{__private::announce, ClientError, Handover};
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::{
-    Standing,
+    Expiry, Standing,
     lock::{Lock, holder},
 };
 use crate::{Error, Loss};
 
-const RACE_PAUSE: Duration = Duration::from_millis(200);
+pub(crate) const RACE_PAUSE: Duration = Duration::from_millis(200);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What becomes of the Lease when the process stops competing.
-pub(super) enum Parting {
-    Release,
+pub(crate) enum Parting {
+    /// With what the next owner must catch up with.
+    Release(Handover),
     /// A handler was cut short, and the next leader must not meet what is left of it.
     LetExpire,
 }
@@ -28,36 +29,30 @@ pub(super) enum Parting {
 pub(super) struct Campaign<'a> {
     lock: &'a Lock,
     standing: watch::Sender<Standing>,
-    /// The last state seen of the Lease, and when it may be taken if it stays so.
-    observed: Option<ObservedRecord>,
+    expiry: Expiry,
     /// Whether a claim was ever sent. One that got no answer may still have won.
     claimed: bool,
     /// Why renewing has failed since it last succeeded.
     last_error: Option<ClientError>,
 }
 
-struct ObservedRecord {
-    /// `None` if there is no Lease.
-    record: Option<LeaseSpec>,
-    /// How long the holder may work after a renewal.
-    term: Duration,
-    free_at: Instant,
-}
-
 impl<'a> Campaign<'a> {
     pub fn new(lock: &'a Lock, standing: watch::Sender<Standing>) -> Self {
-        Self { lock, standing, observed: None, claimed: false, last_error: None }
+        Self { lock, standing, expiry: Expiry::default(), claimed: false, last_error: None }
     }
 
-    /// Competes until told how to part. If the Lease is lost first, calls `stop_work` at once.
+    /// Competes until told how to part. `won` hears what the last leader left. If the Lease is lost first, calls
+    /// `stop_work` at once.
     pub async fn run(
         mut self,
+        won: oneshot::Sender<Handover>,
         parting: oneshot::Receiver<Parting>,
         stop_work: impl FnOnce(),
     ) -> Result<(), Error> {
         let lock = self.lock;
         let compete = async {
             let (lease, sent) = self.acquire().await;
+            drop(won.send(self.expiry.inherited()));
             self.hold(lease, sent).await
         };
         let ended = tokio::select! {
@@ -72,26 +67,15 @@ impl<'a> Campaign<'a> {
             Ok(_) if led && !self.standing.borrow().may_work() => self.not_renewed(),
             Ok(parting) => {
                 self.standing.send_replace(Standing::Standby(None));
-                self.part(parting).await;
+                if self.claimed {
+                    part(lock, parting, async |handover| lock.release(handover).await).await;
+                }
                 return Ok(());
             }
         };
         self.standing.send_replace(Standing::Lost(loss.clone()));
         stop_work();
         Err(Error::LeadershipLost { lease: lock.key.clone(), loss })
-    }
-
-    async fn part(&self, parting: Parting) {
-        let why = match parting {
-            _ if !self.claimed => return,
-            Parting::LetExpire => "a handler may have been cut short".to_owned(),
-            Parting::Release => match timeout(RELEASE_TIMEOUT, self.lock.release()).await {
-                Ok(Ok(())) => return,
-                Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("no answer from the API server within {RELEASE_TIMEOUT:?}"),
-            },
-        };
-        tracing::warn!(lease = %self.lock.key, "leaving the Lease to expire: {why}");
     }
 
     /// Returns the Lease once it is ours, with the time at which the claim was sent.
@@ -118,44 +102,19 @@ impl<'a> Campaign<'a> {
             self.standing.send_replace(Standing::Standby(problem));
 
             let poll = Instant::now() + lock.timings.retry_period.mul_f64(1.0 + fastrand::f64() / 5.0);
-            let expiry = self.observed.as_ref().map(|observed| observed.free_at).filter(|at| *at > began);
+            let expiry = self.expiry.free_at().filter(|at| *at > began);
             drop(timeout_at(expiry.map_or(poll, |expiry| expiry.min(poll)), lock.changed.notified()).await);
         }
     }
 
     async fn try_acquire(&mut self) -> Result<Option<(Lease, Instant)>, ClientError> {
         let seen = self.lock.read().await?;
-        if self.observe(seen.as_ref()) > Instant::now() {
+        if self.expiry.observe(self.lock, seen.as_ref()) > Instant::now() {
             return Ok(None);
         }
         self.claimed = true;
         let sent = Instant::now();
         Ok(Some((self.lock.claim(seen.as_ref()).await?, sent)))
-    }
-
-    /// Tells when the Lease may be taken.
-    fn observe(&mut self, seen: Option<&Lease>) -> Instant {
-        let record = seen.map(|lease| lease.spec.clone().unwrap_or_default());
-        let earlier = self.observed.as_ref();
-        if let Some(unchanged) = earlier.filter(|earlier| earlier.record == record) {
-            return unchanged.free_at;
-        }
-        let rival = seen.filter(|lease| !self.lock.is_ours(lease)).and_then(holder);
-        let term = match (&record, rival) {
-            // Deleting a Lease does not stop its holder, who will create it again if it lives.
-            (None, _) => earlier.map_or(Duration::ZERO, |earlier| earlier.term),
-            (Some(_), None) => Duration::ZERO,
-            (Some(record), Some(_)) => {
-                record.lease_duration_seconds.map_or(self.lock.timings.lease_duration, |seconds| {
-                    Duration::from_secs(seconds.try_into().unwrap_or(0))
-                })
-            }
-        };
-        let known = earlier.and_then(|earlier| earlier.record.as_ref()?.holder_identity.as_deref());
-        if let Some(leader) = rival.filter(|rival| Some(*rival) != known) {
-            tracing::info!(lease = %self.lock.key, leader, "standing by");
-        }
-        self.observed.insert(ObservedRecord { record, term, free_at: Instant::now() + term }).free_at
     }
 
     async fn hold(&mut self, mut lease: Lease, mut sent: Instant) -> Loss {
@@ -219,8 +178,25 @@ impl<'a> Campaign<'a> {
     }
 }
 
+/// Calls `release` if the parting allows it, and says why if a Lease is left to expire.
+pub(crate) async fn part(
+    lock: &Lock,
+    parting: Parting,
+    release: impl AsyncFnOnce(&Handover) -> Result<(), ClientError>,
+) {
+    let why = match parting {
+        Parting::LetExpire => "a handler may have been cut short".to_owned(),
+        Parting::Release(handover) => match timeout(RELEASE_TIMEOUT, release(&handover)).await {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer from the API server within {RELEASE_TIMEOUT:?}"),
+        },
+    };
+    tracing::warn!(lease = %lock.key, "leaving the Lease to expire: {why}");
+}
+
 /// Whether somebody wrote the Lease between our read and our write. If they created it, our write lacks a version.
-fn is_lost_race(error: &ClientError) -> bool {
+pub(crate) fn is_lost_race(error: &ClientError) -> bool {
     let causes = error.status().and_then(|status| status.details.as_ref()).map(|details| &details.causes);
     error.is_conflict()
         || error.is_already_exists()

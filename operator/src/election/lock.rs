@@ -4,10 +4,13 @@ use std::{convert::Infallible, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
-use kube::api::{ObjectMeta, PostParams, WatchEvent, WatchParams};
-use remuda_generic::FieldSelector;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchEvent, WatchParams},
+};
+use remuda_generic::{FieldSelector, Handover};
 use remuda_rest::{
-    Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
+    DecodeError, Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
     retry_on_conflict,
 };
 use tokio::{
@@ -17,11 +20,14 @@ use tokio::{
 
 use super::{LeaderElection, Timings};
 
+/// The annotation that holds a [`Handover`], after the Lease's `acquireTime` in microseconds.
+pub(crate) const HANDOVER: &str = "remuda/handover";
+
 const WATCH_SECONDS: u32 = 50;
 /// Twice the most that the server stores in one object.
 const LONGEST_EVENT: usize = 6 << 20;
 
-pub(super) struct Lock {
+pub(crate) struct Lock {
     pub key: Key,
     pub timings: Timings,
     pub identity: String,
@@ -34,16 +40,32 @@ pub(super) struct Lock {
     resource: ResourceType,
 }
 
-pub(super) fn holder(lease: &Lease) -> Option<&str> {
+pub(crate) fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
 }
 
+pub(crate) fn unique_identity() -> String {
+    let suffix = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
+    format!("{}_{suffix:016x}", gethostname::gethostname().to_string_lossy())
+}
+
+/// Changes with each new holder and each release, also where those keep annotations that they do not know.
+fn stamp(lease: &Lease) -> Option<String> {
+    Some(lease.spec.as_ref()?.acquire_time.as_ref()?.0.as_microsecond().to_string())
+}
+
+/// What the Lease's last release, or the claim after it, has recorded.
+pub(crate) fn handover_in(lease: &Lease) -> Handover {
+    let recorded = lease.annotations().get(HANDOVER).and_then(|text| text.split_once(' '));
+    let current = recorded.filter(|(written_at, _)| Some(*written_at) == stamp(lease).as_deref());
+    current.map_or_else(Handover::unknown, |(_, text)| Handover::parse(text))
+}
+
 impl Lock {
-    pub fn new(rest: &Rest, LeaderElection { lease: key, timings }: LeaderElection) -> Result<Self> {
+    pub fn new(rest: &Rest, election: LeaderElection, identity: String) -> Result<Self> {
+        let LeaderElection { lease: key, timings } = election;
         // Half the deadline, so that a dead connection leaves time to try another.
         let rest = rest.independent()?.with_timeout(timings.renew_deadline / 2);
-        let suffix = getrandom::u64().unwrap_or_else(|_| fastrand::u64(..));
-        let identity = format!("{}_{suffix:016x}", gethostname::gethostname().to_string_lossy());
         Ok(Self {
             key,
             timings,
@@ -63,8 +85,22 @@ impl Lock {
         self.rest.get_opt(&self.resource, &self.key).await?.map(|answer| self.decode(&answer)).transpose()
     }
 
+    /// The Leases beside this one that `labels` selects, as they all were at one moment after this call.
+    pub async fn list(&self, labels: &str) -> Result<Vec<Lease>> {
+        let params = ListParams::default().labels(labels);
+        let answer = self.rest.list(&self.resource, self.key.namespace(), &params).await?;
+        let list: ObjectList<Lease> = answer.decode().map_err(|error| self.undecodable(error))?;
+        self.version.send_replace(list.metadata.resource_version.unwrap_or_default());
+        Ok(list.items)
+    }
+
     /// Takes or renews the Lease, provided that it is still as `seen`.
     pub async fn claim(&self, seen: Option<&Lease>) -> Result<Lease> {
+        self.write(&self.claimed(seen)).await
+    }
+
+    /// The Lease as a claim or a renewal leaves it.
+    pub fn claimed(&self, seen: Option<&Lease>) -> Lease {
         let mut lease = seen.cloned().unwrap_or_else(|| Lease {
             metadata: ObjectMeta { name: Some(self.key.name().to_owned()), ..ObjectMeta::default() },
             spec: None,
@@ -80,45 +116,86 @@ impl Lock {
         }
         spec.lease_duration_seconds = self.timings.lease_duration.as_secs().try_into().ok();
         spec.renew_time = now;
-        self.write(&lease).await
+        if !ours {
+            lease.annotations_mut().remove(HANDOVER);
+        }
+        lease
+    }
+
+    /// Writes `handover` into the Lease, where it holds until the next holder comes.
+    pub fn record(lease: &mut Lease, handover: &Handover) {
+        let text = format!("{} {handover}", stamp(lease).unwrap_or_default());
+        lease.annotations_mut().insert(HANDOVER.to_owned(), text);
     }
 
     /// Frees the Lease if it is ours.
-    pub async fn release(&self) -> Result<()> {
+    pub async fn release(&self, handover: &Handover) -> Result<()> {
         // A conflict means that a renewal that we stopped waiting for has landed.
-        retry_on_conflict(|| self.try_release()).await
+        retry_on_conflict(|| async {
+            match self.read().await? {
+                Some(seen) => self.release_if_unchanged(seen, handover).await,
+                None => Ok(()),
+            }
+        })
+        .await
     }
 
-    async fn try_release(&self) -> Result<()> {
-        let Some(mut lease) = self.read().await?.filter(|lease| self.is_ours(lease)) else { return Ok(()) };
+    /// Frees the Lease if it is ours, provided that it is still as `lease`.
+    pub async fn release_if_unchanged(&self, mut lease: Lease, handover: &Handover) -> Result<()> {
+        if !self.is_ours(&lease) {
+            return Ok(());
+        }
         let now = Some(MicroTime(Timestamp::now()));
         let spec = lease.spec.get_or_insert_default();
         spec.holder_identity = Some(String::new());
         spec.lease_duration_seconds = Some(1);
         spec.acquire_time = now.clone();
         spec.renew_time = now;
+        Self::record(&mut lease, handover);
         self.write(&lease).await.map(|_| tracing::info!(lease = %self.key, "released the Lease"))
     }
 
     /// An update also creates a Lease, and RBAC can limit that to one name, as it cannot a POST. The server refuses
     /// an update without a resourceVersion if the Lease exists, so this overwrites nothing unseen.
-    async fn write(&self, lease: &Lease) -> Result<Lease> {
-        self.decode(&self.rest.update(&self.resource, &self.key, None, lease, &PostParams::default()).await?)
+    pub async fn write(&self, lease: &Lease) -> Result<Lease> {
+        let key = self.key_of(lease);
+        self.decode(&self.rest.update(&self.resource, &key, None, lease, &PostParams::default()).await?)
+    }
+
+    /// Deletes a Lease beside this one, provided that it is still as `seen`.
+    pub async fn delete(&self, seen: &Lease) -> Result<()> {
+        let unchanged = Preconditions { resource_version: seen.resource_version(), uid: seen.uid() };
+        let params = DeleteParams::default().preconditions(unchanged);
+        self.rest.delete(&self.resource, &self.key_of(seen), &params).await.map(drop)
+    }
+
+    fn key_of(&self, lease: &Lease) -> Key {
+        Key::new(self.key.namespace(), &lease.name_any())
     }
 
     fn decode(&self, answer: &RawObject) -> Result<Lease> {
-        let undecodable =
-            |error| ClientError::new(format_args!("read the Lease {}", self.key), ErrorKind::Decode(error));
-        let lease: Lease = answer.decode().map_err(undecodable)?;
+        let lease: Lease = answer.decode().map_err(|error| self.undecodable(error))?;
         self.version.send_replace(lease.metadata.resource_version.clone().unwrap_or_default());
         Ok(lease)
     }
 
+    fn undecodable(&self, error: DecodeError) -> ClientError {
+        ClientError::new(format_args!("read the Lease {}", self.key), ErrorKind::Decode(error))
+    }
+
     /// The watch only makes the election prompt. No decision rests on it, and without it the Lease is polled.
     pub async fn watch(&self) -> Infallible {
+        let params = WatchParams::default().fields(&FieldSelector::everything().named(self.key.name()).to_string());
+        self.watch_for(params, |lease, is_deleted| is_deleted || !self.is_ours(lease)).await
+    }
+
+    /// Notifies [`changed`](Self::changed) of each change to the selected Leases that is news. `is_news` is also told
+    /// whether the Lease was deleted.
+    pub async fn watch_for(&self, params: WatchParams, mut is_news: impl FnMut(&Lease, bool) -> bool) -> Infallible {
+        let params = params.timeout(WATCH_SECONDS);
         let mut warned = false;
         loop {
-            let pause = match self.watch_once().await {
+            let pause = match self.watch_once(&params, &mut is_news).await {
                 Err(error) if error.is_forbidden() => {
                     if !std::mem::replace(&mut warned, true) {
                         tracing::warn!("{error}; until then a handover can take one retry period");
@@ -135,15 +212,12 @@ impl Lock {
         }
     }
 
-    async fn watch_once(&self) -> Result<()> {
+    async fn watch_once(&self, params: &WatchParams, is_news: &mut impl FnMut(&Lease, bool) -> bool) -> Result<()> {
         drop(self.version.subscribe().wait_for(|version| !version.is_empty()).await);
         let version = self.version.borrow().clone();
-        let params = WatchParams::default()
-            .fields(&FieldSelector::everything().named(self.key.name()).to_string())
-            .timeout(WATCH_SECONDS);
         let mut body = self
             .rest
-            .open_watch(&self.resource, self.key.namespace(), &params, &version, Representation::Whole)
+            .open_watch(&self.resource, self.key.namespace(), params, &version, Representation::Whole)
             .await?;
         body.allow(Duration::from_secs((WATCH_SECONDS + 5).into()));
         let mut unread = Vec::new();
@@ -151,7 +225,8 @@ impl Lock {
             unread.extend_from_slice(&chunk);
             while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
                 match remuda_rest::decode(&unread[..end]) {
-                    Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if self.is_ours(&lease) => {}
+                    Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if !is_news(&lease, false) => {}
+                    Ok(WatchEvent::Deleted(lease)) if !is_news(&lease, true) => {}
                     Ok(WatchEvent::Bookmark(_)) => {}
                     Ok(WatchEvent::Error(status)) => {
                         return Err(body.fail(ErrorKind::Refused(status)));

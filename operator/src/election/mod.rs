@@ -7,25 +7,28 @@
 //!   each step of a handler. So neither depends on the other being scheduled.
 
 mod campaign;
+mod expiry;
 mod lock;
 mod settings;
 mod standing;
 
 use std::{pin::pin, time::Duration};
 
-use campaign::{Campaign, Parting};
-use lock::Lock;
+use campaign::Campaign;
+pub(crate) use campaign::{Parting, RACE_PAUSE, is_lost_race, part};
+pub(crate) use expiry::{Expiry, term_of};
+pub(crate) use lock::{HANDOVER, Lock, handover_in, holder, unique_identity};
 use prometheus_client::registry::Registry;
-use remuda_generic::SharedControllerFactory;
+use remuda_generic::{Handover, SharedControllerFactory};
 pub use settings::{LeaderElection, Timings};
 use standing::LeaderGauge;
 pub(crate) use standing::Standing;
-use tokio::{sync::watch, time::timeout};
+use tokio::{sync::{oneshot, watch}, time::timeout};
 
 use crate::{Error, thread::Thread};
 
 /// How long the caches wait for the first attempt at the Lease. If that wins, their first list is current already.
-const FIRST_ATTEMPT: Duration = Duration::from_secs(1);
+pub(crate) const FIRST_ATTEMPT: Duration = Duration::from_secs(1);
 
 impl LeaderElection {
     pub(crate) fn register_metrics(&self, registry: &mut Registry, standing: watch::Receiver<Standing>) {
@@ -42,9 +45,10 @@ impl LeaderElection {
         let fence = standing.subscribe();
         factory.fence(move || fence.borrow().may_work())?;
         let its_factory = factory.clone();
+        let (won, inherited) = oneshot::channel();
         let thread = Thread::spawn("remuda-election", async move |parting| {
-            let lock = Lock::new(its_factory.rest(), self)?;
-            Campaign::new(&lock, standing).run(parting, || its_factory.abort()).await
+            let lock = Lock::new(its_factory.rest(), self, unique_identity())?;
+            Campaign::new(&lock, standing).run(won, parting, || its_factory.abort()).await
         })?;
 
         let elected = async {
@@ -53,7 +57,7 @@ impl LeaderElection {
                 factory.start().await;
             }
             seen.wait_for(Standing::may_work).await.ok()?;
-            Some(factory.catch_up().await)
+            Some(factory.take_over(&inherited.await.ok()?).await)
         };
         let mut shutdown = pin!(shutdown);
         let elected = tokio::select! {
@@ -62,13 +66,16 @@ impl LeaderElection {
             () = factory.stopped() => None,
             elected = elected => elected,
         };
+        let has_worked = matches!(elected, Some(Ok(())));
         let outcome = match elected {
             Some(Ok(())) => factory.run(shutdown).await.map_err(Error::from),
             Some(Err(stale)) => Err(Error::StaleCaches(stale)),
             None => Ok(()),
         };
         factory.abort();
-        let parting = if factory.is_drained() { Parting::Release } else { Parting::LetExpire };
+        // Caches that never caught up say nothing about what the leader before wrote.
+        let handover = if has_worked { factory.handover().await } else { Handover::unknown() };
+        let parting = if factory.is_drained() { Parting::Release(handover) } else { Parting::LetExpire };
         thread.stop(parting).await.and(outcome)
     }
 }

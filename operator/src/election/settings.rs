@@ -11,8 +11,8 @@ const LEAST_MARGIN: Duration = Duration::from_secs(1);
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[doc(alias = "LeaderElectionConfig")]
 pub struct LeaderElection {
-    pub(super) lease: Key,
-    pub(super) timings: Timings,
+    pub(crate) lease: Key,
+    pub(crate) timings: Timings,
 }
 
 /// The pace of an election. The defaults are those of Kubernetes' own controllers.

@@ -17,12 +17,30 @@ pub(crate) enum Standing {
     Leading {
         until: Instant,
     },
+    /// One of the replicas that share the work.
+    Sharing {
+        until: Instant,
+        buckets: usize,
+        leads: bool,
+    },
     Lost(Loss),
 }
 
 impl Standing {
+    /// Until when it may work without another renewal.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Leading { until } | Self::Sharing { until, .. } => Some(*until),
+            Self::Undecided | Self::Standby(_) | Self::Lost(_) => None,
+        }
+    }
+
     pub fn may_work(&self) -> bool {
-        matches!(self, Self::Leading { until } if Instant::now() < *until)
+        self.deadline().is_some_and(|until| Instant::now() < until)
+    }
+
+    fn leads(&self) -> bool {
+        self.may_work() && !matches!(self, Self::Sharing { leads: false, .. })
     }
 }
 
@@ -36,7 +54,7 @@ pub(super) struct LeaderGauge {
 impl Collector for LeaderGauge {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let help = "1 while this process leads, and 0 otherwise";
-        let leads = i64::from(self.standing.borrow().may_work());
+        let leads = i64::from(self.standing.borrow().leads());
         encoder
             .encode_descriptor("leader_election_master_status", help, None, MetricType::Gauge)?
             .encode_family(&[("name", self.name.as_str())])?

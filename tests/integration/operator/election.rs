@@ -182,10 +182,13 @@ async fn a_new_leader_sees_the_last_writes_though_its_watch_lags() {
     let arena = Arena::new().await;
     arena.add("a").await;
     arena.give_to_rival(600).await;
-    let (proxy, factory) = proxied(&arena).await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let hasty = Timeouts { request: Duration::from_secs(10), ..timeouts() };
+    let factory = builder(&arena.namespace).timeouts(hasty).connect(proxy.config()).await.unwrap();
     let (standby, seen) = compete(&factory, &arena, GLACIAL);
     factory.ready().await.unwrap();
 
+    // No new watch helps, which leaves a list.
     proxy.inject(Match::watch().path_contains("/configmaps"), Fault::DelayEvents(Duration::from_secs(600)));
     let change = merge(json!({"data": {"value": "new"}}));
     arena.config_maps.patch("a", &PatchParams::default(), &change).await.unwrap();

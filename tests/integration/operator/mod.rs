@@ -1,9 +1,12 @@
 //! The `operator` crate.
 
+mod catch_up;
 mod crds;
 mod election;
 mod endpoints;
 mod handover;
+mod shard_chaos;
+mod sharding;
 mod tasks;
 
 use std::{net::SocketAddr, time::Duration};
@@ -14,7 +17,7 @@ use k8s_openapi::api::{
 };
 use kube::Api;
 use remuda_generic::prelude::*;
-use remuda_operator::{Error, LeaderElection, Operator, Timings};
+use remuda_operator::{Error, LeaderElection, Operator, Sharding, Timings};
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -33,6 +36,11 @@ const BRISK: [u64; 3] = [8000, 6000, 200];
 /// Longer than any test waits, so that only a release and the watch can explain a handover.
 const GLACIAL: [u64; 3] = [900_000, 600_000, 300_000];
 
+fn timings(millis: [u64; 3]) -> Timings {
+    let [lease_duration, renew_deadline, retry_period] = millis.map(Duration::from_millis);
+    Timings { lease_duration, renew_deadline, retry_period }
+}
+
 /// A namespace with the Lease `lock`, as an outsider sees it.
 struct Arena {
     namespace: String,
@@ -47,10 +55,17 @@ impl Arena {
         Self { leases, config_maps: Api::namespaced(client, &namespace), namespace }
     }
 
-    fn election(&self, timings: [u64; 3]) -> LeaderElection {
-        let [lease_duration, renew_deadline, retry_period] = timings.map(Duration::from_millis);
-        let timings = Timings { lease_duration, renew_deadline, retry_period };
-        LeaderElection::new(&self.namespace, "lock").unwrap().timings(timings).unwrap()
+    fn election(&self, millis: [u64; 3]) -> LeaderElection {
+        LeaderElection::new(&self.namespace, "lock").unwrap().timings(timings(millis)).unwrap()
+    }
+
+    fn sharding(&self, millis: [u64; 3]) -> Sharding {
+        Sharding::new(&self.namespace, "lock").unwrap().timings(timings(millis)).unwrap()
+    }
+
+    async fn set(&self, name: &str, value: &str) {
+        let change = merge(json!({"data": {"value": value}}));
+        self.config_maps.patch(name, &PatchParams::default(), &change).await.unwrap();
     }
 
     async fn add(&self, name: &str) {
@@ -128,6 +143,17 @@ pub async fn answers(address: SocketAddr, path: &str, code: u16, part: &str) -> 
     let fitting =
         async || Some(fetch(address, path).await).filter(|got| got.0 == code && got.1.contains(part));
     eventually(&format!("{path} to answer {code} with {part:?}"), fitting).await.1
+}
+
+/// The value of a gauge of the Lease `lock`.
+async fn gauge(address: SocketAddr, name: &str) -> f64 {
+    let prefix = format!("{name}{{name=\"lock\"}} ");
+    let metrics = fetch(address, "/metrics").await.1;
+    metrics.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap().parse().unwrap()
+}
+
+async fn share_of(address: SocketAddr) -> f64 {
+    gauge(address, "remuda_shard_share").await
 }
 
 /// Blocks this thread, and with it the test's runtime, until `work` has run on another.
