@@ -1,30 +1,78 @@
-//! Runs the `summary` controller on a control plane of its own, and shows it at work.
+//! Runs the `summary` and `website` controllers on a control plane of their own, and shows them at work.
 
 use std::process::ExitCode;
 
 use anyhow::Context;
+use kube::CustomResourceExt;
 use remuda_apps_v1::{self as apps, Deployment, prelude::*};
 use remuda_core_v1::{self as core, ConfigMapController};
-use remuda_testenv::{TestEnv, eventually};
+use remuda_testenv::{PodState, TestEnv, eventually};
 use serde_json::json;
 
-use crate::summary;
+use crate::{
+    summary,
+    website::{
+        self,
+        api::{AVAILABLE, Website, WebsiteController, WebsiteSpec},
+    },
+};
 
-/// Fails if the controller misses any step.
+/// Fails if a controller misses any step.
 pub async fn main() -> ExitCode {
     crate::run(demonstrate()).await
 }
 
 async fn demonstrate() -> anyhow::Result<()> {
-    println!("Starting etcd and kube-apiserver on loopback");
-    let env = TestEnv::start().await?;
+    println!("Starting etcd, kube-apiserver and kube-controller-manager on loopback");
+    let env = TestEnv::builder().workloads(true).start().await?;
     let factory = summary::builder()?.connect(env.config()).await?;
     summary::register(&factory);
 
     let mut outcome = Ok(());
     factory.run(async { outcome = act_as_a_user(&env).await }).await?;
     outcome?;
-    println!("The controller did every step");
+
+    env.install_crds([Website::crd()]).await?;
+    let factory = website::builder(Selector::everything())?.connect(env.config()).await?;
+    website::register(&factory);
+    let mut outcome = Ok(());
+    factory.run(async { outcome = open_a_website(&env).await }).await?;
+    outcome?;
+    println!("The controllers did every step");
+    Ok(())
+}
+
+/// There is no kubelet, so this plays its part too.
+async fn open_a_website(env: &TestEnv) -> anyhow::Result<()> {
+    let namespace = env.namespace().await?;
+    let websites = SharedControllerFactory::new(env.client()?).controller::<Website>();
+    let expect = async |step, message| expect_condition(&websites, &namespace, step, message).await;
+
+    let spec = WebsiteSpec { image: "nginxinc/nginx-unprivileged:stable".into(), ..WebsiteSpec::default() };
+    let mut shop = Website::new("shop", spec);
+    shop.metadata.namespace = Some(namespace.clone());
+    websites.create(&shop).await?;
+    expect("create Website shop", Some("Deployment shop: 0 of 1")).await?;
+
+    env.pods(&namespace).make(PodState::Ready).await?;
+    expect("its pod becomes ready", None).await
+}
+
+/// Waits until the Website awaits what starts with `awaited`, or with none is available, and prints its condition.
+async fn expect_condition(
+    websites: &WebsiteController,
+    namespace: &str,
+    step: &str,
+    awaited: Option<&str>,
+) -> anyhow::Result<()> {
+    let seen = eventually("the condition to follow", async || {
+        let status = websites.get(namespace, "shop").await.ok()?.status;
+        let Some(awaited) = awaited else { return AVAILABLE.is_true(&status).then(|| "True".to_owned()) };
+        let message = AVAILABLE.get_message(&status).filter(|message| message.starts_with(awaited))?;
+        Some(format!("False ({message})"))
+    });
+    let seen = seen.await.with_context(|| format!("the controller did not answer the step {step:?}"))?;
+    println!("  {step:<22} -> Website shop has Available={seen}");
     Ok(())
 }
 

@@ -93,8 +93,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let factory = builder()?.try_default().await?;
     register(&factory);
-    let operator =
-        Operator::new(&factory).leader_election(args.leader_elect).sharding(args.shard).listen(args.listen.as_deref())?;
+    let operator = Operator::new(&factory)
+        .leader_election(args.leader_elect)
+        .sharding(args.shard)
+        .listen(args.listen.as_deref())?;
     Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
 }
 

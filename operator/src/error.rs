@@ -36,6 +36,19 @@ pub enum Error {
         /// What stood in the way.
         cause: String,
     },
+    /// The factory stopped before a version was retired. The next leader starts over.
+    #[error("stopped before {version} of the CRD {crd:?} was retired: {progress}")]
+    NotRetired {
+        /// The CRD.
+        crd: String,
+        /// The version.
+        version: String,
+        /// The last word on it.
+        progress: String,
+    },
+    /// The webhooks could not get their certificate or their registration.
+    #[error("cannot start the webhooks: {0}")]
+    Webhooks(Box<dyn std::error::Error + Send + Sync>),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

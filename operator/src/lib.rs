@@ -16,7 +16,8 @@
 //! # }
 //! ```
 
-mod connections;
+#[doc(hidden)]
+pub mod connections;
 mod crds;
 mod election;
 mod error;
@@ -25,8 +26,10 @@ mod operator;
 mod server;
 mod sharding;
 mod thread;
+#[doc(hidden)]
+pub mod webhooks;
 
-pub use crds::{allow_drops, install_crds};
+pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;

@@ -16,8 +16,8 @@ use crate::{
     Error, LeaderElection, Sharding,
     election::Standing,
     health::{Check, Health, Phase},
-    install_crds,
     server::Server,
+    webhooks::{Hosted, ServesWebhooks},
 };
 
 /// Runs a factory with what production needs around it. Each part is off until it is asked for.
@@ -29,6 +29,7 @@ pub struct Operator {
     election: Option<LeaderElection>,
     sharding: Option<Sharding>,
     server: Option<Server>,
+    webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
     stall_limit: Duration,
@@ -45,13 +46,14 @@ impl Operator {
             election: None,
             sharding: None,
             server: None,
+            webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
             stall_limit: Duration::from_secs(60),
         }
     }
 
-    /// Installs these CRDs before the caches start, as [`install_crds`] does. Standbys do so too.
+    /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
         self
@@ -76,6 +78,11 @@ impl Operator {
     /// The address that [`listen`](Self::listen) bound.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.server.as_ref().map(|server| server.address)
+    }
+
+    /// Runs a `WebhookServer` of `remuda-webhook` on every replica. It starts first and stops last.
+    pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
+        Self { webhooks: Hosted::new(server), ..self }
     }
 
     /// Lets `register` add metrics of your own to `/metrics`.
@@ -107,7 +114,8 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { factory, crds, election, sharding, server, mut registry, checks, stall_limit } = self;
+        let Self { factory, crds, election, sharding, server, webhooks, mut registry, checks, stall_limit } =
+            self;
         let _stop = AbortOnDrop(&factory);
         let (standing, seen) = watch::channel(Standing::Undecided);
         match (&election, &sharding) {
@@ -115,13 +123,18 @@ impl Operator {
             (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
             (None, None) => {}
             (Some(_), Some(_)) => {
-                let why = "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                let why =
+                    "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
                 return Err(Error::InvalidElection(why.to_owned()));
             }
         }
+        webhooks.register_metrics(&mut registry);
+        let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
+        let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
         let health = Arc::new(Health {
             factory: factory.clone(),
             standing: seen,
+            webhooks: webhooks.clone(),
             checks,
             stall_limit,
             phase: Mutex::new(Phase::InstallingCrds),
@@ -133,12 +146,13 @@ impl Operator {
         let mut shutdown = pin!(async {
             shutdown.await;
             *health.phase.lock() = Phase::ShuttingDown;
+            webhooks.linger().await;
         });
         let work = async {
             tokio::select! {
                 biased;
                 () = &mut shutdown => return Ok(()),
-                installed = install_crds(factory.rest(), crds) => installed?,
+                installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
             }
             *health.phase.lock() = Phase::Running;
             match (election, sharding) {
@@ -148,6 +162,7 @@ impl Operator {
             }
         };
         let outcome = work.await;
+        webhooks.stop().await;
         match server {
             Some(server) => outcome.and(server.stop(()).await),
             None => outcome,

@@ -71,7 +71,8 @@ async fn serve(Args { namespace, timings, shard, mirror }: Args) -> anyhow::Resu
     let factory = SharedControllerFactory::builder().defaults(options).try_default().await?;
     let operator = match shard {
         true => Operator::new(&factory).sharding(Sharding::new(&namespace, "lock")?.timings(timings)?),
-        false => Operator::new(&factory).leader_election(LeaderElection::new(&namespace, "lock")?.timings(timings)?),
+        false => Operator::new(&factory)
+            .leader_election(LeaderElection::new(&namespace, "lock")?.timings(timings)?),
     };
     match mirror {
         true => register_mirror(&factory)?,
@@ -109,13 +110,16 @@ fn register_mirror(factory: &SharedControllerFactory) -> anyhow::Result<()> {
     let mirrors = secrets.clone();
     config_maps.on_remove("unmirror", async move |key, _| {
         tell("begin", key.name());
-        let deleted = mirrors.delete(key.namespace().unwrap_or_default(), key.name(), &DeleteParams::default()).await;
+        let deleted =
+            mirrors.delete(key.namespace().unwrap_or_default(), key.name(), &DeleteParams::default()).await;
         tell("step", key.name());
         deleted.or_else(|error| if error.is_not_found() { Ok(()) } else { Err(error) })?;
         Ok(None)
     })?;
     config_maps.on_change("mirror", async move |key, found| {
-        let Some(found) = found.filter(|found| found.metadata.deletion_timestamp.is_none()) else { return Ok(None) };
+        let Some(found) = found.filter(|found| found.metadata.deletion_timestamp.is_none()) else {
+            return Ok(None);
+        };
         tell("begin", key.name());
         let value = found.data.iter().flatten().map(|(_, value)| value.as_str()).collect::<String>();
         // One run in ten takes much longer than a share needs to move.

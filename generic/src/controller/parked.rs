@@ -8,12 +8,7 @@ use remuda_rest::Key;
 use tokio::time::Instant;
 
 use super::{SharedController, keys::Departed};
-use crate::{
-    buckets::Buckets,
-    division::Division,
-    run::Departure,
-    store::Change,
-};
+use crate::{buckets::Buckets, division::Division, run::Departure, store::Change};
 
 pub(super) type ParkedKeys = HashMap<Key, Parked>;
 

@@ -54,7 +54,13 @@ impl Reconciler for SharedController {
 
 impl SharedController {
     pub fn new(informer: Arc<SharedInformer>) -> Self {
-        Self { informer, queue: OnceLock::new(), links: Mutex::default(), keys: Mutex::default(), parked: Mutex::default() }
+        Self {
+            informer,
+            queue: OnceLock::new(),
+            links: Mutex::default(),
+            keys: Mutex::default(),
+            parked: Mutex::default(),
+        }
     }
 
     pub(super) fn queue(&self) -> &Queue<Key> {

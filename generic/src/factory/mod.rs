@@ -97,7 +97,14 @@ impl SharedControllerFactory {
         let kinds = Arc::new(Kinds::new(context.clone()));
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply = Apply::new(rest.clone());
-        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false), last_handover: OnceLock::new() });
+        let core = Arc::new(Core {
+            context,
+            kinds,
+            rest,
+            apply,
+            ran: AtomicBool::new(false),
+            last_handover: OnceLock::new(),
+        });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 

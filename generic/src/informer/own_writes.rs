@@ -150,7 +150,8 @@ impl SharedInformer {
     }
 
     async fn await_event(&self, key: &Key, version: &str) -> bool {
-        let shown = self.observed_until(|| self.store.get(key).is_some_and(|entry| entry.version() == version));
+        let shown =
+            self.observed_until(|| self.store.get(key).is_some_and(|entry| entry.version() == version));
         timeout(WATCH_WAIT, shown).await.is_ok()
     }
 

@@ -16,7 +16,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{SharedInformer, goal::{Goal, REPLAY, Step}, history::History};
+use super::{
+    SharedInformer,
+    goal::{Goal, REPLAY, Step},
+    history::History,
+};
 use crate::{
     ClientError,
     metrics::Series,

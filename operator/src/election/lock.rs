@@ -6,7 +6,9 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{
     ResourceExt,
-    api::{DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchEvent, WatchParams},
+    api::{
+        DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchEvent, WatchParams,
+    },
 };
 use remuda_generic::{FieldSelector, Handover};
 use remuda_rest::{
@@ -185,13 +187,18 @@ impl Lock {
 
     /// The watch only makes the election prompt. No decision rests on it, and without it the Lease is polled.
     pub async fn watch(&self) -> Infallible {
-        let params = WatchParams::default().fields(&FieldSelector::everything().named(self.key.name()).to_string());
+        let params =
+            WatchParams::default().fields(&FieldSelector::everything().named(self.key.name()).to_string());
         self.watch_for(params, |lease, is_deleted| is_deleted || !self.is_ours(lease)).await
     }
 
     /// Notifies [`changed`](Self::changed) of each change to the selected Leases that is news. `is_news` is also told
     /// whether the Lease was deleted.
-    pub async fn watch_for(&self, params: WatchParams, mut is_news: impl FnMut(&Lease, bool) -> bool) -> Infallible {
+    pub async fn watch_for(
+        &self,
+        params: WatchParams,
+        mut is_news: impl FnMut(&Lease, bool) -> bool,
+    ) -> Infallible {
         let params = params.timeout(WATCH_SECONDS);
         let mut warned = false;
         loop {
@@ -212,7 +219,11 @@ impl Lock {
         }
     }
 
-    async fn watch_once(&self, params: &WatchParams, is_news: &mut impl FnMut(&Lease, bool) -> bool) -> Result<()> {
+    async fn watch_once(
+        &self,
+        params: &WatchParams,
+        is_news: &mut impl FnMut(&Lease, bool) -> bool,
+    ) -> Result<()> {
         drop(self.version.subscribe().wait_for(|version| !version.is_empty()).await);
         let version = self.version.borrow().clone();
         let mut body = self
@@ -225,7 +236,8 @@ impl Lock {
             unread.extend_from_slice(&chunk);
             while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
                 match remuda_rest::decode(&unread[..end]) {
-                    Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if !is_news(&lease, false) => {}
+                    Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if !is_news(&lease, false) => {
+                    }
                     Ok(WatchEvent::Deleted(lease)) if !is_news(&lease, true) => {}
                     Ok(WatchEvent::Bookmark(_)) => {}
                     Ok(WatchEvent::Error(status)) => {

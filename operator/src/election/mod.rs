@@ -23,7 +23,10 @@ use remuda_generic::{Handover, SharedControllerFactory};
 pub use settings::{LeaderElection, Timings};
 use standing::LeaderGauge;
 pub(crate) use standing::Standing;
-use tokio::{sync::{oneshot, watch}, time::timeout};
+use tokio::{
+    sync::{oneshot, watch},
+    time::timeout,
+};
 
 use crate::{Error, thread::Thread};
 

@@ -93,7 +93,8 @@ impl Holdings {
     /// Notes that the record was written. A handover that has been there for `term` has been seen by every member that
     /// may still work, and is left out from then on.
     pub fn note_written(&mut self, term: Duration) {
-        if self.record.handover.is_some() && self.published.get_or_insert_with(Instant::now).elapsed() >= term {
+        if self.record.handover.is_some() && self.published.get_or_insert_with(Instant::now).elapsed() >= term
+        {
             self.record.handover = None;
         }
     }
@@ -116,7 +117,8 @@ impl Holdings {
         let handover = std::mem::take(&mut self.owed);
         let factory = self.factory.clone();
         let owed = handover.clone();
-        let catch_up = AbortOnDropHandle::new(self.runtime.spawn(async move { factory.take_over(&owed).await }));
+        let catch_up =
+            AbortOnDropHandle::new(self.runtime.spawn(async move { factory.take_over(&owed).await }));
         self.arriving = Some(Arrival { claims: Claims { buckets, lead }, handover, catch_up });
     }
 

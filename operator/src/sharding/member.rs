@@ -230,7 +230,9 @@ impl<'a> Member<'a> {
         let before = self.written.clone();
         let assigned = self.assignment();
         self.holdings.aim_at(&assigned, &others).await;
-        if let Some(before) = before.as_ref().filter(|_| self.is_working() && self.group.renewed_after().is_some()) {
+        if let Some(before) =
+            before.as_ref().filter(|_| self.is_working() && self.group.renewed_after().is_some())
+        {
             self.holdings.confirm(&before.claims, &others);
         }
         self.holdings.record.is_leaving = self.leaving.is_cancelled();
@@ -271,7 +273,11 @@ impl<'a> Member<'a> {
             self.holdings.doubt();
             self.group.enrol_again();
         }
-        self.group.loss().or(loss).filter(|_| self.is_working()).map_or(Ok(()), |loss| Err(Setback::Lost(loss)))
+        self.group
+            .loss()
+            .or(loss)
+            .filter(|_| self.is_working())
+            .map_or(Ok(()), |loss| Err(Setback::Lost(loss)))
     }
 
     fn assignment(&mut self) -> Assignment {
@@ -352,7 +358,8 @@ impl<'a> Member<'a> {
         let lock = self.lock;
         let selector = self.selector.clone();
         let end_ours = || async {
-            let is_ours = |lease: &Lease| lease.name_any() == self.name && holder(lease) == Some(&self.identity);
+            let is_ours =
+                |lease: &Lease| lease.name_any() == self.name && holder(lease) == Some(&self.identity);
             let Some(mut ours) = lock.list(&selector).await?.into_iter().find(is_ours) else { return Ok(()) };
             record::end(&mut ours, Some(handover));
             lock.write(&ours).await.map(drop)
@@ -360,7 +367,9 @@ impl<'a> Member<'a> {
         retry_on_conflict(end_ours).await?;
         loop {
             let asked = Instant::now();
-            let Some(group) = self.list().await?.group.filter(|_| self.peers.count() == 0) else { return Ok(()) };
+            let Some(group) = self.list().await?.group.filter(|_| self.peers.count() == 0) else {
+                return Ok(());
+            };
             let mut all = self.group.observe(Some(group.clone()), asked);
             all.merge(&self.holdings.debts());
             all.merge(handover);

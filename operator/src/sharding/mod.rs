@@ -41,7 +41,7 @@ const DELETION_MEMORY: Duration = Duration::from_secs(300);
 ///
 /// Replicas with a [`LeaderElection`] of the same name never work at the same time as these.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Sharding(LeaderElection);
+pub struct Sharding(pub(crate) LeaderElection);
 
 impl Sharding {
     /// Sharding on this Lease, and one beside it for each replica. The namespace must exist.
@@ -92,8 +92,11 @@ impl Sharding {
         };
         let outcome = factory.run(leave).await.map_err(Error::from);
         factory.abort();
-        let parting =
-            if factory.is_drained() { Parting::Release(factory.handover().await) } else { Parting::LetExpire };
+        let parting = if factory.is_drained() {
+            Parting::Release(factory.handover().await)
+        } else {
+            Parting::LetExpire
+        };
         thread.stop(parting).await.and(outcome)
     }
 }

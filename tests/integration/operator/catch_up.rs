@@ -41,7 +41,8 @@ impl Replica {
         let operator = Operator::new(&factory)
             .sharding(shard.then(|| arena.sharding(timings)))
             .leader_election((!shard).then(|| arena.election(timings)))
-            .listen("127.0.0.1:0").unwrap();
+            .listen("127.0.0.1:0")
+            .unwrap();
         let address = operator.local_addr().unwrap();
         let operating = Operating::spawn(operator);
         factory.ready().await.unwrap();

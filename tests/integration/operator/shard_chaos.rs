@@ -121,8 +121,18 @@ async fn load(arena: &Arena, mut random: Rng) {
         // Each of these fails if the key is, or is not, there.
         match random.u8(..10) {
             0 => drop(arena.config_maps.delete(&name, &DeleteParams::default()).await),
-            1..4 => drop(arena.config_maps.create(&Default::default(), &config_map(&arena.namespace, &name, &value)).await),
-            _ => drop(arena.config_maps.patch(&name, &Default::default(), &merge(json!({"data": {"value": value}}))).await),
+            1..4 => drop(
+                arena
+                    .config_maps
+                    .create(&Default::default(), &config_map(&arena.namespace, &name, &value))
+                    .await,
+            ),
+            _ => drop(
+                arena
+                    .config_maps
+                    .patch(&name, &Default::default(), &merge(json!({"data": {"value": value}})))
+                    .await,
+            ),
         }
         sleep(Duration::from_millis(20)).await;
     }

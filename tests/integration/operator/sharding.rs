@@ -41,7 +41,8 @@ impl Replica {
     }
 
     async fn plain(arena: &Arena, timings: [u64; 3]) -> Self {
-        Self::start(arena, env().await.config(), |operator| operator.leader_election(arena.election(timings))).await
+        Self::start(arena, env().await.config(), |operator| operator.leader_election(arena.election(timings)))
+            .await
     }
 
     async fn start(arena: &Arena, config: kube::Config, mode: impl FnOnce(Operator) -> Operator) -> Self {
@@ -139,7 +140,10 @@ async fn all_replicas_work_each_key_has_one_owner_and_periodic_tasks_have_one_le
     // The keys that moved have run once on their new owners.
     first.has_run("old", KEYS).await;
     set_all(&arena, "new").await;
-    until("every key", async || all.iter().flat_map(|one| one.ran("new")).collect::<BTreeSet<_>>().len() == KEYS).await;
+    until("every key", async || {
+        all.iter().flat_map(|one| one.ran("new")).collect::<BTreeSet<_>>().len() == KEYS
+    })
+    .await;
     set_all(&arena, "newer").await;
     run_once(&all, "newer").await;
 
@@ -291,7 +295,8 @@ async fn a_replica_says_which_permission_it_lacks_and_works_without_watch() {
         ]))
     };
     let user = env().await.user("shard", Some(&arena.namespace), rules(&["get"])).await.unwrap();
-    let replica = Replica::start(&arena, user.config(), |operator| operator.sharding(arena.sharding(BRISK))).await;
+    let replica =
+        Replica::start(&arena, user.config(), |operator| operator.sharding(arena.sharding(BRISK))).await;
     answers(replica.address, "/readyz", 503, r#"grant "list""#).await;
     user.grant(rules(&["get", "list", "create", "update", "delete"])).await.unwrap();
     replica.has_run("old", KEYS).await;
@@ -307,7 +312,8 @@ async fn sharding_beside_an_election_is_refused() {
         .sharding(arena.sharding(BRISK));
     assert!(both.run(std::future::pending()).await.unwrap_err().to_string().contains("only one of"));
 
-    let mut program = Program::start(env().await.kubeconfig(), &["summary", "--shard", "a/b", "--leader-elect", "a/b"]);
+    let mut program =
+        Program::start(env().await.kubeconfig(), &["summary", "--shard", "a/b", "--leader-elect", "a/b"]);
     assert_eq!(program.exit().await.code(), Some(2));
 }
 
@@ -320,7 +326,8 @@ async fn summary_shares_its_deployments_and_repairs_children_on_their_parents_ow
     let config_maps = Api::<ConfigMap>::namespaced(env.client().unwrap(), &namespace);
     let users = [env.admin("first").await.unwrap(), env.admin("second").await.unwrap()];
     let lease = format!("{namespace}/summary");
-    let mut replicas = users.each_ref().map(|user| Program::start(user.kubeconfig(), &["summary", "--shard", &lease]));
+    let mut replicas =
+        users.each_ref().map(|user| Program::start(user.kubeconfig(), &["summary", "--shard", &lease]));
     for name in names() {
         let mut labelled = deployment(&namespace, &name);
         labelled.labels_mut().insert(LABEL.into(), "true".into());
@@ -334,7 +341,9 @@ async fn summary_shares_its_deployments_and_repairs_children_on_their_parents_ow
     until("both to have written summaries", async || {
         restore().await;
         let requests = futures::future::join_all(users.iter().map(|user| env.requests_by(user))).await;
-        requests.into_iter().all(|all| all.unwrap().iter().any(|one| one.is_write() && one.resource == "configmaps"))
+        requests
+            .into_iter()
+            .all(|all| all.unwrap().iter().any(|one| one.is_write() && one.resource == "configmaps"))
     })
     .await;
     replicas[0].signal("TERM").await;
