@@ -2,15 +2,44 @@
 //!
 //! Both are under one lock. So once a bucket is closed and not among the busy ones, none of its keys runs or can start.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet, VecDeque},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use remuda_rest::Key;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use crate::buckets::Buckets;
 
+tokio::task_local! {
+    static EVERYWHERE: ();
+}
+
+/// Marks code that each replica runs alike.
+pub(crate) fn everywhere<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    EVERYWHERE.scope((), future)
+}
+
+pub(crate) fn runs_everywhere() -> bool {
+    EVERYWHERE.try_with(|()| ()).is_ok()
+}
+
+/// An `enqueue` for another replica. In JSON it is the resource and the key, which is null for all keys.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Referral(pub(crate) String, pub(crate) Option<String>);
+
+/// Referrals that wait to be sent: in order, and each once.
+#[derive(Default)]
+struct Referrals {
+    order: VecDeque<Referral>,
+    all: HashSet<Referral>,
+}
+
 pub(crate) struct Division {
+    referrals: Mutex<Referrals>,
     /// No other lock is taken under it.
     state: Mutex<State>,
     /// Notified when the last running key of a closed bucket ends.
@@ -34,7 +63,7 @@ pub(crate) struct Admission<'a> {
 
 impl Division {
     pub fn new(memory: Duration) -> Self {
-        Self { state: Mutex::default(), drained: Notify::new(), memory }
+        Self { referrals: Mutex::default(), state: Mutex::default(), drained: Notify::new(), memory }
     }
 
     pub fn owns(&self, key: &Key) -> bool {
@@ -51,6 +80,23 @@ impl Division {
         }
         *state.running.entry(bucket).or_default() += 1;
         Some(Admission { division: self, bucket })
+    }
+
+    pub fn refer(&self, referral: Referral) {
+        let mut referrals = self.referrals.lock();
+        if referrals.all.insert(referral.clone()) {
+            referrals.order.push_back(referral);
+        }
+    }
+
+    pub fn next_referral(&self) -> Option<Referral> {
+        let mut referrals = self.referrals.lock();
+        let next = referrals.order.pop_front();
+        match &next {
+            Some(next) => _ = referrals.all.remove(next),
+            None => *referrals = Referrals::default(),
+        }
+        next
     }
 
     pub fn opened(&self) -> Buckets {

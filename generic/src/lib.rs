@@ -53,6 +53,7 @@ pub use client::*;
 pub use controller::{
     ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
+pub use division::Referral;
 pub use error::{CacheError, HandlerError, InvalidHandlerName, NotReady, RunError, Skip, StatusError};
 pub use factory::{
     FactoryBuilder, Share, SharedControllerFactory, When, remove_generating_finalizer, shutdown_signal,

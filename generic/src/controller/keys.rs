@@ -25,6 +25,8 @@ pub(super) struct KeyState {
     /// While it runs, what has woken it since it started.
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,
+    /// Whether its timer was set for another replica, which is told when the time has come.
+    pub refers: bool,
     pub subscriptions: Vec<Subscription>,
     pub pace: Pace,
 }
@@ -67,6 +69,7 @@ impl KeyState {
 
     pub fn start(&mut self) -> (Cause, History) {
         self.wakes = Some(Vec::new());
+        self.refers = false;
         // The timer is noted a moment apart from the queue's own.
         let timed = self.timer.take_if(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
         let cause = self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog);

@@ -6,6 +6,7 @@ mod interface;
 mod keys;
 mod pace;
 mod parked;
+mod referral;
 mod shared;
 mod worker;
 

@@ -3,18 +3,27 @@
 //! A key that has an object needs no memory, since the cache is searched when its bucket arrives. One without is
 //! *parked* for a while, with the news of its deletion: its owner may die or leave before it has run the key.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
 use super::{SharedController, keys::Departed};
-use crate::{buckets::Buckets, division::Division, run::Departure, store::Change};
+use crate::{
+    buckets::Buckets,
+    division::Division,
+    run::{Cause, Departure},
+    store::Change,
+};
 
 pub(super) type ParkedKeys = HashMap<Key, Parked>;
 
 pub(super) struct Parked {
     since: Instant,
     departed: Option<Departed>,
+    /// Whether a cache's first objects led to it, as orphans do to their parent. Nothing would bring it up again.
+    was_found: bool,
 }
 
 impl SharedController {
@@ -28,8 +37,13 @@ impl SharedController {
     }
 
     /// Takes a wake if the key is another replica's. False if it is ours.
-    pub(super) fn park(&self, key: &Key) -> bool {
-        self.with_parked(key, |parked| self.remember(parked, key, None))
+    pub(super) fn park(&self, key: &Key, cause: &Cause) -> bool {
+        self.with_parked(key, |parked| {
+            self.remember(parked, key, None);
+            if let Some(parked) = parked.get_mut(key) {
+                parked.was_found |= *cause == Cause::Backlog;
+            }
+        })
     }
 
     /// Takes a change if its key is another replica's. False if it is ours.
@@ -41,6 +55,9 @@ impl SharedController {
         self.with_parked(key, |parked| {
             // The owner may have built on a successor already, which a late run without an object would tear down.
             parked.remove(key);
+            if let Some(state) = self.keys.lock().get_mut(key) {
+                state.departed = None;
+            }
             if has_left {
                 let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
                 self.remember(parked, key, Some(Departed { last: entry.clone(), how }));
@@ -53,6 +70,9 @@ impl SharedController {
         let is_parked = self.with_parked(key, |parked| {
             self.queue().forget(key);
             let state = self.keys.lock().remove(key);
+            if state.as_ref().is_some_and(|state| state.refers) {
+                self.refer(Some(key));
+            }
             self.remember(parked, key, state.and_then(|state| state.departed));
         });
         if !is_parked {
@@ -76,8 +96,11 @@ impl SharedController {
 
     fn remember(&self, parked: &mut ParkedKeys, key: &Key, departed: Option<Departed>) {
         if self.informer.store.get(key).is_none() && !self.informer.is_stopped() {
-            let departed = departed.or(parked.remove(key).and_then(|earlier| earlier.departed));
-            parked.insert(key.clone(), Parked { since: Instant::now(), departed });
+            let since = Instant::now();
+            let parked =
+                parked.entry(key.clone()).or_insert(Parked { since, departed: None, was_found: false });
+            parked.since = since;
+            parked.departed = departed.or(parked.departed.take());
         }
     }
 
@@ -91,7 +114,10 @@ impl SharedController {
         let mut parked = self.parked.lock();
         for (key, Parked { departed, .. }) in parked.extract_if(|key, _| has_arrived(key)) {
             if let Some(departed) = departed {
-                self.keys.lock().entry(key.clone()).or_default().departed.get_or_insert(departed);
+                let mut keys = self.keys.lock();
+                let state = keys.entry(key.clone()).or_default();
+                state.departed.get_or_insert(departed);
+                state.expect(&Cause::Deleted(self.informer.resource.clone(), key.clone()), Duration::ZERO);
             }
             self.queue().add_to_backlog(key);
         }
@@ -104,12 +130,16 @@ impl SharedController {
     /// Forgets the keys that were parked long ago, and what those that have moved away had read.
     pub(super) fn sweep_foreign_keys(&self) {
         let Some(division) = self.division() else { return };
+        // A replica without a bucket cannot tell that anybody works.
+        let is_idle = division.opened().is_empty();
         let mut parked = self.parked.lock();
-        parked.retain(|_, key| key.since.elapsed() < division.memory);
+        parked.retain(|_, key| key.since.elapsed() < division.memory || (key.was_found && is_idle));
         let room = parked.len() * 2;
         parked.shrink_to(room);
         drop(parked);
         let mut keys = self.keys.lock();
-        keys.retain(|key, state| state.wakes.is_some() || state.departed.is_some() || division.owns(key));
+        keys.retain(|key, state| {
+            state.wakes.is_some() || state.departed.is_some() || state.refers || division.owns(key)
+        });
     }
 }

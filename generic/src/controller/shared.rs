@@ -146,7 +146,7 @@ impl SharedController {
         {
             return;
         }
-        if self.park(&key) {
+        if self.park(&key, &trigger.cause) {
             return;
         }
         if trigger.cause == Cause::Backlog {
@@ -201,8 +201,11 @@ impl SharedController {
         if self.informer.is_stopped() {
             return;
         }
+        let refers = self.must_refer(Some(&key));
         let mut keys = self.keys.lock();
-        self.schedule(keys.entry(key.clone()).or_default(), key, &Cause::Enqueued.into(), delay);
+        let state = keys.entry(key.clone()).or_default();
+        state.refers |= refers;
+        self.schedule(state, key, &Cause::Enqueued.into(), delay);
     }
 
     pub fn wake_everything(&self) {

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio_util::sync::CancellationToken;
 
 use super::{Core, SharedControllerFactory};
-use crate::{Buckets, Registration, RunError, division::Division};
+use crate::{Buckets, Referral, Registration, RunError, division::Division};
 
 /// Says which keys a factory may run, and whether it leads. It starts with no bucket, and does not lead.
 pub struct Share {
@@ -36,9 +36,10 @@ impl SharedControllerFactory {
 }
 
 impl Share {
-    /// Whether the caches have been started. If not, they will show all that has been written so far.
+    /// Whether the caches were ever started. If not, they will show all that has been written so far.
     pub fn has_caches(&self) -> bool {
-        self.core.context.caches.is_running()
+        let caches = &self.core.context.caches;
+        caches.is_running() || caches.is_cancelled()
     }
 
     /// Whether the first lists have ended, so that keys could run.
@@ -82,6 +83,22 @@ impl Share {
     /// Waits until the last running key of some closed bucket has ended, unless one has since the last call.
     pub async fn drained(&self) {
         self.division.drained.notified().await;
+    }
+
+    /// Takes the oldest `enqueue` that waits to be sent to the other replicas.
+    pub fn next_referral(&self) -> Option<Referral> {
+        self.division.next_referral()
+    }
+
+    /// Runs those of the keys that other replicas have enqueued whose buckets are open.
+    pub fn receive(&self, referrals: Vec<Referral>) {
+        if referrals.is_empty() || !self.is_ready() {
+            return;
+        }
+        let kinds = self.core.kinds.clone();
+        self.core.context.caches.spawn(async move {
+            kinds.controllers().iter().for_each(|controller| controller.take_referrals(&referrals));
+        });
     }
 
     /// Starts the leader's tasks. They run until the factory stops.

@@ -21,7 +21,7 @@ use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CacheError, Object, Registration, report::report};
+use crate::{CacheError, Object, Registration, division::everywhere, report::report};
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
@@ -80,7 +80,11 @@ impl<K: Object> Informer<K> {
                 }
                 let key = Key::of(&**event.object());
                 let handler = handler.clone();
-                if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
+                if AssertUnwindSafe(everywhere(async move { handler(event).await }))
+                    .catch_unwind()
+                    .await
+                    .is_err()
+                {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
                 set.checkpoint().await;

@@ -13,7 +13,7 @@ use remuda_rest::{Impersonation, Key, ResourceType, Result};
 use crate::{
     CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
     NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
-    cache::Cache, client::*, controller::SharedController, handler::remove_handler, run::Trigger,
+    cache::Cache, client::*, controller::SharedController, handler::remove_handler,
 };
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.
@@ -76,7 +76,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
 
     fn enqueue_key(&self, key: Key) {
         self.shared.informer.want();
-        self.shared.wake(key, &Trigger::current());
+        self.shared.enqueue(Some(key));
     }
 
     fn enqueue_key_after(&self, key: Key, delay: Duration) {
@@ -85,7 +85,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
     }
 
     fn enqueue_all(&self) {
-        self.shared.wake_everything();
+        self.shared.enqueue(None);
     }
 }
 

@@ -2,18 +2,13 @@
 //!
 //! It works in rounds. Each lists the Leases, decides, and writes what has changed or is due.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    convert::Infallible,
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
-use kube::{ResourceExt, api::WatchParams};
+use kube::ResourceExt;
 use remuda_generic::{__private::announce, ClientError, Handover, NotReady};
-use remuda_rest::{Key, retry_on_conflict};
+use remuda_rest::Key;
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, sleep, sleep_until},
@@ -24,6 +19,8 @@ use super::{
     assignment::Assignment,
     group::{self, Group, LABEL},
     holdings::Holdings,
+    news::{deadline_passes, watch_members},
+    outbox::Outbox,
     peers::Peers,
     record::{self, Claims, Record},
 };
@@ -46,6 +43,7 @@ pub(super) struct Member<'a> {
     group: Group<'a>,
     peers: Peers,
     holdings: Holdings,
+    outbox: Outbox,
     /// The last assignment, with the peers that it was made among.
     assigned: Option<(BTreeSet<String>, Assignment)>,
     /// What our Lease says. `None` after a write that failed, which may still land until another has succeeded.
@@ -99,6 +97,7 @@ impl<'a> Member<'a> {
             group: Group::new(lock),
             peers: Peers::default(),
             holdings,
+            outbox: Outbox::default(),
             assigned: None,
             written: None,
             renewed: None,
@@ -252,6 +251,7 @@ impl<'a> Member<'a> {
         let listed = Listed { ours: take(&self.name), group: take(self.lock.key.name()) };
         let handed_over = self.peers.observe(leases, self.lock.timings.lease_duration);
         self.holdings.owe(&handed_over);
+        self.holdings.share.receive(self.peers.take_referrals());
         // A handover is kept for one term, so after a longer gap one may have come and gone.
         if std::mem::replace(&mut self.listed, asked).elapsed() >= self.lock.timings.lease_duration {
             self.holdings.owe(&Handover::unknown());
@@ -307,6 +307,7 @@ impl<'a> Member<'a> {
         spec.acquire_time.get_or_insert_with(|| now.clone());
         spec.renew_time = Some(now);
         self.holdings.record.write(&mut lease);
+        self.post_referrals(&mut lease);
 
         self.has_joined = true;
         self.written = None;
@@ -317,6 +318,11 @@ impl<'a> Member<'a> {
         let term = self.longest_term();
         self.holdings.note_written(term);
         Ok(())
+    }
+
+    fn post_referrals(&mut self, lease: &mut Lease) {
+        let term = self.longest_term();
+        self.outbox.write(lease, term, || self.holdings.share.next_referral());
     }
 
     /// Moves the deadline to what both Leases allow.
@@ -356,15 +362,17 @@ impl<'a> Member<'a> {
     /// Ends our Lease, and releases the group's if no other member is left.
     async fn leave(&mut self, handover: &Handover) -> Result<(), ClientError> {
         let lock = self.lock;
-        let selector = self.selector.clone();
-        let end_ours = || async {
-            let is_ours =
-                |lease: &Lease| lease.name_any() == self.name && holder(lease) == Some(&self.identity);
-            let Some(mut ours) = lock.list(&selector).await?.into_iter().find(is_ours) else { return Ok(()) };
+        // A conflict means that a renewal that we stopped waiting for has landed.
+        while let Some(mut ours) = self.list().await?.ours.filter(|ours| holder(ours) == Some(&self.identity))
+        {
             record::end(&mut ours, Some(handover));
-            lock.write(&ours).await.map(drop)
-        };
-        retry_on_conflict(end_ours).await?;
+            self.post_referrals(&mut ours);
+            match lock.write(&ours).await {
+                Err(error) if error.is_conflict() => sleep(PAUSE_FOR_EACH).await,
+                Err(error) => return Err(error),
+                Ok(_) => break,
+            }
+        }
         loop {
             let asked = Instant::now();
             let Some(group) = self.list().await?.group.filter(|_| self.peers.count() == 0) else {
@@ -379,30 +387,4 @@ impl<'a> Member<'a> {
             }
         }
     }
-}
-
-async fn deadline_passes(mut standing: watch::Receiver<Standing>) {
-    drop(standing.wait_for(|standing| standing.deadline().is_some()).await);
-    loop {
-        let deadline = standing.borrow().deadline().filter(|until| std::time::Instant::now() < *until);
-        let Some(deadline) = deadline else { return };
-        sleep_until(deadline.into()).await;
-    }
-}
-
-/// Starts a round when a peer comes, goes or names something else, or when our own Lease is touched. A renewal is no news.
-async fn watch_members(lock: &Lock, selector: String, ours: String) -> Infallible {
-    let hasher = RandomState::new();
-    let mut said = HashMap::new();
-    let is_news = |lease: &Lease, is_deleted: bool| {
-        let name = lease.name_any();
-        if is_deleted {
-            said.remove(&name);
-            return true;
-        }
-        let annotations = (name != ours).then(|| lease.annotations());
-        let says = hasher.hash_one((holder(lease), annotations));
-        said.insert(name, says) != Some(says)
-    };
-    lock.watch_for(WatchParams::default().labels(&selector), is_news).await
 }

@@ -15,6 +15,8 @@ mod assignment;
 mod group;
 mod holdings;
 mod member;
+mod news;
+mod outbox;
 mod peers;
 mod record;
 

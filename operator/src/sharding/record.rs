@@ -53,7 +53,7 @@ pub(super) fn end(lease: &mut Lease, handover: Option<&Handover>) {
     set(lease, HANDOVER, handover.map(Handover::to_string));
 }
 
-fn set(lease: &mut Lease, annotation: &str, value: Option<String>) {
+pub(super) fn set(lease: &mut Lease, annotation: &str, value: Option<String>) {
     match value {
         Some(value) => lease.annotations_mut().insert(annotation.to_owned(), value),
         None => lease.annotations_mut().remove(annotation),

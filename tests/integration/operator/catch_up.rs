@@ -141,6 +141,17 @@ async fn after_a_death_a_lagging_successor_sees_every_write_without_a_list() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_last_shard_hands_on_what_another_wrote_while_it_was_stopping() {
+    let (arena, owner, last) = owner_and_successor(true, GLACIAL).await;
+    let plain = Replica::start(&arena, false, GLACIAL).await;
+    plain.proxy.inject(Match::watch().path_contains("/secrets").times(1), FOR_EVER);
+    owner.write(&arena).await;
+    let stopped = tokio::join!(owner.operating.stop(), last.operating.stop());
+    assert!(matches!(stopped, (Ok(()), Ok(()))), "{stopped:?}");
+    check_takeover(plain, KEYS).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_record_that_a_later_holder_merely_kept_is_not_trusted() {
     let (arena, owner, successor) = owner_and_successor(false, GLACIAL).await;
     let blind = successor.proxy.inject(Match::any().path_contains("/leases"), Fault::Stall);

@@ -169,6 +169,29 @@ async fn all_replicas_work_each_key_has_one_owner_and_periodic_tasks_have_one_le
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn what_one_replica_enqueues_runs_on_its_owner() {
+    let arena = Arena::new().await;
+    let (first, second) = tokio::join!(Replica::shard(&arena, BRISK), Replica::shard(&arena, BRISK));
+    let both = [&first, &second];
+    settled(&both).await;
+    let runs = |value| first.ran(value).len() + second.ran(value).len();
+    let controller = first.factory.controller::<ConfigMap>();
+    names().for_each(|name| controller.enqueue(&arena.namespace, &name));
+    run_once(&both, "absent").await;
+    names().for_each(|name| controller.enqueue_after(&arena.namespace, &name, Duration::from_millis(10)));
+    until("the timers", async || runs("absent") == 2 * KEYS).await;
+
+    for name in names() {
+        arena.add(&name).await;
+    }
+    run_once(&both, "old").await;
+    controller.enqueue_all();
+    until("a second run of each", async || runs("old") == 2 * KEYS).await;
+    arena.renewals(3).await;
+    assert_eq!((runs("absent"), runs("old")), (2 * KEYS, 2 * KEYS));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_bucket_moves_only_after_its_running_keys_and_holds_no_other_back() {
     let arena = arena().await;
     set_all(&arena, "hold").await;

@@ -10,7 +10,7 @@ use k8s_openapi::api::{
 };
 use kube::{CustomResourceExt, api::PostParams};
 use remuda_generic::prelude::*;
-use remuda_operator::{LeaderElection, Operator};
+use remuda_operator::{LeaderElection, Operator, Sharding};
 use remuda_rest::ResourceType;
 use remuda_testenv::RunningWebhooks;
 use remuda_webhook::{Change, Operation, Refusal, Rule, Webhooks};
@@ -284,6 +284,34 @@ async fn subresources_have_rules_of_their_own() {
     let written = deployments.patch_status("web", &params, &merge(json!({"status": {"replicas": 1}}))).await;
     assert_eq!(answer(written).unwrap_err().code, 403);
     running.stop().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_shard_that_does_not_lead_answers_and_the_namespace_of_the_leases_is_exempt() {
+    let [site, home, leases] = [Site::new().await, Site::new().await, Site::new().await];
+    let sockets = [super::socket(), super::socket()];
+    let endpoint = home.service("second", sockets[1].1).await.0;
+    let mut replicas = Vec::new();
+    for ((listener, _), leads) in sockets.into_iter().zip([1, 0]) {
+        let server = remuda_webhook::WebhookServer::new(site.guard(), endpoint.clone(), home.certificates());
+        let operator = Operator::new(&site.factory().await)
+            .sharding(Sharding::new(&leases.name, "lock").unwrap())
+            .webhooks(server.listener(listener).timings(super::brisk()));
+        let replica = Replica::spawn(operator).ready().await;
+        until("a share", async || {
+            let metrics = replica.get("/metrics").await;
+            metrics.contains(&format!("leader_election_master_status{{name=\"lock\"}} {leads}"))
+                && !metrics.contains("remuda_shard_share{name=\"lock\"} 0.0\n")
+        })
+        .await;
+        replicas.push(replica);
+    }
+    site.is_guarded().await;
+    let registered = site.validating().get(&site.name).await.unwrap();
+    assert!(json!(registered.webhooks).to_string().contains(&leases.name));
+    for replica in replicas {
+        replica.stop().await;
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
