@@ -11,7 +11,7 @@ use kube::api::ListParams;
 use remuda_rest::Representation;
 use tokio::time::{sleep, timeout};
 
-use super::{Handover, SharedInformer};
+use super::{Handover, SharedInformer, goal::Target};
 use crate::{
     CacheError, Selector,
     buckets::stable_hash,
@@ -90,31 +90,30 @@ impl SharedInformer {
         if self.answers_no_read(source) || !self.store.has_reached(source, 0) {
             return None;
         }
-        let goal = self.goal(source, handover).await?;
-        let reached = || self.observed_until(move || self.store.has_reached(source, goal));
+        let goal = self.running.lock().as_ref()?.reflectors.get(source)?.goal.clone();
+        let target = self.target(source, handover).await?;
+        let reached = || self.observed_until(|| self.store.has_reached(source, goal.version_for(target)));
         if timeout(PROMPT, reached()).await.is_ok() {
             return Some(());
         }
-        self.request_replay(source, goal);
+        goal.raise(target);
         timeout(self.patience() / 2, reached()).await.ok()
     }
 
-    /// A version that the watch can reach, and after which it has brought all that the handover covers.
-    async fn goal(&self, source: &Source, handover: &Handover) -> Option<u64> {
+    /// How far the watch must come to have brought all that the handover covers.
+    async fn target(&self, source: &Source, handover: &Handover) -> Option<Target> {
         let recorded = match &handover.released {
             Some(sources) => sources.get(&self.identity_of(source)).copied(),
             None => Some(Extent::default()),
         };
-        let Some(Extent { changed, listed }) = recorded else {
-            return self.present_version(source, WATCH_CACHE_LAG).await;
+        let Extent { changed, listed } = recorded.unwrap_or_default();
+        let served = match recorded {
+            None => self.present_version(source, WATCH_CACHE_LAG).await?,
+            Some(_) if handover.has_expired => self.present_version(source, Duration::ZERO).await?,
+            Some(_) if listed <= changed || self.store.has_reached(source, listed) => 0,
+            Some(_) => self.present_version(source, Duration::ZERO).await?.min(listed),
         };
-        if handover.has_expired {
-            return Some(self.present_version(source, Duration::ZERO).await?.max(changed));
-        }
-        if listed <= changed || self.store.has_reached(source, listed) {
-            return Some(changed);
-        }
-        Some(self.present_version(source, Duration::ZERO).await?.min(listed).max(changed))
+        Some(Target { event: changed, served })
     }
 
     /// The latest version that a watch can reach now.

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     SharedInformer,
-    goal::{Goal, REPLAY, Step},
+    goal::{Goal, REPLAY, SILENCE, Step},
     history::History,
 };
 use crate::{
@@ -264,6 +264,7 @@ impl Reflector {
         let Some(history) = &mut self.history else { return Ok(()) };
         let informer = &self.informer;
         let source = &self.source;
+        let opened = Instant::now();
         let mut heard = false;
         let ended = loop {
             let event = watch.next(|kind, head, json| {
@@ -306,6 +307,10 @@ impl Reflector {
             }
             Err(error) => return Err(self.judge(error)),
             Ok(_) if !steady => self.pause(Duration::ZERO).await,
+            Ok(_) if !heard && opened.elapsed() >= SILENCE => {
+                self.goal.note_silence();
+                self.informer.observed.notify_waiters();
+            }
             Ok(_) => self.ended_well = heard.then(Instant::now),
         }
         Ok(())

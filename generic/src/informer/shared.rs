@@ -189,14 +189,6 @@ impl SharedInformer {
         }
     }
 
-    pub(super) fn request_replay(&self, source: &Source, version: u64) {
-        if let Some(reflector) =
-            self.running.lock().as_ref().and_then(|running| running.reflectors.get(source))
-        {
-            reflector.goal.raise(version);
-        }
-    }
-
     /// Runs every key that has read the cache, since any answer may now be another.
     pub fn wake_readers(&self) {
         crate::run::wake_all(self.dependents.all(), &Cause::Filled(self.resource.clone()).into());

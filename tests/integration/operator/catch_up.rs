@@ -103,7 +103,7 @@ async fn owner_and_successor(shard: bool, timings: [u64; 3]) -> (Arena, Replica,
 async fn check_takeover(successor: Replica, owners_keys: usize) {
     let seen = successor.seen.until(|seen| seen.len() == KEYS).await;
     assert_eq!(seen[KEYS - owners_keys..], vec!["kept=new"; owners_keys]);
-    assert_eq!(successor.full_lists(), 1);
+    assert_eq!(successor.full_lists(), 1, "{:?}", successor.proxy.requests());
     successor.operating.stop().await.unwrap();
 }
 
@@ -131,8 +131,10 @@ async fn after_a_death_a_lagging_successor_sees_every_write_without_a_list() {
     let scenario = async |shard| {
         let (arena, owner, successor) = owner_and_successor(shard, BRISK).await;
         owner.write(&arena).await;
-        // A change elsewhere has a version that only a bookmark can bring to the successor's watch.
-        Arena::new().await.add("elsewhere").await;
+        // A change elsewhere has a version that no event brings to the successor's watch.
+        let metadata = json!({"namespace": Arena::new().await.namespace, "name": "elsewhere"});
+        let elsewhere: Secret = from_json(json!({"metadata": metadata}));
+        outsider().await.controller::<Secret>().create(&elsewhere).await.unwrap();
         owner.proxy.inject(Match::any(), Fault::Stall);
         assert!(owner.operating.ended().await.is_err());
         check_takeover(successor, owner.seen.all().len()).await;
