@@ -45,7 +45,7 @@ mod set;
 mod typed;
 
 pub use builder::Apply;
-pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};
+pub use cache::{CacheFailure, CacheLender, CacheProvider, CacheSource, CachedObject, ObjectCache, Reach};
 pub use dependency::DEPENDS_ON_ANNOTATION;
 pub use diff::{ListRule, list_rule};
 pub use error::{Error, HookFailure, Result};

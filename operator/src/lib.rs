@@ -16,6 +16,7 @@
 //! # }
 //! ```
 
+mod clusters;
 #[doc(hidden)]
 pub mod connections;
 mod crds;
@@ -29,6 +30,7 @@ mod thread;
 #[doc(hidden)]
 pub mod webhooks;
 
+pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
 pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};

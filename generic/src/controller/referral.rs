@@ -18,7 +18,7 @@ impl SharedController {
     pub(super) fn must_refer(&self, key: Option<&Key>) -> bool {
         self.division().is_some_and(|division| key.is_none_or(|key| !division.owns(key)))
             // Until then, every key is yet to be queued.
-            && self.informer.context.working.is_open()
+            && self.context().working.is_open()
             && Trigger::current().cause == Cause::Enqueued
             && !runs_everywhere()
     }

@@ -10,18 +10,44 @@ use remuda_rest::{Key, Representation, Rest};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    HandlerName, KindOptions, Registration, Selector,
+    CacheError, HandlerError, HandlerName, KindOptions, Object, Registration, Selector,
     cache::informer_of,
     context::Context,
     controller::SharedController,
     informer::SharedInformer,
     options::Options,
-    run::Trigger,
+    run::{Run, Trigger},
     store::{Change, Origin, ordinal},
 };
 
 /// How long a cache of the user's may lag behind our own watch. The parent is woken then at the latest.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
+
+/// Whether the running parent may go on. A cache that is merely slow to fill, there or at all, is no failure of the
+/// parent and must not show in its condition. Nothing more is done for one whose namespace has left the scope.
+pub(super) fn check_caches(
+    parents: Option<&SharedInformer>,
+    children: &[Arc<SharedInformer>],
+) -> Result<(), HandlerError> {
+    let has_left = |parents: &SharedInformer| {
+        Run::with(|run| run.key.namespace().is_some_and(|home| parents.has_left(home)))
+    };
+    if parents.filter(|parents| parents.store.is_changing()).and_then(has_left) == Some(true) {
+        return Err(HandlerError::skip());
+    }
+    for cache in children {
+        let readable = match cache.store.may_be_partial() {
+            true => Run::with(|run| run.key.namespace().map(|home| cache.read_in(home, || ())))
+                .flatten()
+                .unwrap_or_else(|| cache.readable_in_part()),
+            false => cache.readable(),
+        };
+        if let Err(passing @ (CacheError::NotFilled { .. } | CacheError::LeftScope { .. })) = readable {
+            return Err(passing.into());
+        }
+    }
+    Ok(())
+}
 
 /// The parents of one generating handler.
 #[derive(Clone)]
@@ -50,6 +76,16 @@ impl Parents {
                 working.register(move || parents.watch_beside(cache, rest))
             }
         }
+    }
+
+    /// Whether a remove handler of the parent's factory, or of the one that runs the parents, has yet to finish with it.
+    pub fn await_remove_handlers(&self, parent: &impl Object) -> bool {
+        self.controller.upgrade().is_some_and(|controller| {
+            let contexts = [&controller.informer.context, controller.context()];
+            contexts
+                .iter()
+                .any(|context| context.remove_finalizers.hold(&controller.informer.resource, parent))
+        })
     }
 
     /// A cache of the user's tells of no change, so the children's metadata gets a watch of its own.
@@ -101,7 +137,8 @@ impl Parents {
     fn of(&self, change: &Change) -> Vec<Key> {
         let mut keys = Vec::new();
         let mut last_set = None;
-        for child in change.sides() {
+        // A child that leaves the scope has not changed.
+        for child in change.sides().filter(|_| change.origin != Origin::LeftScope) {
             let set = child.tag(HASH_LABEL).next();
             if set.is_none() || std::mem::replace(&mut last_set, set) == set {
                 continue;

@@ -10,10 +10,15 @@ use remuda_apply::{Apply, ObjectSet, Report};
 use remuda_rest::{Key, ResourceType, Rest};
 
 use super::{
-    GeneratingHandlerOptions, children::Parents, cluster, finalizer::Finalizers, uncached::UncachedKinds,
+    GeneratingHandlerOptions,
+    children::{self, Parents},
+    cluster,
+    dynamic::DynamicCaches,
+    finalizer::Finalizers,
+    uncached::UncachedKinds,
 };
 use crate::{
-    CacheError, HandlerError, HandlerName, Object, Registration, UpdateClient,
+    HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
     controller::SharedController,
     handler::{Finalizer, latest},
@@ -31,6 +36,7 @@ pub(super) struct Generator {
     pub resource: ResourceType,
     name: Arc<HandlerName>,
     caches: Vec<Arc<SharedInformer>>,
+    dynamic: Option<Arc<DynamicCaches>>,
     pub finalizers: Finalizers,
     uncached: UncachedKinds,
     pub options: GeneratingHandlerOptions,
@@ -70,8 +76,12 @@ impl Generator {
         if !options.allow_cluster_scoped {
             apply = apply.with_restrict_cluster_scoped();
         }
-        if options.dynamic_lookup {
+        if options.dynamic_lookup || options.dynamic_caches {
             apply = apply.with_dynamic_lookup();
+        }
+        let dynamic = options.dynamic_caches.then(|| DynamicCaches::new(&apply)).flatten();
+        if let Some(dynamic) = &dynamic {
+            apply = apply.with_cache_lender(dynamic.clone());
         }
         if options.report_readiness {
             apply = apply.with_readiness();
@@ -81,6 +91,7 @@ impl Generator {
         }
         Self {
             caches: apply.caches().filter_map(informer_of).collect(),
+            dynamic,
             apply,
             resource,
             finalizers: Finalizers::new(&name),
@@ -103,14 +114,21 @@ impl Generator {
         if home.informer.rest().shares_connection_with(self.apply.rest()) {
             self.shares_cluster.get_or_init(|| true);
         }
+        // Whichever cluster a member turns out to be, its children go by the finalizer.
+        if controller.guest.is_some() {
+            self.shares_cluster.get_or_init(|| false);
+        }
         let supplied = home.supplied.clone();
         let leave = Registration::new(move || {
             let following = supplied.lock().take();
             following.iter().flatten().for_each(Registration::unregister);
         });
+        let dynamic =
+            self.dynamic.iter().map(|caches| caches.join(home.parents.clone(), &home.informer.context));
         self.apply
             .caches()
             .map(|cache| home.parents.follow(cache, self.apply.rest()))
+            .chain(dynamic)
             .fold(leave.and(self.uncached.registration()), Registration::and)
     }
 
@@ -141,9 +159,7 @@ impl Generator {
 
     /// Whether one of this factory's remove handlers has yet to finish with the parent.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.home
-            .get()
-            .is_some_and(|home| home.informer.context.remove_finalizers.hold(&self.resource, parent))
+        self.home.get().is_some_and(|home| home.parents.await_remove_handlers(parent))
     }
 
     fn parents_rest(&self) -> &Rest {
@@ -167,12 +183,8 @@ impl Generator {
         }
     }
 
-    /// A cache that is merely slow to fill is no failure of any parent, and must not show in its condition.
-    pub fn check_caches(&self) -> Result<(), CacheError> {
-        self.caches.iter().try_for_each(|cache| match cache.readable() {
-            Err(slow @ CacheError::NotFilled { .. }) => Err(slow),
-            _ => Ok(()),
-        })
+    pub fn check_caches(&self) -> Result<(), HandlerError> {
+        children::check_caches(self.home.get().map(|home| &*home.informer), &self.caches)
     }
 
     /// A reference to a parent in another cluster would have the garbage collector delete the child.
@@ -209,6 +221,8 @@ impl Generator {
         if self.must_learn_cluster() {
             Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;
         }
+        // The namespace may have left while the handler ran.
+        self.check_caches()?;
         let mut apply = self.apply_for(&*parent);
         let needs_finalizer = match apply.needs_finalizer(children).await {
             Ok(needs_finalizer) => needs_finalizer,

@@ -6,14 +6,14 @@
 
 use std::{pin::pin, time::Duration};
 
-use futures::future::join_all;
+use futures::future::try_join_all;
 use kube::api::ListParams;
 use remuda_rest::Representation;
 use tokio::time::{sleep, timeout};
 
 use super::{Handover, SharedInformer, goal::Target};
 use crate::{
-    CacheError, Selector,
+    CacheError, ClientError, Selector,
     buckets::stable_hash,
     store::{Extent, Moment, Source, ordinal},
     wire::Query,
@@ -30,7 +30,7 @@ impl SharedInformer {
     /// How far each source has come. One in which an own delete has no version yet is left out.
     pub async fn extents(&self) -> Vec<(u64, Extent)> {
         let asked = self.store.now();
-        let sources = self.store.sources().to_vec();
+        let sources = self.store.sources();
         let are_known = || sources.iter().all(|source| !self.store.awaits_departure(source, asked));
         drop(timeout(PROMPT, self.observed_until(are_known)).await);
         let known = sources.iter().filter(|source| !self.store.awaits_departure(source, asked));
@@ -45,17 +45,22 @@ impl SharedInformer {
         stable_hash(&format!("{}\n{}\n{namespace}\n{labels}\n{fields}", api.group, api.plural))
     }
 
-    /// Fails if the cache holds older data and is still failing after the request timeout.
+    /// Fails if a source holds older data and is still failing after the request timeout. One that enters meanwhile is
+    /// listed afresh anyway.
     pub async fn catch_up(&self, handover: &Handover) -> Result<(), CacheError> {
         let asked = self.store.now();
-        let sources = self.store.sources().to_vec();
-        let each = sources.iter().map(|source| self.catch_up_source(source, handover, asked));
-        let mut all = pin!(join_all(each));
-        while timeout(self.patience(), &mut all).await.is_err() {
-            if self.store.is_filled() {
-                self.readiness()?;
+        let sources = self.store.sources();
+        let each = sources.iter().map(|source| async move {
+            let mut caught_up = pin!(self.catch_up_source(source, handover, asked));
+            while timeout(self.patience(), &mut caught_up).await.is_err() {
+                let problem = self.health.borrow().get(source).cloned();
+                if let Some(cause) = problem.filter(|_| self.store.is_readable(source)) {
+                    return Err(CacheError::Failing { resource: self.resource.clone(), cause });
+                }
             }
-        }
+            Ok(())
+        });
+        try_join_all(each).await?;
         self.store.delivered().await;
         Ok(())
     }
@@ -66,28 +71,28 @@ impl SharedInformer {
 
     async fn catch_up_source(&self, source: &Source, handover: &Handover, asked: Moment) {
         let was_listed = |since| self.is_stopped() || self.store.has_listed_since(source, since);
-        self.wait_until(|_| was_listed(Moment::default()) || self.answers_no_read(source)).await;
+        let is_harmless = |since| was_listed(since) || self.answers_no_read(source);
+        self.wait_until(|_| is_harmless(Moment::default())).await;
         let is_proven = tokio::select! {
             biased;
-            () = self.wait_until(|_| was_listed(asked)) => true,
+            () = self.wait_until(|_| is_harmless(asked)) => was_listed(asked),
             reached = self.reach(source, handover) => reached.is_some(),
         };
         if !is_proven {
-            // This also outdates a first list that waits for its watch.
+            // This also outdates a list that waits for its watch.
             self.request_list(source);
-            self.wait_until(|_| was_listed(asked) || self.answers_no_read(source)).await;
+            self.wait_until(|_| is_harmless(asked)).await;
         }
     }
 
-    /// A failing cache that was never filled answers no read, and a kind that is not served has no objects.
+    /// Whether the source has left, is forbidden, or failed to be filled. A kind that is not served has no objects.
     fn answers_no_read(&self, source: &Source) -> bool {
-        let health = self.health.borrow();
-        health.get(source).is_some_and(|problem| problem.is_not_served() || !self.store.is_filled())
+        self.is_set_aside(source) || self.health.borrow().get(source).is_some_and(ClientError::is_not_served)
     }
 
     /// `None` if only a list will do.
     async fn reach(&self, source: &Source, handover: &Handover) -> Option<()> {
-        if self.answers_no_read(source) || !self.store.has_reached(source, 0) {
+        if !self.store.has_reached(source, 0) {
             return None;
         }
         let goal = self.running.lock().as_ref()?.reflectors.get(source)?.goal.clone();

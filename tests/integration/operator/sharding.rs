@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{ConfigMap, Secret},
+    core::v1::{ConfigMap, Namespace, Secret},
 };
 use kube::{Api, api::ListParams};
 use remuda_examples::summary::LABEL;
@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Arena, BRISK, GLACIAL, Operating, answers, gauge, share_of};
 use crate::{
-    controllers::{Journal, builder, deployment, factory, from_json, until, value_of},
+    controllers::{Journal, builder, deployment, factory, from_json, merge, outsider, until, value_of},
     program::Program,
     support::env,
 };
@@ -47,7 +47,16 @@ impl Replica {
 
     async fn start(arena: &Arena, config: kube::Config, mode: impl FnOnce(Operator) -> Operator) -> Self {
         let proxy = FaultProxy::start(config).await.unwrap();
-        let workers = KindOptions::new().namespace(&arena.namespace).workers(KEYS + 1);
+        Self::within(KindOptions::new().namespace(&arena.namespace), arena, proxy, mode).await
+    }
+
+    async fn within(
+        scope: KindOptions,
+        arena: &Arena,
+        proxy: FaultProxy,
+        mode: impl FnOnce(Operator) -> Operator,
+    ) -> Self {
+        let workers = scope.workers(KEYS + 1);
         let factory = builder(&arena.namespace).defaults(workers).connect(proxy.config()).await.unwrap();
         let secrets = factory.controller::<Secret>().cache();
         let runs = Journal::new();
@@ -189,6 +198,49 @@ async fn what_one_replica_enqueues_runs_on_its_owner() {
     until("a second run of each", async || runs("old") == 2 * KEYS).await;
     arena.renewals(3).await;
     assert_eq!((runs("absent"), runs("old")), (2 * KEYS, 2 * KEYS));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shards_follow_labelled_namespaces_and_a_forbidden_one_holds_no_share_back() {
+    let home = Arena::new().await;
+    let tenant = arena().await;
+    let forbidden = Arena::new().await;
+    let namespaces = outsider().await.controller::<Namespace>();
+    let label = async |arena: &Arena, value: Option<&str>| {
+        let patch = merge(json!({"metadata": {"labels": {"shards": value}}}));
+        namespaces.patch(&arena.namespace, &patch, &PatchParams::default()).await.unwrap();
+    };
+    label(&forbidden, Some(&home.namespace)).await;
+    let start = async || {
+        let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+        let inside = Match::any().path_contains(format!("{}/", forbidden.namespace));
+        proxy.inject(inside, Fault::Status { code: 403, retry_after: None });
+        let scope = KindOptions::new()
+            .namespace_labels(Selector::everything().equal("shards", &home.namespace).unwrap());
+        let mode = |operator: Operator| operator.sharding(home.sharding(GLACIAL));
+        Replica::within(scope, &home, proxy, mode).await
+    };
+    let (first, second) = tokio::join!(start(), start());
+    let both = [&first, &second];
+    settled(&both).await;
+    label(&tenant, Some(&home.namespace)).await;
+    let ran = |replica: &Replica, value| replica.ran(value).into_iter().collect::<BTreeSet<_>>();
+    until("every key", async || ran(&first, "old").union(&ran(&second, "old")).count() == KEYS).await;
+    assert!(ran(&first, "old").is_disjoint(&ran(&second, "old")));
+
+    // Leaving the scope is no deletion, also for the keys that arrive afterwards.
+    label(&tenant, None).await;
+    for replica in both {
+        let cache = replica.factory.controller::<ConfigMap>().cache();
+        until("the namespace to leave", async || cache.get(&tenant.namespace, "key-0").is_err()).await;
+    }
+    first.operating.stop().await.unwrap();
+    settled(&[&second]).await;
+    set_all(&tenant, "new").await;
+    label(&tenant, Some(&home.namespace)).await;
+    second.has_run("new", KEYS).await;
+    assert!(second.ran("deleted").is_empty() && second.ran("absent").is_empty());
+    second.operating.stop().await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

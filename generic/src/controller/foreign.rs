@@ -1,7 +1,7 @@
 //! What a controller does with the keys of other replicas.
 //!
 //! A key that has an object needs no memory, since the cache is searched when its bucket arrives. One without is
-//! *parked* for a while, with the news of its deletion: its owner may die or leave before it has run the key.
+//! remembered for a while, with the news of its deletion: its owner may die or leave before it has run the key.
 
 use std::time::Duration;
 
@@ -17,9 +17,9 @@ use crate::{
     store::Change,
 };
 
-pub(super) type ParkedKeys = HashMap<Key, Parked>;
+pub(super) type ForeignKeys = HashMap<Key, Foreign>;
 
-pub(super) struct Parked {
+pub(super) struct Foreign {
     since: Instant,
     departed: Option<Departed>,
     /// Whether a cache's first objects led to it, as orphans do to their parent. Nothing would bring it up again.
@@ -29,7 +29,7 @@ pub(super) struct Parked {
 impl SharedController {
     /// That of the factory that runs the keys, if it shares its work.
     pub(super) fn division(&self) -> Option<&Division> {
-        self.informer.context.division.get().map(|division| &**division)
+        self.context().division.get().map(|division| &**division)
     }
 
     pub(super) fn owns(&self, key: &Key) -> bool {
@@ -37,82 +37,82 @@ impl SharedController {
     }
 
     /// Takes a wake if the key is another replica's. False if it is ours.
-    pub(super) fn park(&self, key: &Key, cause: &Cause) -> bool {
-        self.with_parked(key, |parked| {
-            self.remember(parked, key, None);
-            if let Some(parked) = parked.get_mut(key) {
-                parked.was_found |= *cause == Cause::Backlog;
+    pub(super) fn note_foreign_wake(&self, key: &Key, cause: &Cause) -> bool {
+        self.if_foreign(key, |foreign| {
+            self.remember(foreign, key, None);
+            if let Some(foreign) = foreign.get_mut(key) {
+                foreign.was_found |= *cause == Cause::Backlog;
             }
         })
     }
 
     /// Takes a change if its key is another replica's. False if it is ours.
-    pub(super) fn park_change(&self, change: &Change) -> bool {
+    pub(super) fn note_foreign_change(&self, change: &Change) -> bool {
         let Some(entry) = change.latest().filter(|entry| !self.owns(entry.key())) else { return false };
         let key = entry.key();
         let filter = self.informer.settings.filter.as_ref();
         let has_left = change.new.is_none() && filter.is_none_or(|filter| filter.passes(change));
-        self.with_parked(key, |parked| {
+        self.if_foreign(key, |foreign| {
             // The owner may have built on a successor already, which a late run without an object would tear down.
-            parked.remove(key);
+            foreign.remove(key);
             if let Some(state) = self.keys.lock().get_mut(key) {
                 state.departed = None;
             }
             if has_left {
                 let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
-                self.remember(parked, key, Some(Departed { last: entry.clone(), how }));
+                self.remember(foreign, key, Some(Departed { last: entry.clone(), how }));
             }
         })
     }
 
     /// Lets go of a key that came off the queue after its bucket was closed.
     pub(super) fn turn_away(&self, key: &Key) {
-        let is_parked = self.with_parked(key, |parked| {
+        let is_foreign = self.if_foreign(key, |foreign| {
             self.queue().forget(key);
             let state = self.keys.lock().remove(key);
             if state.as_ref().is_some_and(|state| state.refers) {
                 self.refer(Some(key));
             }
-            self.remember(parked, key, state.and_then(|state| state.departed));
+            self.remember(foreign, key, state.and_then(|state| state.departed));
         });
-        if !is_parked {
+        if !is_foreign {
             self.queue().add_to_backlog(key.clone());
         }
     }
 
     /// Calls `change` unless the key is ours. A bucket opens before [`arrive`](Self::arrive) takes this lock, so a key
-    /// is either found to be ours, or parked in time for that call.
-    fn with_parked(&self, key: &Key, change: impl FnOnce(&mut ParkedKeys)) -> bool {
+    /// is either found to be ours, or remembered in time for that call.
+    fn if_foreign(&self, key: &Key, change: impl FnOnce(&mut ForeignKeys)) -> bool {
         if self.owns(key) {
             return false;
         }
-        let mut parked = self.parked.lock();
+        let mut foreign = self.foreign.lock();
         let is_foreign = !self.owns(key);
         if is_foreign {
-            change(&mut parked);
+            change(&mut foreign);
         }
         is_foreign
     }
 
-    fn remember(&self, parked: &mut ParkedKeys, key: &Key, departed: Option<Departed>) {
+    fn remember(&self, foreign: &mut ForeignKeys, key: &Key, departed: Option<Departed>) {
         if self.informer.store.get(key).is_none() && !self.informer.is_stopped() {
             let since = Instant::now();
-            let parked =
-                parked.entry(key.clone()).or_insert(Parked { since, departed: None, was_found: false });
-            parked.since = since;
-            parked.departed = departed.or(parked.departed.take());
+            let foreign =
+                foreign.entry(key.clone()).or_insert(Foreign { since, departed: None, was_found: false });
+            foreign.since = since;
+            foreign.departed = departed.or(foreign.departed.take());
         }
     }
 
     /// Queues each key of `buckets`, which have been opened.
     pub fn arrive(&self, buckets: &Buckets) {
         // Until then, every key is yet to be queued.
-        if self.links.lock().is_none() || !self.informer.context.working.is_open() {
+        if self.links.lock().is_none() || !self.context().working.is_open() {
             return;
         }
         let has_arrived = |key: &Key| buckets.contains(Buckets::of(key));
-        let mut parked = self.parked.lock();
-        for (key, Parked { departed, .. }) in parked.extract_if(|key, _| has_arrived(key)) {
+        let mut foreign = self.foreign.lock();
+        for (key, Foreign { departed, .. }) in foreign.extract_if(|key, _| has_arrived(key)) {
             if let Some(departed) = departed {
                 let mut keys = self.keys.lock();
                 let state = keys.entry(key.clone()).or_default();
@@ -121,22 +121,22 @@ impl SharedController {
             }
             self.queue().add_to_backlog(key);
         }
-        drop(parked);
+        drop(foreign);
         for entry in self.informer.store.all().iter().filter(|entry| has_arrived(entry.key())) {
             self.queue().add_to_backlog(entry.key().clone());
         }
     }
 
-    /// Forgets the keys that were parked long ago, and what those that have moved away had read.
+    /// Forgets the keys that were remembered long ago, and what those that have moved away had read.
     pub(super) fn sweep_foreign_keys(&self) {
         let Some(division) = self.division() else { return };
         // A replica without a bucket cannot tell that anybody works.
         let is_idle = division.opened().is_empty();
-        let mut parked = self.parked.lock();
-        parked.retain(|_, key| key.since.elapsed() < division.memory || (key.was_found && is_idle));
-        let room = parked.len() * 2;
-        parked.shrink_to(room);
-        drop(parked);
+        let mut foreign = self.foreign.lock();
+        foreign.retain(|_, key| key.since.elapsed() < division.memory || (key.was_found && is_idle));
+        let room = foreign.len() * 2;
+        foreign.shrink_to(room);
+        drop(foreign);
         let mut keys = self.keys.lock();
         keys.retain(|key, state| {
             state.wakes.is_some() || state.departed.is_some() || state.refers || division.owns(key)
