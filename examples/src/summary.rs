@@ -12,7 +12,7 @@ use remuda_apps_v1::{
     prelude::*,
 };
 use remuda_core_v1::{self as core, ConfigMap};
-use remuda_operator::{LeaderElection, Operator};
+use remuda_operator::{LeaderElection, Operator, Sharding};
 
 /// The label that asks for a summary.
 pub const LABEL: &str = "example.com/summary";
@@ -76,6 +76,9 @@ struct Args {
     /// Work only while holding this Lease, so that several replicas can run.
     #[arg(long, value_name = "NAMESPACE/NAME")]
     leader_elect: Option<LeaderElection>,
+    /// Divide the Deployments among all replicas that name this Lease, so that all of them work.
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
+    shard: Option<Sharding>,
     /// Work only in the namespaces that have these labels, such as tenant=true, as they come and go.
     #[arg(long, value_name = "SELECTOR")]
     namespace_labels: Option<Selector>,
@@ -94,8 +97,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let scope = args.namespace_labels.into_iter().fold(KindOptions::new(), KindOptions::namespace_labels);
     let factory = builder()?.defaults(scope).try_default().await?;
     register(&factory);
-    let operator =
-        Operator::new(&factory).leader_election(args.leader_elect).listen(args.listen.as_deref())?;
+    let operator = Operator::new(&factory)
+        .leader_election(args.leader_elect)
+        .sharding(args.shard)
+        .listen(args.listen.as_deref())?;
     Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
 }
 

@@ -7,12 +7,13 @@ mod leadership;
 mod lifecycle;
 mod matching;
 mod optional;
+mod share;
 mod spawn;
 mod watch;
 
 use std::{
     fmt,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
@@ -23,11 +24,12 @@ pub use lifecycle::shutdown_signal;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
+pub use share::Share;
 pub use spawn::When;
 pub use watch::WatchedKind;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Handover, Kind, Object,
     client::Client,
     context::Context,
     kind::Controller,
@@ -53,6 +55,8 @@ pub(crate) struct Core {
     pub rest: Rest,
     apply: Apply,
     ran: AtomicBool,
+    /// Taken between the drain and the end of the caches.
+    last_handover: OnceLock<Handover>,
 }
 
 struct Owner(Arc<Core>);
@@ -96,7 +100,14 @@ impl SharedControllerFactory {
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply =
             Apply::new(rest.clone()).with_cache_provider(Arc::new(MemberCaches(Arc::downgrade(&kinds))));
-        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
+        let core = Arc::new(Core {
+            context,
+            kinds,
+            rest,
+            apply,
+            ran: AtomicBool::new(false),
+            last_handover: OnceLock::new(),
+        });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 

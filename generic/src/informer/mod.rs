@@ -5,6 +5,8 @@
 
 mod catch_up;
 mod events;
+mod goal;
+mod handover;
 mod history;
 mod namespace_watch;
 mod own_writes;
@@ -17,6 +19,7 @@ use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, syn
 
 pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
+pub use handover::Handover;
 pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use scope::{LONGEST_START, Presence, ScopeObserver};
@@ -24,7 +27,7 @@ pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 pub(crate) use standing::{Claim, Standing};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CacheError, Object, Registration, report::report};
+use crate::{CacheError, Object, Registration, division::everywhere, report::report};
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
@@ -85,7 +88,11 @@ impl<K: Object> Informer<K> {
                 }
                 let key = Key::of(&**event.object());
                 let handler = handler.clone();
-                if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
+                if AssertUnwindSafe(everywhere(async move { handler(event).await }))
+                    .catch_unwind()
+                    .await
+                    .is_err()
+                {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
                 set.checkpoint().await;

@@ -12,7 +12,7 @@ const LEAST_MARGIN: Duration = Duration::from_secs(1);
 #[doc(alias = "LeaderElectionConfig")]
 pub struct LeaderElection {
     pub(crate) lease: Key,
-    pub(super) timings: Timings,
+    pub(crate) timings: Timings,
 }
 
 /// The pace of an election. The defaults are those of Kubernetes' own controllers.
