@@ -25,6 +25,8 @@ mod transport;
 mod verbs;
 mod warning;
 
+#[doc(hidden)]
+pub use agent::program_name;
 pub use body::BodyStream;
 pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;

@@ -21,7 +21,7 @@ pub(crate) struct Manager<'a> {
 
 impl<'a> Managers<'a> {
     /// `us` is the name under which this pass writes.
-    pub fn of(live: &'a Value, us: Option<&str>) -> Self {
+    pub fn of(live: &'a Value, us: &str) -> Self {
         let entries = live["metadata"]["managedFields"].as_array().into_iter().flatten();
         let managers = entries.filter(|entry| entry["subresource"] != "status").map(|entry| {
             let name = entry["manager"].as_str().unwrap_or_default();
@@ -34,7 +34,7 @@ impl<'a> Managers<'a> {
                 time: entry["time"].as_str(),
                 subresource,
                 fields: &entry["fieldsV1"],
-                applies: subresource.is_none() && (Some(name) == us || wrote_marks),
+                applies: subresource.is_none() && (name == us || wrote_marks),
             }
         });
         Self(managers.collect())
@@ -55,10 +55,10 @@ impl<'a> Managers<'a> {
     }
 
     /// Who wrote the field. Nobody holds a removed field, so then it is the last writer that is not `us`.
-    pub fn rival(&self, path: &Path, us: Option<&str>) -> Option<String> {
+    pub fn rival(&self, path: &Path, us: &str) -> Option<String> {
         let suspects = self.0.iter().filter_map(|manager| {
             let holds = manager.holds(path);
-            let is_other = Some(manager.name) != us;
+            let is_other = manager.name != us;
             (holds || is_other).then_some((holds, is_other, manager.time, manager.name))
         });
         suspects.max().map(|(.., name)| name.to_owned())

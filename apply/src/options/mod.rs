@@ -11,7 +11,7 @@ pub(crate) use hooks::{CacheFactory, Hook, Injector, hook};
 pub use hooks::{PatchRequest, Patched, Reconciled, Update};
 use json_patch::Patch;
 use kube::core::GroupVersionKind;
-use remuda_rest::{Key, Rest};
+use remuda_rest::{Key, Rest, program_name};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -100,11 +100,7 @@ impl Options {
         self.dynamic_lookup || self.rules.cache_factory.is_some()
     }
 
-    pub fn field_manager(&self) -> Option<&str> {
-        static EXECUTABLE: LazyLock<Option<String>> = LazyLock::new(|| {
-            let path = std::env::current_exe().ok()?;
-            Some(path.file_name()?.to_str()?.chars().filter(char::is_ascii_graphic).take(128).collect())
-        });
-        self.rules.field_manager.as_deref().or(EXECUTABLE.as_deref())
+    pub fn field_manager(&self) -> &str {
+        self.rules.field_manager.as_deref().unwrap_or(program_name())
     }
 }

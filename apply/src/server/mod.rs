@@ -99,7 +99,7 @@ impl<'a> Server<'a> {
 
     pub async fn send(self, id: &ObjectId, body: Body<'_>) -> Result<RawObject> {
         let dry_run = self.dry_run;
-        let field_manager = self.options.field_manager().map(str::to_owned);
+        let field_manager = Some(self.options.field_manager().to_owned());
         let answer = match body {
             Body::Create(object) => {
                 self.rest.create(&id.resource, &id.key, &object, &PostParams { dry_run, field_manager }).await
