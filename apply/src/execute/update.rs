@@ -176,8 +176,8 @@ impl Executor<'_> {
             secret::blank(&mut shown);
         }
         let shown = dynamic(&shown, &child.entry.gvk)?;
-        // After a conflict, the same object comes by again.
-        self.outcome.done.objects.retain(|known| known.metadata.uid != shown.metadata.uid);
+        // After a conflict, the same object comes by again at once.
+        self.outcome.done.objects.pop_if(|last| last.metadata.uid == shown.metadata.uid);
         self.outcome.done.objects.push(shown);
         Ok(())
     }
