@@ -58,13 +58,13 @@ pub struct FieldChange {
     pub new: Option<String>,
 }
 
-/// A warning that the server gave with a write, as about a deprecated field. Displays as `Pod prod/web: text`.
+/// A warning that came with a write, such as the server's about a deprecated field. Displays as `Pod prod/web: text`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Warning {
     /// The object that was written.
     pub object: ObjectId,
-    /// What the server said.
+    /// What it says.
     pub text: String,
 }
 
@@ -117,7 +117,7 @@ impl Report {
         &self.changes
     }
 
-    /// The server's warnings about those changes.
+    /// The warnings about those changes.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
     }
@@ -171,7 +171,7 @@ impl Plan {
         &self.changes
     }
 
-    /// The server's warnings about those changes.
+    /// The warnings about those changes.
     pub fn warnings(&self) -> &[Warning] {
         &self.warnings
     }

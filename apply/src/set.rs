@@ -164,13 +164,33 @@ impl<'a> Set<'a> {
 
     /// A finished Job is the only evidence that it has run, and one that is cleaned up is created again. So it stays for as
     /// long as anything depends on it, and otherwise for long enough to be seen.
+    fn job_lifetime(&self, child: &Child, asked: u64) -> Option<u64> {
+        let shortest = if self.judges_last_stage() { SHORTEST_JOB_LIFETIME } else { 0 };
+        (!child.is_gate && self.goal != Goal::Teardown).then_some(asked.max(shortest))
+    }
+
     fn keep_evidence(&self, child: &Child, job: &mut Value) {
-        let Some(lifetime) = job["spec"][JOB_LIFETIME].as_u64() else { return };
-        if child.is_gate || self.goal == Goal::Teardown {
-            json::edit(job, &["spec"], |spec| spec.remove(JOB_LIFETIME));
-        } else if self.judges_last_stage() {
-            job["spec"][JOB_LIFETIME] = lifetime.max(SHORTEST_JOB_LIFETIME).into();
+        let Some(asked) = job["spec"][JOB_LIFETIME].as_u64() else { return };
+        json::edit(job, &["spec"], |spec| match self.job_lifetime(child, asked) {
+            Some(lifetime) => spec.insert(JOB_LIFETIME.into(), lifetime.into()),
+            None => spec.remove(JOB_LIFETIME),
+        });
+    }
+
+    /// What to tell the user, if the child is a Job that does not get the lifetime that it asks for.
+    pub fn warning_of_lifetime(&self, child: &Child) -> Option<String> {
+        if child.kind() != JOB || !child.is_gate && !self.judges_last_stage() {
+            return None;
         }
+        let asked = child.entry.parse().ok()?["spec"][JOB_LIFETIME].as_u64()?;
+        let change = match self.job_lifetime(child, asked) {
+            Some(lifetime) if lifetime == asked => return None,
+            Some(lifetime) => format!("raised to {lifetime}"),
+            None => "left out".to_owned(),
+        };
+        Some(format!(
+            "spec.{JOB_LIFETIME} is {change}, since the Job is awaited, and would run again once it is gone"
+        ))
     }
 
     fn add_reference(&self, object: &mut Value) {

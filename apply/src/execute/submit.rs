@@ -26,8 +26,12 @@ impl Executor<'_> {
     pub(super) async fn submit(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         let stored = self.send_strictly(self.server, child, body).await?;
         self.saw_answer(child, stored.as_ref());
-        let texts = stored.iter().flat_map(RawObject::warnings);
-        let warnings = texts.map(|text| Warning { object: child.id.clone(), text: text.clone() });
+        let own = self.set.warning_of_lifetime(child);
+        if let Some(text) = own.as_ref().filter(|_| !self.set.is_dry_run()) {
+            tracing::warn!(object = %child.id, "{text}");
+        }
+        let texts = stored.iter().flat_map(RawObject::warnings).cloned().chain(own);
+        let warnings = texts.map(|text| Warning { object: child.id.clone(), text });
         self.outcome.warnings.lock().extend(warnings);
         Ok(stored)
     }
@@ -43,8 +47,9 @@ impl Executor<'_> {
         child: &Child,
         body: Body<'_>,
     ) -> Result<Option<RawObject>> {
-        let mut target = server.strict();
+        let mut is_strict = true;
         loop {
+            let target = if is_strict { server.strict() } else { server };
             let refusal = match target.send(&child.id, body).await {
                 Err(Error::Request(refusal)) => refusal,
                 other => return other.map(Some),
@@ -56,11 +61,13 @@ impl Executor<'_> {
                 .into_iter()
                 .partition(|field| crd.as_ref().is_some_and(|crd| schema::defines(crd, version, field)));
 
-            let desired = child.entry.parse()?;
-            let lost: Vec<_> =
-                missing.iter().filter(|field| !schema::is_null(&desired, field)).cloned().collect();
-            if !lost.is_empty() && !self.set.options.rules.allow_unknown_fields {
-                return Err(Error::UnknownFields { object: child.id.clone(), fields: lost });
+            if !missing.is_empty() && !self.set.options.rules.allow_unknown_fields {
+                let desired = child.entry.parse()?;
+                let lost: Vec<_> =
+                    missing.iter().filter(|field| !schema::is_null(&desired, field)).cloned().collect();
+                if !lost.is_empty() {
+                    return Err(Error::UnknownFields { object: child.id.clone(), fields: lost });
+                }
             }
             if self.set.is_dry_run()
                 && (!coming.is_empty() || missing.is_empty() && self.lacks_planned_home(child, &refusal))
@@ -73,10 +80,10 @@ impl Executor<'_> {
                     return Err(Error::Pending { object: child.id.clone(), awaited: "its CRD's new schema" });
                 }
             } else if !missing.is_empty() {
-                if std::ptr::eq(target.rest, server.rest) {
+                if !is_strict {
                     return Err(refusal.into());
                 }
-                target = server;
+                is_strict = false;
                 continue;
             } else if !(refusal.is_invalid() && self.has_changed_crd_of(child) && lagging_for() < DOUBT) {
                 return Err(refusal.into());
