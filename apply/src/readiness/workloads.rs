@@ -46,12 +46,14 @@ fn rollout(object: &Value, mut lack: String) -> Readiness {
         let cause = message.split_once("\" is ").map_or(message, |(_, cause)| cause);
         lack = format!("{lack}: {}: {}", quote(text(&failure["reason"])), quote(cause));
     }
-    match false_condition(object, "Progressing") {
-        Some(stuck) if stuck["reason"] == "ProgressDeadlineExceeded" => {
-            Readiness::Failed(format!("ProgressDeadlineExceeded: {lack}"))
-        }
-        _ => Readiness::InProgress(lack),
+    match is_past_deadline(object) {
+        true => Readiness::Failed(format!("ProgressDeadlineExceeded: {lack}")),
+        false => Readiness::InProgress(lack),
     }
+}
+
+fn is_past_deadline(object: &Value) -> bool {
+    false_condition(object, "Progressing").is_some_and(|stuck| stuck["reason"] == "ProgressDeadlineExceeded")
 }
 
 fn wanted_replicas(object: &Value) -> i64 {
@@ -76,7 +78,9 @@ fn deployment(object: &Value) -> Option<String> {
         return short(updated, wanted, "updated").or_else(|| left(total - updated, "old"));
     }
     let available = count(&status["availableReplicas"]).min(updated);
-    short(available, wanted, "available").or_else(|| left(total - wanted, "extra"))
+    short(available, wanted, "available")
+        .or_else(|| left(total - wanted, "extra"))
+        .or_else(|| is_past_deadline(object).then(|| "its rollout has not ended".to_owned()))
 }
 
 fn replica_set(object: &Value) -> Option<String> {

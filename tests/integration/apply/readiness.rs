@@ -69,6 +69,7 @@ fn a_deployment_is_ready_when_only_new_replicas_are_left_and_all_are_available()
                 status(json!({"availableReplicas": 0, "conditions": [stuck]})),
                 "failed: ProgressDeadlineExceeded: 0 of 3 available",
             ),
+            (conditions([stuck.clone()]), "failed: ProgressDeadlineExceeded: its rollout has not ended"),
             (status(json!({"observedGeneration": 1, "availableReplicas": 0, "conditions": [stuck]})), UNSEEN),
             (
                 status(json!({"availableReplicas": 1, "conditions": [quota]})),
