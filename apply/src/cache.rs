@@ -92,11 +92,11 @@ pub trait CacheProvider: Send + Sync {
 /// Has caches for some of the kinds that are not given one.
 #[doc(hidden)]
 pub trait CacheLender: Send + Sync {
-    /// The cache for one search. With `None`, the kind is listed.
+    /// The cache for one search. With `None`, the kind is listed. If it `is_needed`, the caller awaits its changes.
     fn lend<'a>(
         &'a self,
         resource: &'a ResourceType,
-        is_desired: bool,
+        is_needed: bool,
     ) -> BoxFuture<'a, Option<Arc<dyn ObjectCache>>>;
 }
 

@@ -161,7 +161,7 @@ impl Error {
         }
     }
 
-    /// The server's warnings about those changes.
+    /// The warnings about those changes.
     pub fn warnings(&self) -> &[crate::Warning] {
         match self {
             Self::Incomplete { done, .. } => done.warnings(),
@@ -193,9 +193,15 @@ impl Error {
         }
     }
 
-    /// Some object cannot be created, since its namespace is being deleted.
-    pub fn is_namespace_terminating(&self) -> bool {
-        self.failures().iter().filter_map(Self::request).any(remuda_rest::Error::is_namespace_terminating)
+    /// Some object cannot be created since its namespace is being deleted, or all that failed lack their namespace.
+    pub fn is_namespace_gone(&self) -> bool {
+        let lacks_namespace = |error: &remuda_rest::Error| {
+            let details = error.status().and_then(|status| status.details.as_ref());
+            error.is_not_found() && details.is_some_and(|details| details.kind == "namespaces")
+        };
+        let mut requests = self.failures().iter().map(Self::request);
+        requests.clone().flatten().any(remuda_rest::Error::is_namespace_terminating)
+            || requests.all(|request| request.is_some_and(lacks_namespace))
     }
 
     /// Every failure was a 409 or a stale read, so a quiet retry is in order.

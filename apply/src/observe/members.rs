@@ -144,7 +144,8 @@ impl Search<'_> {
             cache = Some(factory.cache_for(&resource).await?);
         }
         if let (None, Some(lender)) = (&cache, &options.rules.cache_lender) {
-            cache = lender.lend(&resource, is_desired).await;
+            // An ordered deletion waits for members to go, so their cache must stay to tell of that.
+            cache = lender.lend(&resource, is_desired || self.set.deletes_in_order()).await;
         }
         let mut cache = cache.map(|cache| cache.clone().view(&|| self.reach(gvk)).unwrap_or(cache));
 

@@ -106,17 +106,20 @@ pub(crate) fn why_it_stays(live: &Value) -> Readiness {
 }
 
 /// Whether a workload's controller has made Pods for it. After a background delete they would outlive it.
+///
+/// A count that somebody else wrote stands for no Pods. A server with no controllers would never end a foreground delete.
 pub(crate) fn has_pods(id: &ObjectId, live: &Value) -> bool {
-    let count = match id.resource.group_kind() {
-        ("apps", "Deployment") => {
-            return json::annotation(live, "deployment.kubernetes.io/revision").is_some();
-        }
-        ("apps", "StatefulSet" | "ReplicaSet") | ("", "ReplicationController") => "replicas",
-        ("apps", "DaemonSet") => "currentNumberScheduled",
-        ("batch", "Job" | "CronJob") => "active",
-        _ => return false,
-    };
-    !json::is_blank(&live["status"][count])
+    let counts = |field: &str| !json::is_blank(&live["status"][field]);
+    let has = |field: &str| !live["status"][field].is_null();
+    match id.resource.group_kind() {
+        ("apps", "Deployment") => json::annotation(live, "deployment.kubernetes.io/revision").is_some(),
+        ("apps", "StatefulSet") => counts("replicas") && has("collisionCount"),
+        ("apps", "ReplicaSet") | ("", "ReplicationController") => counts("replicas"),
+        ("apps", "DaemonSet") => counts("currentNumberScheduled"),
+        ("batch", "Job") => counts("active") && has("uncountedTerminatedPods"),
+        ("batch", "CronJob") => counts("active"),
+        _ => false,
+    }
 }
 
 /// Whether deleting `container`, if it is a Namespace or a CRD, would delete any of `kept`.

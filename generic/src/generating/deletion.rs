@@ -104,7 +104,10 @@ impl Generator {
                 match teardown.await {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
                     unfinished if self.is_hopeless(&*parent, &unfinished).await? => {
-                        self.warn_of_skip(&*parent, "it cannot finish while the namespace is being deleted");
+                        self.warn_of_skip(
+                            &*parent,
+                            "a namespace that it needs is being deleted, or does not exist",
+                        );
                     }
                     unfinished => return unfinished.map_err(explain),
                 }
@@ -135,7 +138,7 @@ impl Generator {
         Ok(Handled { status, progress, retry_after: (!removed.uncached().is_empty()).then_some(RECHECK) })
     }
 
-    /// Whether a terminating namespace keeps the teardown from ever finishing. Nothing can be created there, and whatever
+    /// Whether a namespace that is going or gone keeps the teardown from ever finishing. Nothing can be created there, and whatever
     /// the handler reads there is on its way out.
     async fn is_hopeless<S: Sync>(
         &self,
@@ -147,7 +150,7 @@ impl Generator {
                 handled.retry_after.is_some() || matches!(handled.progress, Progress::Failed { .. })
             }
             Err(StatusError { error, .. }) => {
-                if error.find().is_some_and(remuda_apply::Error::is_namespace_terminating) {
+                if error.find().is_some_and(remuda_apply::Error::is_namespace_gone) {
                     return Ok(true);
                 }
                 error.verdict() != Verdict::Stale

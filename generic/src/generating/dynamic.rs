@@ -1,6 +1,6 @@
 //! Caches for the kinds that a generating handler turns out to desire.
 //!
-//! A run that desires a kind subscribes to it, as to a read. So a kind is held by just the parents whose last run desired
+//! A run that needs a kind subscribes to it, as to a read. So a kind is held by just the parents whose last run needed
 //! it, and one that is deleted or leaves the scope lets go by itself. Where a cache cannot answer, apply lists.
 
 use std::{
@@ -95,19 +95,14 @@ impl DynamicCaches {
     }
 
     /// The kind, with `fresh` for it if it is not held yet. A run subscribes under the lock, so no sweep falls between.
-    fn hold(
-        &self,
-        resource: &ResourceType,
-        is_desired: bool,
-        fresh: Option<&Arc<Kind>>,
-    ) -> Option<Arc<Kind>> {
+    fn hold(&self, resource: &ResourceType, is_needed: bool, fresh: Option<&Arc<Kind>>) -> Option<Arc<Kind>> {
         let mut kinds = self.kinds.lock();
         let kinds = kinds.as_mut()?;
         let kind = match fresh {
             Some(fresh) => &*kinds.entry(resource.clone()).or_insert_with(|| fresh.clone()),
             None => kinds.get(resource)?,
         };
-        if is_desired {
+        if is_needed {
             Run::track(&kind.holders, whole_cache);
         }
         Some(kind.clone())
@@ -126,9 +121,9 @@ impl DynamicCaches {
         }))
     }
 
-    async fn cache_of(&self, resource: &ResourceType, is_desired: bool) -> Option<Arc<dyn ObjectCache>> {
-        let kind = match self.hold(resource, is_desired, None) {
-            None if is_desired => self.hold(resource, is_desired, Some(&self.start(resource)?))?,
+    async fn cache_of(&self, resource: &ResourceType, is_needed: bool) -> Option<Arc<dyn ObjectCache>> {
+        let kind = match self.hold(resource, is_needed, None) {
+            None if is_needed => self.hold(resource, is_needed, Some(&self.start(resource)?))?,
             held => held?,
         };
         let informer = &kind.informer;
@@ -156,8 +151,8 @@ impl CacheLender for DynamicCaches {
     fn lend<'a>(
         &'a self,
         resource: &'a ResourceType,
-        is_desired: bool,
+        is_needed: bool,
     ) -> BoxFuture<'a, Option<Arc<dyn ObjectCache>>> {
-        self.cache_of(resource, is_desired).boxed()
+        self.cache_of(resource, is_needed).boxed()
     }
 }

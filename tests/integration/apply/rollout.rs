@@ -2,7 +2,7 @@
 
 use k8s_openapi::{
     api::{
-        apps::v1::Deployment,
+        apps::v1::{Deployment, StatefulSet},
         batch::v1::Job,
         core::v1::ConfigMap,
         policy::v1::{PodDisruptionBudget, PodDisruptionBudgetStatus},
@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 use super::{Bench, config_map, dynamic, object, set, stages::named_job, with};
 use crate::{
     controllers::{Journal, Running, start, timeouts, until},
+    logs::Logs,
     support::workloads_env,
     toys::READY,
 };
@@ -61,26 +62,31 @@ fn three_stages(parent: &Parent) -> Wanted {
 pub(super) struct Cluster {
     pub bench: Bench,
     pub options: GeneratingHandlerOptions,
+    is_filtered: bool,
 }
 
 impl Cluster {
     pub async fn new() -> Self {
         let options = GeneratingHandlerOptions { report_readiness: true, ..Default::default() };
-        Self { bench: Bench::on(workloads_env().await).await, options }
+        Self { bench: Bench::on(workloads_env().await).await, options, is_filtered: true }
     }
 
-    /// A new process that is yet to run. It has no resync, and only a change of the spec passes its filter. With dynamic
+    /// A new process that is yet to run. It has no resync, and only a change of the spec passes its filter, if it has one. With dynamic
     /// lookup it has no cache of any child.
     pub async fn operator(&self, wanted: fn(&Parent) -> Wanted) -> SharedControllerFactory {
         let defaults = KindOptions::new().namespace(&self.bench.namespace).resync(None);
         let builder = SharedControllerFactory::builder().timeouts(timeouts());
-        let builder = builder.defaults(defaults.filter(EventFilter::generation_changed()));
+        let builder = builder.defaults(match self.is_filtered {
+            true => defaults.filter(EventFilter::generation_changed()),
+            false => defaults,
+        });
         let factory = builder.connect(self.bench.proxy.config()).await.unwrap();
         let mut apply = factory.apply();
         if !self.options.dynamic_lookup {
             apply = apply
                 .with_cache_types(&factory.controller::<Job>())
                 .with_cache_types(&factory.controller::<Deployment>())
+                .with_cache_types(&factory.controller::<StatefulSet>())
                 .with_cache_types(&factory.controller::<ConfigMap>());
         }
         register_generating_handler(
@@ -254,4 +260,24 @@ async fn a_handler_sees_the_result_of_the_apply_before_the_status_is_written() {
     assert_eq!(cluster.says("Waiting", "Job job").await.observed_generation, Some(101));
     cluster.bench.edit(&parent(), version(2)).await;
     assert_eq!(cluster.says("Error", "").await.observed_generation, Some(201));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_childs_change_frees_a_parent_that_is_slowed_down_for_its_status() {
+    fn restless(parent: &Parent) -> Wanted {
+        let count = |_: Result<&Report, &Error>, status: &mut Status| status.expected_pods += 1;
+        Ok(three_stages(parent)?.after_apply(count))
+    }
+    let logs = Logs::capture();
+    let cluster = Cluster { is_filtered: false, ..Cluster::new().await };
+    let _running = cluster.run(restless).await;
+    cluster.bench.create(&parent()).await;
+    cluster.says("Waiting", "Job setup").await;
+    // A key is warned of once for each time that it is held, so a further warning shows that it was free in between.
+    let holds = || logs.lines(&["WARN", "slowed down"]).len();
+    until("the parent to be held", async || holds() > 0).await;
+    let before = holds();
+    cluster.end("setup", PodState::Succeeded).await;
+    cluster.says("Waiting", "Job migrate").await;
+    until("the parent to be held anew", async || holds() > before).await;
 }

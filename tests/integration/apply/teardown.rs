@@ -16,7 +16,7 @@ use super::{
     rollout::{Cluster, Parent, Wanted, a_job, parent, version, version_of},
     set,
     stages::named_job,
-    with,
+    with, within,
 };
 use crate::{
     controllers::{Journal, Running, start, until},
@@ -30,6 +30,8 @@ const NO_TEARDOWN: i32 = 4;
 const BROKEN: i32 = 5;
 const PAUSED: i32 = 6;
 const WITH_PODS: i32 = 7;
+const WITH_STATEFUL_PODS: i32 = 8;
+const ELSEWHERE: i32 = 9;
 
 fn maps() -> [Value; 3] {
     ["first", "second", "third"].map(config_map)
@@ -43,12 +45,16 @@ fn app(parent: &Parent) -> Wanted {
         UNORDERED => set(&maps()),
         MID_ROLLOUT => begun.with(&dynamic(&named_job("migrate", "app"))).then().with(&third),
         WITH_PODS => begun.with(&dynamic(&deployment(json!({})))),
+        WITH_STATEFUL_PODS => {
+            begun.with(&dynamic(&with(&deployment(json!({})), json!({"kind": "StatefulSet"}))))
+        }
         NO_TEARDOWN => return Ok(set(&maps()).into()),
         BROKEN => return Err("its Secret is missing".into()),
         PAUSED => return Ok(Children::Unchanged.into()),
         _ => begun.with(&second).then().with(&third),
     };
     let uninstall = with(&named_job("uninstall", "app"), json!({"spec": {"ttlSecondsAfterFinished": 0}}));
+    let uninstall = if version_of(parent) == ELSEWHERE { within("long-gone", &uninstall) } else { uninstall };
     Ok(Generated::new(children).with_teardown(set([&uninstall])))
 }
 
@@ -141,10 +147,16 @@ async fn a_deletion_in_mid_rollout_writes_no_further_stage() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_earlier_stage_outlives_the_pods_of_a_later_one() {
+    let stateless = Box::pin(outlives_the_pods(WITH_PODS, "Deployment"));
+    let stateful = Box::pin(outlives_the_pods(WITH_STATEFUL_PODS, "StatefulSet"));
+    tokio::join!(stateless, stateful);
+}
+
+async fn outlives_the_pods(variant: i32, kind: &str) {
     let cluster = Cluster::new().await;
     let bench = &cluster.bench;
     let _running = cluster.run(app).await;
-    bench.create(&version(WITH_PODS)).await;
+    bench.create(&version(variant)).await;
     let names = bench.env.pods(&bench.namespace).make(PodState::Ready).await.unwrap();
     let pod = object("v1", "Pod", &names[0], json!({}));
     cluster.hold(&pod, true).await;
@@ -152,12 +164,31 @@ async fn an_earlier_stage_outlives_the_pods_of_a_later_one() {
     bench.delete(&parent()).await;
     cluster.uninstall(PodState::Succeeded).await;
 
-    cluster.says("Deleting", "Deployment web: it is being deleted, after its dependents").await;
+    cluster.says("Deleting", &format!("{kind} web: it is being deleted, after its dependents")).await;
     assert_eq!(cluster.maps_left().await, 1);
     cluster.hold(&pod, false).await;
     cluster.assert_all_goes().await;
     let pods = kube::Api::<Pod>::namespaced(bench.env.client().unwrap(), &bench.namespace);
     assert!(pods.get_opt(&names[0]).await.unwrap().is_none());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_dynamic_cache_stays_for_as_long_as_a_child_is_awaited_to_go() {
+    let mut cluster = Cluster::new().await;
+    cluster.options.dynamic_lookup = true;
+    cluster.options.dynamic_caches = true;
+    let _running = cluster.run(app).await;
+    cluster.bench.create(&parent()).await;
+    cluster.says("Ready", "").await;
+    cluster.bench.delete(&parent()).await;
+    cluster.says("TearingDown", "Job uninstall: 0 of 1 completed").await;
+    cluster.hold(&a_job("uninstall"), true).await;
+    cluster.end("uninstall", PodState::Succeeded).await;
+    cluster.says("Deleting", "Job uninstall: it is being deleted").await;
+    // A cache that no parent holds would be dropped by then.
+    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    cluster.hold(&a_job("uninstall"), false).await;
+    cluster.assert_all_goes().await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -200,9 +231,16 @@ async fn a_failed_teardown_is_reported_and_can_be_retried_or_skipped() {
     assert_eq!(cluster.maps_left().await, 3);
 
     cluster.bench.delete(&a_job("uninstall")).await;
-    cluster.says("TearingDown", "Job uninstall").await;
+    cluster.says("TearingDown", "Job uninstall: 0 of 1 completed").await;
+    let names = cluster.bench.env.pods(&cluster.bench.namespace).make(PodState::Ready).await.unwrap();
+    let pod = object("v1", "Pod", &names[0], json!({}));
+    cluster.hold(&pod, true).await;
+    let is_active = async || cluster.bench.get(&a_job("uninstall")).await["status"]["active"] == 1;
+    until("the Job to count its Pod", is_active).await;
     let skip = json!({"metadata": {"annotations": {SKIP_TEARDOWN_ANNOTATION: "true"}}});
     cluster.bench.edit(&parent(), skip).await;
+    cluster.says("Deleting", "Job uninstall: it is being deleted, after its dependents").await;
+    cluster.hold(&pod, false).await;
     cluster.assert_all_goes().await;
     assert_eq!(cluster.jobs_created(), 2);
 }
@@ -275,6 +313,19 @@ async fn a_terminating_namespace_ends_the_deletion_whatever_the_teardown_is_doin
     let broken = without_handler(BROKEN, "its Secret is missing");
     let paused = without_handler(PAUSED, "the handler returned Children::Unchanged");
     tokio::join!(Box::pin(not_begun), Box::pin(under_way), Box::pin(broken), Box::pin(paused));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_teardown_whose_namespace_is_gone_is_skipped_with_a_warning() {
+    let logs = Logs::capture();
+    let mut cluster = Cluster::new().await;
+    cluster.options.allow_cross_namespace = true;
+    let _running = cluster.run(app).await;
+    cluster.bench.create(&version(ELSEWHERE)).await;
+    cluster.says("Ready", "").await;
+    cluster.bench.delete(&parent()).await;
+    cluster.assert_all_goes().await;
+    logs.has(&["WARN", "the teardown is skipped", "does not exist"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
