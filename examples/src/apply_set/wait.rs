@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use futures::{FutureExt, StreamExt, stream::SelectAll};
 use kube::api::DynamicObject;
-use remuda_apply::{Apply, Error, HASH_LABEL, ObjectId, ObjectSet, Report, Unready};
+use remuda_apply::{Apply, Change, Error, HASH_LABEL, ObjectId, ObjectSet, Readiness, Report, Unready};
 use remuda_generic::{EventStream, Key, KindOptions, ResourceType, Selector, SharedControllerFactory};
 use remuda_rest::{ErrorKind, Rest};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -26,11 +26,12 @@ pub(super) async fn until_ready(apply: &Apply, desired: &ObjectSet, patience: Du
     let apply = apply.with_readiness();
     let mut watches = Watches::new(apply.rest());
     let mut shown = Vec::new();
+    let mut outdated = Vec::new();
     // The first pass is not cut short, so that there is always something to report.
     let mut last = apply.apply(desired).await;
     loop {
         show(&last)?;
-        let unready = last.as_ref().map_or_else(Error::unready, Report::unready);
+        let unready = &unready_after(&last, &mut outdated);
         show_progress(&mut shown, unready, last.is_ok())?;
         let has_failed = unready.iter().any(|object| object.readiness.is_failed());
         let delay = match &last {
@@ -48,12 +49,9 @@ pub(super) async fn until_ready(apply: &Apply, desired: &ObjectSet, patience: Du
         }
     }
     match last {
-        Ok(report) if report.unready().iter().any(|object| object.readiness.is_failed()) => {
-            list_unfinished(report.unready(), report.held());
-            bail!("the set cannot become ready")
-        }
         Ok(report) => {
-            list_unfinished(report.unready(), report.held());
+            list_unfinished(&shown, report.held());
+            ensure!(!shown.iter().any(|object| object.readiness.is_failed()), "the set cannot become ready");
             bail!("the set is not ready after {} s", patience.as_secs())
         }
         Err(error) => {
@@ -64,6 +62,29 @@ pub(super) async fn until_ready(apply: &Apply, desired: &ObjectSet, patience: Du
             Err(error.into())
         }
     }
+}
+
+/// What the pass found not ready. A failure in the answer to a new spec is the old spec's, also where the status names no
+/// generation. It is kept in `outdated`, and counts as in progress until the verdict changes.
+fn unready_after(pass: &Result<Report, Error>, outdated: &mut Vec<Unready>) -> Vec<Unready> {
+    let mut unready = pass.as_ref().map_or_else(Error::unready, Report::unready).to_vec();
+    let changes = pass.as_ref().map_or_else(Error::changes, Report::changes);
+    // No change in place revives a Job.
+    let may_mend = |change: &Change| {
+        change.object.resource.api().kind != "Job"
+            && change.fields.iter().any(|field| field.path.starts_with("spec"))
+    };
+    outdated.retain(|failure| pass.is_err() || unready.contains(failure));
+    for failure in unready.iter_mut().filter(|object| object.readiness.is_failed()) {
+        if changes.iter().any(|change| change.object == failure.object && may_mend(change)) {
+            outdated.push(failure.clone());
+        }
+        if outdated.contains(failure) {
+            let reason = format!("its status is as before the change: {}", failure.readiness);
+            failure.readiness = Readiness::InProgress(reason);
+        }
+    }
+    unready
 }
 
 /// Whether a later pass may fare better with nothing corrected.

@@ -91,12 +91,10 @@ async fn readiness_goes_by_what_the_write_returned_and_a_converged_pass_makes_no
         set([&web]).then().with(&dynamic(&with(&config_map("next"), json!({"data": {"a": version}}))))
     };
     assert_eq!(changed(&apply.apply(&version("1")).await.unwrap()), ["create web"]);
-    let status = json!({"status": {
+    let status = json!({
         "observedGeneration": 1, "replicas": 1, "updatedReplicas": 1, "readyReplicas": 1, "availableReplicas": 1,
-    }});
-    let (resource, key) = bench.locate(&deployment(json!({}))).await;
-    let status = kube::api::Patch::Merge(status);
-    bench.admin.patch(&resource, &key, Some("status"), &status, &Default::default()).await.unwrap();
+    });
+    set_status(&bench, &deployment(json!({})), status).await;
     until("the second stage", async || apply.apply(&version("1")).await.unwrap().is_ready()).await;
 
     let requests = || bench.proxy.count(Match::any()) - bench.proxy.count(Match::watch());
@@ -213,14 +211,32 @@ async fn a_job_that_is_awaited_is_not_cleaned_up_unseen() {
     let alone = set([&fleeting]);
     let as_gate = alone.clone().then().with(&dynamic(&secret("next")));
     let apply = bench.apply();
-    for (apply, desired, lifetime) in [
-        (&apply, &alone, json!(0)),
-        (&apply.with_readiness(), &alone, json!(60)),
-        (&apply, &as_gate, Value::Null),
+    for (apply, desired, lifetime, warning) in [
+        (&apply, &alone, json!(0), None),
+        (&apply.with_readiness(), &alone, json!(60), Some("spec.ttlSecondsAfterFinished is raised to 60")),
+        (&apply, &as_gate, Value::Null, Some("spec.ttlSecondsAfterFinished is left out")),
     ] {
-        apply.apply(desired).await.unwrap();
+        let report = apply.apply(desired).await.unwrap();
         assert_eq!(bench.get(&fleeting).await["spec"]["ttlSecondsAfterFinished"], lifetime);
+        assert_eq!(report.warnings().first().and_then(|warning| warning.text.split(',').next()), warning);
+        assert!(apply.apply(desired).await.unwrap().warnings().is_empty());
     }
+}
+
+async fn set_status(bench: &Bench, object: &Value, status: Value) {
+    let (resource, key) = bench.locate(object).await;
+    let patch = kube::api::Patch::Merge(json!({"status": status}));
+    bench.admin.patch(&resource, &key, Some("status"), &patch, &Default::default()).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_ordered_deletion_waits_for_no_pods_that_only_a_status_by_hand_tells_of() {
+    let bench = Bench::new().await;
+    let apply = bench.apply().with_kind::<k8s_openapi::api::batch::v1::Job>().with_ordered_deletion();
+    apply.apply(&set([&job("app")])).await.unwrap();
+    set_status(&bench, &job(""), json!({"active": 1, "startTime": "2026-01-01T00:00:00Z"})).await;
+    assert!(apply.clean_up().await.unwrap().is_ready());
+    assert!(!bench.exists(&job("")).await);
 }
 
 fn flags(bench: &Bench, more: &str) -> String {
@@ -283,4 +299,27 @@ async fn apply_set_waits_for_every_stage_and_names_what_is_not_ready() {
     waiting.stdout.until(shows("wait for Deployment.apps")).await;
     pods.make(PodState::Ready).await.unwrap();
     assert_eq!((waiting.exit().await.code(), waiting.stderr.all()), (Some(0), Vec::new()));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn apply_set_does_not_take_the_failure_of_an_old_spec_for_that_of_the_fix() {
+    let bench = Bench::on(workloads_env().await).await;
+    let pod = |image: &str| {
+        object("v1", "Pod", "app", json!({"spec": {"containers": [{"name": "app", "image": image}]}}))
+    };
+    bench.apply().apply(&set([&pod("bad")])).await.unwrap();
+    let crashing = json!({"name": "app", "state": {"waiting": {"reason": "CrashLoopBackOff"}}});
+    set_status(&bench, &pod(""), json!({"phase": "Running", "containerStatuses": [crashing]})).await;
+    let patient = flags(&bench, "--wait 600");
+    let (code, _, errors) = apply_set::run(&bench, &patient, &pod("bad").to_string()).await;
+    assert!(code == 1 && errors.starts_with("failed: Pod app: container app waits"), "{errors}");
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, pod("good").to_string()).unwrap();
+    let line = format!("apply_set {patient} {}", file.path().display());
+    let mut waiting = Program::start(bench.proxy.kubeconfig(), &line.split(' ').collect::<Vec<_>>());
+    let shows = |lines: &[String]| lines.iter().any(|line| line.contains("as before the change"));
+    waiting.stdout.until(shows).await;
+    bench.env.pods(&bench.namespace).make(PodState::Ready).await.unwrap();
+    assert_eq!(waiting.exit().await.code(), Some(0));
 }
