@@ -54,12 +54,12 @@ pub(super) fn children_of(website: &Website, secret_version: Option<&str>) -> Ob
     let port = ServicePort { port: 80, target_port: Some(IntOrString::Int(PORT)), ..Default::default() };
     let service = ServiceSpec { selector: Some(labels), ports: Some(vec![port]), ..Default::default() };
 
-    // No pod starts for pages that the server refused. In a teardown, the pods are gone before what they use.
+    // No pod starts for pages that the server refused. In a teardown, the pods are gone before what they mount.
     ObjectSet::new()
         .with(&pages)
-        .with(&Service { metadata: metadata.clone(), spec: Some(service), status: None })
         .then()
-        .with(&Deployment { metadata, spec: Some(deployment), status: None })
+        .with(&Deployment { metadata: metadata.clone(), spec: Some(deployment), status: None })
+        .with(&Service { metadata, spec: Some(service), status: None })
 }
 
 /// Its pod has no labels, so the Service sends it nothing. It mounts no other child, which a foreground delete would take.

@@ -49,8 +49,8 @@ impl Handler {
         let generation = website.metadata.generation;
         match applied {
             Ok(report) if report.is_complete() => APPLIED.succeeded(status, generation),
-            Ok(_) => APPLIED.waiting(status, generation, Some("Waiting"), "a child waits for its turn"),
-            Err(error) => APPLIED.failed(status, generation, None, &error.to_string()),
+            Err(error) if !error.is_pending() => APPLIED.failed(status, generation, None, &error.to_string()),
+            _ => APPLIED.waiting(status, generation, Some("Waiting"), "a child waits for its turn"),
         }
         if applied.is_ok_and(Report::is_ready) && !AVAILABLE.is_true(status) {
             self.recorder.normal(website, "Available", "all pods are available");

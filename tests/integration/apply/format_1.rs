@@ -238,7 +238,7 @@ async fn a_new_process_sends_a_dropped_field_once_the_crd_has_it() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn children_are_taken_over_without_a_write_and_their_parents_get_only_a_status() {
+async fn children_are_taken_over_without_a_write_and_their_parents_get_only_new_words_in_a_condition() {
     let restored = Restored::new("website").await;
     let builder = website::builder(Selector::everything()).unwrap();
     let factory = builder.connect(restored.bench.proxy.config()).await.unwrap();
@@ -256,7 +256,17 @@ async fn children_are_taken_over_without_a_write_and_their_parents_get_only_a_st
     // The condition Available now names the child that it waits for.
     let proxy = &restored.bench.proxy;
     let statuses = Match::writes().path_contains("/websites/").path_contains("/status");
-    assert_eq!(proxy.count(Match::writes()), proxy.count(statuses));
+    assert_eq!([proxy.count(Match::writes()), proxy.count(statuses)], [handled.len(); 2]);
+    for parent in &restored.objects[..handled.len()] {
+        let but_the_words = |mut parent: Value| {
+            remove(&mut parent, "/metadata", &["resourceVersion", "managedFields"]);
+            let conditions = parent["status"]["conditions"].as_array_mut().unwrap();
+            let available = conditions.iter_mut().find(|condition| condition["type"] == "Available");
+            remove(available.unwrap(), "", &["reason", "message"]);
+            parent
+        };
+        assert_eq!(but_the_words(restored.bench.get(parent).await), but_the_words(parent.clone()));
+    }
     for child in &restored.objects[handled.len()..] {
         assert_eq!(restored.bench.get(child).await, *child);
     }
