@@ -25,6 +25,8 @@ pub mod informers;
 mod kind;
 #[cfg(feature = "kube-runtime")]
 pub mod kube_runtime;
+#[doc(hidden)]
+pub mod member;
 pub mod metadata;
 mod metrics;
 #[cfg(feature = "mock")]
@@ -58,7 +60,7 @@ pub use factory::{
 };
 pub use generating::{
     Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
-    register_generating_handler,
+    register_children_handler, register_generating_handler,
 };
 pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,

@@ -8,10 +8,12 @@ mod finalizer;
 mod generated;
 mod parent;
 mod progress;
+mod statusless;
 mod uncached;
 
 use std::{future::Future, sync::Arc};
 
+pub(crate) use cluster::is_shared;
 use deletion::Finalized;
 pub use deletion::SKIP_TEARDOWN_ANNOTATION;
 pub(crate) use finalizer::finalizers_for;
@@ -24,6 +26,7 @@ use remuda_apply::{Apply, ObjectSet};
 use remuda_condition::Reporter;
 use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
+pub use statusless::register_children_handler;
 
 use crate::{
     ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor,
@@ -90,7 +93,7 @@ where
     Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
     Wanted: Into<Generated<S>> + Send + 'static,
 {
-    let name = name.into();
+    let name = name.into().stored_by(&**controller);
     let link_name = name.current.clone();
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });

@@ -114,6 +114,10 @@ impl Generator {
         if home.informer.rest().shares_connection_with(self.apply.rest()) {
             self.shares_cluster.get_or_init(|| true);
         }
+        // Whichever cluster a member turns out to be, its children go by the finalizer.
+        if controller.guest.is_some() {
+            self.shares_cluster.get_or_init(|| false);
+        }
         let supplied = home.supplied.clone();
         let leave = Registration::new(move || {
             let following = supplied.lock().take();
@@ -155,9 +159,7 @@ impl Generator {
 
     /// Whether one of this factory's remove handlers has yet to finish with the parent.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.home
-            .get()
-            .is_some_and(|home| home.informer.context.remove_finalizers.hold(&self.resource, parent))
+        self.home.get().is_some_and(|home| home.parents.await_remove_handlers(parent))
     }
 
     fn parents_rest(&self) -> &Rest {

@@ -19,7 +19,7 @@ pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
 pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
-pub(crate) use scope::{LONGEST_START, Presence, ScopeEvent};
+pub(crate) use scope::{LONGEST_START, Presence, ScopeObserver};
 pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 pub(crate) use standing::{Claim, Standing};
 use tokio_util::sync::CancellationToken;

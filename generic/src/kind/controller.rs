@@ -82,7 +82,9 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
         name: &str,
         handler: Handler<DynamicObject>,
     ) -> Result<Registration, InvalidHandlerName> {
-        Ok(self.register(name, remove_handler(self.updater(), &name.into(), |_| RemoveScope::Mine, handler)?))
+        let name = self.stored_name(name);
+        let handler = remove_handler(self.updater(), &name.as_str().into(), |_| RemoveScope::Mine, handler)?;
+        Ok(self.register(&name, handler))
     }
 
     fn updater(&self) -> Arc<dyn UpdateClient<DynamicObject>> {
@@ -101,6 +103,10 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
 
     fn enqueue_all(&self) {
         self.shared.wake_everything();
+    }
+
+    fn stored_name(&self, handler: &str) -> String {
+        self.shared.guest.as_ref().map_or_else(|| handler.to_owned(), |guest| (guest.rename)(handler))
     }
 
     fn own(&self, part: Registration) -> Registration {
