@@ -1,52 +1,71 @@
 //! Compares the two sides of an update, to tell a fault that it brings from one that was there before.
 
-use serde_json::Value;
+use std::{collections::BTreeMap, sync::OnceLock};
+
+use serde_json::{Value, value::RawValue};
 
 use super::change::{Operation, Request};
 
 /// What the server changes by itself, and the finalizers.
 const BOOKKEEPING: [&str; 4] = ["finalizers", "managedFields", "resourceVersion", "generation"];
 
-pub(super) struct Update {
-    old: Value,
-    new: Value,
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
+/// Each update that gets a default is looked at, so a top-level field stays text until it must be a tree.
+pub(super) struct Update<'a> {
+    old: Fields<'a>,
+    new: Fields<'a>,
+    trees: OnceLock<[Value; 2]>,
 }
 
-impl Update {
-    pub fn of(request: &Request) -> Option<Self> {
+impl<'a> Update<'a> {
+    pub fn of(request: &'a Request) -> Option<Self> {
         let old = request.old.as_ref().filter(|_| request.operation == Operation::Update)?;
-        Some(Self { old: tree(old)?, new: tree(&request.object)? })
+        let fields = |json: &'a [u8]| serde_json::from_str(str::from_utf8(json).ok()?).ok();
+        Some(Self { old: fields(old)?, new: fields(&request.object)?, trees: OnceLock::new() })
     }
 
     /// Whether it changes nothing, or only takes finalizers off.
     pub fn only_releases(&self) -> bool {
-        let before = finalizers(&self.old);
-        finalizers(&self.new).iter().all(|finalizer| before.contains(finalizer))
-            && self.is_of_metadata()
-            && same_but(&self.old["metadata"], &self.new["metadata"], &BOOKKEEPING)
+        self.is_of_metadata() && {
+            let [old, new] = self.both("metadata").map(tree);
+            finalizers(&new).iter().all(|finalizer| finalizers(&old).contains(finalizer))
+                && same_but(&old, &new, &BOOKKEEPING)
+        }
     }
 
     pub fn is_of_metadata(&self) -> bool {
-        same_but(&self.old, &self.new, &["metadata"])
+        self.old.keys().chain(self.new.keys()).filter(|name| *name != "metadata").all(|name| {
+            let [old, new] = self.both(name);
+            old == new || same(&tree(old), &tree(new))
+        })
     }
 
     /// Whether `field` has the same value on both sides, or none. The empty path is the whole object.
     pub fn leaves(&self, field: &str) -> bool {
         let path = format!(".{}", field.trim_start_matches('.'));
-        if path == "." { self.is_of_metadata() } else { find(&self.old, &path) == find(&self.new, &path) }
+        if path == "." {
+            return self.is_of_metadata();
+        }
+        let [old, new] = self.trees.get_or_init(|| {
+            [&self.old, &self.new]
+                .map(|fields| fields.iter().map(|(name, json)| (name.clone(), tree(json.get()))).collect())
+        });
+        find(old, &path) == find(new, &path)
+    }
+
+    fn both(&self, name: &str) -> [&'a str; 2] {
+        [&self.old, &self.new].map(|fields| fields.get(name).map_or("null", |json| json.get()))
     }
 }
 
-/// A top-level field that is nested too deeply to be a tree stays text, which can still be compared.
-fn tree(json: &[u8]) -> Option<Value> {
-    let fields: std::collections::BTreeMap<String, &serde_json::value::RawValue> =
-        serde_json::from_slice(json).ok()?;
-    let parse = |text: &str| serde_json::from_str(text).unwrap_or_else(|_| Value::from(text));
-    Some(Value::Object(fields.into_iter().map(|(field, json)| (field, parse(json.get()))).collect()))
+/// JSON that is nested too deeply to be a tree stays text, which can still be compared.
+fn tree(json: &str) -> Value {
+    serde_json::from_str(json).unwrap_or_else(|_| Value::from(json))
 }
 
-fn finalizers(object: &Value) -> &[Value] {
-    object["metadata"]["finalizers"].as_array().map_or(&[], Vec::as_slice)
+fn finalizers(metadata: &Value) -> &[Value] {
+    metadata["finalizers"].as_array().map_or(&[], Vec::as_slice)
 }
 
 /// Whether two objects agree in all fields but `ignored`. A null is no value.
