@@ -5,6 +5,7 @@
 //! | `cache deployments`, `pods` or `widgets` | `ready`, once the cache is full | The [`Digest`] of the cache. The line lists the namespaces. |
 //! | `operator NAMESPACE OBJECTS` | `handled`, as a [`Tally`] does | The tally's delays. |
 //! | `latency NAMESPACE OBJECTS` | the same | The same. |
+//! | `admission FOLDER PORT` | Nothing. It serves webhooks on loopback, with the certificate in the folder. | An empty line. |
 //!
 //! A contender ends when its standard input does.
 
@@ -33,6 +34,8 @@ pub const WORKERS: u16 = 8;
 pub const STAMP: &str = "example.com/stamp";
 /// A label whose values, `suite-0` and so on, each select ten Deployments.
 pub const SUITE: &str = "app.kubernetes.io/part-of";
+/// The validators refuse more.
+pub const MOST_REPLICAS: i64 = 7;
 
 /// The pace of the election in the swap check: the lease duration, the renew deadline and the retry period.
 pub const ELECTION: [Duration; 3] =

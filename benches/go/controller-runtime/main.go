@@ -39,6 +39,8 @@ func main() {
 		operator(newManager(args[1]), bench.NewTally(args[2]))
 	case len(args) == 3 && args[0] == "latency":
 		latency(newManager(args[1]), bench.NewTally(args[2]))
+	case len(args) == 3 && args[0] == "admission":
+		admit(args[1], args[2])
 	default:
 		bench.Check(fmt.Errorf("unknown job %q", args))
 	}

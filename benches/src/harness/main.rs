@@ -7,6 +7,7 @@ mod process;
 mod programs;
 mod replay;
 mod results;
+mod reviews;
 mod scenarios;
 mod seeded;
 mod swap;

@@ -12,7 +12,8 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
-const RUST_PROGRAMS: [&str; 4] = ["bench-remuda", "bench-kube", "bench-reads", "bench-summary"];
+const RUST_PROGRAMS: [&str; 5] =
+    ["bench-remuda", "bench-admission", "bench-kube", "bench-reads", "bench-summary"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -69,6 +69,12 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
     bound("reads/selector-cold", Microseconds, "at most 1/10 of any peer's", 0.1, PEERS, "reads/selector");
     bound("reads/list", Microseconds, "at most twice kube-runtime's", 2.0, KUBE, "reads/list");
     bound("latency/p99", Milliseconds, "within 10% of the best peer's", 1.1, PEERS, "latency/p99");
+    for kind in ["widgets", "deployments"] {
+        for (part, unit) in [("/p50", Microseconds), ("/p99", Microseconds), ("", CpuSeconds)] {
+            let work = format!("admission/{kind}{part}");
+            bound(&work, unit, "lower than controller-runtime's", below, &[ControllerRuntime], &work);
+        }
+    }
 
     for (work, wanted) in phases.into_iter().zip([4 * scaled(PARENTS, results.scale()), 0, 0]) {
         let figure = Figure::new(work, Writes);

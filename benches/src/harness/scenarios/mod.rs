@@ -1,5 +1,6 @@
 //! What is measured. A figure counts only if the contender's result is right.
 
+mod admission;
 mod cache;
 mod latency;
 mod operator;
@@ -40,6 +41,8 @@ pub enum Scenario {
     Operator,
     /// Time 1,000 writes to the start of their handlers
     Latency,
+    /// Default and validate 2,000 writes each of Widgets and Deployments
+    Admission,
 }
 
 pub struct Bench {
@@ -55,7 +58,7 @@ type Figures = Vec<(Figure, f64)>;
 
 impl Bench {
     pub async fn run(&mut self, scenario: Scenario) -> Result<()> {
-        if matches!(scenario, Scenario::Operator | Scenario::Latency) {
+        if matches!(scenario, Scenario::Operator | Scenario::Latency | Scenario::Admission) {
             // These start their own, and come last. A second server would only take CPU from them.
             self.seeded = None;
         } else if self.seeded.is_none() {
@@ -72,6 +75,7 @@ impl Bench {
             Scenario::Reads => reads::run(self).await,
             Scenario::Operator => operator::run(self).await,
             Scenario::Latency => latency::run(self).await,
+            Scenario::Admission => admission::run(self).await,
         }
     }
 
