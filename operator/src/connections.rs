@@ -6,6 +6,10 @@ use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -58,10 +62,15 @@ fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
     }
 }
 
+struct Connection {
+    task: AbortOnDropHandle<()>,
+    is_in_handshake: Arc<AtomicBool>,
+}
+
 /// The open connections of one listener. Dropping it cuts them.
 pub struct Connections {
     limits: Limits,
-    open: VecDeque<AbortOnDropHandle<()>>,
+    open: VecDeque<Connection>,
     closing: CancellationToken,
 }
 
@@ -91,31 +100,42 @@ impl Connections {
                     continue;
                 }
             };
-            self.open.retain(|connection| !connection.is_finished());
+            self.open.retain(|connection| !connection.task.is_finished());
             if self.open.len() == self.limits.connections
-                && let Some(oldest) = self.open.pop_front()
+                && let Some(oldest) = self.open.remove(self.next_to_close())
             {
-                oldest.abort();
+                oldest.task.abort();
                 // Its socket is closed only once the task has ended.
-                drop(oldest.await);
+                drop(oldest.task.await);
             }
             let opening = open.clone()(stream);
             let limits = self.limits;
             let closing = self.closing.child_token();
-            self.open.push_back(AbortOnDropHandle::new(tokio::spawn(async move {
+            let is_in_handshake = Arc::new(AtomicBool::new(true));
+            let flag = is_in_handshake.clone();
+            let task = AbortOnDropHandle::new(tokio::spawn(async move {
                 if let Some((stream, routes)) = closing.run_until_cancelled(opening).await.flatten() {
+                    flag.store(false, Ordering::Relaxed);
                     answer(stream, routes, limits, closing).await;
                 }
-            })));
+            }));
+            self.open.push_back(Connection { task, is_in_handshake });
             // A request that has arrived is answered before a burst of connections can make it the oldest.
             yield_now().await;
         }
     }
 
+    /// While most connections are in their handshake, the oldest of those goes, so that a flood cuts no request.
+    fn next_to_close(&self) -> usize {
+        let is_in_handshake = |connection: &Connection| connection.is_in_handshake.load(Ordering::Relaxed);
+        let is_flooded = self.open.iter().filter(|one| is_in_handshake(one)).count() > self.open.len() / 2;
+        self.open.iter().position(is_in_handshake).filter(|_| is_flooded).unwrap_or(0)
+    }
+
     /// Closes the idle connections, and waits until the others have their answers.
     pub async fn drain(self) {
         self.closing.cancel();
-        join_all(self.open).await;
+        join_all(self.open.into_iter().map(|connection| connection.task)).await;
     }
 }
 

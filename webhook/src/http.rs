@@ -81,6 +81,8 @@ impl Routes {
     }
 
     async fn respond(&self, request: Request, connected: Instant) -> Response {
+        // The API server keeps connections for each webhook, so its next one may reach a replica that has this one.
+        let is_elsewhere = !self.by_name.contains_key(webhook_of(request.uri()));
         let mut response = match self.answer(request).await {
             Ok(json) => {
                 ([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))], Body::from(json))
@@ -88,7 +90,7 @@ impl Routes {
             }
             Err(status) => status.into_response(),
         };
-        if self.is_leaving.load(Ordering::Relaxed) || connected.elapsed() > RETIREMENT {
+        if is_elsewhere || self.is_leaving.load(Ordering::Relaxed) || connected.elapsed() > RETIREMENT {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response
@@ -97,8 +99,7 @@ impl Routes {
     async fn answer(&self, request: Request) -> Result<Vec<u8>, StatusCode> {
         let started = Instant::now();
         let (head, body) = request.into_parts();
-        // A URL may have a path of its own.
-        let name = head.uri.path().rsplit('/').next().unwrap_or_default();
+        let name = webhook_of(&head.uri);
         let found = self.by_name.get(name);
         if found.is_none() && !is_admission(name) {
             return Err(StatusCode::NOT_FOUND);
@@ -130,6 +131,11 @@ impl Routes {
         };
         Ok((to_bytes(body, LONGEST_BODY).await.or(Err(StatusCode::PAYLOAD_TOO_LARGE))?, permit))
     }
+}
+
+/// An endpoint's URL may have a path of its own.
+fn webhook_of(uri: &Uri) -> &str {
+    uri.path().rsplit('/').next().unwrap_or_default()
 }
 
 /// Whether some release may have a webhook of this name.

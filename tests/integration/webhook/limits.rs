@@ -1,13 +1,18 @@
 //! The listener, as a client other than the API server meets it.
 
+use std::{net::SocketAddr, time::Duration};
+
 use k8s_openapi::api::core::v1::ConfigMap;
+use remuda_operator::connections::{Connections, Limits};
 use remuda_webhook::{Change, Rule, Timings};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+    net::{TcpListener, TcpStream},
     sync::Semaphore,
+    time::timeout,
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Replica, Site, brisk, by_url, connect, exchange};
 use crate::controllers::{Journal, until};
@@ -24,13 +29,75 @@ fn review(value: &str) -> String {
         .to_string()
 }
 
+async fn is_closed(mut stream: TcpStream) {
+    drop(timeout(Duration::from_secs(90), stream.read_to_end(&mut Vec::new())).await.unwrap());
+}
+
+const LONG: Duration = Duration::from_secs(3600);
+
+/// A listener whose handshake is one byte, and which then answers 404.
+async fn limited(limits: Limits) -> (SocketAddr, AbortOnDropHandle<std::convert::Infallible>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let open = |mut stream: TcpStream| async move {
+        stream.read_u8().await.ok()?;
+        Some((stream, axum::Router::new()))
+    };
+    let serving = tokio::spawn(async move { Connections::new(limits).serve(listener, open).await });
+    (address, AbortOnDropHandle::new(serving))
+}
+
+/// A connection to such a listener that has had an answer.
+async fn in_use(address: SocketAddr) -> TcpStream {
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    stream.write_u8(0).await.unwrap();
+    ask(&mut stream).await;
+    stream
+}
+
+async fn ask(stream: &mut TcpStream) {
+    stream.write_all(&post("/", "1.1", "")).await.unwrap();
+    let mut answer = Vec::new();
+    while !answer.ends_with(b"\r\n\r\n") {
+        answer.push(stream.read_u8().await.unwrap());
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn at_the_limit_silent_connections_go_before_one_that_is_in_use() {
+    let (address, _serving) = limited(Limits { connections: 4, headers: LONG, lifetime: LONG }).await;
+    let mut oldest = in_use(address).await;
+    let mut silent = Vec::new();
+    for _ in 0..10 {
+        silent.push(TcpStream::connect(address).await.unwrap());
+    }
+    for stream in silent.drain(..7) {
+        is_closed(stream).await;
+    }
+    ask(&mut oldest).await;
+
+    let _newer = [in_use(address).await, in_use(address).await];
+    is_closed(oldest).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_connection_ends_when_it_has_idled_or_lived_too_long() {
+    let short = Duration::from_millis(200);
+    for (headers, lifetime) in [(short, LONG), (LONG, short)] {
+        let (address, _serving) = limited(Limits { connections: 4, headers, lifetime }).await;
+        let mut stream = TcpStream::connect(address).await.unwrap();
+        stream.write_all(&[&[0], &*post("/", "1.1", "")].concat()).await.unwrap();
+        is_closed(stream).await;
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn large_reviews_pass_and_bad_ones_are_refused_while_other_connections_are_silent() {
     let site = Site::new().await;
     let (server, address) = by_url(site.guard(), Site::new().await.certificates());
     let replica = Replica::start(&site, server).await;
     let bundle = site.bundle().await;
-    let _silent = futures::future::try_join_all((0..100).map(|_| TcpStream::connect(address))).await.unwrap();
+    let silent = futures::future::try_join_all((0..100).map(|_| TcpStream::connect(address))).await.unwrap();
     let send = async |request: Vec<u8>| {
         exchange(connect(address, "127.0.0.1", &bundle).await.unwrap(), &request).await
     };
@@ -53,6 +120,13 @@ async fn large_reviews_pass_and_bad_ones_are_refused_while_other_connections_are
     assert!(send(post("/other", "1.0", &review("good"))).await.contains(" 404 "));
     let too_long = format!("POST {GUARD} HTTP/1.0\r\ncontent-length: {}\r\n\r\n", 65 << 20);
     assert!(send(too_long.into_bytes()).await.contains(" 413 "));
+    let of_another_release = send(post("/validate-2.v1.configmaps.core", "1.1", &review("bad"))).await;
+    for part in ["connection: close", r#""allowed":true"#, "another release"] {
+        assert!(of_another_release.contains(part), "{of_another_release}");
+    }
+    for stream in silent {
+        is_closed(stream).await;
+    }
     replica.stop().await;
 }
 
@@ -63,15 +137,14 @@ async fn at_shutdown_new_requests_are_answered_for_the_last_time_and_running_one
     let own = Site::new().await;
     let calls = Journal::new();
     let journal = calls.clone();
-    let rule = site.here(Rule::new().timeout(std::time::Duration::from_secs(30)));
+    let rule = site.here(Rule::new().timeout(Duration::from_secs(30)));
     let webhooks = site.guard().defaults_on(rule, async move |_: &mut Change<ConfigMap>| {
         journal.push(());
         Ok(GATE.acquire().await.map(drop)?)
     });
 
     let (server, address) = by_url(webhooks.clone(), own.certificates());
-    let lingering =
-        Replica::start(&site, server.timings(Timings { linger: std::time::Duration::MAX, ..brisk() })).await;
+    let lingering = Replica::start(&site, server.timings(Timings { linger: Duration::MAX, ..brisk() })).await;
     let bundle = site.bundle().await;
     lingering.shutdown.cancel();
     until("the signal", async || lingering.get("/readyz").await.contains("shutting down")).await;
