@@ -79,13 +79,15 @@ async fn a_secret_of_somebody_else_is_left_alone_and_an_empty_one_is_taken() {
 }
 
 /// `ca.crt`, `tls.crt` and `tls.key`, as another issuer makes them.
-fn issue(name: &str) -> [(&'static str, String); 3] {
+fn issue(name: &str, last_year: i32) -> [(&'static str, String); 3] {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
     let key = KeyPair::generate().unwrap();
-    let leaf = CertificateParams::new([LOOPBACK.to_owned()]).unwrap().signed_by(&key, &ca).unwrap();
+    let mut params = CertificateParams::new([LOOPBACK.to_owned()]).unwrap();
+    params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+    let leaf = params.signed_by(&key, &ca).unwrap();
     [("ca.crt", ca.pem()), ("tls.crt", leaf.pem()), ("tls.key", key.serialize_pem())]
 }
 
@@ -101,12 +103,12 @@ fn mount(folder: &Path, generation: &str, files: &[(&str, String)]) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn mounted_files_are_reloaded_and_half_of_a_pair_changes_nothing() {
+async fn mounted_files_are_reloaded_and_bad_ones_change_nothing() {
     let site = Site::new().await;
     let logs = Logs::capture();
     let folder = tempfile::tempdir().unwrap();
-    let first = issue("first");
-    let second = issue("second");
+    let first = issue("first", 4000);
+    let second = issue("second", 4000);
     mount(folder.path(), "..1", &first);
     let (server, address) = by_url(site.guard(), Certificates::files(folder.path()));
     let replica = Replica::start(&site, server).await;
@@ -114,6 +116,12 @@ async fn mounted_files_are_reloaded_and_half_of_a_pair_changes_nothing() {
 
     fs::write(folder.path().join("tls.crt"), &second[1].1).unwrap();
     logs.has(&["tls.key is not the key of tls.crt"]).await;
+    mount(folder.path(), "..expired", &issue("expired", 2000));
+    logs.has(&["tls.crt has expired"]).await;
+    let mut without_ca = second.clone();
+    without_ca[0].1 = "<html>Not found</html>".to_owned();
+    mount(folder.path(), "..no-ca", &without_ca);
+    logs.has(&["ca.crt is damaged"]).await;
     assert!(serves(address, LOOPBACK, &site.bundle().await, first[1].1.as_bytes()).await);
 
     let as_saved =

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::time::{Instant, sleep_until};
 
-use super::x509::{Certificate, Identity};
+use super::x509::{Certificate, Identity, now, without_bom};
 use crate::Error;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -39,10 +39,14 @@ impl Files {
     pub fn parse(&self) -> Result<(Identity, BTreeSet<Certificate>), Error> {
         let failed = |cause: &str| Error::Files { folder: self.folder.clone(), cause: cause.to_owned() };
         let text = self.text.as_ref().map_err(|cause| failed(cause))?;
-        let cas = Certificate::all_in(&text.cas).ok_or_else(|| failed("ca.crt is damaged"))?;
+        let cas = Certificate::all_in(&text.cas).filter(|cas| !cas.is_empty() || is_blank(&text.cas));
+        let cas = cas.ok_or_else(|| failed("ca.crt is damaged, or is not PEM"))?;
         let identity = Identity::new(&text.chain, &text.key, &cas).map_err(failed)?;
         if !identity.leaf.is_for(&self.host) {
             return Err(failed(&format!("tls.crt is not for {}", self.host)));
+        }
+        if identity.leaf.not_after < now() {
+            return Err(failed("tls.crt has expired"));
         }
         Ok((identity, cas.into_iter().collect()))
     }
@@ -68,4 +72,9 @@ fn read(folder: &Path) -> Result<Text, String> {
         other => other.map_err(|error| format!("cannot read {name}: {error}")),
     };
     Ok(Text { chain: file("tls.crt")?, key: file("tls.key")?, cas: file("ca.crt")? })
+}
+
+/// Some issuers write an empty `ca.crt`.
+fn is_blank(text: &[u8]) -> bool {
+    without_bom(text).trim_ascii().is_empty()
 }
