@@ -25,6 +25,7 @@ use super::{Arena, GLACIAL, Operating};
 use crate::{
     controllers::{from_json, merge, outsider, until},
     logs::Logs,
+    program::Program,
     support::env,
 };
 
@@ -210,15 +211,15 @@ async fn a_thousand_objects_outlive_their_version_although_the_rewrite_is_killed
     assert!(early.contains("drops version v1alpha1") && early.contains("retire_version"), "{early}");
 
     let second_page = gadgets.proxy.hold(Match::list().query_contains("continue="));
-    let (factory, retirement, _killed) = gadgets.retire().await;
-    let first_page = RetirementProgress::Rewriting { round: 1, done: 200, total: 1000 };
-    let is_through = async || (retirement.progress() == first_page).then_some(());
+    let mut killed = Program::start(gadgets.proxy.kubeconfig(), &["retire", &gadgets.name, OLD]);
+    let is_through =
+        async || killed.stderr.all().concat().contains("200 of 1000 objects rewritten").then_some(());
     eventually_within(PATIENCE, "the first page", is_through).await.unwrap();
     let one_write = gadgets.proxy.hold(rewrites());
     second_page.release();
     one_write.arrived().await.unwrap();
-    factory.abort();
-    assert!(matches!(retirement.finished().await, Err(Error::NotRetired { .. })));
+    killed.signal("KILL").await;
+    killed.exit().await;
     drop(one_write);
     assert_eq!(gadgets.stored_versions().await, [OLD, NEW]);
 
@@ -250,6 +251,10 @@ async fn a_thousand_objects_outlive_their_version_although_the_rewrite_is_killed
 #[tokio::test(flavor = "multi_thread")]
 async fn a_rewrite_that_stored_nothing_is_made_again_and_a_later_run_cleans_up_after_old_clients() {
     let gadgets = Gadgets::stored(env().await, "late", 4).await;
+    let (factory, retirement, _aborted) = gadgets.retire().await;
+    blocked(&retirement, "it is the storage version").await;
+    factory.abort();
+    assert!(matches!(retirement.finished().await, Err(Error::NotRetired { .. })));
     let (_, retirement, operating) = gadgets.retire().await;
     blocked(&retirement, "it is the storage version").await;
     // As an API server answers that has not learnt of the new storage version.

@@ -65,10 +65,10 @@ struct Deployment {
 impl Deployment {
     /// Starts a replica, and routes to it once it is ready.
     async fn add(&self) -> (Replica, SocketAddr) {
-        self.add_with(self.site.certificates()).await
+        self.add_with(self.site.certificates(), Duration::from_secs(3)).await
     }
 
-    async fn add_with(&self, certificates: Certificates) -> (Replica, SocketAddr) {
+    async fn add_with(&self, certificates: Certificates, overlap: Duration) -> (Replica, SocketAddr) {
         use streamed::{Widget, both_versions, old};
         let webhooks = self.site.guard().convert::<old::Widget, Widget>().defaults(
             async |change: &mut Change<Widget>| {
@@ -77,7 +77,7 @@ impl Deployment {
             },
         );
         let (listener, address) = socket();
-        let timings = Timings { overlap: Duration::from_secs(3), ..Timings::default() };
+        let timings = Timings { overlap, ..Timings::default() };
         let server = WebhookServer::new(webhooks, self.endpoint.clone(), certificates);
         let operator = Operator::new(&self.site.factory().await).crds([both_versions()]);
         let replica =
@@ -167,11 +167,14 @@ async fn no_request_fails_through_a_renewal_a_rotation_the_secrets_deletion_and_
     assert_ne!(site.secret_entry("ca.crt").await, first_ca);
     more_writes().await;
 
-    // A replica starts at the moment when the Secret goes.
-    let ((), third) = tokio::join!(deployment.delete_secret(), deployment.add());
+    // A replica starts at the moment when the Secret goes. It may bring a CA, which a slow server needs time to learn.
+    let overlap = Timings::default().overlap;
+    let ((), third) =
+        tokio::join!(deployment.delete_secret(), deployment.add_with(site.certificates(), overlap));
     deployment.moves_on(&leaf).await;
     // This one knows nothing of the others' CA, as if it had been the first to find the Secret gone.
-    let fourth = deployment.add_with(Certificates::secret(&format!("{}/other", site.name)).unwrap()).await;
+    let other = Certificates::secret(&format!("{}/other", site.name)).unwrap();
+    let fourth = deployment.add_with(other, overlap).await;
     more_writes().await;
 
     for (replica, address) in [first, second] {

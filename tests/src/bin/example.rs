@@ -10,6 +10,7 @@ async fn main() -> ExitCode {
         Some("node_manager") => remuda_examples::node_manager::main(args()).await,
         Some("quickstart") => remuda_examples::quickstart::main().await,
         Some("replica") => remuda_tests::replica::main(args()).await,
+        Some("retire") => retire(std::env::args().skip(2).collect()).await,
         Some("summary") => remuda_examples::summary::main(args()).await,
         Some("unheard") => remuda_tests::unheard::main(args()).await,
         Some("website") => remuda_examples::website::main(args()).await,
@@ -18,4 +19,14 @@ async fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// Retires the version that the second argument names, of the CRD that the first does.
+async fn retire(args: Vec<String>) -> ExitCode {
+    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
+    let Ok(factory) = remuda_generic::SharedControllerFactory::try_default().await else {
+        return ExitCode::FAILURE;
+    };
+    remuda_operator::retire_version(&factory, &args[0], &args[1]);
+    factory.run(std::future::pending()).await.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
