@@ -43,6 +43,7 @@ pub use certificates::Certificates;
 pub use conversion::check_round_trips;
 pub use endpoint::Endpoint;
 pub use error::Error;
+pub use registrar::withdraw;
 pub use registration::Registration;
 pub use server::WebhookServer;
 pub use timings::Timings;

@@ -92,7 +92,10 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     register(&factory);
     let (operator, crd) = match args.webhooks.server() {
         Some(server) => (Operator::new(&factory).webhooks(server), crd_with_versions()?),
-        None => (Operator::new(&factory), Website::crd()),
+        None => {
+            webhooks::withdraw_earlier(&factory);
+            (Operator::new(&factory), Website::crd())
+        }
     };
     let operator = operator
         .crds(args.install_crd.then_some(crd))

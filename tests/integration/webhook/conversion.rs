@@ -13,7 +13,7 @@ widgets!(converted, "converted.example.com");
 widgets!(upgraded, "upgraded.example.com");
 
 /// Text that does not compress to less than three quarters.
-fn noise(length: usize) -> String {
+pub fn noise(length: usize) -> String {
     let mut random = fastrand::Rng::with_seed(1);
     (0..length).map(|_| random.alphanumeric()).collect()
 }

@@ -13,12 +13,15 @@ use kube::{
     Api, CustomResourceExt,
     api::{WatchEvent, WatchParams},
 };
-use remuda_generic::prelude::*;
+use remuda_generic::{prelude::*, rest::Rest};
 use remuda_operator::Operator;
-use remuda_webhook::{Certificates, Change, Endpoint, Refusal, Rule, Timings, WebhookServer, Webhooks};
+use remuda_testenv::{FaultProxy, Match, Method};
+use remuda_webhook::{
+    Certificates, Change, Endpoint, Refusal, Rule, Timings, WebhookServer, Webhooks, withdraw,
+};
 use serde_json::json;
 
-use super::{Replica, Site, answer, brisk, by_url, socket, widgets};
+use super::{Replica, Site, answer, brisk, by_url, env, socket, widgets};
 use crate::controllers::{merge, until};
 
 widgets!(guarded, "guarded.example.com");
@@ -116,6 +119,41 @@ async fn releases_side_by_side_do_not_fight_and_the_one_that_remains_is_register
     configurations.patch(&site.name, &PatchParams::default(), &contest).await.unwrap();
     until("the old release's registration", async || !has_mutating(&site).await).await;
     old.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn webhooks_are_withdrawn_only_once_no_replica_serves_them() {
+    let site = Site::new().await;
+    let replica = Replica::start(&site, by_url(site.guard(), Site::new().await.certificates()).0).await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let first_contest = proxy.hold(Match::method(Method::PATCH));
+    let rest = Rest::new(proxy.client().unwrap());
+    let name = site.name.clone();
+    let withdrawal = tokio::spawn(async move { withdraw(&rest, &name, brisk()).await });
+
+    first_contest.arrived().await.unwrap();
+    let verdict = proxy.hold(Match::method(Method::GET));
+    first_contest.release();
+    verdict.arrived().await.unwrap();
+    until("the replica to object", async || {
+        !site
+            .validating()
+            .get(&site.name)
+            .await
+            .unwrap()
+            .annotations()
+            .contains_key("remuda-webhook/contested")
+    })
+    .await;
+    let second_contest = proxy.hold(Match::method(Method::PATCH));
+    verdict.release();
+    second_contest.arrived().await.unwrap();
+    assert_eq!(proxy.count(Match::method(Method::DELETE)), 0);
+
+    replica.stop().await;
+    second_contest.release();
+    withdrawal.await.unwrap().unwrap();
+    assert_eq!(site.validating().get_opt(&site.name).await.unwrap(), None);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,7 +1,7 @@
 //! The `website` example with its webhooks.
 
 use k8s_openapi::api::{
-    admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+    admissionregistration::v1::MutatingWebhookConfiguration,
     apps::v1::Deployment,
     core::v1::{Secret, Service},
 };
@@ -10,7 +10,7 @@ use remuda_examples::website::{api::Website, v1alpha1};
 use remuda_generic::prelude::*;
 use serde_json::json;
 
-use super::{Site, env, fields, replicas::KubeProxy};
+use super::{Site, conversion::noise, env, fields, replicas::KubeProxy};
 use crate::{
     controllers::{merge, until},
     program::Program,
@@ -65,7 +65,6 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
     let account = env.service_account("website-system", "website").await.unwrap();
     let secrets = Api::<Secret>::namespaced(account.client().unwrap(), "website-system");
     let mutating = Api::<MutatingWebhookConfiguration>::all(account.client().unwrap());
-    let validating = Api::<ValidatingWebhookConfiguration>::all(account.client().unwrap());
     until("the roles to be in force", async || {
         secrets.get_opt("website-webhooks").await.is_ok() && mutating.get_opt("website").await.is_ok()
     })
@@ -105,6 +104,11 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
     let shop = new.get("shop").await.unwrap();
     assert_eq!(shop["spec"], json!({"image": "j", "pages": {}, "replicas": 3, "secretName": "db"}));
     assert_eq!(shop["metadata"].get("annotations"), None);
+    let pages = json!({"index.html": noise(900_000)});
+    new.apply("new", "large", json!({"image": "i", "pages": pages, "secretName": "db"})).await.unwrap();
+    assert!(old.edit("large", json!({"spec": {"size": 2}})).await.unwrap()["spec"]["pages"] == pages);
+    let large = new.get("large").await.unwrap();
+    assert!(large["spec"] == json!({"image": "i", "pages": pages, "replicas": 2, "secretName": "db"}));
     let has_replicas = async |name: &str, count| {
         let deployment = site.api::<Deployment>().get_opt(name).await.unwrap();
         deployment.is_some_and(|deployment| deployment.spec.unwrap().replicas == Some(count))
@@ -115,8 +119,6 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
     let requests = env.requests_by(&account).await.unwrap().split_off(earlier);
     assert_eq!(requests.iter().find(|request| request.code == 403), None);
 
-    mutating.delete("website", &DeleteParams::default()).await.unwrap();
-    validating.delete("website", &DeleteParams::default()).await.unwrap();
     let plain = Program::start(account.kubeconfig(), &["website", "--install-crd"]);
     let blog = json!({"metadata": {"name": "blog"}, "spec": {"image": "i", "replicas": 2}});
     until("the webhooks to be gone", async || new.create(blog.clone()).await.is_ok()).await;

@@ -6,6 +6,7 @@
 
 mod live;
 mod trust;
+mod withdraw;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,6 +26,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use trust::Trust;
+pub use withdraw::withdraw;
 
 use crate::{Error, Registration, certificates::Certificate, conversion::crd_name};
 
@@ -70,11 +72,7 @@ impl Registrar {
 
     /// The objects that can be part of the registration.
     pub fn objects(&self) -> Vec<(ResourceType, Key)> {
-        let key = Key::cluster(&self.registration.name);
-        let mut objects = vec![
-            (ResourceType::of::<MutatingWebhookConfiguration>(), key.clone()),
-            (ResourceType::of::<ValidatingWebhookConfiguration>(), key),
-        ];
+        let mut objects = configurations_named(&self.registration.name);
         let crds = self.registration.converted.iter();
         objects.extend(crds.map(|name| (ResourceType::of::<CustomResourceDefinition>(), Key::cluster(name))));
         objects
@@ -231,4 +229,11 @@ impl Registrar {
         }
         desired
     }
+}
+
+fn configurations_named(name: &str) -> Vec<(ResourceType, Key)> {
+    vec![
+        (ResourceType::of::<MutatingWebhookConfiguration>(), Key::cluster(name)),
+        (ResourceType::of::<ValidatingWebhookConfiguration>(), Key::cluster(name)),
+    ]
 }
