@@ -10,7 +10,7 @@ pub use crate::{
     ControllerExt as _, ControllerInterface, ControllerMeta, CreateClient as _, DeleteClient as _,
     DeleteCollectionClient as _, EventFilter, FieldSelector, Generated, GeneratingHandlerOptions,
     GetClient as _, HandlerError, HandlerName, HandlerResult, IndexedCache as _, Key, KindOptions,
-    ListClient as _, ListOptions, NonNamespacedCacheInterface, NonNamespacedClientInterface,
+    ListClient as _, ListOptions, Namespaces, NonNamespacedCacheInterface, NonNamespacedClientInterface,
     NonNamespacedControllerInterface, NonNamespacedDeleteClient as _,
     NonNamespacedDeleteCollectionClient as _, NonNamespacedGetClient as _, NonNamespacedListClient as _,
     NonNamespacedPatchClient as _, NonNamespacedWatchClient as _, ObjectSet, Patch, PatchClient as _,

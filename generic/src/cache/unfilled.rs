@@ -7,19 +7,29 @@ use tokio::time::{Instant, timeout_at};
 use crate::{CacheError, informer::SharedInformer};
 
 tokio::task_local! {
-    static UNFILLED: Cell<Option<Arc<SharedInformer>>>;
+    static UNFILLED: Cell<Option<FailedRead>>;
 }
 
-fn is_on_its_way(informer: &SharedInformer) -> bool {
-    !informer.is_unserved()
-        && matches!(informer.readable(), Err(CacheError::NotFilled { .. } | CacheError::Failing { .. }))
+struct FailedRead {
+    informer: Arc<SharedInformer>,
+    /// Whether the same read would work now. It may need only one of the cache's namespaces.
+    probe: Box<dyn Fn() -> Result<(), CacheError> + Send + Sync>,
+}
+
+fn may_pass(informer: &SharedInformer, error: &CacheError) -> bool {
+    matches!(error, CacheError::NotFilled { .. } | CacheError::Failing { .. }) && !informer.is_unserved()
 }
 
 /// Notes a read that `informer` could not answer.
-pub(super) fn note(informer: &Arc<SharedInformer>) {
-    if is_on_its_way(informer) {
+pub(super) fn note(
+    informer: &Arc<SharedInformer>,
+    error: &CacheError,
+    probe: impl Fn() -> Result<(), CacheError> + Send + Sync + 'static,
+) {
+    if may_pass(informer, error) {
+        let read = || FailedRead { informer: informer.clone(), probe: Box::new(probe) };
         // Outside `once_filled` nobody asks.
-        let _ = UNFILLED.try_with(|unfilled| unfilled.set(Some(informer.clone())));
+        let _ = UNFILLED.try_with(|unfilled| unfilled.set(Some(read())));
     }
 }
 
@@ -31,9 +41,10 @@ pub async fn once_filled<Fut: Future>(
     loop {
         let watched = async { (attempt().await, UNFILLED.with(Cell::take)) };
         let (output, unfilled) = UNFILLED.scope(Cell::new(None), watched).await;
-        let Some(informer) = unfilled else { return Ok(output) };
-        if timeout_at(deadline, informer.wait_until(|informer| !is_on_its_way(informer))).await.is_err() {
-            informer.readable()?;
+        let Some(FailedRead { informer, probe }) = unfilled else { return Ok(output) };
+        let is_over = |informer: &SharedInformer| !probe().is_err_and(|error| may_pass(informer, &error));
+        if timeout_at(deadline, informer.wait_until(is_over)).await.is_err() {
+            probe()?;
         }
     }
 }

@@ -3,14 +3,17 @@
 mod children;
 mod cluster;
 mod deletion;
+mod dynamic;
 mod finalizer;
 mod generated;
 mod parent;
 mod progress;
+mod statusless;
 mod uncached;
 
 use std::{future::Future, sync::Arc};
 
+pub(crate) use cluster::is_shared;
 use deletion::Finalized;
 pub use deletion::SKIP_TEARDOWN_ANNOTATION;
 pub(crate) use finalizer::finalizers_for;
@@ -23,6 +26,7 @@ use remuda_apply::{Apply, ObjectSet};
 use remuda_condition::Reporter;
 use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
+pub use statusless::register_children_handler;
 
 use crate::{
     ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor,
@@ -53,6 +57,9 @@ pub struct GeneratingHandlerOptions {
     pub default_namespace: Option<String>,
     /// Accepts kinds that have no cache, and lists them from the server.
     pub dynamic_lookup: bool,
+    /// Like `dynamic_lookup`, but caches the children of each such kind while some parent desires it, and so repairs
+    /// their drift. A kind that may not be watched is listed.
+    pub dynamic_caches: bool,
     /// Applies once for each resourceVersion of the parent. This turns off the repair of drift.
     pub unique_apply_for_resource_version: bool,
     /// Makes the condition `True` only while every child is [ready](remuda_apply::Readiness). Until then it says what is
@@ -86,7 +93,7 @@ where
     Fut: Future<Output = Result<(Wanted, S), StatusError<S>>> + Send + 'static,
     Wanted: Into<Generated<S>> + Send + 'static,
 {
-    let name = name.into();
+    let name = name.into().stored_by(&**controller);
     let link_name = name.current.clone();
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });

@@ -10,13 +10,15 @@ use remuda_apply::{CacheFailure, CachedObject, ObjectCache, ObjectId};
 use remuda_rest::{Key, ResourceType, Rest};
 
 use super::children::Parents;
-use crate::Registration;
+use crate::{Registration, options::NamespaceScope};
 
 /// A kind in one namespace or in all. As a cache it holds nothing, so following it starts a watch of metadata.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Place {
     resource: ResourceType,
     namespaces: Option<[String; 1]>,
+    /// Whether its namespace was one of the parents' when the watch began. It then ends once that has left.
+    was_in_scope: bool,
 }
 
 /// The watches of one generating handler. `None` once it is unregistered.
@@ -43,14 +45,23 @@ impl UncachedKinds {
         }
         let Some(controller) = parents.controller.upgrade() else { return };
         // An operator that is confined to some namespaces may have no right to watch them all.
-        let is_confined = controller.informer.settings.namespaces.is_some();
+        let is_confined = !matches!(controller.informer.settings.namespaces, NamespaceScope::All);
+        let has_left = |namespace: &str| controller.informer.has_left(namespace);
         // The lock only claims each new place. The watch starts after it.
         let mut starts = Vec::new();
+        let mut ended = Vec::new();
         if let Some(watches) = &mut *self.0.lock() {
+            let is_left_behind = |place: &Place| {
+                place.was_in_scope && place.namespaces.iter().flatten().any(|name| has_left(name))
+            };
+            ended.extend(watches.extract_if(|place, _| is_left_behind(place)));
             for ObjectId { resource, key } in children {
                 let namespace = key.namespace().filter(|_| is_confined);
-                let place =
-                    Place { resource: resource.clone(), namespaces: namespace.map(|name| [name.to_owned()]) };
+                let place = Place {
+                    resource: resource.clone(),
+                    namespaces: namespace.map(|name| [name.to_owned()]),
+                    was_in_scope: !namespace.is_some_and(has_left),
+                };
                 let Entry::Vacant(vacant) = watches.entry(place) else { continue };
                 let cache: Arc<dyn ObjectCache> = Arc::new(vacant.key().clone());
                 let parents = parents.clone();
@@ -60,6 +71,7 @@ impl UncachedKinds {
                 starts.push(start);
             }
         }
+        ended.iter().for_each(|(_, watch)| watch.unregister());
         starts.into_iter().for_each(|start| start());
     }
 }
