@@ -83,7 +83,9 @@ pub use store::Indexer;
 pub mod __private {
     pub use pastey::paste;
 
-    pub use crate::{cache::unfilled::once_filled, object::lossless::restore, report::announce};
+    pub use crate::{
+        cache::unfilled::once_filled, controller::Pending, object::lossless::restore, report::announce,
+    };
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);
 }

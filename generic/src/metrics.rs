@@ -59,6 +59,8 @@ struct Families {
 pub(crate) struct QueueLoad {
     pub depth: usize,
     pub running: Vec<Duration>,
+    pub next_due: Option<tokio::time::Instant>,
+    pub is_failing: bool,
 }
 
 /// A resource as kubectl names it: `deployments.apps`.
@@ -141,6 +143,10 @@ impl Metrics {
 
     pub fn sample_queue(&self, name: &str, load: impl Fn() -> Option<QueueLoad> + Send + 'static) {
         add_sampler(&self.0.queues, (name.to_owned(), Box::new(load)));
+    }
+
+    pub fn queue_loads(&self) -> Vec<(String, QueueLoad)> {
+        self.0.queues.lock().iter().filter_map(|(name, load)| Some((name.clone(), load()?))).collect()
     }
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {

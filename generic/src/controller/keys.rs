@@ -21,7 +21,9 @@ pub(super) struct KeyState {
     /// Why the key is queued.
     cause: Option<Cause>,
     /// Why it waits for a time.
-    timer: Option<(Instant, Cause)>,
+    pub timer: Option<(Instant, Cause)>,
+    /// Why its last run failed.
+    pub error: Option<Box<str>>,
     /// While it runs, what has woken it since it started.
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,

@@ -156,6 +156,7 @@ impl SharedController {
         let key = &run.key;
         let kind = self.informer.resource.api().kind.as_str();
         state.pace.end(writes, outcome.failed);
+        state.error = outcome.failed.then(|| outcome.errors.join(", ").into());
         if writes != Writes::Nothing && state.pace.wrote(Instant::now()) {
             report!(
                 WARN,

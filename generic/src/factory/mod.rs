@@ -7,6 +7,7 @@ mod leadership;
 mod lifecycle;
 mod matching;
 mod optional;
+mod pending;
 mod spawn;
 mod watch;
 

@@ -42,6 +42,10 @@ impl<T: Clone + Eq + Hash> Delays<T> {
         self.by_time.first_key_value().map(|((due, _), _)| *due)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&T, Instant)> {
+        self.by_time.iter().map(|((due, _), key)| (key, *due))
+    }
+
     pub fn pop_due(&mut self, now: Instant) -> Option<T> {
         let key = self.by_time.first_entry().filter(|first| first.key().0 <= now)?.remove();
         self.by_key.remove(&key);

@@ -72,7 +72,13 @@ impl<T: QueueKey> Queue<T> {
             let shared = shared.upgrade()?;
             let state = shared.state.lock();
             let running = state.lanes.running_since().map(|since| since.elapsed()).collect();
-            Some(QueueLoad { depth: state.lanes.len(), running })
+            let next_due = state.delays.earliest();
+            Some(QueueLoad {
+                depth: state.lanes.len(),
+                running,
+                next_due,
+                is_failing: !state.failures.is_empty(),
+            })
         });
         queue
     }
@@ -172,6 +178,11 @@ impl<T: QueueKey> Queue<T> {
     /// Whether no key is ready to run.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// The keys that wait for a time.
+    pub(crate) fn delayed(&self) -> Vec<(T, Instant)> {
+        self.0.state.lock().delays.iter().map(|(key, due)| (key.clone(), due)).collect()
     }
 
     /// Stops handing out keys, and ignores further ones.
