@@ -1,6 +1,7 @@
 //! Example operators.
 
 pub mod apply_set;
+pub mod explore;
 pub mod node_manager;
 mod program;
 pub mod quickstart;

@@ -21,7 +21,7 @@ const WORKLOAD_CONTROLLERS: [&str; 9] = [
 pub struct Builder {
     kubernetes: Option<KubernetesVersion>,
     garbage_collector: bool,
-    workloads: bool,
+    pub(crate) workloads: bool,
     controllers: Vec<String>,
     pub(crate) watch_cache: bool,
     pub(crate) apiserver_args: Vec<String>,

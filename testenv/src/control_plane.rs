@@ -35,7 +35,7 @@ struct Running {
 pub(crate) struct ControlPlane {
     running: Mutex<Running>,
     sandbox: Sandbox,
-    options: Builder,
+    pub(crate) options: Builder,
     binaries: Binaries,
     etcd: Etcd,
     port: Port,

@@ -28,8 +28,11 @@ use crate::{
 /// folder go when it is dropped, or when this process ends in any way.
 #[doc(alias("Environment", "envtest"))]
 pub struct TestEnv {
-    plane: ControlPlane,
+    pub(crate) plane: ControlPlane,
     audit: Arc<Mutex<AuditLog>>,
+    /// Shared by the explorer's runs that keep to their namespaces. Any other run holds it alone.
+    #[cfg(feature = "explore")]
+    pub(crate) exploring: tokio::sync::RwLock<()>,
 }
 
 /// etcd's data at one moment, from [`TestEnv::snapshot`].
@@ -50,7 +53,12 @@ impl TestEnv {
     }
 
     pub(crate) async fn launch(options: Builder) -> Result<Self> {
-        Ok(Self { plane: ControlPlane::start(options).await?, audit: Arc::default() })
+        Ok(Self {
+            plane: ControlPlane::start(options).await?,
+            audit: Arc::default(),
+            #[cfg(feature = "explore")]
+            exploring: Default::default(),
+        })
     }
 
     /// The configuration of a client that may do anything.

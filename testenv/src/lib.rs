@@ -15,6 +15,7 @@
 //! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
 //! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
+//! With the feature `explore`, `TestEnv::explore` crash-tests an operator.
 //!
 //! # Binaries
 //!
@@ -32,6 +33,8 @@ mod credentials;
 mod env;
 mod error;
 mod etcd;
+#[cfg(feature = "explore")]
+pub mod explore;
 mod folder;
 mod install;
 mod node;

@@ -13,6 +13,7 @@ mod api;
 mod apply;
 mod condition;
 mod controllers;
+mod explore;
 mod faults;
 mod generic;
 mod logs;

@@ -22,8 +22,8 @@ const REQUEST_LIMIT: usize = 64 << 20;
 const BACKLOG: usize = 16_384;
 
 /// Any failure drops the client's connection.
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-type Body = UnsyncBoxBody<Bytes, Failure>;
+pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Body = UnsyncBoxBody<Bytes, Failure>;
 /// A piece of a response, or its end, and when the server sent it.
 type Piece = (Instant, Option<Result<Bytes, Failure>>);
 
@@ -165,13 +165,17 @@ async fn unstalled(open: &OpenRequest) {
 }
 
 /// These describe one connection, and hyper writes its own.
-fn remove_framing(headers: &mut http::HeaderMap) {
+pub(crate) fn remove_framing(headers: &mut http::HeaderMap) {
     for name in [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
         headers.remove(name);
     }
 }
 
-fn status(code: u16, message: &str, retry_after: Option<Duration>) -> Result<Response<Body>, Failure> {
+pub(crate) fn status(
+    code: u16,
+    message: &str,
+    retry_after: Option<Duration>,
+) -> Result<Response<Body>, Failure> {
     let reason = match code {
         400 => "BadRequest",
         401 => "Unauthorized",

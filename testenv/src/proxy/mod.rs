@@ -1,11 +1,11 @@
 //! A loopback proxy that breaks chosen requests.
 
-mod exchange;
+pub(crate) mod exchange;
 mod history;
 mod matcher;
 mod opaque;
 mod rules;
-mod server;
+pub(crate) mod server;
 
 use std::{
     fmt,
@@ -52,13 +52,21 @@ pub struct FaultProxy {
 impl FaultProxy {
     /// Starts a proxy that forwards to the server in `upstream`, with the identity in it.
     pub async fn start(upstream: kube::Config) -> Result<Self> {
+        let namespace = upstream.default_namespace.clone();
+        Self::start_on(&namespace, move || crate::credentials::client(server::transparent(upstream))).await
+    }
+
+    /// `upstream` is called on the proxy's runtime.
+    pub(crate) async fn start_on(
+        namespace: &str,
+        upstream: impl FnOnce() -> Result<kube::Client> + Send + 'static,
+    ) -> Result<Self> {
         let folder = Folder::create_in(&std::env::temp_dir())?;
         let (authority, token) = (Authority::generate()?, random_hex::<32>()?);
-        let namespace = upstream.default_namespace.clone();
         let shared = Arc::new(Shared::new(&token, folder.path().join("requests.log")));
         let server = Server::start(upstream, authority.server()?, shared.clone()).await?;
         let access =
-            Access::new(&folder, server.address, &authority, Credential::Token(token), Some(&namespace))?;
+            Access::new(&folder, server.address, &authority, Credential::Token(token), Some(namespace))?;
         Ok(Self { shared, access, _server: server, _folder: folder })
     }
 

@@ -55,7 +55,11 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub(super) async fn start(upstream: kube::Config, identity: Issued, shared: Arc<Shared>) -> Result<Self> {
+    pub(super) async fn start(
+        upstream: impl FnOnce() -> Result<kube::Client> + Send + 'static,
+        identity: Issued,
+        shared: Arc<Shared>,
+    ) -> Result<Self> {
         const ACTION: &str = "start the proxy";
         let tls = acceptor(identity).cannot(ACTION)?;
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).cannot(ACTION)?;
@@ -71,7 +75,7 @@ impl Server {
                     tokio::runtime::Builder::new_current_thread().enable_all().build().cannot(ACTION)?;
                 let _context = runtime.enter();
                 let listener = TcpListener::from_std(listener).cannot(ACTION)?;
-                let upstream = crate::credentials::client(transparent(upstream))?;
+                let upstream = upstream()?;
                 let forwarder = Forwarder { shared, upstream, disguise: Disguise::new().cannot(ACTION)? };
                 Result::Ok((runtime, accept(listener, tls, Arc::new(forwarder))))
             };
@@ -97,7 +101,7 @@ impl Drop for Server {
 }
 
 /// Leaves retries, deadlines and compression to the proxy's own client.
-fn transparent(mut config: kube::Config) -> kube::Config {
+pub(crate) fn transparent(mut config: kube::Config) -> kube::Config {
     config.default_retry = false;
     config.read_timeout = None;
     config.disable_compression = true;

@@ -7,6 +7,7 @@ async fn main() -> ExitCode {
     let args = || std::env::args_os().skip(1);
     match args().next().as_ref().and_then(|name| name.to_str()) {
         Some("apply_set") => remuda_examples::apply_set::main(args()).await,
+        Some("explore") => remuda_examples::explore::main(args()).await,
         Some("node_manager") => remuda_examples::node_manager::main(args()).await,
         Some("quickstart") => remuda_examples::quickstart::main().await,
         Some("replica") => remuda_tests::replica::main(args()).await,

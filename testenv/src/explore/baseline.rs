@@ -1,0 +1,227 @@
+//! What the clean runs agree on at one step, and how another run differs from that. No I/O.
+//!
+//! A field that differs between clean runs varies by itself. It must still be there, name the same objects, and equal the
+//! other such fields that it always equalled, as the copy of a random password does.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::state::{Field, Fields, State};
+
+const LONGEST_VALUE: usize = 60;
+/// Shorter values may be equal by chance.
+const SHORTEST_COPY: usize = 6;
+
+#[derive(Default)]
+pub(super) struct Baseline {
+    objects: BTreeMap<String, Vec<Expected>>,
+    /// Sets of varying fields with one value, each as its object and path.
+    copies: Vec<Vec<(String, String)>>,
+    creates: BTreeMap<String, usize>,
+    deletes: BTreeMap<String, usize>,
+}
+
+#[derive(Default)]
+struct Expected {
+    fields: BTreeMap<String, Want>,
+    /// Under these, the clean runs differ in which fields there are.
+    open: BTreeSet<String>,
+}
+
+enum Want {
+    Exactly(Field),
+    /// With the references in it, if those do not vary.
+    Varying(Option<Vec<String>>),
+}
+
+impl Baseline {
+    /// Fails with the differences if the runs do not have the same objects.
+    pub fn learn(runs: &[State]) -> Result<Self, Vec<String>> {
+        let mut baseline = Self::default();
+        let mut values = BTreeMap::<Vec<&str>, Vec<(String, String)>>::new();
+        for label in runs.iter().flat_map(|run| run.objects.keys()).collect::<BTreeSet<_>>() {
+            let groups: Vec<_> =
+                runs.iter().map(|run| run.objects.get(label).map_or(&[][..], Vec::as_slice)).collect();
+            let sizes: Vec<_> = groups.iter().map(|group| group.len()).collect();
+            if sizes.iter().any(|size| *size != sizes[0]) {
+                return Err(vec![format!("{label}: the clean runs have {sizes:?} of them")]);
+            }
+            let paired: Vec<_> = groups.iter().map(|group| pair(groups[0], group, distance)).collect();
+            for index in 0..sizes[0] {
+                let versions: Vec<&Fields> = paired.iter().map(|group| group[index]).collect();
+                let expected = Expected::learn(&versions);
+                let varying = expected.fields.iter().filter(|(_, want)| matches!(want, Want::Varying(_)));
+                for (path, _) in varying.filter(|_| sizes[0] == 1) {
+                    let texts =
+                        versions.iter().filter_map(|fields| fields.get(path)).map(|field| &*field.text);
+                    values.entry(texts.collect()).or_default().push((label.clone(), path.clone()));
+                }
+                baseline.objects.entry(label.clone()).or_default().push(expected);
+            }
+        }
+        values
+            .retain(|texts, places| places.len() > 1 && texts.iter().all(|text| text.len() >= SHORTEST_COPY));
+        baseline.copies = values.into_values().collect();
+        for run in runs {
+            for (most, counts) in
+                [(&mut baseline.creates, &run.creates), (&mut baseline.deletes, &run.deletes)]
+            {
+                for (label, count) in counts {
+                    let most = most.entry(label.clone()).or_default();
+                    *most = (*most).max(*count);
+                }
+            }
+        }
+        Ok(baseline)
+    }
+
+    pub fn differences(&self, state: &State) -> Vec<String> {
+        let mut lines = Vec::new();
+        for label in self.objects.keys().chain(state.objects.keys()).collect::<BTreeSet<_>>() {
+            let expected = self.objects.get(label).map_or(&[][..], Vec::as_slice);
+            let found = state.objects.get(label).map_or(&[][..], Vec::as_slice);
+            match (expected.len(), found.len()) {
+                (clean, here) if clean == here => {
+                    let paired = pair(expected, found, |expected, found| expected.differences(found).len());
+                    let differences =
+                        expected.iter().zip(paired).flat_map(|(expected, found)| expected.differences(found));
+                    lines.extend(differences.map(|line| format!("{label}: {line}")));
+                }
+                (1, 0) => lines.push(format!("{label}: the clean run writes it, and here it is missing")),
+                (0, 1) => lines.push(format!("{label}: it is left here, and not in the clean run")),
+                (clean, here) => {
+                    lines.push(format!("{label}: there are {here}, and {clean} in the clean run"))
+                }
+            }
+        }
+        for places in &self.copies {
+            let mut found = places.iter().filter_map(|(label, path)| match &state.objects.get(label)?[..] {
+                [only] => Some((label, path, &only.get(path)?.text)),
+                _ => None,
+            });
+            let Some((first, first_path, value)) = found.next() else { continue };
+            for (label, path, _) in found.filter(|(.., other)| *other != value) {
+                lines.push(format!(
+                    "{label}: {path} differs from {first_path} of {first}, which it equals in the clean run"
+                ));
+            }
+        }
+        lines
+    }
+
+    /// The objects that were created or deleted more often than in any clean run.
+    pub fn excesses(&self, state: &State) -> Vec<String> {
+        let times = |count: usize| if count == 1 { "once".to_owned() } else { format!("{count} times") };
+        let mut lines = Vec::new();
+        for (verb, most, counts) in
+            [("created", &self.creates, &state.creates), ("deleted", &self.deletes, &state.deletes)]
+        {
+            for (label, count) in counts {
+                let most = most.get(label).copied().unwrap_or_default();
+                if *count > most {
+                    lines.push(format!(
+                        "{label}: {verb} {}, and {} in the clean run",
+                        times(*count),
+                        times(most)
+                    ));
+                }
+            }
+        }
+        lines
+    }
+}
+
+impl Expected {
+    fn learn(versions: &[&Fields]) -> Self {
+        let mut expected = Self::default();
+        for path in versions.iter().flat_map(|fields| fields.keys()).collect::<BTreeSet<_>>() {
+            let found: Vec<_> = versions.iter().filter_map(|fields| fields.get(path)).collect();
+            if found.len() < versions.len() {
+                expected
+                    .open
+                    .insert(path[..path.rfind(['.', '[']).map_or(path.len(), |at| at + 1)].to_owned());
+                continue;
+            }
+            let named = references(found[0]);
+            let want = match found.iter().all(|field| field.text == found[0].text) {
+                true => Want::Exactly(found[0].clone()),
+                false => Want::Varying(found.iter().all(|field| references(field) == named).then_some(named)),
+            };
+            expected.fields.insert(path.clone(), want);
+        }
+        expected
+    }
+
+    fn differences(&self, found: &Fields) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (path, want) in &self.fields {
+            lines.extend(match (want, found.get(path)) {
+                (Want::Exactly(clean), Some(here)) if clean.text == here.text => None,
+                (Want::Exactly(clean), Some(here)) if clean.is_secret || here.is_secret => {
+                    Some(format!("{path} differs (the values are hidden)"))
+                }
+                (Want::Exactly(clean), here) => {
+                    let skipped = here.map_or(0, |here| common_start(clean, here));
+                    let here = here.map_or_else(|| "missing".to_owned(), |here| shown(here, skipped));
+                    Some(format!("{path} is {here}, and {} in the clean run", shown(clean, skipped)))
+                }
+                (Want::Varying(_), None) => Some(format!("{path} is missing, and set in the clean run")),
+                (Want::Varying(Some(named)), Some(here)) if references(here) != *named => Some(format!(
+                    "{path} refers to {:?}, and to {named:?} in the clean run",
+                    references(here)
+                )),
+                (Want::Varying(_), Some(_)) => None,
+            });
+        }
+        for (path, here) in found.iter().filter(|(path, _)| !self.fields.contains_key(*path)) {
+            if !self.open.iter().any(|open| path.starts_with(open)) {
+                lines.push(format!("{path} is {}, and missing in the clean run", shown(here, 0)));
+            }
+        }
+        lines
+    }
+}
+
+fn references(field: &Field) -> Vec<String> {
+    field.text.split('«').skip(1).filter_map(|rest| Some(rest.split_once('»')?.0.to_owned())).collect()
+}
+
+/// How many letters to leave out of two long values, so that the place where they differ shows.
+fn common_start(a: &Field, b: &Field) -> usize {
+    let common = a.text.chars().zip(b.text.chars()).take_while(|(a, b)| a == b).count();
+    if common < LONGEST_VALUE * 2 / 3 { 0 } else { common - LONGEST_VALUE / 3 }
+}
+
+fn shown(field: &Field, skipped: usize) -> String {
+    if field.is_secret {
+        return "set".to_owned();
+    }
+    let mut letters = field.text.chars().skip(skipped);
+    let part: String = letters.by_ref().take(LONGEST_VALUE).collect();
+    let dots = |is_cut: bool| if is_cut { "…" } else { "" };
+    format!("{}{part:?}{}", dots(skipped > 0), dots(letters.next().is_some()))
+}
+
+fn distance(a: &Fields, b: &Fields) -> usize {
+    let missing =
+        |a: &Fields, b: &Fields| a.iter().filter(|(path, field)| b.get(*path) != Some(field)).count();
+    missing(a, b) + missing(b, a)
+}
+
+/// Orders `found` like `wanted`, which is as long. The closest pairs are made first.
+fn pair<'f, W>(
+    wanted: &[W],
+    found: &'f [Fields],
+    distance: impl Fn(&W, &Fields) -> usize,
+) -> Vec<&'f Fields> {
+    let mut candidates: Vec<_> =
+        (0..wanted.len()).flat_map(|a| (0..found.len()).map(move |b| (a, b))).collect();
+    candidates.sort_by_cached_key(|(a, b)| distance(&wanted[*a], &found[*b]));
+    let mut pairs = BTreeMap::new();
+    let mut taken = BTreeSet::new();
+    for (a, b) in candidates {
+        if !pairs.contains_key(&a) && taken.insert(b) {
+            pairs.insert(a, &found[b]);
+        }
+    }
+    pairs.into_values().collect()
+}

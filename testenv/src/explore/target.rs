@@ -1,0 +1,140 @@
+//! Reads what a request is about. No I/O.
+
+use http::{Method, Uri};
+use percent_encoding::percent_decode_str;
+use serde_json::Value;
+
+use crate::admin::{segment, text};
+
+/// An object, in whichever version. The namespace is empty for a cluster-scoped one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ObjectId {
+    /// As kubectl names it: `deployments.apps`.
+    pub resource: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Target {
+    /// The name is empty for a collection.
+    pub id: ObjectId,
+    /// The path of the collection.
+    pub collection: String,
+    pub subresource: Option<String>,
+    query: String,
+}
+
+impl Target {
+    /// `None` for a path that names no resource, such as discovery.
+    pub fn of(uri: &Uri) -> Option<Self> {
+        let segments: Vec<_> = uri.path().trim_matches('/').split('/').collect();
+        let (group, rest) = match &segments[..] {
+            ["api", _, rest @ ..] => (None, rest),
+            ["apis", group, _, rest @ ..] => (Some(group), rest),
+            _ => return None,
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", _, "status" | "finalize"] => ("", rest),
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
+            _ => ("", rest),
+        };
+        let (plural, rest) = rest.split_first()?;
+        let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        Some(Self {
+            id: ObjectId {
+                resource: group.map_or_else(|| (*plural).to_owned(), |group| format!("{plural}.{group}")),
+                namespace: decoded(namespace),
+                name: decoded(rest.first().unwrap_or(&"")),
+            },
+            collection: format!("/{}", segments[..segments.len() - rest.len()].join("/")),
+            subresource: rest.get(1).map(|name| (*name).to_owned()),
+            query: uri.query().unwrap_or_default().to_owned(),
+        })
+    }
+
+    /// As it was sent, and so percent-encoded.
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    pub fn is_watch(&self) -> bool {
+        matches!(self.parameter("watch"), Some("true" | "True" | "1"))
+    }
+
+    pub fn is_lease(&self) -> bool {
+        self.id.resource == "leases.coordination.k8s.io"
+    }
+
+    /// Events and Leases are no part of a run's state, and a review stores nothing.
+    pub fn is_ignored(&self) -> bool {
+        let resource = self.id.resource.as_str();
+        self.is_lease()
+            || matches!(resource, "events" | "events.events.k8s.io")
+            || resource.ends_with("reviews.authentication.k8s.io")
+            || resource.ends_with("reviews.authorization.k8s.io")
+    }
+
+    /// The verb, if the request asks for a change.
+    pub fn write_verb(&self, method: &Method, body: &[u8]) -> Option<&'static str> {
+        let is_trial =
+            || serde_json::from_slice::<Value>(body).is_ok_and(|options| options["dryRun"][0] == "All");
+        match *method {
+            _ if self.parameter("dryRun").is_some() => None,
+            Method::POST => Some("create"),
+            Method::PUT => Some("update"),
+            Method::PATCH => Some("patch"),
+            Method::DELETE if is_trial() => None,
+            Method::DELETE if self.id.name.is_empty() => Some("deletecollection"),
+            Method::DELETE => Some("delete"),
+            _ => None,
+        }
+    }
+
+    /// The path and query of a list of the same objects.
+    pub fn scope(&self) -> String {
+        let selector = |name| self.parameter(name).unwrap_or_default();
+        let fields = match self.id.name.as_str() {
+            "" => selector("fieldSelector").to_owned(),
+            name => segment(&format!("metadata.name={name}")),
+        };
+        match (selector("labelSelector"), fields.as_str()) {
+            ("", "") => self.collection.clone(),
+            (labels, fields) => format!("{}?labelSelector={labels}&fieldSelector={fields}", self.collection),
+        }
+    }
+
+    /// The address of the same request in one namespace, if it is for a collection in all of them.
+    pub fn narrowed_to(&self, namespace: &str) -> Option<Uri> {
+        let is_wide = self.id.namespace.is_empty() && self.id.name.is_empty();
+        let (group, plural) = self.collection.rsplit_once('/').filter(|_| is_wide)?;
+        format!("{group}/namespaces/{namespace}/{plural}?{}", self.query).parse().ok()
+    }
+}
+
+/// The name in the body of a create. One that the server is to generate ends in `*`.
+pub(super) fn name_in(body: &[u8]) -> String {
+    let json = serde_json::from_slice::<Value>(body).unwrap_or_default();
+    // In protobuf an envelope's field 2 is the object, whose field 1 is the metadata.
+    let metadata = body.strip_prefix(b"k8s\0").and_then(|envelope| field(field(envelope, 2)?, 1));
+    let read = |name: &str, number| match metadata {
+        Some(metadata) => String::from_utf8_lossy(field(metadata, number).unwrap_or_default()).into_owned(),
+        None => text(&json["metadata"][name]).to_owned(),
+    };
+    Some(read("name", 1)).filter(|name| !name.is_empty()).unwrap_or_else(|| read("generateName", 2) + "*")
+}
+
+/// A field of a protobuf message, among those at its start that have a length.
+fn field(mut message: &[u8], number: u8) -> Option<&[u8]> {
+    loop {
+        let (tag, rest) = message.split_first().filter(|(tag, _)| *tag & 0x87 == 2)?;
+        let digits = rest.iter().take(4).position(|byte| byte & 0x80 == 0)? + 1;
+        let length =
+            rest[..digits].iter().rev().fold(0, |length, byte| length << 7 | usize::from(byte & 0x7f));
+        let (value, rest) = rest[digits..].split_at_checked(length)?;
+        if tag >> 3 == number {
+            return Some(value);
+        }
+        message = rest;
+    }
+}
