@@ -1,7 +1,7 @@
 //! Tells a test tool whether a factory has anything left to do.
 
 use super::SharedControllerFactory;
-use crate::{controller::Pending, metrics::resource_label};
+use crate::{CacheError, controller::Pending, metrics::resource_label};
 
 impl SharedControllerFactory {
     /// Caches that are not watching, and keys that are queued, running or waiting for a time.
@@ -13,6 +13,10 @@ impl SharedControllerFactory {
         if let Err(unready) = self.readiness() {
             pending.push(Pending { error: Some(unready.to_string()), ..Pending::now("a cache".into()) });
         }
+        // `readiness` passes over a cache that was added late and is still filling.
+        let filling =
+            self.core.kinds.wanted(|cache| matches!(cache.readiness(), Err(CacheError::NotFilled { .. })));
+        pending.extend(filling.iter().map(|cache| Pending::now(format!("the list of {}", cache.resource))));
         if !context.workers.is_running() {
             pending.push(Pending::now("the factory's start".into()));
         }
