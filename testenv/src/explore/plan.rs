@@ -94,9 +94,8 @@ impl Setting<'_, '_> {
             ..MOST_FINDINGS => (index, Some(this.run_in_turn(Some(point.clone()), is_confined).await)),
             _ => (index, None),
         };
-        let mut runs = stream::iter(points.iter().enumerate())
-            .map(|point| try_point(point))
-            .buffer_unordered(self.width(is_confined));
+        let mut runs =
+            stream::iter(points.iter().enumerate()).map(try_point).buffer_unordered(self.width(is_confined));
         let mut outcomes = BTreeMap::new();
         while let Some((index, outcome)) = runs.next().await {
             let added = match &outcome {

@@ -95,7 +95,7 @@ impl<'a> Settler<'a> {
             Some(listed) => Ok(listed.clone()),
             None => self.server.list_metadata(&watch.target.scope()).await,
         };
-        let lists = try_join_all(watches.iter().map(|watch| list(watch))).await?;
+        let lists = try_join_all(watches.iter().map(list)).await?;
         let mut watched = Vec::new();
         for (watch, listed) in watches.iter().zip(lists) {
             let listed = watch.shown(listed);
