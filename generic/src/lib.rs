@@ -93,6 +93,7 @@ pub mod __private {
     pub use crate::{
         buckets::{scramble, stable_hash},
         cache::unfilled::once_filled,
+        controller::Pending,
         object::lossless::restore,
         report::announce,
     };

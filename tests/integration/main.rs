@@ -14,6 +14,7 @@ mod apply;
 mod clusters;
 mod condition;
 mod controllers;
+mod explore;
 mod faults;
 mod generic;
 mod logs;
