@@ -10,10 +10,12 @@
 //!
 //! Most programs depend on group crates such as `remuda-apps-v1`, whose preludes include [this one](prelude).
 
+mod buckets;
 mod cache;
 mod client;
 mod context;
 mod controller;
+mod division;
 pub mod enqueue;
 mod error;
 mod factory;
@@ -47,16 +49,19 @@ mod wire;
 pub mod work;
 pub mod write;
 
+pub use buckets::Buckets;
 pub use cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface};
 pub use client::*;
 pub use controller::{
     ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
 };
+pub use division::Referral;
 pub use error::{
     CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
 };
 pub use factory::{
-    FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, Share, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer,
+    shutdown_signal,
 };
 pub use generating::{
     Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
@@ -66,7 +71,7 @@ pub use handler::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
     register_status_handler, update_deep_copy_on_change,
 };
-pub use informer::{Event, EventStream, Informer};
+pub use informer::{Event, EventStream, Handover, Informer};
 pub use informers::SharedInformerFactory;
 pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
 pub use kube;
@@ -85,7 +90,12 @@ pub use store::Indexer;
 pub mod __private {
     pub use pastey::paste;
 
-    pub use crate::{cache::unfilled::once_filled, object::lossless::restore, report::announce};
+    pub use crate::{
+        buckets::{scramble, stable_hash},
+        cache::unfilled::once_filled,
+        object::lossless::restore,
+        report::announce,
+    };
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);
 }

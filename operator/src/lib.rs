@@ -1,4 +1,4 @@
-//! What a process needs around its controllers: leader election, `/metrics`, `/healthz`, `/readyz` and CRD install.
+//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz` and CRD install.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -25,6 +25,7 @@ mod error;
 mod health;
 mod operator;
 mod server;
+mod sharding;
 mod thread;
 #[doc(hidden)]
 pub mod webhooks;
@@ -35,3 +36,4 @@ pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
 pub use operator::Operator;
 pub use prometheus_client;
+pub use sharding::Sharding;

@@ -13,7 +13,7 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 
 use crate::{
-    Clusters, Error, LeaderElection,
+    Clusters, Error, LeaderElection, Sharding,
     election::Standing,
     health::{Check, Health, Phase},
     server::Server,
@@ -27,6 +27,7 @@ pub struct Operator {
     factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
     election: Option<LeaderElection>,
+    sharding: Option<Sharding>,
     server: Option<Server>,
     webhooks: Hosted,
     registry: Registry,
@@ -44,6 +45,7 @@ impl Operator {
             factory: factory.clone(),
             crds: Vec::new(),
             election: None,
+            sharding: None,
             server: None,
             webhooks: Hosted::default(),
             registry,
@@ -62,6 +64,11 @@ impl Operator {
     /// Runs handlers only while this process holds a Lease.
     pub fn leader_election(self, election: impl Into<Option<LeaderElection>>) -> Self {
         Self { election: election.into(), ..self }
+    }
+
+    /// Divides the keys among all replicas, in place of a [`leader_election`](Self::leader_election).
+    pub fn sharding(self, sharding: impl Into<Option<Sharding>>) -> Self {
+        Self { sharding: sharding.into(), ..self }
     }
 
     /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
@@ -118,6 +125,7 @@ impl Operator {
             factory,
             crds,
             election,
+            sharding,
             server,
             webhooks,
             mut registry,
@@ -130,12 +138,19 @@ impl Operator {
             clusters.attach(&factory, &mut registry, &mut checks);
         }
         let (standing, seen) = watch::channel(Standing::Undecided);
-        if let Some(election) = &election {
-            election.register_metrics(&mut registry, seen.clone());
+        match (&election, &sharding) {
+            (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
+            (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
+            (None, None) => {}
+            (Some(_), Some(_)) => {
+                let why =
+                    "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                return Err(Error::InvalidElection(why.to_owned()));
+            }
         }
         webhooks.register_metrics(&mut registry);
-        let lease_namespace =
-            election.as_ref().and_then(|election| election.lease.namespace()).map(str::to_owned);
+        let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
+        let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
         let health = Arc::new(Health {
             factory: factory.clone(),
             standing: seen,
@@ -160,9 +175,10 @@ impl Operator {
                 installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
             }
             *health.phase.lock() = Phase::Running;
-            match election {
-                Some(election) => election.run(&factory, standing, shutdown).await,
-                None => Ok(factory.run(shutdown).await?),
+            match (election, sharding) {
+                (Some(election), _) => election.run(&factory, standing, shutdown).await,
+                (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
+                (None, None) => Ok(factory.run(shutdown).await?),
             }
         };
         let outcome = work.await;
@@ -186,6 +202,7 @@ impl fmt::Debug for Operator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operator")
             .field("election", &self.election)
+            .field("sharding", &self.sharding)
             .field("address", &self.local_addr())
             .finish_non_exhaustive()
     }

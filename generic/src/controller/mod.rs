@@ -1,11 +1,13 @@
 //! Controllers: for each kind, one queue of keys and one chain of handlers.
 
 mod chain;
+mod foreign;
 mod guest;
 mod handler;
 mod interface;
 mod keys;
 mod pace;
+mod referral;
 mod scope;
 mod shared;
 mod worker;

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::{
     Guest,
     chain::Link,
+    foreign::ForeignKeys,
     keys::{Departed, KeyState, Keys, Wake},
 };
 use crate::{
@@ -40,6 +41,8 @@ pub(crate) struct SharedController {
     pub(super) keys: Mutex<Keys>,
     /// The keys that wait for their namespace to be readable.
     pub(super) parked: Mutex<HashSet<Key>>,
+    /// Other replicas' keys that have no object. Taken before `keys`.
+    pub(super) foreign: Mutex<ForeignKeys>,
 }
 
 impl Reconciler for SharedController {
@@ -64,6 +67,7 @@ impl SharedController {
     pub fn new(informer: Arc<SharedInformer>) -> Self {
         Self {
             informer,
+            foreign: Mutex::default(),
             guest: None,
             queue: OnceLock::new(),
             links: Mutex::default(),
@@ -154,6 +158,9 @@ impl SharedController {
 
     fn changed(self: &Arc<Self>, change: &Change) {
         let Some(entry) = change.latest().filter(|_| change.origin != Origin::LeftScope) else { return };
+        if self.note_foreign_change(change) {
+            return;
+        }
         if change.new.is_none() {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
@@ -170,6 +177,9 @@ impl SharedController {
 
     pub fn wake(self: &Arc<Self>, key: Key, trigger: &Trigger) {
         if self.is_elsewhere(&key, &trigger.cause) {
+            return;
+        }
+        if self.note_foreign_wake(&key, &trigger.cause) {
             return;
         }
         if trigger.cause == Cause::Backlog {
@@ -224,8 +234,11 @@ impl SharedController {
         if self.informer.is_stopped() {
             return;
         }
+        let refers = self.must_refer(Some(&key));
         let mut keys = self.keys.lock();
-        self.schedule(keys.entry(key.clone()).or_default(), key, &Cause::Enqueued.into(), delay);
+        let state = keys.entry(key.clone()).or_default();
+        state.refers |= refers;
+        self.schedule(state, key, &Cause::Enqueued.into(), delay);
     }
 
     pub fn wake_everything(&self) {
@@ -238,6 +251,7 @@ impl SharedController {
             .store
             .all()
             .into_iter()
+            .filter(|entry| self.owns(entry.key()))
             .for_each(|entry| self.queue().add_to_backlog(entry.key().clone()));
     }
 
@@ -258,5 +272,7 @@ impl SharedController {
         self.queue.get().into_iter().for_each(Queue::shut_down);
         let _links = self.links.lock().replace(Arc::new([]));
         let _keys = std::mem::take(&mut *self.keys.lock());
+        let _parked = std::mem::take(&mut *self.parked.lock());
+        let _foreign = std::mem::take(&mut *self.foreign.lock());
     }
 }

@@ -18,7 +18,6 @@ use crate::{
     CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
     NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
     cache::Cache, client::*, controller::SharedController, handler::remove_handler, registration::Guard,
-    run::Trigger,
 };
 
 /// Handlers that go with their owner.
@@ -93,7 +92,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
 
     fn enqueue_key(&self, key: Key) {
         self.shared.informer.want();
-        self.shared.wake(key, &Trigger::current());
+        self.shared.enqueue(Some(key));
     }
 
     fn enqueue_key_after(&self, key: Key, delay: Duration) {
@@ -102,7 +101,7 @@ impl<K: Object> ControllerMeta<K> for Controller<K> {
     }
 
     fn enqueue_all(&self) {
-        self.shared.wake_everything();
+        self.shared.enqueue(None);
     }
 
     fn stored_name(&self, handler: &str) -> String {
