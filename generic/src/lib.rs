@@ -18,6 +18,7 @@ mod controller;
 mod division;
 pub mod enqueue;
 mod error;
+pub mod explain;
 mod factory;
 mod generating;
 mod group;
@@ -60,8 +61,8 @@ pub use error::{
     CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
 };
 pub use factory::{
-    FactoryBuilder, Share, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer,
-    shutdown_signal,
+    Explainer, FactoryBuilder, Share, SharedControllerFactory, WatchedKind, When,
+    remove_generating_finalizer, shutdown_signal,
 };
 pub use generating::{
     Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,

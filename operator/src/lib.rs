@@ -1,4 +1,4 @@
-//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz` and CRD install.
+//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz`, `/explain` and CRD install.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -22,6 +22,7 @@ pub mod connections;
 mod crds;
 mod election;
 mod error;
+mod explain;
 mod health;
 mod operator;
 mod server;

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use crate::{
     Clusters, Error, LeaderElection, Sharding,
     election::Standing,
+    explain::Endpoint,
     health::{Check, Health, Phase},
     server::Server,
     webhooks::{Hosted, ServesWebhooks},
@@ -29,6 +30,7 @@ pub struct Operator {
     election: Option<LeaderElection>,
     sharding: Option<Sharding>,
     server: Option<Server>,
+    explains_to_all: bool,
     webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
@@ -47,6 +49,7 @@ impl Operator {
             election: None,
             sharding: None,
             server: None,
+            explains_to_all: false,
             webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
@@ -71,10 +74,15 @@ impl Operator {
         Self { sharding: sharding.into(), ..self }
     }
 
-    /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
-    /// operator runs. They are plain HTTP with no authentication.
+    /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz`, `/readyz` and `/explain`
+    /// while the operator runs. They are plain HTTP with no authentication, and the last answers only on loopback.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
+    }
+
+    /// Lets `/explain` answer whoever can reach the listener. It shows the names of all that the operator watches.
+    pub fn explain_to_all(self) -> Self {
+        Self { explains_to_all: true, ..self }
     }
 
     /// The address that [`listen`](Self::listen) bound.
@@ -127,6 +135,7 @@ impl Operator {
             election,
             sharding,
             server,
+            explains_to_all,
             webhooks,
             mut registry,
             mut checks,
@@ -160,7 +169,8 @@ impl Operator {
             phase: Mutex::new(Phase::InstallingCrds),
             heartbeat: Mutex::new(Instant::now()),
         });
-        let server = server.map(|server| server.serve(registry, health.clone())).transpose()?;
+        let explain = || Endpoint { explainer: factory.explainer(), is_open_to_all: explains_to_all };
+        let server = server.map(|server| server.serve(registry, health.clone(), explain())).transpose()?;
         let _heartbeat = server.as_ref().map(|_| health.clone().beat());
 
         let mut shutdown = pin!(async {

@@ -1,4 +1,4 @@
-//! Serves `/metrics`, `/healthz` and `/readyz`.
+//! Serves `/metrics`, `/healthz`, `/readyz` and `/explain`.
 
 use std::{
     net::{SocketAddr, TcpListener},
@@ -17,6 +17,7 @@ use prometheus_client::{encoding::prometheus_text, registry::Registry};
 use crate::{
     Error,
     connections::{self, Connections, Limits},
+    explain::Endpoint,
     health::Health,
     thread::Thread,
 };
@@ -38,7 +39,12 @@ impl Server {
         Ok(Self { listener, address: bound })
     }
 
-    pub fn serve(self, registry: Registry, health: Arc<Health>) -> Result<Thread<()>, Error> {
+    pub fn serve(
+        self,
+        registry: Registry,
+        health: Arc<Health>,
+        explain: Endpoint,
+    ) -> Result<Thread<()>, Error> {
         let Self { listener, address } = self;
         let registry = Arc::new(registry);
         let live = health.clone();
@@ -46,12 +52,15 @@ impl Server {
             .route("/metrics", get(async move || scrape(&registry)))
             .route("/healthz", get(async move || verdict(live.fatal_faults())))
             .route("/readyz", get(async move || verdict(health.obstacles())));
-        tracing::info!("serving /metrics, /healthz and /readyz on {address}");
+        tracing::info!("serving /explain, /metrics, /healthz and /readyz on {address}");
         Thread::spawn("remuda-http", async move |stop| {
             let listener = tokio::net::TcpListener::from_std(listener)
                 .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
             let mut connections = Connections::new(LIMITS);
-            let open = async move |stream| Some((stream, routes));
+            let open = async move |stream: tokio::net::TcpStream| {
+                let peer = stream.peer_addr().ok().map(|peer| peer.ip());
+                Some((stream, routes.merge(explain.routes(peer))))
+            };
             tokio::select! {
                 _ = stop => Ok(()),
                 never = connections.serve(listener, open) => match never {},

@@ -93,6 +93,11 @@ impl Error {
         )
     }
 
+    /// What was attempted, such as `create v1 secrets shop/web`.
+    pub fn action(&self) -> &str {
+        &self.0.action
+    }
+
     /// Why the request failed.
     pub fn kind(&self) -> &ErrorKind {
         &self.0.kind

@@ -33,7 +33,7 @@ pub use inline::{InvalidKubeconfig, inline_config};
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
 #[doc(hidden)]
-pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
+pub use observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode, decode_object};
 pub use resource::{ResourceType, Scope, Verb};
 #[doc(hidden)]

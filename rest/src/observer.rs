@@ -46,4 +46,35 @@ pub trait WriteObserver: Send + Sync {
 pub trait RequestObserver: Send + Sync {
     /// `resource` is absent for discovery, and `code` when no answer came. `took` ends with the headers.
     fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration);
+
+    /// The same request with its object, if it was about a kind. It is told in the task that made it.
+    fn exchanged(&self, _: &Exchange<'_>) {}
+}
+
+/// One request about a kind, and its answer's code.
+#[derive(Debug)]
+pub struct Exchange<'a> {
+    /// What was asked.
+    pub verb: Verb,
+    /// The kind.
+    pub resource: &'a ResourceType,
+    /// The object, unless it was about a collection.
+    pub key: Option<&'a Key>,
+    /// Absent when no answer came.
+    pub code: Option<u16>,
+    pub(crate) uri: &'a http::Uri,
+}
+
+impl Exchange<'_> {
+    /// What follows the object's name in the path.
+    pub fn subresource(&self) -> Option<&str> {
+        let group = if self.resource.api().group.is_empty() { 2 } else { 3 };
+        let namespace = if self.key?.namespace().is_some() { 2 } else { 0 };
+        self.uri.path().trim_start_matches('/').split('/').nth(group + namespace + 2)
+    }
+
+    /// Whether the server was told to store nothing.
+    pub fn is_dry_run(&self) -> bool {
+        self.uri.query().is_some_and(|query| query.split('&').any(|pair| pair.starts_with("dryRun=")))
+    }
 }

@@ -296,6 +296,7 @@ impl Rest {
             request.headers_mut().extend(HeaderMap::clone(headers));
         }
         let started = Instant::now();
+        let uri = request.uri().clone();
         let mut code = None;
         let exchange = async {
             let answer =
@@ -306,6 +307,10 @@ impl Rest {
         let outcome = timeout_at(deadline, exchange).await.unwrap_or(Err(ErrorKind::TimedOut(self.timeout)));
         if let Some(observer) = &self.requests {
             observer.requested(action.verb, action.resource.as_ref(), code, started.elapsed());
+            if let Some(resource) = &action.resource {
+                let key = action.key.as_ref();
+                observer.exchanged(&crate::Exchange { verb: action.verb, resource, key, code, uri: &uri });
+            }
         }
         outcome.map_err(|kind| action.fail(kind))
     }

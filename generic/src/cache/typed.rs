@@ -40,7 +40,7 @@ impl<K: Object> Cache<K> {
         topic: impl FnOnce() -> Topic,
         look: impl FnOnce() -> T,
     ) -> Result<T, CacheError> {
-        Run::track(&self.informer.dependents, topic);
+        Run::track_read(&self.informer.resource, &self.informer.dependents, topic);
         self.if_readable(namespace, look).inspect_err(|error| {
             let cache = Self { informer: self.informer.clone(), ..*self };
             let namespace = namespace.map(str::to_owned);

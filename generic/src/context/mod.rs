@@ -14,12 +14,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     division::Division,
+    explain::Journal,
     metrics::Metrics,
     options::Options,
     queue::Turns,
     recorder::{Recorder, Sink},
     registration::Gate,
-    run::WritesInFlight,
+    run::{Requests, WritesInFlight},
     tasks::Tasks,
 };
 
@@ -50,6 +51,8 @@ pub(crate) struct Context {
     pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
     /// Made with the first recorder.
     pub events: OnceLock<Arc<Sink>>,
+    /// Made with the first explainer. Without it no run is recorded.
+    pub journal: OnceLock<Arc<Journal>>,
 }
 
 impl Context {
@@ -58,7 +61,7 @@ impl Context {
         let reader = rest.with_timeout(options.timeouts.request);
         Arc::new(Self {
             options,
-            reader: reader.with_request_observer(Arc::new(metrics.clone())),
+            reader: reader.with_request_observer(Arc::new(Requests(metrics.clone()))),
             metrics,
             caches: Tasks::default(),
             workers: Tasks::default(),
@@ -72,6 +75,7 @@ impl Context {
             remove_finalizers: Arc::default(),
             namespace_watch: Mutex::default(),
             events: OnceLock::new(),
+            journal: OnceLock::new(),
         })
     }
 

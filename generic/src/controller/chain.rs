@@ -10,7 +10,8 @@ use tracing::Instrument;
 use super::{Handler, Hooks};
 use crate::{
     HandlerError, Object,
-    error::{Verdict, guarded_async},
+    error::{Overdue, Verdict, guarded_async},
+    explain::Trace,
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
     object::Passed,
@@ -59,7 +60,7 @@ type Called = BoxFuture<'static, Result<Option<Arc<dyn Passed>>, HandlerError>>;
 type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
 
 pub(super) struct Link {
-    name: Arc<str>,
+    pub name: Arc<str>,
     call: Box<Call>,
     metrics: HandlerMetrics,
     pub hooks: Option<Arc<dyn Hooks>>,
@@ -124,6 +125,7 @@ pub(super) async fn pass(
 ) {
     let mut input = Input::of(entry);
     let mut undecodable = None;
+    let trace = Trace::of(run);
     for (position, link) in links.iter().enumerate() {
         workers.checkpoint().await;
         let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
@@ -135,6 +137,7 @@ pub(super) async fn pass(
                     .as_ref()
                     .zip(deleted)
                     .map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
+                trace.inspect(|trace| trace.undecodable(&link.name, &error));
                 undecodable = Some(error);
                 let Some(fallback) = fallback else { continue };
                 fallback.map(|result| result.map(|()| None)).boxed()
@@ -143,12 +146,14 @@ pub(super) async fn pass(
         let kind = informer.resource.api().kind.as_str();
         let handler = &*link.name;
         worker.enter(&link.name);
+        trace.inspect(|trace| trace.enter(&link.name));
         let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
         let started = Instant::now();
         let saves = run.saves();
         let result = within(informer.settings.handler_timeout, called).instrument(span.clone()).await;
-        link.metrics
-            .ran(started.elapsed(), result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
+        let took = started.elapsed();
+        trace.inspect(|trace| trace.leave(took, result.as_ref().err()));
+        link.metrics.ran(took, result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
 
         let returned = result.unwrap_or_else(|mut error| {
             span.in_scope(|| outcome.note(format_args!("handler {handler}"), &error));
@@ -173,5 +178,5 @@ pub(super) async fn pass(
 async fn within(deadline: Option<Duration>, called: Called) -> Result<Option<Arc<dyn Passed>>, HandlerError> {
     let Some(deadline) = deadline else { return called.await };
     let result = timeout(deadline, called).await;
-    result.unwrap_or_else(|_| Err(format!("cancelled at its deadline of {deadline:?}").into()))
+    result.unwrap_or_else(|_| Err(Overdue(deadline).into()))
 }

@@ -8,12 +8,15 @@ use k8s_openapi::jiff::Timestamp;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
-use super::{SharedController, keys::KeyState};
+use super::{
+    SharedController,
+    keys::{KeyState, Wake},
+};
 use crate::{
     explain::{Awaited, Journal, RunRecord, Slowdown, State, Trace, Urgency},
     informer::Presence,
     queue::Position,
-    run::Cause,
+    run::{Cause, Observer},
 };
 
 /// A run needs attention after this long, or once it counts as stuck if that is sooner.
@@ -34,20 +37,28 @@ impl SharedController {
         self.context().journal.get().map(|journal| &**journal)
     }
 
-    pub(super) fn note_cause(&self, key: &Key, cause: &Cause, is_own_write: bool) {
-        if let Some(journal) = self.journal() {
-            journal.woken(self.number, key, cause, is_own_write);
+    /// Notes a wake of a key that is not running, unless the key's state is about to remember it as its cause.
+    pub(super) fn note_wake(&self, key: &Key, state: &KeyState, cause: &Cause) {
+        if let Some(journal) = self.journal()
+            && (state.causes().next().is_some() || state.pace.is_failing() || state.pace.slowdown().is_some())
+        {
+            journal.woken(self.number, key, [cause], false);
+        }
+    }
+
+    /// Notes what woke a key while it ran.
+    pub(super) fn note_wakes(&self, key: &Key, wakes: &[&Wake], are_echoes: bool) {
+        if let Some(journal) = self.journal().filter(|_| !wakes.is_empty()) {
+            journal.woken(self.number, key, wakes.iter().map(|wake| &wake.trigger.cause), are_echoes);
         }
     }
 
     /// Call it just before the state [starts](KeyState::start) its run.
-    pub(super) fn begin_trace(&self, key: &Key, state: &mut KeyState, handlers: usize) {
-        let Some(journal) = self.journal() else { return };
-        let mut causes = journal.take_causes(self.number, key, state.causes());
-        if causes.is_empty() {
-            causes = journal.take_causes(self.number, key, [&Cause::Backlog]);
-        }
-        state.trace = Some(Trace::begin(causes, state.pace.failures().saturating_add(1), handlers));
+    pub(super) fn begin_trace(&self, key: &Key, state: &mut KeyState) -> Option<Arc<dyn Observer>> {
+        let causes = self.journal()?.take_causes(self.number, key, state.causes());
+        let trace = Trace::begin(causes, self.queue().num_requeues(key).saturating_add(1));
+        state.trace = Some(trace.clone());
+        Some(trace)
     }
 
     /// Call it once the key's next run is planned, and under the same lock, so that the run is never missing.
@@ -140,7 +151,8 @@ impl SharedController {
 
     /// The keys whose present state needs attention. A key may come more than once.
     pub fn troubled_keys(&self) -> Vec<(Key, Urgency)> {
-        let mut troubled: Vec<_> = self.parked.lock().iter().map(|key| (key.clone(), Urgency::Stuck)).collect();
+        let mut troubled: Vec<_> =
+            self.parked.lock().iter().map(|key| (key.clone(), Urgency::Stuck)).collect();
         for (key, state) in self.keys.lock().iter() {
             let urgency = if state.pace.is_failing() {
                 Urgency::Failing
@@ -163,7 +175,8 @@ impl SharedController {
     /// The handler that takes `finalizer` off.
     pub fn owner_of(&self, finalizer: &str) -> Option<Arc<str>> {
         let links = self.links.lock().clone()?;
-        let owner = links.iter().find(|link| link.hooks.as_ref().is_some_and(|hooks| hooks.owns(finalizer)))?;
+        let owner =
+            links.iter().find(|link| link.hooks.as_ref().is_some_and(|hooks| hooks.owns(finalizer)))?;
         Some(owner.name.clone())
     }
 }
@@ -171,6 +184,7 @@ impl SharedController {
 fn timestamp(moment: Instant) -> Timestamp {
     let instant = Instant::now();
     let now = Timestamp::now();
-    let shifted = if moment > instant { now.checked_add(moment - instant) } else { now.checked_sub(instant - moment) };
+    let shifted =
+        if moment > instant { now.checked_add(moment - instant) } else { now.checked_sub(instant - moment) };
     shifted.unwrap_or(now)
 }

@@ -27,6 +27,9 @@ pub(crate) trait Hooks: Send + Sync {
     /// The handler has joined the chain. What this returns is unregistered with it.
     fn joined(&self, controller: &Arc<SharedController>) -> Registration;
 
+    /// Whether the handler takes this finalizer off.
+    fn owns(&self, finalizer: &str) -> bool;
+
     /// Runs in the handler's place for an object that is being deleted and does not fit its type.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
 }

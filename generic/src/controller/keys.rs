@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::pace::Pace;
 use crate::{
+    explain::{Slowdown, Trace},
     queue::LONGEST_DELAY,
     run::{Cause, Departure, History, Lineage, Subscription, Trigger},
     store::Entry,
@@ -29,6 +30,8 @@ pub(super) struct KeyState {
     pub refers: bool,
     pub subscriptions: Vec<Subscription>,
     pub pace: Pace,
+    /// While it runs, if the factory keeps a journal.
+    pub trace: Option<Arc<Trace>>,
 }
 
 /// What woke a key.
@@ -75,6 +78,22 @@ impl KeyState {
         let cause = self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog);
         let history = self.pace.start(&cause);
         (cause, history)
+    }
+
+    /// Why it would run now: a timer that is due, and then what queued it.
+    pub fn causes(&self) -> impl Iterator<Item = &Cause> {
+        let timed = self.timer.as_ref().filter(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
+        timed.map(|(_, cause)| cause).into_iter().chain(&self.cause)
+    }
+
+    /// Whether its timer stands for a change that has to wait.
+    pub fn is_held(&self) -> bool {
+        self.timer.as_ref().is_some_and(|(_, cause)| !matches!(cause, Cause::Retry | Cause::Enqueued))
+    }
+
+    /// Why it is slowed down, for as long as changes keep it running.
+    pub fn slowdown(&self) -> Option<Slowdown> {
+        (self.is_held() || self.is_woken() || self.wakes.is_some()).then(|| self.pace.slowdown()).flatten()
     }
 
     /// Whether it is queued for something other than a retry.

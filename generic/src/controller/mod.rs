@@ -1,6 +1,7 @@
 //! Controllers: for each kind, one queue of keys and one chain of handlers.
 
 mod chain;
+mod explain;
 mod foreign;
 mod guest;
 mod handler;
@@ -12,6 +13,7 @@ mod scope;
 mod shared;
 mod worker;
 
+pub(crate) use explain::KeyNow;
 pub(crate) use guest::Guest;
 pub(crate) use handler::{Fallback, Hooks};
 pub use handler::{Handler, HandlerResult};

@@ -9,7 +9,10 @@ use std::time::Duration;
 use remuda_rest::doubled;
 use tokio::time::Instant;
 
-use crate::run::{Cause, History, Lineage, Writes};
+use crate::{
+    explain::Slowdown,
+    run::{Cause, History, Lineage, Writes},
+};
 
 /// A key may make this many writing runs at once, and after that one each [`INTERVAL`].
 const BURST: u32 = 20;
@@ -88,6 +91,19 @@ impl Pace {
 
     pub fn is_failing(&self) -> bool {
         self.history.failures > 0
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.history.failures
+    }
+
+    /// Which limit a change that woke the key now would meet.
+    pub fn slowdown(&self) -> Option<Slowdown> {
+        match self.loop_delay().filter(|_| !self.is_failing()) {
+            Some(_) if self.streak > FREE_LAPS => Some(Slowdown::StatusLoop),
+            Some(_) => Some(Slowdown::SharedLoop),
+            None => (!self.hold(Instant::now()).is_zero()).then_some(Slowdown::Writes),
+        }
     }
 
     /// How long the key waits because it is in a loop.

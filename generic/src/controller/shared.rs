@@ -4,7 +4,10 @@
 
 use std::{
     collections::HashSet,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -30,6 +33,8 @@ use crate::{
 };
 
 pub(crate) struct SharedController {
+    /// Tells its keys from others' in a journal.
+    pub number: u64,
     pub informer: Arc<SharedInformer>,
     /// Set if another factory than the informer's runs the keys.
     pub guest: Option<Guest>,
@@ -65,7 +70,9 @@ impl Reconciler for SharedController {
 
 impl SharedController {
     pub fn new(informer: Arc<SharedInformer>) -> Self {
+        static CONTROLLERS: AtomicU64 = AtomicU64::new(0);
         Self {
+            number: CONTROLLERS.fetch_add(1, Ordering::Relaxed),
             informer,
             foreign: Mutex::default(),
             guest: None,
@@ -207,6 +214,7 @@ impl SharedController {
         let state = keys.entry(key.clone()).or_default();
         if let Some(wake) = state.defer(wake) {
             state.pace.wake(wake.lineage);
+            self.note_wake(&key, state, &wake.trigger.cause);
             self.schedule_woken(state, key, &wake.trigger);
         }
     }

@@ -75,15 +75,18 @@ impl SharedController {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            Some((state.start(), state.departed.take(), entry))
+            let observer = self.begin_trace(key, state);
+            Some((state.start(), state.departed.take(), entry, observer))
         });
-        let Some(((cause, history), departed, entry)) = start.await else { return };
+        let Some(((cause, history), departed, entry, observer)) = start.await else { return };
         let attempt = self.queue().num_requeues(key).saturating_add(1);
         let resource = self.informer.resource.clone();
-        let run = Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history);
+        let run =
+            Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history, observer);
         let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
+        let is_deleting = entry.as_ref().is_some_and(|entry| entry.is_deleting());
         let workers = &self.context().workers;
 
         // Handlers hear that an object went before they meet its successor of the same name. That pass is not
@@ -131,6 +134,7 @@ impl SharedController {
         let runs_again = outcome.failed || outcome.retry_after.is_some();
         state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
         self.plan_next(state, &run, &outcome, record.writes);
+        self.end_trace(key, state, present, is_deleting);
         if state.is_idle(Instant::now()) {
             keys.remove(key);
         }
@@ -186,6 +190,8 @@ impl SharedController {
         if !echoes.is_empty() {
             state.pace.echo();
         }
+        self.note_wakes(key, &others, false);
+        self.note_wakes(key, if outcome.failed { &[] } else { &echoes }, true);
         // An enqueue is not paced, so it counts before a change that is.
         let other = others.iter().min_by_key(|wake| wake.trigger.revision.is_some());
         // The echo of the run's own writes must not cut a backoff short.

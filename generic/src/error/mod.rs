@@ -7,7 +7,7 @@ use std::{fmt, time::Duration};
 
 pub(crate) use handler::Verdict;
 pub use handler::{HandlerError, Skip, StatusError};
-pub(crate) use panic::{guarded, guarded_async};
+pub(crate) use panic::{Panicked, guarded, guarded_async};
 use remuda_rest::{DecodeError, Key, ResourceType};
 
 use crate::ClientError;
@@ -95,6 +95,11 @@ pub enum CacheError {
         index: String,
     },
 }
+
+/// A handler that passed its deadline.
+#[derive(Debug, thiserror::Error)]
+#[error("cancelled at its deadline of {0:?}")]
+pub(crate) struct Overdue(pub Duration);
 
 /// The caches that are not filled or not watching, each with the reason.
 #[derive(Debug, Clone)]

@@ -7,8 +7,12 @@ use futures::FutureExt;
 use super::HandlerError;
 
 /// The panic's own message may quote anything, so it is left to the panic hook and kept out of logs and conditions.
+#[derive(Debug, thiserror::Error)]
+#[error("panicked; the panic's message is on standard error")]
+pub(crate) struct Panicked;
+
 fn panicked<E: From<HandlerError>>() -> E {
-    HandlerError::from("panicked; the panic's message is on standard error").into()
+    HandlerError::from(Panicked).into()
 }
 
 /// Calls a user's function, and makes a panic an error.

@@ -5,7 +5,7 @@ use remuda_apply::Error as ApplyError;
 use remuda_rest::{DecodeError, ErrorKind};
 use serde::Serialize;
 
-use super::{record::Listed, vocabulary::known_reason};
+use super::{listed::Listed, vocabulary::known_reason};
 use crate::{
     CacheError, ClientError, HandlerError,
     error::{Overdue, Panicked},
@@ -169,7 +169,11 @@ impl Failure {
                 return Self::of_request(refusal);
             }
             ApplyError::Fight { object, field, manager, .. } => {
-                return Self::Fight { object: object.to_string(), field: field.clone(), manager: manager.clone() };
+                return Self::Fight {
+                    object: object.to_string(),
+                    field: field.clone(),
+                    manager: manager.clone(),
+                };
             }
             ApplyError::Cache { kind, cause } => match cause.downcast_ref() {
                 Some(cause) => return Self::of_cache(cause),

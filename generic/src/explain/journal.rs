@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use remuda_rest::Key;
 
 use super::{
+    listed::Listed,
     model::Urgency,
-    record::{ChildState, Listed, Outcome, Read, Request, RunRecord, Waking},
+    record::{ChildState, Outcome, Read, Request, RunRecord, Waking},
 };
 use crate::run::Cause;
 
@@ -124,9 +125,17 @@ pub(crate) struct Past {
 }
 
 impl Journal {
-    /// Notes one more cause of the key's next run.
-    pub fn woken(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
-        self.shelves.lock().touch((controller, key.clone()), |page| add_cause(&mut page.causes, cause, is_own_write));
+    /// Notes more causes of the key's next run.
+    pub fn woken<'a>(
+        &self,
+        controller: u64,
+        key: &Key,
+        causes: impl IntoIterator<Item = &'a Cause>,
+        is_own_write: bool,
+    ) {
+        self.shelves.lock().touch((controller, key.clone()), |page| {
+            causes.into_iter().for_each(|cause| add_cause(&mut page.causes, cause, is_own_write));
+        });
     }
 
     /// The causes of the run that begins: those that the controller remembers, and those noted since the last.
@@ -144,6 +153,9 @@ impl Journal {
                 causes.items.reserve_exact(1);
                 causes.items.insert(0, Waking { cause: cause.clone(), is_own_write: false });
             }
+        }
+        if causes.is_empty() {
+            causes.items = vec![Waking { cause: Cause::Backlog, is_own_write: false }];
         }
         causes
     }
@@ -298,4 +310,26 @@ fn weigh(run: &RunRecord) -> usize {
         + list(&run.writes.items, request)
         + list(&run.status_fields.items, |field| text(field))
         + children
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::trace::Trace, *};
+
+    #[test]
+    fn healthy_keys_push_out_neither_troubled_nor_deleted_ones() {
+        let journal = Journal::default();
+        let run = |name: &str, is_present, is_troubled| {
+            let record = Trace::begin(Listed::default(), 1).end();
+            journal.ran(0, &Key::cluster(name), record, is_present, is_troubled);
+        };
+        run("troubled", true, true);
+        run("deleted", false, false);
+        (0..HOT_RUNS).for_each(|_| run("hot", true, false));
+        (0..100_000).for_each(|number| run(&number.to_string(), true, false));
+        let kept = ["troubled", "deleted", "hot", "0", "99999"]
+            .map(|name| journal.past(0, &Key::cluster(name)).runs.len());
+        assert_eq!(kept, [1, 1, MOST_RUNS, 0, 1]);
+        assert!(journal.weight() <= MEMORY_BOUND);
+    }
 }

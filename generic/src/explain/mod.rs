@@ -5,6 +5,7 @@
 
 mod failure;
 mod journal;
+mod listed;
 mod model;
 mod record;
 mod trace;
@@ -14,9 +15,10 @@ mod words;
 pub use failure::{Denier, Failure, FieldFault};
 pub use journal::MEMORY_BOUND;
 pub(crate) use journal::{Journal, Past, Replica};
+pub use listed::Listed;
 pub use model::{
     Attention, Awaited, CacheFault, Concern, ExplainError, Explanation, Finalizer, Overview, Presence,
     Slowdown, State, Urgency,
 };
-pub use record::{Child, ChildState, HandlerRun, Listed, Outcome, Phase, Read, Request, RunRecord, Waking};
+pub use record::{Child, ChildState, HandlerRun, Outcome, Phase, Read, Request, RunRecord, Waking};
 pub(crate) use trace::{Pass, Trace};

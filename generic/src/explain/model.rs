@@ -6,7 +6,8 @@ use serde::Serialize;
 
 use super::{
     failure::Failure,
-    record::{Child, Listed, Request, RunRecord, labelled, shown, shown_if_some},
+    listed::Listed,
+    record::{Child, ChildState, Request, RunRecord, labelled, shown, shown_if_some},
 };
 use crate::run::Cause;
 
@@ -206,7 +207,7 @@ impl Concern {
     }
 }
 
-impl super::record::ChildState {
+impl ChildState {
     pub(crate) fn urgency(&self) -> Urgency {
         if matches!(self, Self::Failed { .. }) { Urgency::Stuck } else { Urgency::Waiting }
     }

@@ -1,53 +1,14 @@
 //! What one run did.
 
-use std::{fmt::Display, ops::Deref, sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use remuda_apply::Readiness;
 use remuda_rest::{Key, ResourceType, Verb};
 use serde::{Serialize, Serializer};
 
-use super::{failure::Failure, vocabulary::known_part};
+use super::{failure::Failure, listed::Listed, vocabulary::known_part};
 use crate::{metrics::resource_label, run::Cause};
-
-/// The first items of a list that may be long.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Listed<T> {
-    /// Those that were kept.
-    pub items: Vec<T>,
-    /// How many more there were.
-    pub omitted: usize,
-}
-
-impl<T> Listed<T> {
-    /// Calls `item` only if there are fewer than `most`.
-    pub(crate) fn add(&mut self, most: usize, item: impl FnOnce() -> T) {
-        match self.items.len() < most {
-            true => self.items.push(item()),
-            false => self.omitted += 1,
-        }
-    }
-
-    pub(crate) fn first(most: usize, all: impl IntoIterator<Item = T>) -> Self {
-        let mut all = all.into_iter().fuse();
-        Self { items: all.by_ref().take(most).collect(), omitted: all.count() }
-    }
-}
-
-impl<T> Default for Listed<T> {
-    fn default() -> Self {
-        Self { items: Vec::new(), omitted: 0 }
-    }
-}
-
-impl<T> Deref for Listed<T> {
-    type Target = [T];
-
-    fn deref(&self) -> &[T] {
-        &self.items
-    }
-}
 
 /// One run of a key through the handlers.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -199,7 +160,7 @@ pub struct Child {
     pub phase: Phase,
     /// Whether it is ready.
     pub state: ChildState,
-    /// Whether it is in its parent's cluster, so that the parent's caches can tell about it.
+    /// Whether it is in the cluster of the factory that runs its parent, whose caches can then tell about it.
     #[serde(skip)]
     pub(crate) is_local: bool,
 }
@@ -266,7 +227,8 @@ impl RunRecord {
 
     /// The fights that it met, unless so long ago that apply would have met them again.
     pub(crate) fn recent_fights(&self) -> impl Iterator<Item = (&HandlerRun, &Failure)> {
-        let all = self.handlers.iter().flat_map(|handler| handler.failures.iter().map(move |one| (handler, one)));
+        let all =
+            self.handlers.iter().flat_map(|handler| handler.failures.iter().map(move |one| (handler, one)));
         all.filter(|(_, failure)| matches!(failure, Failure::Fight { .. }))
             .filter(|_| Timestamp::now().duration_since(self.started).as_secs() < 120)
     }

@@ -4,7 +4,6 @@
 
 use std::{
     any::Any,
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,7 +17,8 @@ use serde_json::Value;
 
 use super::{
     failure::Failure,
-    record::{Child, ChildState, HandlerRun, Listed, Outcome, Phase, Read, Request, RunRecord, Waking},
+    listed::Listed,
+    record::{Child, ChildState, HandlerRun, Outcome, Phase, Read, Request, RunRecord, Waking},
 };
 use crate::{
     HandlerError,
@@ -43,21 +43,23 @@ pub(crate) struct Trace {
 pub(crate) struct Pass<'a> {
     pub phase: Phase,
     pub desired: &'a ObjectSet,
+    /// Where a child that names no namespace goes, if not beside its parent.
+    pub default_namespace: Option<&'a str>,
     pub result: &'a remuda_apply::Result<Report>,
     /// Whether the pass judges its last stage too.
     pub judges_all: bool,
-    /// Whether the children are in their parent's cluster.
+    /// Whether the children are in the cluster of the factory that runs their parent.
     pub is_local: bool,
 }
 
 impl Trace {
-    pub fn begin(causes: Listed<Waking>, attempt: u32, handlers: usize) -> Arc<Self> {
+    pub fn begin(causes: Listed<Waking>, attempt: u32) -> Arc<Self> {
         let record = RunRecord {
             started: Timestamp::now(),
             duration: Duration::ZERO,
             attempt,
             causes,
-            handlers: Vec::with_capacity(handlers),
+            handlers: Vec::new(),
             reads: Listed::default(),
             writes: Listed::default(),
             status_fields: Listed::default(),
@@ -144,7 +146,8 @@ impl Trace {
             state,
             is_local: pass.is_local,
         };
-        let known = |id: &ObjectId, state| child(&id.resource.api().group, &id.resource.api().kind, &id.key, state);
+        let known =
+            |id: &ObjectId, state| child(&id.resource.api().group, &id.resource.api().kind, &id.key, state);
         let mut record = self.record.lock();
         let children = record.children.get_or_insert_default();
         let earlier = std::mem::take(children);
@@ -168,7 +171,14 @@ impl Trace {
                     && key.namespace().is_none_or(|namespace| other.key.namespace() == Some(namespace))
             };
             if children.len() < MOST_CHILDREN && !children[..special].iter().any(is_this) {
-                children.items.push(child(&gvk.group, &gvk.kind, key, state.clone()));
+                let moved = pass.default_namespace.filter(|_| key.namespace().is_none());
+                let moved = moved.map(|namespace| Key::namespaced(namespace, key.name()));
+                children.items.push(child(
+                    &gvk.group,
+                    &gvk.kind,
+                    moved.as_ref().unwrap_or(key),
+                    state.clone(),
+                ));
             }
         }
         let total = pass.desired.len() + unpruned.len();
@@ -193,10 +203,11 @@ fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>)
     match (old, new) {
         _ if old == new => {}
         (Value::Object(old), Value::Object(new)) => {
-            for (name, (old, new)) in old.iter().filter_map(|(name, old)| Some((name, (old, new.get(name)?)))) {
+            for (name, (old, new)) in old.iter().filter_map(|(name, old)| Some((name, (old, new.get(name)?))))
+            {
                 differences(&format!("{path}.{name}"), old, new, found);
             }
-            if old.keys().collect::<BTreeSet<_>>() != new.keys().collect() {
+            if old.len() != new.len() || old.keys().any(|name| !new.contains_key(name)) {
                 found.add(MOST_STATUS_FIELDS, || path.to_owned());
             }
         }
@@ -215,9 +226,11 @@ impl Observer for Trace {
             let resource = resource.clone();
             match topic {
                 Topic::Object(key) => Read::Object { resource, key: key.clone() },
-                Topic::List(namespace, selector) => {
-                    Read::List { resource, namespace: namespace.clone(), has_selector: !selector.0.is_empty() }
-                }
+                Topic::List(namespace, selector) => Read::List {
+                    resource,
+                    namespace: namespace.clone(),
+                    has_selector: !selector.0.is_empty(),
+                },
                 Topic::Index(index, _) => Read::Index { resource, index: index.clone() },
             }
         });

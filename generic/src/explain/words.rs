@@ -32,7 +32,11 @@ impl Display for State {
                 handler.iter().try_for_each(|handler| write!(f, ", now in handler {handler}"))
             }
             Self::Queued { since, cause, depth } => {
-                write!(f, "queued since {} for a free worker, with {depth} in all; cause: {cause}", Moment(*since))
+                write!(
+                    f,
+                    "queued since {} for a free worker, with {depth} in all; cause: {cause}",
+                    Moment(*since)
+                )
             }
             Self::BackingOff { until, failures } => {
                 write!(f, "backing off until {}; failed runs in a row: {failures}", Moment(*until))
@@ -55,9 +59,13 @@ impl Display for State {
 impl Display for Slowdown {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::StatusLoop => "it is in a status loop: each run writes another status, which wakes it again",
+            Self::StatusLoop => {
+                "it is in a status loop: each run writes another status, which wakes it again"
+            }
             Self::SharedLoop => "it is in a status loop with other keys: they keep waking each other",
-            Self::Writes => "it keeps writing, and now runs once a second; another writer may be undoing its work",
+            Self::Writes => {
+                "it keeps writing, and now runs once a second; another writer may be undoing its work"
+            }
         })
     }
 }
@@ -113,7 +121,9 @@ impl Display for Concern {
             Self::Refused { request } => write!(f, "a request of the failed run was refused: {request}"),
             Self::Failing { failures } => write!(f, "failed runs in a row: {failures}; see the log"),
             Self::Unready { child, held: 0 } => write!(f, "child {child}"),
-            Self::Unready { child, held } => write!(f, "child {child}; it holds back {held} of a later stage"),
+            Self::Unready { child, held } => {
+                write!(f, "child {child}; it holds back {held} of a later stage")
+            }
             Self::Finalizer { finalizer } => write!(f, "its deletion is held by the finalizer {finalizer}"),
             Self::LongRun { handler: Some(handler), seconds } => {
                 write!(f, "its run has taken {seconds}s, and handler {handler} has not returned")
@@ -121,7 +131,9 @@ impl Display for Concern {
             Self::LongRun { handler: None, seconds } => write!(f, "its run has taken {seconds}s"),
             Self::Parked => f.write_str("it cannot run until its namespace can be listed"),
             Self::Slowed { why, status_fields } if status_fields.is_empty() => write!(f, "{why}"),
-            Self::Slowed { why, status_fields } => write!(f, "{why}; what changes: {}", status_fields.join(", ")),
+            Self::Slowed { why, status_fields } => {
+                write!(f, "{why}; what changes: {}", status_fields.join(", "))
+            }
             Self::Frequent { runs } => write!(f, "it ran {runs} times in a minute"),
             Self::NotYet { handler } => write!(f, "handler {handler} is not done yet"),
         }
@@ -140,7 +152,11 @@ impl Display for Failure {
             Self::Unanswered { action, why } => write!(f, "cannot {action}: {why}"),
             Self::Cache { resource, cause } => write!(f, "the cache of {resource} is failing: {cause}"),
             Self::Undecodable { object, field } => {
-                write!(f, "{} does not fit its Rust type at {field}", object.as_deref().unwrap_or("an object"))
+                write!(
+                    f,
+                    "{} does not fit its Rust type at {field}",
+                    object.as_deref().unwrap_or("an object")
+                )
             }
             Self::Fight { object, field, manager: Some(manager) } => {
                 write!(f, "a fight: manager \"{manager}\" keeps changing {field} of {object}")
@@ -231,7 +247,9 @@ impl Display for Read {
                 write!(f, "{which} cached {}", resource_label(resource))?;
                 namespace.iter().try_for_each(|namespace| write!(f, " in {namespace}"))
             }
-            Self::Index { resource, index } => write!(f, "cached {} by index {index}", resource_label(resource)),
+            Self::Index { resource, index } => {
+                write!(f, "cached {} by index {index}", resource_label(resource))
+            }
             Self::Request(request) => request.fmt(f),
         }
     }

@@ -1,6 +1,7 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
+mod explainer;
 mod hand_back;
 mod kinds;
 mod leadership;
@@ -17,6 +18,8 @@ use std::{
 };
 
 pub use builder::FactoryBuilder;
+pub use explainer::Explainer;
+use explainer::Relatives;
 pub use hand_back::remove_generating_finalizer;
 use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
@@ -57,6 +60,7 @@ pub(crate) struct Core {
     ran: AtomicBool,
     /// Taken between the drain and the end of the caches.
     last_handover: OnceLock<Handover>,
+    relatives: Relatives,
 }
 
 struct Owner(Arc<Core>);
@@ -107,6 +111,7 @@ impl SharedControllerFactory {
             apply,
             ran: AtomicBool::new(false),
             last_handover: OnceLock::new(),
+            relatives: Relatives::default(),
         });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }

@@ -17,8 +17,9 @@ use super::{
     progress::{self, Wording},
 };
 use crate::{
-    HandlerError, Object, StatusError, UpdateClient,
+    HandlerError, Object, ObjectSet, StatusError, UpdateClient,
     error::Verdict,
+    explain::Phase,
     handler::{Finalizer, Handled, Progress, latest},
     report::report,
     run::Run,
@@ -85,6 +86,7 @@ impl Generator {
         }
         let applied = self.apply_for(parent).tear_down(&teardown).await;
         self.follow_children(&applied);
+        self.trace(Phase::Teardown, &teardown, &applied);
         let wording = Some(Wording::TEARDOWN);
         progress::conclude(parent, applied, wording, generated.after_apply, status, || old_status.clone())
     }
@@ -122,6 +124,7 @@ impl Generator {
 
         let removed = self.apply_for(&*parent).with_ordered_deletion().clean_up().await;
         self.follow_children(&removed);
+        self.trace(Phase::Deletion, &ObjectSet::new(), &removed);
         let removed = removed.map_err(handler_error)?;
         let mut going: Vec<_> =
             removed.unready().iter().map(|child| progress::describe(&*parent, child)).collect();

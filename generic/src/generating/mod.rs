@@ -185,6 +185,10 @@ impl Hooks for GeneratorHooks {
         self.generator.join(controller)
     }
 
+    fn owns(&self, finalizer: &str) -> bool {
+        self.generator.finalizers.all().iter().any(|ours| ours.is(finalizer))
+    }
+
     /// All but a teardown needs only the parent's metadata.
     fn undecodable(&self, _: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let generator = self.generator.clone();

@@ -21,6 +21,7 @@ use crate::{
     HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::informer_of,
     controller::SharedController,
+    explain::{Pass, Phase, Trace},
     handler::{Finalizer, latest},
     informer::SharedInformer,
     object::Head,
@@ -157,6 +158,18 @@ impl Generator {
         }
     }
 
+    /// Tells the run's trace, if it has one, what became of the children.
+    pub fn trace(&self, phase: Phase, desired: &ObjectSet, result: &Applied) {
+        Trace::with(|trace| {
+            let judges_all = self.options.report_readiness || phase != Phase::Rollout;
+            let controller = self.home.get().and_then(|home| home.parents.controller.upgrade());
+            let is_guest = controller.is_some_and(|controller| controller.guest.is_some());
+            let is_local = is_guest || self.shares_cluster.get() == Some(&true);
+            let default_namespace = self.options.default_namespace.as_deref();
+            trace.applied(&Pass { phase, desired, default_namespace, result, judges_all, is_local });
+        });
+    }
+
     /// Whether one of this factory's remove handlers has yet to finish with the parent.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
         self.home.get().is_some_and(|home| home.parents.await_remove_handlers(parent))
@@ -213,10 +226,12 @@ impl Generator {
             .unique_apply_for_resource_version
             .then(|| (Key::of(&*parent), parent.meta().resource_version.clone()));
         if unique.as_ref().is_some_and(|(key, version)| self.applied.lock().get(key) == Some(version)) {
-            return Ok(match self.options.report_readiness {
+            let inspected = match self.options.report_readiness {
                 true => Box::pin(self.apply_for(&*parent).inspect(children)).await,
                 false => Ok(Report::default()),
-            });
+            };
+            self.trace(Phase::Rollout, children, &inspected);
+            return Ok(inspected);
         }
         if self.must_learn_cluster() {
             Box::pin(self.learn_cluster(&Key::of(&*parent))).await?;
@@ -241,6 +256,7 @@ impl Generator {
         }
         let applied = apply.apply(children).await;
         self.follow_children(&applied);
+        self.trace(Phase::Rollout, children, &applied);
         if applied.as_ref().is_ok_and(Report::is_complete) {
             if !needs_finalizer && cleanup.holds(&*parent) {
                 cleanup.set(client, &*latest(parent), false).await?;

@@ -89,6 +89,10 @@ impl Hooks for RemoveHooks {
         controller.context().remove_finalizers.add(controller.informer.resource.clone(), self.0.names())
     }
 
+    fn owns(&self, finalizer: &str) -> bool {
+        self.0.is(finalizer)
+    }
+
     /// The cleanup cannot be skipped, so all that is left is to say why the object stays.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let finalizers = entry.metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();

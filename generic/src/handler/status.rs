@@ -9,6 +9,7 @@ use serde::Serialize;
 use crate::{
     ControllerMeta, Handler, HandlerError, HandlerResult, Object, Registration, StatusClient, StatusError,
     error::{Verdict, guarded_async},
+    explain::Trace,
     object::equality::equivalent,
     run::Run,
     store::ordinal,
@@ -114,6 +115,7 @@ where
         let saved = match equivalent(&old, &new) {
             true => Ok(None),
             false => {
+                Trace::status_changes(&old, &new);
                 self.condition.touch(&mut new);
                 self.write(object, &old, new).await
             }

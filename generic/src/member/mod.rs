@@ -51,6 +51,7 @@ impl Member {
     ) -> Result<Self, ClientError> {
         let metrics = home.core.context.metrics.for_cluster(name);
         let factory = builder.metrics(metrics).connect(config).await?;
+        home.core.explain_member(name, &factory.core);
         let context = &factory.core.context;
         let leading = Tasks::current();
         context.workers.set_fence(Box::new(move || leading.may_step()));
@@ -90,6 +91,7 @@ impl Member {
             let rename = move |handler: &str| names::stored_name(&set, &cluster, handler);
             let guest = Guest::new(self.factory.core.context.clone(), rename);
             let shared = Arc::new(SharedController::of_guest(host.informer.clone(), guest));
+            self.factory.core.explain_guest(&shared);
             guests.push(shared.clone());
             shared
         });

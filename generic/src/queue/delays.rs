@@ -38,6 +38,10 @@ impl<T: Clone + Eq + Hash> Delays<T> {
         }
     }
 
+    pub fn due(&self, key: &T) -> Option<Instant> {
+        self.by_key.get(key).map(|(due, _)| *due)
+    }
+
     pub fn earliest(&self) -> Option<Instant> {
         self.by_time.first_key_value().map(|((due, _), _)| *due)
     }

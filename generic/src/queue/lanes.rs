@@ -14,6 +14,13 @@ pub(super) enum Lane {
     Backlog,
 }
 
+/// Where a key is in a queue, and since or until when.
+pub(crate) enum Position {
+    Running(Instant),
+    Ready(Instant),
+    Delayed(Instant),
+}
+
 struct Waiting {
     lane: Lane,
     place: u64,
@@ -94,6 +101,11 @@ impl<T: Clone + Eq + Hash> Lanes<T> {
             self.push(key.clone(), lane, now);
         }
         Some(running.since)
+    }
+
+    pub fn position(&self, key: &T) -> Option<Position> {
+        let running = self.running.get(key).map(|running| Position::Running(running.since));
+        running.or_else(|| self.waiting.get(key).map(|waiting| Position::Ready(waiting.since)))
     }
 
     pub fn running_since(&self) -> impl Iterator<Item = Instant> {

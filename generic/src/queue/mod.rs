@@ -17,6 +17,7 @@ use std::{fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
 pub use backoff::Backoff;
 use delays::Delays;
 use foldhash::HashMap;
+pub(crate) use lanes::Position;
 use lanes::{Lane, Lanes};
 use parking_lot::Mutex;
 pub(crate) use pool::{Pool, Turns, Worker};
@@ -151,6 +152,13 @@ impl<T: QueueKey> Queue<T> {
         state.lanes.discard_where(&is_unwanted);
         state.delays.discard_where(&is_unwanted);
         state.failures.retain(|key, _| !is_unwanted(key));
+    }
+
+    /// A delay that has passed counts as ready, although only a free worker would notice.
+    pub(crate) fn position(&self, key: &T) -> Option<Position> {
+        let state = self.0.state.lock();
+        let delayed = |due| if due <= Instant::now() { Position::Ready(due) } else { Position::Delayed(due) };
+        state.lanes.position(key).or_else(|| state.delays.due(key).map(delayed))
     }
 
     /// Gives `key` up: resets its failure count, and counts a drop.

@@ -9,6 +9,7 @@
 mod cause;
 mod dependents;
 mod lineage;
+mod observer;
 mod wakeup;
 
 use std::{
@@ -22,6 +23,7 @@ pub(crate) use cause::{Revision, Stamp, Trigger};
 pub(crate) use dependents::{Dependents, Subscription, Topic};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
+pub(crate) use observer::{Observer, Requests};
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType};
 pub(crate) use wakeup::{Reconciler, Wakeup, wake_all};
@@ -90,6 +92,7 @@ pub(crate) struct Run {
     pub cause: Cause,
     pub attempt: u32,
     pub history: History,
+    pub observer: Option<Arc<dyn Observer>>,
     record: Mutex<Record>,
     /// The versions that it wrote, and for each whether it was a write of the status.
     written: Mutex<HashMap<Stamp, bool>>,
@@ -134,6 +137,7 @@ impl Run {
         cause: Cause,
         attempt: u32,
         history: History,
+        observer: Option<Arc<dyn Observer>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             controller,
@@ -142,6 +146,7 @@ impl Run {
             cause,
             attempt,
             history,
+            observer,
             record: Mutex::default(),
             written: Mutex::default(),
         })
@@ -198,11 +203,25 @@ impl Run {
 
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
     pub fn track(dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic) {
+        Self::subscribe(dependents, topic, None);
+    }
+
+    /// The same for a question that the handler itself asks, of which the observer hears once.
+    pub fn track_read(resource: &ResourceType, dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic) {
+        Self::subscribe(dependents, topic, Some(resource));
+    }
+
+    fn subscribe(dependents: &Arc<Dependents>, topic: impl FnOnce() -> Topic, told: Option<&ResourceType>) {
         Self::with(|run| {
             let mut record = run.record.lock();
             if !record.ended && !UNTRACKED.get() {
                 let read = record.reads.entry((Arc::as_ptr(dependents).addr(), topic()));
-                read.or_insert_with_key(|(_, topic)| dependents.subscribe(topic, &run.controller, &run.key));
+                read.or_insert_with_key(|(_, topic)| {
+                    if let Some((observer, resource)) = run.observer.as_ref().zip(told) {
+                        observer.read(resource, topic);
+                    }
+                    dependents.subscribe(topic, &run.controller, &run.key)
+                });
             }
         });
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
-use remuda_generic::{__private::announce, ClientError, Handover};
+use remuda_generic::{__private::announce, ClientError, Handover, Key, SharedControllerFactory};
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
@@ -28,6 +28,7 @@ pub(crate) enum Parting {
 
 pub(super) struct Campaign<'a> {
     lock: &'a Lock,
+    factory: &'a SharedControllerFactory,
     standing: watch::Sender<Standing>,
     expiry: Expiry,
     /// Whether a claim was ever sent. One that got no answer may still have won.
@@ -37,8 +38,12 @@ pub(super) struct Campaign<'a> {
 }
 
 impl<'a> Campaign<'a> {
-    pub fn new(lock: &'a Lock, standing: watch::Sender<Standing>) -> Self {
-        Self { lock, standing, expiry: Expiry::default(), claimed: false, last_error: None }
+    pub fn new(
+        lock: &'a Lock,
+        factory: &'a SharedControllerFactory,
+        standing: watch::Sender<Standing>,
+    ) -> Self {
+        Self { lock, factory, standing, expiry: Expiry::default(), claimed: false, last_error: None }
     }
 
     /// Competes until told how to part. `won` hears what the last leader left. If the Lease is lost first, calls
@@ -109,7 +114,11 @@ impl<'a> Campaign<'a> {
 
     async fn try_acquire(&mut self) -> Result<Option<(Lease, Instant)>, ClientError> {
         let seen = self.lock.read().await?;
-        if self.expiry.observe(self.lock, seen.as_ref()) > Instant::now() {
+        let is_taken = self.expiry.observe(self.lock, seen.as_ref()) > Instant::now();
+        let leader = seen.as_ref().and_then(holder).filter(|_| is_taken);
+        self.factory
+            .note_replicas(|| Vec::from_iter(leader.map(|leader| (leader.to_owned(), |_: &Key| true))));
+        if is_taken {
             return Ok(None);
         }
         self.claimed = true;

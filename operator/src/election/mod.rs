@@ -51,7 +51,7 @@ impl LeaderElection {
         let (won, inherited) = oneshot::channel();
         let thread = Thread::spawn("remuda-election", async move |parting| {
             let lock = Lock::new(its_factory.rest(), self, unique_identity())?;
-            Campaign::new(&lock, standing).run(won, parting, || its_factory.abort()).await
+            Campaign::new(&lock, &its_factory, standing).run(won, parting, || its_factory.abort()).await
         })?;
 
         let elected = async {

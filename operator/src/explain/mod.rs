@@ -17,7 +17,8 @@ use remuda_generic::{Explainer, Key};
 use serde::Serialize;
 use serde_json::json;
 
-const USAGE: &str = "write /explain/RESOURCE/NAMESPACE/NAME, or /explain/RESOURCE/NAME for a kind with no namespace";
+const USAGE: &str =
+    "write /explain/RESOURCE/NAMESPACE/NAME, or /explain/RESOURCE/NAME for a kind with no namespace";
 const NOT_LOCAL: &str = "/explain answers only on loopback connections; use kubectl port-forward, or open it with \
                          Operator::explain_to_all";
 
@@ -37,11 +38,12 @@ impl Endpoint {
     /// The routes of one connection. `peer` is absent if the system could not tell it.
     pub fn routes(&self, peer: Option<IpAddr>) -> Router {
         let explainer = admits(peer, self.is_open_to_all).then(|| self.explainer.clone());
-        let answer = get(async move |uri: Uri, headers: HeaderMap| match (explainer, Format::of(&uri, &headers)) {
-            (None, format) => format.unwrap_or(Format::Text).refuse(StatusCode::FORBIDDEN, NOT_LOCAL),
-            (_, None) => Format::Text.refuse(StatusCode::BAD_REQUEST, "the format is text or json"),
-            (Some(explainer), Some(format)) => answer(&explainer, uri.path(), format),
-        });
+        let answer =
+            get(async move |uri: Uri, headers: HeaderMap| match (explainer, Format::of(&uri, &headers)) {
+                (None, format) => format.unwrap_or(Format::Text).refuse(StatusCode::FORBIDDEN, NOT_LOCAL),
+                (_, None) => Format::Text.refuse(StatusCode::BAD_REQUEST, "the format is text or json"),
+                (Some(explainer), Some(format)) => answer(&explainer, uri.path(), format),
+            });
         let paths = ["/explain", "/explain/", "/explain/{*key}"];
         paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, answer.clone()))
     }

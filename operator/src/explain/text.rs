@@ -64,7 +64,10 @@ pub(super) fn overview(overview: &Overview) -> String {
         false => page.line(0, "This process runs no handlers now: it is starting, standing by or stopping."),
     }
     if !overview.replicas.is_empty() {
-        page.line(0, format_args!("Other replicas, which explain their own keys: {}", overview.replicas.join(", ")));
+        page.line(
+            0,
+            format_args!("Other replicas, which explain their own keys: {}", overview.replicas.join(", ")),
+        );
     }
     page.section("Failing caches:", &overview.caches);
     for key in overview.keys.iter() {
@@ -73,7 +76,10 @@ pub(super) fn overview(overview: &Overview) -> String {
         key.concerns.iter().for_each(|concern| page.line(1, concern));
     }
     page.more(0, "", overview.keys.omitted);
-    page.heading(format_args!("Ask /explain/RESOURCE/[NAMESPACE/]NAME about: {}", overview.resources.join(", ")));
+    page.heading(format_args!(
+        "Ask /explain/RESOURCE/[NAMESPACE/]NAME about: {}",
+        overview.resources.join(", ")
+    ));
     page.0
 }
 

@@ -16,7 +16,7 @@ use super::{
 
 pub(super) struct Holdings {
     pub share: Share,
-    factory: SharedControllerFactory,
+    pub factory: SharedControllerFactory,
     /// The program's own, which drives the factory's connections.
     runtime: Handle,
     /// What our Lease is to say.

@@ -251,6 +251,7 @@ impl<'a> Member<'a> {
         let listed = Listed { ours: take(&self.name), group: take(self.lock.key.name()) };
         let handed_over = self.peers.observe(leases, self.lock.timings.lease_duration);
         self.holdings.owe(&handed_over);
+        self.holdings.factory.note_replicas(|| self.peers.owners());
         self.holdings.share.receive(self.peers.take_referrals());
         // A handover is kept for one term, so after a longer gap one may have come and gone.
         if std::mem::replace(&mut self.listed, asked).elapsed() >= self.lock.timings.lease_duration {

@@ -7,14 +7,14 @@ use std::{
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use remuda_generic::{Handover, Referral};
+use remuda_generic::{Buckets, Handover, Key, Referral};
 use tokio::time::Instant;
 
 use super::{
     outbox,
     record::{Claims, Record, has_ended},
 };
-use crate::election::term_of;
+use crate::election::{holder, term_of};
 
 /// By the names of their Leases.
 #[derive(Default)]
@@ -97,6 +97,15 @@ impl Peers {
             buckets: all.buckets.union(&one.buckets),
             lead: all.lead || one.lead,
         })
+    }
+
+    /// The identity of each, and whether it names a key's bucket.
+    pub fn owners(&self) -> Vec<(String, impl Fn(&Key) -> bool + Send + Sync + use<>)> {
+        let owners = self.live().filter_map(|peer| {
+            let buckets = peer.record.claims.buckets.clone();
+            Some((holder(&peer.lease)?.to_owned(), move |key: &Key| buckets.contains(Buckets::of(key))))
+        });
+        owners.collect()
     }
 
     /// The longest that any of them may work without having listed the Leases.

@@ -4,6 +4,7 @@ mod catch_up;
 mod crds;
 mod election;
 mod endpoints;
+mod explain;
 mod handover;
 mod retire;
 mod shard_chaos;

@@ -28,7 +28,9 @@ pub(super) fn of(chain: &Chain, key: &Key, runs: &[RunRecord]) -> Listed<Child> 
     // Those that the pass left out cannot be told from others that the object owns.
     for cache in caches.iter().filter(|_| children.omitted == 0).collect::<Vec<_>>() {
         let api = cache.resource.api();
-        for entry in cache.store.all().iter().filter(|entry| entry.tag(OWNER_TAG).any(|uid| uid == parent.uid())) {
+        for entry in
+            cache.store.all().iter().filter(|entry| entry.tag(OWNER_TAG).any(|uid| uid == parent.uid()))
+        {
             if !children.iter().any(|known| is_of(known, cache) && known.key == *entry.key()) {
                 children.add(MOST_CHILDREN, || Child {
                     group: api.group.clone(),
@@ -52,7 +54,8 @@ fn is_of(child: &Child, cache: &SharedInformer) -> bool {
 /// Completes a child as it was desired, which may have left its namespace to its parent.
 fn look_up(child: &mut Child, parent: &Key, caches: &[Arc<SharedInformer>]) {
     for cache in caches.iter().filter(|cache| is_of(child, cache)).collect::<Vec<_>>() {
-        let namespace = child.key.namespace().or(parent.namespace()).filter(|_| cache.resource.is_namespaced());
+        let namespace =
+            child.key.namespace().or(parent.namespace()).filter(|_| cache.resource.is_namespaced());
         let key = Key::new(namespace, child.key.name());
         if let Some(entry) = cache.store.get(&key) {
             if child.state == ChildState::Unknown {
@@ -63,16 +66,19 @@ fn look_up(child: &mut Child, parent: &Key, caches: &[Arc<SharedInformer>]) {
         }
         let would_have_it = cache.store.is_filled()
             && !cache.store.is_filtered()
-            && child.key.namespace().map_or(!cache.resource.is_namespaced(), |own| cache.store.covers(own));
+            && key.namespace().map_or(!cache.resource.is_namespaced(), |own| cache.store.covers(own));
         if would_have_it && child.state == ChildState::Unknown {
             child.state = ChildState::Missing;
+            child.key = key;
+            return;
         }
     }
 }
 
 fn judge(cache: &SharedInformer, entry: &Entry) -> ChildState {
     let object = entry.with_json(|json| serde_json::from_slice::<Value>(json).ok());
-    let Some(mut object) = object.filter(|object| object.is_object() && cache.representation == Representation::Whole)
+    let Some(mut object) =
+        object.filter(|object| object.is_object() && cache.representation == Representation::Whole)
     else {
         return ChildState::Unknown;
     };
@@ -80,5 +86,9 @@ fn judge(cache: &SharedInformer, entry: &Entry) -> ChildState {
     object["kind"] = cache.resource.api().kind.as_str().into();
     // Only discovery could tell whether a custom resource with no status is due to get one.
     let readiness = Readiness::of_json(&object, true);
-    if readiness == Readiness::of_json(&object, false) { ChildState::of(&readiness) } else { ChildState::Unknown }
+    if readiness == Readiness::of_json(&object, false) {
+        ChildState::of(&readiness)
+    } else {
+        ChildState::Unknown
+    }
 }

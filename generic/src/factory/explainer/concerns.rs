@@ -13,7 +13,8 @@ const MOST_NAMED: usize = 5;
 /// The most urgent first.
 pub(super) fn of(now: &KeyNow, past: &Past, object: Presence, finalizers: &[Finalizer]) -> Vec<Concern> {
     let mut concerns = past.runs.first().map(|last| of_run(last, now.failures)).unwrap_or_default();
-    let is_fight = |concern: &Concern| matches!(concern, Concern::Failed { failure: Failure::Fight { .. }, .. });
+    let is_fight =
+        |concern: &Concern| matches!(concern, Concern::Failed { failure: Failure::Fight { .. }, .. });
     if object != Presence::Absent && !concerns.iter().any(is_fight) {
         let fight = past.runs.iter().find_map(|run| run.recent_fights().next());
         concerns.extend(fight.map(|(handler, failure)| failed(handler, failure)));
@@ -32,7 +33,8 @@ pub(super) fn of(now: &KeyNow, past: &Past, object: Presence, finalizers: &[Fina
     }
     concerns.extend(now.is_parked.then_some(Concern::Parked));
     if let Some(why) = now.slowdown {
-        let fields: BTreeSet<_> = past.runs.iter().flat_map(|run| run.status_fields.iter().cloned()).collect();
+        let fields: BTreeSet<_> =
+            past.runs.iter().flat_map(|run| run.status_fields.iter().cloned()).collect();
         concerns.push(Concern::Slowed { why, status_fields: fields.into_iter().collect() });
     }
     concerns.extend(past.hot.map(|runs| Concern::Frequent { runs }));
@@ -47,7 +49,8 @@ fn of_run(run: &RunRecord, failures: u32) -> Vec<Concern> {
         match handler.outcome {
             Outcome::Stale if failures == 0 => {}
             Outcome::Failed | Outcome::Stale => {
-                concerns.extend(handler.failures.iter().take(MOST_NAMED).map(|failure| failed(handler, failure)));
+                concerns
+                    .extend(handler.failures.iter().take(MOST_NAMED).map(|failure| failed(handler, failure)));
             }
             Outcome::NotYet => concerns.push(Concern::NotYet { handler: handler.name.to_string() }),
             Outcome::Running | Outcome::Succeeded | Outcome::Skipped => {}
@@ -60,7 +63,8 @@ fn of_run(run: &RunRecord, failures: u32) -> Vec<Concern> {
     }
     let children = run.children.iter().flat_map(|children| children.iter());
     let held = children.filter(|child| child.state == ChildState::Held).count();
-    concerns.extend(run.unready().take(MOST_NAMED).map(|child| Concern::Unready { child: child.clone(), held }));
+    concerns
+        .extend(run.unready().take(MOST_NAMED).map(|child| Concern::Unready { child: child.clone(), held }));
     concerns
 }
 

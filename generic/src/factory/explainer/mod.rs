@@ -18,8 +18,8 @@ use crate::{
     Kind,
     controller::SharedController,
     explain::{
-        Attention, Awaited, CacheFault, Concern, ExplainError, Explanation, Failure, Finalizer, Journal, Listed,
-        Overview, Presence, Replica, RunRecord, State, Urgency,
+        Attention, Awaited, CacheFault, Concern, ExplainError, Explanation, Failure, Finalizer, Journal,
+        Listed, Overview, Presence, Replica, RunRecord, State, Urgency,
     },
     metrics::resource_label,
     store::Entry,
@@ -84,7 +84,10 @@ impl SharedControllerFactory {
     /// From the first call on, the factory keeps its keys' last runs, in at most
     /// [`MEMORY_BOUND`](crate::explain::MEMORY_BOUND) bytes. An operator that listens calls it.
     pub fn explainer(&self) -> Explainer {
-        Explainer { journal: self.core.context.journal.get_or_init(Arc::default).clone(), core: self.core.clone() }
+        Explainer {
+            journal: self.core.context.journal.get_or_init(Arc::default).clone(),
+            core: self.core.clone(),
+        }
     }
 
     /// Tells explanations which other replicas are at work: each one's identity, and whether it has a key. `others` is
@@ -124,12 +127,16 @@ impl Explainer {
         let mut explained: Vec<_> = explained.filter(|(chain, one)| is_known(chain, one)).collect();
         explained.sort_by_key(|(_, one)| one.concerns.is_empty());
         let omitted = explained.len().saturating_sub(MOST_OTHER_CHAINS + 1);
-        let mut explained = explained.into_iter().take(MOST_OTHER_CHAINS + 1).map(|(chain, one)| Explanation {
-            children: children::of(chain, key, &one.runs),
-            ..one
-        });
+        let mut explained = explained
+            .into_iter()
+            .take(MOST_OTHER_CHAINS + 1)
+            .map(|(chain, one)| Explanation { children: children::of(chain, key, &one.runs), ..one });
         let Some(first) = explained.next() else { return Err(unknown_key(label, key, &chains)) };
-        Ok(Explanation { others: Listed { items: explained.collect(), omitted }, caches: faults(&all), ..first })
+        Ok(Explanation {
+            others: Listed { items: explained.collect(), omitted },
+            caches: faults(&all),
+            ..first
+        })
     }
 
     /// What needs attention.
@@ -139,7 +146,9 @@ impl Explainer {
         let mut suspects: BTreeMap<(usize, Key), Urgency> = BTreeMap::new();
         for (at, Chain { controller, .. }) in chains.iter().enumerate() {
             if is_working && controller.has_handlers() {
-                for (key, urgency) in [controller.troubled_keys(), self.journal.troubled(controller.number)].concat() {
+                for (key, urgency) in
+                    [controller.troubled_keys(), self.journal.troubled(controller.number)].concat()
+                {
                     let known = suspects.entry((at, key)).or_insert(urgency);
                     *known = urgency.min(*known);
                 }
@@ -182,7 +191,8 @@ impl Explainer {
         let mut chains = Vec::new();
         for (cluster, core) in [(None, self.core.clone())].into_iter().chain(members) {
             let guests = core.relatives.guests.lock().clone();
-            let controllers = core.kinds.controllers().into_iter().chain(guests.iter().filter_map(Weak::upgrade));
+            let controllers =
+                core.kinds.controllers().into_iter().chain(guests.iter().filter_map(Weak::upgrade));
             for controller in controllers.filter(|controller| controller.informer.is_wanted()) {
                 chains.push(Chain { controller, core: core.clone(), cluster: cluster.clone() });
             }
@@ -196,7 +206,8 @@ impl Explainer {
         let now = controller.key_now(key);
         let past = self.journal.past(controller.number, key);
         let entry = controller.informer.store.get(key);
-        let (object, finalizers) = entry.map_or((Presence::Absent, Listed::default()), |entry| holders(&entry, chain, all));
+        let (object, finalizers) =
+            entry.map_or((Presence::Absent, Listed::default()), |entry| holders(&entry, chain, all));
         let is_ours = !matches!(now.state, State::Elsewhere { .. } | State::OutOfScope);
         let concerns = if is_ours { concerns::of(&now, &past, object, &finalizers) } else { Vec::new() };
         let awaited = concerns.iter().find_map(|concern| match concern {
@@ -206,11 +217,14 @@ impl Explainer {
         let is_held = matches!(object, Presence::Deleting { .. }) && !finalizers.is_empty();
         let state = match (now.state, awaited.or(is_held.then_some(Awaited::Finalizers))) {
             (State::Idle, Some(awaited)) => State::Waiting { awaited, until: None },
-            (State::Waiting { awaited: Awaited::Timer, until }, Some(awaited)) => State::Waiting { awaited, until },
+            (State::Waiting { awaited: Awaited::Timer, until }, Some(awaited)) => {
+                State::Waiting { awaited, until }
+            }
             (state, _) => state,
         };
         // A run that ended between the two looks is in both.
-        let running = now.running.filter(|run| past.runs.first().is_none_or(|last| last.started != run.started));
+        let running =
+            now.running.filter(|run| past.runs.first().is_none_or(|last| last.started != run.started));
         Explanation {
             resource: controller.informer.resource.clone(),
             key: key.clone(),

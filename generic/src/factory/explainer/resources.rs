@@ -15,13 +15,17 @@ pub(super) fn labels<'a>(chains: impl Iterator<Item = &'a Chain>) -> Vec<String>
 /// The label of the one kind that `asked` names. As for kubectl, a core kind goes before one of a group.
 pub(super) fn resolve(asked: &str, chains: &[Chain]) -> Result<String, ExplainError> {
     let lower = asked.to_ascii_lowercase();
-    let mut candidates = labels(chains.iter().filter(|chain| names(&lower, chain.controller.informer.resource.api())));
+    let mut candidates =
+        labels(chains.iter().filter(|chain| names(&lower, chain.controller.informer.resource.api())));
     match candidates.iter().position(|label| !label.contains('.')) {
         Some(core) => Ok(candidates.swap_remove(core)),
-        None if candidates.len() > 1 => Err(ExplainError::AmbiguousResource { asked: asked.to_owned(), candidates }),
-        None => candidates
-            .pop()
-            .ok_or_else(|| ExplainError::UnknownResource { asked: asked.to_owned(), known: labels(chains.iter()) }),
+        None if candidates.len() > 1 => {
+            Err(ExplainError::AmbiguousResource { asked: asked.to_owned(), candidates })
+        }
+        None => candidates.pop().ok_or_else(|| ExplainError::UnknownResource {
+            asked: asked.to_owned(),
+            known: labels(chains.iter()),
+        }),
     }
 }
 
