@@ -45,6 +45,8 @@ mod set;
 mod typed;
 
 pub use builder::Apply;
+#[doc(hidden)]
+pub use builder::{Demands, KindDemands};
 pub use cache::{CacheFailure, CacheLender, CacheProvider, CacheSource, CachedObject, ObjectCache, Reach};
 pub use dependency::DEPENDS_ON_ANNOTATION;
 pub use diff::{ListRule, list_rule};

@@ -1,6 +1,6 @@
 //! Keeps a ConfigMap `<name>-summary` beside each Deployment that is labelled `example.com/summary=true`.
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use remuda_apps_v1::{
@@ -8,11 +8,14 @@ use remuda_apps_v1::{
     generic::{
         FactoryBuilder, SelectorError,
         apply::{HASH_LABEL, name},
+        register_children_handler,
     },
     prelude::*,
 };
 use remuda_core_v1::{self as core, ConfigMap};
 use remuda_operator::{LeaderElection, Operator, Sharding};
+
+use crate::program::{self, Printing};
 
 /// The label that asks for a summary.
 pub const LABEL: &str = "example.com/summary";
@@ -28,12 +31,11 @@ pub fn builder() -> Result<FactoryBuilder, SelectorError> {
 
 /// Adds the controller to `factory`.
 pub fn register(factory: &SharedControllerFactory) {
-    apps::register_deployment_generating_handler(
+    register_children_handler(
         &apps::new(factory).deployment(),
         factory.apply().with_cache_types(&core::new(factory).config_map()),
-        NoCondition,
         "summary",
-        async |deployment, status| Ok((children_of(&deployment), status)),
+        async |deployment: Arc<Deployment>| Ok(children_of(&deployment)),
         GeneratingHandlerOptions::default(),
     );
 }
@@ -79,29 +81,39 @@ struct Args {
     /// Divide the Deployments among all replicas that name this Lease, so that all of them work.
     #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
     shard: Option<Sharding>,
+    /// Work only in this namespace. May be given several times.
+    #[arg(long, conflicts_with = "namespace_labels")]
+    namespace: Vec<String>,
     /// Work only in the namespaces that have these labels, such as tenant=true, as they come and go.
     #[arg(long, value_name = "SELECTOR")]
     namespace_labels: Option<Selector>,
     /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
+    #[command(flatten)]
+    printing: Printing,
 }
 
 /// Runs until SIGTERM or Ctrl-C, and prints `ready` once its caches are full, also as a standby.
 pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    crate::run(serve(Args::parse_from(args))).await
+    let words: Vec<OsString> = args.into_iter().collect();
+    crate::run(serve(Args::parse_from(&words), &words)).await
 }
 
-async fn serve(args: Args) -> anyhow::Result<()> {
+async fn serve(args: Args, words: &[OsString]) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let scope = args.namespace_labels.into_iter().fold(KindOptions::new(), KindOptions::namespace_labels);
-    let factory = builder()?.defaults(scope).try_default().await?;
+    let scope = if args.namespace.is_empty() { scope } else { scope.namespaces(args.namespace) };
+    let factory = args.printing.factory(builder()?.defaults(scope)).await?;
     register(&factory);
     let operator = Operator::new(&factory)
         .leader_election(args.leader_elect)
         .sharding(args.shard)
         .listen(args.listen.as_deref())?;
-    Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
+    if let Some(deploy) = args.printing.deploy(words) {
+        return program::print(&operator.manifests(&deploy)?);
+    }
+    Ok(tokio::join!(operator.run(shutdown), program::announce(&factory)).0?)
 }
 
 #[cfg(test)]

@@ -41,6 +41,7 @@ pub mod recorder;
 mod registration;
 pub mod related;
 mod report;
+mod rights;
 pub mod run;
 mod selector;
 mod store;
@@ -82,7 +83,10 @@ pub use queue::Backoff;
 pub use registration::{Registration, handler_transaction};
 pub use remuda_apply::{self as apply, Apply, ObjectSet};
 pub use remuda_condition as condition;
-pub use remuda_rest::{self as rest, Error as ClientError, Impersonation, Key, RateLimit, ResourceType};
+pub use remuda_rest::{
+    self as rest, Error as ClientError, Impersonation, Key, RateLimit, ResourceType, Verb,
+};
+pub use rights::Permission;
 pub use selector::{FieldSelector, Selector, SelectorError};
 pub use store::Indexer;
 
@@ -95,6 +99,7 @@ pub mod __private {
         cache::unfilled::once_filled,
         object::lossless::restore,
         report::announce,
+        rights::{Grant, Needs},
     };
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);

@@ -54,6 +54,9 @@ pub enum Error {
     /// The webhooks could not get their certificate or their registration.
     #[error("cannot start the webhooks: {0}")]
     Webhooks(Box<dyn std::error::Error + Send + Sync>),
+    /// The manifests would not work as they are asked for.
+    #[error("cannot make the manifests: {0}")]
+    Manifests(String),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {

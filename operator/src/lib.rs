@@ -1,4 +1,4 @@
-//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz` and CRD install.
+//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz`, CRD install and manifests.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -23,6 +23,7 @@ mod crds;
 mod election;
 mod error;
 mod health;
+mod manifests;
 mod operator;
 mod server;
 mod sharding;
@@ -34,6 +35,7 @@ pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredPar
 pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
+pub use manifests::{Deploy, Manifests};
 pub use operator::Operator;
 pub use prometheus_client;
 pub use sharding::Sharding;

@@ -16,6 +16,7 @@ use crate::{
     Clusters, Error, LeaderElection, Sharding,
     election::Standing,
     health::{Check, Health, Phase},
+    manifests::{self, Deploy, Manifests, Parts},
     server::Server,
     webhooks::{Hosted, ServesWebhooks},
 };
@@ -29,6 +30,8 @@ pub struct Operator {
     election: Option<LeaderElection>,
     sharding: Option<Sharding>,
     server: Option<Server>,
+    /// What an operator on an offline factory would listen on.
+    unbound: Option<String>,
     webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
@@ -47,6 +50,7 @@ impl Operator {
             election: None,
             sharding: None,
             server: None,
+            unbound: None,
             webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
@@ -74,6 +78,9 @@ impl Operator {
     /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
     /// operator runs. They are plain HTTP with no authentication.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
+        if self.factory.is_offline() {
+            return Ok(Self { unbound: address.into().map(str::to_owned), ..self });
+        }
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
     }
 
@@ -115,6 +122,22 @@ impl Operator {
         Self { stall_limit: limit.max(Duration::from_millis(100)), ..self }
     }
 
+    /// All that this operator needs in order to be deployed. Its factory must be
+    /// [offline](remuda_generic::FactoryBuilder::offline), with the handlers registered.
+    #[doc(alias = "RBAC")]
+    pub fn manifests(&self, deploy: &Deploy) -> Result<Manifests, Error> {
+        let parts = Parts {
+            factory: &self.factory,
+            crds: &self.crds,
+            election: self.election.as_ref(),
+            sharding: self.sharding.as_ref(),
+            address: self.unbound.as_deref(),
+            webhooks: self.webhooks.outline(&self.crds)?,
+            clusters: self.clusters.as_ref(),
+        };
+        manifests::make(&parts, deploy).map_err(Error::Manifests)
+    }
+
     /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets
     /// the running ones finish, and releases the Lease.
     ///
@@ -127,6 +150,7 @@ impl Operator {
             election,
             sharding,
             server,
+            unbound: _,
             webhooks,
             mut registry,
             mut checks,

@@ -1,14 +1,31 @@
 //! Where `remuda-webhook` joins an operator, so that this crate needs none of its libraries.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceConversion, CustomResourceDefinition,
+};
 use prometheus_client::registry::Registry;
-use remuda_generic::CacheError;
+use remuda_generic::{CacheError, Key, Permission};
 use remuda_rest::Rest;
 
 use crate::{Error, install_crds};
+
+/// What the manifests must know of the webhooks.
+pub struct Outline {
+    pub permissions: Vec<Permission>,
+    /// What the server listens on.
+    pub address: String,
+    /// The Service and its own port, unless the API server calls a URL.
+    pub service: Option<(Key, u16)>,
+    /// Where somebody else keeps the certificate.
+    pub folder: Option<PathBuf>,
+    /// The names of the CRDs that get `conversion`.
+    pub converted: BTreeSet<String>,
+    pub conversion: CustomResourceConversion,
+    pub linger: Duration,
+}
 
 #[diagnostic::on_unimplemented(note = "pass a `remuda_webhook::WebhookServer`")]
 pub trait ServesWebhooks: Send + Sync + 'static {
@@ -16,6 +33,9 @@ pub trait ServesWebhooks: Send + Sync + 'static {
 
     /// Whether a list may need this process in order to be answered.
     fn converts(&self) -> bool;
+
+    /// Fails as `start` would, if the webhooks do not fit each other or `crds`.
+    fn outline(&self, crds: &[CustomResourceDefinition]) -> Result<Outline, Error>;
 
     /// Serves the webhooks, installs `crds`, and registers the webhooks.
     fn start<'a>(
@@ -39,6 +59,10 @@ pub(crate) struct Hosted(Option<Arc<dyn ServesWebhooks>>);
 impl Hosted {
     pub fn new(server: impl ServesWebhooks) -> Self {
         Self(Some(Arc::new(server)))
+    }
+
+    pub fn outline(&self, crds: &[CustomResourceDefinition]) -> Result<Option<Outline>, Error> {
+        self.0.as_ref().map(|server| server.outline(crds)).transpose()
     }
 
     pub fn are_served(&self) -> bool {

@@ -2,7 +2,11 @@ use std::{fmt, time::Duration};
 
 use kube::core::Status;
 
-use crate::{DecodeError, Key, ResourceType, Verb, redact};
+use crate::{
+    DecodeError, Key, ResourceType, Verb,
+    denial::{Denial, lines_to_hold},
+    redact,
+};
 
 /// The result of a request.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -55,10 +59,30 @@ impl Error {
             None => format!("{verb} {resource}"),
         };
         let mut error = Self::new(action, kind);
-        if error.status().is_some_and(|status| status.code == 403 && status.message.contains(" cannot ")) {
-            error.0.advice = Some(format!("grant \"{verb}\""));
-        }
+        let denial = error.denial_text().and_then(Denial::parse);
+        error.0.advice = denial.map(|denial| format!("grant \"{}\"", denial.verb));
         error
+    }
+
+    fn denial_text(&self) -> Option<&str> {
+        self.status().filter(|status| status.code == 403).map(|status| &*status.message)
+    }
+
+    /// If RBAC refused, adds the line that declares what is missing. `home` is where such a line holds by default.
+    pub(crate) fn with_declaration(self, resource: &ResourceType, home: Option<&[String]>) -> Self {
+        let Some(text) = self.denial_text() else { return self };
+        let advice = match Denial::parse(text) {
+            Some(denial) => format!(
+                "declare it with `{}` and apply the manifests again, or grant \"{}\"",
+                denial.line(resource, home),
+                denial.verb
+            ),
+            None => match lines_to_hold(text).join(" ") {
+                lines if lines.is_empty() => return self,
+                lines => format!("to hold what it grants, declare `{lines}` and apply the manifests again"),
+            },
+        };
+        self.with_advice(advice)
     }
 
     pub(crate) fn with_advice(mut self, advice: String) -> Self {

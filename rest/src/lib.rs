@@ -8,6 +8,7 @@
 mod agent;
 mod body;
 mod connection;
+mod denial;
 mod discovery;
 mod error;
 mod field_path;

@@ -1,4 +1,8 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
 use kube::{
@@ -21,21 +25,42 @@ impl Scope for ClusterResourceScope {
 }
 
 /// A kind, with what it takes to address it. Cheap to clone; displays as `apps/v1 deployments`.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Eq)]
 pub struct ResourceType {
     api: Arc<ApiResource>,
     namespaced: bool,
+    /// Only advice depends on it, so it makes no two kinds differ.
+    typed: bool,
+}
+
+impl PartialEq for ResourceType {
+    fn eq(&self, other: &Self) -> bool {
+        self.api == other.api && self.namespaced == other.namespaced
+    }
+}
+
+impl Hash for ResourceType {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.api.hash(state);
+        self.namespaced.hash(state);
+    }
 }
 
 impl ResourceType {
     /// Describes a kind that is known only at run time.
     pub fn new(api: ApiResource, namespaced: bool) -> Self {
-        Self { api: Arc::new(api), namespaced }
+        Self { api: Arc::new(api), namespaced, typed: false }
     }
 
     /// Describes `K`.
     pub fn of<K: Resource<DynamicType = (), Scope: Scope>>() -> Self {
-        Self::new(ApiResource::erase::<K>(&()), K::Scope::NAMESPACED)
+        Self { typed: true, ..Self::new(ApiResource::erase::<K>(&()), K::Scope::NAMESPACED) }
+    }
+
+    /// Whether it was made from a Rust type.
+    #[doc(hidden)]
+    pub fn is_typed(&self) -> bool {
+        self.typed
     }
 
     /// Group, version, kind and plural.

@@ -52,6 +52,7 @@ pub struct Rest {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) validation: Option<ValidationDirective>,
     warnings: Arc<warning::Logged>,
+    home: Option<Arc<[String]>>,
 }
 
 impl fmt::Debug for Rest {
@@ -91,7 +92,7 @@ impl Rest {
         Self::on(Connection::supplied(client))
     }
 
-    /// A connection to nothing, for mocks.
+    /// A connection to nothing, for mocks and offline factories.
     #[doc(hidden)]
     pub fn disconnected() -> Self {
         Self::on(Connection::Absent(Default::default()))
@@ -108,6 +109,7 @@ impl Rest {
             catalog: Arc::default(),
             validation: None,
             warnings: Arc::default(),
+            home: None,
         }
     }
 
@@ -162,6 +164,13 @@ impl Rest {
     #[doc(hidden)]
     pub fn with_request_observer(self, observer: Arc<dyn RequestObserver>) -> Self {
         Self { requests: Some(observer), ..self }
+    }
+
+    /// Names the namespaces in which a declared permission holds by default, for the advice on a refused request.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_home_namespaces(self, home: Option<Arc<[String]>>) -> Self {
+        Self { home, ..self }
     }
 
     /// Says what the server does with a field that it does not know, in a create, update or patch. By default it drops
@@ -307,7 +316,13 @@ impl Rest {
         if let Some(observer) = &self.requests {
             observer.requested(action.verb, action.resource.as_ref(), code, started.elapsed());
         }
-        outcome.map_err(|kind| action.fail(kind))
+        outcome.map_err(|kind| match &action.resource {
+            // What is refused to somebody else is no permission of ours.
+            Some(resource) if self.headers.is_none() => {
+                action.fail(kind).with_declaration(resource, self.home.as_deref())
+            }
+            _ => action.fail(kind),
+        })
     }
 }
 

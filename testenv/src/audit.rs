@@ -15,12 +15,16 @@ use serde_json::json;
 /// The log's name, inside the sandbox.
 pub(crate) const LOG: &str = "audit.log";
 
+const DECISION: &str = "authorization.k8s.io/decision";
+
 /// A request as the API server recorded it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AuditedRequest {
     /// RBAC's verb: `get`, `list`, `watch`, `create`, `update`, `patch`, `delete` or `deletecollection`.
     pub verb: String,
+    /// The API group. Empty for the core group.
+    pub group: String,
     /// The plural name, such as `configmaps`. Empty for a path that names no resource, such as discovery.
     pub resource: String,
     /// Such as `status`.
@@ -33,6 +37,8 @@ pub struct AuditedRequest {
     pub uri: String,
     /// The answer's HTTP status.
     pub code: u16,
+    /// Whether it was refused for want of a permission, and not by a quota, a policy or a webhook.
+    pub lacked_permission: bool,
 }
 
 impl AuditedRequest {
@@ -81,9 +87,21 @@ impl AuditLog {
         } else if self.open_watches.remove(&event.id) {
             return;
         }
-        let Target { resource, subresource, namespace, name } = event.object_ref;
+        let is_forbidden = event.annotations.get(DECISION).is_some_and(|decision| decision == "forbid");
+        let lacked_permission = is_forbidden || event.response_status.lacks_further_permission();
+        let Target { api_group: group, resource, subresource, namespace, name } = event.object_ref;
         let (verb, uri, code) = (event.verb, event.uri, event.response_status.code);
-        let request = AuditedRequest { verb, resource, subresource, namespace, name, uri, code };
+        let request = AuditedRequest {
+            verb,
+            group,
+            resource,
+            subresource,
+            namespace,
+            name,
+            uri,
+            code,
+            lacked_permission,
+        };
         self.by_user.entry(event.user.username).or_default().push(request);
     }
 }
@@ -100,6 +118,7 @@ struct Event {
     user: Sender,
     object_ref: Target,
     response_status: Answer,
+    annotations: HashMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,8 +128,9 @@ struct Sender {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Target {
+    api_group: String,
     resource: String,
     subresource: Option<String>,
     namespace: Option<String>,
@@ -121,4 +141,14 @@ struct Target {
 #[serde(default)]
 struct Answer {
     code: u16,
+    message: String,
+}
+
+impl Answer {
+    /// The server asks for more once it has read the body: to create by an update, to grant a role, or to set an owner.
+    fn lacks_further_permission(&self) -> bool {
+        let causes = ["User \"", "user \"", "cannot set blockOwnerDeletion", "cannot set an ownerRef"];
+        let cause = self.message.split_once(" is forbidden: ").filter(|_| self.code == 403);
+        cause.is_some_and(|(_, cause)| causes.iter().any(|start| cause.starts_with(start)))
+    }
 }

@@ -133,9 +133,14 @@ impl TestEnv {
     /// Every request sent with this user's credentials that the server has answered, oldest first. A watch
     /// counts once, from when it starts.
     pub async fn requests_by(&self, user: &User) -> Result<Vec<AuditedRequest>> {
-        let (audit, name) = (self.audit.clone(), user.name.clone());
-        let log = self.plane.folder().path().join(audit::LOG);
+        let (audit, log) = self.audit();
+        let name = user.name.clone();
         blocking(move || audit.lock().requests_by(&log, &name).cannot("read the audit log")).await
+    }
+
+    /// The reader of the audit log, and the log.
+    pub(crate) fn audit(&self) -> (Arc<Mutex<AuditLog>>, PathBuf) {
+        (self.audit.clone(), self.plane.folder().path().join(audit::LOG))
     }
 
     /// Kills the API server, if it runs. Its connections break, and new ones are refused.
@@ -175,6 +180,10 @@ impl TestEnv {
     /// from any earlier resource version then gets `410 Gone`.
     pub async fn compact(&self) -> Result<()> {
         self.plane.compact().await
+    }
+
+    pub(crate) fn requests(&self) -> Result<Admin> {
+        Admin::new(&self.plane.admin)
     }
 
     fn certified(&self, name: &str, group: Option<&str>, namespace: Option<&str>) -> Result<User> {

@@ -29,6 +29,7 @@ mod builder;
 mod control_plane;
 mod crds;
 mod credentials;
+mod deployed;
 mod env;
 mod error;
 mod etcd;
@@ -47,6 +48,7 @@ mod webhooks;
 
 pub use audit::AuditedRequest;
 pub use builder::Builder;
+pub use deployed::{Deployed, Grant, RoleReview};
 pub use env::{Snapshot, TestEnv};
 pub use error::{Error, Result};
 pub use http::Method;

@@ -72,6 +72,13 @@ impl Program {
     }
 }
 
+/// What an example prints with no cluster at hand. It must succeed.
+pub async fn printed(args: &str) -> String {
+    let mut program = Program::start("/absent".as_ref(), &args.split_whitespace().collect::<Vec<_>>());
+    assert_eq!(program.exit().await.code(), Some(0), "{:?}", program.stderr);
+    program.stdout.all().join("\n") + "\n"
+}
+
 fn copy(output: impl AsyncRead + Send + Unpin + 'static, journal: &Journal<String>) -> JoinHandle<()> {
     let (mut lines, journal) = (BufReader::new(output).lines(), journal.clone());
     tokio::spawn(async move {

@@ -1,14 +1,10 @@
 //! The `website` example and its manifests.
 
-use std::collections::BTreeSet;
-
 use k8s_openapi::{
     api::{
         apps::v1::Deployment,
         batch::v1::Job,
-        coordination::v1::Lease,
         core::v1::{ConfigMap, Event, Secret, Service},
-        rbac::v1::PolicyRule,
     },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
@@ -26,12 +22,11 @@ use serde_json::{Value, json};
 use crate::{
     controllers::{from_json, merge, namespace, until},
     operator::Operating,
-    program::Program,
+    program::{Program, printed},
     support::{env, eventually},
 };
 
 const CRD: &str = include_str!("../../examples/manifests/website/crd.yaml");
-const OPERATOR: &str = include_str!("../../examples/manifests/website/operator.yaml");
 const SAMPLE: &str = include_str!("../../examples/manifests/website/sample.yaml");
 
 /// The people who use Websites, in one namespace.
@@ -96,20 +91,6 @@ impl Tenant {
     }
 }
 
-/// Each resource and verb that the manifests grant, but for the webhooks.
-fn granted() -> BTreeSet<String> {
-    let objects = ObjectSet::load(OPERATOR).unwrap().objects().unwrap();
-    let objects = objects.into_iter().filter(|object| object.name_any() != "website-webhooks");
-    let rules = objects.filter_map(|object| object.data.get("rules").cloned());
-    let mut granted = BTreeSet::new();
-    for rule in rules.flat_map(from_json::<Vec<PolicyRule>>) {
-        for resource in rule.resources.unwrap() {
-            granted.extend(rule.verbs.iter().map(|verb| format!("{verb} {resource}")));
-        }
-    }
-    granted
-}
-
 #[test]
 fn the_shipped_crd_is_the_generated_one() {
     let shipped: CustomResourceDefinition = serde_saphyr::from_str(CRD).unwrap();
@@ -117,26 +98,15 @@ fn the_shipped_crd_is_the_generated_one() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn website_does_all_its_work_under_exactly_the_shipped_role() {
+async fn website_does_all_its_work_under_exactly_its_printed_roles() {
     // It watches every namespace, so it gets a server of its own. There is no garbage collector to help it.
     let env =
         TestEnv::builder().apiserver_arg("--enable-admission-plugins=OwnerReferencesPermissionEnforcement");
     let env = env.start().await.unwrap();
-    env.install_crds([serde_saphyr::from_str(CRD).unwrap()]).await.unwrap();
-    let admin = SharedControllerFactory::new(env.client().unwrap());
-    let install = admin.apply().with_set_id("install").with_dynamic_lookup();
-    install.apply(&ObjectSet::load(OPERATOR).unwrap()).await.unwrap();
-    let account = env.service_account("website-system", "website").await.unwrap();
-    let leases = Api::<Lease>::namespaced(account.client().unwrap(), "website-system");
-    until("the roles to be in force", async || leases.get_opt("website").await.is_ok()).await;
-    let earlier = env.requests_by(&account).await.unwrap().len();
-
-    let shipped = admin.controller::<Deployment>().get("website-system", "website").await.unwrap();
-    let args = shipped.spec.unwrap().template.spec.unwrap().containers.remove(0).args.unwrap();
-    let args = args.iter().take_while(|arg| *arg != "--webhook-listen");
-    let args = args.map(|arg| if arg == ":8080" { "127.0.0.1:0" } else { arg });
-    let mut operator =
-        Program::start(account.kubeconfig(), &["website"].into_iter().chain(args).collect::<Vec<_>>());
+    let args = "website --leader-elect website-system/website --listen 127.0.0.1:0";
+    let manifests = printed(&format!("{args} --print-manifests website-system/website")).await;
+    let deployed = env.deploy(manifests).await.unwrap();
+    let mut operator = Program::start(deployed.kubeconfig(), &args.split(' ').collect::<Vec<_>>());
 
     let tenant = Tenant { namespace: env.namespace().await.unwrap(), client: env.client().unwrap() };
     tenant.add("shop", json!({})).await;
@@ -153,17 +123,11 @@ async fn website_does_all_its_work_under_exactly_the_shipped_role() {
     assert_eq!(operator.exit().await.code(), Some(0), "{:?}", operator.stderr);
     assert!(!operator.stderr.all().concat().contains("hunter"));
 
-    let requests = env.requests_by(&account).await.unwrap().split_off(earlier);
-    assert_eq!(requests.iter().find(|request| request.code == 403), None);
-    let mut unused = granted();
-    for request in requests {
-        let subresource = request.subresource.map(|name| format!("/{name}")).unwrap_or_default();
-        unused.remove(&format!("{} {}{subresource}", request.verb, request.resource));
-    }
-    // The update that creates the Lease needs "create", and apply gets a child only when its cache is behind.
-    let excused = ["create leases", "get configmaps", "get deployments", "get services"];
-    unused.retain(|grant| !excused.contains(&&**grant));
-    assert_eq!(unused, BTreeSet::new());
+    let mut review = deployed.review().unwrap();
+    // Apply gets a child only when its cache is behind.
+    let excused = ["get configmaps", "get deployments.apps", "get services"];
+    review.unused.retain(|grant| !excused.contains(&&*grant.to_string()));
+    assert_eq!(review.to_string(), "");
 }
 
 async fn the_pods_roll_with_the_secret(tenant: &Tenant) {

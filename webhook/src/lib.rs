@@ -29,6 +29,7 @@ mod http;
 mod keeper;
 mod merge;
 mod metrics;
+mod outline;
 mod registrar;
 mod registration;
 mod server;

@@ -13,7 +13,10 @@ use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use remuda_operator::{Error as OperatorError, connections, install_crds, webhooks::ServesWebhooks};
+use remuda_operator::{
+    Error as OperatorError, connections, install_crds,
+    webhooks::{Outline, ServesWebhooks},
+};
 use remuda_rest::Rest;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -145,6 +148,14 @@ impl ServesWebhooks for WebhookServer {
 
     fn converts(&self) -> bool {
         !self.webhooks.conversions.crds().is_empty()
+    }
+
+    fn outline(&self, crds: &[CustomResourceDefinition]) -> Result<Outline, OperatorError> {
+        self.timings.check()?;
+        self.webhooks.conversions.check(crds)?;
+        let bound = self.state.lock().bound.as_ref().and_then(|listener| listener.local_addr().ok());
+        let address = bound.map_or_else(|| self.address.clone(), |address| address.to_string());
+        Ok(self.registration()?.outline(address, self.timings.linger))
     }
 
     fn start<'a>(

@@ -1,5 +1,6 @@
 //! [`Apply`], the crate's face: its options, its hooks, and what can be done with it.
 
+mod demands;
 mod hooks;
 #[cfg(feature = "mock")]
 mod mocked;
@@ -7,10 +8,15 @@ mod operations;
 mod origins;
 mod stages;
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::{any::type_name, collections::HashMap, fmt, sync::Arc, time::Duration};
 
+pub use demands::{Demands, KindDemands};
 use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
-use kube::{Resource, core::GroupVersionKind};
+use k8s_openapi::ClusterResourceScope;
+use kube::{
+    Resource,
+    core::{ApiResource, GroupVersionKind},
+};
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, Rest, Scope};
 use tokio_util::sync::CancellationToken;
@@ -144,7 +150,13 @@ impl Apply {
     /// Declares `K`, as [`Apply::with_gvk`] does.
     #[must_use]
     pub fn with_kind<K: Resource<DynamicType = ()>>(&self) -> Self {
-        self.with_gvk(GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&())))
+        // `Resource` puts no bound on its scope, so the name is all there is to go by.
+        let is_namespaced = type_name::<K::Scope>() != type_name::<ClusterResourceScope>();
+        let resource = ResourceType::new(ApiResource::erase::<K>(&()), is_namespaced);
+        self.with_kind_rules(resource.gvk(), |rules| {
+            rules.declared = true;
+            rules.resource = Some(resource);
+        })
     }
 
     /// Accepts kinds that are not declared, and lists them from the server.

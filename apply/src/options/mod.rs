@@ -11,7 +11,7 @@ pub(crate) use hooks::{CacheFactory, Hook, Injector, hook};
 pub use hooks::{PatchRequest, Patched, Reconciled, Update};
 use json_patch::Patch;
 use kube::core::GroupVersionKind;
-use remuda_rest::{Key, Rest};
+use remuda_rest::{Key, ResourceType, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -65,6 +65,8 @@ pub(crate) struct Rules {
 #[derive(Clone, Default)]
 pub(crate) struct KindRules {
     pub declared: bool,
+    /// What its Rust type says, if it was declared by that.
+    pub resource: Option<ResourceType>,
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub no_delete: bool,
     pub replace: bool,

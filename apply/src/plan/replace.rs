@@ -6,7 +6,7 @@ use crate::{
 };
 
 pub(crate) const BINDINGS: [GroupKind<'static>; 2] = [(RBAC, "RoleBinding"), (RBAC, "ClusterRoleBinding")];
-const REPLACED_BY_DEFAULT: [GroupKind<'static>; 7] =
+pub(crate) const REPLACED_BY_DEFAULT: [GroupKind<'static>; 7] =
     [("apps", "Deployment"), ("apps", "DaemonSet"), JOB, SERVICE, SECRET, BINDINGS[0], BINDINGS[1]];
 
 /// How the server's validation says that a field of those kinds cannot be changed.

@@ -21,6 +21,8 @@ use remuda_generic::{FactoryBuilder, SelectorError, apply::HASH_LABEL};
 use remuda_operator::{LeaderElection, Operator};
 pub use webhooks::{crd_with_versions, webhooks};
 
+use crate::program::{self, Printing};
+
 /// A factory for the Websites that `share` selects. Of the children's kinds it caches only what was generated.
 pub fn builder(share: Selector) -> Result<FactoryBuilder, SelectorError> {
     let generated = KindOptions::new().labels(Selector::everything().exists(HASH_LABEL)?);
@@ -72,6 +74,8 @@ struct Args {
     /// Create or update the CRD first. With the webhooks it also serves v1alpha1.
     #[arg(long)]
     install_crd: bool,
+    #[command(flatten)]
+    printing: Printing,
     /// Print the CRD, and do nothing else.
     #[arg(long, exclusive = true)]
     print_crd: bool,
@@ -79,24 +83,28 @@ struct Args {
 
 /// Runs until SIGTERM or Ctrl-C.
 pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    crate::run(serve(Args::parse_from(args))).await
+    let words: Vec<OsString> = args.into_iter().collect();
+    crate::run(serve(Args::parse_from(&words), &words)).await
 }
 
-async fn serve(args: Args) -> anyhow::Result<()> {
+async fn serve(args: Args, words: &[OsString]) -> anyhow::Result<()> {
     if args.print_crd {
         print!("{}", serde_saphyr::to_string(&Website::crd())?);
         return Ok(());
     }
     let shutdown = shutdown_signal();
-    let factory = builder(args.selector.unwrap_or_default())?.try_default().await?;
+    let factory = args.printing.factory(builder(args.selector.unwrap_or_default())?).await?;
     register(&factory);
     let (operator, crd) = match args.webhooks.server() {
         Some(server) => (Operator::new(&factory).webhooks(server), crd_with_versions()?),
         None => (Operator::new(&factory), Website::crd()),
     };
     let operator = operator
-        .crds(args.install_crd.then_some(crd))
+        .crds(args.install_crd.then(|| crd.clone()))
         .leader_election(args.leader_elect)
         .listen(args.listen.as_deref())?;
+    if let Some(deploy) = args.printing.deploy(words) {
+        return program::print(&operator.manifests(&deploy.crds([crd]))?);
+    }
     Ok(operator.run(shutdown).await?)
 }

@@ -19,6 +19,7 @@ use crate::{
     queue::Turns,
     recorder::{Recorder, Sink},
     registration::Gate,
+    rights::{Needs, place_of},
     run::WritesInFlight,
     tasks::Tasks,
 };
@@ -48,6 +49,8 @@ pub(crate) struct Context {
     pub remove_finalizers: Arc<RemoveFinalizers>,
     /// Where the informers that select namespaces by label find the watch that they share.
     pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// What the program has declared. `None` unless the factory is offline.
+    pub declared: Option<Mutex<Needs>>,
     /// Made with the first recorder.
     pub events: OnceLock<Arc<Sink>>,
 }
@@ -55,8 +58,11 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(rest: Rest, options: Options) -> Arc<Self> {
         let metrics = options.metrics.clone().unwrap_or_else(Metrics::new);
-        let reader = rest.with_timeout(options.timeouts.request);
+        let home = place_of(&options.default_scope());
+        let namespaces = home.as_ref().map(|home| home.iter().cloned().collect());
+        let reader = rest.with_timeout(options.timeouts.request).with_home_namespaces(namespaces);
         Arc::new(Self {
+            declared: options.offline.then(|| Mutex::new(Needs::new(home))),
             options,
             reader: reader.with_request_observer(Arc::new(metrics.clone())),
             metrics,

@@ -63,11 +63,13 @@ pub(super) struct Link {
     call: Box<Call>,
     metrics: HandlerMetrics,
     pub hooks: Option<Arc<dyn Hooks>>,
+    pub writes_status: bool,
 }
 
 impl Link {
     pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
+        let writes_status = handler.writes_status;
         let call = move |key: Key, input: &mut Input, last: bool| {
             let object = input.get::<K>(last)?;
             let handler = handler.clone();
@@ -76,7 +78,7 @@ impl Link {
                 .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
                 .boxed())
         };
-        Self { name: name.into(), call: Box::new(call), metrics, hooks }
+        Self { name: name.into(), call: Box::new(call), metrics, hooks, writes_status }
     }
 }
 

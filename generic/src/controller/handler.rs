@@ -6,7 +6,7 @@ use futures::{FutureExt, future::BoxFuture};
 use remuda_rest::{DecodeError, Key};
 
 use super::SharedController;
-use crate::{HandlerError, Registration, informer::SharedInformer, store::Entry};
+use crate::{HandlerError, Registration, informer::SharedInformer, rights::Needs, store::Entry};
 
 /// What a handler returns. `Some` is the object that the next handler gets; returning it saves nothing.
 pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
@@ -18,6 +18,7 @@ pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
 pub struct Handler<K> {
     call: Arc<Call<K>>,
     pub(crate) hooks: Option<Arc<dyn Hooks>>,
+    pub(crate) writes_status: bool,
 }
 
 pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
@@ -26,6 +27,9 @@ pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
 pub(crate) trait Hooks: Send + Sync {
     /// The handler has joined the chain. What this returns is unregistered with it.
     fn joined(&self, controller: &Arc<SharedController>) -> Registration;
+
+    /// Adds the permissions that it needs on the controller of `informer`.
+    fn add_needs(&self, informer: &SharedInformer, needs: &mut Needs);
 
     /// Runs in the handler's place for an object that is being deleted and does not fit its type.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
@@ -40,7 +44,16 @@ impl<K: 'static> Handler<K> {
         F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult<K>> + Send + 'static,
     {
-        Self { call: Arc::new(move |key, object| handler.clone()(key, object).boxed()), hooks: None }
+        Self {
+            call: Arc::new(move |key, object| handler.clone()(key, object).boxed()),
+            hooks: None,
+            writes_status: false,
+        }
+    }
+
+    /// Marks it as one that writes a status of type `S`. One of no size is never written.
+    pub(crate) fn writing_status<S>(self) -> Self {
+        Self { writes_status: size_of::<S>() > 0, ..self }
     }
 
     pub(crate) fn with_hooks(self, hooks: impl Hooks + 'static) -> Self {
@@ -55,7 +68,7 @@ impl<K: 'static> Handler<K> {
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self { call: self.call.clone(), hooks: self.hooks.clone() }
+        Self { call: self.call.clone(), hooks: self.hooks.clone(), writes_status: self.writes_status }
     }
 }
 

@@ -6,6 +6,7 @@ mod guest;
 mod handler;
 mod interface;
 mod keys;
+mod needs;
 mod pace;
 mod referral;
 mod scope;

@@ -71,6 +71,13 @@ impl FactoryBuilder {
         self.finish(Rest::new(client))
     }
 
+    /// Reaches no cluster and reads no kubeconfig. Register handlers on it as usual, and an operator can print what they
+    /// need in order to be deployed. Every request fails.
+    pub fn offline(mut self) -> SharedControllerFactory {
+        self.options.offline = true;
+        self.finish(Rest::disconnected())
+    }
+
     fn finish(self, rest: Rest) -> SharedControllerFactory {
         let rest = self.rate_limit.into_iter().fold(rest, Rest::with_rate_limit);
         SharedControllerFactory::assemble(rest, self.options)

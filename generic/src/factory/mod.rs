@@ -6,6 +6,7 @@ mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
+mod needs;
 mod optional;
 mod share;
 mod spawn;

@@ -5,7 +5,11 @@
 
 use std::{borrow::Borrow, sync::Arc, time::Duration};
 
-use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
+use kube::{
+    Resource,
+    api::DynamicObject,
+    core::{ApiResource, GroupVersionKind},
+};
 use remuda_rest::ResourceType;
 use tokio::time::{sleep, timeout};
 
@@ -29,6 +33,9 @@ impl SharedControllerFactory {
         register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError> + Send + Sync + 'static,
     ) -> Registration {
         let resource = ResourceType::of::<K>();
+        if self.is_offline() {
+            return self.assume_served::<K>(&resource, register);
+        }
         let kind = OptionalKind { core: self.core.clone(), gvk: resource.gvk(), typed: Some(resource) };
         self.core.context.caches.spawn(kind.follow::<K>(register))
     }
@@ -39,6 +46,10 @@ impl SharedControllerFactory {
         gvk: impl Borrow<GroupVersionKind>,
         register: impl Fn(&ControllerOf<DynamicObject>) -> Result<(), HandlerError> + Send + Sync + 'static,
     ) -> Registration {
+        if self.is_offline() {
+            let guessed = ResourceType::new(ApiResource::from_gvk(gvk.borrow()), true);
+            return self.assume_served::<DynamicObject>(&guessed, register);
+        }
         let kind = OptionalKind { core: self.core.clone(), gvk: gvk.borrow().clone(), typed: None };
         self.core.context.caches.spawn(kind.follow::<DynamicObject>(register))
     }

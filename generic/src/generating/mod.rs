@@ -6,6 +6,7 @@ mod deletion;
 mod dynamic;
 mod finalizer;
 mod generated;
+mod needs;
 mod parent;
 mod progress;
 mod statusless;
@@ -35,6 +36,7 @@ use crate::{
     error::guarded_async,
     handler::{Handled, Progress, StatusWriter},
     informer::SharedInformer,
+    rights::Needs,
     store::Entry,
 };
 
@@ -99,7 +101,11 @@ where
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
     let generator = Arc::new(Generator::new(ResourceType::of::<K>(), &apply, name, options));
     let parents = controller.clone();
-    let hooks = GeneratorHooks { generator: generator.clone(), updater: Box::new(move || parents.updater()) };
+    let hooks = GeneratorHooks {
+        generator: generator.clone(),
+        updater: Box::new(move || parents.updater()),
+        may_tear_down: needs::may_tear_down::<Wanted>(),
+    };
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
         let Some(parent) = parent else { return generator.run_without_parent(&key).await.map(|()| None) };
         let generate =
@@ -110,7 +116,7 @@ where
             Some(_) => Box::pin(delete(&generator, &writer, parent, generate)).await,
         }
     });
-    controller.add_handler(&link_name, handler.with_hooks(hooks))
+    controller.add_handler(&link_name, handler.writing_status::<S>().with_hooks(hooks))
 }
 
 /// A run of a living parent.
@@ -177,12 +183,17 @@ where
 
 struct GeneratorHooks {
     generator: Arc<Generator>,
+    may_tear_down: bool,
     updater: Box<dyn Fn() -> Arc<dyn UpdateClient<DynamicObject>> + Send + Sync>,
 }
 
 impl Hooks for GeneratorHooks {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
         self.generator.join(controller)
+    }
+
+    fn add_needs(&self, informer: &SharedInformer, needs: &mut Needs) {
+        self.generator.add_needs(informer, self.may_tear_down, needs);
     }
 
     /// All but a teardown needs only the parent's metadata.

@@ -32,7 +32,7 @@ use crate::{
 
 pub(super) struct Generator {
     /// All that is the same for every parent.
-    apply: Apply,
+    pub apply: Apply,
     pub resource: ResourceType,
     name: Arc<HandlerName>,
     caches: Vec<Arc<SharedInformer>>,

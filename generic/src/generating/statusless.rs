@@ -29,9 +29,6 @@ where
 {
     // Never called: a status of no size is not read, and never differs.
     let nowhere: StatusAccessor<K, ()> = |_| Box::leak(Box::new(None));
-    let handler = async move |parent, ()| {
-        let children: Generated<()> = handler(parent).await?.into();
-        Ok::<_, StatusError<()>>((children, ()))
-    };
+    let handler = async move |parent, ()| Ok::<_, StatusError<()>>((handler(parent).await?, ()));
     register_generating_handler(controller, nowhere, apply, NoCondition, name, handler, options)
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::ObjectReference;
-use remuda_rest::DecodeError;
+use remuda_rest::{DecodeError, Verb};
 
 use super::{Finalizer, HandlerName, latest};
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     error::Verdict,
     informer::SharedInformer,
     recorder::{EventType, Report},
+    rights::{Needs, Permission, place_of},
     selector::is_qualified_name,
     store::Entry,
 };
@@ -87,6 +88,12 @@ struct RemoveHooks(Arc<Finalizer>);
 impl Hooks for RemoveHooks {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
         controller.context().remove_finalizers.add(controller.informer.resource.clone(), self.0.names())
+    }
+
+    fn add_needs(&self, informer: &SharedInformer, needs: &mut Needs) {
+        let place = place_of(&informer.settings.namespaces);
+        needs.add(Permission::on_type(&informer.resource, [Verb::Update]).within(&place));
+        needs.add_events(&informer.resource, &place);
     }
 
     /// The cleanup cannot be skipped, so all that is left is to say why the object stays.

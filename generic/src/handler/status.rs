@@ -47,7 +47,7 @@ where
         }
         None => Ok(None),
     });
-    controller.add_handler(name, handler)
+    controller.add_handler(name, handler.writing_status::<S>())
 }
 
 /// How far the work has come, as the condition is to say it.

@@ -144,6 +144,8 @@ pub(crate) struct Options {
     pub timeouts: Timeouts,
     /// Where to count, if not into metrics of the factory's own.
     pub metrics: Option<Metrics>,
+    /// The factory reaches no cluster, and is there to tell what it would need.
+    pub offline: bool,
 }
 
 /// What one [`KindOptions`] is for: all versions of a kind, either as whole objects or as metadata.
@@ -181,6 +183,11 @@ impl KindSettings {
 }
 
 impl Options {
+    /// The namespaces of every kind that has none of its own.
+    pub fn default_scope(&self) -> NamespaceScope {
+        self.defaults.namespaces.clone().unwrap_or_default()
+    }
+
     /// The settings of a kind's whole objects.
     pub fn settings_for(&self, resource: &ResourceType) -> KindSettings {
         self.cache_settings(resource, Representation::Whole)

@@ -114,6 +114,15 @@ impl Clusters {
         self.membership.statuses()
     }
 
+    /// The namespace of its Secrets, if it has any.
+    pub(crate) fn secrets_namespace(&self) -> Option<&str> {
+        self.secrets.as_ref().map(|(namespace, _)| &**namespace)
+    }
+
+    pub(crate) fn parent_kinds(&self) -> Vec<ResourceType> {
+        self.parents.iter().map(|(resource, _)| resource.clone()).collect()
+    }
+
     /// Adds the set's tasks to `home`, which has not run yet.
     pub(crate) fn attach(
         self,

@@ -5,6 +5,7 @@ mod crds;
 mod election;
 mod endpoints;
 mod handover;
+mod manifests;
 mod retire;
 mod shard_chaos;
 mod sharding;

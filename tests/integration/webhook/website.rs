@@ -17,8 +17,7 @@ use crate::{
     support::eventually,
 };
 
-const CRD: &str = include_str!("../../../examples/manifests/website/crd.yaml");
-const OPERATOR: &str = include_str!("../../../examples/manifests/website/operator.yaml");
+const OPERATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/manifests/website/operator.yaml");
 
 #[tokio::test(flavor = "multi_thread")]
 async fn bad_combinations_of_flags_are_named() {
@@ -47,15 +46,8 @@ async fn bad_combinations_of_flags_are_named() {
 async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then_runs_without() {
     let env = env().await;
     let site = Site::new().await;
-    env.install_crds([serde_saphyr::from_str(CRD).unwrap()]).await.unwrap();
+    env.deploy(std::fs::read_to_string(OPERATOR).unwrap()).await.unwrap();
     let admin = SharedControllerFactory::new(env.client().unwrap());
-    admin
-        .apply()
-        .with_set_id("install")
-        .with_dynamic_lookup()
-        .apply(&ObjectSet::load(OPERATOR).unwrap())
-        .await
-        .unwrap();
     let to_loopback = merge(json!({"spec": {"type": "ExternalName", "externalName": "localhost"}}));
     admin
         .controller::<Service>()

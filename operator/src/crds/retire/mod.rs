@@ -12,8 +12,9 @@ mod progress;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use progress::RetirementProgress;
-use remuda_generic::{__private::announce, SharedControllerFactory, When};
+use remuda_generic::{__private::announce, Permission, SharedControllerFactory, Verb, When};
 use remuda_rest::{Rest, doubled};
 use tokio::{sync::watch, time::sleep};
 
@@ -37,10 +38,10 @@ const LONGEST_RETRY: Duration = Duration::from_secs(300);
 /// at any point. Once the version is retired, a call only lists the objects' metadata, and cleans what clients of that
 /// version have written since.
 ///
-/// It needs `list` and `watch` on the CRD, `patch` on its `status`, and `get`, `list` and `patch` on the kind in all
-/// namespaces.
+/// Its permissions are in the operator's [manifests](crate::Operator::manifests).
 #[doc(alias = "StorageVersionMigration", alias = "CRDMigrator")]
 pub fn retire_version(factory: &SharedControllerFactory, crd: &str, version: &str) -> Retirement {
+    declare_needs(factory, crd);
     let (progress, seen) = watch::channel(RetirementProgress::Waiting);
     let task =
         Task { rest: factory.rest().clone(), crd: crd.to_owned(), version: version.to_owned(), progress };
@@ -49,6 +50,16 @@ pub fn retire_version(factory: &SharedControllerFactory, crd: &str, version: &st
         Ok(())
     });
     Retirement { crd: crd.to_owned(), version: version.to_owned(), progress: seen }
+}
+
+fn declare_needs(factory: &SharedControllerFactory, crd: &str) {
+    let definition = |verbs| Permission::on::<CustomResourceDefinition>(verbs).named(crd);
+    factory.needs(definition(vec![Verb::List, Verb::Watch]));
+    factory.needs(definition(vec![Verb::Patch]).subresource("status"));
+    let (plural, group) = crd.split_once('.').unwrap_or((crd, ""));
+    let objects = |verbs| Permission::on_resource(group, plural, verbs).in_all_namespaces();
+    factory.needs(objects(vec![Verb::Get, Verb::List, Verb::Patch]));
+    factory.needs(objects(vec![Verb::Patch]).subresource("status"));
 }
 
 /// Tells how [`retire_version`] is doing. The work goes on if this is dropped.

@@ -1,0 +1,65 @@
+//! What the options say about the requests that a pass can make, from which an operator's roles are derived.
+
+use std::sync::Arc;
+
+use kube::core::ApiResource;
+use remuda_rest::ResourceType;
+
+use super::Apply;
+use crate::{ObjectCache, kind::Kinded, plan::replace::REPLACED_BY_DEFAULT};
+
+/// The options that decide which requests a pass can make.
+#[doc(hidden)]
+pub struct Demands {
+    pub kinds: Vec<KindDemands>,
+    pub accepts_any_kind: bool,
+    pub only_namespaced: bool,
+    pub only_namespace: Option<String>,
+    pub lister_namespace: Option<String>,
+    pub forced_namespace: Option<String>,
+    pub sets_reference: bool,
+    pub blocks_owner: bool,
+}
+
+/// The same for one declared kind.
+#[doc(hidden)]
+pub struct KindDemands {
+    pub resource: ResourceType,
+    /// Only its name was given, so its plural and scope are guessed.
+    pub is_guessed: bool,
+    pub cache: Option<Arc<dyn ObjectCache>>,
+    pub needs_delete: bool,
+}
+
+impl Apply {
+    #[doc(hidden)]
+    pub fn demands(&self) -> Demands {
+        let options = &self.options;
+        let kinds = options.declared().map(|(gvk, rules)| {
+            let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
+            let known = cached.or(rules.resource.as_ref()).cloned();
+            let is_pruned = !options.rules.no_delete && !rules.no_delete;
+            let is_replaced = rules.replace || REPLACED_BY_DEFAULT.contains(&gvk.group_kind());
+            KindDemands {
+                is_guessed: known.is_none(),
+                resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
+                cache: rules.cache.clone(),
+                // Where owner references are enforced, setting one takes the right to delete.
+                needs_delete: is_pruned
+                    || is_replaced
+                    || rules.reconciler.is_some()
+                    || options.reference.is_some(),
+            }
+        });
+        Demands {
+            kinds: kinds.collect(),
+            accepts_any_kind: options.accepts_any_kind(),
+            only_namespaced: options.only_namespaced,
+            only_namespace: options.only_namespace.as_deref().map(str::to_owned),
+            lister_namespace: options.lister_namespace.as_deref().map(str::to_owned),
+            forced_namespace: options.forced_namespace.as_deref().map(str::to_owned),
+            sets_reference: options.reference.is_some(),
+            blocks_owner: options.reference.is_some_and(|flags| flags.block),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The permissions that a generating handler needs: for its children wherever its options let them go, and for its parent.
+
+use std::{any::TypeId, collections::BTreeSet};
+
+use k8s_openapi::api::core::v1::Namespace;
+use remuda_apply::{Demands, KindDemands, ObjectSet};
+use remuda_rest::Verb;
+
+use super::{Children, parent::Generator};
+use crate::{
+    cache::informer_of,
+    informer::SharedInformer,
+    options::NamespaceScope,
+    rights::{Needs, Permission, Place, place_of},
+};
+
+/// Whether a handler that returns this type can ask for a teardown.
+pub(super) fn may_tear_down<Wanted: 'static>() -> bool {
+    ![TypeId::of::<ObjectSet>(), TypeId::of::<Children>()].contains(&TypeId::of::<Wanted>())
+}
+
+fn only(namespace: &str) -> Place {
+    Some(BTreeSet::from([namespace.to_owned()]))
+}
+
+fn includes(outer: &Place, inner: &Place) -> bool {
+    outer.as_ref().is_none_or(|outer| inner.as_ref().is_some_and(|inner| inner.is_subset(outer)))
+}
+
+impl Generator {
+    pub fn add_needs(&self, parents: &SharedInformer, may_tear_down: bool, needs: &mut Needs) {
+        let demands = self.apply.demands();
+        let parent_kind = &self.resource.api().kind;
+        let is_at_home = parents.rest().shares_connection_with(self.apply.rest());
+        let mut may_note = demands.accepts_any_kind;
+        let mut may_be_cluster_scoped = demands.accepts_any_kind;
+        for kind in &demands.kinds {
+            may_be_cluster_scoped |= kind.is_guessed || !kind.resource.is_namespaced();
+            if is_at_home && (kind.resource.is_namespaced() || !demands.only_namespaced) {
+                may_note |= self.add_needs_of_kind(parents, &demands, kind, needs);
+            }
+        }
+        if !is_at_home {
+            // It tells whether the two connections reach one cluster.
+            needs.add(Permission::on::<Namespace>([Verb::Get]).named("kube-system"));
+            let note =
+                format!("The children of {parent_kind} go through another connection, and are left out.");
+            needs.notes.insert(note);
+        } else if demands.accepts_any_kind {
+            let note =
+                format!("{parent_kind} may have children of any kind. Only declared kinds are covered.");
+            needs.notes.insert(note);
+        }
+
+        let may_leave_reach = self.resource.is_namespaced()
+            && (self.options.allow_cross_namespace || !demands.only_namespaced && may_be_cluster_scoped);
+        let may_hold = may_tear_down || may_leave_reach || !demands.sets_reference || !is_at_home;
+        let verbs = [(Verb::Get, true), (Verb::Update, may_hold), (Verb::Patch, may_note || !is_at_home)];
+        let verbs = verbs.into_iter().filter_map(|(verb, is_needed)| is_needed.then_some(verb));
+        let place = place_of(&parents.settings.namespaces);
+        needs.add(Permission::on_type(&self.resource, verbs).within(&place));
+        if demands.blocks_owner {
+            let finalizers = Permission::on_type(&self.resource, [Verb::Update]).subresource("finalizers");
+            needs.add(finalizers.within(&place));
+        }
+    }
+
+    /// Returns whether a child may be where no pass searches anyway, so that its place is noted on the parent.
+    fn add_needs_of_kind(
+        &self,
+        parents: &SharedInformer,
+        demands: &Demands,
+        kind: &KindDemands,
+        needs: &mut Needs,
+    ) -> bool {
+        let resource = &kind.resource;
+        let informer = kind.cache.as_ref().and_then(informer_of);
+        let scope = match (&informer, &kind.cache) {
+            (Some(informer), _) => informer.settings.namespaces.clone(),
+            (None, Some(cache)) => {
+                cache.namespaces().map_or(NamespaceScope::All, |fixed| NamespaceScope::Fixed(fixed.to_vec()))
+            }
+            (None, None) => parents.context.options.settings_for(resource).namespaces,
+        };
+        let is_confined = self.resource.is_namespaced() && !self.options.allow_cross_namespace;
+        let place = match demands.only_namespace.as_deref() {
+            _ if is_confined => place_of(&parents.settings.namespaces),
+            Some(namespace) => only(namespace),
+            None => place_of(&scope).map(|mut namespaces| {
+                namespaces.extend(place_of(&parents.settings.namespaces).into_iter().flatten());
+                namespaces.extend(demands.forced_namespace.clone());
+                namespaces
+            }),
+        };
+
+        let verbs = [Verb::Get, Verb::List, Verb::Create, Verb::Patch];
+        let verbs = verbs.into_iter().chain(kind.needs_delete.then_some(Verb::Delete));
+        needs.add(Permission::on_type(resource, verbs).within(&place));
+        if let Some(namespace) = &demands.lister_namespace {
+            needs.add(Permission::on_type(resource, [Verb::List]).within(&only(namespace)));
+        }
+        // A child that is judged and in no cache of ours gets a watch of its own, and any pass may have stages.
+        if informer.is_none() || !includes(&place_of(&scope), &place) {
+            needs.add(Permission::on_type(resource, [Verb::Watch]).within(&place));
+        }
+        if informer.is_none() && kind.cache.is_some() {
+            needs.add(Permission::on_type(resource, [Verb::List, Verb::Watch]).within(&place_of(&scope)));
+        }
+        if kind.is_guessed {
+            needs.note_guess(resource);
+        }
+        if resource.api().group == "rbac.authorization.k8s.io" {
+            let note = "The operator can create only roles and bindings that grant what it may do itself.";
+            needs.notes.insert(note.to_owned());
+        }
+
+        let is_searched = match (&scope, &parents.settings.namespaces) {
+            // A list of all namespaces is refused under Roles, and then only the parent's is searched.
+            _ if kind.cache.is_none() => is_confined || place.is_none(),
+            (NamespaceScope::Labelled(ours), NamespaceScope::Labelled(theirs)) => {
+                is_confined && ours == theirs
+            }
+            (NamespaceScope::Labelled(_) | NamespaceScope::Listed(_), _) => false,
+            _ => includes(&place_of(&scope), &place),
+        };
+        resource.is_namespaced() && !is_searched
+    }
+}

@@ -1,0 +1,87 @@
+//! What the manifests need to know that the code does not say.
+
+use std::{ffi::OsString, str::FromStr};
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+use crate::{Error, election::is_label};
+
+/// The flags that ask for manifests, and so are no part of a running operator's arguments.
+const PRINTING_FLAGS: [&str; 2] = ["--print-manifests", "--image"];
+
+/// How an operator is to be deployed, for [`Operator::manifests`](crate::Operator::manifests). It parses from the
+/// `NAMESPACE/NAME` of its ServiceAccount.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Deploy {
+    pub(super) namespace: String,
+    pub(super) name: String,
+    pub(super) image: Option<String>,
+    pub(super) args: Vec<OsString>,
+    pub(super) crds: Vec<CustomResourceDefinition>,
+}
+
+pub(super) fn check_namespace(namespace: &str) -> Result<(), String> {
+    if namespace.len() <= 63 && is_label(namespace) {
+        return Ok(());
+    }
+    Err(format!("{namespace:?} is not a namespace; use up to 63 lower-case letters, digits or '-'"))
+}
+
+impl Deploy {
+    /// As this ServiceAccount, whose name the Deployment gets too.
+    pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
+        check_namespace(namespace).map_err(Error::Manifests)?;
+        if name.len() > 253 || !name.split('.').all(is_label) {
+            let advice = "use up to 253 lower-case letters, digits, '-' or '.'";
+            return Err(Error::Manifests(format!("{name:?} is not a ServiceAccount's name; {advice}")));
+        }
+        Ok(Self {
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            image: None,
+            args: Vec::new(),
+            crds: Vec::new(),
+        })
+    }
+
+    /// Adds a Deployment of this image. Its probes need the operator to [listen](crate::Operator::listen) on `:PORT`.
+    pub fn image(self, image: impl Into<Option<String>>) -> Self {
+        Self { image: image.into(), ..self }
+    }
+
+    /// The container's arguments. `--print-manifests` and `--image` are left out with their values, so a program can pass
+    /// its own.
+    pub fn args(self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        let mut given = args.into_iter().map(Into::<OsString>::into);
+        let mut args = Vec::new();
+        while let Some(arg) = given.next() {
+            let text = arg.to_string_lossy().into_owned();
+            if text == "--" {
+                args.push(arg);
+                args.extend(&mut given);
+            } else if PRINTING_FLAGS.contains(&&*text) {
+                given.next();
+            } else if !text.split_once('=').is_some_and(|(flag, _)| PRINTING_FLAGS.contains(&flag)) {
+                args.push(arg);
+            }
+        }
+        Self { args, ..self }
+    }
+
+    /// Adds CRDs that the operator does not install. Those that it [does](crate::Operator::crds) are printed anyway.
+    pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
+        self.crds.extend(crds);
+        self
+    }
+}
+
+impl FromStr for Deploy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let malformed =
+            || Error::Manifests(format!("{text:?} names no ServiceAccount; write NAMESPACE/NAME"));
+        text.split_once('/').ok_or_else(malformed).and_then(|(namespace, name)| Self::new(namespace, name))
+    }
+}

@@ -1,0 +1,136 @@
+//! Derives an operator's manifests from what is registered. No I/O.
+//!
+//! The same program and settings give the same text. Each object comes after those that it needs.
+
+mod deploy;
+mod roles;
+mod workload;
+mod yaml;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+pub use deploy::Deploy;
+use k8s_openapi::{
+    api::{coordination::v1::Lease, core::v1::Secret},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+};
+use remuda_generic::{__private::Needs, Permission, SharedControllerFactory, Verb};
+use serde_json::{Value, json};
+
+use crate::{Clusters, LeaderElection, Sharding, webhooks::Outline};
+
+/// Every cluster has these, and deleting the manifests must not try to take them along.
+const BUILT_IN_NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
+
+/// All that an operator needs in order to be deployed. It displays as YAML for `kubectl apply -f`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Manifests {
+    notes: BTreeSet<String>,
+    objects: Vec<Value>,
+}
+
+/// What an operator was given.
+pub(crate) struct Parts<'a> {
+    pub factory: &'a SharedControllerFactory,
+    pub crds: &'a [CustomResourceDefinition],
+    pub election: Option<&'a LeaderElection>,
+    pub sharding: Option<&'a Sharding>,
+    pub address: Option<&'a str>,
+    pub webhooks: Option<Outline>,
+    pub clusters: Option<&'a Clusters>,
+}
+
+pub(crate) fn make(parts: &Parts<'_>, deploy: &Deploy) -> Result<Manifests, String> {
+    let needs = needs_of(parts)?;
+    let mut notes = needs.notes.clone();
+    let mut objects = Vec::new();
+    if !BUILT_IN_NAMESPACES.contains(&&*deploy.namespace) {
+        objects
+            .push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": deploy.namespace}}));
+    }
+    objects.extend(crds(parts, deploy)?);
+    let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
+    objects.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
+    objects.extend(roles::with_bindings(&needs, deploy));
+    objects.extend(workload::objects(parts, deploy, &mut notes)?);
+
+    for namespace in objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()) {
+        deploy::check_namespace(namespace)?;
+        if namespace != deploy.namespace && !BUILT_IN_NAMESPACES.contains(&namespace) {
+            notes.insert(format!("The namespace {namespace} must exist."));
+        }
+    }
+    Ok(Manifests { notes, objects })
+}
+
+fn needs_of(parts: &Parts<'_>) -> Result<Needs, String> {
+    let parents = parts.clusters.map(Clusters::parent_kinds).unwrap_or_default();
+    let mut needs = parts
+        .factory
+        .gather_needs(&parents)
+        .ok_or("the factory is connected; register the handlers on one from `FactoryBuilder::offline`")?;
+    match (parts.election, parts.sharding) {
+        (Some(LeaderElection { lease, .. }), None) => {
+            // The Lease is created by an update, in which RBAC sees the name.
+            let verbs = [Verb::Get, Verb::Watch, Verb::Create, Verb::Update];
+            let namespace = lease.namespace().unwrap_or_default();
+            needs.add(Permission::on::<Lease>(verbs).named(lease.name()).in_namespace(namespace));
+        }
+        (None, Some(Sharding(LeaderElection { lease, .. }))) => {
+            // Each replica has a Lease whose name it makes up.
+            let verbs = [Verb::Get, Verb::List, Verb::Watch, Verb::Create, Verb::Update, Verb::Delete];
+            needs.add(Permission::on::<Lease>(verbs).in_namespace(lease.namespace().unwrap_or_default()));
+        }
+        (None, None) => {}
+        (Some(_), Some(_)) => return Err("call only one of `leader_election` and `sharding`".to_owned()),
+    }
+    for crd in parts.crds {
+        let install = Permission::on::<CustomResourceDefinition>([Verb::Create, Verb::Patch]);
+        needs.add(install.named(name_of(crd)?));
+    }
+    for permission in parts.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
+        needs.add(permission.clone());
+    }
+    if let Some(clusters) = parts.clusters {
+        if let Some(namespace) = clusters.secrets_namespace() {
+            needs.add(Permission::on::<Secret>([Verb::List, Verb::Watch]).in_namespace(namespace));
+        }
+        let note = "Each cluster's handlers are set up at run time. What they need there is left out.";
+        needs.notes.insert(note.to_owned());
+    }
+    match needs.faults.is_empty() {
+        true => Ok(needs),
+        false => Err(needs.faults.join("; ")),
+    }
+}
+
+fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
+    crd.metadata.name.as_deref().ok_or_else(|| format!("the CRD of {:?} has no name", crd.spec.names.kind))
+}
+
+/// A converted CRD names its webhook from the start, so that no object is ever stored without its conversion. The operator
+/// adds the `caBundle`.
+fn crds(parts: &Parts<'_>, deploy: &Deploy) -> Result<Vec<Value>, String> {
+    let mut by_name = BTreeMap::new();
+    for crd in deploy.crds.iter().chain(parts.crds) {
+        let name = name_of(crd)?;
+        let mut crd = CustomResourceDefinition { status: None, ..crd.clone() };
+        let webhooks = parts.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
+        if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
+            crd.spec.conversion = Some(webhooks.conversion.clone());
+        }
+        by_name.insert(name, serde_json::to_value(crd).map_err(|error| format!("the CRD {name}: {error}"))?);
+    }
+    Ok(by_name.into_values().collect())
+}
+
+impl fmt::Display for Manifests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        yaml::comment(f, "Derived from the operator's code. After a change to that, print it again.")?;
+        self.notes.iter().try_for_each(|note| yaml::comment(f, note))?;
+        self.objects.iter().try_for_each(|object| yaml::document(f, object))
+    }
+}

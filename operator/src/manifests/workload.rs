@@ -1,0 +1,160 @@
+//! The webhooks' Service and the Deployment. What could not work in a pod is refused, and not printed.
+
+use std::{collections::BTreeSet, ffi::OsString, net::IpAddr, time::Duration};
+
+use remuda_generic::apply::name::safe_concat_name;
+use serde_json::{Value, json};
+
+use super::{Deploy, Parts};
+
+/// Beyond the drain and the linger: for cancelled handlers, the last events, and the release of the Lease.
+const PARTING: Duration = Duration::from_secs(10);
+/// The `nonroot` user of distroless images.
+const USER: u32 = 65532;
+
+/// `HOST:PORT` or `:PORT`. No name is looked up.
+struct Address<'a> {
+    text: &'a str,
+    port: u16,
+    is_on_every_interface: bool,
+}
+
+impl<'a> Address<'a> {
+    fn parse(text: &'a str) -> Result<Self, String> {
+        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+        let (host, port) =
+            parts.ok_or_else(|| format!("{text:?} is no address; write HOST:PORT or :PORT"))?;
+        let is_wildcard = host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+        Ok(Self { text, port, is_on_every_interface: host.is_empty() || is_wildcard })
+    }
+
+    /// The port at which `caller` finds it from outside a pod.
+    fn pod_port(&self, caller: &str) -> Result<u16, String> {
+        match self.is_on_every_interface && self.port != 0 {
+            true => Ok(self.port),
+            false => Err(format!("{caller} cannot reach {:?} in a pod; listen on :PORT", self.text)),
+        }
+    }
+}
+
+fn labels(deploy: &Deploy) -> Value {
+    // The suffix keeps the operator's pods apart from those of a workload that has its name.
+    json!({"app.kubernetes.io/name": safe_concat_name([&*deploy.name, "operator"])})
+}
+
+pub(super) fn objects(
+    parts: &Parts<'_>,
+    deploy: &Deploy,
+    notes: &mut BTreeSet<String>,
+) -> Result<Vec<Value>, String> {
+    let listener = parts.address.map(Address::parse).transpose()?;
+    let webhooks = parts.webhooks.as_ref().map(|webhooks| Address::parse(&webhooks.address)).transpose()?;
+    let service = parts.webhooks.as_ref().and_then(|webhooks| webhooks.service.as_ref());
+    let mut objects = Vec::new();
+    if let Some(((key, port), address)) = service.zip(webhooks.as_ref()) {
+        if deploy.image.is_some() && key.namespace() != Some(&*deploy.namespace) {
+            return Err(format!(
+                "the Service {key} cannot select pods in the namespace {}",
+                deploy.namespace
+            ));
+        }
+        // A port that the system chooses has no number yet.
+        let target = if address.port == 0 { json!("webhooks") } else { json!(address.port) };
+        objects.push(json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": key.name(), "namespace": key.namespace()},
+            "spec": {
+                "selector": labels(deploy),
+                "ports": [{"name": "webhooks", "port": port, "targetPort": target}],
+            },
+        }));
+    }
+    if let Some(image) = &deploy.image {
+        let listener = listener.ok_or("the Deployment's probes need the operator to listen, as on :8080")?;
+        let container = container(deploy, image, &listener, webhooks.as_ref())?;
+        objects.push(deployment(parts, deploy, container, notes)?);
+    }
+    Ok(objects)
+}
+
+fn container(
+    deploy: &Deploy,
+    image: &str,
+    listener: &Address<'_>,
+    webhooks: Option<&Address<'_>>,
+) -> Result<Value, String> {
+    if image.is_empty() || !image.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(format!("{image:?} is not an image; write NAME:TAG or NAME@DIGEST"));
+    }
+    let mut ports = vec![json!({"name": "http", "containerPort": listener.pod_port("the probes")?})];
+    if let Some(webhooks) = webhooks {
+        ports.push(json!({"name": "webhooks", "containerPort": webhooks.pod_port("the API server")?}));
+        if webhooks.port == listener.port {
+            return Err(format!("the probes and the webhooks cannot both have the port {}", listener.port));
+        }
+    }
+    Ok(json!({
+        "name": "operator",
+        "image": image,
+        "args": deploy.args.iter().map(literal).collect::<Result<Vec<_>, _>>()?,
+        "ports": ports,
+        "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}},
+        "readinessProbe": {"httpGet": {"path": "/readyz", "port": "http"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "capabilities": {"drop": ["ALL"]},
+            "readOnlyRootFilesystem": true,
+            "runAsNonRoot": true,
+            "runAsUser": USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }))
+}
+
+/// The kubelet reads `$(NAME)` as a variable, and `$$` as one `$`.
+fn literal(arg: &OsString) -> Result<String, String> {
+    let text = arg.to_str().ok_or_else(|| format!("the argument {arg:?} is not UTF-8"))?;
+    Ok(if text.contains("$(") || text.contains("$$") { text.replace('$', "$$") } else { text.to_owned() })
+}
+
+fn deployment(
+    parts: &Parts<'_>,
+    deploy: &Deploy,
+    container: Value,
+    notes: &mut BTreeSet<String>,
+) -> Result<Value, String> {
+    let linger = parts.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
+    let grace = parts.factory.drain_time().saturating_add(linger).saturating_add(PARTING);
+    let mut pod = json!({
+        "serviceAccountName": deploy.name,
+        "terminationGracePeriodSeconds": u32::try_from(grace.as_millis().div_ceil(1000)).unwrap_or(u32::MAX),
+        "containers": [container],
+    });
+    if let Some(folder) = parts.webhooks.as_ref().and_then(|webhooks| webhooks.folder.as_ref()) {
+        let path = folder.to_str().filter(|path| path.starts_with('/'));
+        let path =
+            path.ok_or_else(|| format!("the certificates' folder {folder:?} must be an absolute path"))?;
+        let secret = safe_concat_name([&*deploy.name, "tls"]);
+        notes.insert(format!(
+            "The webhooks' certificate must be in the Secret {}/{secret}.",
+            deploy.namespace
+        ));
+        pod["volumes"] = json!([{"name": "tls", "secret": {"secretName": secret}}]);
+        pod["containers"][0]["volumeMounts"] = json!([{"name": "tls", "mountPath": path, "readOnly": true}]);
+    }
+
+    let mut spec = json!({
+        "replicas": 2,
+        "selector": {"matchLabels": labels(deploy)},
+        "template": {"metadata": {"labels": labels(deploy)}, "spec": pod},
+    });
+    // With no Lease, two pods would both work, also during a rollout.
+    if parts.election.is_none() && parts.sharding.is_none() {
+        spec["replicas"] = json!(1);
+        // The null takes out what the server filled in for an earlier rolling strategy.
+        spec["strategy"] = json!({"type": "Recreate", "rollingUpdate": null});
+    }
+    let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
+    Ok(json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}))
+}
