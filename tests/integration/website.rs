@@ -1,5 +1,7 @@
 //! The `website` example and its manifests.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::{
     api::{
         apps::v1::Deployment,
