@@ -1,8 +1,189 @@
-# The website operator and all that it may do. Apply crd.yaml first, and name your own build of the image below.
+# Derived from the operator's code. After a change to that, print it again.
+---
 apiVersion: v1
 kind: Namespace
 metadata:
   name: website-system
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: websites.example.com
+spec:
+  conversion:
+    strategy: Webhook
+    webhook:
+      clientConfig:
+        service:
+          name: website-webhooks
+          namespace: website-system
+          path: "/convert"
+          port: 443
+      conversionReviewVersions: [v1]
+  group: example.com
+  names:
+    kind: Website
+    plural: websites
+    singular: website
+  scope: Namespaced
+  versions:
+    - additionalPrinterColumns:
+        - jsonPath: ".status.conditions[?(@.type==\"Available\")].status"
+          name: Available
+          type: string
+        - jsonPath: ".metadata.creationTimestamp"
+          name: Age
+          type: date
+      name: v1
+      schema:
+        openAPIV3Schema:
+          description: "Static pages, served by a Deployment behind a Service."
+          properties:
+            spec:
+              description: "The pages to serve, and how."
+              properties:
+                image:
+                  description: "An image that serves /usr/share/nginx/html on port 8080."
+                  type: string
+                pages:
+                  additionalProperties:
+                    type: string
+                  default: {}
+                  description: "The text of each file, by its name."
+                  type: object
+                replicas:
+                  description: "How many pods to run. The default is 1."
+                  format: int32
+                  minimum: 0.0
+                  nullable: true
+                  type: integer
+                secretName:
+                  description: "A Secret in this namespace whose entries become environment variables. The pods roll when it changes."
+                  nullable: true
+                  type: string
+                teardown:
+                  description: "A command that runs in the image when the Website is deleted. The pages are served until it succeeds."
+                  items:
+                    type: string
+                  nullable: true
+                  type: array
+              required: [image]
+              type: object
+            status:
+              description: "What the operator last saw."
+              nullable: true
+              properties:
+                conditions:
+                  default: []
+                  description: "Applied, SecretFound and Available."
+                  items:
+                    description: "Condition contains details for one aspect of the current state of this API Resource."
+                    properties:
+                      lastTransitionTime:
+                        description: "lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable."
+                        format: date-time
+                        type: string
+                      message:
+                        description: "message is a human readable message indicating details about the transition. This may be an empty string."
+                        type: string
+                      observedGeneration:
+                        description: "observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance."
+                        format: int64
+                        type: integer
+                      reason:
+                        description: "reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty."
+                        type: string
+                      status:
+                        description: "status of the condition, one of True, False, Unknown."
+                        type: string
+                      type:
+                        description: "type of condition in CamelCase or in foo.example.com/CamelCase."
+                        type: string
+                    required: [lastTransitionTime, message, reason, status, type]
+                    type: object
+                  type: array
+                secretVersion:
+                  description: "The UID and resourceVersion of the Secret that the pods were last rolled for."
+                  nullable: true
+                  type: string
+              type: object
+          required: [spec]
+          title: Website
+          type: object
+      served: true
+      storage: true
+      subresources:
+        status: {}
+    - name: v1alpha1
+      schema:
+        openAPIV3Schema:
+          description: "Static pages, served by a Deployment behind a Service."
+          properties:
+            spec:
+              description: "The pages to serve, and how."
+              properties:
+                image:
+                  description: "An image that serves /usr/share/nginx/html on port 8080."
+                  type: string
+                pages:
+                  additionalProperties:
+                    type: string
+                  default: {}
+                  description: "The text of each file, by its name."
+                  type: object
+                size:
+                  description: "How many pods to run. The default is 1."
+                  format: int32
+                  minimum: 0.0
+                  nullable: true
+                  type: integer
+              required: [image]
+              type: object
+            status:
+              description: "What the operator last saw."
+              nullable: true
+              properties:
+                conditions:
+                  default: []
+                  description: "Applied, SecretFound and Available."
+                  items:
+                    description: "Condition contains details for one aspect of the current state of this API Resource."
+                    properties:
+                      lastTransitionTime:
+                        description: "lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable."
+                        format: date-time
+                        type: string
+                      message:
+                        description: "message is a human readable message indicating details about the transition. This may be an empty string."
+                        type: string
+                      observedGeneration:
+                        description: "observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance."
+                        format: int64
+                        type: integer
+                      reason:
+                        description: "reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty."
+                        type: string
+                      status:
+                        description: "status of the condition, one of True, False, Unknown."
+                        type: string
+                      type:
+                        description: "type of condition in CamelCase or in foo.example.com/CamelCase."
+                        type: string
+                    required: [lastTransitionTime, message, reason, status, type]
+                    type: object
+                  type: array
+                secretVersion:
+                  description: "The UID and resourceVersion of the Secret that the pods were last rolled for."
+                  nullable: true
+                  type: string
+              type: object
+          required: [spec]
+          title: Website
+          type: object
+      served: true
+      storage: false
+      subresources:
+        status: {}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -13,40 +194,59 @@ metadata:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: website
+  name: website-system.website
 rules:
-  - apiGroups: [example.com]
-    resources: [websites]
-    # It updates a Website only to hold it for its teardown.
-    verbs: [get, list, watch, update]
-  - apiGroups: [example.com]
-    resources: [websites/status]
-    verbs: [update]
   - apiGroups: [""]
-    resources: [configmaps, services]
+    resources: [configmaps]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [list, create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resourceNames: [website]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [get, watch, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    verbs: [list, create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resourceNames: [website]
+    resources: [validatingwebhookconfigurations]
+    verbs: [get, watch, patch, delete]
+  - apiGroups: [apiextensions.k8s.io]
+    resourceNames: [websites.example.com]
+    resources: [customresourcedefinitions]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, list, watch, create, patch, delete]
-  # The operator asks only for metadata, but RBAC cannot grant less than the whole Secret.
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [list, watch]
-  - apiGroups: [""]
-    resources: [events]
-    verbs: [create, patch]
+  - apiGroups: [example.com]
+    resources: [websites]
+    verbs: [get, list, watch, update]
+  - apiGroups: [example.com]
+    resources: [websites/status]
+    verbs: [update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: website
+  name: website-system.website
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: website
+  name: website-system.website
 subjects:
   - kind: ServiceAccount
     name: website
@@ -55,80 +255,27 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
-  name: website-election
+  name: website-system.website
   namespace: website-system
 rules:
+  - apiGroups: [""]
+    resourceNames: [website-webhooks]
+    resources: [secrets]
+    verbs: [get, create, patch]
   - apiGroups: [coordination.k8s.io]
-    resources: [leases]
     resourceNames: [website]
+    resources: [leases]
     verbs: [get, watch, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
-  name: website-election
+  name: website-system.website
   namespace: website-system
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
-  name: website-election
-subjects:
-  - kind: ServiceAccount
-    name: website
-    namespace: website-system
----
-# The operator registers its webhooks itself, and gives the CRD its second version.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: website-webhooks
-rules:
-  # RBAC cannot limit these by name.
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-    verbs: [list, create]
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-    resourceNames: [website]
-    verbs: [get, watch, patch, delete]
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    resourceNames: [websites.example.com]
-    verbs: [get, list, watch, create, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: website-webhooks
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: website-webhooks
-subjects:
-  - kind: ServiceAccount
-    name: website
-    namespace: website-system
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: website-webhooks
-  namespace: website-system
-rules:
-  - apiGroups: [""]
-    resources: [secrets]
-    resourceNames: [website-webhooks]
-    verbs: [get, list, watch, create, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: website-webhooks
-  namespace: website-system
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: Role
-  name: website-webhooks
+  name: website-system.website
 subjects:
   - kind: ServiceAccount
     name: website
@@ -140,12 +287,12 @@ metadata:
   name: website-webhooks
   namespace: website-system
 spec:
-  selector:
-    app.kubernetes.io/name: website-operator
   ports:
     - name: webhooks
       port: 443
-      targetPort: webhooks
+      targetPort: 9443
+  selector:
+    app.kubernetes.io/name: website-operator
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -162,32 +309,42 @@ spec:
       labels:
         app.kubernetes.io/name: website-operator
     spec:
-      serviceAccountName: website
-      # The webhooks linger for 5 s, handlers get 25 s, and events and the Lease a few more.
-      terminationGracePeriodSeconds: 40
       containers:
-        - name: operator
-          image: example.com/website-operator:0.1.0
-          args: [
-            --leader-elect, website-system/website,
-            --listen, ":8080",
-            --webhook-listen, ":9443",
-            --webhook-secret, website-system/website-webhooks,
-            --webhook-service, website-system/website-webhooks,
-            --install-crd]
-          ports:
-            - name: http
-              containerPort: 8080
-            - name: webhooks
-              containerPort: 9443
+        - args:
+            - "--leader-elect"
+            - website-system/website
+            - "--listen"
+            - ":8080"
+            - "--webhook-listen"
+            - ":9443"
+            - "--webhook-secret"
+            - website-system/website-webhooks
+            - "--webhook-service"
+            - website-system/website-webhooks
+            - "--install-crd"
+          image: "example.com/website-operator:0.1.0"
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet:
+              path: "/healthz"
+              port: http
+          name: operator
+          ports:
+            - containerPort: 8080
+              name: http
+            - containerPort: 9443
+              name: webhooks
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet:
+              path: "/readyz"
+              port: http
           securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            readOnlyRootFilesystem: true
             runAsNonRoot: true
             runAsUser: 65532
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-            seccompProfile: {type: RuntimeDefault}
+            seccompProfile:
+              type: RuntimeDefault
+      serviceAccountName: website
+      terminationGracePeriodSeconds: 40
