@@ -1,4 +1,4 @@
-//! What a process needs around its controllers: leader election or sharding, `/metrics`, `/healthz`, `/readyz`, `/explain` and CRD install.
+//! What a process needs around its controllers: leader election or sharding, probes, metrics, `/explain`, CRDs and manifests.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -24,6 +24,7 @@ mod election;
 mod error;
 mod explain;
 mod health;
+mod manifests;
 mod operator;
 mod server;
 mod sharding;
@@ -35,6 +36,7 @@ pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredPar
 pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
 pub use election::{LeaderElection, Timings};
 pub use error::{Error, Loss};
+pub use manifests::{Deploy, Manifests};
 pub use operator::Operator;
 pub use prometheus_client;
 pub use sharding::Sharding;

@@ -20,6 +20,7 @@ use crate::{
     queue::Turns,
     recorder::{Recorder, Sink},
     registration::Gate,
+    rights::{Needs, place_of},
     run::{Requests, WritesInFlight},
     tasks::Tasks,
 };
@@ -49,6 +50,8 @@ pub(crate) struct Context {
     pub remove_finalizers: Arc<RemoveFinalizers>,
     /// Where the informers that select namespaces by label find the watch that they share.
     pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// What the program has declared. `None` unless the factory is offline.
+    pub declared: Option<Mutex<Needs>>,
     /// Made with the first recorder.
     pub events: OnceLock<Arc<Sink>>,
     /// Made with the first explainer. Without it no run is recorded.
@@ -58,8 +61,11 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(rest: Rest, options: Options) -> Arc<Self> {
         let metrics = options.metrics.clone().unwrap_or_else(Metrics::new);
-        let reader = rest.with_timeout(options.timeouts.request);
+        let home = place_of(&options.default_scope());
+        let namespaces = home.as_ref().map(|home| home.iter().cloned().collect());
+        let reader = rest.with_timeout(options.timeouts.request).with_home_namespaces(namespaces);
         Arc::new(Self {
+            declared: options.offline.then(|| Mutex::new(Needs::new(home))),
             options,
             reader: reader.with_request_observer(Arc::new(Requests(metrics.clone()))),
             metrics,

@@ -7,6 +7,7 @@ mod guest;
 mod handler;
 mod interface;
 mod keys;
+mod needs;
 mod pace;
 mod pending;
 mod referral;

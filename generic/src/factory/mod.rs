@@ -7,6 +7,7 @@ mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
+mod needs;
 mod optional;
 mod pending;
 mod share;

@@ -6,6 +6,7 @@ mod election;
 mod endpoints;
 mod explain;
 mod handover;
+mod manifests;
 mod retire;
 mod shard_chaos;
 mod sharding;
