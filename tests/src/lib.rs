@@ -46,3 +46,11 @@ mod scope {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/clusters.md")]
 mod clusters {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/sharding.md")]
+mod sharding {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/exploring.md")]
+mod exploring {}
