@@ -65,7 +65,7 @@ impl Shop {
     }
 
     /// Both the list and the key's page must name `cause`.
-    async fn is_explained(self, urgency: &str, cause: &str, details: &[&str]) {
+    async fn names_cause(self, urgency: &str, cause: &str, details: &[&str]) {
         let path = page(&self.namespace, "shop");
         let list = says(self.address, "/explain", &[&format!("{urgency}: {path}"), cause]).await;
         let page = self.says(&[&[cause][..], details].concat()).await;
@@ -96,7 +96,7 @@ async fn a_missing_right_is_named() {
     let shop = Shop::open(&namespace, user.config(), settings).await;
     let cause = format!("cannot create v1 configmaps {namespace}/settings: 403 Forbidden; no role grants");
     let write = format!("write: create configmaps {namespace}/settings: 403");
-    shop.is_explained("failing", &cause, &["backing off until", &write, "settings: does not exist"]).await;
+    shop.names_cause("failing", &cause, &["backing off until", &write, "settings: does not exist"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -109,7 +109,7 @@ async fn a_foreign_finalizer_is_named() {
     widgets.patch("shop", &PatchParams::default(), &merge(finalizers)).await.unwrap();
     widgets.delete("shop", &DeleteParams::default()).await.unwrap();
     let cause = "its deletion is held by the finalizer example.com/archive, which no handler here owns";
-    shop.is_explained("stuck", cause, &["waiting for its finalizers", "being deleted since"]).await;
+    shop.names_cause("stuck", cause, &["waiting for its finalizers", "being deleted since"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -126,7 +126,7 @@ async fn a_fight_is_named_with_its_field_and_its_rival() {
         }
     });
     let cause = format!("manager \"tuner\" keeps changing data.value of ConfigMap {namespace}/settings");
-    shop.is_explained("failing", &cause, &[&format!("cause: ConfigMap {namespace}/settings changed")]).await;
+    shop.names_cause("failing", &cause, &[&format!("cause: ConfigMap {namespace}/settings changed")]).await;
     rival.abort();
 }
 
@@ -145,7 +145,7 @@ async fn a_failed_stage_is_named_with_what_it_holds_back() {
     let status = merge(json!({"status": {"conditions": [failure]}}));
     api::<Job>(&namespace).await.patch_status("migrate", &PatchParams::default(), &status).await.unwrap();
     let cause = format!("Job.batch {namespace}/migrate: failed (BackoffLimitExceeded); it holds back 1");
-    shop.is_explained("stuck", &cause, &["settings: held back", "waiting for a child"]).await;
+    shop.names_cause("stuck", &cause, &["settings: held back", "waiting for a child"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -159,7 +159,7 @@ async fn a_status_loop_is_named_with_the_field_that_changes() {
     let shop = Shop::open(&namespace, env().await.config(), counting).await;
     let cause = "each run writes another status, which wakes it again; what changes: status.note";
     let write = format!("write: update widgets.toys.remuda.test/status {namespace}/shop: 200");
-    shop.is_explained("hot", cause, &["held until", "(by this key's own write)", &write]).await;
+    shop.names_cause("hot", cause, &["held until", "(by this key's own write)", &write]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
