@@ -33,7 +33,13 @@ impl Admin {
 
     pub(crate) async fn apply(&self, path: &str, body: &Value) -> kube::Result<Value> {
         let path = format!("{path}?fieldManager=remuda-testenv&force=true");
-        self.send(Method::PATCH, &path, "application/apply-patch+yaml", body.to_string().into()).await
+        // The server reads this as YAML, which takes these for line breaks, or refuses them.
+        let escape = |letter: char| match letter {
+            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' => format!("\\u{:04x}", u32::from(letter)),
+            _ => letter.to_string(),
+        };
+        let body: String = body.to_string().chars().map(escape).collect();
+        self.send(Method::PATCH, &path, "application/apply-patch+yaml", body.into()).await
     }
 
     /// Deletes an object with no grace period.

@@ -177,7 +177,7 @@ async fn summary_works(ns: &str, flags: &str) {
     assert_eq!(program.exit().await.code(), Some(0), "{:?}", program.stderr);
 
     let mut review = deployed.review().unwrap();
-    // These are read only after a race.
-    review.unused.retain(|grant| grant.verb != "get");
+    // An object is read only after a race, and a replica's Lease is deleted only some time after it has left.
+    review.unused.retain(|grant| grant.verb != "get" && !grant.to_string().starts_with("delete leases"));
     assert_eq!(review.to_string(), "");
 }
