@@ -169,8 +169,10 @@ impl Metrics {
         add_sampler(&self.0.queues, (self.labels([("name", name)]), Box::new(load)));
     }
 
+    /// Each queue's load, with its name.
     pub fn queue_loads(&self) -> Vec<(String, QueueLoad)> {
-        self.0.queues.lock().iter().filter_map(|(name, load)| Some((name.clone(), load()?))).collect()
+        let name = |labels: &Labels| Some(labels.iter().find(|(key, _)| *key == "name")?.1.clone());
+        self.0.queues.lock().iter().filter_map(|(labels, load)| Some((name(labels)?, load()?))).collect()
     }
 
     pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
