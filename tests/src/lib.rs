@@ -54,3 +54,7 @@ mod sharding {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/exploring.md")]
 mod exploring {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/deploying.md")]
+mod deploying {}
