@@ -143,6 +143,7 @@ impl Rest {
             None => to.patch(key.name(), params, patch),
             Some(name) => to.patch_subresource(checked(name)?, key.name(), params, patch),
         })?;
+        let request = if matches!(patch, Patch::Apply(_)) { request.map(safe_as_yaml) } else { request };
         self.write(action, resource, request, written(key, subresource), params.dry_run).await
     }
 
@@ -209,6 +210,20 @@ enum Place<'a> {
     Of(&'a Key),
     /// One namespace, or all.
     Within(Option<&'a str>),
+}
+
+/// The server reads an apply patch as YAML, which takes some characters of a JSON string for line breaks, or refuses them.
+fn safe_as_yaml(json: Vec<u8>) -> Vec<u8> {
+    let mut safe = String::with_capacity(json.len());
+    for letter in String::from_utf8_lossy(&json).chars() {
+        match letter {
+            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{fffe}' | '\u{ffff}' => {
+                safe += &format!("\\u{:04x}", u32::from(letter));
+            }
+            _ => safe.push(letter),
+        }
+    }
+    safe.into()
 }
 
 fn build(
