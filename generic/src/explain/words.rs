@@ -76,7 +76,7 @@ impl Display for Awaited {
             Self::Start => "the handlers to start, which follows the caches' first lists and any election",
             Self::Cache => "the cache of its kind to fill",
             Self::Namespace => "its namespace to be listed",
-            Self::Children => "a child that is not ready to change",
+            Self::Children => "a change in a child that is not ready",
             Self::Finalizers => "its finalizers to be removed",
             Self::Timer => "the time that was asked for",
         })
@@ -122,7 +122,7 @@ impl Display for Concern {
             Self::Failing { failures } => write!(f, "failed runs in a row: {failures}; see the log"),
             Self::Unready { child, held: 0 } => write!(f, "child {child}"),
             Self::Unready { child, held } => {
-                write!(f, "child {child}; it holds back {held} of a later stage")
+                write!(f, "child {child}; children of later stages that wait for it: {held}")
             }
             Self::Finalizer { finalizer } => write!(f, "its deletion is held by the finalizer {finalizer}"),
             Self::LongRun { handler: Some(handler), seconds } => {

@@ -144,7 +144,9 @@ async fn a_failed_stage_is_named_with_what_it_holds_back() {
     let failure = json!({"type": "FailureTarget", "status": "True", "reason": "BackoffLimitExceeded", "message": CANARY});
     let status = merge(json!({"status": {"conditions": [failure]}}));
     api::<Job>(&namespace).await.patch_status("migrate", &PatchParams::default(), &status).await.unwrap();
-    let cause = format!("Job.batch {namespace}/migrate: failed (BackoffLimitExceeded); it holds back 1");
+    let cause = format!(
+        "Job.batch {namespace}/migrate: failed (BackoffLimitExceeded); children of later stages that wait for it: 1"
+    );
     shop.names_cause("stuck", &cause, &["settings: held back", "waiting for a child"]).await;
 }
 
