@@ -13,9 +13,11 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 
 use crate::{
-    Clusters, Error, LeaderElection,
+    Clusters, Error, LeaderElection, Sharding,
     election::Standing,
+    explain::Endpoint,
     health::{Check, Health, Phase},
+    manifests::{self, Deploy, Manifests, Parts},
     server::Server,
     webhooks::{Hosted, ServesWebhooks},
 };
@@ -27,7 +29,11 @@ pub struct Operator {
     factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
     election: Option<LeaderElection>,
+    sharding: Option<Sharding>,
     server: Option<Server>,
+    explains_to_all: bool,
+    /// What an operator on an offline factory would listen on.
+    unbound: Option<String>,
     webhooks: Hosted,
     registry: Registry,
     checks: Vec<Check>,
@@ -44,7 +50,10 @@ impl Operator {
             factory: factory.clone(),
             crds: Vec::new(),
             election: None,
+            sharding: None,
             server: None,
+            explains_to_all: false,
+            unbound: None,
             webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
@@ -64,10 +73,23 @@ impl Operator {
         Self { election: election.into(), ..self }
     }
 
-    /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz` and `/readyz` while the
-    /// operator runs. They are plain HTTP with no authentication.
+    /// Divides the keys among all replicas, in place of a [`leader_election`](Self::leader_election).
+    pub fn sharding(self, sharding: impl Into<Option<Sharding>>) -> Self {
+        Self { sharding: sharding.into(), ..self }
+    }
+
+    /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz`, `/readyz` and `/explain`
+    /// while the operator runs. They are plain HTTP with no authentication, and the last answers only on loopback.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
+        if self.factory.is_offline() {
+            return Ok(Self { unbound: address.into().map(str::to_owned), ..self });
+        }
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
+    }
+
+    /// Lets `/explain` answer whoever can reach the listener. It shows the names of all that the operator watches.
+    pub fn explain_to_all(self) -> Self {
+        Self { explains_to_all: true, ..self }
     }
 
     /// The address that [`listen`](Self::listen) bound.
@@ -108,6 +130,22 @@ impl Operator {
         Self { stall_limit: limit.max(Duration::from_millis(100)), ..self }
     }
 
+    /// All that this operator needs in order to be deployed. Its factory must be
+    /// [offline](remuda_generic::FactoryBuilder::offline), with the handlers registered.
+    #[doc(alias = "RBAC")]
+    pub fn manifests(&self, deploy: &Deploy) -> Result<Manifests, Error> {
+        let parts = Parts {
+            factory: &self.factory,
+            crds: &self.crds,
+            election: self.election.as_ref(),
+            sharding: self.sharding.as_ref(),
+            address: self.unbound.as_deref(),
+            webhooks: self.webhooks.outline(&self.crds)?,
+            clusters: self.clusters.as_ref(),
+        };
+        manifests::make(&parts, deploy).map_err(Error::Manifests)
+    }
+
     /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets
     /// the running ones finish, and releases the Lease.
     ///
@@ -118,7 +156,10 @@ impl Operator {
             factory,
             crds,
             election,
+            sharding,
             server,
+            explains_to_all,
+            unbound: _,
             webhooks,
             mut registry,
             mut checks,
@@ -130,12 +171,19 @@ impl Operator {
             clusters.attach(&factory, &mut registry, &mut checks)?;
         }
         let (standing, seen) = watch::channel(Standing::Undecided);
-        if let Some(election) = &election {
-            election.register_metrics(&mut registry, seen.clone());
+        match (&election, &sharding) {
+            (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
+            (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
+            (None, None) => {}
+            (Some(_), Some(_)) => {
+                let why =
+                    "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                return Err(Error::InvalidElection(why.to_owned()));
+            }
         }
         webhooks.register_metrics(&mut registry);
-        let lease_namespace =
-            election.as_ref().and_then(|election| election.lease.namespace()).map(str::to_owned);
+        let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
+        let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
         let health = Arc::new(Health {
             factory: factory.clone(),
             standing: seen,
@@ -145,7 +193,8 @@ impl Operator {
             phase: Mutex::new(Phase::InstallingCrds),
             heartbeat: Mutex::new(Instant::now()),
         });
-        let server = server.map(|server| server.serve(registry, health.clone())).transpose()?;
+        let explain = || Endpoint { explainer: factory.explainer(), is_open_to_all: explains_to_all };
+        let server = server.map(|server| server.serve(registry, health.clone(), explain())).transpose()?;
         let _heartbeat = server.as_ref().map(|_| health.clone().beat());
 
         let mut shutdown = pin!(async {
@@ -160,9 +209,10 @@ impl Operator {
                 installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
             }
             *health.phase.lock() = Phase::Running;
-            match election {
-                Some(election) => election.run(&factory, standing, shutdown).await,
-                None => Ok(factory.run(shutdown).await?),
+            match (election, sharding) {
+                (Some(election), _) => election.run(&factory, standing, shutdown).await,
+                (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
+                (None, None) => Ok(factory.run(shutdown).await?),
             }
         };
         let outcome = work.await;
@@ -186,6 +236,7 @@ impl fmt::Debug for Operator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Operator")
             .field("election", &self.election)
+            .field("sharding", &self.sharding)
             .field("address", &self.local_addr())
             .finish_non_exhaustive()
     }

@@ -8,6 +8,7 @@
 mod agent;
 mod body;
 mod connection;
+mod denial;
 mod discovery;
 mod error;
 mod field_path;
@@ -26,6 +27,8 @@ mod transport;
 mod verbs;
 mod warning;
 
+#[doc(hidden)]
+pub use agent::program_name;
 pub use body::BodyStream;
 pub use error::{Error, ErrorKind, Result};
 pub use impersonation::Impersonation;
@@ -33,7 +36,7 @@ pub use inline::{InvalidKubeconfig, inline_config};
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
 #[doc(hidden)]
-pub use observer::{RequestObserver, Write, WriteKind, WriteObserver};
+pub use observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode, decode_object};
 pub use resource::{ResourceType, Scope, Verb};
 #[doc(hidden)]

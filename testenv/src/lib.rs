@@ -15,6 +15,7 @@
 //! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
 //! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
+//! With the feature `explore`, `TestEnv::explore` crash-tests an operator.
 //!
 //! # Binaries
 //!
@@ -29,9 +30,12 @@ mod builder;
 mod control_plane;
 mod crds;
 mod credentials;
+mod deployed;
 mod env;
 mod error;
 mod etcd;
+#[cfg(feature = "explore")]
+pub mod explore;
 mod folder;
 mod install;
 mod node;
@@ -47,6 +51,7 @@ mod webhooks;
 
 pub use audit::AuditedRequest;
 pub use builder::Builder;
+pub use deployed::{Deployed, Grant, RoleReview};
 pub use env::{Snapshot, TestEnv};
 pub use error::{Error, Result};
 pub use http::Method;

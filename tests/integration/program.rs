@@ -60,12 +60,23 @@ impl Program {
         assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
     }
 
+    pub fn has_exited(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Waits for the exit, and for the last of the output.
     pub async fn exit(&mut self) -> ExitStatus {
         let status = tokio::time::timeout(Duration::from_secs(90), self.child.wait()).await.unwrap().unwrap();
         futures::future::join_all(self.readers.drain(..)).await;
         status
     }
+}
+
+/// What an example prints with no cluster at hand. It must succeed.
+pub async fn printed(args: &str) -> String {
+    let mut program = Program::start("/absent".as_ref(), &args.split_whitespace().collect::<Vec<_>>());
+    assert_eq!(program.exit().await.code(), Some(0), "{:?}", program.stderr);
+    program.stdout.all().join("\n") + "\n"
 }
 
 fn copy(output: impl AsyncRead + Send + Unpin + 'static, journal: &Journal<String>) -> JoinHandle<()> {

@@ -46,3 +46,15 @@ mod scope {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/clusters.md")]
 mod clusters {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/sharding.md")]
+mod sharding {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/exploring.md")]
+mod exploring {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/deploying.md")]
+mod deploying {}

@@ -13,12 +13,15 @@ use remuda_rest::Rest;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    division::Division,
+    explain::Journal,
     metrics::Metrics,
     options::Options,
     queue::Turns,
     recorder::{Recorder, Sink},
     registration::Gate,
-    run::WritesInFlight,
+    rights::{Needs, place_of},
+    run::{Requests, WritesInFlight},
     tasks::Tasks,
 };
 
@@ -36,6 +39,10 @@ pub(crate) struct Context {
     pub background: Tasks,
     /// Opens just before the workers start, so that they find every key queued.
     pub working: Gate,
+    /// Opens when the leader's tasks may start: with the workers, unless the work is divided.
+    pub leading: Gate,
+    /// Set if replicas share the work.
+    pub division: OnceLock<Arc<Division>>,
     /// Tells workers to take no new key.
     pub draining: CancellationToken,
     pub turns: Arc<Turns>,
@@ -43,28 +50,38 @@ pub(crate) struct Context {
     pub remove_finalizers: Arc<RemoveFinalizers>,
     /// Where the informers that select namespaces by label find the watch that they share.
     pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// What the program has declared. `None` unless the factory is offline.
+    pub declared: Option<Mutex<Needs>>,
     /// Made with the first recorder.
     pub events: OnceLock<Arc<Sink>>,
+    /// Made with the first explainer. Without it no run is recorded.
+    pub journal: OnceLock<Arc<Journal>>,
 }
 
 impl Context {
     pub fn new(rest: Rest, options: Options) -> Arc<Self> {
         let metrics = options.metrics.clone().unwrap_or_else(Metrics::new);
-        let reader = rest.with_timeout(options.timeouts.request);
+        let home = place_of(&options.default_scope());
+        let namespaces = home.as_ref().map(|home| home.iter().cloned().collect());
+        let reader = rest.with_timeout(options.timeouts.request).with_home_namespaces(namespaces);
         Arc::new(Self {
+            declared: options.offline.then(|| Mutex::new(Needs::new(home))),
             options,
-            reader: reader.with_request_observer(Arc::new(metrics.clone())),
+            reader: reader.with_request_observer(Arc::new(Requests(metrics.clone()))),
             metrics,
             caches: Tasks::default(),
             workers: Tasks::default(),
             background: Tasks::default(),
             working: Gate::default(),
+            leading: Gate::default(),
+            division: OnceLock::new(),
             draining: CancellationToken::new(),
             turns: Arc::default(),
             writes: Arc::default(),
             remove_finalizers: Arc::default(),
             namespace_watch: Mutex::default(),
             events: OnceLock::new(),
+            journal: OnceLock::new(),
         })
     }
 

@@ -35,6 +35,7 @@ impl SharedController {
         let sweeper = context.caches.spawn(async move {
             loop {
                 sleep(SWEEP_EVERY).await;
+                controller.sweep_foreign_keys();
                 let mut keys = controller.keys.lock();
                 let now = Instant::now();
                 keys.retain(|_, state| !state.is_idle(now));
@@ -56,7 +57,11 @@ impl SharedController {
                 key = worker.next(self.queue()) => key,
             };
             let Some(key) = key else { return };
-            self.run(&key, &worker).await;
+            match self.division().map(|division| division.admit(&key)) {
+                Some(None) => self.turn_away(&key),
+                // It keeps the key's bucket from moving until the run ends.
+                _admission => self.run(&key, &worker).await,
+            }
         }
     }
 
@@ -70,15 +75,18 @@ impl SharedController {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            Some((state.start(), state.departed.take(), entry))
+            let observer = self.begin_trace(key, state);
+            Some((state.start(), state.departed.take(), entry, observer))
         });
-        let Some(((cause, history), departed, entry)) = start.await else { return };
+        let Some(((cause, history), departed, entry, observer)) = start.await else { return };
         let attempt = self.queue().num_requeues(key).saturating_add(1);
         let resource = self.informer.resource.clone();
-        let run = Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history);
+        let run =
+            Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history, observer);
         let mut outcome = Outcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
+        let is_deleting = entry.as_ref().is_some_and(|entry| entry.is_deleting());
         let workers = &self.context().workers;
 
         // Handlers hear that an object went before they meet its successor of the same name. That pass is not
@@ -126,6 +134,7 @@ impl SharedController {
         let runs_again = outcome.failed || outcome.retry_after.is_some();
         state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
         self.plan_next(state, &run, &outcome, record.writes);
+        self.end_trace(key, state, present, is_deleting);
         if state.is_idle(Instant::now()) {
             keys.remove(key);
         }
@@ -159,6 +168,7 @@ impl SharedController {
         let key = &run.key;
         let kind = self.informer.resource.api().kind.as_str();
         state.pace.end(writes, outcome.failed);
+        state.error = outcome.failed.then(|| outcome.errors.join(", ").into());
         if writes != Writes::Nothing && state.pace.wrote(Instant::now()) {
             report!(
                 WARN,
@@ -181,6 +191,8 @@ impl SharedController {
         if !echoes.is_empty() {
             state.pace.echo();
         }
+        self.note_wakes(key, &others, false);
+        self.note_wakes(key, if outcome.failed { &[] } else { &echoes }, true);
         // An enqueue is not paced, so it counts before a change that is.
         let other = others.iter().min_by_key(|wake| wake.trigger.revision.is_some());
         // The echo of the run's own writes must not cut a backoff short.

@@ -1,21 +1,27 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
+mod explainer;
 mod hand_back;
 mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
+mod needs;
 mod optional;
+mod pending;
+mod share;
 mod spawn;
 mod watch;
 
 use std::{
     fmt,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
+pub use explainer::Explainer;
+use explainer::Relatives;
 pub use hand_back::remove_generating_finalizer;
 use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
@@ -23,11 +29,12 @@ pub use lifecycle::shutdown_signal;
 use prometheus_client::registry::Registry;
 use remuda_apply::Apply;
 use remuda_rest::{Representation, ResourceType, Rest};
+pub use share::Share;
 pub use spawn::When;
 pub use watch::WatchedKind;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Kind, Object,
+    Backoff, ClientError, ControllerOf, Family, Handover, Kind, Object,
     client::Client,
     context::Context,
     kind::Controller,
@@ -53,6 +60,9 @@ pub(crate) struct Core {
     pub rest: Rest,
     apply: Apply,
     ran: AtomicBool,
+    /// Taken between the drain and the end of the caches.
+    last_handover: OnceLock<Handover>,
+    relatives: Relatives,
 }
 
 struct Owner(Arc<Core>);
@@ -96,7 +106,15 @@ impl SharedControllerFactory {
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply =
             Apply::new(rest.clone()).with_cache_provider(Arc::new(MemberCaches(Arc::downgrade(&kinds))));
-        let core = Arc::new(Core { context, kinds, rest, apply, ran: AtomicBool::new(false) });
+        let core = Arc::new(Core {
+            context,
+            kinds,
+            rest,
+            apply,
+            ran: AtomicBool::new(false),
+            last_handover: OnceLock::new(),
+            relatives: Relatives::default(),
+        });
         Self { _owner: Arc::new(Owner(core.clone())), core }
     }
 

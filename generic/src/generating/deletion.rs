@@ -17,8 +17,9 @@ use super::{
     progress::{self, Wording},
 };
 use crate::{
-    HandlerError, Object, StatusError, UpdateClient,
+    HandlerError, Object, ObjectSet, StatusError, UpdateClient,
     error::Verdict,
+    explain::Phase,
     handler::{Finalizer, Handled, Progress, latest},
     report::report,
     run::Run,
@@ -87,6 +88,7 @@ impl Generator {
         self.check_caches()?;
         let applied = self.apply_for(parent).tear_down(&teardown).await;
         self.follow_children(&applied);
+        self.trace(Phase::Teardown, &teardown, &applied);
         let wording = Some(Wording::TEARDOWN);
         progress::conclude(parent, applied, wording, generated.after_apply, status, || old_status.clone())
     }
@@ -109,7 +111,10 @@ impl Generator {
                 match outcome {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
                     unfinished if self.is_hopeless(&*parent, &unfinished).await? => {
-                        self.warn_of_skip(&*parent, "it cannot finish while the namespace is being deleted");
+                        self.warn_of_skip(
+                            &*parent,
+                            "a namespace that it needs is being deleted, or does not exist",
+                        );
                     }
                     unfinished => return unfinished.map_err(explain),
                 }
@@ -127,6 +132,7 @@ impl Generator {
 
         let removed = self.apply_for(&*parent).with_ordered_deletion().clean_up().await;
         self.follow_children(&removed);
+        self.trace(Phase::Deletion, &ObjectSet::new(), &removed);
         let removed = removed.map_err(handler_error)?;
         let mut going: Vec<_> =
             removed.unready().iter().map(|child| progress::describe(&*parent, child)).collect();
@@ -140,7 +146,7 @@ impl Generator {
         Ok(Handled { status, progress, retry_after: (!removed.uncached().is_empty()).then_some(RECHECK) })
     }
 
-    /// Whether a terminating namespace keeps the teardown from ever finishing. Nothing can be created there, and whatever
+    /// Whether a namespace that is going or gone keeps the teardown from ever finishing. Nothing can be created there, and whatever
     /// the handler reads there is on its way out.
     async fn is_hopeless<S: Sync>(
         &self,
@@ -152,7 +158,7 @@ impl Generator {
                 handled.retry_after.is_some() || matches!(handled.progress, Progress::Failed { .. })
             }
             Err(StatusError { error, .. }) => {
-                if error.find().is_some_and(remuda_apply::Error::is_namespace_terminating) {
+                if error.find().is_some_and(remuda_apply::Error::is_namespace_gone) {
                     return Ok(true);
                 }
                 error.verdict() != Verdict::Stale

@@ -1,6 +1,6 @@
 //! Caches for the kinds that a generating handler turns out to desire.
 //!
-//! A kind is held by the parents whose last run desired it. Where a cache cannot answer, apply lists.
+//! A kind is held by the parents whose last run needed it. Where a cache cannot answer, apply lists.
 
 use std::sync::{Arc, OnceLock};
 
@@ -79,11 +79,11 @@ impl DynamicCaches {
         }))
     }
 
-    async fn cache_of(&self, resource: &ResourceType, is_desired: bool) -> Option<Arc<dyn ObjectCache>> {
+    async fn cache_of(&self, resource: &ResourceType, is_needed: bool) -> Option<Arc<dyn ObjectCache>> {
         let (parents, context) = self.parents.get()?;
         let start = || self.kinds.hold_or(resource, &self.start(resource, parents)?, &context.caches);
         let kind =
-            if is_desired { self.kinds.hold(resource).or_else(start) } else { self.kinds.peek(resource) }?;
+            if is_needed { self.kinds.hold(resource).or_else(start) } else { self.kinds.peek(resource) }?;
         let informer = &kind.informer;
         if !is_usable(informer) {
             let patience = context.options.timeouts.startup.saturating_sub(kind.since.elapsed());
@@ -109,8 +109,8 @@ impl CacheLender for DynamicCaches {
     fn lend<'a>(
         &'a self,
         resource: &'a ResourceType,
-        is_desired: bool,
+        is_needed: bool,
     ) -> BoxFuture<'a, Option<Arc<dyn ObjectCache>>> {
-        self.cache_of(resource, is_desired).boxed()
+        self.cache_of(resource, is_needed).boxed()
     }
 }

@@ -5,6 +5,8 @@
 
 mod catch_up;
 mod events;
+mod goal;
+mod handover;
 mod history;
 mod namespace_watch;
 mod own_writes;
@@ -18,6 +20,7 @@ use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, syn
 use events::Leaving;
 pub use events::{Event, EventStream};
 use futures::{FutureExt, StreamExt};
+pub use handover::Handover;
 pub(crate) use own_writes::Effect;
 use remuda_rest::{DecodeError, Key, ResourceType};
 pub(crate) use scope::{LONGEST_START, Presence, ScopeObserver};
@@ -25,7 +28,7 @@ pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
 pub(crate) use standing::{Claim, Standing};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CacheError, Object, Registration, report::report};
+use crate::{CacheError, Object, Registration, division::everywhere, report::report};
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
@@ -86,7 +89,11 @@ impl<K: Object> Informer<K> {
                 }
                 let key = Key::of(&**event.object());
                 let handler = handler.clone();
-                if AssertUnwindSafe(async move { handler(event).await }).catch_unwind().await.is_err() {
+                if AssertUnwindSafe(everywhere(async move { handler(event).await }))
+                    .catch_unwind()
+                    .await
+                    .is_err()
+                {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
                 set.checkpoint().await;

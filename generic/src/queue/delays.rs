@@ -38,8 +38,16 @@ impl<T: Clone + Eq + Hash> Delays<T> {
         }
     }
 
+    pub fn due(&self, key: &T) -> Option<Instant> {
+        self.by_key.get(key).map(|(due, _)| *due)
+    }
+
     pub fn earliest(&self) -> Option<Instant> {
         self.by_time.first_key_value().map(|((due, _), _)| *due)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&T, Instant)> {
+        self.by_time.iter().map(|((due, _), key)| (key, *due))
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<T> {

@@ -17,6 +17,7 @@ use std::{fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
 pub use backoff::Backoff;
 use delays::Delays;
 use foldhash::HashMap;
+pub(crate) use lanes::Position;
 use lanes::{Lane, Lanes};
 use parking_lot::Mutex;
 pub(crate) use pool::{Pool, Turns, Worker};
@@ -72,7 +73,13 @@ impl<T: QueueKey> Queue<T> {
             let shared = shared.upgrade()?;
             let state = shared.state.lock();
             let running = state.lanes.running_since().map(|since| since.elapsed()).collect();
-            Some(QueueLoad { depth: state.lanes.len(), running })
+            let next_due = state.delays.earliest();
+            Some(QueueLoad {
+                depth: state.lanes.len(),
+                running,
+                next_due,
+                is_failing: !state.failures.is_empty(),
+            })
         });
         queue
     }
@@ -153,6 +160,13 @@ impl<T: QueueKey> Queue<T> {
         state.failures.retain(|key, _| !is_unwanted(key));
     }
 
+    /// A delay that has passed counts as ready, although only a free worker would notice.
+    pub(crate) fn position(&self, key: &T) -> Option<Position> {
+        let state = self.0.state.lock();
+        let delayed = |due| if due <= Instant::now() { Position::Ready(due) } else { Position::Delayed(due) };
+        state.lanes.position(key).or_else(|| state.delays.due(key).map(delayed))
+    }
+
     /// Gives `key` up: resets its failure count, and counts a drop.
     pub fn give_up(&self, key: &T) {
         self.forget(key);
@@ -172,6 +186,11 @@ impl<T: QueueKey> Queue<T> {
     /// Whether no key is ready to run.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// The keys that wait for a time.
+    pub(crate) fn delayed(&self) -> Vec<(T, Instant)> {
+        self.0.state.lock().delays.iter().map(|(key, due)| (key.clone(), due)).collect()
     }
 
     /// Stops handing out keys, and ignores further ones.

@@ -43,7 +43,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use source::Source;
 use sources::{Sources, State};
 use versions::Versions;
-pub(crate) use versions::{Moment, ordinal};
+pub(crate) use versions::{Extent, Moment, ordinal};
 
 use crate::{Selector, object::Name};
 

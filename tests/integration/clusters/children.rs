@@ -274,3 +274,49 @@ async fn each_cluster_has_its_stages_teardown_and_condition_for_parents_whose_na
     assert!(far.get("a-first").await.is_none() && far.get("b-first").await.is_some());
     operator.stop().await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn under_sharding_the_leader_runs_every_parent_for_each_cluster() {
+    let [home, far] = [Place::new().await, Place::new().await];
+    home.describe("a", read(env().await.kubeconfig())).await;
+    let start = async || {
+        let factory = factory(&home.namespace).await;
+        let runs = Journal::<String>::new();
+        let journal = runs.clone();
+        factory.controller::<ConfigMap>().on_change("note", async move |key, _| {
+            journal.push(key.name().to_owned());
+            Ok(None)
+        });
+        let clusters = set("set", &home, &far, FOR_EVER);
+        let sharding = remuda_operator::Sharding::new(&home.namespace, "lock").unwrap();
+        let operator = Operator::new(&factory).sharding(sharding).clusters(clusters.clone());
+        (Operating::spawn(operator), clusters, runs)
+    };
+    let names: Vec<_> = (0..24).map(|number| format!("p{number}")).collect();
+    for name in &names {
+        home.create(name, json!({"a": ""})).await;
+    }
+    let all_show = async |value| {
+        for name in &names {
+            home.edit(name, json!({"data": {"value": value}})).await;
+        }
+        for name in &names {
+            far.shows(&format!("{name}-a"), value).await;
+        }
+    };
+    let (leader, its_clusters, _) = start().await;
+    is_ready(&its_clusters, "a").await;
+    let (other, others_clusters, others_runs) = start().await;
+    let moved = others_runs.until(|runs| !runs.is_empty()).await.remove(0);
+    all_show("2").await;
+    far.delete(&format!("{moved}-a")).await;
+    far.shows(&format!("{moved}-a"), "2").await;
+    assert!(!matches!(others_clusters.statuses().get("a"), Some(remuda_operator::ClusterStatus::Ready)));
+
+    leader.stop().await.unwrap();
+    all_show("3").await;
+    home.delete(&moved).await;
+    home.loses(&moved).await;
+    assert!(far.get(&format!("{moved}-a")).await.is_none());
+    other.stop().await.unwrap();
+}
