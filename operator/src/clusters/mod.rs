@@ -130,9 +130,6 @@ impl Clusters {
         registry: &mut Registry,
         checks: &mut Vec<Check>,
     ) -> Result<(), Error> {
-        if let Some((namespace, _)) = &self.secrets {
-            Namespaces::new().insert(namespace).map_err(Error::InvalidSecretsNamespace)?;
-        }
         registry.register_collector(Box::new(ReadyGauge(self.membership.clone())));
         let secrets = self.secrets.clone().map(|(namespace, selector)| {
             Arc::new(Secrets::new(home, namespace, selector, self.membership.clone()))
@@ -152,6 +149,10 @@ impl Clusters {
             watch_over(home, &self.name, self.grace, members.clone());
         }
 
+        // After the parents' caches are asked for, so that a factory which never runs does not count as ready.
+        if let Some((namespace, _)) = &self.secrets {
+            Namespaces::new().insert(namespace).map_err(Error::InvalidSecretsNamespace)?;
+        }
         let its_home = home.clone();
         home.spawn("clusters", When::Leading, async move |stop| {
             if let Some(secrets) = secrets {
