@@ -25,11 +25,11 @@ pub(super) trait Watch: Send + Sync + 'static {
     }
 }
 
-/// A watch with those who hold it.
-type Held<W> = (Arc<W>, Arc<Dependents>);
+/// Each watch with those who hold it.
+type Held<K, W> = HashMap<K, (Arc<W>, Arc<Dependents>)>;
 
 /// The watches of one generating handler. `None` once it is unregistered. No watch is dropped under the lock.
-pub(super) struct HeldWatches<K, W>(Arc<Mutex<Option<HashMap<K, Held<W>>>>>);
+pub(super) struct HeldWatches<K, W>(Arc<Mutex<Option<Held<K, W>>>>);
 
 /// No change touches it, but it is woken with all who read the whole cache.
 pub(super) fn whole_cache() -> Topic {
