@@ -4,11 +4,12 @@ pub mod api;
 mod handler;
 mod webhooks;
 
-use api::{{ '{' }}{{ kind }}, READY};
 use kube::CustomResourceExt;
 use remuda_core_v1::{self as core, prelude::*};
 use remuda_operator::{LeaderElection, Operator};
 use remuda_webhook::{Certificates, Endpoint, WebhookServer};
+
+use api::{{ kind }};
 
 /// The name of the operator's ServiceAccount, Lease, Service and Secret.
 pub const NAME: &str = "{{ project-name }}";
@@ -20,7 +21,7 @@ pub fn register(factory: &SharedControllerFactory) {
     api::register_{{ kind | snake_case }}_generating_handler(
         &factory.controller::<{{ kind }}>(),
         factory.apply().with_cache_types(&config_maps),
-        READY,
+        api::READY,
         NAME,
         async move |parent, status| Ok((handler::children(&parent, &cache)?, status)),
         GeneratingHandlerOptions { report_readiness: true, ..Default::default() },

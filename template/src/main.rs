@@ -1,9 +1,10 @@
 use clap::Parser;
-use {{ crate_name }}::{NAME, operator, webhook_server};
 use remuda_core_v1::prelude::*;
 use remuda_operator::Deploy;
 use remuda_webhook::Endpoint;
 use tracing_subscriber::EnvFilter;
+
+use {{ crate_name }}::{NAME, operator, webhook_server};
 
 /// Gives each {{ kind }} a ConfigMap, in the cluster of the current kubeconfig.
 #[derive(Parser)]
@@ -23,6 +24,9 @@ struct Args {
     /// Serve no webhooks.
     #[arg(long, conflicts_with = "webhook_url")]
     no_webhooks: bool,
+    /// Act as the operator's ServiceAccount, and so with just its printed roles.
+    #[arg(long, conflicts_with = "print_manifests")]
+    as_service_account: bool,
     /// Print what deploys the operator with these flags, and do nothing else.
     #[arg(long)]
     print_manifests: bool,
@@ -40,7 +44,15 @@ async fn main() -> anyhow::Result<()> {
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
 
     let builder = SharedControllerFactory::builder();
-    let factory = if args.print_manifests { builder.offline() } else { builder.try_default().await? };
+    let factory = if args.print_manifests {
+        builder.offline()
+    } else if args.as_service_account {
+        let mut config = kube::Config::infer().await?;
+        config.auth_info.impersonate = Some(format!("system:serviceaccount:{}:{NAME}", args.namespace));
+        builder.connect(config).await?
+    } else {
+        builder.try_default().await?
+    };
     let mut operator = operator(&factory, &args.namespace)?.listen(&*args.listen)?;
     if !args.no_webhooks {
         let service = Endpoint::service(&format!("{}/{NAME}", args.namespace))?;

@@ -3,15 +3,12 @@
 use std::net::TcpListener;
 
 use kube::CustomResourceExt;
-use {{ crate_name }}::{
-    NAME,
-    api::{{ '{' }}{{ kind }}, READY},
-    operator, register, webhook_server,
-};
 use remuda_core_v1::{ConfigMap, prelude::*};
 use remuda_operator::Deploy;
 use remuda_testenv::{TestEnv, eventually, explore::Outcome};
 use remuda_webhook::Endpoint;
+
+use {{ crate_name }}::{NAME, api::*, operator, register, webhook_server};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_works_under_its_printed_roles() -> anyhow::Result<()> {
@@ -26,13 +23,14 @@ async fn it_works_under_its_printed_roles() -> anyhow::Result<()> {
 
     let factory = SharedControllerFactory::builder().connect(deployed.config()).await?;
     let running = operator(&factory, &home)?.webhooks(webhook_server(endpoint, &home)?.listener(listener));
-    tokio::select! {
+    let used = tokio::select! {
         ended = running.run(std::future::pending()) => anyhow::bail!("the operator has ended: {ended:?}"),
-        used = use_it(&env) => used?,
-    }
+        used = use_it(&env) => used,
+    };
+    // A refusal comes first, since it is the likely cause of any other failure.
     let review = deployed.review()?;
     assert!(review.refused.is_empty(), "{review}");
-    Ok(())
+    used
 }
 
 async fn use_it(env: &TestEnv) -> anyhow::Result<()> {

@@ -175,7 +175,7 @@ impl Display for Failure {
 impl Display for Denier {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Rbac => "no role grants the operator this right",
+            Self::Rbac => "no role grants the operator this right, and the log shows how to declare it",
             Self::Quota => "a ResourceQuota forbids it",
             Self::Admission => "an admission webhook or policy refused it",
             Self::TerminatingNamespace => "the namespace is being deleted",
