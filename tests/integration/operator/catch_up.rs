@@ -95,7 +95,7 @@ async fn owner_and_successor(shard: bool, timings: [u64; 3]) -> (Arena, Replica,
     }
     until("a run of each key", async || owner.seen.all().len() + successor.seen.all().len() == KEYS).await;
     let lag = successor.proxy.inject(Match::watch().path_contains("/secrets").times(1), FOR_EVER);
-    assert_eq!(lag.hits(), 1);
+    until("the watch to lag", async || lag.hits() == 1).await;
     (arena, owner, successor)
 }
 

@@ -327,8 +327,11 @@ async fn an_object_that_admission_refuses_is_named_and_keeps_the_version_stored(
     let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(client);
     bindings.create(&Default::default(), &from_json(binding)).await.unwrap();
     let trial = PatchParams::default().dry_run();
-    until("the policy", async || gadgets.api(NEW, 1).patch("g1", &trial, &merge(json!({}))).await.is_err())
-        .await;
+    until("the policy", async || {
+        let answer = gadgets.api(NEW, 1).patch("g1", &trial, &merge(json!({}))).await;
+        answer.is_err_and(|error| error.to_string().contains("too small"))
+    })
+    .await;
 
     let logs = Logs::capture();
     let (_, retirement, _operating) = gadgets.retire().await;

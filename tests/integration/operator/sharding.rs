@@ -143,11 +143,11 @@ async fn all_replicas_work_each_key_has_one_owner_and_periodic_tasks_have_one_le
     let arena = arena().await;
     let first = Replica::shard(&arena, GLACIAL).await;
     first.ticks.has(()).await;
+    first.has_run("old", KEYS).await;
     let (second, third) = tokio::join!(Replica::shard(&arena, GLACIAL), Replica::shard(&arena, GLACIAL));
     let all = [&first, &second, &third];
     settled(&all).await;
-    // The keys that moved have run once on their new owners.
-    first.has_run("old", KEYS).await;
+    // After this round, the keys that moved have run once on their new owners.
     set_all(&arena, "new").await;
     until("every key", async || {
         all.iter().flat_map(|one| one.ran("new")).collect::<BTreeSet<_>>().len() == KEYS

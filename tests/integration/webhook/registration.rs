@@ -91,7 +91,8 @@ async fn releases_side_by_side_do_not_fight_and_the_one_that_remains_is_register
         let timings = Timings { overlap: std::time::Duration::from_secs(overlap), ..brisk() };
         WebhookServer::new(webhooks, endpoint, own.certificates()).listener(listener).timings(timings)
     };
-    let old = Replica::start(&site, release(site.guard(), listener, 3)).await;
+    // The old release's overlap is the time that the new one has to answer a contest.
+    let old = Replica::start(&site, release(site.guard(), listener, 8)).await;
     let new = Replica::start(&site, release(with_defaulter(&site, site.guard()), socket().0, 3)).await;
     // All requests go to the old release, which lacks the defaulter.
     site.is_guarded().await;
@@ -114,7 +115,7 @@ async fn releases_side_by_side_do_not_fight_and_the_one_that_remains_is_register
     }
 
     new.stop().await;
-    // This stands for the next contest, which is 18 s away.
+    // This stands for the next contest, which is 48 s away.
     let contest = merge(json!({"metadata": {"annotations": {"remuda-webhook/contested": "x"}}}));
     configurations.patch(&site.name, &PatchParams::default(), &contest).await.unwrap();
     until("the old release's registration", async || !has_mutating(&site).await).await;

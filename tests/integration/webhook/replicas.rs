@@ -65,7 +65,7 @@ struct Deployment {
 impl Deployment {
     /// Starts a replica, and routes to it once it is ready.
     async fn add(&self) -> (Replica, SocketAddr) {
-        self.add_with(self.site.certificates(), Duration::from_secs(3)).await
+        self.add_with(self.site.certificates(), Duration::from_secs(6)).await
     }
 
     async fn add_with(&self, certificates: Certificates, overlap: Duration) -> (Replica, SocketAddr) {
