@@ -249,6 +249,13 @@ async fn replicas_with_disjoint_selectors_split_the_work_and_a_relabelled_parent
     }
     // A write can be read a moment before it is in the audit log.
     until("the last write", async || writes(&b).await.iter().any(|(_, name)| name == "1.example.com")).await;
+    until("the first replica's status write", async || {
+        let requests = env().await.requests_by(&a).await.unwrap();
+        requests
+            .iter()
+            .any(|request| request.resource == "websites" && request.subresource.as_deref() == Some("status"))
+    })
+    .await;
     let names = async |user| writes(user).await.into_iter().map(|(_, name)| name).collect::<BTreeSet<_>>();
     assert_eq!(names(&a).await, ["blog".to_owned()].into());
     assert_eq!(names(&b).await, ["1.example.com".to_owned(), child_name("1.example.com")].into());

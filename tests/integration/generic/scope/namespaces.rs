@@ -118,7 +118,11 @@ async fn a_namespace_that_is_being_deleted_stays_until_it_is_gone_even_without_i
 
     admin.controller::<Namespace>().delete(&ns, &DeleteParams::default()).await.unwrap();
     label(&admin, &ns, None).await;
-    runs.has("a gone").await;
+    // The namespace controller goes through every kind on the shared server, in no fixed order.
+    let is_emptied = async || runs.all().contains(&"a gone".to_owned()).then_some(());
+    remuda_testenv::eventually_within(Duration::from_secs(180), "the ConfigMap to go", is_emptied)
+        .await
+        .unwrap();
     let has_left =
         async || matches!(maps.cache().get(&ns, "a"), Err(CacheError::NotWatched { .. })).then_some(());
     remuda_testenv::eventually_within(Duration::from_secs(180), "the namespace to go", has_left)

@@ -6,11 +6,15 @@ mod states;
 
 use std::net::SocketAddr;
 
-use remuda_generic::{Explainer, explain::Explanation, prelude::*};
+use remuda_generic::{
+    Explainer,
+    explain::{Explanation, State},
+    prelude::*,
+};
 use remuda_operator::Operator;
 
 use super::{Operating, fetch};
-use crate::{controllers::until, toys::Widget};
+use crate::toys::Widget;
 
 /// Stands for a value. No answer may hold it.
 const CANARY: &str = "canary-7f3a";
@@ -51,6 +55,7 @@ async fn explained(explainer: &Explainer, key: &Key, check: impl Fn(&Explanation
     found.unwrap_or_else(|_| panic!("the explanation stopped at {last:#?}"))
 }
 
+/// Waits until a run has ended. One that is under way is listed too, but is not in the history yet.
 async fn has_run(explainer: &Explainer, key: &Key) {
-    until("a run", async || explainer.explain::<Widget>(key).is_ok_and(|it| !it.runs.is_empty())).await;
+    explained(explainer, key, |it| !it.runs.is_empty() && !matches!(it.state, State::Running { .. })).await;
 }
