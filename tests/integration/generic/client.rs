@@ -113,7 +113,7 @@ async fn every_patch_type_and_subresource_works() {
 async fn a_server_side_apply_keeps_the_characters_that_yaml_would_not() {
     let (ns, factory, _) = setup().await;
     let text = "a\u{85}b \u{2028} c\u{2029}\u{7f}\u{9f}\u{feff}\u{ffff}é🐎";
-    let apply = Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"value": text}}));
+    let apply = Patch::Apply(json!(config_map(&ns, "a", text)));
     let stored = factory.controller::<ConfigMap>().patch(&ns, "a", &apply, &PatchParams::apply("test")).await;
     assert_eq!(value_of(&stored.unwrap()), text);
 }

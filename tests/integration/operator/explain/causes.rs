@@ -140,14 +140,14 @@ async fn a_failed_stage_is_named_with_what_it_holds_back() {
         ObjectSet::new().with(&job).then().with(&config_map(namespace, "settings", CANARY))
     };
     let shop = Shop::open(&namespace, env().await.config(), stages).await;
-    shop.says(&["migrate: not ready (0 of 1 completed)", "waiting for a child"]).await;
+    shop.says(&["migrate: not ready (0 of 1 completed)", "waiting for a change in a child"]).await;
     let failure = json!({"type": "FailureTarget", "status": "True", "reason": "BackoffLimitExceeded", "message": CANARY});
     let status = merge(json!({"status": {"conditions": [failure]}}));
     api::<Job>(&namespace).await.patch_status("migrate", &PatchParams::default(), &status).await.unwrap();
     let cause = format!(
         "Job.batch {namespace}/migrate: failed (BackoffLimitExceeded); children of later stages that wait for it: 1"
     );
-    shop.names_cause("stuck", &cause, &["settings: held back", "waiting for a child"]).await;
+    shop.names_cause("stuck", &cause, &["settings: held back", "waiting for a change in a child"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
