@@ -30,7 +30,10 @@ impl View {
             return None;
         }
         let mut namespaces = reach.namespaces;
-        namespaces.retain(|namespace| informer.presence(namespace) != Presence::Outside);
+        // One that has only just left stays, and fails the search. Apply would take it for a further place, and prune there.
+        namespaces.retain(|namespace| {
+            informer.presence(namespace) != Presence::Outside || informer.has_left_in_this_run(namespace)
+        });
         if !reach.is_confined {
             let needs_lists = !informer.is_complete();
             // A member that is missed wakes its parent when it turns up, unless that parent is on its way out.

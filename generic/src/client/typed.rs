@@ -19,7 +19,7 @@ use crate::{
     informer::SharedInformer,
     object::{Document, Head},
     store::ordinal,
-    wire::{EventType, Query},
+    wire::{EventType, Query, without_managed_fields},
 };
 
 pub(crate) struct Client<K> {
@@ -114,7 +114,12 @@ impl<K: Object> Client<K> {
         // The server takes both of these for no version at all.
         let version =
             object.meta().resource_version.as_deref().filter(|version| !matches!(*version, "" | "0"));
-        let body = match self.stored(&key, version).await? {
+        let mut stored = self.stored(&key, version).await?;
+        // The server keeps its `managedFields` if an update has none.
+        if object.meta().managed_fields.is_none() {
+            stored = stored.map(|stored| without_managed_fields(stored.as_bytes()).into_owned().into());
+        }
+        let body = match stored {
             // Without a version it would write back, unguarded, all that it has only just read.
             Some(stored) if K::metadata_api() && version.is_none() => {
                 let mut guarded = object.clone();

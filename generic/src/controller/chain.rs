@@ -44,7 +44,7 @@ impl Input {
             (None, None) => return Ok(None),
             (None, Some(entry)) => match &self.returned {
                 None => entry.decode()?,
-                Some(returned) => Arc::new(entry.with_json(|stored| returned.over(stored))?.decode()?),
+                Some(returned) => Arc::new(entry.with_shown_json(|stored| returned.over(stored))?.decode()?),
             },
         };
         self.decoded = (!last).then(|| object.clone() as _);

@@ -30,7 +30,7 @@ pub(super) struct KeyState {
     pub departed: Option<Departed>,
     /// Whether its timer was set for another replica, which is told when the time has come.
     pub refers: bool,
-    pub subscriptions: Vec<Subscription>,
+    pub subscriptions: Box<[Subscription]>,
     pub pace: Pace,
     /// While it runs, if the factory keeps a journal.
     pub trace: Option<Arc<Trace>>,

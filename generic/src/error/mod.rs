@@ -58,7 +58,7 @@ pub enum CacheError {
         /// The namespace asked for.
         namespace: String,
     },
-    /// The namespace of the running key has left the scope since the run began. That is no failure of the key.
+    /// The namespace has left the scope since the run began. That is no failure of the key.
     #[error("the cache of {resource} no longer watches namespace {namespace:?}, which has left the scope")]
     LeftScope {
         /// The kind.

@@ -102,7 +102,8 @@ impl Hooks for RemoveHooks {
 
     /// The cleanup cannot be skipped, so all that is left is to say why the object stays.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
-        let finalizers = entry.metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
+        let finalizers =
+            entry.bare_metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
         if let Some(finalizer) = finalizers.iter().find(|name| self.0.is(name)) {
             let api = informer.resource.api();
             let regarding = ObjectReference {

@@ -172,6 +172,8 @@ where
         });
         let mut object = Arc::unwrap_or_clone(saved.map_or(object, |(saved, _)| saved));
         *(self.status)(&mut object) = Some(new);
+        // The server ignores them in a write of the status.
+        object.meta_mut().managed_fields = None;
         match self.client.update_status(&object).await {
             Ok(saved) => Ok(Some(Arc::new(saved))),
             Err(error) if error.is_not_found() && object.meta().deletion_timestamp.is_some() => Ok(None),

@@ -234,6 +234,12 @@ impl SharedInformer {
         self.store.is_changing() && self.presence(namespace) == Presence::Outside
     }
 
+    /// Whether the running handler may have seen the namespace in the scope, before it left.
+    pub fn has_left_in_this_run(&self, namespace: &str) -> bool {
+        let asked = self.scope.list.get().zip(Run::with(|run| run.began));
+        asked.is_some_and(|(list, began)| list.has_left_since(namespace, began))
+    }
+
     /// Whether a split store can answer for those namespaces that are readable.
     pub fn readable_in_part(&self) -> Result<(), CacheError> {
         match self.store.knows_its_sources() && !self.is_stopped() && !self.is_doubtful() {
@@ -255,7 +261,9 @@ impl SharedInformer {
         let resource = self.resource.clone();
         let problem = source.and_then(|source| self.health.borrow().get(&source).cloned());
         Err(match (self.presence(namespace), problem) {
-            (Presence::Outside, _) if Run::is_left_behind_in(namespace) => {
+            (Presence::Outside, _)
+                if Run::is_left_behind_in(namespace) || self.has_left_in_this_run(namespace) =>
+            {
                 CacheError::LeftScope { resource, namespace: namespace.into() }
             }
             (Presence::Outside, _) => CacheError::NotWatched { resource, namespace: namespace.into() },

@@ -82,6 +82,7 @@ impl SharedInformer {
                 Store::changing(settings.is_filtered())
             }
         };
+        let store = store.showing_managed_fields(settings.managed_fields);
         Self {
             scope: Scope::new(store.sources()),
             standing: Standing::kept(),

@@ -38,7 +38,7 @@ impl EventFilter {
 
     /// Passes changes of the annotations.
     pub fn annotations_changed() -> Self {
-        let annotations = |entry: &Entry| entry.metadata().map(|metadata| metadata.annotations);
+        let annotations = |entry: &Entry| entry.bare_metadata().map(|metadata| metadata.annotations);
         Self(Arc::new(move |old, new| annotations(old) != annotations(new)))
     }
 

@@ -1,10 +1,18 @@
 //! Which namespaces a cache watches, and a list of them that can change.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use crate::{InvalidNamespace, Registration, Selector};
+
+/// A namespace's leaving is remembered for longer than a run lasts.
+const DEPARTURES_KEPT: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Default)]
 pub(crate) enum NamespaceScope {
@@ -30,6 +38,8 @@ type Follower = Arc<dyn Fn() + Send + Sync>;
 struct State {
     /// Each with a number that tells this stay in the list from an earlier one. `None` until a selector's first answer.
     names: Option<BTreeMap<String, u64>>,
+    /// When each namespace left. `None` while some follower may still have it.
+    departures: BTreeMap<String, Option<Instant>>,
     followers: BTreeMap<u64, Follower>,
     numbers: u64,
 }
@@ -67,8 +77,9 @@ impl Namespaces {
 
     /// Takes a namespace out, if it is there.
     pub fn remove(&self, name: &str) {
-        self.0.write().names.get_or_insert_default().remove(name);
-        self.tell_followers();
+        let mut state = self.0.write();
+        let left = state.names.get_or_insert_default().remove_entry(name);
+        self.announce(state, left.into_iter().map(|(name, _)| name).collect());
     }
 
     /// Whether the list has this namespace.
@@ -94,12 +105,27 @@ impl Namespaces {
             let stay = stay_of(&name).unwrap_or(state.numbers);
             (name, stay)
         };
-        let names = Some(names.into_iter().map(with_stay).collect());
-        if state.names != names {
-            state.names = names;
-            drop(state);
-            self.tell_followers();
+        let names: BTreeMap<_, _> = names.into_iter().map(with_stay).collect();
+        if state.names.as_ref() != Some(&names) {
+            let old = state.names.take().into_iter().flat_map(BTreeMap::into_keys);
+            let left = old.filter(|name| !names.contains_key(name)).collect();
+            state.names = Some(names);
+            self.announce(state, left);
         }
+    }
+
+    /// Ends a change in which these namespaces `left`.
+    fn announce(&self, mut state: RwLockWriteGuard<'_, State>, left: Vec<String>) {
+        state.departures.retain(|_, time| time.is_none_or(|time| time.elapsed() < DEPARTURES_KEPT));
+        state.departures.extend(left.iter().map(|name| (name.clone(), None)));
+        drop(state);
+        self.tell_followers();
+        self.0.write().departures.extend(left.into_iter().map(|name| (name, Some(Instant::now()))));
+    }
+
+    /// Whether some cache may have had the namespace at `moment` or later, before it left.
+    pub(crate) fn has_left_since(&self, name: &str, moment: Instant) -> bool {
+        self.0.read().departures.get(name).is_some_and(|time| time.is_none_or(|time| time >= moment))
     }
 
     pub(crate) fn stay_of(&self, name: &str) -> Option<u64> {

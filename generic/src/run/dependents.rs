@@ -1,23 +1,28 @@
 //! Which keys read what from one cache.
 //!
 //! Each read is filed under *anchors*: facts that an object must have to be in the answer. A change looks up only the
-//! anchors of its old and new state, so its cost follows the keys that it may wake.
+//! anchors of its old and new state, so its cost follows the keys that it may wake. Of an anchor only a hash is kept. Two
+//! that collide cost a needless run, and never a missed one.
 
 use std::{
-    hash::{Hash, Hasher},
+    collections::BTreeMap,
+    hash::BuildHasher,
     sync::{Arc, Weak},
 };
 
-use foldhash::HashMap;
+use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 use remuda_rest::Key;
 
 use super::Reconciler;
 use crate::{
     Selector,
-    selector::Test,
+    selector::{Requirement, Test},
     store::{Change, Entry, Origin},
 };
+
+/// How many reads under an anchor are looked at, to tell how crowded it is.
+const LARGEST_CROWD: usize = 32;
 
 /// A question put to a cache.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -27,154 +32,176 @@ pub(crate) enum Topic {
     Index(Arc<str>, String),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-enum Anchor {
-    Object(Key),
+#[derive(Hash)]
+enum Anchor<'a> {
+    Object(&'a Key),
     /// An index and a value. Without a value, an object that the indexer could not place.
-    Index(Arc<str>, Option<String>),
+    Index(&'a str, Option<&'a str>),
     /// A namespace or all, with a label key if the selector needs one, and with its value if that is fixed.
-    Scope(Option<String>, Option<(String, Option<String>)>),
+    Scope(Option<&'a str>, Option<(&'a str, Option<&'a str>)>),
 }
 
-#[derive(Clone)]
-struct Subscriber(Weak<dyn Reconciler>, Key);
-
-impl PartialEq for Subscriber {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.ptr_eq(&other.0) && self.1 == other.1
-    }
+/// A key of a controller. All the reads of one run share one.
+pub(crate) struct Reader {
+    pub controller: Weak<dyn Reconciler>,
+    pub key: Key,
 }
 
-impl Eq for Subscriber {}
-
-impl Hash for Subscriber {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.1.hash(state);
-    }
+struct Read {
+    reader: Arc<Reader>,
+    /// The hash of the namespace that was read, or of `None` for all.
+    namespace: u64,
+    /// What an object must pass, unless the anchor says it all.
+    selector: Option<Arc<Selector>>,
 }
 
-/// Subscribers are counted, since a run subscribes before the run before it lets go.
-type Filed = HashMap<Anchor, HashMap<Topic, HashMap<Subscriber, u32>>>;
+/// By anchor, and then by the number of the subscription. A tree frees its memory as reads go, which a table would not.
+type Reads = BTreeMap<(u64, u64), Read>;
 
 #[derive(Default)]
-pub(crate) struct Dependents(Mutex<Filed>);
+struct Filed {
+    reads: Reads,
+    subscriptions: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Dependents {
+    filed: Mutex<Filed>,
+    hasher: RandomState,
+}
 
 /// Ends when dropped.
 pub(crate) struct Subscription {
     dependents: Arc<Dependents>,
-    anchors: Vec<Anchor>,
-    topic: Topic,
-    subscriber: Subscriber,
+    number: u64,
+    anchors: Anchors,
+}
+
+enum Anchors {
+    One(u64),
+    Several(Box<[u64]>),
+}
+
+impl Anchors {
+    fn as_slice(&self) -> &[u64] {
+        match self {
+            Self::One(anchor) => std::slice::from_ref(anchor),
+            Self::Several(anchors) => anchors,
+        }
+    }
 }
 
 impl Dependents {
-    pub fn subscribe(
-        self: &Arc<Self>,
-        topic: &Topic,
-        controller: &Weak<dyn Reconciler>,
-        key: &Key,
-    ) -> Subscription {
-        let subscriber = Subscriber(controller.clone(), key.clone());
-        let mut filed = self.0.lock();
-        let anchors = anchors_for(topic, &filed);
-        for anchor in &anchors {
-            let subscribers = filed.entry(anchor.clone()).or_default().entry(topic.clone()).or_default();
-            *subscribers.entry(subscriber.clone()).or_default() += 1;
+    pub fn subscribe(self: &Arc<Self>, topic: &Topic, reader: &Arc<Reader>) -> Subscription {
+        let (namespace, selector) = match topic {
+            Topic::Object(key) => (key.namespace(), None),
+            Topic::List(namespace, selector) => {
+                (namespace.as_deref(), (!is_settled_by_anchor(selector)).then(|| Arc::new(selector.clone())))
+            }
+            Topic::Index(..) => (None, None),
+        };
+        let namespace = self.hasher.hash_one(namespace);
+        let mut filed = self.filed.lock();
+        filed.subscriptions += 1;
+        let number = filed.subscriptions;
+        let anchors = self.anchors_for(topic, &filed.reads);
+        for anchor in anchors.as_slice() {
+            let read = Read { reader: reader.clone(), namespace, selector: selector.clone() };
+            filed.reads.insert((*anchor, number), read);
         }
-        Subscription { dependents: self.clone(), anchors, topic: topic.clone(), subscriber }
+        Subscription { dependents: self.clone(), number, anchors }
     }
 
     /// The keys whose answers `change` alters. A key may come more than once.
     pub fn woken_by(&self, change: &Change) -> Vec<(Weak<dyn Reconciler>, Key)> {
-        let filed = self.0.lock();
-        if filed.is_empty() || change.origin != Origin::Live {
+        let filed = self.filed.lock();
+        if filed.reads.is_empty() || change.origin != Origin::Live {
             return Vec::new();
         }
-        let indexed = change.touched.iter().map(|(index, value)| Anchor::Index(index.clone(), value.clone()));
+        let indexed = change.touched.iter().map(|(index, value)| Anchor::Index(index, value.as_deref()));
         let anchors = change.sides().flat_map(|entry| anchors_of(entry)).chain(indexed);
-        let topics = anchors.filter_map(|anchor| filed.get(&anchor)).flatten();
-        subscribers(topics.filter(|(topic, _)| match topic {
-            Topic::List(namespace, selector) => {
-                change.sides().any(|entry| entry.is_selected(namespace.as_deref(), selector))
-            }
-            Topic::Object(_) | Topic::Index(..) => true,
-        }))
+        let mut anchors: Vec<_> = anchors.map(|anchor| self.hash(anchor)).collect();
+        anchors.sort_unstable();
+        anchors.dedup();
+        let passes = |selector: &Arc<Selector>| change.sides().any(|entry| entry.is_selected(None, selector));
+        let reads = anchors.into_iter().flat_map(|anchor| under(&filed.reads, anchor));
+        readers(reads.filter(|read| read.selector.as_ref().is_none_or(passes)))
     }
 
     /// The keys that have read `namespace`, or all namespaces.
     pub fn within(&self, namespace: &str) -> Vec<(Weak<dyn Reconciler>, Key)> {
-        subscribers(self.0.lock().values().flatten().filter(|(topic, _)| match topic {
-            Topic::Object(key) => key.namespace() == Some(namespace),
-            Topic::List(listed, _) => listed.as_deref().is_none_or(|listed| listed == namespace),
-            Topic::Index(..) => true,
-        }))
+        let wanted = [Some(namespace), None].map(|namespace| self.hasher.hash_one(namespace));
+        readers(self.filed.lock().reads.values().filter(|read| wanted.contains(&read.namespace)))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
+        self.filed.lock().reads.is_empty()
     }
 
     pub fn all(&self) -> Vec<(Weak<dyn Reconciler>, Key)> {
-        subscribers(self.0.lock().values().flatten())
+        readers(self.filed.lock().reads.values())
     }
-}
 
-fn subscribers<'a>(
-    topics: impl Iterator<Item = (&'a Topic, &'a HashMap<Subscriber, u32>)>,
-) -> Vec<(Weak<dyn Reconciler>, Key)> {
-    topics.flat_map(|(_, subscribers)| subscribers.keys().cloned()).map(|found| (found.0, found.1)).collect()
-}
+    fn hash(&self, anchor: Anchor<'_>) -> u64 {
+        self.hasher.hash_one(anchor)
+    }
 
-fn anchors_for(topic: &Topic, filed: &Filed) -> Vec<Anchor> {
-    let (namespace, selector) = match topic {
-        Topic::Object(key) => return vec![Anchor::Object(key.clone())],
-        Topic::Index(index, value) => {
-            return [Some(value.clone()), None].map(|value| Anchor::Index(index.clone(), value)).into();
-        }
-        Topic::List(namespace, selector) => (namespace, selector),
-    };
-    let choices = selector.0.iter().filter(|wanted| !wanted.test.passes(None)).map(|wanted| {
-        let anchor = |value| Anchor::Scope(namespace.clone(), Some((wanted.key.clone(), value)));
-        match &wanted.test {
-            Test::In(values) => values.iter().cloned().map(Some).map(anchor).collect(),
-            _ => vec![anchor(None)],
-        }
-    });
-    // A label that all the selectors share, such as `app`, fills up at once; the label that tells them apart does not.
-    let others =
-        |anchor| filed.get(anchor).map_or(0, |topics| topics.len() - usize::from(topics.contains_key(topic)));
-    let choices: Vec<Vec<Anchor>> = choices.collect();
-    let least_crowded = choices.iter().min_by_key(|anchors| anchors.iter().map(others).sum::<usize>());
-    least_crowded.cloned().unwrap_or_else(|| vec![Anchor::Scope(namespace.clone(), None)])
-}
-
-fn anchors_of(entry: &Entry) -> Vec<Anchor> {
-    let mut anchors = vec![Anchor::Object(entry.key().clone())];
-    for namespace in [None].into_iter().chain(entry.key().namespace().map(Some)) {
-        let tags = entry.tags().flat_map(|(key, value)| {
-            [None, Some(value.to_owned())].map(|value| Some((key.to_owned(), value)))
+    fn anchors_for(&self, topic: &Topic, reads: &Reads) -> Anchors {
+        let (namespace, selector) = match topic {
+            Topic::Object(key) => return Anchors::One(self.hash(Anchor::Object(key))),
+            Topic::Index(index, value) => {
+                let anchors = [Some(&**value), None].map(|value| self.hash(Anchor::Index(index, value)));
+                return Anchors::Several(anchors.into());
+            }
+            Topic::List(namespace, selector) => (namespace.as_deref(), selector),
+        };
+        let choices = selector.0.iter().filter(|wanted| !wanted.test.passes(None)).map(|wanted| {
+            let anchor = |value| self.hash(Anchor::Scope(namespace, Some((&wanted.key, value))));
+            match &wanted.test {
+                Test::In(values) if values.len() == 1 => {
+                    Anchors::One(anchor(values.first().map(|one| &**one)))
+                }
+                Test::In(values) => Anchors::Several(values.iter().map(|one| anchor(Some(one))).collect()),
+                _ => Anchors::One(anchor(None)),
+            }
         });
-        anchors.extend(tags.chain([None]).map(|tag| Anchor::Scope(namespace.map(str::to_owned), tag)));
+        // A label that all the selectors share, such as `app`, fills up at once; the label that tells them apart does not.
+        let crowd = |anchors: &Anchors| {
+            let filed =
+                anchors.as_slice().iter().flat_map(|anchor| under(reads, *anchor).take(LARGEST_CROWD));
+            filed.filter(|read| read.selector.as_deref() != Some(selector)).count()
+        };
+        choices.min_by_key(crowd).unwrap_or_else(|| Anchors::One(self.hash(Anchor::Scope(namespace, None))))
     }
-    anchors
+}
+
+/// Whether every object with one of the selector's anchors is selected.
+fn is_settled_by_anchor(selector: &Selector) -> bool {
+    matches!(&selector.0[..], [] | [Requirement { test: Test::In(_) | Test::Exists, .. }])
+}
+
+fn under(reads: &Reads, anchor: u64) -> impl Iterator<Item = &Read> {
+    reads.range((anchor, 0)..=(anchor, u64::MAX)).map(|(_, read)| read)
+}
+
+fn readers<'a>(reads: impl Iterator<Item = &'a Read>) -> Vec<(Weak<dyn Reconciler>, Key)> {
+    reads.map(|read| (read.reader.controller.clone(), read.reader.key.clone())).collect()
+}
+
+fn anchors_of(entry: &Entry) -> impl Iterator<Item = Anchor<'_>> {
+    let namespaces = [None].into_iter().chain(entry.key().namespace().map(Some));
+    let scopes = namespaces.flat_map(|namespace| {
+        let tags = entry.tags().flat_map(|(key, value)| [Some((key, None)), Some((key, Some(value)))]);
+        tags.chain([None]).map(move |tag| Anchor::Scope(namespace, tag))
+    });
+    scopes.chain([Anchor::Object(entry.key())])
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let mut filed = self.dependents.0.lock();
-        for anchor in &self.anchors {
-            let Some(topics) = filed.get_mut(anchor) else { continue };
-            let Some(subscribers) = topics.get_mut(&self.topic) else { continue };
-            match subscribers.get_mut(&self.subscriber) {
-                Some(count @ 2..) => *count -= 1,
-                _ => drop(subscribers.remove(&self.subscriber)),
-            }
-            if subscribers.is_empty() {
-                topics.remove(&self.topic);
-            }
-            if topics.is_empty() {
-                filed.remove(anchor);
-            }
+        let mut filed = self.dependents.filed.lock();
+        for anchor in self.anchors.as_slice() {
+            filed.reads.remove(&(*anchor, self.number));
         }
     }
 }

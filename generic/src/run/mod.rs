@@ -16,10 +16,12 @@ use std::{
     cell::Cell,
     future::Future,
     sync::{Arc, Weak},
+    time::Instant,
 };
 
 pub use cause::Cause;
 pub(crate) use cause::{Revision, Stamp, Trigger};
+use dependents::Reader;
 pub(crate) use dependents::{Dependents, Subscription, Topic};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
@@ -91,6 +93,7 @@ pub(crate) struct Run {
     pub key: Key,
     pub cause: Cause,
     pub attempt: u32,
+    pub began: Instant,
     pub history: History,
     pub observer: Option<Arc<dyn Observer>>,
     record: Mutex<Record>,
@@ -113,6 +116,8 @@ pub(crate) struct Record {
     ended: bool,
     /// Keyed by the address of the cache's [`Dependents`].
     pub reads: HashMap<(usize, Topic), Subscription>,
+    /// Made with the first read.
+    reader: Option<Arc<Reader>>,
     /// The keys that its writes may have failed to run, and that run if it succeeds.
     pub on_recovery: Vec<Wakeup>,
     pub writes: Writes,
@@ -145,6 +150,7 @@ impl Run {
             key,
             cause,
             attempt,
+            began: Instant::now(),
             history,
             observer,
             record: Mutex::default(),
@@ -215,12 +221,14 @@ impl Run {
         Self::with(|run| {
             let mut record = run.record.lock();
             if !record.ended && !UNTRACKED.get() {
-                let read = record.reads.entry((Arc::as_ptr(dependents).addr(), topic()));
+                let Record { reads, reader, .. } = &mut *record;
+                let new = || Arc::new(Reader { controller: run.controller.clone(), key: run.key.clone() });
+                let read = reads.entry((Arc::as_ptr(dependents).addr(), topic()));
                 read.or_insert_with_key(|(_, topic)| {
                     if let Some((observer, resource)) = run.observer.as_ref().zip(told) {
                         observer.read(resource, topic);
                     }
-                    dependents.subscribe(topic, &run.controller, &run.key)
+                    dependents.subscribe(topic, reader.get_or_insert_with(new))
                 });
             }
         });

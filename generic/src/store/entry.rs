@@ -21,6 +21,7 @@ use crate::{
     Selector,
     object::{Head, MetadataOf},
     selector::OWNER_TAG,
+    wire::without_managed_fields,
 };
 
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
@@ -33,6 +34,7 @@ pub(crate) struct Entry {
     facts: Box<str>,
     generation: Option<i64>,
     deleting: bool,
+    shows_managed_fields: bool,
     orphaning: AtomicBool,
     body: Body,
     heat: Mutex<Heat>,
@@ -60,7 +62,7 @@ impl Heat {
 }
 
 impl Entry {
-    pub(super) fn new(head: &Head<'_>, body: Body) -> Self {
+    pub(super) fn new(head: &Head<'_>, body: Body, shows_managed_fields: bool) -> Self {
         let owners = head.metadata.owner_references.iter().flatten().map(|owner| (OWNER_TAG, &*owner.uid.0));
         let tags =
             head.labels().chain(owners).filter(|(key, value)| !key.contains('\0') && !value.contains('\0'));
@@ -72,6 +74,7 @@ impl Entry {
             facts: facts.collect::<Vec<_>>().concat().into(),
             generation: head.metadata.generation,
             deleting,
+            shows_managed_fields,
             orphaning: AtomicBool::new(deleting && head.finalizers().any(|name| name == "orphan")),
             body,
             heat: Mutex::default(),
@@ -138,15 +141,28 @@ impl Entry {
         self.body.read(read)
     }
 
-    /// Decodes only the metadata.
+    /// Lends the JSON that users' objects are decoded from.
+    pub fn with_shown_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {
+        self.with_json(|json| match self.shows_managed_fields {
+            true => read(json),
+            false => read(&without_managed_fields(json)),
+        })
+    }
+
+    /// Decodes only the metadata, for a user.
     pub fn metadata(&self) -> Result<ObjectMeta, DecodeError> {
-        self.with_json(|json| remuda_rest::decode::<MetadataOf<_>>(json)).map(|partial| partial.metadata)
+        self.with_shown_json(metadata_of)
+    }
+
+    /// The metadata without `managedFields`.
+    pub fn bare_metadata(&self) -> Result<ObjectMeta, DecodeError> {
+        self.with_json(|json| metadata_of(&without_managed_fields(json)))
     }
 
     /// Decodes for a single use, which does not count toward keeping the object decoded.
     pub fn decode<K: DeserializeOwned + Send + Sync + 'static>(&self) -> Result<Arc<K>, DecodeError> {
         let kept = self.heat.lock().find();
-        kept.map_or_else(|| self.with_json(remuda_rest::decode_object).map(Arc::new), Ok)
+        kept.map_or_else(|| self.with_shown_json(remuda_rest::decode_object).map(Arc::new), Ok)
     }
 
     /// Decodes for a reader in `period`. `pinned` is called if the object is from now on kept decoded.
@@ -163,7 +179,7 @@ impl Entry {
                 return Ok(kept);
             }
         }
-        let object: Arc<K> = Arc::new(self.with_json(remuda_rest::decode_object)?);
+        let object: Arc<K> = Arc::new(self.with_shown_json(remuda_rest::decode_object)?);
         let mut heat = self.heat.lock();
         if heat.reads >= READS_TO_PIN && heat.find::<K>().is_none() {
             let next = heat.decoded.take();
@@ -183,6 +199,10 @@ impl Entry {
         }
         heat.decoded.is_some()
     }
+}
+
+fn metadata_of(json: &[u8]) -> Result<ObjectMeta, DecodeError> {
+    remuda_rest::decode_object::<MetadataOf<_>>(json).map(|partial| partial.metadata)
 }
 
 /// An entry that compares as the text of its key.

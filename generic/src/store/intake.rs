@@ -65,7 +65,7 @@ impl Store {
         let entry = self.unchanged(head, json).unwrap_or_else(|| {
             self.owner_kinds.note(head, json);
             let population = self.len().max(listing.entries.len());
-            Arc::new(Entry::new(head, self.packer.lock().pack(json, population)))
+            Arc::new(Entry::new(head, self.packer.lock().pack(json, population), self.shows_managed_fields))
         });
         listing.entries.push(entry);
     }
@@ -186,7 +186,7 @@ impl Store {
             self.unchanged(head, json).unwrap_or_else(|| {
                 self.owner_kinds.note(head, json);
                 plain_size = Some(json.len());
-                Arc::new(Entry::new(head, Body::plain(json)))
+                Arc::new(Entry::new(head, Body::plain(json), self.shows_managed_fields))
             })
         });
         let (mut writer, placements) = self.lock_to_insert(entry.as_slice());

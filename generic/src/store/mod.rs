@@ -60,6 +60,7 @@ pub(crate) struct Store {
     packer: Mutex<Packer>,
     sources: Sources,
     filtered: bool,
+    shows_managed_fields: bool,
     period: AtomicU16,
     /// The entries that are kept decoded. No other lock is taken under it.
     pinned: Mutex<Vec<Weak<Entry>>>,
@@ -102,11 +103,17 @@ impl Store {
             packer: Mutex::default(),
             sources: Sources::new(fixed),
             filtered,
+            shows_managed_fields: true,
             period: AtomicU16::new(0),
             pinned: Mutex::default(),
             list_caches: list_cache::ListCaches::default(),
             owner_kinds: owner_kinds::OwnerKinds::default(),
         }
+    }
+
+    /// Says whether objects are decoded with their `managedFields`. The JSON has them either way.
+    pub fn showing_managed_fields(self, shows_managed_fields: bool) -> Self {
+        Self { shows_managed_fields, ..self }
     }
 
     pub fn is_filtered(&self) -> bool {

@@ -2,12 +2,13 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::PartialObjectMeta;
-use remuda_generic::{CacheError, ResourceType, prelude::*};
+use remuda_generic::{CacheError, ResourceType, WriteOptions, prelude::*};
 use serde_json::json;
 
 use crate::{
-    controllers::{config_map, merge, start, until, value_of},
+    controllers::{Journal, config_map, merge, start, until, value_of},
     logs::Logs,
+    support::env,
     toys::{Gadget, Widget, gadget, setup, widget},
 };
 
@@ -138,4 +139,38 @@ async fn a_metadata_only_cache_holds_no_data_and_an_update_through_it_loses_none
     }
     let live = whole.get(&ns, "listed").await.unwrap();
     assert_eq!((&*value_of(&live), live.labels().len()), ("kept", 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kind_without_managed_fields_shows_none_and_loses_none() {
+    let (ns, _, outsider) = setup().await;
+    let theirs = WriteOptions { field_manager: Some("theirs".into()), ..Default::default() };
+    let maps = outsider.controller::<ConfigMap>();
+    maps.with_write_options(theirs).create(&config_map(&ns, "a", "1")).await.unwrap();
+    outsider.controller::<Widget>().create(&widget(&ns, "a", 1)).await.unwrap();
+    let factory = SharedControllerFactory::builder()
+        .defaults(KindOptions::new().namespace(&ns).without_managed_fields())
+        .kind::<Widget>(KindOptions::new().with_managed_fields());
+    let factory = factory.connect(env().await.config()).await.unwrap();
+    let ours = factory.controller::<ConfigMap>();
+    let widgets = factory.controller::<Widget>().cache();
+    let handled = Journal::new();
+    let journal = handled.clone();
+    ours.on_change("look", async move |_, map| {
+        map.inspect(|map| journal.push(map.managed_fields().len()));
+        Ok(None)
+    });
+    let _running = start(&factory).await;
+    assert_eq!(handled.until(|all| !all.is_empty()).await[0], 0);
+    assert_eq!(widgets.get(&ns, "a").unwrap().unwrap().managed_fields().len(), 1);
+    assert_eq!(ours.cache().get_metadata(&ns, "a").unwrap().unwrap().managed_fields, None);
+
+    let mut cached = Arc::unwrap_or_clone(ours.cache().get(&ns, "a").unwrap().unwrap());
+    let mut whole = maps.get(&ns, "a").await.unwrap();
+    whole.metadata.managed_fields = None;
+    assert_eq!(cached, whole);
+    cached.labels_mut().insert("a".into(), "b".into());
+    let saved = ours.update(&cached).await.unwrap();
+    assert_eq!(saved.managed_fields().len(), 2);
+    assert!(saved.managed_fields().iter().any(|entry| entry.manager.as_deref() == Some("theirs")));
 }

@@ -265,7 +265,7 @@ fn unknown_key(resource: String, key: &Key, chains: &[&Chain]) -> ExplainError {
 
 /// Whether the object is being deleted, and its finalizers. Any chain of its kind in its cluster may own one.
 fn holders(entry: &Entry, chain: &Chain, all: &[Chain]) -> (Presence, Listed<Finalizer>) {
-    let metadata = entry.metadata().unwrap_or_default();
+    let metadata = entry.bare_metadata().unwrap_or_default();
     let label = chain.label();
     let home = &chain.controller.informer.context;
     let kin = all.iter().filter(|other| Arc::ptr_eq(&other.controller.informer.context, home));

@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-fn nobody() -> Weak<dyn Reconciler> {
+fn reader(key: Key) -> Arc<Reader> {
     struct Nobody;
     impl Reconciler for Nobody {
         fn wake(self: Arc<Self>, _: Key, _: &Trigger) {}
@@ -22,7 +22,7 @@ fn nobody() -> Weak<dyn Reconciler> {
             None
         }
     }
-    Weak::<Nobody>::new()
+    Arc::new(Reader { controller: Weak::<Nobody>::new(), key })
 }
 
 fn topic() -> impl Strategy<Value = Topic> {
@@ -79,14 +79,14 @@ proptest! {
         store.add_indexer("index", indexer());
         relist(&store, &[], 0);
 
-        let (mut readers, mut server) = (<[Vec<Subscription>; 4]>::default(), [None::<State>; 5]);
+        let (mut readers, mut server) = (<[Vec<(Topic, Subscription)>; 4]>::default(), [None::<State>; 5]);
         for (step, version) in steps.into_iter().zip(1..) {
             match step {
-                Step::Run { reader, reads } => {
-                    readers[reader] = reads.iter().map(|topic| dependents.subscribe(topic, &nobody(), &key(reader))).collect();
+                Step::Run { reader: at, reads } => {
+                    readers[at] = reads.iter().map(|topic| (topic.clone(), dependents.subscribe(topic, &reader(key(at))))).collect();
                 }
                 Step::Set { key: at, shade, recreate } => {
-                    let answers = || readers.each_ref().map(|reads| reads.iter().map(|read| answer(&store, &read.topic)).collect::<Vec<_>>());
+                    let answers = || readers.each_ref().map(|reads| reads.iter().map(|(topic, _)| answer(&store, topic)).collect::<Vec<_>>());
                     let before = answers();
                     let uid = server[at].filter(|_| !recreate).map_or(version, |old| old.uid);
                     server[at] = shade.map(|shade| State { key: at, uid, version, shade });
@@ -98,7 +98,7 @@ proptest! {
             }
         }
         drop(readers);
-        prop_assert!(dependents.0.lock().is_empty());
+        prop_assert!(dependents.is_empty());
     }
 }
 
@@ -107,8 +107,12 @@ fn selectors_that_share_a_label_are_filed_under_the_one_that_differs() {
     let dependents = Arc::<Dependents>::default();
     let subscribe = |number: usize| {
         let topic = Topic::List(None, format!("app=shop,instance=i{number}").parse().unwrap());
-        dependents.subscribe(&topic, &nobody(), &Key::cluster(&number.to_string()))
+        dependents.subscribe(&topic, &reader(Key::cluster(&number.to_string())))
     };
     let _subscriptions: Vec<_> = (0..500).chain(0..500).map(subscribe).collect();
-    assert_eq!(dependents.0.lock().values().map(HashMap::len).max(), Some(1));
+    let reads = &dependents.filed.lock().reads;
+    let selectors = |(anchor, _): &(u64, u64)| {
+        under(reads, *anchor).map(|read| &read.selector).collect::<foldhash::HashSet<_>>().len()
+    };
+    assert_eq!(reads.keys().map(selectors).max(), Some(1));
 }

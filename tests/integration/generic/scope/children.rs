@@ -189,6 +189,47 @@ async fn a_child_in_a_namespace_that_leaves_is_not_pruned_until_that_returns() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn nor_is_it_pruned_if_the_namespace_leaves_while_the_handler_still_wants_it() {
+    let stays = toys::namespace().await;
+    let moves = toys::namespace().await;
+    let admin = outsider().await;
+    let list = Namespaces::new();
+    list.set([&stays, &moves]).unwrap();
+    let own = KindOptions::new().labels(own_gadgets(&stays));
+    let factory = scoped(KindOptions::new().namespace_list(&list)).kind::<Gadget>(own);
+    let factory = factory.connect(env().await.config()).await.unwrap();
+    let leaves = Arc::new(AtomicBool::new(false));
+    let is_leaving = leaves.clone();
+    let moving = moves.clone();
+    toys::register_gadget_generating_handler(
+        &factory.controller::<Gadget>(),
+        factory.apply().with_cache_types(&factory.controller::<ConfigMap>()),
+        NoCondition,
+        "spread",
+        async move |_, mut status: toys::ToyStatus| {
+            let maps: Vec<_> = list.to_vec().iter().map(|ns| config_map(ns, "child", "1")).collect();
+            status.size = maps.len().try_into()?;
+            if is_leaving.load(Ordering::SeqCst) {
+                list.remove(&moving);
+            }
+            Ok((maps.iter().collect::<ObjectSet>(), status))
+        },
+        GeneratingHandlerOptions::default(),
+    );
+    let gadgets = admin.controller::<Gadget>();
+    gadgets.create(&gadget(&stays, 1)).await.unwrap();
+    let _running = start(&factory).await;
+    let counts =
+        async |size| gadgets.get(&stays).await.unwrap().status.is_some_and(|status| status.size == size);
+    until("both children", async || counts(2).await).await;
+
+    leaves.store(true, Ordering::SeqCst);
+    factory.controller::<Gadget>().enqueue(&stays);
+    until("a pass without the namespace", async || counts(1).await).await;
+    admin.controller::<ConfigMap>().get(&moves, "child").await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_parent_whose_namespace_leaves_while_it_runs_gets_no_child_and_no_condition() {
     let (ns, _, admin) = toys::setup().await;
     let proxy = FaultProxy::start(env().await.config()).await.unwrap();
