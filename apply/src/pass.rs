@@ -6,6 +6,7 @@
 
 use std::{num::NonZeroU32, sync::Arc};
 
+use futures::future::BoxFuture;
 use remuda_rest::RateLimit;
 
 use crate::{
@@ -144,10 +145,16 @@ async fn release(
 }
 
 /// Fails unless all could be found.
-async fn all_members(server: Server<'_>, set: &mut Set<'_>, memory: &mut SetMemory) -> Result<Vec<Member>> {
-    set.owner = observe::owner(server, set, &[]).await?;
-    let (kinds, mut failures) = find_members(server, set, memory, &[]).await?;
-    failures.pop().map_or_else(|| removal::members(set, &kinds), Err)
+fn all_members<'a>(
+    server: Server<'a>,
+    set: &'a mut Set<'_>,
+    memory: &'a mut SetMemory,
+) -> BoxFuture<'a, Result<Vec<Member>>> {
+    Box::pin(async move {
+        set.owner = observe::owner(server, set, &[]).await?;
+        let (kinds, mut failures) = find_members(server, set, memory, &[]).await?;
+        failures.pop().map_or_else(|| removal::members(set, &kinds), Err)
+    })
 }
 
 /// The members, between two passes.
@@ -157,16 +164,22 @@ pub(crate) async fn members(server: Server<'_>, set: &mut Set<'_>) -> Result<Vec
     if observe::is_plainly_empty(set, &memory.places) {
         return Ok(Vec::new());
     }
-    Box::pin(all_members(server, set, &mut memory)).await
+    all_members(server, set, &mut memory).await
 }
 
 /// Whether any child would get no owner reference.
-pub(crate) async fn has_unreferenced(server: Server<'_>, set: &Set<'_>, entries: &[Entry]) -> Result<bool> {
-    let (children, refusals) =
-        plan::children::arrange(set, entries, observe::kinds(server, set, entries).await);
-    // A child that is refused is not created. One whose kind could not be looked up might be, a moment later.
-    match refusals.into_iter().find(|refusal| refusal.request().is_some() && !refusal.is_not_served()) {
-        Some(failure) => Err(failure),
-        None => Ok(children.iter().any(|child| !child.referenced)),
-    }
+pub(crate) fn has_unreferenced<'a>(
+    server: Server<'a>,
+    set: &'a Set<'a>,
+    entries: &'a [Entry],
+) -> BoxFuture<'a, Result<bool>> {
+    Box::pin(async move {
+        let (children, refusals) =
+            plan::children::arrange(set, entries, observe::kinds(server, set, entries).await);
+        // A child that is refused is not created. One whose kind could not be looked up might be, a moment later.
+        match refusals.into_iter().find(|refusal| refusal.request().is_some() && !refusal.is_not_served()) {
+            Some(failure) => Err(failure),
+            None => Ok(children.iter().any(|child| !child.referenced)),
+        }
+    })
 }

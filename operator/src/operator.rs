@@ -1,16 +1,17 @@
 use std::{
     fmt,
     net::SocketAddr,
-    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Clusters, Error, LeaderElection, Sharding,
@@ -19,7 +20,7 @@ use crate::{
     health::{Check, Health, Phase},
     manifests::{self, Deploy, Manifests, Parts},
     server::Server,
-    webhooks::{Hosted, ServesWebhooks},
+    webhooks::{Hosted, Installer, ServesWebhooks},
 };
 
 /// Runs a factory with what production needs around it. Each part is off until it is asked for.
@@ -28,6 +29,8 @@ use crate::{
 pub struct Operator {
     factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
+    /// Set with the CRDs, so that a program without any links no installer.
+    installer: Installer,
     election: Option<LeaderElection>,
     sharding: Option<Sharding>,
     server: Option<Server>,
@@ -49,6 +52,7 @@ impl Operator {
         Self {
             factory: factory.clone(),
             crds: Vec::new(),
+            installer: |_, _| Box::pin(async { Ok(()) }),
             election: None,
             sharding: None,
             server: None,
@@ -65,6 +69,7 @@ impl Operator {
     /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
+        self.installer = |rest, crds| Box::pin(crate::install_crds(rest, crds));
         self
     }
 
@@ -152,75 +157,93 @@ impl Operator {
     /// The factory is stopped afterwards, also if this future is dropped. After an error, end the process.
     #[doc(alias = "RunOrDie")]
     pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self {
-            factory,
-            crds,
-            election,
-            sharding,
-            server,
-            explains_to_all,
-            unbound: _,
-            webhooks,
-            mut registry,
-            mut checks,
-            clusters,
-            stall_limit,
-        } = self;
-        let _stop = AbortOnDrop(&factory);
-        if let Some(clusters) = clusters {
-            clusters.attach(&factory, &mut registry, &mut checks)?;
-        }
-        let (standing, seen) = watch::channel(Standing::Undecided);
-        match (&election, &sharding) {
-            (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
-            (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
-            (None, None) => {}
-            (Some(_), Some(_)) => {
-                let why =
-                    "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
-                return Err(Error::InvalidElection(why.to_owned()));
-            }
-        }
-        webhooks.register_metrics(&mut registry);
-        let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
-        let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
-        let health = Arc::new(Health {
-            factory: factory.clone(),
-            standing: seen,
-            webhooks: webhooks.clone(),
-            checks,
-            stall_limit,
-            phase: Mutex::new(Phase::InstallingCrds),
-            heartbeat: Mutex::new(Instant::now()),
-        });
-        let explain = || Endpoint { explainer: factory.explainer(), is_open_to_all: explains_to_all };
-        let server = server.map(|server| server.serve(registry, health.clone(), explain())).transpose()?;
-        let _heartbeat = server.as_ref().map(|_| health.clone().beat());
-
-        let mut shutdown = pin!(async {
+        let stop = CancellationToken::new();
+        let signal = async {
             shutdown.await;
-            *health.phase.lock() = Phase::ShuttingDown;
-            webhooks.linger().await;
-        });
-        let work = async {
-            tokio::select! {
-                biased;
-                () = &mut shutdown => return Ok(()),
-                installed = webhooks.install(factory.rest(), crds, lease_namespace) => installed?,
-            }
-            *health.phase.lock() = Phase::Running;
-            match (election, sharding) {
-                (Some(election), _) => election.run(&factory, standing, shutdown).await,
-                (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
-                (None, None) => Ok(factory.run(shutdown).await?),
-            }
+            stop.cancel();
+            std::future::pending().await
         };
-        let outcome = work.await;
-        webhooks.stop().await;
-        match server {
-            Some(server) => outcome.and(server.stop(()).await),
-            None => outcome,
+        tokio::select! {
+            biased;
+            never = signal => never,
+            outcome = self.run_until(stop.clone()) => outcome,
         }
+    }
+
+    /// Boxed, so that a program has this code once, and not in each crate that awaits it.
+    fn run_until(self, stop: CancellationToken) -> BoxFuture<'static, Result<(), Error>> {
+        Box::pin(async move {
+            let Self {
+                factory,
+                crds,
+                installer,
+                election,
+                sharding,
+                server,
+                explains_to_all,
+                unbound: _,
+                webhooks,
+                mut registry,
+                mut checks,
+                clusters,
+                stall_limit,
+            } = self;
+            let _stop = AbortOnDrop(&factory);
+            if let Some(clusters) = clusters {
+                clusters.attach(&factory, &mut registry, &mut checks)?;
+            }
+            let (standing, seen) = watch::channel(Standing::Undecided);
+            match (&election, &sharding) {
+                (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
+                (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
+                (None, None) => {}
+                (Some(_), Some(_)) => {
+                    let why = "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                    return Err(Error::InvalidElection(why.to_owned()));
+                }
+            }
+            webhooks.register_metrics(&mut registry);
+            let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
+            let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
+            let health = Arc::new(Health {
+                factory: factory.clone(),
+                standing: seen,
+                webhooks: webhooks.clone(),
+                checks,
+                stall_limit,
+                phase: Mutex::new(Phase::InstallingCrds),
+                heartbeat: Mutex::new(Instant::now()),
+            });
+            let explain = || Endpoint { explainer: factory.explainer(), is_open_to_all: explains_to_all };
+            let server =
+                server.map(|server| server.serve(registry, health.clone(), explain())).transpose()?;
+            let _heartbeat = server.as_ref().map(|_| health.clone().beat());
+
+            let mut shutdown: BoxFuture<'_, ()> = Box::pin(async {
+                stop.cancelled().await;
+                *health.phase.lock() = Phase::ShuttingDown;
+                webhooks.linger().await;
+            });
+            let work = async {
+                tokio::select! {
+                    biased;
+                    () = &mut shutdown => return Ok(()),
+                    installed = webhooks.install(factory.rest(), crds, installer, lease_namespace) => installed?,
+                }
+                *health.phase.lock() = Phase::Running;
+                match (election, sharding) {
+                    (Some(election), _) => election.run(&factory, standing, shutdown).await,
+                    (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
+                    (None, None) => Ok(factory.run(shutdown).await?),
+                }
+            };
+            let outcome = work.await;
+            webhooks.stop().await;
+            match server {
+                Some(server) => outcome.and(server.stop(()).await),
+                None => outcome,
+            }
+        })
     }
 }
 

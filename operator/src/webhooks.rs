@@ -10,7 +10,7 @@ use prometheus_client::registry::Registry;
 use remuda_generic::{CacheError, Key, Permission};
 use remuda_rest::Rest;
 
-use crate::{Error, install_crds};
+use crate::Error;
 
 /// What the manifests must know of the webhooks.
 pub struct Outline {
@@ -52,6 +52,8 @@ pub trait ServesWebhooks: Send + Sync + 'static {
     fn stop(&self) -> BoxFuture<'_, ()>;
 }
 
+pub(crate) type Installer = fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<(), Error>>;
+
 /// An operator's webhooks, if it has any.
 #[derive(Clone, Default)]
 pub(crate) struct Hosted(Option<Arc<dyn ServesWebhooks>>);
@@ -88,11 +90,12 @@ impl Hosted {
         &self,
         rest: &Rest,
         crds: Vec<CustomResourceDefinition>,
+        installer: Installer,
         lease_namespace: Option<String>,
     ) -> Result<(), Error> {
         match &self.0 {
             Some(server) => server.start(rest, crds, lease_namespace).await,
-            None => install_crds(rest, crds).await,
+            None => installer(rest, crds).await,
         }
     }
 

@@ -1,5 +1,6 @@
 //! What can be done with an [`Apply`].
 
+use futures::future::BoxFuture;
 use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
 use remuda_rest::{Key, Rest};
 use serde::Serialize;
@@ -109,12 +110,7 @@ impl Apply {
         if entries.is_empty() || are_always_referenced(&self.options) {
             return Ok(false);
         }
-        self.cancellable(Box::pin(pass::has_unreferenced(
-            self.server(false),
-            &self.set(Goal::Apply)?,
-            entries,
-        )))
-        .await
+        self.cancellable(pass::has_unreferenced(self.server(false), &self.set(Goal::Apply)?, entries)).await
     }
 
     /// The owner that `child`'s annotations name, or `None` if the server says that it does not exist.
@@ -176,17 +172,21 @@ impl Apply {
         Server::new(&self.shared.connection, &self.options, dry_run)
     }
 
-    async fn converge(&self, goal: Goal, desired: &ObjectSet) -> Result<Plan> {
-        let set = self.set(goal)?;
-        let injected = self.inject(desired)?;
-        let entries = injected.as_ref().unwrap_or(desired).entries()?;
-        self.cancellable(pass::run(self.server(set.is_dry_run()), set, Work::Converge(entries))).await
+    fn converge<'a>(&'a self, goal: Goal, desired: &'a ObjectSet) -> BoxFuture<'a, Result<Plan>> {
+        Box::pin(async move {
+            let set = self.set(goal)?;
+            let injected = self.inject(desired)?;
+            let entries = injected.as_ref().unwrap_or(desired).entries()?;
+            self.cancellable(pass::run(self.server(set.is_dry_run()), set, Work::Converge(entries))).await
+        })
     }
 
-    async fn let_go(&self, work: Work<'_>) -> Result<Report> {
-        self.cancellable(pass::run(self.server(false), self.set(Goal::CleanUp)?, work))
-            .await
-            .map(Plan::into_report)
+    fn let_go<'a>(&'a self, work: Work<'a>) -> BoxFuture<'a, Result<Report>> {
+        Box::pin(async move {
+            self.cancellable(pass::run(self.server(false), self.set(Goal::CleanUp)?, work))
+                .await
+                .map(Plan::into_report)
+        })
     }
 
     async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {

@@ -1,13 +1,12 @@
 //! The record of the last desired object, as Go's wrangler stores it.
 
-use std::{borrow::Cow, cell::RefCell, io::Read};
+use std::borrow::Cow;
 
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use flate2::{Compress, Compression, Crc, FlushCompress, Status, bufread::GzDecoder};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::secret;
+use super::{gzip, secret};
 use crate::{
     APPLIED_ANNOTATION, diff, json,
     kind::{GroupKind, SECRET},
@@ -121,13 +120,7 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
 pub(crate) fn is_of(kind: GroupKind<'_>, desired: &Value, text: &str) -> bool {
     // Base64 can be read from any multiple of four, and twelve characters hold more than the trailer.
     let end = text.as_bytes().split_at(text.len().saturating_sub(12) / 4 * 4).1;
-    STANDARD_NO_PAD.decode(end).is_ok_and(|end| end.ends_with(&trailer(&json_of(kind, desired))))
-}
-
-fn trailer(json: &[u8]) -> [u8; 8] {
-    let mut crc = Crc::new();
-    crc.update(json);
-    (u64::from(crc.amount()) << 32 | u64::from(crc.sum())).to_le_bytes()
+    STANDARD_NO_PAD.decode(end).is_ok_and(|end| end.ends_with(&gzip::trailer(&json_of(kind, desired))))
 }
 
 fn decode(text: &str) -> Option<Value> {
@@ -138,10 +131,7 @@ fn unpack(text: &str) -> Option<Cow<'_, [u8]>> {
     if text.starts_with('{') {
         return (text.len() <= LARGEST_UNPACKED).then_some(text.as_bytes().into());
     }
-    let packed = STANDARD_NO_PAD.decode(text).ok()?;
-    let mut json = Vec::with_capacity(4 * packed.len());
-    GzDecoder::new(&packed[..]).take(LARGEST_UNPACKED as u64 + 1).read_to_end(&mut json).ok()?;
-    (json.len() <= LARGEST_UNPACKED).then_some(json.into())
+    gzip::unpack(&STANDARD_NO_PAD.decode(text).ok()?, LARGEST_UNPACKED).map(Cow::Owned)
 }
 
 /// The text of the fullest record of `desired` that takes at most `room` bytes.
@@ -176,26 +166,8 @@ fn encode(record: &Value) -> String {
     pack(json::canonical(record).as_bytes())
 }
 
-/// Gzips by hand, since flate2's gzip encoder cannot be used twice, and making one costs more than a usual record does.
 fn pack(json: &[u8]) -> String {
-    thread_local! {
-        static DEFLATE: RefCell<Compress> = RefCell::new(Compress::new(Compression::default(), false));
-    }
-    /// From RFC 1952: the magic number, the method deflate, no flags, no time, no extra flags, and an unknown system.
-    const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
-    let mut packed = HEADER.to_vec();
-    DEFLATE.with_borrow_mut(|deflate| {
-        deflate.reset();
-        loop {
-            packed.reserve(json.len() / 2 + 256);
-            let rest = &json[deflate.total_in() as usize..];
-            if !matches!(deflate.compress_vec(rest, &mut packed, FlushCompress::Finish), Ok(Status::Ok)) {
-                break;
-            }
-        }
-    });
-    packed.extend(trailer(json));
-    STANDARD_NO_PAD.encode(packed)
+    STANDARD_NO_PAD.encode(gzip::pack(json))
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Namespace;
 use remuda_rest::{Key, ResourceType};
 use serde::Deserialize;
@@ -63,37 +64,43 @@ impl Server<'_> {
 
     /// Few operators may read Namespaces. But the server refuses a create in a terminating one before it looks at the
     /// object, so a dry run with any kind of child tells. False if nothing does.
-    pub async fn is_owners_namespace_terminating(self, set: &Set<'_>) -> Result<bool> {
-        let Some(owner) = &set.owner else { return Ok(false) };
-        let Some(namespace) = owner.id.key.namespace() else { return Ok(false) };
-        let mut kinds: Vec<_> = set.options.declared().map(|(gvk, _)| gvk.clone()).collect();
-        kinds.extend(owner.places(&set.identity).iter().map(Place::gvk));
-        kinds.retain(|_| set.options.rules.owner_cluster.is_none());
-        for gvk in kinds {
-            let resource = match self.rest.resolve(&gvk).await {
-                Ok(resource) if resource.is_namespaced() => resource,
-                Err(error) if !error.is_not_served() => return Err(error.into()),
-                _ => continue,
-            };
-            let blank =
-                json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
-            let blank = to_raw_value(&blank).unwrap_or_default();
-            let id = ObjectId { resource, key: Key::namespaced(namespace, "probe") };
-            match self.dry().send(&id, Body::Create(&blank)).await {
-                Err(Error::Request(error)) if error.is_namespace_terminating() => return Ok(true),
-                Err(Error::Request(error)) if error.is_forbidden() || error.is_not_served() => {}
-                Err(Error::Request(error)) if error.is_invalid() || error.is_already_exists() => {
-                    return Ok(false);
+    pub fn is_owners_namespace_terminating<'f>(self, set: &'f Set<'_>) -> BoxFuture<'f, Result<bool>>
+    where
+        Self: 'f,
+    {
+        Box::pin(async move {
+            let Some(owner) = &set.owner else { return Ok(false) };
+            let Some(namespace) = owner.id.key.namespace() else { return Ok(false) };
+            let mut kinds: Vec<_> = set.options.declared().map(|(gvk, _)| gvk.clone()).collect();
+            kinds.extend(owner.places(&set.identity).iter().map(Place::gvk));
+            kinds.retain(|_| set.options.rules.owner_cluster.is_none());
+            for gvk in kinds {
+                let resource = match self.rest.resolve(&gvk).await {
+                    Ok(resource) if resource.is_namespaced() => resource,
+                    Err(error) if !error.is_not_served() => return Err(error.into()),
+                    _ => continue,
+                };
+                let blank =
+                    json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
+                let blank = to_raw_value(&blank).unwrap_or_default();
+                let id = ObjectId { resource, key: Key::namespaced(namespace, "probe") };
+                match self.dry().send(&id, Body::Create(&blank)).await {
+                    Err(Error::Request(error)) if error.is_namespace_terminating() => return Ok(true),
+                    Err(Error::Request(error)) if error.is_forbidden() || error.is_not_served() => {}
+                    Err(Error::Request(error)) if error.is_invalid() || error.is_already_exists() => {
+                        return Ok(false);
+                    }
+                    Err(Error::Request(error)) if error.status().is_some_and(|status| status.code == 400) => {
+                    }
+                    other => return other.map(|_| false),
                 }
-                Err(Error::Request(error)) if error.status().is_some_and(|status| status.code == 400) => {}
-                other => return other.map(|_| false),
             }
-        }
-        let id = ObjectId { resource: ResourceType::of::<Namespace>(), key: Key::cluster(namespace) };
-        match self.of_owner().fetch(&id).await {
-            Err(Error::Request(error)) if error.is_forbidden() => Ok(false),
-            found => Ok(found?.is_none_or(|live| json::is_terminating(&live))),
-        }
+            let id = ObjectId { resource: ResourceType::of::<Namespace>(), key: Key::cluster(namespace) };
+            match self.of_owner().fetch(&id).await {
+                Err(Error::Request(error)) if error.is_forbidden() => Ok(false),
+                found => Ok(found?.is_none_or(|live| json::is_terminating(&live))),
+            }
+        })
     }
 
     /// Fails if the owner has been deleted since our copy was read, or is orphaning its children.

@@ -1,6 +1,6 @@
 //! What a leader election needs of a factory. `remuda-operator` has one that is built on these.
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 
 use super::{Core, SharedControllerFactory};
 use crate::{Handover, NotReady, RunError};
@@ -24,10 +24,7 @@ impl SharedControllerFactory {
     /// Like [`catch_up`](Self::catch_up), for only what `handover` covers. After another factory's
     /// [`handover`](Self::handover), a cache whose watch does not lag needs no request.
     pub async fn take_over(&self, handover: &Handover) -> Result<(), NotReady> {
-        let informers = self.core.kinds.wanted(|_| self.core.context.caches.is_running());
-        let outcomes = join_all(informers.iter().map(|informer| informer.catch_up(handover))).await;
-        let causes: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
-        if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
+        self.core.catch_up_with(handover).await
     }
 
     /// Covers all that the caches have shown so far, and so all that was written through this factory. A factory with a
@@ -52,11 +49,22 @@ impl SharedControllerFactory {
 }
 
 impl Core {
-    async fn handover(&self) -> Handover {
-        // A cache that has stopped has missed the writes since.
-        let informers = self.kinds.wanted(|informer| !informer.is_stopped());
-        let extents = join_all(informers.iter().map(|informer| informer.extents())).await;
-        Handover::of(extents.into_iter().flatten())
+    fn catch_up_with<'a>(&'a self, handover: &'a Handover) -> BoxFuture<'a, Result<(), NotReady>> {
+        Box::pin(async move {
+            let informers = self.kinds.wanted(|_| self.context.caches.is_running());
+            let outcomes = join_all(informers.iter().map(|informer| informer.catch_up(handover))).await;
+            let causes: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
+            if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
+        })
+    }
+
+    fn handover(&self) -> BoxFuture<'_, Handover> {
+        Box::pin(async move {
+            // A cache that has stopped has missed the writes since.
+            let informers = self.kinds.wanted(|informer| !informer.is_stopped());
+            let extents = join_all(informers.iter().map(|informer| informer.extents())).await;
+            Handover::of(extents.into_iter().flatten())
+        })
     }
 
     pub(super) async fn keep_last_handover(&self) {

@@ -18,6 +18,7 @@ use crate::{
     options::Options,
     run::{Run, Trigger},
     store::{Change, Origin, ordinal},
+    wire::only_annotations,
 };
 
 /// How long a cache of the user's may lag behind our own watch. The parent is woken then at the latest.
@@ -143,7 +144,7 @@ impl Parents {
             if set.is_none() || std::mem::replace(&mut last_set, set) == set {
                 continue;
             }
-            let member = child.with_json(Membership::of_json);
+            let member = child.with_json(|json| Membership::of_json(&only_annotations(json)));
             let member = member.filter(|member| self.name.all().any(|name| name == member.set_id));
             if let Some((gvk, key)) = member.and_then(|member| member.owner)
                 && let Some(controller) = self.controller.upgrade()

@@ -5,6 +5,7 @@ use std::{
     borrow::Borrow,
     cmp::Ordering,
     hash::{Hash, Hasher},
+    num::NonZeroI64,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,7 +17,10 @@ use parking_lot::Mutex;
 use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 
-use super::body::Body;
+use super::{
+    body::Body,
+    tag_keys::{SharedTagKeys, TagKeys},
+};
 use crate::{
     Selector,
     object::{Head, MetadataOf},
@@ -27,12 +31,16 @@ use crate::{
 /// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
 pub(super) const READS_TO_PIN: u8 = 3;
 
+/// The keys or the values of most objects' tags take fewer bytes than this.
+const USUAL_TAGS: usize = 512;
+
 /// An immutable object: its JSON, and beside it what keys, selectors and ownership need.
 pub(crate) struct Entry {
     key: Key,
-    /// The UID, the resourceVersion, then the key and value of each tag, each ended by a NUL.
+    /// The UID, the resourceVersion, then the value of each tag, each ended by a NUL.
     facts: Box<str>,
-    generation: Option<i64>,
+    tag_keys: Arc<TagKeys>,
+    generation: Option<NonZeroI64>,
     deleting: bool,
     shows_managed_fields: bool,
     orphaning: AtomicBool,
@@ -62,17 +70,28 @@ impl Heat {
 }
 
 impl Entry {
-    pub(super) fn new(head: &Head<'_>, body: Body, shows_managed_fields: bool) -> Self {
+    pub(super) fn new(
+        head: &Head<'_>,
+        body: Body,
+        shared: &SharedTagKeys,
+        shows_managed_fields: bool,
+    ) -> Self {
         let owners = head.metadata.owner_references.iter().flatten().map(|owner| (OWNER_TAG, &*owner.uid.0));
         let tags =
             head.labels().chain(owners).filter(|(key, value)| !key.contains('\0') && !value.contains('\0'));
-        let facts =
-            [(head.uid(), head.version())].into_iter().chain(tags).flat_map(|(a, b)| [a, "\0", b, "\0"]);
+        let mut keys = String::with_capacity(USUAL_TAGS);
+        let mut facts = String::with_capacity(USUAL_TAGS);
+        facts.extend([head.uid(), "\0", head.version(), "\0"]);
+        for (key, value) in tags {
+            keys.extend([key, "\0"]);
+            facts.extend([value, "\0"]);
+        }
         let deleting = head.metadata.deletion_timestamp.is_some();
         Self {
             key: head.key(),
-            facts: facts.collect::<Vec<_>>().concat().into(),
-            generation: head.metadata.generation,
+            facts: facts.as_str().into(),
+            tag_keys: shared.get(&keys),
+            generation: head.metadata.generation.and_then(NonZeroI64::new),
             deleting,
             shows_managed_fields,
             orphaning: AtomicBool::new(deleting && head.finalizers().any(|name| name == "orphan")),
@@ -85,21 +104,16 @@ impl Entry {
         &self.key
     }
 
-    fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
-        let mut facts = self.facts.split_terminator('\0');
-        std::iter::from_fn(move || facts.next().zip(facts.next()))
-    }
-
     pub fn uid(&self) -> &str {
-        self.pairs().next().unwrap_or_default().0
+        parts(&self.facts).next().unwrap_or_default()
     }
 
     pub fn version(&self) -> &str {
-        self.pairs().next().unwrap_or_default().1
+        parts(&self.facts).nth(1).unwrap_or_default()
     }
 
     pub fn generation(&self) -> Option<i64> {
-        self.generation
+        self.generation.map(NonZeroI64::get)
     }
 
     pub fn is_deleting(&self) -> bool {
@@ -108,7 +122,7 @@ impl Entry {
 
     /// The labels, and each owner's UID under [`OWNER_TAG`].
     pub fn tags(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.pairs().skip(1)
+        parts(&self.tag_keys.0).zip(parts(&self.facts).skip(2))
     }
 
     /// The values of a tag: at most one for a label.
@@ -199,6 +213,10 @@ impl Entry {
         }
         heat.decoded.is_some()
     }
+}
+
+fn parts(text: &str) -> impl Iterator<Item = &str> {
+    text.split_terminator('\0')
 }
 
 fn metadata_of(json: &[u8]) -> Result<ObjectMeta, DecodeError> {

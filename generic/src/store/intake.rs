@@ -63,11 +63,16 @@ impl Store {
     /// Adds an object to the list. An unchanged one shares its entry with the store, which is thus not held twice.
     pub fn stage(&self, listing: &mut Listing, head: &Head<'_>, json: &[u8]) {
         let entry = self.unchanged(head, json).unwrap_or_else(|| {
-            self.owner_kinds.note(head, json);
             let population = self.len().max(listing.entries.len());
-            Arc::new(Entry::new(head, self.packer.lock().pack(json, population), self.shows_managed_fields))
+            let body = self.packer.lock().pack(json, population);
+            self.new_entry(head, json, body)
         });
         listing.entries.push(entry);
+    }
+
+    fn new_entry(&self, head: &Head<'_>, json: &[u8], body: Body) -> Arc<Entry> {
+        self.owner_kinds.note(head, json);
+        Arc::new(Entry::new(head, body, &self.tag_keys, self.shows_managed_fields))
     }
 
     /// The entry that already holds this very object.
@@ -87,7 +92,7 @@ impl Store {
         writer.versions.listed(&source, began, version);
         let mut missing: HashSet<_> =
             self.contents.read().within(source.namespace()).cloned().map(ByKey).collect();
-        let mut steps = Vec::new();
+        let mut steps = Vec::with_capacity(entries.len().saturating_sub(missing.len()));
         for entry in entries {
             let held = missing.take(entry.key().as_str());
             if held.is_none_or(|held| !is_unchanged(&held.0, &entry)) {
@@ -184,9 +189,8 @@ impl Store {
         let mut plain_size = None;
         let entry = object.map(|(head, json)| {
             self.unchanged(head, json).unwrap_or_else(|| {
-                self.owner_kinds.note(head, json);
                 plain_size = Some(json.len());
-                Arc::new(Entry::new(head, Body::plain(json), self.shows_managed_fields))
+                self.new_entry(head, json, Body::plain(json))
             })
         });
         let (mut writer, placements) = self.lock_to_insert(entry.as_slice());

@@ -18,6 +18,7 @@ mod owner_kinds;
 mod recent;
 mod source;
 mod sources;
+mod tag_keys;
 #[cfg(test)]
 pub(crate) mod tests;
 mod versions;
@@ -58,6 +59,7 @@ pub(crate) struct Store {
     filled: AtomicBool,
     notifier: Notifier,
     packer: Mutex<Packer>,
+    tag_keys: tag_keys::SharedTagKeys,
     sources: Sources,
     filtered: bool,
     shows_managed_fields: bool,
@@ -101,6 +103,7 @@ impl Store {
             contents: RwLock::default(),
             notifier: Notifier::default(),
             packer: Mutex::default(),
+            tag_keys: tag_keys::SharedTagKeys::default(),
             sources: Sources::new(fixed),
             filtered,
             shows_managed_fields: true,
@@ -190,6 +193,7 @@ impl Store {
         pinned.retain(|entry| entry.upgrade().is_some_and(|entry| entry.cool(ended)));
         self.pinned.lock().append(&mut pinned);
         self.list_caches.sweep();
+        self.tag_keys.sweep();
         self.writer.lock().versions.sweep();
     }
 

@@ -9,7 +9,7 @@ use kube::core::GroupVersionKind;
 use parking_lot::RwLock;
 use remuda_apply::HASH_LABEL;
 
-use crate::object::Head;
+use crate::{object::Head, wire::only_annotations};
 
 /// The annotation as it stands in the server's JSON, up to its value.
 const ANNOTATION: &str = "\"objectset.rio.cattle.io/owner-gvk\":\"";
@@ -27,7 +27,7 @@ impl OwnerKinds {
         if head.labels().all(|(key, _)| key != HASH_LABEL) {
             return;
         }
-        for rest in str::from_utf8(json).unwrap_or_default().split(ANNOTATION).skip(1) {
+        for rest in str::from_utf8(&only_annotations(json)).unwrap_or_default().split(ANNOTATION).skip(1) {
             let Some((kind, _)) = rest.split_once('"').filter(|(kind, _)| kind.len() <= LONGEST) else {
                 continue;
             };

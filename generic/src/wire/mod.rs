@@ -2,7 +2,7 @@
 
 mod brackets;
 mod framer;
-mod managed;
+mod metadata;
 mod partial;
 
 use std::{ops::Range, time::Duration};
@@ -12,7 +12,7 @@ use kube::{
     api::{ListParams, WatchParams},
     core::{ListMeta, Status},
 };
-pub(crate) use managed::without_managed_fields;
+pub(crate) use metadata::{only_annotations, without_managed_fields};
 pub(crate) use partial::metadata_only;
 use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, ResourceType, Rest, Result};
 use serde::Deserialize;

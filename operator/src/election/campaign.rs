@@ -16,7 +16,8 @@ use super::{
 use crate::{Error, Loss};
 
 pub(crate) const RACE_PAUSE: Duration = Duration::from_millis(200);
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The least time for releasing. After the default drain it still fits a pod's 30 s.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What becomes of the Lease when the process stops competing.
 pub(crate) enum Parting {
@@ -193,12 +194,13 @@ pub(crate) async fn part(
     parting: Parting,
     release: impl AsyncFnOnce(&Handover) -> Result<(), ClientError>,
 ) {
+    let patience = RELEASE_TIMEOUT.max(lock.timings.retry_period);
     let why = match parting {
         Parting::LetExpire => "a handler may have been cut short".to_owned(),
-        Parting::Release(handover) => match timeout(RELEASE_TIMEOUT, release(&handover)).await {
+        Parting::Release(handover) => match timeout(patience, release(&handover)).await {
             Ok(Ok(())) => return,
             Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer from the API server within {RELEASE_TIMEOUT:?}"),
+            Err(_) => format!("no answer from the API server within {patience:?}"),
         },
     };
     tracing::warn!(lease = %lock.key, "leaving the Lease to expire: {why}");

@@ -12,11 +12,12 @@ mod lock;
 mod settings;
 mod standing;
 
-use std::{pin::pin, time::Duration};
+use std::time::Duration;
 
 use campaign::Campaign;
 pub(crate) use campaign::{Parting, RACE_PAUSE, is_lost_race, part};
 pub(crate) use expiry::{Expiry, term_of};
+use futures::future::BoxFuture;
 pub(crate) use lock::{HANDOVER, Lock, handover_in, holder, unique_identity};
 use prometheus_client::registry::Registry;
 use remuda_generic::{Handover, SharedControllerFactory};
@@ -39,47 +40,48 @@ impl LeaderElection {
         registry.register_collector(Box::new(LeaderGauge { name: self.lease.name().to_owned(), standing }));
     }
 
-    pub(crate) async fn run(
+    pub(crate) fn run<'a>(
         self,
-        factory: &SharedControllerFactory,
+        factory: &'a SharedControllerFactory,
         standing: watch::Sender<Standing>,
-        shutdown: impl Future<Output = ()>,
-    ) -> Result<(), Error> {
-        let mut seen = standing.subscribe();
-        let fence = standing.subscribe();
-        factory.fence(move || fence.borrow().may_work())?;
-        let its_factory = factory.clone();
-        let (won, inherited) = oneshot::channel();
-        let thread = Thread::spawn("remuda-election", async move |parting| {
-            let lock = Lock::new(its_factory.rest(), self, unique_identity())?;
-            Campaign::new(&lock, &its_factory, standing).run(won, parting, || its_factory.abort()).await
-        })?;
+        mut shutdown: BoxFuture<'a, ()>,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move {
+            let mut seen = standing.subscribe();
+            let fence = standing.subscribe();
+            factory.fence(move || fence.borrow().may_work())?;
+            let its_factory = factory.clone();
+            let (won, inherited) = oneshot::channel();
+            let thread = Thread::spawn("remuda-election", async move |parting| {
+                let lock = Lock::new(its_factory.rest(), self, unique_identity())?;
+                Campaign::new(&lock, &its_factory, standing).run(won, parting, || its_factory.abort()).await
+            })?;
 
-        let elected = async {
-            drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
-            if !seen.borrow().may_work() {
-                factory.start().await;
-            }
-            seen.wait_for(Standing::may_work).await.ok()?;
-            Some(factory.take_over(&inherited.await.ok()?).await)
-        };
-        let mut shutdown = pin!(shutdown);
-        let elected = tokio::select! {
-            biased;
-            () = &mut shutdown => None,
-            () = factory.stopped() => None,
-            elected = elected => elected,
-        };
-        let has_worked = matches!(elected, Some(Ok(())));
-        let outcome = match elected {
-            Some(Ok(())) => factory.run(shutdown).await.map_err(Error::from),
-            Some(Err(stale)) => Err(Error::StaleCaches(stale)),
-            None => Ok(()),
-        };
-        factory.abort();
-        // Caches that never caught up say nothing about what the leader before wrote.
-        let handover = if has_worked { factory.handover().await } else { Handover::unknown() };
-        let parting = if factory.is_drained() { Parting::Release(handover) } else { Parting::LetExpire };
-        thread.stop(parting).await.and(outcome)
+            let elected = async {
+                drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
+                if !seen.borrow().may_work() {
+                    factory.start().await;
+                }
+                seen.wait_for(Standing::may_work).await.ok()?;
+                Some(factory.take_over(&inherited.await.ok()?).await)
+            };
+            let elected = tokio::select! {
+                biased;
+                () = &mut shutdown => None,
+                () = factory.stopped() => None,
+                elected = elected => elected,
+            };
+            let has_worked = matches!(elected, Some(Ok(())));
+            let outcome = match elected {
+                Some(Ok(())) => factory.run(shutdown).await.map_err(Error::from),
+                Some(Err(stale)) => Err(Error::StaleCaches(stale)),
+                None => Ok(()),
+            };
+            factory.abort();
+            // Caches that never caught up say nothing about what the leader before wrote.
+            let handover = if has_worked { factory.handover().await } else { Handover::unknown() };
+            let parting = if factory.is_drained() { Parting::Release(handover) } else { Parting::LetExpire };
+            thread.stop(parting).await.and(outcome)
+        })
     }
 }

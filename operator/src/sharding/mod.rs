@@ -22,6 +22,7 @@ mod record;
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use futures::{FutureExt, future::BoxFuture};
 use member::Member;
 use prometheus_client::{
     collector::Collector, encoding::DescriptorEncoder, metrics::MetricType, registry::Registry,
@@ -61,45 +62,47 @@ impl Sharding {
         registry.register_collector(Box::new(ShareGauge { name: self.0.lease.name().to_owned(), standing }));
     }
 
-    pub(crate) async fn run(
+    pub(crate) fn run<'a>(
         self,
-        factory: &SharedControllerFactory,
+        factory: &'a SharedControllerFactory,
         standing: watch::Sender<Standing>,
-        shutdown: impl Future<Output = ()>,
-    ) -> Result<(), Error> {
-        let mut seen = standing.subscribe();
-        let fence = standing.subscribe();
-        // A replica that has yet to join has no bucket and does not lead, so its workers only wait.
-        factory.fence(move || {
-            let standing = fence.borrow();
-            matches!(*standing, Standing::Undecided | Standing::Standby(_)) || standing.may_work()
-        })?;
-        let share = factory.share(DELETION_MEMORY.max(self.0.timings.lease_duration * 4))?;
-        let leaving = CancellationToken::new();
-        let holdings = holdings::Holdings::new(factory.clone(), share, Handle::current());
-        let its_factory = factory.clone();
-        let its_leaving = leaving.clone();
-        let thread = Thread::spawn("remuda-sharding", async move |parting| {
-            let lock = Lock::new(its_factory.rest(), self.0, group::identity())?;
-            Member::new(&lock, holdings, standing, its_leaving).run(parting, || its_factory.abort()).await
-        })?;
+        shutdown: BoxFuture<'a, ()>,
+    ) -> BoxFuture<'a, Result<(), Error>> {
+        Box::pin(async move {
+            let mut seen = standing.subscribe();
+            let fence = standing.subscribe();
+            // A replica that has yet to join has no bucket and does not lead, so its workers only wait.
+            factory.fence(move || {
+                let standing = fence.borrow();
+                matches!(*standing, Standing::Undecided | Standing::Standby(_)) || standing.may_work()
+            })?;
+            let share = factory.share(DELETION_MEMORY.max(self.0.timings.lease_duration * 4))?;
+            let leaving = CancellationToken::new();
+            let holdings = holdings::Holdings::new(factory.clone(), share, Handle::current());
+            let its_factory = factory.clone();
+            let its_leaving = leaving.clone();
+            let thread = Thread::spawn("remuda-sharding", async move |parting| {
+                let lock = Lock::new(its_factory.rest(), self.0, group::identity())?;
+                Member::new(&lock, holdings, standing, its_leaving).run(parting, || its_factory.abort()).await
+            })?;
 
-        // Caches that start after the first look at the Leases need not catch up with what it shows.
-        drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
-        let leave = async {
-            tokio::select! {
-                () = shutdown => leaving.cancel(),
-                () = leaving.cancelled() => {}
-            }
-        };
-        let outcome = factory.run(leave).await.map_err(Error::from);
-        factory.abort();
-        let parting = if factory.is_drained() {
-            Parting::Release(factory.handover().await)
-        } else {
-            Parting::LetExpire
-        };
-        thread.stop(parting).await.and(outcome)
+            // Caches that start after the first look at the Leases need not catch up with what it shows.
+            drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
+            let leave = async {
+                tokio::select! {
+                    () = shutdown => leaving.cancel(),
+                    () = leaving.cancelled() => {}
+                }
+            };
+            let outcome = factory.run(leave.boxed()).await.map_err(Error::from);
+            factory.abort();
+            let parting = if factory.is_drained() {
+                Parting::Release(factory.handover().await)
+            } else {
+                Parting::LetExpire
+            };
+            thread.stop(parting).await.and(outcome)
+        })
     }
 }
 

@@ -1,14 +1,14 @@
-//! Cuts `managedFields` out of an object without parsing it. They are half the work of decoding one.
+//! Finds a field of an object's metadata without parsing it. `managedFields` alone are half the work of decoding one.
+//!
+//! JSON with spaces between its fields, which no server sends us, is taken to have no such field.
 
 use std::{borrow::Cow, ops::Range};
 
 use super::brackets::{BLOCK, Brackets};
 
-const FIELD: &[u8] = b"\"managedFields\":";
-
-/// The object without `metadata.managedFields`. JSON with spaces between its fields, which no server sends us, stays whole.
+/// The object without `metadata.managedFields`.
 pub(crate) fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
-    let Some(Range { start, end }) = find(json) else { return Cow::Borrowed(json) };
+    let Some(Range { start, end }) = find(json, b"\"managedFields\":") else { return Cow::Borrowed(json) };
     let (before, after) = (&json[..start], &json[end..]);
     Cow::Owned(match before.strip_suffix(b",") {
         Some(before) => [before, after].concat(),
@@ -16,8 +16,16 @@ pub(crate) fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
     })
 }
 
-/// From the field's name to the end of its list.
-fn find(json: &[u8]) -> Option<Range<usize>> {
+/// An object with just the annotations of this one, or else all of it.
+pub(crate) fn only_annotations(json: &[u8]) -> Cow<'_, [u8]> {
+    match find(json, b"\"annotations\":") {
+        Some(field) => Cow::Owned([b"{\"metadata\":{", &json[field], b"}}"].concat()),
+        None => Cow::Borrowed(json),
+    }
+}
+
+/// From the field's name to the end of its list or map.
+fn find(json: &[u8], field: &[u8]) -> Option<Range<usize>> {
     let is_value_of = |name: &[u8], at: usize| {
         json[..at].strip_suffix(name).is_some_and(|before| matches!(before.last(), Some(b'{' | b',')))
     };
@@ -39,7 +47,7 @@ fn find(json: &[u8]) -> Option<Range<usize>> {
                 (false, 2, Some(start)) => return Some(start..at + 1),
                 (false, 1, _) if in_metadata => return None,
                 (true, 2, _) => in_metadata = is_value_of(b"\"metadata\":", at),
-                (true, 3, _) if in_metadata && is_value_of(FIELD, at) => start = Some(at - FIELD.len()),
+                (true, 3, _) if in_metadata && is_value_of(field, at) => start = Some(at - field.len()),
                 _ => {}
             }
         }
@@ -69,6 +77,16 @@ mod tests {
                 assert_eq!(cut.unwrap(), bare);
             }
         }
+    }
+
+    #[test]
+    fn annotations_are_found_among_the_other_fields() {
+        let object =
+            json!({"a": {"annotations": {}}, "metadata": {"a": [], "annotations": {"a": "}"}, "b": {}}});
+        assert_eq!(
+            *only_annotations(object.to_string().as_bytes()),
+            *br#"{"metadata":{"annotations":{"a":"}"}}}"#
+        );
     }
 
     #[test]
