@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use prometheus_parse::{Scrape, Value};
 use remuda_generic::prelude::*;
 use remuda_operator::{Operator, prometheus_client::metrics::counter::Counter};
-use remuda_testenv::{Fault, FaultProxy, Match, TestEnv};
+use remuda_testenv::{Fault, FaultProxy, Match, TestEnv, eventually_within};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -234,10 +234,12 @@ async fn probes_get_through_hundreds_of_idle_connections_of_which_few_are_kept()
         }
         assert_eq!(fetch(address, "/healthz").await.0, 200);
     }
-    // The probe was accepted after all of them, so the oldest are closed already, whatever the timeouts.
-    for stream in idle.into_iter().take(300 - 64) {
-        assert_eq!(stream.into_std().unwrap().peek(&mut [0]).unwrap(), 0);
-    }
+    // The probe was accepted after all of them, so the server has closed the oldest. A process that another test is
+    // starting keeps copies of their sockets until its `exec`. The wait is shorter than the idle timeout.
+    let oldest: Vec<_> = idle.drain(..300 - 64).map(|stream| stream.into_std().unwrap()).collect();
+    let are_closed =
+        async || oldest.iter().all(|stream| matches!(stream.peek(&mut [0]), Ok(0))).then_some(());
+    eventually_within(Duration::from_secs(5), "the oldest to be closed", are_closed).await.unwrap();
     operator.stop().await.unwrap();
 }
 

@@ -100,11 +100,13 @@ impl Fleet<'_> {
                 let replica = &mut self.running[chosen];
                 replica.program.signal("STOP").await;
                 sleep(length).await;
-                replica.thawed = (length == LONG_FREEZE).then(|| UNIX_EPOCH.elapsed().unwrap().as_micros());
+                let is_long = length == LONG_FREEZE;
+                // One that had yet to join has lost nothing, and may rightly work until the next signal.
+                let has_worked = replica.program.stdout.all().iter().any(|line| line != "ready");
+                replica.thawed = (is_long && has_worked).then(|| UNIX_EPOCH.elapsed().unwrap().as_micros());
                 replica.program.signal("CONT").await;
-                if replica.thawed.is_some() {
+                if is_long {
                     let mut replica = self.running.remove(chosen);
-                    // One that had yet to join has lost nothing.
                     replica.program.signal("TERM").await;
                     replica.program.exit().await;
                     self.ended.push(replica);

@@ -148,9 +148,19 @@ async fn at_shutdown_new_requests_are_answered_for_the_last_time_and_running_one
     let bundle = site.bundle().await;
     lingering.shutdown.cancel();
     until("the signal", async || lingering.get("/readyz").await.contains("shutting down")).await;
-    let stream = connect(address, "127.0.0.1", &bundle).await.unwrap();
-    let answer = exchange(stream, &post(GUARD, "1.1", &review("good"))).await;
-    assert!(answer.contains("connection: close") && answer.contains(r#""allowed":true"#), "{answer}");
+    // The webhooks hear of the signal a moment after the probes, and keep the connection until then.
+    let mut stream = connect(address, "127.0.0.1", &bundle).await.unwrap();
+    until("the last answer", async || {
+        stream.write_all(&post(GUARD, "1.1", &review("good"))).await.unwrap();
+        let mut answer = String::new();
+        while !answer.ends_with("}}") {
+            answer.push(char::from(stream.read_u8().await.unwrap()));
+        }
+        assert!(answer.contains(r#""allowed":true"#), "{answer}");
+        answer.contains("connection: close")
+    })
+    .await;
+    assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
     lingering.task.abort();
 
     let (server, address) = by_url(webhooks, own.certificates());
