@@ -126,9 +126,10 @@ async fn files_follow_the_nodes_labels_and_pass_to_the_next_cloud_init_without_a
     host.expect("oem/a.yaml", Some(&name)).await;
     patch::<Node>(&name, json!({"metadata": {"labels": {"test": null}}})).await;
     until("the report", async || report(&name, Rollout::APPLICABLE).await == Some(false)).await;
-    assert!(
-        !host.path("oem/a.yaml").exists() && cloud_inits.get(&name).await.unwrap().finalizers().is_empty()
-    );
+    assert!(!host.path("oem/a.yaml").exists());
+    // A run that sees the label go between two of its handlers reports first, and the next takes the finalizer off.
+    until("the finalizer to go", async || cloud_inits.get(&name).await.unwrap().finalizers().is_empty())
+        .await;
     patch::<Node>(&name, json!({"metadata": {"labels": {"test": name}}})).await;
     host.expect("oem/a.yaml", Some(&name)).await;
 
@@ -176,9 +177,13 @@ async fn settings_are_written_reported_repaired_without_a_write_and_removed() {
     for (path, text) in files {
         host.expect(path, Some(text)).await;
     }
-    let requests = env.requests_by(&identity).await.unwrap();
-    let writes = requests.iter().filter(|request| request.is_write() && request.resource != "cloudinits");
-    assert_eq!(writes.count(), 4, "a finalizer and a status for each");
+    let writes = async || {
+        let requests = env.requests_by(&identity).await.unwrap();
+        requests.into_iter().filter(|request| request.is_write() && request.resource != "cloudinits").count()
+    };
+    // A write can be read a moment before it is in the audit log.
+    until("the audit log", async || writes().await >= 4).await;
+    assert_eq!(writes().await, 4, "a finalizer and a status for each");
 
     ksmtuneds.delete(&name, &DeleteParams::default()).await.unwrap();
     configs.delete(&name, &name, &DeleteParams::default()).await.unwrap();

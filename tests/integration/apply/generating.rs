@@ -147,6 +147,7 @@ async fn children_that_go_left_behind_are_reported_at_start_up_and_stay() {
 async fn an_orphaning_delete_keeps_every_child_whether_or_not_the_controller_is_up() {
     for down in [false, true] {
         let (bench, children, mut running, mut runs) = converged(anywhere()).await;
+        bench.await_the_collector().await;
         if down {
             running.stop().await;
             bench.delete_with(&parent("p"), DeleteParams::orphan()).await;
@@ -250,8 +251,18 @@ async fn a_controller_that_is_killed_again_and_again_converges_and_cleans_up() {
     let names: Vec<_> = (0..20).map(|n| format!("{}-{n}", bench.namespace)).collect();
     let children_of = |name: &str| [config_map(name), config_map(&format!("{name}-2")), cluster_role(name)];
     let mut random = fastrand::Rng::with_seed(5);
-    let mut start_after_kills = async || {
-        for _ in 0..3 {
+    let mut start_after_kills = async |is_deleting: bool| {
+        for (round, batch) in names.chunks(5).enumerate() {
+            // Each process gets work of its own, since the one before may have done all that there was.
+            for name in batch {
+                match is_deleting {
+                    true => bench.delete(&parent(name)).await,
+                    false => drop(bench.create(&parent(name)).await),
+                }
+            }
+            if round == 3 {
+                break;
+            }
             // Other workers go on while one is held, so each is cut off at a point of its own.
             let part = ["clusterroles", "services"][random.usize(..2)];
             let hold = bench.proxy.hold(Match::writes().path_contains(part));
@@ -261,10 +272,7 @@ async fn a_controller_that_is_killed_again_and_again_converges_and_cleans_up() {
         }
         start(&bench, anywhere(), move |name| set(&children_of(name))).await.0
     };
-    for name in &names {
-        bench.create(&parent(name)).await;
-    }
-    let running = start_after_kills().await;
+    let running = start_after_kills(false).await;
     for name in &names {
         condition(&bench, name, "True").await;
         for child in children_of(name) {
@@ -273,10 +281,7 @@ async fn a_controller_that_is_killed_again_and_again_converges_and_cleans_up() {
     }
     running.stop().await;
 
-    for name in &names {
-        bench.delete(&parent(name)).await;
-    }
-    let _running = start_after_kills().await;
+    let _running = start_after_kills(true).await;
     for name in &names {
         for object in children_of(name).iter().chain([&parent(name)]) {
             bench.gone(object).await;

@@ -135,6 +135,16 @@ impl Bench {
             .await;
     }
 
+    /// Waits until the garbage collector knows every ConfigMap so far. It watches each kind apart, and takes a deleted
+    /// parent whose dependents it has not seen yet for one that has none.
+    async fn await_the_collector(&self) {
+        let uid = format!("absent-{}", self.namespace);
+        let absent = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "absent", "uid": uid});
+        let stray = with(&config_map("stray"), json!({"metadata": {"ownerReferences": [absent]}}));
+        self.create(&stray).await;
+        self.gone(&stray).await;
+    }
+
     /// The owner of the test's set, as it is now. It is created on first use.
     async fn owner(&self) -> ConfigMap {
         let owner = config_map("owner");

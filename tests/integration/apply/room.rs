@@ -1,11 +1,12 @@
 //! Children that need what an old member holds.
 
+use kube::api::{Api, DynamicObject, PostParams};
 use remuda_apply::{Error, PRUNE_LABEL};
 use remuda_testenv::TestEnv;
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
-use super::{Bench, config_map, job, object, secret, set, with};
+use super::{Bench, config_map, dynamic, job, object, secret, set, with};
 use crate::controllers::until;
 
 /// Node ports and addresses are the whole cluster's, so these tests have a server on which no other test takes any.
@@ -15,7 +16,7 @@ async fn bench() -> Bench {
     Bench::on(ENV.get_or_init(start).await).await
 }
 
-/// Waits until the quota has counted what is there.
+/// Waits until the quota has counted what is there, and admission goes by that count.
 async fn limit(bench: &Bench, resource: &str, hard: u8, used: u8) {
     let quota = object("v1", "ResourceQuota", "q", json!({"spec": {"hard": {resource: hard.to_string()}}}));
     match bench.exists(&quota).await {
@@ -24,6 +25,26 @@ async fn limit(bench: &Bench, resource: &str, hard: u8, used: u8) {
     }
     let counted = json!({"hard": {resource: hard.to_string()}, "used": {resource: used.to_string()}});
     until("the quota", async || bench.get(&quota).await["status"] == counted).await;
+
+    // Admission reads quotas from a cache of its own.
+    let probe = match resource {
+        "configmaps" => config_map("probe"),
+        "count/secrets" => secret("probe"),
+        "count/jobs.batch" => with(&job("app"), json!({"metadata": {"name": "probe"}})),
+        "services" => object("v1", "Service", "probe", json!({"spec": {"ports": [{"port": 80}]}})),
+        _ => panic!("no probe for {resource}"),
+    };
+    let (kind, _) = bench.locate(&probe).await;
+    let api =
+        Api::<DynamicObject>::namespaced_with(bench.env.client().unwrap(), &bench.namespace, kind.api());
+    let (probe, dry_run) = (dynamic(&probe), PostParams { dry_run: true, field_manager: None });
+    let full = format!("used: {resource}={used}, limited: {resource}={hard}");
+    until("admission to know the quota", async || match api.create(&dry_run, &probe).await {
+        Ok(_) => used < hard,
+        Err(kube::Error::Api(status)) => status.message.contains(&full),
+        Err(error) => panic!("{error}"),
+    })
+    .await;
 }
 
 fn exposed(name: &str, node_port: u16, spec: Value) -> Value {
@@ -132,11 +153,12 @@ async fn nothing_goes_for_a_child_that_a_second_quota_refuses_or_for_room_that_t
     let twins = ["a", "b"].map(|name| exposed(name, 30041, json!({})));
     assert!(bench.refused(&apply, &set(&twins)).await.to_string().contains("already allocated"));
 
-    limit(&bench, "services", 1, 1).await;
     let second =
         object("v1", "ResourceQuota", "r", json!({"spec": {"hard": {"services.loadbalancers": "0"}}}));
     bench.create(&second).await;
     until("the second quota", async || bench.get(&second).await["status"]["used"].is_object()).await;
+    // Admission learns of quotas in order, so this wait covers both.
+    limit(&bench, "services", 1, 1).await;
     let balanced = exposed("new", 30042, json!({"type": "LoadBalancer"}));
     let too_many = [exposed("a", 30043, json!({})), exposed("b", 30044, json!({}))];
     for desired in [set([&balanced]), set(&too_many)] {

@@ -91,18 +91,13 @@ impl Cluster {
         assert!(!self.bench.exists(&a_job("uninstall")).await);
     }
 
-    /// Waits until the garbage collector knows every ConfigMap so far. It watches each kind apart, and takes a deleted
-    /// parent whose dependents it has not seen yet for one that has none.
-    async fn await_the_collector(&self) {
-        let uid = format!("absent-{}", self.bench.namespace);
-        let absent = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "absent", "uid": uid});
-        let stray = with(&config_map("stray"), json!({"metadata": {"ownerReferences": [absent]}}));
-        self.bench.create(&stray).await;
-        self.bench.gone(&stray).await;
-    }
-
+    /// Also waits for the parent to go. The namespace controller first waits, and then empties one kind after another.
     async fn delete_namespace(&self) {
         self.bench.delete(&object("v1", "Namespace", &self.bench.namespace, json!({}))).await;
+        let is_gone = async || (!self.bench.exists(&parent()).await).then_some(());
+        remuda_testenv::eventually_within(std::time::Duration::from_secs(180), "the parent to go", is_gone)
+            .await
+            .unwrap();
     }
 }
 
@@ -267,7 +262,7 @@ async fn a_foreground_delete_leaves_the_children_to_the_collector_and_still_runs
     let blocker = with(&config_map("blocker"), json!({"metadata": {"ownerReferences": [reference]}}));
     bench.create(&blocker).await;
     cluster.hold(&blocker, true).await;
-    cluster.await_the_collector().await;
+    bench.await_the_collector().await;
     bench.delete_with(&parent(), DeleteParams::foreground()).await;
     until("the collector", async || cluster.maps_left().await == 0).await;
     cluster.uninstall(PodState::Succeeded).await;
@@ -286,7 +281,7 @@ async fn an_orphaning_delete_runs_no_teardown_even_while_the_operator_is_down() 
         if let Some(running) = running.take_if(|_| is_down) {
             running.stop().await.unwrap();
         }
-        cluster.await_the_collector().await;
+        bench.await_the_collector().await;
         bench.delete_with(&parent(), DeleteParams::orphan()).await;
         if is_down {
             let finalizers = async || bench.get(&parent()).await["metadata"]["finalizers"].to_string();

@@ -56,10 +56,11 @@ async fn a_deleted_namespace_goes_with_its_content() {
     create(&config_maps, "content").await.unwrap();
     let namespaces = Api::<Namespace>::all(client);
     namespaces.delete(&namespace, &Default::default()).await.unwrap();
-    eventually("the namespace to go", async || {
-        namespaces.get_opt(&namespace).await.unwrap().is_none().then_some(())
-    })
-    .await;
+    // The namespace controller empties one kind after another, and other tests add many kinds.
+    let is_gone = async || namespaces.get_opt(&namespace).await.unwrap().is_none().then_some(());
+    remuda_testenv::eventually_within(std::time::Duration::from_secs(180), "the namespace to go", is_gone)
+        .await
+        .unwrap();
     assert!(!exists(&config_maps, "content").await);
 }
 
