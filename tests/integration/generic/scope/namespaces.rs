@@ -94,8 +94,10 @@ async fn a_namespace_that_loses_its_label_is_not_deleted_and_is_listed_afresh_wh
         proxy.count(Match::list().path_contains(format!("{moves}/configmaps")).query_contains("limit=500")),
         2
     );
+    // The shared server may have more namespaces than fit one page.
     let is_of_namespaces = |request: &&remuda_testenv::ProxiedRequest| {
         request.matches(&Match::list().query_contains("limit=500"))
+            && !request.matches(&Match::any().query_contains("continue="))
             && !request.matches(&Match::any().path_contains("namespaces/"))
     };
     assert_eq!(proxy.requests().iter().filter(is_of_namespaces).count(), 1);
