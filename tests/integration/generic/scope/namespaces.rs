@@ -23,6 +23,11 @@ fn count(cache: &dyn CacheInterface<ConfigMap>) -> Result<usize, CacheError> {
     Ok(cache.list(None, &Selector::everything())?.len())
 }
 
+/// Like [`scoped`], for a test in which no namespace may be set aside for being slow.
+fn patient(options: KindOptions) -> FactoryBuilder {
+    scoped(options).timeouts(Timeouts { startup: Duration::from_secs(60), ..timeouts() })
+}
+
 /// Lets `user` read the ConfigMaps of one namespace.
 async fn allow(admin: &SharedControllerFactory, user: &str, namespace: &str) {
     let metadata = json!({"name": "reader", "namespace": namespace});
@@ -142,7 +147,7 @@ async fn a_list_starts_empty_refuses_bad_names_and_drops_the_keys_of_what_leaves
     }
     let list = Namespaces::new();
     let options = KindOptions::new().namespace_list(&list).workers(1);
-    let factory = scoped(options).connect(env().await.config()).await.unwrap();
+    let factory = patient(options).connect(env().await.config()).await.unwrap();
     let maps = factory.controller::<ConfigMap>();
     let runs = Journal::<String>::new();
     let journal = runs.clone();
@@ -188,8 +193,9 @@ async fn a_forbidden_namespace_blocks_no_other_and_heals() {
     put(&admin, &closed, "b").await;
     let list = Namespaces::new();
     list.set([&open, &closed]).unwrap();
-    let factory = scoped(KindOptions::new().namespace_list(&list)).connect(user.config()).await.unwrap();
-    let fixed = scoped(KindOptions::new().namespaces([&open, &closed])).connect(user.config()).await.unwrap();
+    let factory = patient(KindOptions::new().namespace_list(&list)).connect(user.config()).await.unwrap();
+    let fixed =
+        patient(KindOptions::new().namespaces([&open, &closed])).connect(user.config()).await.unwrap();
     let runs = [&factory, &fixed].map(|factory| {
         let runs = Journal::new();
         note(&*factory.controller::<ConfigMap>(), &runs);
