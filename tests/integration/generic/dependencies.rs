@@ -6,6 +6,7 @@ use remuda_generic::{CacheOf, prelude::*};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use super::start_filled;
 use crate::{
     controllers::{Journal, builder, config_map, from_json, merge, start, value_of},
     logs::Logs,
@@ -184,7 +185,7 @@ async fn among_500_keys_one_secret_runs_one_key_and_its_span_says_why() {
         tracing::info!("reading");
         Ok(cache.get(key.namespace().unwrap(), key.name()).map(drop)?)
     });
-    let _running = start(&scene.factory).await;
+    let _running = start_filled(&scene.factory).await;
     scene.runs.until(|all| all.len() == 500).await;
     scene.runs.take();
 

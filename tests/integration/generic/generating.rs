@@ -2,6 +2,7 @@ use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::ClusterRole};
 use remuda_generic::prelude::*;
 use serde_json::json;
 
+use super::start_filled;
 use crate::{
     controllers::{config_map, from_json, merge, start, until, value_of},
     support::env,
@@ -166,7 +167,7 @@ async fn converging_takes_one_write_an_object_and_restarting_takes_none() {
         let factory = toys::factory_on(identity.config(), &ns).await;
         register(&factory, GeneratingHandlerOptions::default());
         let runs = note_runs(&factory.controller::<Widget>());
-        let running = start(&factory).await;
+        let running = start_filled(&factory).await;
         runs.until(|all| all.len() >= expected_runs).await;
         running.stop().await.unwrap();
         let requests = env().await.requests_by(&identity).await.unwrap();

@@ -15,3 +15,16 @@ mod scope;
 mod status;
 mod unheard;
 mod workers;
+
+use std::time::Duration;
+
+use remuda_generic::prelude::*;
+
+use crate::controllers::{Running, start};
+
+/// Like [`start`], but no handler runs until every cache is filled, even one whose first list is slow.
+async fn start_filled(factory: &SharedControllerFactory) -> Running {
+    factory.start().await;
+    factory.wait_for_cache_sync(Duration::from_secs(30)).await.unwrap();
+    start(factory).await
+}
