@@ -5,6 +5,10 @@
 //! | `cache deployments`, `pods` or `widgets` | `ready`, once the cache is full | The [`Digest`] of the cache. The line lists the namespaces. |
 //! | `operator NAMESPACE OBJECTS` | `handled`, as a [`Tally`] does | The tally's delays. |
 //! | `latency NAMESPACE OBJECTS` | the same | The same. |
+//! | `watches COUNT` | `ready`, once it watches Deployments in each of the [`watched`] namespaces | How many it holds. |
+//! | `lead LEASE` | `leading`, when it first handles a Deployment. The Lease is in `default`. | Nothing. SIGTERM ends it. |
+//! | `busy NAMESPACE OBJECTS BURDEN` | As for `latency`, of ConfigMaps, under a [`Burden`] | As for `latency`. |
+//! | `tracked OBJECTS READS` | `handled`, when each Deployment's handler has read so many ConfigMaps | An empty line. |
 //! | `admission FOLDER PORT` | Nothing. It serves webhooks on loopback, with the certificate in the folder. | An empty line. |
 //!
 //! A contender ends when its standard input does.
@@ -12,6 +16,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -19,7 +24,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::{
     apps::v1::Deployment,
-    core::v1::{Pod, PodSpec},
+    core::v1::{ConfigMap, Pod, PodSpec},
 };
 use kube::{Resource, ResourceExt, core::NamespaceResourceScope};
 use parking_lot::Mutex;
@@ -34,6 +39,8 @@ pub const WORKERS: u16 = 8;
 pub const STAMP: &str = "example.com/stamp";
 /// A label whose values, `suite-0` and so on, each select ten Deployments.
 pub const SUITE: &str = "app.kubernetes.io/part-of";
+/// The period of [`Burden::Resync`].
+pub const RESYNC: Duration = Duration::from_secs(2);
 /// The validators refuse more.
 pub const MOST_REPLICAS: i64 = 7;
 
@@ -53,6 +60,30 @@ pub enum Job {
     Operator(String, Arc<Tally>),
     /// Handle the Deployments in a namespace by doing nothing.
     Latency(String, Arc<Tally>),
+    /// Cache the Deployments in these namespaces, with a watch for each.
+    Watches(Vec<String>),
+    /// Handle the ConfigMaps in a namespace by doing nothing.
+    Busy(String, Arc<Tally>, Burden),
+    /// Handle all Deployments while holding this Lease.
+    Lead(String),
+    /// For each Deployment, read this many ConfigMaps.
+    Tracked(Arc<Tally>, usize),
+}
+
+/// What else a contender does while its latency is measured.
+#[derive(PartialEq)]
+pub enum Burden {
+    /// `idle`: nothing.
+    Idle,
+    /// `resync`: it handles every object again, each [`RESYNC`].
+    Resync,
+    /// The path of a kubeconfig: it caches that server's Deployments, which it is made to list again.
+    Relist(PathBuf),
+}
+
+/// The namespaces of the `watches` job.
+pub fn watched(count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("watched-{number}")).collect()
 }
 
 impl Job {
@@ -66,6 +97,17 @@ impl Job {
                 Self::Operator(namespace.into(), Tally::new(objects.parse()?))
             }
             ["latency", namespace, objects] => Self::Latency(namespace.into(), Tally::new(objects.parse()?)),
+            ["watches", count] => Self::Watches(watched(count.parse()?)),
+            ["busy", namespace, objects, burden] => {
+                let burden = match burden {
+                    "idle" => Burden::Idle,
+                    "resync" => Burden::Resync,
+                    path => Burden::Relist(path.into()),
+                };
+                Self::Busy(namespace.into(), Tally::new(objects.parse()?), burden)
+            }
+            ["lead", lease] => Self::Lead(lease.into()),
+            ["tracked", objects, reads] => Self::Tracked(Tally::new(objects.parse()?), reads.parse()?),
             _ => bail!("unknown job {args:?}"),
         })
     }
@@ -73,7 +115,12 @@ impl Job {
 
 /// Reads only the file that `KUBECONFIG` names.
 pub async fn config() -> Result<kube::Config> {
-    let file = kube::config::Kubeconfig::read_from(std::env::var("KUBECONFIG").context("set KUBECONFIG")?)?;
+    config_from(std::env::var("KUBECONFIG").context("set KUBECONFIG")?.as_ref()).await
+}
+
+/// Reads only this file.
+pub async fn config_from(path: &Path) -> Result<kube::Config> {
+    let file = kube::config::Kubeconfig::read_from(path)?;
     Ok(kube::Config::from_custom_kubeconfig(file, &Default::default()).await?)
 }
 
@@ -122,6 +169,12 @@ impl Workload for Pod {
     }
 }
 
+impl Workload for ConfigMap {
+    fn images(&self) -> usize {
+        0
+    }
+}
+
 impl Workload for Widget {
     fn images(&self) -> usize {
         self.spec.image.len()
@@ -165,7 +218,7 @@ pub struct Tally {
 
 struct Seen {
     first: u128,
-    names: HashSet<String>,
+    uids: HashSet<String>,
 }
 
 impl Tally {
@@ -179,8 +232,8 @@ impl Tally {
         let stamp = object.annotations().get(STAMP).and_then(|stamp| stamp.parse().ok());
         let mut stamps = self.stamps.lock();
         let seen = stamps.entry(stamp.filter(|stamp| *stamp >= self.started));
-        let Seen { names, .. } = seen.or_insert_with(|| Seen { first, names: HashSet::new() });
-        if names.insert(object.name_any()) && names.len() == self.objects {
+        let Seen { uids, .. } = seen.or_insert_with(|| Seen { first, uids: HashSet::new() });
+        if uids.insert(object.uid().unwrap_or_default()) && uids.len() == self.objects {
             println!("handled");
         }
     }

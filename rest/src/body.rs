@@ -5,19 +5,19 @@ use std::{fmt, future::Future, pin::Pin, time::Duration};
 use bytes::Bytes;
 use http::Response;
 use http_body_util::BodyExt;
-use kube::client::Body;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Error, ErrorKind, RawObject, Result,
+    connection::{Incoming, Pinged},
     transport::{Action, LONGEST_TIMEOUT, connection},
 };
 
 /// A request that the server has accepted.
 pub(crate) enum Answer {
-    Begun(Response<Body>),
+    Begun(Response<Incoming>),
     /// A watch whose headers something on the way holds back.
-    Held(Pin<Box<dyn Future<Output = Result<Response<Body>>> + Send>>),
+    Held(Pin<Box<dyn Future<Output = Result<Response<Incoming>>> + Send>>),
 }
 
 /// The body of a list or a watch, as it arrives.
@@ -41,6 +41,11 @@ impl BodyStream {
         matches!(self.answer, Answer::Held(_))
     }
 
+    /// Whether pings reach the server, so that the body fails within 30 s if its connection goes silent.
+    pub fn is_pinged(&self) -> bool {
+        matches!(&self.answer, Answer::Begun(answer) if answer.extensions().get::<Pinged>().is_some())
+    }
+
     /// The next piece, or `None` at the end. Safe to cancel.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         let piece = timeout_at(self.deadline, self.next_piece()).await;
@@ -53,7 +58,7 @@ impl BodyStream {
                 Answer::Held(headers) => {
                     let arrived = headers.await;
                     // A future that has ended must not be polled again.
-                    self.answer = Answer::Begun(Response::new(Body::empty()));
+                    self.answer = Answer::Begun(Response::new(Incoming::default()));
                     self.answer = Answer::Begun(arrived?);
                 }
                 Answer::Begun(answer) => {
@@ -73,7 +78,8 @@ impl BodyStream {
                 Answer::Begun(answer) => answer,
                 Answer::Held(headers) => headers.await?,
             };
-            answer.into_body().collect_bytes().await.map_err(|error| action.fail(connection(&error)))
+            let body = answer.into_body().collect().await;
+            body.map(|body| body.to_bytes()).map_err(|error| action.fail(connection(&error)))
         };
         let bytes =
             timeout_at(deadline, whole).await.map_err(|_| action.fail(ErrorKind::TimedOut(allowed)))??;

@@ -1,4 +1,4 @@
-//! The kube client underneath, which is built again when the server stops taking its credentials.
+//! The client underneath, which is built again when the server stops taking its credentials.
 //!
 //! kube keeps what a credential plugin printed until it expires, and a token file for a minute. Only a new client asks
 //! again.
@@ -9,10 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
+use http_body_util::combinators::UnsyncBoxBody;
 use kube::{Client, Config, client::Body};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::watch};
+use tower::{ServiceExt, util::BoxCloneSyncService};
 
 use crate::{Error, ErrorKind, Result, agent::USER_AGENT, proxy, redact};
 
@@ -21,6 +24,19 @@ const RENEWAL_GAP: Duration = Duration::from_secs(1);
 /// A plugin that has not ended after this long no longer keeps another from starting.
 const LONGEST_RENEWAL: Duration = Duration::from_secs(60);
 const NO_SERVER: &str = "a mock has no server";
+
+/// The body of an answer.
+pub(crate) type Incoming = UnsyncBoxBody<Bytes, kube::Error>;
+/// Sends requests with one set of credentials.
+pub(crate) type Link = BoxCloneSyncService<Request<Body>, Response<Incoming>, kube::Error>;
+
+/// On a request: its answer is long, and gets a connection to itself.
+#[derive(Clone)]
+pub(crate) struct Bulky;
+/// On an answer: it fails within 30 s of the server's going silent.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "ring"), expect(dead_code, reason = "only our own connections are pinged"))]
+pub(crate) struct Pinged;
 
 pub(crate) enum Connection {
     /// A client from outside, which cannot be built again, and may have kube's retries on.
@@ -39,7 +55,7 @@ pub(crate) struct Source {
 }
 
 struct State {
-    client: Client,
+    client: Link,
     /// How often `client` was replaced.
     generation: u64,
     renewal: Option<Renewal>,
@@ -101,13 +117,13 @@ impl Connection {
     }
 
     /// Sends a request exactly once.
-    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, kube::Error> {
+    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Incoming>, kube::Error> {
         match self {
             Self::Supplied { client, echo } => {
                 request.headers_mut().insert(header::USER_AGENT, USER_AGENT.clone());
-                client.send(unrepeatable(echo, request).await?).await
+                Ok(client.send(unrepeatable(echo, request).await?).await?.map(Incoming::new))
             }
-            Self::Built { source, .. } => source.present().0.send(request).await,
+            Self::Built { source, .. } => source.present().0.oneshot(request).await,
             Self::Absent(_) => Err(kube::Error::Service(NO_SERVER.into())),
         }
     }
@@ -122,7 +138,7 @@ impl Connection {
 }
 
 impl Source {
-    fn present(&self) -> (Client, u64) {
+    fn present(&self) -> (Link, u64) {
         let state = self.state.lock();
         (state.client.clone(), state.generation)
     }
@@ -171,7 +187,7 @@ impl Source {
             let source = source.clone();
             async move {
                 let (client, generation) = source.present();
-                let answer = client.send(request).await?;
+                let answer = client.oneshot(request).await?;
                 if answer.status() == StatusCode::UNAUTHORIZED {
                     source.begin_renewal(generation);
                 }
@@ -183,7 +199,7 @@ impl Source {
     }
 }
 
-fn client_for(config: &Config) -> Result<Client, String> {
+fn client_for(config: &Config) -> Result<Link, String> {
     let mut config = config.clone();
     let user = &mut config.auth_info;
     // kube sends a token file as it is, line break and all. Such a token is read again only after a 401.
@@ -191,7 +207,17 @@ fn client_for(config: &Config) -> Result<Client, String> {
     if let Some(text) = text.filter(|text| user.token.is_none() && text.trim() != text) {
         user.token = Some(text.trim().into());
     }
-    Client::try_from(config).map_err(|error| redact::client_failure(&error))
+    #[cfg(feature = "ring")]
+    let link = crate::link::build(config);
+    // kube alone knows which TLS the program has chosen.
+    #[cfg(not(feature = "ring"))]
+    let link = Client::try_from(config).map(|client| {
+        Link::new(tower::service_fn(move |request| {
+            let client = client.clone();
+            async move { Ok(client.send(request).await?.map(Incoming::new)) }
+        }))
+    });
+    link.map_err(|error| redact::client_failure(&error))
 }
 
 /// kube retries only a request whose body it can clone. It cannot clone the body of an answer, so the body is made

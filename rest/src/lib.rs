@@ -17,10 +17,13 @@ mod inline;
 mod key;
 mod kubeconfig;
 mod limiter;
+#[cfg(feature = "ring")]
+mod link;
 mod observer;
 mod proxy;
 mod raw;
 mod redact;
+mod refusal;
 mod resource;
 mod retry;
 mod transport;

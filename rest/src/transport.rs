@@ -1,32 +1,33 @@
 //! Sending: deadlines, retries, and turning answers into errors.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, header};
-use http_body_util::{BodyExt, Limited};
-use kube::{
-    Client, Config,
-    api::ValidationDirective,
-    client::Body,
-    core::{Status, response::StatusDetails},
-};
+use http::{HeaderMap, Request, Response};
+use kube::{Client, Config, api::ValidationDirective, client::Body};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
     BodyStream, Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, RequestObserver, ResourceType,
-    Result, Verb, WriteObserver, body::Answer, connection::Connection, discovery::Catalog, kubeconfig, proxy,
-    redact, warning,
+    Result, Verb, WriteObserver,
+    body::Answer,
+    connection::{Connection, Incoming},
+    discovery::Catalog,
+    kubeconfig, proxy, redact,
+    refusal::refusal,
+    warning,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
 const MOST_ATTEMPTS: u32 = 5;
-const LARGEST_ERROR_BODY: usize = 16 << 20;
 /// A watch with no headers after this long, or after a quarter of the timeout, may be held by a proxy.
 const HEADERS_PATIENCE: Duration = Duration::from_secs(2);
 /// A trial watch lasts a second, so it gets this long however short the timeout is.
 const SHORTEST_TRIAL: Duration = Duration::from_secs(2);
+
+/// Boxed, so that a request's code is compiled once and not into each caller.
+pub(crate) type Pending<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// An error's text followed by that of each cause which it does not already include.
 pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
@@ -74,7 +75,7 @@ impl Action {
         Self { verb, resource: Some(resource.clone()), key: key.cloned() }
     }
 
-    fn writes_a_secret(&self) -> bool {
+    pub fn writes_a_secret(&self) -> bool {
         self.verb.is_write() && self.resource.as_ref().is_some_and(|resource| resource.is_core("Secret"))
     }
 
@@ -210,13 +211,22 @@ impl Rest {
     }
 
     /// Sends a request and reads the whole answer.
-    pub(crate) async fn call(&self, action: Action, request: Request<Vec<u8>>) -> Result<RawObject> {
-        self.open(action, request, None).await?.collect().await
+    pub(crate) fn call(&self, action: Action, request: Request<Vec<u8>>) -> Pending<'_, RawObject> {
+        Box::pin(async move { self.send(action, request, None).await?.collect().await })
     }
 
     /// Sends a request and returns once the server has accepted it. A watch comes with a `trial`; see
     /// [`attempt_watch`](Self::attempt_watch).
-    pub(crate) async fn open(
+    pub(crate) fn open(
+        &self,
+        action: Action,
+        request: Request<Vec<u8>>,
+        trial: Option<Request<Vec<u8>>>,
+    ) -> Pending<'_, BodyStream> {
+        Box::pin(self.send(action, request, trial))
+    }
+
+    async fn send(
         &self,
         action: Action,
         request: Request<Vec<u8>>,
@@ -300,7 +310,7 @@ impl Rest {
         action: &Action,
         mut request: Request<Bytes>,
         deadline: Instant,
-    ) -> Result<Response<Body>> {
+    ) -> Result<Response<Incoming>> {
         if let Some(headers) = &self.headers {
             request.headers_mut().extend(HeaderMap::clone(headers));
         }
@@ -333,46 +343,6 @@ impl Rest {
 
 pub(crate) fn connection(error: &kube::Error) -> ErrorKind {
     ErrorKind::Connection(redact::client_failure(error))
-}
-
-async fn refusal(action: &Action, answer: Response<Body>) -> ErrorKind {
-    let (head, body) = answer.into_parts();
-    let body = Limited::new(body, LARGEST_ERROR_BODY)
-        .collect()
-        .await
-        .map(|body| body.to_bytes())
-        .unwrap_or_default();
-    let mut status = serde_json::from_slice::<Status>(&body)
-        .ok()
-        .filter(|status| !status.message.is_empty())
-        .unwrap_or_else(|| Status::failure(&format!("the server answered {}", head.status), ""));
-    status.code = head.status.as_u16();
-    // A 404 about an object names it. Any other is about the path.
-    if status.code == 404 && status.details.as_ref().is_none_or(|details| details.name.is_empty()) {
-        return ErrorKind::NotServed;
-    }
-    if let Some(seconds) =
-        head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok())
-    {
-        status.details.get_or_insert_with(no_details).retry_after_seconds = seconds;
-    }
-    redact::drop_echoed_patch(&mut status);
-    if action.writes_a_secret() {
-        redact::secret_refusal(&mut status);
-    }
-    ErrorKind::Refused(status.boxed())
-}
-
-fn no_details() -> StatusDetails {
-    let text = String::new;
-    StatusDetails {
-        name: text(),
-        group: text(),
-        kind: text(),
-        uid: text(),
-        causes: Vec::new(),
-        retry_after_seconds: 0,
-    }
 }
 
 /// A 429 means that the request was not looked at. After a 503 or 504 it may have been, so only reads repeat.

@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use crate::{
     BodyStream, Error, ErrorKind, Key, RawObject, ResourceType, Rest, Result, Verb, Write, WriteKind,
-    transport::Action,
+    connection::Bulky,
+    transport::{Action, Pending},
 };
 
 const METADATA_OR_JSON: &str =
@@ -52,7 +53,7 @@ impl Rest {
         params: &ListParams,
     ) -> Result<RawObject> {
         let action = Action::on(Verb::List, resource, None);
-        let request = build(&action, resource, Place::Within(namespace), |to| to.list(params))?;
+        let request = list_request(&action, resource, namespace, params)?;
         self.call(action, request).await
     }
 
@@ -65,7 +66,7 @@ impl Rest {
         representation: Representation,
     ) -> Result<BodyStream> {
         let action = Action::on(Verb::List, resource, None);
-        let mut request = build(&action, resource, Place::Within(namespace), |to| to.list(params))?;
+        let mut request = list_request(&action, resource, namespace, params)?;
         if representation == Representation::Metadata {
             request.headers_mut().insert(header::ACCEPT, HeaderValue::from_static(METADATA_LIST_OR_JSON));
         }
@@ -174,27 +175,31 @@ impl Rest {
         self.write(action, resource, request, WriteKind::DeleteCollection, params.dry_run).await
     }
 
-    async fn write(
-        &self,
+    fn write<'a>(
+        &'a self,
         action: Action,
-        resource: &ResourceType,
+        resource: &'a ResourceType,
         mut request: Request<Vec<u8>>,
-        kind: WriteKind<'_>,
+        kind: WriteKind<'a>,
         dry_run: bool,
-    ) -> Result<RawObject> {
-        // kube has this parameter only for patches. Its URLs always have a query, if only an empty one.
-        let has_fields = matches!(action.verb, Verb::Create | Verb::Update | Verb::Patch);
-        if let Some(validation) = self.validation.as_ref().filter(|_| has_fields) {
-            let uri = format!("{}&fieldValidation={}", request.uri(), validation.as_str()).parse();
-            *request.uri_mut() = uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
-        }
-        let observer = self.writes.as_ref().filter(|_| !dry_run);
-        let _in_flight = observer.and_then(|observer| observer.writing(resource, action.key.as_ref(), kind));
-        let answer = self.call(action, request).await?;
-        if let Some(observer) = observer {
-            observer.wrote(Write { resource, kind, answer: &answer }).await;
-        }
-        Ok(answer)
+    ) -> Pending<'a, RawObject> {
+        Box::pin(async move {
+            // kube has this parameter only for patches. Its URLs always have a query, if only an empty one.
+            let has_fields = matches!(action.verb, Verb::Create | Verb::Update | Verb::Patch);
+            if let Some(validation) = self.validation.as_ref().filter(|_| has_fields) {
+                let uri = format!("{}&fieldValidation={}", request.uri(), validation.as_str()).parse();
+                *request.uri_mut() =
+                    uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
+            }
+            let observer = self.writes.as_ref().filter(|_| !dry_run);
+            let _in_flight =
+                observer.and_then(|observer| observer.writing(resource, action.key.as_ref(), kind));
+            let answer = self.call(action, request).await?;
+            if let Some(observer) = observer {
+                observer.wrote(Write { resource, kind, answer: &answer }).await;
+            }
+            Ok(answer)
+        })
     }
 
     pub(crate) async fn get_path(&self, path: &str) -> Result<RawObject> {
@@ -226,35 +231,54 @@ fn safe_as_yaml(json: Vec<u8>) -> Vec<u8> {
     safe.into()
 }
 
+fn list_request(
+    action: &Action,
+    resource: &ResourceType,
+    namespace: Option<&str>,
+    params: &ListParams,
+) -> Result<Request<Vec<u8>>> {
+    let mut request = build(action, resource, Place::Within(namespace), |to| to.list(params))?;
+    // A list that has a second page is long.
+    if params.continue_token.is_some() {
+        request.extensions_mut().insert(Bulky);
+    }
+    Ok(request)
+}
+
 fn build(
     action: &Action,
     resource: &ResourceType,
     place: Place<'_>,
     request: impl FnOnce(Builder) -> Result<Request<Vec<u8>>, BuildError>,
 ) -> Result<Request<Vec<u8>>> {
-    let invalid = |why: &str| -> Error { action.fail(ErrorKind::Invalid(why.to_owned())) };
+    builder(resource, place).and_then(request).map_err(|error| unbuildable(action, error))
+}
+
+fn builder(resource: &ResourceType, place: Place<'_>) -> Result<Builder, BuildError> {
+    let invalid = |why: &str| Err(BuildError::Validation(why.to_owned()));
     let namespace = match place {
         Place::Of(key) if resource.is_namespaced() && key.namespace().is_none() => {
-            return Err(invalid("the kind is namespaced, and no namespace was given"));
+            return invalid("the kind is namespaced, and no namespace was given");
         }
         Place::Of(key) => key.namespace(),
         Place::Within(namespace) => namespace,
     };
     if namespace.is_some() && !resource.is_namespaced() {
-        return Err(invalid("the kind is cluster-scoped, but a namespace was given"));
+        return invalid("the kind is cluster-scoped, but a namespace was given");
     }
     let api = resource.api();
     let group = Some(&*api.group).filter(|group| !group.is_empty());
-    let segments = [namespace, group, Some(&api.version), Some(&api.plural)];
-    segments
-        .into_iter()
-        .flatten()
-        .try_for_each(|segment| checked(segment).map(drop))
-        .and_then(|()| request(Builder::new(DynamicObject::url_path(api, namespace))))
-        .map_err(|error| match error {
-            BuildError::Validation(why) => invalid(&why),
-            other => invalid(&other.to_string()),
-        })
+    for segment in [namespace, group, Some(&api.version), Some(&api.plural)].into_iter().flatten() {
+        checked(segment)?;
+    }
+    Ok(Builder::new(DynamicObject::url_path(api, namespace)))
+}
+
+fn unbuildable(action: &Action, error: BuildError) -> Error {
+    action.fail(ErrorKind::Invalid(match error {
+        BuildError::Validation(why) => why,
+        other => other.to_string(),
+    }))
 }
 
 /// Refuses text that would be more, or less, than one segment of a URL path.

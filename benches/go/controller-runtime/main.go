@@ -41,6 +41,10 @@ func main() {
 		latency(newManager(args[1]), bench.NewTally(args[2]))
 	case len(args) == 3 && args[0] == "admission":
 		admit(args[1], args[2])
+	case len(args) == 2 && args[0] == "watches":
+		watches(bench.Watched(args[1]))
+	case len(args) == 2 && args[0] == "lead":
+		lead(args[1])
 	default:
 		bench.Check(fmt.Errorf("unknown job %q", args))
 	}
@@ -67,8 +71,14 @@ func newManager(namespace string) ctrl.Manager {
 }
 
 // filled is a cache whose reads make no deep copy, like those of the other contenders.
-func filled(kind client.Object) cache.Cache {
+func filled(kind client.Object, namespaces ...string) cache.Cache {
 	options := cacheOptions()
+	if len(namespaces) > 0 {
+		options.DefaultNamespaces = map[string]cache.Config{}
+	}
+	for _, namespace := range namespaces {
+		options.DefaultNamespaces[namespace] = cache.Config{}
+	}
 	options.DefaultUnsafeDisableDeepCopy = new(true)
 	objects := bench.Must(cache.New(bench.Config(), options))
 	bench.Must(objects.GetInformer(ctx, kind))
@@ -134,6 +144,37 @@ func latency(manager ctrl.Manager, tally *bench.Tally) {
 	}
 	bench.Check(ctrl.NewControllerManagedBy(manager).For(&appsv1.Deployment{}).Complete(reconcile.Func(note)))
 	serve(manager, tally)
+}
+
+func watches(namespaces []string) {
+	objects := filled(&appsv1.Deployment{}, namespaces...)
+	fmt.Println("ready")
+	bench.Answer(func() string {
+		list := &appsv1.DeploymentList{}
+		bench.Check(objects.List(ctx, list))
+		return fmt.Sprint(len(list.Items))
+	})
+}
+
+// lead fills its cache while it stands by, and releases the Lease when it ends. Neither is the default.
+func lead(lease string) {
+	options := cacheOptions()
+	manager := bench.Must(ctrl.NewManager(bench.Config(), ctrl.Options{
+		Scheme:                        options.Scheme,
+		Cache:                         options,
+		Metrics:                       metrics.Options{BindAddress: "0"},
+		Controller:                    config.Controller{MaxConcurrentReconciles: bench.Workers, EnableWarmup: new(true)},
+		LeaderElection:                true,
+		LeaderElectionNamespace:       "default",
+		LeaderElectionID:              lease,
+		LeaderElectionReleaseOnCancel: true,
+	}))
+	note := func(context.Context, ctrl.Request) (ctrl.Result, error) {
+		bench.Leading()
+		return ctrl.Result{}, nil
+	}
+	bench.Check(ctrl.NewControllerManagedBy(manager).For(&appsv1.Deployment{}).Complete(reconcile.Func(note)))
+	bench.Check(manager.Start(ctrl.SetupSignalHandler()))
 }
 
 func serve(manager ctrl.Manager, tally *bench.Tally) {

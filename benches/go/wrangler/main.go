@@ -10,13 +10,16 @@ import (
 	"github.com/rancher/lasso/pkg/controller"
 	"github.com/rancher/wrangler/v3/pkg/apply"
 	"github.com/rancher/wrangler/v3/pkg/generic"
+	"github.com/rancher/wrangler/v3/pkg/leader"
 	"github.com/rancher/wrangler/v3/pkg/schemes"
+	"github.com/rancher/wrangler/v3/pkg/signals"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/kubernetes"
 
 	"remuda/benches/internal/bench"
 	"remuda/benches/internal/widget"
@@ -36,6 +39,10 @@ func main() {
 		operator(newFactory(args[1]), bench.NewTally(args[2]))
 	case len(args) == 3 && args[0] == "latency":
 		latency(newFactory(args[1]), bench.NewTally(args[2]))
+	case len(args) == 2 && args[0] == "watches":
+		watches(bench.Watched(args[1]))
+	case len(args) == 2 && args[0] == "lead":
+		lead(newFactory(""), args[1])
 	default:
 		bench.Check(fmt.Errorf("unknown job %q", args))
 	}
@@ -134,4 +141,39 @@ func latency(factory controller.SharedControllerFactory, tally *bench.Tally) {
 	})
 	bench.Check(factory.Start(ctx, bench.Workers))
 	bench.Answer(tally.Delays)
+}
+
+// watches has a factory for each namespace, since one can watch only one or all.
+func watches(namespaces []string) {
+	var caches []generic.CacheInterface[*appsv1.Deployment]
+	var factories []controller.SharedControllerFactory
+	for _, namespace := range namespaces {
+		factories = append(factories, newFactory(namespace))
+	}
+	for _, factory := range factories {
+		caches = append(caches, deployments(factory).Cache())
+		bench.Check(factory.SharedCacheFactory().Start(ctx))
+	}
+	for _, factory := range factories {
+		factory.SharedCacheFactory().WaitForCacheSync(ctx)
+	}
+	fmt.Println("ready")
+	bench.Answer(func() string {
+		held := 0
+		for _, objects := range caches {
+			held += len(bench.Must(objects.List("", labels.Everything())))
+		}
+		return fmt.Sprint(held)
+	})
+}
+
+func lead(factory controller.SharedControllerFactory, lease string) {
+	deployments(factory).OnChange(ctx, "lead", func(_ string, object *appsv1.Deployment) (*appsv1.Deployment, error) {
+		bench.Leading()
+		return object, nil
+	})
+	client := bench.Must(kubernetes.NewForConfig(bench.Config()))
+	leader.RunOrDie(signals.SetupSignalContext(), "default", lease, client, func(ctx context.Context) {
+		bench.Check(factory.Start(ctx, bench.Workers))
+	})
 }

@@ -6,7 +6,7 @@
 use std::{future::ready, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, future::try_join_all, stream};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Pod},
@@ -23,7 +23,7 @@ use kube_runtime::{
     watcher,
 };
 use remuda_benches::{
-    protocol::{Digest, Job, Tally, WORKERS, Workload, answer, config},
+    protocol::{Burden, Digest, Job, RESYNC, Tally, WORKERS, Workload, answer, config, config_from},
     widget::Widget,
 };
 use serde::de::DeserializeOwned;
@@ -45,6 +45,11 @@ async fn main() -> Result<()> {
         Job::CacheWidgets => cache::<Widget>(client, strip).await,
         Job::Operator(namespace, tally) => operator(client, &namespace, strip, tally).await,
         Job::Latency(namespace, tally) => latency(Api::namespaced(client, &namespace), strip, tally).await,
+        Job::Watches(namespaces) => watches(client, &namespaces, strip).await,
+        Job::Busy(namespace, tally, burden) => {
+            busy(Api::namespaced(client, &namespace), strip, tally, burden).await
+        }
+        Job::Lead(_) | Job::Tracked(..) => bail!("kube-runtime neither elects nor tracks reads"),
     }
 }
 
@@ -61,10 +66,22 @@ where
     (store, events.reflect(writer).touched_objects())
 }
 
-async fn cache<K: Workload>(client: Client, strip: bool) -> Result<()> {
-    let (store, objects) = reflect(Api::<K>::all(client), strip);
+async fn filled<K: Workload>(api: Api<K>, strip: bool) -> Result<Store<K>> {
+    let (store, objects) = reflect(api, strip);
     tokio::spawn(objects.for_each(|_| ready(())));
     store.wait_until_ready().await?;
+    Ok(store)
+}
+
+async fn watches(client: Client, namespaces: &[String], strip: bool) -> Result<()> {
+    let each = namespaces.iter().map(|one| filled::<Deployment>(Api::namespaced(client.clone(), one), strip));
+    let stores = try_join_all(each).await?;
+    println!("ready");
+    answer(|_| Ok(stores.iter().map(Store::len).sum::<usize>().to_string())).await
+}
+
+async fn cache<K: Workload>(client: Client, strip: bool) -> Result<()> {
+    let store = filled(Api::<K>::all(client), strip).await?;
     println!("ready");
     answer(|_| {
         let mut digest = Digest::default();
@@ -134,10 +151,29 @@ async fn converge(widget: Arc<Widget>, operator: Arc<Operator>) -> kube::Result<
 }
 
 async fn latency(api: Api<Deployment>, strip: bool, tally: Arc<Tally>) -> Result<()> {
-    let note = |deployment: Arc<Deployment>, tally: Arc<Tally>| {
-        tally.note(&*deployment);
+    note_all(controller(api, strip), tally).await
+}
+
+async fn busy(api: Api<ConfigMap>, strip: bool, tally: Arc<Tally>, burden: Burden) -> Result<()> {
+    let mut controller = controller(api, strip);
+    match burden {
+        Burden::Idle => {}
+        Burden::Resync => {
+            let ticks = stream::repeat(()).then(|()| tokio::time::sleep(RESYNC));
+            controller = controller.reconcile_all_on(ticks);
+        }
+        Burden::Relist(path) => {
+            filled(Api::<Deployment>::all(config_from(&path).await?.try_into()?), strip).await?;
+        }
+    }
+    note_all(controller, tally).await
+}
+
+async fn note_all<K: Workload>(controller: Controller<K>, tally: Arc<Tally>) -> Result<()> {
+    let note = |object: Arc<K>, tally: Arc<Tally>| {
+        tally.note(&*object);
         ready(Ok(Action::await_change()))
     };
-    tokio::spawn(controller(api, strip).run(note, retry, tally.clone()).for_each(|_| ready(())));
+    tokio::spawn(controller.run(note, retry, tally.clone()).for_each(|_| ready(())));
     answer(|_| Ok(tally.delays())).await
 }

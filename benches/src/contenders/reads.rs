@@ -66,6 +66,7 @@ fn once_each<T>(
     group: &mut Group<'_>,
     name: &str,
     runtime: &Runtime,
+    options: &KindOptions,
     inputs: &[T],
     read: impl Fn(&Filled, &T),
     mut between: impl FnMut(usize),
@@ -76,7 +77,8 @@ fn once_each<T>(
             let (mut left, mut spent) = (count as usize, Duration::ZERO);
             while left > 0 {
                 if unread.is_empty() {
-                    (filled, unread) = (Some(Filled::new(runtime).expect("a new cache")), inputs);
+                    (filled, unread) =
+                        (Some(Filled::new(runtime, options.clone()).expect("a new cache")), inputs);
                 }
                 let (batch, filled) =
                     (left.min(unread.len()).min(STRETCH), filled.as_ref().expect("a cache"));
@@ -97,9 +99,10 @@ struct Filled {
 }
 
 impl Filled {
-    fn new(runtime: &Runtime) -> Result<Self> {
+    fn new(runtime: &Runtime, options: KindOptions) -> Result<Self> {
         runtime.block_on(async {
-            let factory = SharedControllerFactory::builder().connect(config().await?).await?;
+            let factory =
+                SharedControllerFactory::builder().defaults(options).connect(config().await?).await?;
             let (cache, running) = (factory.controller::<Deployment>().cache(), factory.clone());
             tokio::spawn(async move { running.run(std::future::pending()).await });
             factory.ready().await?;
@@ -123,7 +126,8 @@ impl Drop for Filled {
 }
 
 fn remuda(runtime: &Runtime, group: &mut Group<'_>, objects: usize) -> Result<()> {
-    let (filled, everything) = (Filled::new(runtime)?, Selector::everything());
+    let whole = KindOptions::new();
+    let (filled, everything) = (Filled::new(runtime, whole.clone())?, Selector::everything());
     let mut all = filled.cache.list(None, &everything)?;
     ensure!(all.len() == objects, "the cache has {} objects, not {objects}", all.len());
     fastrand::Rng::with_seed(0).shuffle(&mut all);
@@ -134,17 +138,21 @@ fn remuda(runtime: &Runtime, group: &mut Group<'_>, objects: usize) -> Result<()
     let suites = suites.collect::<Result<Vec<_>, _>>()?;
 
     // The speed of a shared machine changes from second to second, so the decodes take turns with the gets.
-    let (mut texts, mut decodes, mut spent) = (texts.iter().cycle(), 0, Duration::ZERO);
-    once_each(group, "get-cold", runtime, &keys, Filled::get, |count| {
-        let start = Instant::now();
-        for text in texts.by_ref().take(count) {
-            assert!(black_box(serde_json::from_slice::<Deployment>(text)).is_ok());
-        }
-        (decodes, spent) = (decodes + count, spent + start.elapsed());
-    });
-    // This is the form in which Go's benchmarks report.
-    println!("BenchmarkReads/decode {decodes} {} ns/op", spent.as_nanos() as f64 / decodes as f64);
-    once_each(group, "selector-cold", runtime, &suites, |filled, suite| filled.list(suite, 10), |_| {});
+    for (suffix, options) in [("whole", &whole), ("stripped", &whole.clone().without_managed_fields())] {
+        let (mut texts, mut decodes, mut spent) = (texts.iter().cycle(), 0, Duration::ZERO);
+        once_each(group, &format!("get-cold-{suffix}"), runtime, options, &keys, Filled::get, |count| {
+            let start = Instant::now();
+            for text in texts.by_ref().take(count) {
+                assert!(black_box(serde_json::from_slice::<Deployment>(text)).is_ok());
+            }
+            (decodes, spent) = (decodes + count, spent + start.elapsed());
+        });
+        // This is the form in which Go's benchmarks report.
+        let each = spent.as_nanos() as f64 / decodes as f64;
+        println!("BenchmarkReads/decode-beside-{suffix} {decodes} {each} ns/op");
+    }
+    let select = |filled: &Filled, suite: &Selector| filled.list(suite, 10);
+    once_each(group, "selector-cold", runtime, &whole, &suites, select, |_| {});
     in_turn(group, "get", &keys[..IN_USE.min(objects)], |key| filled.get(key));
     in_turn(group, "selector", &suites[..1], |suite| filled.list(suite, 10));
     // The row is for repeated lists, and the first ones outlast criterion's warm-up.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{ConfigMap, Pod},
@@ -25,6 +25,7 @@ async fn main() -> Result<()> {
         Job::CacheWidgets => cache::<Widget>().await,
         Job::Operator(namespace, tally) => handle(&namespace, tally, operator).await,
         Job::Latency(namespace, tally) => handle(&namespace, tally, latency).await,
+        _ => bail!("that is a job for bench-scale"),
     }
 }
 

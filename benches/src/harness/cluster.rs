@@ -4,9 +4,10 @@ use std::{ops::Range, path::Path};
 
 use anyhow::{Context, Result};
 use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{
     Api, Client, CustomResourceExt,
-    api::{Patch, PatchParams, PostParams},
+    api::{ObjectMeta, Patch, PatchParams, PostParams},
     core::Request,
 };
 use remuda_benches::{
@@ -32,6 +33,14 @@ pub async fn start() -> Result<TestEnv> {
 /// Runs a few at a time, and gives the results in order.
 pub async fn for_each<T>(numbers: Range<usize>, work: impl AsyncFn(usize) -> Result<T>) -> Result<Vec<T>> {
     stream::iter(numbers).map(|number| work(number)).buffered(16).try_collect().await
+}
+
+pub async fn create_namespace(client: &Client, name: &str) -> Result<()> {
+    let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
+    Api::all(client.clone())
+        .create(&Default::default(), &Namespace { metadata, ..Namespace::default() })
+        .await?;
+    Ok(())
 }
 
 /// Creates the object, in `namespace` if one is given, and returns its name.

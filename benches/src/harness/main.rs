@@ -29,7 +29,7 @@ use seeded::Seeded;
 struct Args {
     #[command(subcommand)]
     command: Option<Command>,
-    /// The scenarios to run, with commas between them [default: all]
+    /// The scenarios to run, with commas between them [default: all but idle]
     #[arg(long, short, value_delimiter = ',')]
     scenarios: Vec<Scenario>,
     /// The contenders, with commas between them [default: all, or the Rust ones if Go is not installed]
@@ -109,7 +109,7 @@ async fn measure(args: Args, programs: Programs) -> Result<()> {
     let results = Results::new(scale, args.repetitions, programs.versions(&contenders)?);
     let mut bench = Bench { programs, contenders, repetitions: args.repetitions, scale, seeded, results };
     for scenario in Scenario::value_variants() {
-        if args.scenarios.is_empty() || args.scenarios.contains(scenario) {
+        if args.scenarios.is_empty() && *scenario != Scenario::Idle || args.scenarios.contains(scenario) {
             let start = Instant::now();
             if let Err(error) = bench.run(*scenario).await {
                 bench.results.fail(format!("{scenario:?}: {error:#}"));

@@ -1,9 +1,10 @@
 //! A running contender, and what the kernel says that it has used.
 
 use std::{
+    collections::HashSet,
     fs::{self, File},
     io::{Read, Seek},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, ExitStatus, Stdio},
     time::Duration,
 };
@@ -100,6 +101,17 @@ impl Process {
         });
         let settled = settled.await.context("it never became idle").flatten();
         settled.with_context(|| self.log_tail())
+    }
+
+    /// How many TCP connections it has open.
+    pub fn connections(&self) -> Result<usize> {
+        let table = fs::read_to_string(format!("/proc/{}/net/tcp", self.id))?;
+        let inodes = table.lines().filter_map(|line| line.split_whitespace().nth(9));
+        let sockets: HashSet<PathBuf> = inodes.map(|inode| format!("socket:[{inode}]").into()).collect();
+        let open = fs::read_dir(format!("/proc/{}/fd", self.id))?.flatten();
+        Ok(open
+            .filter(|file| fs::read_link(file.path()).is_ok_and(|target| sockets.contains(&target)))
+            .count())
     }
 
     fn usage(&self) -> Result<Usage> {

@@ -12,8 +12,8 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 const PACKAGE: &str = env!("CARGO_MANIFEST_DIR");
-const RUST_PROGRAMS: [&str; 5] =
-    ["bench-remuda", "bench-admission", "bench-kube", "bench-reads", "bench-summary"];
+const RUST_PROGRAMS: [&str; 6] =
+    ["bench-remuda", "bench-scale", "bench-admission", "bench-kube", "bench-reads", "bench-summary"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -125,6 +125,11 @@ impl Programs {
         };
         command.args(variant);
         command
+    }
+
+    /// For the jobs that Remuda has in a program of their own.
+    pub fn at_scale(&self, contender: Contender) -> Command {
+        if contender == Contender::Remuda { self.rust("bench-scale") } else { self.contender(contender) }
     }
 }
 

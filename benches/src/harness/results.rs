@@ -15,6 +15,10 @@ pub enum Unit {
     PeakRssMb,
     CpuSeconds,
     Writes,
+    Requests,
+    Connections,
+    Bytes,
+    Megabytes,
     Milliseconds,
     Microseconds,
 }
@@ -44,6 +48,10 @@ impl fmt::Display for Figure {
             Unit::PeakRssMb => "peak RSS MB",
             Unit::CpuSeconds => "CPU s",
             Unit::Writes => "writes",
+            Unit::Requests => "requests",
+            Unit::Connections => "connections",
+            Unit::Bytes => "bytes",
+            Unit::Megabytes => "MB",
             Unit::Milliseconds => "ms",
             Unit::Microseconds => "µs",
         };

@@ -7,11 +7,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use k8s_openapi::api::{
-    apps::v1::Deployment,
-    core::v1::{Namespace, Pod},
-};
-use kube::{Api, Client, Config, api::ObjectMeta, config::Kubeconfig};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
+use kube::{Client, Config, config::Kubeconfig};
 use remuda_benches::{protocol::Workload, widget::Widget};
 use remuda_testenv::TestEnv;
 
@@ -37,7 +34,7 @@ pub struct Seeded {
     pub client: Client,
     pub scale: f64,
     /// None if another process keeps it.
-    _env: Option<TestEnv>,
+    pub env: Option<TestEnv>,
 }
 
 impl Seeded {
@@ -45,11 +42,9 @@ impl Seeded {
         eprintln!("Starting and seeding a control plane");
         let env = cluster::start().await?;
         let seeded =
-            Self { kubeconfig: env.kubeconfig().into(), client: env.client()?, scale, _env: Some(env) };
+            Self { kubeconfig: env.kubeconfig().into(), client: env.client()?, scale, env: Some(env) };
         for name in objects::namespaces() {
-            let metadata = ObjectMeta { name: Some(name), ..ObjectMeta::default() };
-            let namespace = Namespace { metadata, ..Namespace::default() };
-            Api::<Namespace>::all(seeded.client.clone()).create(&Default::default(), &namespace).await?;
+            cluster::create_namespace(&seeded.client, &name).await?;
         }
         seeded.seed::<Deployment>(DEPLOYMENTS, objects::deployment).await?;
         seeded.seed::<Pod>(PODS, objects::pod).await?;
@@ -95,6 +90,6 @@ impl Seeded {
             serde_json::from_slice(&fs::read(work.join(NOTE)).context(NONE)?)?;
         let file = Kubeconfig::read_from(&kubeconfig).context(NONE)?;
         let client = Config::from_custom_kubeconfig(file, &Default::default()).await?.try_into()?;
-        Ok(Self { kubeconfig, client, scale, _env: None })
+        Ok(Self { kubeconfig, client, scale, env: None })
     }
 }

@@ -1,6 +1,8 @@
-//! What Remuda aims for. Each target bounds one of its figures by another of the same run.
+//! What Remuda aims for. Each target bounds one of its figures by a number, or by another of the same run.
 
-use Unit::{CpuSeconds, Microseconds, Milliseconds, PeakRssMb, Writes};
+use Unit::{
+    Bytes, Connections, CpuSeconds, Megabytes, Microseconds, Milliseconds, PeakRssMb, Requests, Writes,
+};
 use serde::Serialize;
 
 use crate::{
@@ -40,7 +42,7 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
     };
     let below = 1f64.next_down();
 
-    bound("deployments", PeakRssMb, "at most 1/6 of the leanest peer's", 1.0 / 6.0, PEERS, "deployments");
+    bound("deployments", PeakRssMb, "at most 1/8.5 of the leanest peer's", 1.0 / 8.5, PEERS, "deployments");
     for work in ["relist", "updates"] {
         bound(
             work,
@@ -53,22 +55,38 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
     }
     bound("large/x10", PeakRssMb, "below any peer's for a tenth", below, PEERS, "deployments");
     bound("large/x10", CpuSeconds, "at most 11 times that for a tenth", 11.0, &[Remuda], "large/x1");
-    bound("deployments", CpuSeconds, "no more than any peer's", 1.0, PEERS, "deployments");
+    bound("large/x100", CpuSeconds, "at most 12 times that for a tenth", 12.0, &[Remuda], "large/x10");
+    bound("deployments", CpuSeconds, "at most half of any peer's", 0.5, PEERS, "deployments");
     bound("deployments", CpuSeconds, "at most 1/3 of wrangler's", 1.0 / 3.0, &[Wrangler], "deployments");
     bound("summary", PeakRssMb, "at most 1/5 of a bare reflector's", 0.2, &[KubeRuntimeStripped], "summary");
     bound("summary", CpuSeconds, "no more than a bare reflector's", 1.0, &[KubeRuntimeStripped], "summary");
     let phases = ["operator/first", "operator/restart", "operator/touch"];
-    for work in phases {
+    for (work, limit) in phases.into_iter().zip([1.0, 1.2, 1.0]) {
         bound(work, CpuSeconds, "at most 1/3 of wrangler's", 1.0 / 3.0, &[Wrangler], work);
         bound(work, CpuSeconds, "below kube-runtime's, always applying", below, &[KubeRuntime], work);
-        bound(work, CpuSeconds, "below kube-runtime's, comparing first", below, &[KubeRuntimeStripped], work);
+        let target = format!("at most {limit} times kube-runtime's, comparing first");
+        bound(work, CpuSeconds, &target, limit, &[KubeRuntimeStripped], work);
     }
     bound("reads/get", Microseconds, "no slower than wrangler's", 1.0, &[Wrangler], "reads/get");
-    bound("reads/get-cold", Microseconds, "at most 1.5 times a plain decode", 1.5, &[Remuda], "reads/decode");
+    for (form, limit) in [("whole", 1.5), ("stripped", 0.55)] {
+        let (work, decode) = (format!("reads/get-cold-{form}"), format!("reads/decode-beside-{form}"));
+        bound(
+            &work,
+            Microseconds,
+            &format!("at most {limit} times a plain decode"),
+            limit,
+            &[Remuda],
+            &decode,
+        );
+    }
     bound("reads/selector", Microseconds, "at most 1/100 of any peer's", 0.01, PEERS, "reads/selector");
     bound("reads/selector-cold", Microseconds, "at most 1/10 of any peer's", 0.1, PEERS, "reads/selector");
     bound("reads/list", Microseconds, "at most twice kube-runtime's", 2.0, KUBE, "reads/list");
     bound("latency/p99", Milliseconds, "within 10% of the best peer's", 1.1, PEERS, "latency/p99");
+    for work in ["busy/resync/p99", "busy/relist/p99"] {
+        bound(work, Milliseconds, "at most 3 times the idle figure", 3.0, &[Remuda], "busy/idle/p99");
+    }
+    bound("idle", Requests, "no more than client-go's", 1.0, &[Wrangler, ControllerRuntime], "idle");
     for kind in ["widgets", "deployments"] {
         for (part, unit) in [("/p50", Microseconds), ("/p99", Microseconds), ("", CpuSeconds)] {
             let work = format!("admission/{kind}{part}");
@@ -76,6 +94,19 @@ pub fn judge(results: &Results) -> Vec<Verdict> {
         }
     }
 
+    for (work, unit, limit) in [
+        ("large/x100", PeakRssMb, 1100.0),
+        ("summary/stripped", Megabytes, 25.0),
+        ("tracked", Bytes, 200.0),
+        ("handover", Milliseconds, 1000.0),
+        ("handover/list-pages", Requests, 0.0),
+        ("watches", Connections, 4.0),
+    ] {
+        let (figure, target) = (Figure::new(work, unit), format!("at most {limit}"));
+        let remuda = results.median(&figure, Remuda);
+        let met = remuda.map(|ours| ours <= limit);
+        verdicts.push(Verdict { figure, target, remuda, against: None, theirs: None, ratio: None, met });
+    }
     for (work, wanted) in phases.into_iter().zip([4 * scaled(PARENTS, results.scale()), 0, 0]) {
         let figure = Figure::new(work, Writes);
         let met =

@@ -215,7 +215,7 @@ impl<K: Object> Client<K> {
     }
 
     pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
-        let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.watch);
+        let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.brief_watch());
         let query = self.query(namespace, &options.labels, &options.fields);
         // Left without a version, a server on an older etcd refuses the watch. A list works on every server.
         let (present, version) = match &options.resource_version {

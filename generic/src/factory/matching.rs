@@ -51,9 +51,12 @@ impl SharedControllerFactory {
         // The task owns all that it has added, so ending it takes that out.
         self.core.context.caches.spawn(async move {
             let _followed = followed;
+            // A busy server's discovery may lag for longer, so it is read once more when the changes have ceased.
+            let mut is_settled = true;
             loop {
-                let patience = if matcher.refresh(&accepts).await { Duration::MAX } else { RETRY };
-                drop(timeout(patience, changed.notified()).await);
+                let patience =
+                    if matcher.refresh(&accepts).await && is_settled { Duration::MAX } else { RETRY };
+                is_settled = timeout(patience, changed.notified()).await.is_err();
                 sleep(SETTLE).await;
             }
         })

@@ -85,14 +85,16 @@ impl History {
             representation: Representation::Metadata,
             ..query
         };
-        let page = query.page(informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;
-        let Some(theirs) = page.resource_version.as_deref().and_then(ordinal) else { return Ok(false) };
-        if theirs < ours {
-            return Ok(true);
-        }
         let own_write = self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(source));
+        // Asking after a change tells the server's version too.
+        if self.last_change.is_none() && own_write.is_none() {
+            let page = query.page(informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;
+            if is_behind(&page, ours) {
+                return Ok(true);
+            }
+        }
         for change in self.last_change.iter().chain(&own_write) {
-            if !is_known(informer, change).await? {
+            if !is_known(informer, change, ours).await? {
                 return Ok(true);
             }
         }
@@ -101,8 +103,12 @@ impl History {
     }
 }
 
-/// Whether the server knows of the change.
-async fn is_known(informer: &SharedInformer, change: &KnownChange) -> Result<bool> {
+fn is_behind(page: &ListMeta, version: u64) -> bool {
+    page.resource_version.as_deref().and_then(ordinal).is_some_and(|theirs| theirs < version)
+}
+
+/// Whether the server has come as far as `ours`, and knows of the change.
+async fn is_known(informer: &SharedInformer, change: &KnownChange, ours: u64) -> Result<bool> {
     let query =
         Query { representation: informer.representation, ..Query::of(&informer.resource, &change.key) };
     let find = |head: &Head<'_>, json: &[u8], found: &mut Found| {
@@ -121,7 +127,10 @@ async fn is_known(informer: &SharedInformer, change: &KnownChange) -> Result<boo
     let mut now = Found::Nothing;
     let page =
         query.page(informer.rest(), ListParams::default().limit(1), |head, json| find(head, json, &mut now));
-    let theirs = page.await?.resource_version.as_deref().and_then(ordinal);
+    let page = page.await?;
+    if is_behind(&page, ours) {
+        return Ok(false);
+    }
 
     let version = match change.kind {
         ChangeKind::Deleted => return Ok(now == Found::Nothing),
@@ -131,7 +140,7 @@ async fn is_known(informer: &SharedInformer, change: &KnownChange) -> Result<boo
     if now == Found::Version(version) {
         return Ok(true);
     }
-    if now == Found::Contradiction || is_older(now) || theirs < Some(version) {
+    if now == Found::Contradiction || is_older(now) || is_behind(&page, version) {
         return Ok(false);
     }
     // The object has moved on, so only the server's past can tell. Where that is compacted away, a departure is taken

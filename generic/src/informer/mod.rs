@@ -14,6 +14,7 @@ mod reflector;
 mod scope;
 mod shared;
 mod standing;
+mod vigil;
 
 use std::{fmt, future::Future, marker::PhantomData, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 

@@ -129,8 +129,11 @@ pub struct Timeouts {
     /// How long a request may take with its retries, and how long a list may go silent. 30 s.
     pub request: Duration,
     /// The longest life of a watch request. One that outlives it by a fifth, or by 2 s if that is more, has lost its
-    /// connection. 50 s.
+    /// connection. 30 min.
     pub watch: Duration,
+    /// How long a watch may bring nothing before it is opened again, unless pings show that the server is merely quiet.
+    /// Keep it above the minute between the server's bookmarks. 75 s.
+    pub silence: Duration,
     /// The longest wait between attempts to list or watch. 15 s.
     pub reconnect: Duration,
     /// How long a first list may stand still before it is reported, and handlers start without it. 5 s.
@@ -144,9 +147,16 @@ pub struct Timeouts {
 
 impl Default for Timeouts {
     fn default() -> Self {
-        let [request, watch, reconnect, startup, stuck, shutdown] =
-            [30, 50, 15, 5, 60, 25].map(Duration::from_secs);
-        Self { request, watch, reconnect, startup, stuck, shutdown }
+        let [request, watch, silence, reconnect, startup, stuck, shutdown] =
+            [30, 1800, 75, 15, 5, 60, 25].map(Duration::from_secs);
+        Self { request, watch, silence, reconnect, startup, stuck, shutdown }
+    }
+}
+
+impl Timeouts {
+    /// The life of a watch whose end is its only sign of life.
+    pub(crate) fn brief_watch(&self) -> Duration {
+        self.watch.min(self.silence)
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) use metadata::{only_annotations, without_managed_fields};
 pub(crate) use partial::metadata_only;
 use remuda_rest::{BodyStream, DecodeError, ErrorKind, Key, Representation, ResourceType, Rest, Result};
 use serde::Deserialize;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     FieldSelector, Selector,
@@ -132,12 +132,13 @@ impl Query {
             timeout: Some(seconds),
             ..WatchParams::default()
         };
-        let mut body = rest
+        let body = rest
             .open_watch(&self.resource, self.namespace.as_deref(), &params, version, self.representation)
             .await?;
-        body.allow(Duration::from_secs((seconds + (seconds / 5).max(2)).into()));
         let objects = Objects { body, framer: Framer::new(false), patience: None };
-        Ok(Watch { objects, representation: self.representation })
+        let mut watch = Watch { objects, representation: self.representation, overdue: Instant::now() };
+        watch.allow(Duration::from_secs((seconds + (seconds / 5).max(2)).into()));
+        Ok(watch)
     }
 }
 
@@ -190,9 +191,21 @@ pub(crate) enum EventType {
 pub(crate) struct Watch {
     objects: Objects,
     representation: Representation,
+    /// When it must have ended.
+    overdue: Instant,
 }
 
 impl Watch {
+    /// Whether it fails by itself if its connection goes silent.
+    pub fn is_pinged(&self) -> bool {
+        self.objects.body.is_pinged()
+    }
+
+    /// Makes the next event due within `silence`.
+    pub fn expect_within(&mut self, silence: Duration) {
+        self.objects.body.allow(silence.min(self.overdue.saturating_duration_since(Instant::now())));
+    }
+
     /// Whether a proxy still holds back the headers.
     pub fn is_held(&self) -> bool {
         self.objects.body.is_held()
@@ -200,6 +213,7 @@ impl Watch {
 
     /// Gives the watch `allowed` from now to end.
     pub fn allow(&mut self, allowed: Duration) {
+        self.overdue = Instant::now() + allowed;
         self.objects.body.allow(allowed);
     }
 

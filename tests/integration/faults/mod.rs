@@ -1,6 +1,7 @@
 //! Controllers against slow and broken networks, restored servers, other writers, and their own mistakes.
 
 mod chaos;
+mod connections;
 mod credentials;
 mod departures;
 mod fields;

@@ -8,7 +8,7 @@ use remuda_testenv::{Fault, FaultProxy, Match, ProxiedRequest, TestEnv};
 
 use super::{Rig, full_lists, next_events, status};
 use crate::{
-    controllers::{Running, builder, config_map, start, until, value_of},
+    controllers::{Running, builder, config_map, start, timeouts, until, value_of},
     toys::{Widget, resize, widget},
 };
 
@@ -78,6 +78,32 @@ async fn an_outage_costs_only_reads_of_one_object() {
     }
     assert_eq!(rig.proxy.count(full_lists()), 1);
     assert_eq!(rig.proxy.count(Match::list()), 1 + rig.proxy.count(Match::list().query_contains("limit=1")));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_silent_watch_resumes_without_a_list() {
+    let bounds = Timeouts { silence: Duration::from_secs(10), ..timeouts() };
+    let rig = Rig::with(|builder| builder.timeouts(bounds)).await;
+    let mut events = rig.factory.controller::<Widget>().informer().events();
+    let _running = start(&rig.factory).await;
+    let stalled = rig.proxy.inject(Match::watch().times(1), Fault::Stall);
+    until("the watch to stall", async || stalled.hits() == 1).await;
+    rig.outsider.controller::<Widget>().create(&widget(&rig.ns, "a", 1)).await.unwrap();
+    assert_eq!(next_events(&mut events, 1).await, ["+a=1"]);
+    assert_eq!(rig.proxy.count(full_lists()), 1);
+    rig.factory.readiness().unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_path_that_passes_no_event_leads_to_a_list() {
+    let bounds = Timeouts { silence: Duration::from_secs(2), ..timeouts() };
+    let rig = Rig::with(|builder| builder.timeouts(bounds)).await;
+    let mut events = rig.factory.controller::<Widget>().informer().events();
+    rig.proxy.inject(Match::watch(), Fault::DelayEvents(Duration::from_secs(3600)));
+    let _running = start(&rig.factory).await;
+    rig.outsider.controller::<Widget>().create(&widget(&rig.ns, "a", 1)).await.unwrap();
+    assert_eq!(next_events(&mut events, 1).await, ["+a=1"]);
+    assert!(rig.proxy.count(full_lists()) > 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -56,6 +56,17 @@ func Answer(reply func() string) {
 	}
 }
 
+// Watched lists the namespaces of the "watches" job.
+func Watched(count string) (namespaces []string) {
+	for number := range Must(strconv.Atoi(count)) {
+		namespaces = append(namespaces, fmt.Sprint("watched-", number))
+	}
+	return namespaces
+}
+
+// Leading says, once, that a handler has run.
+var Leading = sync.OnceFunc(func() { fmt.Println("leading") })
+
 // Digest sums up a cache.
 type Digest struct{ objects, versions, images int }
 

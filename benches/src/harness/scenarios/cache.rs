@@ -65,15 +65,22 @@ async fn recorded(bench: &Bench) -> Result<Vec<String>> {
 
 pub async fn large(bench: &mut Bench) -> Result<()> {
     let recorded = recorded(bench).await?;
-    for (work, copies) in [("large/x1", 1), ("large/x10", 10)] {
+    let mut sizes = Vec::new();
+    for copies in [1, 10, 100] {
         let state = Arc::new(State::copies(&recorded, copies)?);
-        let (wanted, replay) = (digest::<Deployment>(&state.objects)?, Replay::start(state).await?);
-        let trial = async |bench: &Bench, contender| {
-            hold::<Deployment>(bench, contender, replay.kubeconfig.path(), work, &wanted).await
-        };
-        // A peer would need gigabytes.
-        bench.in_turn(|contender| contender == Contender::Remuda, trial).await;
+        let wanted = digest::<Deployment>(&state.objects)?;
+        sizes.push((format!("large/x{copies}"), wanted, Replay::start(state).await?));
     }
+    let trial = async |bench: &Bench, contender| {
+        let mut figures = Figures::new();
+        for (work, wanted, replay) in &sizes {
+            figures
+                .extend(hold::<Deployment>(bench, contender, replay.kubeconfig.path(), work, wanted).await?);
+        }
+        Ok(figures)
+    };
+    // A peer would need tens of gigabytes.
+    bench.in_turn(|contender| contender == Contender::Remuda, trial).await;
     Ok(())
 }
 

@@ -1,11 +1,15 @@
 //! What is measured. A figure counts only if the contender's result is right.
 
 mod admission;
+mod busy;
 mod cache;
+mod handover;
 mod latency;
 mod operator;
 mod reads;
 mod summary;
+mod tracked;
+mod watches;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -19,7 +23,7 @@ use crate::{
     seeded::{DEPLOYMENTS, PODS, Seeded, WIDGETS},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
 pub enum Scenario {
     /// Fill a cache with 10,000 Deployments
     Deployments,
@@ -31,16 +35,26 @@ pub enum Scenario {
     Relist,
     /// Fill a cache from a replay, then update each object five times
     Updates,
-    /// Fill a cache with 10,000 and with 100,000 Deployments from a replay
+    /// Fill a cache with 10,000, 100,000 and 1,000,000 Deployments from a replay
     Large,
     /// Run the summary example until it is idle
     Summary,
     /// Get, select and list from a full cache
     Reads,
+    /// Weigh 100,000 tracked reads
+    Tracked,
+    /// Pass the lead over 10,000 Deployments to a standby
+    Handover,
     /// Converge 1,000 parents, restart, and touch each parent
     Operator,
     /// Time 1,000 writes to the start of their handlers
     Latency,
+    /// The same during a resync or a relist of 100,000
+    Busy,
+    /// Count the connections of 200 watches
+    Connections,
+    /// Count the requests of 200 watches in a quiet hour. It runs only if it is named
+    Idle,
     /// Default and validate 2,000 writes each of Widgets and Deployments
     Admission,
 }
@@ -58,7 +72,7 @@ type Figures = Vec<(Figure, f64)>;
 
 impl Bench {
     pub async fn run(&mut self, scenario: Scenario) -> Result<()> {
-        if matches!(scenario, Scenario::Operator | Scenario::Latency | Scenario::Admission) {
+        if scenario >= Scenario::Operator {
             // These start their own, and come last. A second server would only take CPU from them.
             self.seeded = None;
         } else if self.seeded.is_none() {
@@ -73,8 +87,13 @@ impl Bench {
             Scenario::Large => cache::large(self).await,
             Scenario::Summary => summary::run(self).await,
             Scenario::Reads => reads::run(self).await,
+            Scenario::Tracked => tracked::run(self).await,
+            Scenario::Handover => handover::run(self).await,
             Scenario::Operator => operator::run(self).await,
             Scenario::Latency => latency::run(self).await,
+            Scenario::Busy => busy::run(self).await,
+            Scenario::Connections => watches::connections(self).await,
+            Scenario::Idle => watches::idle(self).await,
             Scenario::Admission => admission::run(self).await,
         }
     }

@@ -14,7 +14,8 @@ use crate::{
 
 const READS: [&str; 3] = ["get", "selector", "list"];
 /// A peer has no objects that are not in use, since it keeps them all decoded.
-const REMUDAS_READS: [&str; 3] = ["get-cold", "decode", "selector-cold"];
+const REMUDAS_READS: [&str; 5] =
+    ["get-cold-whole", "decode-beside-whole", "get-cold-stripped", "decode-beside-stripped", "selector-cold"];
 
 pub async fn run(bench: &mut Bench) -> Result<()> {
     bench.in_turn(|_| true, async |bench, contender| trial(bench, contender).context("reads")).await;

@@ -1,6 +1,6 @@
 //! The whole `summary` example, beside a bare reflector.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::Result;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
@@ -12,8 +12,8 @@ use super::{Bench, cache};
 use crate::{
     cluster, objects,
     process::Process,
-    programs::Contender,
-    results::Figure,
+    programs::{Contender, output},
+    results::{Figure, Unit},
     seeded::{DEPLOYMENTS, scaled},
 };
 
@@ -29,12 +29,20 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
         process.expect("ready").await?;
         let usage = process.idle().await?;
         check(&seeded.client).await?;
-        Ok(Figure::usage("summary", usage))
+        let size = (Figure::new("summary/stripped", Unit::Megabytes), stripped_size(bench)?);
+        Ok(Figure::usage("summary", usage).into_iter().chain([size]).collect())
     };
     bench
         .in_turn(|contender| matches!(contender, Contender::Remuda | Contender::KubeRuntimeStripped), trial)
         .await;
     Ok(())
+}
+
+fn stripped_size(bench: &Bench) -> Result<f64> {
+    let (folder, program) = (tempfile::tempdir()?, bench.programs.rust("bench-summary"));
+    let stripped = folder.path().join("summary");
+    output(Command::new("strip").arg("-o").arg(&stripped).arg(program.get_program()))?;
+    Ok(stripped.metadata()?.len() as f64 / 1e6)
 }
 
 /// It has made no summary so far, and does make and remove one for a labelled Deployment.

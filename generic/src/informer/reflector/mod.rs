@@ -3,33 +3,30 @@
 //! A list is the costly request, so a watch that fails is tried again from where it was. The source is listed again
 //! only when the server cannot go on from there, or no longer has the history that led there.
 
+mod failure;
+
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use prometheus_client::metrics::counter::Counter;
-use remuda_rest::{ErrorKind, Result, doubled};
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep},
-};
+use remuda_rest::{ErrorKind, Result};
+use tokio::{sync::Notify, time::Instant};
 
+use self::failure::{has_code, is_cut};
 use super::{
     SharedInformer,
     goal::{Goal, REPLAY, SILENCE, Step},
     history::History,
+    vigil::Vigil,
 };
 use crate::{
-    ClientError,
     metrics::Series,
     registration::Guard,
     report::announce,
-    run::Cause,
     store::{Listing, Source, ordinal},
     wire::{EventType, Query, Watch},
 };
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(200);
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// A watch that lasted this long, or for its whole lifetime, resets the backoff.
 const STEADY: Duration = Duration::from_secs(10);
 
@@ -37,8 +34,6 @@ const STEADY: Duration = Duration::from_secs(10);
 const SEAMLESS: Duration = Duration::from_secs(1);
 /// The same, with the time that it takes to learn that a proxy holds the second one's headers.
 const SEAMLESS_IF_HELD: Duration = Duration::from_secs(4);
-/// After this many failures in a row that may be due to the version, a list is tried.
-const MOST_DOUBTS: u32 = 5;
 /// A first list that waited longer for its watch is too old to start handlers on.
 const OLDEST_LIST: Duration = Duration::from_secs(120);
 
@@ -58,6 +53,7 @@ pub(super) struct Reflector {
     was_away: bool,
     /// Whether the last request failed for want of a connection.
     was_refused: bool,
+    vigil: Vigil,
     failures: u32,
     doubts: u32,
     restarts: Counter,
@@ -95,6 +91,7 @@ impl Reflector {
             ended_well: None,
             was_away: false,
             was_refused: false,
+            vigil: Vigil::default(),
             failures: 0,
             doubts: 0,
             restarts,
@@ -118,14 +115,6 @@ impl Reflector {
 
     /// Lists if need be, and follows one watch to its end.
     async fn round(&mut self) -> Result<()> {
-        let longest = self
-            .informer
-            .context
-            .options
-            .timeouts
-            .watch
-            .clamp(Duration::from_secs(1), Duration::from_secs(43_200));
-        let lifetime = Duration::from_secs(longest.mul_f64(1.0 - fastrand::f64() / 4.0).as_secs().max(1));
         if self.list_is_requested() {
             self.forget();
         }
@@ -133,7 +122,8 @@ impl Reflector {
         if step == Step::List {
             self.forget();
         }
-        let lifetime = if step == Step::Replay { REPLAY } else { lifetime };
+        let timeouts = self.informer.context.options.timeouts.clone();
+        let lifetime = if step == Step::Replay { REPLAY } else { self.vigil.lifetime(&timeouts) };
         let resumed = self.history.is_some();
         if !resumed {
             self.list().await?;
@@ -154,7 +144,8 @@ impl Reflector {
         if self.informer.set_problem(&self.source, None) {
             tracing::info!(resource = %self.query.resource, namespace = self.source.namespace(), "the watch has recovered");
         }
-        self.follow(watch, asked + STEADY.min(lifetime.mul_f64(0.9))).await
+        let silence = (step != Step::Replay && lifetime > timeouts.silence).then_some(timeouts.silence);
+        self.follow(watch, asked + STEADY.min(lifetime.mul_f64(0.9)), silence).await
     }
 
     /// Takes the request, which the caller must answer by forgetting the history.
@@ -260,23 +251,18 @@ impl Reflector {
         }
     }
 
-    /// Notes why a request got no successful answer.
-    fn note_failure(&mut self, error: &ClientError) {
-        self.was_refused = is_cut(error);
-        if let Some(history) = self.history.as_mut().filter(|_| is_outage(error)) {
-            self.was_away = true;
-            history.note_outage(self.informer.store.unconfirmed_write(&self.source));
-        }
-    }
-
-    /// Takes events until the watch ends. One that lasts until `steady` resets the backoff.
-    async fn follow(&mut self, mut watch: Watch, steady: Instant) -> Result<()> {
+    /// Takes events until the watch ends. One that lasts until `steady` resets the backoff. Only a watch that is not
+    /// brief has a bound on its `silence`.
+    async fn follow(&mut self, mut watch: Watch, steady: Instant, silence: Option<Duration>) -> Result<()> {
         let Some(history) = &mut self.history else { return Ok(()) };
         let informer = &self.informer;
         let source = &self.source;
         let opened = Instant::now();
         let mut heard = false;
         let ended = loop {
+            if let Some(silence) = silence.filter(|_| heard || !watch.is_pinged()) {
+                watch.expect_within(silence);
+            }
             let event = watch.next(|kind, head, json| {
                 match kind {
                     EventType::Bookmark => informer.store.bookmark(source, head.version()),
@@ -309,11 +295,17 @@ impl Reflector {
         if steady || heard {
             self.doubts = 0;
         }
+        if ended.is_ok() {
+            self.vigil.note_end(&watch, heard);
+        }
         match ended {
-            // A server that was restored says nothing on a watch from its own future.
+            // A restored server is silent on a watch from its own future, so the next watch looks for a restore.
             Err(error) if matches!(error.kind(), ErrorKind::TimedOut(_)) => {
-                self.forget();
-                return Err(error);
+                if !self.vigil.excuses_silence(heard) {
+                    self.forget();
+                    return Err(error);
+                }
+                tracing::debug!(resource = %self.query.resource, "starting a silent watch again");
             }
             Err(error) => return Err(self.judge(error)),
             Ok(_) if !steady => self.pause(Duration::ZERO).await,
@@ -325,76 +317,4 @@ impl Reflector {
         }
         Ok(())
     }
-
-    /// Decides whether a watch's failure calls for a list.
-    fn judge(&mut self, error: ClientError) -> ClientError {
-        let mut causes =
-            error.status().into_iter().flat_map(|status| &status.details).flat_map(|details| &details.causes);
-        let is_from_the_future = causes.any(|cause| cause.reason == "ResourceVersionTooLarge");
-        if error.is_expired() || error.is_not_served() || is_from_the_future {
-            self.forget();
-        } else if !is_outage(&error) && !has_code(&error, &[401, 403, 429]) {
-            return self.doubt(error);
-        }
-        error
-    }
-
-    fn doubt(&mut self, error: ClientError) -> ClientError {
-        self.doubts += 1;
-        if self.doubts >= MOST_DOUBTS {
-            self.forget();
-        }
-        error
-    }
-
-    async fn back_off(&mut self, error: ClientError) {
-        self.restarts.inc();
-        let asked = error.retry_after().unwrap_or_default().min(LONGEST_RETRY_AFTER);
-        // One expired version or one cut connection is routine, also when it is a gateway that cuts an idle one.
-        let is_passing = is_cut(&error) || has_code(&error, &[429, 502, 504]);
-        let routine = self.failures == 0
-            && self.is_readable()
-            && (error.is_expired() || (is_passing && self.history.is_some()));
-        if routine || (error.is_not_served() && self.informer.is_optional()) {
-            tracing::debug!(%error, "starting the watch again");
-        } else {
-            announce(format_args!("{error} (retrying)"));
-        }
-        if !routine {
-            self.fail(error);
-        }
-        self.pause(asked).await;
-    }
-
-    async fn pause(&mut self, at_least: Duration) {
-        self.failures = self.failures.saturating_add(1);
-        let longest =
-            doubled(FIRST_BACKOFF, self.failures).min(self.informer.context.options.timeouts.reconnect);
-        sleep(at_least + longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-    }
-
-    fn fail(&mut self, error: ClientError) {
-        // Readiness says nothing of such a namespace, so its cache must not go on answering as if in an outage.
-        let is_revoked = error.is_forbidden() && self.informer.store.is_changing() && self.is_readable();
-        self.informer.set_problem(&self.source, Some(error));
-        if is_revoked {
-            self.forget();
-            self.informer.store.suspend(&self.source);
-            self.informer.wake_readers_in(&self.source, Cause::Unwatched(self.query.resource.clone()));
-        }
-        self.informer.stop_waiting_for(&self.source);
-    }
-}
-
-fn has_code(error: &ClientError, codes: &[u16]) -> bool {
-    error.status().is_some_and(|status| codes.contains(&status.code))
-}
-
-fn is_cut(error: &ClientError) -> bool {
-    matches!(error.kind(), ErrorKind::Connection(_))
-}
-
-/// Whether the server could not be reached, by us or by a gateway.
-fn is_outage(error: &ClientError) -> bool {
-    is_cut(error) || matches!(error.kind(), ErrorKind::TimedOut(_)) || has_code(error, &[502, 503, 504])
 }

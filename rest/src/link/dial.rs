@@ -1,0 +1,90 @@
+//! Opens a connection: TCP, a proxy if there is one, and TLS.
+
+use std::{pin::Pin, sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use http::{HeaderValue, Uri};
+use hyper_rustls::{
+    DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, MaybeHttpsStream, ResolveServerName,
+};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::{
+    client::legacy::connect::{
+        HttpConnector,
+        proxy::{SocksV5, Tunnel},
+    },
+    rt::TokioIo,
+};
+use kube::{Config, client::ConfigExt};
+use percent_encoding::percent_decode_str;
+use rustls::{ClientConfig, crypto::CryptoProvider};
+use tokio::net::TcpStream;
+use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
+
+/// Keeps a gateway from forgetting a quiet connection.
+const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// Leads to the server's port. Its TLS, if it has any, is with a proxy.
+type Path = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+pub(super) type Connector = TimeoutConnector<HttpsConnector<Path>>;
+pub(super) type Opening = Pin<Box<dyn Future<Output = Result<Stream, BoxError>> + Send>>;
+type Stream = <Connector as Service<Uri>>::Response;
+
+pub(super) fn open(connector: &Connector, server: &Uri) -> Opening {
+    Box::pin(connector.clone().oneshot(server.clone()))
+}
+
+/// One that offers only HTTP/1.1, and one that prefers HTTP/2.
+pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)> {
+    // rustls panics if a build has two providers and none was chosen.
+    if CryptoProvider::get_default().is_none() {
+        #[allow(deprecated, reason = "ring is what this feature asks for")]
+        drop(rustls::crypto::ring::default_provider().install_default());
+    }
+    let tls = config.rustls_client_config()?;
+    let path = path(config.proxy_url.as_ref(), &tls);
+    let name: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
+        Some(name) => Arc::new(FixedServerNameResolver::new(
+            name.try_into()
+                .map_err(|error| kube::Error::Service(format!("tls-server-name: {error}").into()))?,
+        )),
+        None => Arc::new(DefaultServerNameResolver::default()),
+    };
+    let offering = |protocols: &[&str]| {
+        let mut tls = tls.clone();
+        tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
+        let mut connector =
+            TimeoutConnector::new(HttpsConnector::new(path.clone(), tls, false, name.clone()));
+        connector.set_connect_timeout(config.connect_timeout);
+        connector.set_read_timeout(config.read_timeout);
+        connector.set_write_timeout(config.write_timeout);
+        connector.set_reset_reader_on_write(config.reset_reader_on_write);
+        connector
+    };
+    Ok((offering(&[]), offering(&["h2", "http/1.1"])))
+}
+
+fn path(proxy: Option<&Uri>, tls: &ClientConfig) -> Path {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(TCP_KEEPALIVE));
+    match proxy {
+        None => Path::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
+        Some(proxy) if matches!(proxy.scheme_str(), Some("socks5" | "socks5h")) => {
+            let socks = SocksV5::new(proxy.clone(), tcp);
+            Path::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from))
+        }
+        Some(proxy) => {
+            let tunnel = Tunnel::new(proxy.clone(), HttpsConnector::from((tcp, tls.clone())));
+            let tunnel = authorization(proxy).into_iter().fold(tunnel, Tunnel::with_auth);
+            Path::new(tunnel.map_err(BoxError::from))
+        }
+    }
+}
+
+fn authorization(proxy: &Uri) -> Option<HeaderValue> {
+    let (user, _) = proxy.authority()?.as_str().rsplit_once('@')?;
+    let user: Vec<u8> = percent_decode_str(user).collect();
+    format!("Basic {}", BASE64_STANDARD.encode(user)).try_into().ok()
+}

@@ -1,0 +1,70 @@
+//! The way from a request to the server: kube's credentials and headers, over connections of our own.
+//!
+//! kube's client speaks only HTTP/1.1, in which each watch takes a connection.
+
+mod dial;
+mod pool;
+mod session;
+
+use std::sync::Arc;
+
+use http::{Request, Response, header, uri::Scheme};
+use http_body_util::BodyExt;
+use hyper_util::{
+    client::legacy,
+    rt::{TokioExecutor, TokioTimer},
+};
+use kube::{
+    Config,
+    client::{Body, ConfigExt},
+};
+use tokio::runtime::Handle;
+use tower::{BoxError, ServiceBuilder, service_fn};
+
+use self::{dial::Connector, pool::Pool};
+use crate::connection::{Bulky, Incoming, Link};
+
+struct Routes {
+    /// `None` without TLS, where nothing says whether the server speaks HTTP/2.
+    shared: Option<Arc<Pool>>,
+    /// HTTP/1.1, on which a request has a connection to itself.
+    single: legacy::Client<Connector, Body>,
+}
+
+/// Runs the credential plugin, if there is one. The present runtime drives the shared connections.
+pub(crate) fn build(config: Config) -> kube::Result<Link> {
+    let credentials = config.auth_layer()?;
+    let (single, shared) = dial::connectors(&config)?;
+    let server = &config.cluster_url;
+    // HTTP/2 has no place for a user in the URL.
+    let may_share = server.scheme() == Some(&Scheme::HTTPS) && !server.to_string().contains('@');
+    let runtime = Handle::try_current().map_err(|error| kube::Error::Service(error.into()))?;
+    let routes = Arc::new(Routes {
+        shared: may_share.then(|| Arc::new(Pool::new(shared, server.clone(), runtime))),
+        single: legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(single),
+    });
+    let service = ServiceBuilder::new()
+        .map_err(|error: BoxError| error.downcast().map_or_else(kube::Error::Service, |error| *error))
+        .layer(config.base_uri_layer())
+        .option_layer(credentials)
+        .layer(config.extra_headers_layer()?)
+        .service(service_fn(move |request| Box::pin(routes.clone().send(request))));
+    Ok(Link::new(service))
+}
+
+impl Routes {
+    async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
+        // An upgrade, as for `exec`, needs HTTP/1.1.
+        let may_share = request.extensions().get::<Bulky>().is_none()
+            && !request.headers().contains_key(header::CONNECTION);
+        let (head, body) = request.into_parts();
+        if let Some(pool) = self.shared.as_ref().filter(|_| may_share)
+            && let Some(whole) = body.try_clone()
+            && let Some(answer) = pool.send(&head, whole.collect_bytes().await?).await?
+        {
+            return Ok(answer);
+        }
+        let answer = self.single.request(Request::from_parts(head, body)).await?;
+        Ok(answer.map(|body| body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()))
+    }
+}
