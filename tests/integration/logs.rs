@@ -64,11 +64,13 @@ impl Logs {
         String::from_utf8_lossy(&self.buffer.lock()).into_owned()
     }
 
-    /// The lines that hold all of `parts`.
+    /// The lines that hold all of `parts`. `ERROR` stands for the level, and not for HTTP/2's `NO_ERROR`.
     pub fn lines(&self, parts: &[&str]) -> Vec<String> {
         self.text()
             .lines()
-            .filter(|line| parts.iter().all(|part| line.contains(part)))
+            .filter(|line| {
+                parts.iter().all(|part| line.contains(if *part == "ERROR" { " ERROR " } else { part }))
+            })
             .map(str::to_owned)
             .collect()
     }
