@@ -22,13 +22,13 @@ pub(crate) use path::{Path, Step};
 pub(crate) use quick::quick_match;
 pub(crate) use refresh::Transition;
 use serde_json::Value;
+pub(crate) use shape::outline;
 pub use shape::{ListRule, list_rule};
 use shape::{Rule, Shape};
-pub(crate) use shape::{is_built_in, outline};
 
 use crate::{
     json::{Object, is_hollow},
-    kind::GroupKind,
+    kind::{GroupKind, is_built_in},
 };
 
 /// The fields of `metadata` that the server sets.
@@ -64,7 +64,7 @@ impl Difference {
         let names = self.path.fields();
         let name = names.last().copied().unwrap_or_default();
         let parent = names.iter().rev().nth(1).copied().unwrap_or_default();
-        !equal::is_stored_as(is_built_in(kind), parent, name, recorded, live)
+        !equal::is_stored_as(is_built_in(kind.0), parent, name, recorded, live)
             && recorded.as_str().zip(live.as_str()).is_none_or(|(old, now)| !crate::marks::agrees(old, now))
     }
 
@@ -81,7 +81,7 @@ impl Difference {
                 _ => live.is_null() && !is_nothing(desired),
             }
         }
-        let is_nothing = if is_built_in(kind) { crate::json::is_blank } else { Value::is_null };
+        let is_nothing = if is_built_in(kind.0) { crate::json::is_blank } else { Value::is_null };
         let live = self.live.as_ref().unwrap_or(&Value::Null);
         self.desired.as_ref().is_some_and(|desired| lacks(desired, live, is_nothing))
     }
@@ -95,7 +95,7 @@ pub(crate) fn merge(
     live: &mut Value,
     tolerate: &mut dyn FnMut(&Difference) -> bool,
 ) -> Vec<Difference> {
-    let built_in = is_built_in(kind);
+    let built_in = is_built_in(kind.0);
     let tolerate = &mut |difference: &Difference| {
         built_in && filled::stays(kind, desired, difference) || tolerate(difference)
     };

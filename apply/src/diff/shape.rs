@@ -218,25 +218,3 @@ pub(crate) fn outline(kind: GroupKind<'_>, record: &Value) -> Value {
     }
     outline
 }
-
-/// Whether the server keeps the kind in Go structs, which drop empty values and rewrite quantities.
-pub(crate) fn is_built_in((group, _): GroupKind<'_>) -> bool {
-    const GROUPS: [&str; 14] = [
-        "admissionregistration",
-        "apiextensions",
-        "apiregistration",
-        "certificates",
-        "coordination",
-        "discovery",
-        "events",
-        "flowcontrol.apiserver",
-        "networking",
-        "node",
-        "rbac.authorization",
-        "resource",
-        "scheduling",
-        "storage",
-    ];
-    // The group of a custom resource has a dot.
-    !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|name| GROUPS.contains(&name))
-}

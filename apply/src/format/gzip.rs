@@ -1,6 +1,6 @@
 //! Gzip, in which Go's wrangler stores a record (RFC 1951 and 1952).
 //!
-//! flate2 clears about 300 KB of tables for each text, which took a tenth of an operator's time to create small children.
+//! flate2 clears about 300 KB of tables for each text, which is far more work than compressing a small child.
 //! So a short text is written here, as one block with the fixed codes.
 
 use std::{cell::RefCell, io::Read};

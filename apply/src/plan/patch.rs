@@ -11,7 +11,7 @@ use serde_json::{
 use crate::{
     ALTERED_ANNOTATION, APPLIED_ANNOTATION, Action, Adoption, Error, FieldChange, HASH_LABEL, Membership,
     PRUNE_LABEL, Result,
-    diff::{self, Difference, Manager, Managers, Path, Transition, is_built_in},
+    diff::{self, Difference, Manager, Managers, Path, Transition},
     error::OLD_OBJECT,
     format::{
         altered::{Altered, LONGEST_ANNOTATION},
@@ -19,7 +19,7 @@ use crate::{
         record, secret,
     },
     json,
-    kind::{JOB, SECRET},
+    kind::{JOB, SECRET, is_built_in},
     marks::MARK_PREFIX,
     set::{Child, Set},
 };
@@ -123,7 +123,7 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
             Transition { kind, record, next: &next, desired, live, managers: &managers, intended: &intended };
         let visible = masked(set, child, live);
         let is_visible = |path: &Path| path.get(&visible) == path.get(live);
-        let edits = match is_built_in(kind) {
+        let edits = match is_built_in(kind.0) {
             true => transition.edits(),
             false => {
                 possible_defaults.extend(transition.possible_defaults().into_iter().filter(is_visible));

@@ -17,32 +17,6 @@ use crate::{
 
 pub(super) const CLAIM: GroupKind<'static> = ("", "PersistentVolumeClaim");
 
-/// What stands before `.k8s.io` in the groups of the API server itself. Other such groups are those of CRDs.
-const GROUPS: [&str; 17] = [
-    "admissionregistration",
-    "apiextensions",
-    "apiregistration",
-    "authentication",
-    "authorization",
-    "certificates",
-    "coordination",
-    "discovery",
-    "events",
-    "flowcontrol.apiserver",
-    "internal.apiserver",
-    "networking",
-    "node",
-    "rbac.authorization",
-    "resource",
-    "scheduling",
-    "storage",
-];
-
-/// Whether the API server itself serves the group. That of a CRD has a dot.
-pub(super) fn is_group(group: &str) -> bool {
-    !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|name| GROUPS.contains(&name))
-}
-
 /// `None` for a kind that has no rule.
 pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
     let phase = text(&object["status"]["phase"]);

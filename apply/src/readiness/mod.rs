@@ -72,7 +72,7 @@ impl Readiness {
 
 /// Whether the verdict depends on the kind having a status subresource.
 pub(crate) fn hinges_on_subresource((group, _): GroupKind<'_>, object: &Value) -> bool {
-    !builtin::is_group(group) && json::is_hollow(&object["status"])
+    !kind::is_built_in(group) && json::is_hollow(&object["status"])
 }
 
 /// Whether this is a claim that may be bound only once a Pod uses it, so that no Pod may wait for it.

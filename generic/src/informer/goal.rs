@@ -1,6 +1,6 @@
 //! A version that a reflector is to reach soon, without a list.
 //!
-//! It does so by a *replay*: a new, short watch from where it is, which leaves a lagging connection behind. Versions
+//! It does so by a *replay*: a new, short watch from where it is, which leaves a lagging watch behind. Versions
 //! that bring this source no event are passed in one of two ways:
 //!
 //! - The server sends a bookmark 2 s before a watch ends, but only if it has moved on since the watch began.

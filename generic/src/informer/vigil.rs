@@ -1,7 +1,7 @@
 //! Tells a watch that has gone silent from one that has nothing to say, with as few requests as its path allows.
 //!
 //! - Once the server has sent a watch anything, it sends a bookmark each minute. Before that it may send none.
-//! - Pings show that a connection to the server is alive.
+//! - Until then pings show that its connection is alive, and our own writes that an event is due.
 //! - Where neither helps, watches are *brief*, and the server's ending each on time is the sign of life.
 
 use std::time::Duration;
@@ -26,7 +26,7 @@ impl Vigil {
         Duration::from_secs(seconds.max(1))
     }
 
-    /// Notes that the server has ended `watch` in good order.
+    /// Notes that `watch` has ended without being given up.
     pub fn note_end(&mut self, watch: &Watch, heard: bool) {
         *self = Self { needs_brief: !heard && !watch.is_pinged(), gave_up: false };
     }

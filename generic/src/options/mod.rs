@@ -154,9 +154,9 @@ impl Default for Timeouts {
 }
 
 impl Timeouts {
-    /// The life of a watch whose end is its only sign of life.
+    /// The life of a watch whose end is its only sign of life. Gateways commonly cut after a minute of silence.
     pub(crate) fn brief_watch(&self) -> Duration {
-        self.watch.min(self.silence)
+        self.watch.min(self.silence).min(Duration::from_secs(50))
     }
 }
 

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use foldhash::quality::RandomState;
+use foldhash::{HashSet, quality::RandomState};
 use parking_lot::Mutex;
 use remuda_rest::Key;
 
@@ -21,7 +21,7 @@ use crate::{
     store::{Change, Entry, Origin},
 };
 
-/// How many reads under an anchor are looked at, to tell how crowded it is.
+/// How many selectors under an anchor are looked at, to tell how crowded it is.
 const LARGEST_CROWD: usize = 32;
 
 /// A question put to a cache.
@@ -55,13 +55,39 @@ struct Read {
     selector: Option<Arc<Selector>>,
 }
 
-/// By anchor, and then by the number of the subscription. A tree frees its memory as reads go, which a table would not.
-type Reads = BTreeMap<(u64, u64), Read>;
+/// An anchor, the [group](group_of) and the number of the subscription.
+type Place = (u64, usize, u64);
 
 #[derive(Default)]
 struct Filed {
-    reads: Reads,
+    /// A tree frees its memory as reads go, which a table would not.
+    reads: BTreeMap<Place, Read>,
+    /// One of each, so that a change tests it once for all the keys that read by it.
+    selectors: HashSet<Arc<Selector>>,
     subscriptions: u64,
+}
+
+impl Filed {
+    fn share(&mut self, selector: &Selector) -> Arc<Selector> {
+        self.selectors.get(selector).cloned().unwrap_or_else(|| {
+            let shared = Arc::new(selector.clone());
+            self.selectors.insert(shared.clone());
+            shared
+        })
+    }
+
+    /// The groups of reads under `anchor`, each with its selector.
+    fn groups(&self, anchor: u64) -> impl Iterator<Item = (usize, Option<&Selector>)> {
+        let from = move |group| {
+            let mut rest = self.reads.range((anchor, group, 0)..=(anchor, usize::MAX, u64::MAX));
+            rest.next().map(|((_, group, _), read)| (*group, read.selector.as_deref()))
+        };
+        std::iter::successors(from(0), move |(group, _)| from(group + 1))
+    }
+
+    fn members(&self, anchor: u64, group: usize) -> impl Iterator<Item = &Read> {
+        self.reads.range((anchor, group, 0)..=(anchor, group, u64::MAX)).map(|(_, read)| read)
+    }
 }
 
 #[derive(Default)]
@@ -75,6 +101,7 @@ pub(crate) struct Subscription {
     dependents: Arc<Dependents>,
     number: u64,
     anchors: Anchors,
+    selector: Option<Arc<Selector>>,
 }
 
 enum Anchors {
@@ -96,7 +123,7 @@ impl Dependents {
         let (namespace, selector) = match topic {
             Topic::Object(key) => (key.namespace(), None),
             Topic::List(namespace, selector) => {
-                (namespace.as_deref(), (!is_settled_by_anchor(selector)).then(|| Arc::new(selector.clone())))
+                (namespace.as_deref(), (!is_settled_by_anchor(selector)).then_some(selector))
             }
             Topic::Index(..) => (None, None),
         };
@@ -104,12 +131,13 @@ impl Dependents {
         let mut filed = self.filed.lock();
         filed.subscriptions += 1;
         let number = filed.subscriptions;
-        let anchors = self.anchors_for(topic, &filed.reads);
+        let anchors = self.anchors_for(topic, &filed);
+        let selector = selector.map(|selector| filed.share(selector));
         for anchor in anchors.as_slice() {
             let read = Read { reader: reader.clone(), namespace, selector: selector.clone() };
-            filed.reads.insert((*anchor, number), read);
+            filed.reads.insert((*anchor, group_of(selector.as_ref()), number), read);
         }
-        Subscription { dependents: self.clone(), number, anchors }
+        Subscription { dependents: self.clone(), number, anchors, selector }
     }
 
     /// The keys whose answers `change` alters. A key may come more than once.
@@ -123,9 +151,12 @@ impl Dependents {
         let mut anchors: Vec<_> = anchors.map(|anchor| self.hash(anchor)).collect();
         anchors.sort_unstable();
         anchors.dedup();
-        let passes = |selector: &Arc<Selector>| change.sides().any(|entry| entry.is_selected(None, selector));
-        let reads = anchors.into_iter().flat_map(|anchor| under(&filed.reads, anchor));
-        readers(reads.filter(|read| read.selector.as_ref().is_none_or(passes)))
+        let passes = |selector: &Selector| change.sides().any(|entry| entry.is_selected(None, selector));
+        let filed = &*filed;
+        readers(anchors.into_iter().flat_map(|anchor| {
+            let woken = filed.groups(anchor).filter(|(_, selector)| selector.is_none_or(passes));
+            woken.flat_map(move |(group, _)| filed.members(anchor, group))
+        }))
     }
 
     /// The keys that have read `namespace`, or all namespaces.
@@ -146,7 +177,7 @@ impl Dependents {
         self.hasher.hash_one(anchor)
     }
 
-    fn anchors_for(&self, topic: &Topic, reads: &Reads) -> Anchors {
+    fn anchors_for(&self, topic: &Topic, filed: &Filed) -> Anchors {
         let (namespace, selector) = match topic {
             Topic::Object(key) => return Anchors::One(self.hash(Anchor::Object(key))),
             Topic::Index(index, value) => {
@@ -167,9 +198,9 @@ impl Dependents {
         });
         // A label that all the selectors share, such as `app`, fills up at once; the label that tells them apart does not.
         let crowd = |anchors: &Anchors| {
-            let filed =
-                anchors.as_slice().iter().flat_map(|anchor| under(reads, *anchor).take(LARGEST_CROWD));
-            filed.filter(|read| read.selector.as_deref() != Some(selector)).count()
+            let groups =
+                anchors.as_slice().iter().flat_map(|anchor| filed.groups(*anchor).take(LARGEST_CROWD));
+            groups.filter(|(_, other)| *other != Some(selector)).count()
         };
         choices.min_by_key(crowd).unwrap_or_else(|| Anchors::One(self.hash(Anchor::Scope(namespace, None))))
     }
@@ -180,8 +211,9 @@ fn is_settled_by_anchor(selector: &Selector) -> bool {
     matches!(&selector.0[..], [] | [Requirement { test: Test::In(_) | Test::Exists, .. }])
 }
 
-fn under(reads: &Reads, anchor: u64) -> impl Iterator<Item = &Read> {
-    reads.range((anchor, 0)..=(anchor, u64::MAX)).map(|(_, read)| read)
+/// The same for all reads by one selector.
+fn group_of(selector: Option<&Arc<Selector>>) -> usize {
+    selector.map_or(0, |selector| Arc::as_ptr(selector).addr())
 }
 
 fn readers<'a>(reads: impl Iterator<Item = &'a Read>) -> Vec<(Weak<dyn Reconciler>, Key)> {
@@ -201,7 +233,14 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let mut filed = self.dependents.filed.lock();
         for anchor in self.anchors.as_slice() {
-            filed.reads.remove(&(*anchor, self.number));
+            filed.reads.remove(&(*anchor, group_of(self.selector.as_ref()), self.number));
+        }
+        // The other owner is the set.
+        if let Some(last) = self.selector.take().filter(|selector| Arc::strong_count(selector) == 2) {
+            filed.selectors.remove(&last);
+            if filed.selectors.len() < filed.selectors.capacity() / 4 {
+                filed.selectors.shrink_to_fit();
+            }
         }
     }
 }

@@ -25,7 +25,6 @@ use self::{dial::Connector, pool::Pool};
 use crate::connection::{Bulky, Incoming, Link};
 
 struct Routes {
-    /// `None` without TLS, where nothing says whether the server speaks HTTP/2.
     shared: Option<Arc<Pool>>,
     /// HTTP/1.1, on which a request has a connection to itself.
     single: legacy::Client<Connector, Body>,
@@ -35,12 +34,10 @@ struct Routes {
 pub(crate) fn build(config: Config) -> kube::Result<Link> {
     let credentials = config.auth_layer()?;
     let (single, shared) = dial::connectors(&config)?;
-    let server = &config.cluster_url;
-    // HTTP/2 has no place for a user in the URL.
-    let may_share = server.scheme() == Some(&Scheme::HTTPS) && !server.to_string().contains('@');
     let runtime = Handle::try_current().map_err(|error| kube::Error::Service(error.into()))?;
     let routes = Arc::new(Routes {
-        shared: may_share.then(|| Arc::new(Pool::new(shared, server.clone(), runtime))),
+        shared: may_try_http2(&config)
+            .then(|| Arc::new(Pool::new(shared, config.cluster_url.clone(), runtime))),
         single: legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(single),
     });
     let service = ServiceBuilder::new()
@@ -50,6 +47,16 @@ pub(crate) fn build(config: Config) -> kube::Result<Link> {
         .layer(config.extra_headers_layer()?)
         .service(service_fn(move |request| Box::pin(routes.clone().send(request))));
     Ok(Link::new(service))
+}
+
+fn may_try_http2(config: &Config) -> bool {
+    let server = &config.cluster_url;
+    // Only TLS says whether the server speaks it, and it has no place for a user in the URL.
+    server.scheme() == Some(&Scheme::HTTPS)
+        && !server.authority().is_some_and(|authority| authority.as_str().contains('@'))
+        // That bound is on a connection, and is meant for one request.
+        && config.read_timeout.is_none()
+        && std::env::var_os("DISABLE_HTTP2").is_none_or(|value| value.is_empty())
 }
 
 impl Routes {

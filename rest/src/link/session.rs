@@ -16,7 +16,8 @@ use http::{Request, Response, header, request::Parts};
 use http_body::{Body, Frame};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    time::{Instant, sleep, timeout},
+    sync::Notify,
+    time::{Instant, timeout},
 };
 use tower::BoxError;
 
@@ -42,6 +43,9 @@ pub(super) struct Session {
 struct Signs {
     /// It takes no new request, and closes after its last.
     retired: AtomicBool,
+    /// It takes no new request until it has answered a ping.
+    suspect: AtomicBool,
+    ping_now: Notify,
     /// Counts the pieces of answers that have come.
     heard: AtomicUsize,
 }
@@ -94,7 +98,8 @@ impl Session {
 
     /// Only one caller at a time may ask.
     pub fn slot(self: &Arc<Self>) -> Option<Slot> {
-        (self.streams.load(Relaxed) < self.sender.current_max_send_streams()).then(|| {
+        let has_room = self.streams.load(Relaxed) < self.sender.current_max_send_streams();
+        (has_room && !self.signs.suspect.load(Relaxed)).then(|| {
             self.streams.fetch_add(1, Relaxed);
             Slot { session: self.clone(), waiting_since: None }
         })
@@ -103,7 +108,7 @@ impl Session {
 
 async fn until_silent(mut pings: PingPong, signs: &Signs) {
     loop {
-        sleep(PING).await;
+        timeout(PING, signs.ping_now.notified()).await.ok();
         let mut heard = signs.heard.load(Relaxed);
         let mut answer = std::pin::pin!(pings.ping(Ping::opaque()));
         // On a slow link the answer may be far back in the queue.
@@ -112,6 +117,7 @@ async fn until_silent(mut pings: PingPong, signs: &Signs) {
                 return;
             }
         }
+        signs.suspect.store(false, Relaxed);
     }
 }
 
@@ -152,10 +158,12 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // The next try then gets a new connection. A Lease cannot wait for the pings to fail.
-        let heard = self.session.signs.heard.load(Relaxed);
+        // A Lease cannot wait for the pings to fail, so the next try gets another connection unless this one answers.
+        let signs = &self.session.signs;
+        let heard = signs.heard.load(Relaxed);
         if self.waiting_since.is_some_and(|(since, then)| then == heard && since.elapsed() >= UNANSWERED) {
-            self.retire();
+            signs.suspect.store(true, Relaxed);
+            signs.ping_now.notify_one();
         }
         self.session.streams.fetch_sub(1, Relaxed);
     }

@@ -7,10 +7,13 @@ mod failure;
 
 use std::{sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use prometheus_client::metrics::counter::Counter;
 use remuda_rest::{ErrorKind, Result};
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use self::failure::{has_code, is_cut};
 use super::{
@@ -47,7 +50,7 @@ pub(super) struct Reflector {
     history: Option<History>,
     /// A first list that waits for its watch, and when it ended. It belongs to `history`, and goes with it.
     waiting: Option<(Listing, Instant)>,
-    /// When the last watch ended, if it was heard from and ran its whole life.
+    /// When the last watch ended, if it was brief, was heard from and ran its whole life.
     ended_well: Option<Instant>,
     /// Whether the server has been out of reach since a watch last opened.
     was_away: bool,
@@ -144,7 +147,8 @@ impl Reflector {
         if self.informer.set_problem(&self.source, None) {
             tracing::info!(resource = %self.query.resource, namespace = self.source.namespace(), "the watch has recovered");
         }
-        let silence = (step != Step::Replay && lifetime > timeouts.silence).then_some(timeouts.silence);
+        let silence = timeouts.silence.max(SILENCE);
+        let silence = (step != Step::Replay && lifetime > silence).then_some(silence);
         self.follow(watch, asked + STEADY.min(lifetime.mul_f64(0.9)), silence).await
     }
 
@@ -260,7 +264,11 @@ impl Reflector {
         let opened = Instant::now();
         let mut heard = false;
         let ended = loop {
-            if let Some(silence) = silence.filter(|_| heard || !watch.is_pinged()) {
+            // A write of ours ends the excuse, since its event is due.
+            let may_be_quiet =
+                || !heard && watch.is_pinged() && informer.store.unconfirmed_write(source).is_none();
+            let next_look = silence.filter(|_| may_be_quiet()).map(|silence| silence / 5);
+            if let (Some(silence), None) = (silence, next_look) {
                 watch.expect_within(silence);
             }
             let event = watch.next(|kind, head, json| {
@@ -279,6 +287,7 @@ impl Reflector {
                     Ok(Some(())) => heard = true,
                     other => break Some(other),
                 },
+                Some(()) = OptionFuture::from(next_look.map(sleep)) => continue,
             }
             informer.store.delivered().await;
             tokio::task::coop::consume_budget().await;
@@ -295,12 +304,13 @@ impl Reflector {
         if steady || heard {
             self.doubts = 0;
         }
-        if ended.is_ok() {
+        let timed_out = ended.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::TimedOut(_)));
+        if !timed_out {
             self.vigil.note_end(&watch, heard);
         }
         match ended {
             // A restored server is silent on a watch from its own future, so the next watch looks for a restore.
-            Err(error) if matches!(error.kind(), ErrorKind::TimedOut(_)) => {
+            Err(error) if timed_out => {
                 if !self.vigil.excuses_silence(heard) {
                     self.forget();
                     return Err(error);
@@ -313,7 +323,8 @@ impl Reflector {
                 self.goal.note_silence();
                 self.informer.observed.notify_waiters();
             }
-            Ok(_) => self.ended_well = heard.then(Instant::now),
+            // A long watch may have been heard from before a restore, so the next one always looks.
+            Ok(_) => self.ended_well = (heard && silence.is_none()).then(Instant::now),
         }
         Ok(())
     }

@@ -98,7 +98,7 @@ proptest! {
             }
         }
         drop(readers);
-        prop_assert!(dependents.is_empty());
+        prop_assert!(dependents.is_empty() && dependents.filed.lock().selectors.is_empty());
     }
 }
 
@@ -110,9 +110,7 @@ fn selectors_that_share_a_label_are_filed_under_the_one_that_differs() {
         dependents.subscribe(&topic, &reader(Key::cluster(&number.to_string())))
     };
     let _subscriptions: Vec<_> = (0..500).chain(0..500).map(subscribe).collect();
-    let reads = &dependents.filed.lock().reads;
-    let selectors = |(anchor, _): &(u64, u64)| {
-        under(reads, *anchor).map(|read| &read.selector).collect::<foldhash::HashSet<_>>().len()
-    };
-    assert_eq!(reads.keys().map(selectors).max(), Some(1));
+    let filed = dependents.filed.lock();
+    assert_eq!(filed.selectors.len(), 500);
+    assert_eq!(filed.reads.keys().map(|(anchor, ..)| filed.groups(*anchor).count()).max(), Some(1));
 }
