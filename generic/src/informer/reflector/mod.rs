@@ -266,8 +266,8 @@ impl Reflector {
         let ended = loop {
             // A write of ours ends the excuse, since its event is due.
             let may_be_quiet =
-                || !heard && watch.is_pinged() && informer.store.unconfirmed_write(source).is_none();
-            let next_look = silence.filter(|_| may_be_quiet()).map(|silence| silence / 5);
+                !heard && watch.is_pinged() && informer.store.unconfirmed_write(source).is_none();
+            let next_look = silence.filter(|_| may_be_quiet).map(|silence| silence / 5);
             if let (Some(silence), None) = (silence, next_look) {
                 watch.expect_within(silence);
             }
