@@ -30,7 +30,7 @@ pub(crate) type Incoming = UnsyncBoxBody<Bytes, kube::Error>;
 /// Sends requests with one set of credentials.
 pub(crate) type Link = BoxCloneSyncService<Request<Body>, Response<Incoming>, kube::Error>;
 
-/// On a request: its answer is long, and gets a connection to itself.
+/// On a GET: its answer is long, and gets a connection to itself.
 #[derive(Clone)]
 pub(crate) struct Bulky;
 /// On an answer: it fails within 30 s of the server's going silent.

@@ -10,16 +10,13 @@ import (
 	"github.com/rancher/lasso/pkg/controller"
 	"github.com/rancher/wrangler/v3/pkg/apply"
 	"github.com/rancher/wrangler/v3/pkg/generic"
-	"github.com/rancher/wrangler/v3/pkg/leader"
 	"github.com/rancher/wrangler/v3/pkg/schemes"
-	"github.com/rancher/wrangler/v3/pkg/signals"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/client-go/kubernetes"
 
 	"remuda/benches/internal/bench"
 	"remuda/benches/internal/widget"
@@ -41,8 +38,6 @@ func main() {
 		latency(newFactory(args[1]), bench.NewTally(args[2]))
 	case len(args) == 2 && args[0] == "watches":
 		watches(bench.Watched(args[1]))
-	case len(args) == 2 && args[0] == "lead":
-		lead(newFactory(""), args[1])
 	default:
 		bench.Check(fmt.Errorf("unknown job %q", args))
 	}
@@ -164,16 +159,5 @@ func watches(namespaces []string) {
 			held += len(bench.Must(objects.List("", labels.Everything())))
 		}
 		return fmt.Sprint(held)
-	})
-}
-
-func lead(factory controller.SharedControllerFactory, lease string) {
-	deployments(factory).OnChange(ctx, "lead", func(_ string, object *appsv1.Deployment) (*appsv1.Deployment, error) {
-		bench.Leading()
-		return object, nil
-	})
-	client := bench.Must(kubernetes.NewForConfig(bench.Config()))
-	leader.RunOrDie(signals.SetupSignalContext(), "default", lease, client, func(ctx context.Context) {
-		bench.Check(factory.Start(ctx, bench.Workers))
 	})
 }

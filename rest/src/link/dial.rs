@@ -21,14 +21,16 @@ use rustls::{ClientConfig, crypto::CryptoProvider};
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 
+use super::paced::Paced;
+
 /// Keeps a gateway from forgetting a quiet connection.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Leads to the server's port. Its TLS, if it has any, is with a proxy.
-type Path = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
+type Path = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Paced>>, BoxError>;
 pub(super) type Connector = TimeoutConnector<HttpsConnector<Path>>;
 pub(super) type Opening = Pin<Box<dyn Future<Output = Result<Stream, BoxError>> + Send>>;
-type Stream = <Connector as Service<Uri>>::Response;
+pub(super) type Stream = <Connector as Service<Uri>>::Response;
 
 pub(super) fn open(connector: &Connector, server: &Uri) -> Opening {
     Box::pin(connector.clone().oneshot(server.clone()))
@@ -42,7 +44,6 @@ pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)
         drop(rustls::crypto::ring::default_provider().install_default());
     }
     let tls = config.rustls_client_config()?;
-    let path = path(config.proxy_url.as_ref(), &tls);
     let name: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
         Some(name) => Arc::new(FixedServerNameResolver::new(
             name.try_into()
@@ -51,10 +52,11 @@ pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)
         None => Arc::new(DefaultServerNameResolver::default()),
     };
     let offering = |protocols: &[&str]| {
+        // A nap on a shared connection would delay every request on it.
+        let path = path(config.proxy_url.as_ref(), &tls, protocols.is_empty());
         let mut tls = tls.clone();
         tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-        let mut connector =
-            TimeoutConnector::new(HttpsConnector::new(path.clone(), tls, false, name.clone()));
+        let mut connector = TimeoutConnector::new(HttpsConnector::new(path, tls, false, name.clone()));
         connector.set_connect_timeout(config.connect_timeout);
         connector.set_read_timeout(config.read_timeout);
         connector.set_write_timeout(config.write_timeout);
@@ -64,11 +66,13 @@ pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)
     Ok((offering(&[]), offering(&["h2", "http/1.1"])))
 }
 
-fn path(proxy: Option<&Uri>, tls: &ClientConfig) -> Path {
+fn path(proxy: Option<&Uri>, tls: &ClientConfig, may_nap: bool) -> Path {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(TCP_KEEPALIVE));
+    let tcp =
+        tcp.map_response(move |io: TokioIo<TcpStream>| TokioIo::new(Paced::new(io.into_inner(), may_nap)));
     match proxy {
         None => Path::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
         Some(proxy) if matches!(proxy.scheme_str(), Some("socks5" | "socks5h")) => {

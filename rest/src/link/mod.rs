@@ -3,6 +3,8 @@
 //! kube's client speaks only HTTP/1.1, in which each watch takes a connection.
 
 mod dial;
+mod lanes;
+mod paced;
 mod pool;
 mod session;
 
@@ -21,11 +23,12 @@ use kube::{
 use tokio::runtime::Handle;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
-use self::{dial::Connector, pool::Pool};
+use self::{dial::Connector, lanes::Lanes, pool::Pool};
 use crate::connection::{Bulky, Incoming, Link};
 
 struct Routes {
     shared: Option<Arc<Pool>>,
+    lanes: Arc<Lanes>,
     /// HTTP/1.1, on which a request has a connection to itself.
     single: legacy::Client<Connector, Body>,
 }
@@ -38,6 +41,7 @@ pub(crate) fn build(config: Config) -> kube::Result<Link> {
     let routes = Arc::new(Routes {
         shared: may_try_http2(&config)
             .then(|| Arc::new(Pool::new(shared, config.cluster_url.clone(), runtime))),
+        lanes: Lanes::new(single.clone()),
         single: legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(single),
     });
     let service = ServiceBuilder::new()
@@ -61,10 +65,12 @@ fn may_try_http2(config: &Config) -> bool {
 
 impl Routes {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
-        // An upgrade, as for `exec`, needs HTTP/1.1.
-        let may_share = request.extensions().get::<Bulky>().is_none()
-            && !request.headers().contains_key(header::CONNECTION);
         let (head, body) = request.into_parts();
+        if head.extensions.get::<Bulky>().is_some() {
+            return self.lanes.get(&head).await;
+        }
+        // An upgrade, as for `exec`, needs HTTP/1.1.
+        let may_share = !head.headers.contains_key(header::CONNECTION);
         if let Some(pool) = self.shared.as_ref().filter(|_| may_share)
             && let Some(whole) = body.try_clone()
             && let Some(answer) = pool.send(&head, whole.collect_bytes().await?).await?

@@ -34,6 +34,8 @@ struct Relay {
     accepted: Arc<AtomicUsize>,
     /// Makes the open connections carry nothing more, while they stay open.
     freeze: Arc<Notify>,
+    /// Closes the open connections.
+    cut: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -43,14 +45,15 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         config.cluster_url = format!("https://{}", listener.local_addr().unwrap()).parse().unwrap();
         let (accepted, freeze) = (Arc::<AtomicUsize>::default(), Arc::<Notify>::default());
-        let (count, frozen) = (accepted.clone(), freeze.clone());
+        let cut = Arc::<Notify>::default();
+        let (count, frozen, closed) = (accepted.clone(), freeze.clone(), cut.clone());
         let task = tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 count.fetch_add(1, SeqCst);
-                tokio::spawn(carry(client, server, frozen.clone()));
+                tokio::spawn(carry(client, server, frozen.clone(), closed.clone()));
             }
         });
-        Self { config, accepted, freeze, _task: AbortOnDropHandle::new(task) }
+        Self { config, accepted, freeze, cut, _task: AbortOnDropHandle::new(task) }
     }
 
     fn connections(&self) -> usize {
@@ -58,12 +61,18 @@ impl Relay {
     }
 }
 
-async fn carry(mut client: TcpStream, server: SocketAddr, frozen: Arc<Notify>) -> std::io::Result<()> {
+async fn carry(
+    mut client: TcpStream,
+    server: SocketAddr,
+    frozen: Arc<Notify>,
+    cut: Arc<Notify>,
+) -> std::io::Result<()> {
     let mut server = TcpStream::connect(server).await?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     tokio::select! {
         biased;
         () = frozen.notified() => std::future::pending().await,
+        () = cut.notified() => Ok(()),
         carried = tokio::io::copy_bidirectional(&mut client, &mut server) => carried.map(drop),
     }
 }
@@ -110,6 +119,42 @@ async fn a_long_list_delays_no_other_request() {
     let second = first.clone().continue_token(&api.list(&first).await.unwrap().metadata.continue_.unwrap());
     factory.rest().list(&resource, Some(&ns), &second).await.unwrap();
     assert_eq!(relay.connections(), 2, "a later page has a connection to itself");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn later_pages_reuse_their_connection_and_outlive_it() {
+    let (ns, relay) = (namespace().await, Relay::to(env().await.config()).await);
+    let factory = builder(&ns).connect(relay.config.clone()).await.unwrap();
+    let (config_maps, resource) = (factory.controller::<ConfigMap>(), ResourceType::of::<ConfigMap>());
+    let text = "x".repeat(200_000);
+    for name in ["a", "b"] {
+        config_maps.create(&config_map(&ns, name, &text)).await.unwrap();
+    }
+    let (api, first) = (
+        kube::Api::<ConfigMap>::namespaced(factory.rest().client().clone(), &ns),
+        ListParams::default().limit(1),
+    );
+    let second = first.clone().continue_token(&api.list(&first).await.unwrap().metadata.continue_.unwrap());
+    let read_second = async || {
+        let mut body =
+            factory.rest().open_list(&resource, Some(&ns), &second, Representation::Whole).await.unwrap();
+        let mut json = Vec::new();
+        while let Some(chunk) = body.chunk().await.unwrap() {
+            json.extend_from_slice(&chunk);
+        }
+        let page: kube::core::ObjectList<ConfigMap> = serde_json::from_slice(&json).unwrap();
+        assert_eq!(page.items[0].data, config_map(&ns, "b", &text).data);
+    };
+    read_second().await;
+    read_second().await;
+    assert_eq!(relay.connections(), 2);
+
+    relay.cut.notify_waiters();
+    until("a new connection", async || {
+        read_second().await;
+        relay.connections() == 3
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

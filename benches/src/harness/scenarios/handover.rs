@@ -1,10 +1,11 @@
 //! From the leader's SIGTERM to the standby's first handler.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use remuda_benches::protocol::now;
 use remuda_testenv::AuditedRequest;
+use tokio::time::timeout;
 
 use super::Bench;
 use crate::{
@@ -27,6 +28,8 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
         for _ in 0..3 {
             standby.idle().await?;
         }
+        let early = timeout(Duration::from_millis(100), standby.expect("leading")).await;
+        ensure!(early.is_err(), "the standby has led or ended before its turn");
 
         let (earlier, began) = (env.requests_by(&user).await?.len(), Instant::now());
         let taking_over = async { standby.expect("leading").await.map(|()| began.elapsed()) };
@@ -38,8 +41,10 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
             (Figure::new("handover/list-pages", Unit::Requests), pages as f64),
         ])
     };
-    // kube-runtime has no election.
-    bench.in_turn(|contender| contender == Contender::Remuda || contender.is_go(), trial).await;
+    // kube-runtime has no election, and wrangler takes two processes on one host for the same candidate.
+    bench
+        .in_turn(|contender| matches!(contender, Contender::Remuda | Contender::ControllerRuntime), trial)
+        .await;
     Ok(())
 }
 
