@@ -35,7 +35,6 @@ pub(crate) type Link = BoxCloneSyncService<Request<Body>, Response<Incoming>, ku
 pub(crate) struct Bulky;
 /// On an answer: it fails within 30 s of the server's going silent.
 #[derive(Clone)]
-#[cfg_attr(not(feature = "ring"), expect(dead_code, reason = "only our own connections are pinged"))]
 pub(crate) struct Pinged;
 
 pub(crate) enum Connection {

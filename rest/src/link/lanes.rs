@@ -11,12 +11,15 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Uri, header, request::Parts};
+use http::{Request, Response, Uri, header, request::Parts};
 use http_body::Frame;
 use hyper::client::conn::http1;
 use kube::client::Body;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    runtime::{self, Handle},
+    time::{Instant, sleep},
+};
 use tower::BoxError;
 
 use super::dial::{self, Connector, Stream};
@@ -35,6 +38,8 @@ pub(super) struct Lanes {
 struct Lane {
     sender: http1::SendRequest<Body>,
     driver: Driver,
+    /// Its socket and timers work only while this runtime lives.
+    runtime: runtime::Id,
 }
 
 /// Empty once the connection has ended, which tells the request and its answer why.
@@ -47,23 +52,23 @@ impl Lanes {
 
     /// For a read only: it is sent again if a connection that was idle fails.
     pub async fn get(self: &Arc<Self>, head: &Parts) -> Result<Response<Incoming>, BoxError> {
+        let runtime = Handle::try_current()?.id();
         let idle = self.idle.lock().pop();
-        if let Some((_, lane)) = idle
+        if let Some((_, lane)) = idle.filter(|(_, lane)| lane.runtime == runtime)
             && let Ok(answer) = self.ask(lane, head).await
         {
             return Ok(answer);
         }
         let stream = dial::open(&self.connector, &head.uri).await?;
         let (sender, connection) = http1::Builder::new().max_buf_size(BUFFER).handshake(stream).await?;
-        self.ask(Lane { sender, driver: Driver(Some(Box::new(connection))) }, head).await
+        self.ask(Lane { sender, driver: Driver(Some(Box::new(connection))), runtime }, head).await
     }
 
     async fn ask(self: &Arc<Self>, mut lane: Lane, head: &Parts) -> Result<Response<Incoming>, BoxError> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().clone_from(&head.headers);
-        let host = head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-        request.headers_mut().entry(header::HOST).or_insert(HeaderValue::from_str(host.unwrap_or_default())?);
+        request.headers_mut().entry(header::HOST).or_insert(host(&head.uri).try_into()?);
         let answer = {
             let mut answer = pin!(async {
                 lane.sender.ready().await?;
@@ -87,6 +92,15 @@ impl Lanes {
                 lanes.idle.lock().retain(|(since, _)| since.elapsed() < IDLE);
             }
         });
+    }
+}
+
+/// As hyper's pool writes it for the first page.
+fn host(server: &Uri) -> String {
+    let name = server.host().unwrap_or_default();
+    match (server.scheme_str(), server.port_u16()) {
+        (_, None) | (Some("https"), Some(443)) | (Some("http"), Some(80)) => name.to_owned(),
+        (_, Some(port)) => format!("{name}:{port}"),
     }
 }
 
@@ -120,5 +134,19 @@ impl http_body::Body for Page {
             self.lanes.keep(lane);
         }
         Poll::Ready(piece.map(|piece| piece.map_err(|error| kube::Error::Service(error.into()))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_host_has_no_user_and_no_default_port() {
+        for (server, host) in [
+            ("https://me:secret@a:443/api", "a"),
+            ("http://a:443", "a:443"),
+            ("https://[::1]:6443", "[::1]:6443"),
+        ] {
+            assert_eq!(super::host(&server.parse().unwrap()), host);
+        }
     }
 }

@@ -17,7 +17,7 @@ use tokio::{
     time::{Sleep, sleep},
 };
 
-/// An answer of fewer bytes is never delayed.
+/// An answer of fewer bytes brings no nap.
 const LONG: usize = 32 << 10;
 const NAP: Duration = Duration::from_millis(2);
 
