@@ -22,6 +22,13 @@ pub(crate) struct Listing {
     entries: Vec<Arc<Entry>>,
 }
 
+impl Listing {
+    /// Whether its commit takes more than a few milliseconds.
+    pub fn is_long(&self) -> bool {
+        self.entries.len() > 20_000
+    }
+}
+
 impl Store {
     pub fn now(&self) -> Moment {
         self.writer.lock().versions.now()

@@ -82,6 +82,7 @@ impl Query {
                 Some(metadata) => item(&head, &metadata),
                 None => item(&head, &head.complete(json, self.resource.api())),
             }
+            tokio::task::coop::consume_budget().await;
         }
         let envelope = remuda_rest::decode::<MetadataOf<ListMeta>>(objects.framer.envelope());
         Ok(envelope.map_err(|error| objects.body.fail(error.into()))?.metadata)

@@ -11,7 +11,9 @@ use futures::{FutureExt, future::OptionFuture};
 use prometheus_client::metrics::counter::Counter;
 use remuda_rest::{ErrorKind, Result};
 use tokio::{
+    runtime::{Handle, RuntimeFlavor},
     sync::Notify,
+    task::block_in_place,
     time::{Instant, sleep},
 };
 
@@ -196,7 +198,14 @@ impl Reflector {
         let Some(history) = &self.history else { return };
         let informer = &self.informer;
         let first = !self.is_readable();
-        informer.store.commit(listing, &history.version);
+        let is_long = listing.is_long();
+        let commit = || informer.store.commit(listing, &history.version);
+        // While this thread is busy, it may be that no other looks at the sockets.
+        if is_long && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+            block_in_place(commit);
+        } else {
+            commit();
+        }
         if first {
             *informer.progress.lock() = Instant::now();
             informer.note_filled(&self.source);
