@@ -110,8 +110,8 @@ impl KindOptions {
         Self { page_size: Some(objects).filter(|objects| *objects > 0), ..self }
     }
 
-    /// Leaves `metadata.managedFields` out of the objects that the cache and the handlers give, which halves the time to
-    /// decode one. The cache still holds them for apply, and an update leaves the server's as they are.
+    /// Leaves `metadata.managedFields` out of the objects that the cache and the handlers give, so that they are quicker to
+    /// decode. The cache still holds them for apply, and an update leaves the server's as they are.
     #[doc(alias = "TransformStripManagedFields")]
     pub fn without_managed_fields(self) -> Self {
         Self { managed_fields: Some(false), ..self }
