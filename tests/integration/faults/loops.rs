@@ -1,4 +1,5 @@
 use std::{
+    collections::HashSet,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -146,8 +147,12 @@ async fn five_that_wake_each_other(rig: &Rig, fail: bool) -> Journal<(String, u8
     runs
 }
 
+fn an_hour() -> Backoff {
+    Backoff::from_fn(|_| Duration::from_secs(3600))
+}
+
 fn an_hour_of_backoff(builder: remuda_generic::FactoryBuilder) -> remuda_generic::FactoryBuilder {
-    builder.kind::<Widget>(KindOptions::new().backoff(Backoff::from_fn(|_| Duration::from_secs(3600))))
+    builder.kind::<Widget>(KindOptions::new().backoff(an_hour()))
 }
 
 /// Waits until nothing has been added to `journal` for `quiet`, and gives its length.
@@ -164,38 +169,71 @@ async fn after_a_lull<T: Clone + std::fmt::Debug>(journal: &Journal<T>, quiet: D
     last.0
 }
 
+/// Runs `check` with one worker, so that the five keys take turns, and with one for each.
+async fn in_turn_and_at_once(options: KindOptions, check: impl AsyncFn(Rig, usize)) {
+    let with = async |workers| {
+        let options = options.clone().workers(workers);
+        check(Rig::with(|builder| builder.kind::<Widget>(options)).await, workers).await
+    };
+    tokio::join!(with(1), with(FIVE.len()));
+}
+
+/// A round ends when each key has run. The others may run again while one key's write is slow, so the rounds bound the
+/// number of runs only where the keys take turns. They count from the last outside cause, which is a key's first run.
+#[track_caller]
+fn assert_rounds(runs: &[(String, u8)], workers: usize, most: usize) {
+    let order: String = runs.iter().map(|(name, _)| name.as_str()).collect();
+    let counted = &order[FIVE.iter().map(|name| order.find(name).unwrap()).max().unwrap()..];
+    let (mut rounds, mut round) = (0, HashSet::new());
+    for name in counted.chars() {
+        rounds += usize::from(round.is_empty());
+        round.insert(name);
+        if round.len() == FIVE.len() {
+            round.clear();
+        }
+    }
+    assert!(rounds <= most, "{rounds} rounds: {order}");
+    assert!(workers > 1 || counted.len() <= FIVE.len() * most, "{} runs: {order}", counted.len());
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn keys_that_wake_each_other_with_new_statuses_are_held_as_one_alone_is() {
-    let rig = Rig::new().await;
-    let runs = five_that_wake_each_other(&rig, false).await;
-    let _running = start(&rig.factory).await;
-    // One key alone has run 11 times before it first waits for 4 s.
-    let count = after_a_lull(&runs, Duration::from_secs(3)).await;
-    assert!(count <= 5 * 15, "{count}");
-    resize(&rig.outsider, &rig.ns, "a", 2).await;
-    // At the old pace, these would take minutes.
-    runs.until(|all| all.len() >= count + 5 * 6).await;
+    in_turn_and_at_once(KindOptions::new(), async |rig, workers| {
+        let runs = five_that_wake_each_other(&rig, false).await;
+        let _running = start(&rig.factory).await;
+        // One key alone has run 11 times before it first waits for 4 s.
+        let count = after_a_lull(&runs, Duration::from_secs(3)).await;
+        assert_rounds(&runs.all()[..count], workers, 15);
+        resize(&rig.outsider, &rig.ns, "a", 2).await;
+        // At the old pace, these would take minutes.
+        runs.until(|all| all.len() >= count + 5 * 6).await;
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn failing_keys_that_wake_each_other_wait_for_their_backoff_or_for_somebody_else() {
-    let rig = Rig::with(an_hour_of_backoff).await;
-    let runs = five_that_wake_each_other(&rig, true).await;
-    let _running = start(&rig.factory).await;
-    let count = after_a_lull(&runs, Duration::from_secs(2)).await;
-    assert!(count <= 5 * 11, "{count}");
-    resize(&rig.outsider, &rig.ns, "a", 2).await;
-    runs.until(|all| FIVE.iter().all(|name| all[count..].iter().any(|run| run.0 == *name))).await;
+    in_turn_and_at_once(KindOptions::new().backoff(an_hour()), async |rig, workers| {
+        let runs = five_that_wake_each_other(&rig, true).await;
+        let _running = start(&rig.factory).await;
+        let count = after_a_lull(&runs, Duration::from_secs(2)).await;
+        assert_rounds(&runs.all()[..count], workers, 11);
+        resize(&rig.outsider, &rig.ns, "a", 2).await;
+        runs.until(|all| FIVE.iter().all(|name| all[count..].iter().any(|run| run.0 == *name))).await;
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn retries_do_not_set_a_loop_of_failing_keys_going_again() {
-    let rig = Rig::new().await;
-    let runs = five_that_wake_each_other(&rig, true).await;
-    let _running = start(&rig.factory).await;
-    // One key alone has run 11 times before it first waits for 5 s.
-    let count = after_a_lull(&runs, Duration::from_secs(3)).await;
-    assert!(count <= 5 * 20, "{count}");
+    in_turn_and_at_once(KindOptions::new(), async |rig, workers| {
+        let runs = five_that_wake_each_other(&rig, true).await;
+        let _running = start(&rig.factory).await;
+        // One key alone has run 11 times before it first waits for 5 s.
+        let count = after_a_lull(&runs, Duration::from_secs(3)).await;
+        assert_rounds(&runs.all()[..count], workers, 20);
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
