@@ -232,6 +232,7 @@ async fn retries_do_not_set_a_loop_of_failing_keys_going_again() {
         // One key alone has run 11 times before it first waits for 5 s.
         let count = after_a_lull(&runs, Duration::from_secs(3)).await;
         assert_rounds(&runs.all()[..count], workers, 20);
+        assert!(count <= 5 * 20, "{count}");
     })
     .await;
 }
