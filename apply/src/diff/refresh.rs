@@ -83,6 +83,7 @@ impl Transition<'_> {
                 let is_default =
                     self.live["spec"]["completions"] == 1 && self.managers.is_ours(&Path::of(&completions));
                 derive_anew(&completions, is_default && self.changes(&Path::of(&["spec", "parallelism"])));
+                edits.extend(self.single_completion());
             }
             ("networking.k8s.io", "NetworkPolicy") => {
                 let types = ["spec", "policyTypes"];
@@ -189,6 +190,15 @@ impl Transition<'_> {
         let stale = self.differs_at(&policy) || was_derived && self.changes(&Path::of(&["spec", "selector"]));
         let has_families = self.desired["spec"]["type"] != "ExternalName" && live["type"] != "ExternalName";
         (stale && has_families && self.is_undesired(&policy)).then(|| (policy, Some(wanted.into())))
+    }
+
+    /// The server gives a Job one completion only if it has no parallelism, which a live one always has. So removing the
+    /// field would change it, and replace a Job that is already what a new one would be.
+    fn single_completion(&self) -> Option<Edit> {
+        let [completions, parallelism] = ["completions", "parallelism"].map(|name| Path::of(&["spec", name]));
+        let is_dropped = self.differs_at(&completions) && self.is_undesired(&completions);
+        (is_dropped && self.is_undesired(&parallelism) && self.live["spec"]["completions"] == 1)
+            .then(|| (completions, Some(1.into())))
     }
 
     /// The ports that were allocated to a Service which now asks for none.

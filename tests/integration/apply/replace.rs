@@ -46,6 +46,22 @@ async fn an_immutable_change_replaces_within_the_pass() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_job_that_stops_naming_its_one_completion_is_kept() {
+    let bench = Bench::new().await;
+    let (apply, plain) = (bench.apply(), job("app"));
+    apply.apply(&set([&with(&plain, json!({"spec": {"completions": 1}}))])).await.unwrap();
+    let before = bench.get(&plain).await;
+    apply.apply(&set([&plain])).await.unwrap();
+    let after = bench.get(&plain).await;
+    assert_eq!((&after["metadata"]["uid"], &after["spec"]), (&before["metadata"]["uid"], &before["spec"]));
+    assert_eq!(bench.run(&apply, &set([&plain])).await, [""; 0]);
+
+    let queue = with(&plain, json!({"spec": {"parallelism": 2}}));
+    assert_eq!(bench.run(&apply, &set([&queue])).await, ["replace Job.batch job"]);
+    assert!(bench.get(&queue).await["spec"]["completions"].is_null());
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn adopting_an_identical_job_keeps_it() {
     let bench = Bench::new().await;
     bench.create(&job("app")).await;
