@@ -1,8 +1,10 @@
-//! Tells a refusal by RBAC from one by admission or a quota, and words the line that would declare what is missing. No I/O.
+//! Tells who denied a request, and words the line that would declare a missing permission. No I/O.
 //!
 //! The server's text is the source, since it may have asked for another verb than ours: an apply that creates needs `create`.
 
-use crate::{ResourceType, Verb};
+use kube::core::Status;
+
+use crate::{ResourceType, Verb, redact::unquote};
 
 const VERBS: [Verb; 8] = [
     Verb::Get,
@@ -15,6 +17,52 @@ const VERBS: [Verb; 8] = [
     Verb::DeleteCollection,
 ];
 
+const WEBHOOK: &str = "admission webhook \"";
+/// The second is how a MutatingAdmissionPolicy is named.
+const POLICIES: [&str; 3] = ["ValidatingAdmissionPolicy '", "policy '", "violates PodSecurity"];
+
+/// The part of the API server that denied a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DeniedBy {
+    /// No role grants the request, or the request grants more than the caller holds.
+    Rbac,
+    /// A ResourceQuota.
+    Quota,
+    /// An admission webhook. It chooses the code, the reason and the causes, so they may read like the server's own.
+    Webhook,
+    /// An admission policy, or Pod Security.
+    Policy,
+}
+
+impl DeniedBy {
+    /// `None` for any other refusal, such as a conflict. It goes by the start of the message, which the server writes, so
+    /// a webhook that relays another denial is still known as a webhook.
+    pub fn of(status: &Status) -> Option<Self> {
+        if status.message.starts_with(WEBHOOK) {
+            return Some(Self::Webhook);
+        }
+        let cause = cause_of(&status.message)?;
+        let starts_with = |leads: &[&str]| leads.iter().any(|lead| cause.starts_with(lead));
+        match status.code {
+            _ if starts_with(&POLICIES) => Some(Self::Policy),
+            403 if starts_with(&["exceeded quota: ", "failed quota: "]) => Some(Self::Quota),
+            403 if starts_with(&["User \"", "user \""]) => Some(Self::Rbac),
+            _ => None,
+        }
+    }
+}
+
+/// The start of a webhook's or a policy's denial, up to the end of its name. The webhook or the policy wrote what follows.
+pub(crate) fn up_to_admission_name(status: &Status) -> Option<&str> {
+    let message = &*status.message;
+    let following = match DeniedBy::of(status)? {
+        DeniedBy::Webhook => message.splitn(3, '"').nth(2)?,
+        DeniedBy::Policy => cause_of(message)?.splitn(3, '\'').nth(2)?,
+        DeniedBy::Rbac | DeniedBy::Quota => return None,
+    };
+    message.strip_suffix(following)
+}
+
 /// What RBAC did not allow.
 pub(crate) struct Denial<'a> {
     pub verb: &'a str,
@@ -24,10 +72,13 @@ pub(crate) struct Denial<'a> {
     namespace: Option<&'a str>,
 }
 
-/// What follows `RESOURCE "NAME" is forbidden: `. A webhook's text starts otherwise, whatever it quotes.
+/// What follows `RESOURCE "NAME" is forbidden: `, in which the name or both may be absent. Any other message starts
+/// otherwise, whatever it quotes.
 fn cause_of(message: &str) -> Option<&str> {
-    let (object, cause) = message.split_once(" is forbidden: ")?;
-    object.split_once(' ').is_none_or(|(_, name)| name.starts_with('"')).then_some(cause)
+    message.strip_prefix("forbidden: ").or_else(|| {
+        let (_resource, rest) = message.split_once(' ')?;
+        unquote(rest).map_or(rest, |(_name, rest)| rest.trim_start()).strip_prefix("is forbidden: ")
+    })
 }
 
 fn quoted_after<'a>(text: &'a str, lead: &str) -> Option<(&'a str, &'a str)> {

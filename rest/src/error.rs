@@ -4,7 +4,7 @@ use kube::core::Status;
 
 use crate::{
     DecodeError, Key, ResourceType, Verb,
-    denial::{Denial, lines_to_hold},
+    denial::{Denial, DeniedBy, lines_to_hold},
     redact,
 };
 
@@ -65,7 +65,9 @@ impl Error {
     }
 
     fn denial_text(&self) -> Option<&str> {
-        self.status().filter(|status| status.code == 403).map(|status| &*status.message)
+        self.status()
+            .filter(|status| DeniedBy::of(status) == Some(DeniedBy::Rbac))
+            .map(|status| &*status.message)
     }
 
     /// If RBAC refused, adds the line that declares what is missing. `home` is where such a line holds by default.
@@ -174,11 +176,7 @@ impl Error {
 
     /// An admission webhook refused the request. It chooses the code and the causes, so they may read like the server's own.
     pub fn is_denied_by_webhook(&self) -> bool {
-        // The second form is what remains of the first in an error about a Secret.
-        let is_denial = |text: &str| {
-            text.starts_with("admission webhook \"") || text.contains("denied by admission webhook ")
-        };
-        self.status().is_some_and(|status| is_denial(&status.message))
+        self.status().and_then(DeniedBy::of) == Some(DeniedBy::Webhook)
     }
 
     /// The fields for which the server refused a write under strict validation, such as `spec.containers[0].imag`.

@@ -34,6 +34,7 @@ mod warning;
 #[doc(hidden)]
 pub use agent::program_name;
 pub use body::BodyStream;
+pub use denial::DeniedBy;
 pub use error::{Error, ErrorKind, Result};
 pub use groups::is_built_in_group;
 pub use impersonation::Impersonation;

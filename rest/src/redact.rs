@@ -5,6 +5,8 @@ use kube::{
     core::{Status, response::reason},
 };
 
+use crate::denial::{DeniedBy, up_to_admission_name};
+
 const UNKNOWN_FIELD: &str = "unknown field ";
 pub(crate) const STRICT_REFUSAL: &str = "strict decoding error: ";
 const WRONG_TYPE: &str = " into Go struct field ";
@@ -63,6 +65,10 @@ pub(crate) fn unknown_fields(text: &str) -> Vec<String> {
 
 /// When a patched object does not decode, the server quotes all of it before it says why. Only the why is kept.
 pub(crate) fn drop_echoed_patch(status: &mut Status) {
+    // A webhook's cause must not take the place of the message, which says that a webhook spoke.
+    if DeniedBy::of(status).is_some() {
+        return;
+    }
     let causes = status.details.iter_mut().flat_map(|details| &mut details.causes);
     for cause in causes.filter(|cause| cause.field == "patch") {
         if let Some((_, why)) = cause.message.strip_prefix("Invalid value: ").and_then(unquote) {
@@ -84,17 +90,20 @@ pub(crate) fn secret_warning(text: String) -> String {
 /// Rewrites the server's refusal of a write to a Secret so that it cannot quote the Secret.
 ///
 /// Validation, patch and admission errors echo values in any encoding, so free text is dropped, not searched.
-/// Field paths and the server's reason codes stay.
+/// Field paths and the server's reason codes stay, and so does the start of the message, which [`DeniedBy`] reads.
 pub(crate) fn secret_refusal(status: &mut Status) {
-    // These come from authentication, RBAC and storage, none of which reads the body.
-    let denied_by_rbac = status.code == 403 && status.message.contains("cannot ") && {
-        let (_, cause) = status.message.split_once(" is forbidden: ").unwrap_or_default();
-        cause.starts_with("User \"")
+    let quotes_no_value = match DeniedBy::of(status) {
+        // RBAC does not read the body, and a quota speaks only of counts.
+        Some(DeniedBy::Rbac | DeniedBy::Quota) => true,
+        Some(DeniedBy::Webhook | DeniedBy::Policy) => false,
+        // These come from authentication and storage.
+        None => {
+            status.code == 401
+                || status.code == 409 && status.message.starts_with("Operation cannot be fulfilled")
+                || matches!(&*status.reason, "NotFound" | "AlreadyExists")
+        }
     };
-    let stale = status.code == 409 && status.message.starts_with("Operation cannot be fulfilled");
-    let absent_or_taken =
-        matches!(&*status.reason, "NotFound" | "AlreadyExists") && !status.message.contains("denied");
-    if denied_by_rbac || stale || absent_or_taken || status.code == 401 {
+    if quotes_no_value {
         return;
     }
 
@@ -114,28 +123,20 @@ pub(crate) fn secret_refusal(status: &mut Status) {
             fields.push(format!("{}: {}", cause.field, cause.message));
         }
     }
-    let gatekeeper = ["admission webhook \"", "ValidatingAdmissionPolicy '"].into_iter().find_map(|lead| {
-        let (_, rest) = status.message.split_once(lead)?;
-        let (name, _) = rest.split_once(['"', '\''])?;
-        Some(format!("denied by {}{name}", &lead[..lead.len() - 1]))
-    });
-    let admission_spoke = gatekeeper.is_some();
-    fields.extend(gatekeeper);
-    // A quota speaks only of counts.
-    let quota = status.message.split_once(" is forbidden: exceeded quota: ").filter(|_| !admission_spoke);
-    fields.extend(quota.map(|(_, counts)| format!("exceeded quota: {counts}")));
+    let admission = up_to_admission_name(status).map(|name| format!("{name} denied the request: "));
+    let may_be_from_decoder = admission.is_none() && matches!(status.code, 400 | 422);
     // The decoder names only keys. It runs before admission, whose text could be anything.
-    if let Some((_, unknown)) = status.message.split_once(STRICT_REFUSAL).filter(|_| !admission_spoke) {
+    if let Some((_, unknown)) = status.message.split_once(STRICT_REFUSAL).filter(|_| may_be_from_decoder) {
         let named = unknown_fields(unknown).into_iter().map(|field| format!("{UNKNOWN_FIELD}{field:?}"));
         fields.push(format!("{STRICT_REFUSAL}{}", named.collect::<Vec<_>>().join(", ")));
     }
     // Any value comes before this, and only the names of a field and a type after it.
-    if let Some((_, field)) = status.message.rsplit_once(WRONG_TYPE).filter(|_| !admission_spoke) {
+    if let Some((_, field)) = status.message.rsplit_once(WRONG_TYPE).filter(|_| may_be_from_decoder) {
         fields.push(format!("wrong type for the field {field}"));
     }
     fields.push(WITHHELD.to_owned());
-    status.message =
-        format!("{}: {}", format!("{} {}", status.code, status.reason).trim_end(), fields.join("; "));
+    let code = format!("{} {}", status.code, status.reason);
+    status.message = format!("{}{}: {}", admission.unwrap_or_default(), code.trim_end(), fields.join("; "));
 }
 
 #[cfg(test)]
@@ -154,6 +155,43 @@ mod tests {
         secret_refusal(&mut status);
         assert!(!format!("{status:?}").contains("hunter2"));
         assert!(status.is_invalid() && status.message.contains("data[k]: FieldValueInvalid"), "{status}");
+    }
+
+    #[test]
+    fn no_code_or_relayed_text_lets_admission_quote_a_secret_or_pass_for_the_server() {
+        let rbac =
+            r#"secrets "s" is forbidden: User "u" cannot get resource "secrets" in API group "": hunter2"#;
+        let quota = r#"secrets "s" is forbidden: exceeded quota: hunter2"#;
+        for (start, denier) in [
+            (r#"admission webhook "guard" denied the request"#, Some(DeniedBy::Webhook)),
+            (
+                r#"secrets "s" is forbidden: ValidatingAdmissionPolicy 'guard' denied request"#,
+                Some(DeniedBy::Policy),
+            ),
+        ] {
+            for (code, reason) in
+                [(401, "Unauthorized"), (403, "Forbidden"), (404, "NotFound"), (422, "Invalid")]
+            {
+                for relayed in [rbac, quota, "x into Go struct field hunter2"] {
+                    let cause =
+                        json!({"field": "patch", "message": format!("Invalid value: \"\": {relayed}")});
+                    let message = format!("{start}: {relayed}");
+                    let status = json!({"code": code, "reason": reason, "message": message, "details": {"causes": [cause]}});
+                    let mut status: Status = serde_json::from_value(status).unwrap();
+                    drop_echoed_patch(&mut status);
+                    secret_refusal(&mut status);
+                    assert!(
+                        status.message.contains("guard") && !format!("{status:?}").contains("hunter2"),
+                        "{status}"
+                    );
+                    assert_eq!(DeniedBy::of(&status), denier);
+                }
+            }
+        }
+        let echoed = format!(r#"Secret "s" is invalid: type: Invalid value: {quota:?}"#);
+        let mut status = Status::failure(&echoed, "Invalid").with_code(422);
+        secret_refusal(&mut status);
+        assert!(!status.message.contains("hunter2"), "{status}");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! How much quota there is, and how much an object takes. Amounts are in billionths.
 
-use remuda_rest::{Error, ResourceType};
+use remuda_rest::{DeniedBy, Error, ResourceType};
 use serde_json::Value;
 
 use crate::{
@@ -63,7 +63,7 @@ fn exceeded(refusal: &Error) -> Option<Vec<Limit>> {
             Some((name, quantity::nanos(amount)?))
         })
     }
-    let status = refusal.status().filter(|_| refusal.is_forbidden())?;
+    let status = refusal.status().filter(|status| DeniedBy::of(status) == Some(DeniedBy::Quota))?;
     let (_, rest) = status.message.split_once("exceeded quota: ")?.1.split_once(", requested: ")?;
     let (requested, rest) = rest.split_once(", used: ")?;
     let (used, limited) = rest.split_once(", limited: ")?;

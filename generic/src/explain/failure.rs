@@ -2,7 +2,7 @@
 
 use kube::core::Status;
 use remuda_apply::Error as ApplyError;
-use remuda_rest::{DecodeError, ErrorKind};
+use remuda_rest::{DecodeError, DeniedBy, ErrorKind};
 use serde::Serialize;
 
 use super::{listed::Listed, vocabulary::known_reason};
@@ -139,17 +139,13 @@ impl Failure {
 
     fn of_refusal(action: &str, status: &Status) -> Self {
         let causes = || status.details.iter().flat_map(|details| &details.causes);
-        let says = |words: &str| status.message.contains(words);
-        let denier = if says("admission webhook") || says("AdmissionPolicy") || says("violates PodSecurity") {
-            Some(Denier::Admission)
-        } else if causes().any(|cause| cause.reason == "NamespaceTerminating") {
-            Some(Denier::TerminatingNamespace)
-        } else if status.code != 403 {
-            None
-        } else if says("exceeded quota") || says("failed quota") {
-            Some(Denier::Quota)
-        } else {
-            (says("User \"") && says(" cannot ") || says("attempting to grant RBAC")).then_some(Denier::Rbac)
+        let denier = match DeniedBy::of(status) {
+            Some(DeniedBy::Webhook | DeniedBy::Policy) => Some(Denier::Admission),
+            Some(DeniedBy::Quota) => Some(Denier::Quota),
+            Some(DeniedBy::Rbac) => Some(Denier::Rbac),
+            None => causes()
+                .any(|cause| cause.reason == "NamespaceTerminating")
+                .then_some(Denier::TerminatingNamespace),
         };
         let fields = causes().filter(|cause| !cause.field.is_empty()).filter_map(|cause| {
             Some(FieldFault { reason: known_reason(&cause.reason)?, field: cause.field.clone() })

@@ -5,12 +5,15 @@ use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::DynamicObject;
 use remuda_generic::{ResourceType, prelude::*};
+use remuda_rest::DeniedBy;
+use remuda_webhook::{Change, Refusal, Rule, Webhooks};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    controllers::{from_json, merge, start},
+    controllers::{factory, from_json, merge, namespace, start},
     logs::Logs,
+    support::env,
     toys::{self, READY, Widget, resize, setup, status_where, widget},
 };
 
@@ -96,4 +99,28 @@ async fn a_secret_s_value_reaches_no_log_error_condition_or_debug_output() {
     for form in [&MARKER[..7], &STANDARD.encode(MARKER)[..12], bytes.trim_matches(['[', ']'])] {
         assert_eq!(said.iter().flat_map(|text| text.lines()).find(|line| line.contains(form)), None);
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_webhook_that_relays_a_denial_by_rbac_or_a_quota_cannot_quote_a_secret() {
+    let ns = namespace().await;
+    let here = Selector::from_labels([("kubernetes.io/metadata.name", &ns)]).unwrap();
+    let relay = async |change: Change<Secret>| {
+        let cause = match &*change.object.name_any() {
+            "rbac" => r#"User "checker" cannot get resource "secrets" in API group "" at the cluster scope"#,
+            _ => "exceeded quota: q",
+        };
+        Err(Refusal::denied(format!(r#"secrets "other" is forbidden: {cause}, while checking {MARKER}"#)))
+    };
+    let webhooks = Webhooks::new(&ns).validate_on(Rule::new().namespace_labels(here), relay);
+    let factory = factory(&ns).await;
+    let running = env().await.run_webhooks(&factory, webhooks, []).await.unwrap();
+    for name in ["rbac", "quota"] {
+        let secret = json!({"metadata": {"namespace": ns, "name": name}, "stringData": {"key": MARKER}});
+        let error = factory.controller::<Secret>().create(&from_json(secret)).await.unwrap_err();
+        let said = format!("{error} {error:?}");
+        assert!(error.is_forbidden() && !said.contains(MARKER) && !said.contains("grant"), "{said}");
+        assert_eq!(error.status().and_then(DeniedBy::of), Some(DeniedBy::Webhook));
+    }
+    running.stop().await.unwrap();
 }
