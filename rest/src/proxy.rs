@@ -1,14 +1,17 @@
 //! Which proxy to use. A proxy's URL may hold a password, so no error quotes it.
 
-use http::Uri;
-use hyper_util::client::proxy::matcher::Matcher;
+use std::net::IpAddr;
+
+use http::{Uri, uri::Scheme};
 
 const MALFORMED: &str = "the proxy's URL is malformed; percent-encode its user and password";
 
-/// As in client-go, `proxy-url` always holds, and `NO_PROXY` makes exceptions only from `HTTPS_PROXY`.
+/// Chooses as client-go does. The kubeconfig's `proxy-url` always holds. Otherwise the server's scheme picks the
+/// variable, and the server is reached directly if it is on loopback or in `NO_PROXY`.
 pub(crate) fn choose(proxy_url: Option<String>, server: &Uri) -> Result<Option<Uri>, String> {
+    let name = if server.scheme() == Some(&Scheme::HTTP) { "HTTP_PROXY" } else { "HTTPS_PROXY" };
     let from_environment =
-        || variable("HTTPS_PROXY").filter(|_| !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()));
+        || variable(name).filter(|_| !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()));
     proxy_url.filter(|url| !url.is_empty()).or_else(from_environment).map(|url| parse(&url)).transpose()
 }
 
@@ -20,17 +23,40 @@ fn variable(name: &str) -> Option<String> {
 }
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
-    // The matcher knows neither ports nor `*.`.
-    let port = format!(
-        ":{}",
-        server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 })
-    );
-    let hosts = no_proxy.split(',').map(str::trim).map(|entry| {
-        let host = entry.strip_suffix(&port).unwrap_or(entry).trim_matches(['[', ']']);
-        host.strip_prefix("*.").unwrap_or(host)
-    });
-    let matcher = Matcher::builder().all("http://proxy.invalid").no(hosts.collect::<Vec<_>>().join(","));
-    matcher.build_lossy().intercept(server).is_none()
+    let host = server.host().unwrap_or_default().to_lowercase();
+    let port = server.port_u16().unwrap_or(if server.scheme() == Some(&Scheme::HTTP) { 80 } else { 443 });
+    let port = format!(":{port}");
+    let address = ip_address(&host);
+    let matches = |entry: &str| {
+        // An entry with another port keeps it, and so equals no host.
+        let name = entry.strip_suffix(&port).unwrap_or(entry);
+        match address {
+            Some(address) => ip_address(name) == Some(address) || is_in_range(address, entry) == Some(true),
+            // `example.com` stands for itself and its subdomains, and `.example.com` only for the subdomains.
+            None => match name.strip_prefix("*.").or(name.strip_prefix('.')) {
+                Some(domain) => host.ends_with(&format!(".{domain}")),
+                None => !name.is_empty() && (host == name || host.ends_with(&format!(".{name}"))),
+            },
+        }
+    };
+    host == "localhost"
+        || address.is_some_and(|address| address.is_loopback())
+        || no_proxy.to_lowercase().split(',').map(str::trim).any(|entry| entry == "*" || matches(entry))
+}
+
+fn ip_address(host: &str) -> Option<IpAddr> {
+    host.trim_matches(['[', ']']).parse().ok().map(|address: IpAddr| address.to_canonical())
+}
+
+/// `None` if `cidr` is not a range of the address's IP version.
+fn is_in_range(address: IpAddr, cidr: &str) -> Option<bool> {
+    let (network, prefix) = cidr.split_once('/')?;
+    let common_bits = match (address, network.parse().ok()?) {
+        (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
+        (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
+        _ => return None,
+    };
+    Some(common_bits >= prefix.parse().ok()?)
 }
 
 /// A URL that kube can connect through. With no scheme it is `http`.
@@ -77,9 +103,21 @@ mod tests {
             ("https://10.0.0.1:6443", "10.0.0.1:6443", true),
             ("https://10.0.0.1:6443", "10.0.0.1:443,10.1.0.0/16", false),
             ("https://10.0.0.1:6443", "other,*", true),
-            ("https://[::1]:6443", "[::1]:6443", true),
-            ("https://[::1]:6443", "::1", true),
-            ("https://127.0.0.1:6443", "", false),
+            ("https://eks.example", "eks.example", true),
+            ("https://eks.example", ".eks.example,*.eks.example", false),
+            ("https://eks.example.", ",", false),
+            ("http://eks.example", "eks.example:80", true),
+            ("https://10.0.0.1", "0.1,10.0.0.1/33,::/0", false),
+            ("https://10.0.0.1", "0.0.0.0/0", true),
+            ("https://[fd00::1]:6443", "[fd00::1]:6443", true),
+            ("https://[fd00::1]:6443", "FD00:0::1", true),
+            ("https://[fd00::1]:6443", "fd00::/8", true),
+            ("https://[fd00::1]:6443", "[fd00::1]:443,fe00::/8", false),
+            ("https://127.0.0.2:6443", "", true),
+            ("https://[::1]:6443", "", true),
+            ("https://[::ffff:127.0.0.1]:6443", "", true),
+            ("http://localhost:8001", "", true),
+            ("https://localhost.example", "", false),
         ] {
             assert_eq!(is_exempt(&server.parse().unwrap(), no_proxy), exempt, "{server} {no_proxy}");
         }

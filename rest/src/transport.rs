@@ -14,11 +14,12 @@ use crate::{
     connection::{Connection, Incoming},
     discovery::Catalog,
     kubeconfig, proxy, redact,
-    refusal::refusal,
+    refusal::{refusal, refuses_credentials},
     warning,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
 const MOST_ATTEMPTS: u32 = 5;
 /// A watch with no headers after this long, or after a quarter of the timeout, may be held by a proxy.
@@ -123,8 +124,8 @@ impl Rest {
     pub async fn connect(config: Config) -> Result<Self> {
         let mut address = proxy::address(&config.cluster_url);
         let rest = Self::on(Connection::build(config)?);
-        if let Some(url) = rest.connection.config().and_then(|config| config.proxy_url.as_ref()) {
-            address = format!("{address} through the proxy {}", proxy::address(url));
+        if let Some(url) = rest.connection.config().and_then(|config| config.proxy_url.clone()) {
+            address = format!("{address} through the proxy {}", proxy::address(&url));
         }
         match rest.ping().await {
             Err(error) => Err(Error::new(format_args!("reach {address}"), error.kind().clone())),
@@ -134,11 +135,41 @@ impl Rest {
 
     /// Checks within 10 s that the server answers and knows us. It does not wait for the rate limit.
     pub async fn ping(&self) -> Result<()> {
-        let prompt = Self { limit: None, timeout: Duration::from_secs(10), ..self.clone() };
+        let prompt = Self { limit: None, timeout: PING_TIMEOUT, ..self.clone() };
         match prompt.get_path("/version").await {
             Err(error) if !error.is_forbidden() => Err(error),
             _ => Ok(()),
         }
+    }
+
+    /// Sends later requests, from this and its clones, with the credentials in `config`. Open watches go on.
+    ///
+    /// It fails and changes nothing if `config` has another server, CA or default namespace, if the server does not accept the
+    /// credentials, or if they lead to another cluster, as they may behind a gateway. The other settings in `config` are ignored.
+    pub async fn replace_credentials(&self, config: Config) -> Result<()> {
+        let fail = |kind: ErrorKind| Error::new("replace the credentials", kind);
+        let invalid = |why: &str| fail(ErrorKind::Invalid(why.to_owned()));
+        let present =
+            self.connection.config().ok_or_else(|| invalid("the program supplied the kube::Client"))?;
+        let server = |config: &Config| {
+            let Config { cluster_url, tls_server_name, root_cert, default_namespace, .. } = config.clone();
+            (cluster_url, tls_server_name, root_cert, default_namespace)
+        };
+        if server(&config) != server(&present) {
+            return Err(invalid("the server, its CA or the default namespace has changed too"));
+        }
+        let mut merged = Config::clone(&present);
+        merged.auth_info = config.auth_info;
+        let new = Self::on(Connection::build(merged)?).with_timeout(PING_TIMEOUT);
+        new.ping().await.map_err(|error| fail(error.kind().clone()))?;
+        let old = Self { limit: None, timeout: PING_TIMEOUT, ..self.clone() };
+        if let (Ok(Some(before)), Ok(Some(after))) = tokio::join!(old.cluster_id(), new.cluster_id())
+            && before != after
+        {
+            return Err(invalid("they lead to another cluster"));
+        }
+        self.connection.take_credentials_of(&new.connection);
+        Ok(())
     }
 
     /// Sets the time, at most a day, that a call may take with its retries.
@@ -194,7 +225,7 @@ impl Rest {
     /// runtime drives. A client that was given to [`new`](Self::new) cannot be built again, so it stays shared.
     pub fn independent(&self) -> Result<Self> {
         let connection = match self.connection.config() {
-            Some(config) => Arc::new(Connection::build(config.clone())?),
+            Some(config) => Arc::new(Connection::build(Config::clone(&config))?),
             None => self.connection.clone(),
         };
         Ok(Self { connection, limit: None, writes: None, ..self.clone() })
@@ -251,7 +282,7 @@ impl Rest {
                 Err(error) => error,
             };
             // The server authenticates before it looks at a request, so a write may be sent again too.
-            if error.status().is_some_and(|status| status.code == 401) && !renewed {
+            if refuses_credentials(error.kind()) && !renewed {
                 renewed = true;
                 let why = match timeout_at(deadline, self.connection.renew(credentials)).await {
                     Ok(Ok(true)) if attempt < MOST_ATTEMPTS => None,

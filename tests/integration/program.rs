@@ -36,7 +36,7 @@ impl Program {
     /// Starts an example whose only proxy settings are `variables`.
     pub fn start_with_proxy(kubeconfig: &Path, args: &[&str], variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_example"));
-        for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
+        for name in ["HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
             command.env_remove(name);
         }
         command.envs(variables.iter().copied());

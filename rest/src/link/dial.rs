@@ -3,7 +3,7 @@
 use std::{pin::Pin, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{HeaderValue, Uri};
+use http::{HeaderValue, Uri, uri::Scheme};
 use hyper_rustls::{
     DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, MaybeHttpsStream, ResolveServerName,
 };
@@ -36,14 +36,18 @@ pub(super) fn open(connector: &Connector, server: &Uri) -> Opening {
     Box::pin(connector.clone().oneshot(server.clone()))
 }
 
-/// One that offers only HTTP/1.1, and one that prefers HTTP/2.
-pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)> {
+/// Runs the credential plugin, if there is one, for its client certificate.
+pub(super) fn tls(config: &Config) -> kube::Result<ClientConfig> {
     // rustls panics if a build has two providers and none was chosen.
     if CryptoProvider::get_default().is_none() {
         #[allow(deprecated, reason = "ring is what this feature asks for")]
         drop(rustls::crypto::ring::default_provider().install_default());
     }
-    let tls = config.rustls_client_config()?;
+    config.rustls_client_config()
+}
+
+/// One that offers only HTTP/1.1, and one that prefers HTTP/2.
+pub(super) fn connectors(config: &Config, tls: &ClientConfig) -> kube::Result<(Connector, Connector)> {
     let name: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
         Some(name) => Arc::new(FixedServerNameResolver::new(
             name.try_into()
@@ -53,7 +57,7 @@ pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)
     };
     let offering = |protocols: &[&str]| {
         // A nap on a shared connection would delay every request on it.
-        let path = path(config.proxy_url.as_ref(), &tls, protocols.is_empty());
+        let path = path(config, tls, protocols.is_empty());
         let mut tls = tls.clone();
         tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
         let mut connector = TimeoutConnector::new(HttpsConnector::new(path, tls, false, name.clone()));
@@ -66,18 +70,34 @@ pub(super) fn connectors(config: &Config) -> kube::Result<(Connector, Connector)
     Ok((offering(&[]), offering(&["h2", "http/1.1"])))
 }
 
-fn path(proxy: Option<&Uri>, tls: &ClientConfig, may_nap: bool) -> Path {
+/// The proxy, if it gets the requests themselves and not a `CONNECT`. As in Go, that is so for an `http://` server,
+/// since most proxies open tunnels only to the port of HTTPS.
+pub(super) fn forwarding_proxy(config: &Config) -> Option<&Uri> {
+    let proxy =
+        config.proxy_url.as_ref().filter(|proxy| matches!(proxy.scheme_str(), Some("http" | "https")));
+    proxy.filter(|_| config.cluster_url.scheme() == Some(&Scheme::HTTP))
+}
+
+fn path(config: &Config, tls: &ClientConfig, may_nap: bool) -> Path {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(TCP_KEEPALIVE));
-    let tcp =
-        tcp.map_response(move |io: TokioIo<TcpStream>| TokioIo::new(Paced::new(io.into_inner(), may_nap)));
-    match proxy {
+    let is_forwarded = forwarding_proxy(config).is_some();
+    let tcp = tcp.map_response(move |io: TokioIo<TcpStream>| {
+        let mut socket = Paced::new(io.into_inner(), may_nap);
+        socket.is_forwarded = is_forwarded;
+        TokioIo::new(socket)
+    });
+    match &config.proxy_url {
         None => Path::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
         Some(proxy) if matches!(proxy.scheme_str(), Some("socks5" | "socks5h")) => {
             let socks = SocksV5::new(proxy.clone(), tcp);
             Path::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from))
+        }
+        Some(proxy) if is_forwarded => {
+            let proxy = proxy.clone();
+            Path::new(HttpsConnector::from((tcp, tls.clone())).map_request(move |_server: Uri| proxy.clone()))
         }
         Some(proxy) => {
             let tunnel = Tunnel::new(proxy.clone(), HttpsConnector::from((tcp, tls.clone())));
@@ -87,7 +107,7 @@ fn path(proxy: Option<&Uri>, tls: &ClientConfig, may_nap: bool) -> Path {
     }
 }
 
-fn authorization(proxy: &Uri) -> Option<HeaderValue> {
+pub(super) fn authorization(proxy: &Uri) -> Option<HeaderValue> {
     let (user, _) = proxy.authority()?.as_str().rsplit_once('@')?;
     let user: Vec<u8> = percent_decode_str(user).collect();
     format!("Basic {}", BASE64_STANDARD.encode(user)).try_into().ok()

@@ -22,7 +22,10 @@ use tokio::{
 };
 use tower::BoxError;
 
-use super::dial::{self, Connector, Stream};
+use super::{
+    MOST_HEADERS,
+    dial::{self, Connector, Stream},
+};
 use crate::connection::Incoming;
 
 /// How long a connection waits for the next page.
@@ -60,7 +63,8 @@ impl Lanes {
             return Ok(answer);
         }
         let stream = dial::open(&self.connector, &head.uri).await?;
-        let (sender, connection) = http1::Builder::new().max_buf_size(BUFFER).handshake(stream).await?;
+        let (sender, connection) =
+            http1::Builder::new().max_buf_size(BUFFER).max_headers(MOST_HEADERS).handshake(stream).await?;
         self.ask(Lane { sender, driver: Driver(Some(Box::new(connection))), runtime }, head).await
     }
 

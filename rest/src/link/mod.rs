@@ -2,13 +2,14 @@
 //!
 //! kube's client speaks only HTTP/1.1, in which each watch takes a connection.
 
+mod certificate;
 mod dial;
 mod lanes;
 mod paced;
 mod pool;
 mod session;
 
-use std::sync::Arc;
+use std::{error::Error, sync::Arc};
 
 use http::{Request, Response, header, uri::Scheme};
 use http_body_util::BodyExt;
@@ -16,6 +17,7 @@ use hyper_util::{
     client::legacy,
     rt::{TokioExecutor, TokioTimer},
 };
+use k8s_openapi::jiff::Timestamp;
 use kube::{
     Config,
     client::{Body, ConfigExt},
@@ -24,25 +26,44 @@ use tokio::runtime::Handle;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
 use self::{dial::Connector, lanes::Lanes, pool::Pool};
-use crate::connection::{Bulky, Incoming, Link};
+use crate::{
+    connection::{Bulky, Incoming, Link},
+    describe_chain,
+    refusal::CLOSED_UNUSED,
+};
+
+/// The most headers in an answer over HTTP/1.1, where hyper's default is 100. The API server sends a header for each
+/// warning, and stops once they hold 4,096 characters. Over HTTP/2 the limit is 16 MiB, whatever their number.
+const MOST_HEADERS: usize = 4200;
 
 struct Routes {
     shared: Option<Arc<Pool>>,
-    lanes: Arc<Lanes>,
+    /// They write no full URL, which a forwarding proxy needs.
+    lanes: Option<Arc<Lanes>>,
     /// HTTP/1.1, on which a request has a connection to itself.
     single: legacy::Client<Connector, Body>,
 }
 
 /// Runs the credential plugin, if there is one. The present runtime drives the shared connections.
-pub(crate) fn build(config: Config) -> kube::Result<Link> {
+/// Also returns when the client certificate expires.
+pub(crate) fn build(mut config: Config) -> kube::Result<(Link, Option<Timestamp>)> {
     let credentials = config.auth_layer()?;
-    let (single, shared) = dial::connectors(&config)?;
+    let tls = dial::tls(&config)?;
+    let (single, shared) = dial::connectors(&config, &tls)?;
     let runtime = Handle::try_current().map_err(|error| kube::Error::Service(error.into()))?;
+    let forwarding_proxy = dial::forwarding_proxy(&config).cloned();
+    if let Some(mut password) = forwarding_proxy.as_ref().and_then(dial::authorization) {
+        password.set_sensitive(true);
+        config.headers.push((header::PROXY_AUTHORIZATION, password));
+    }
     let routes = Arc::new(Routes {
         shared: may_try_http2(&config)
             .then(|| Arc::new(Pool::new(shared, config.cluster_url.clone(), runtime))),
-        lanes: Lanes::new(single.clone()),
-        single: legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(single),
+        lanes: forwarding_proxy.is_none().then(|| Lanes::new(single.clone())),
+        single: legacy::Builder::new(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .http1_max_headers(MOST_HEADERS)
+            .build(single),
     });
     let service = ServiceBuilder::new()
         .map_err(|error: BoxError| error.downcast().map_or_else(kube::Error::Service, |error| *error))
@@ -50,7 +71,7 @@ pub(crate) fn build(config: Config) -> kube::Result<Link> {
         .option_layer(credentials)
         .layer(config.extra_headers_layer()?)
         .service(service_fn(move |request| Box::pin(routes.clone().send(request))));
-    Ok(Link::new(service))
+    Ok((Link::new(service), certificate::expiry(&tls)))
 }
 
 fn may_try_http2(config: &Config) -> bool {
@@ -66,8 +87,8 @@ fn may_try_http2(config: &Config) -> bool {
 impl Routes {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
         let (head, body) = request.into_parts();
-        if head.extensions.get::<Bulky>().is_some() {
-            return self.lanes.get(&head).await;
+        if let Some(lanes) = self.lanes.as_ref().filter(|_| head.extensions.get::<Bulky>().is_some()) {
+            return lanes.get(&head).await;
         }
         // An upgrade, as for `exec`, needs HTTP/1.1.
         let may_share = !head.headers.contains_key(header::CONNECTION);
@@ -77,7 +98,17 @@ impl Routes {
         {
             return Ok(answer);
         }
-        let answer = self.single.request(Request::from_parts(head, body)).await?;
+        let answer = self.single.request(Request::from_parts(head, body)).await.map_err(mark_if_unsent)?;
         Ok(answer.map(|body| body.map_err(|error| kube::Error::Service(error.into())).boxed_unsync()))
+    }
+}
+
+/// hyper cancels only a request of which it has written nothing, and reports that only for a new connection.
+fn mark_if_unsent(error: legacy::Error) -> BoxError {
+    match error.source().and_then(|cause| cause.downcast_ref::<hyper::Error>()) {
+        Some(cause) if cause.is_canceled() || cause.is_closed() => {
+            format!("{CLOSED_UNUSED}: {}", describe_chain(cause)).into()
+        }
+        _ => error.into(),
     }
 }

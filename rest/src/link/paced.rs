@@ -24,6 +24,8 @@ const NAP: Duration = Duration::from_millis(2);
 pub(super) struct Paced {
     socket: Socket,
     may_nap: bool,
+    /// The peer is a proxy that forwards requests, so each request must name the server in its URL.
+    pub is_forwarded: bool,
     /// The bytes read since the last write. None while a write waits, which only the reactor can end.
     answered: Option<usize>,
     /// Something was read since the last nap, so more is likely to follow.
@@ -61,7 +63,14 @@ impl Socket {
 
 impl Paced {
     pub fn new(stream: TcpStream, may_nap: bool) -> Self {
-        Self { socket: Socket::Watched(stream), may_nap, answered: Some(0), is_flowing: false, nap: None }
+        Self {
+            socket: Socket::Watched(stream),
+            may_nap,
+            is_forwarded: false,
+            answered: Some(0),
+            is_flowing: false,
+            nap: None,
+        }
     }
 
     fn note_write<T>(&mut self, written: Poll<T>) -> Poll<T> {
@@ -125,7 +134,7 @@ impl AsyncWrite for Paced {
 
 impl Connection for Paced {
     fn connected(&self) -> Connected {
-        Connected::new()
+        Connected::new().proxy(self.is_forwarded)
     }
 }
 

@@ -21,7 +21,10 @@ use tokio::{
 };
 use tower::BoxError;
 
-use crate::connection::{Incoming, Pinged};
+use crate::{
+    connection::{Incoming, Pinged},
+    refusal::CLOSED_UNUSED,
+};
 
 /// The time from one ping to the next, and for its answer.
 const PING: Duration = Duration::from_secs(15);
@@ -62,6 +65,7 @@ impl Session {
     pub async fn begin(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> Result<Arc<Self>, BoxError> {
+        let closed = |error: h2::Error| format!("{CLOSED_UNUSED}: {error}");
         let (sender, mut connection) = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
@@ -69,12 +73,13 @@ impl Session {
             // Events that cross the cancelling of their watch would count toward it.
             .max_local_error_reset_streams(None)
             .handshake(stream)
-            .await?;
+            .await
+            .map_err(closed)?;
         let mut pings = connection.ping_pong().ok_or("the connection takes no pings")?;
         tokio::select! {
             biased;
-            ended = &mut connection => return Err(ended.map_or_else(Into::into, |()| "the server hung up".into())),
-            answered = timeout(PING, pings.ping(Ping::opaque())) => answered.map_err(|_| "the server is silent")??,
+            ended = &mut connection => return Err(ended.map_or_else(closed, |()| CLOSED_UNUSED.to_owned()).into()),
+            answered = timeout(PING, pings.ping(Ping::opaque())) => answered.map_err(|_| "the server is silent")?.map_err(closed)?,
         };
         if sender.current_max_send_streams() == 0 {
             return Err("the server takes no requests".into());

@@ -1,5 +1,6 @@
 //! Controllers against slow and broken networks, restored servers, other writers, and their own mistakes.
 
+mod certificates;
 mod chaos;
 mod connections;
 mod credentials;
@@ -13,6 +14,8 @@ mod resuming;
 mod secrets;
 mod shutdown;
 mod startup;
+pub mod tls_gateway;
+mod warnings;
 mod watches;
 
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! `HTTPS_PROXY`, `NO_PROXY` and `proxy-url`, in a process of its own.
+//! `HTTPS_PROXY`, `HTTP_PROXY`, `NO_PROXY` and `proxy-url`, in a process of its own.
 
 use std::{io, net::SocketAddr};
 
@@ -10,6 +10,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+use super::tls_gateway;
 use crate::{
     controllers::{Journal, namespace},
     program::Program,
@@ -17,6 +18,7 @@ use crate::{
 };
 
 /// An HTTP and SOCKS5 proxy that leads only to the test's server. Over HTTP it wants the password `hunter2@`.
+/// It also serves as an `http://` server.
 struct Tunnel {
     address: SocketAddr,
     /// The protocol of each connection that it carried.
@@ -59,20 +61,40 @@ async fn carry(mut client: TcpStream, server: SocketAddr, carried: Journal<&'sta
             head.push(client.read_u8().await?);
         }
         let head = String::from_utf8(head).unwrap();
-        assert!(head.starts_with(&format!("CONNECT {server} ")));
-        if !head.contains(&BASE64_STANDARD.encode("me:hunter2@")) {
+        let target = head.split(' ').nth(1).unwrap();
+        let is_for_a_proxy = !target.starts_with('/');
+        if is_for_a_proxy && !head.contains(&BASE64_STANDARD.encode("me:hunter2@")) {
             return client.write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n").await;
         }
+        if !head.starts_with("CONNECT ") {
+            carried.push(if is_for_a_proxy { "forwarded" } else { "served" });
+            let mut server = tls_gateway::connect(&env().await.config(), "http/1.1").await?;
+            server.write_all(head.as_bytes()).await?;
+            return tokio::io::copy_bidirectional(&mut client, &mut server).await.map(drop);
+        }
+        assert!(target.ends_with(&format!(":{}", server.port())));
         client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
         carried.push("http");
     }
     tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(server).await?).await.map(drop)
 }
 
-async fn launch(proxy_url: &str, variables: &[(&str, &str)]) -> (Program, tempfile::NamedTempFile) {
+/// Another address of a server on loopback, which the choice of a proxy does not take for one.
+fn not_loopback(server: SocketAddr) -> String {
+    format!("0.0.0.0:{}", server.port())
+}
+
+async fn launch(
+    server: &str,
+    proxy_url: &str,
+    variables: &[(&str, &str)],
+) -> (Program, tempfile::NamedTempFile) {
     let mut kubeconfig: Value =
         serde_json::from_slice(&std::fs::read(env().await.kubeconfig()).unwrap()).unwrap();
-    kubeconfig["clusters"][0]["cluster"]["proxy-url"] = json!(proxy_url);
+    let cluster = &mut kubeconfig["clusters"][0]["cluster"];
+    cluster["server"] = json!(server);
+    cluster["tls-server-name"] = json!("localhost");
+    cluster["proxy-url"] = json!(proxy_url);
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, kubeconfig.to_string()).unwrap();
     let args = ["replica", &namespace().await, "15000", "10000", "2000"];
@@ -85,23 +107,31 @@ async fn a_proxy_from_the_environment_or_the_kubeconfig_is_used_unless_the_serve
     let bare = &*format!("me:hunter2%40@{}", tunnel.address);
     let http = &*format!("http://{bare}");
     let socks = &*format!("socks5://{}", tunnel.address);
-    let with_port = &*format!(",localhost, {},", server().await);
-    for (proxy_url, variables, expected) in [
-        ("", &[("HTTPS_PROXY", http)][..], Some("http")),
-        ("", &[("https_proxy", bare), ("NO_PROXY", ",10.0.0.0/8")], Some("http")),
-        ("", &[("HTTPS_PROXY", socks)], Some("socks5")),
-        (http, &[], Some("http")),
-        (socks, &[("HTTPS_PROXY", http), ("NO_PROXY", "127.0.0.1")], Some("socks5")),
-        ("", &[("HTTPS_PROXY", http), ("NO_PROXY", "127.0.0.0/8")], None),
-        ("", &[("HTTPS_PROXY", http), ("no_proxy", with_port)], None),
+    let with_port = &*format!(",localhost, {},", not_loopback(server().await));
+    let remote = &*format!("https://{}", not_loopback(server().await));
+    let loopback = &*format!("https://{}", server().await);
+    let plain_server = Tunnel::start().await;
+    let plain = &*format!("http://{}", not_loopback(plain_server.address));
+    for (server, proxy_url, variables, expected) in [
+        (remote, "", &[("HTTPS_PROXY", http)][..], Some("http")),
+        (remote, "", &[("https_proxy", bare), ("NO_PROXY", ",10.0.0.0/8")], Some("http")),
+        (remote, "", &[("HTTPS_PROXY", socks)], Some("socks5")),
+        (loopback, http, &[], Some("http")),
+        (loopback, socks, &[("HTTPS_PROXY", http), ("NO_PROXY", "127.0.0.1")], Some("socks5")),
+        (remote, "", &[("HTTPS_PROXY", http), ("NO_PROXY", "0.0.0.0/8")], None),
+        (remote, "", &[("HTTPS_PROXY", http), ("no_proxy", with_port)], None),
+        (remote, "", &[("HTTP_PROXY", http)], None),
+        (loopback, "", &[("HTTPS_PROXY", http)], None),
+        (plain, "", &[("HTTPS_PROXY", http)], None),
+        (plain, "", &[("http_proxy", http)], Some("forwarded")),
     ] {
-        let (mut program, _kubeconfig) = launch(proxy_url, variables).await;
+        let (mut program, _kubeconfig) = launch(server, proxy_url, variables).await;
         program.stdout.has("ready").await;
         program.signal("TERM").await;
         assert_eq!(program.exit().await.code(), Some(0));
         let mut carried = tunnel.carried.take();
         carried.dedup();
-        assert_eq!(carried, Vec::from_iter(expected), "{proxy_url} {variables:?}");
+        assert_eq!(carried, Vec::from_iter(expected), "{server} {proxy_url} {variables:?}");
     }
 }
 
@@ -109,6 +139,7 @@ async fn a_proxy_from_the_environment_or_the_kubeconfig_is_used_unless_the_serve
 async fn a_proxy_that_does_not_work_is_named_without_its_password() {
     let tunnel = Tunnel::start().await;
     let address = tunnel.address;
+    let remote = format!("https://{}", not_loopback(server().await));
     for (url, expected) in [
         (format!("http://me:hunter2@{address}"), &*format!("through the proxy {address}")),
         (format!("http://me:hunter2@{address}"), "authorization required"),
@@ -117,7 +148,7 @@ async fn a_proxy_that_does_not_work_is_named_without_its_password() {
         (format!("http://me:hunter2 x@{address}"), "malformed"),
     ] {
         for (proxy_url, variables) in [(&*url, &[][..]), ("", &[("HTTPS_PROXY", &*url)])] {
-            let (mut program, _kubeconfig) = launch(proxy_url, variables).await;
+            let (mut program, _kubeconfig) = launch(&remote, proxy_url, variables).await;
             assert_eq!(program.exit().await.code(), Some(1));
             let said = program.stderr.all().join("\n");
             assert!(said.contains(expected) && !said.contains("hunter2"), "{said}");
