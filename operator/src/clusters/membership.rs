@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::{ClusterFault, ClusterStatus};
 
-/// How to reach a cluster. It holds credentials, and so has no `Debug`. A factory runs while its source is the same `Arc`.
+/// How to reach a cluster. It holds credentials, and so has no `Debug`. A change makes a new `Arc`.
 pub(super) enum Source {
     Config(Box<kube::Config>),
     Secret { secret: Key, kubeconfig: Option<Vec<u8>> },

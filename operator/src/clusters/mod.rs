@@ -2,7 +2,8 @@
 //!
 //! - The set is kept on every replica. The factories exist only inside one leader's task of the operator's own factory,
 //!   which is what starts, fences and drains them.
-//! - Each connection gets a new factory, so its first lists show all that an earlier leader or factory wrote.
+//! - Each connection gets a new factory, so its first lists show all that an earlier leader or factory wrote. New
+//!   credentials for the same server go into the factory that is running.
 //! - One supervisor runs a cluster's factories one after the other.
 
 mod cluster;
@@ -66,7 +67,8 @@ impl Clusters {
     }
 
     /// Has a cluster for each selected Secret in `namespace`, under the Secret's name. Its key `kubeconfig`, or else
-    /// `value`, must pass [`inline_config`](remuda_rest::inline_config).
+    /// `value`, must pass [`inline_config`](remuda_rest::inline_config). Of the Secrets that Cluster API labels for a cluster,
+    /// only `<cluster>-kubeconfig` counts.
     pub fn secrets(self, namespace: &str, selector: Selector) -> Self {
         Self { secrets: Some((namespace.to_owned(), selector)), ..self }
     }

@@ -14,6 +14,8 @@ use super::membership::{Membership, Source};
 
 /// The second is Cluster API's.
 const KEYS: [&str; 2] = ["kubeconfig", "value"];
+/// Cluster API puts this label on every Secret of a cluster: its kubeconfigs, its CAs and its machines' bootstrap data.
+const CLUSTER_API_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 
 pub(super) struct Secrets {
     factory: SharedControllerFactory,
@@ -80,10 +82,18 @@ impl Secrets {
     fn sync(&self) {
         let _syncing = self.syncing.lock();
         let Ok(secrets) = self.cache.list(None, &Selector::everything()) else { return };
-        let sources: Vec<_> = secrets.iter().map(|secret| (secret.name_any(), source_of(secret))).collect();
+        let secrets = secrets.iter().filter(|secret| describes_a_cluster(secret));
+        let sources: Vec<_> = secrets.map(|secret| (secret.name_any(), source_of(secret))).collect();
         self.membership.describe(sources);
         self.synced.store(true, Ordering::Release);
     }
+}
+
+/// Of Cluster API's Secrets, only `<cluster>-kubeconfig` does. The key does not tell, since bootstrap data is in `value` too.
+fn describes_a_cluster(secret: &Secret) -> bool {
+    let Some(cluster) = secret.labels().get(CLUSTER_API_LABEL) else { return true };
+    secret.name_any() == format!("{cluster}-kubeconfig")
+        || secret.data.as_ref().is_some_and(|data| data.contains_key("kubeconfig"))
 }
 
 fn source_of(secret: &Secret) -> Source {

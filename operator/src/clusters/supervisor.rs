@@ -3,7 +3,13 @@
 //! All supervisors are polled by the one leader's task, so they take no step past the Lease, and its drain waits for
 //! theirs. Each waits only for its own cluster.
 
-use std::{collections::HashSet, convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    future::pending,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use remuda_generic::{
@@ -11,7 +17,7 @@ use remuda_generic::{
     Backoff, CacheError, ClientError, NotReady, RunError, SharedControllerFactory,
     member::{Member, guarded},
 };
-use remuda_rest::ErrorKind;
+use remuda_rest::{ErrorKind, Rest};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -67,37 +73,68 @@ impl Supervisors {
     async fn supervise(&self, name: String) -> String {
         let membership = &self.set.membership;
         let _forget = OnDrop(|| drop(membership.set_status(&name, None)));
+        let mut failures = 0;
         while let Some(source) = membership.source(&name).filter(|_| !self.stop.is_cancelled()) {
-            self.report(&name, ClusterStatus::Starting);
+            if failures == 0 {
+                self.report(&name, ClusterStatus::Starting);
+            }
             let ending = self.stop.child_token();
-            let outdate = async {
-                ending.run_until_cancelled(membership.outdated(&name, &source)).await;
+            let connection = OnceLock::new();
+            let follow = async {
+                ending.run_until_cancelled(self.follow_source(&name, source.clone(), &connection)).await;
                 ending.cancel();
             };
-            tokio::join!(outdate, self.serve(&name, &source, &ending));
+            let serve = async {
+                failures = self.serve(&name, &source, failures, &connection, &ending).await;
+                ending.cancel();
+            };
+            tokio::join!(follow, serve);
         }
         name.clone()
     }
 
-    /// Keeps a factory running on `source` until `ending`.
-    async fn serve(&self, name: &str, source: &Source, ending: &CancellationToken) {
+    /// Puts each change of a Secret's credentials into `connection`. Returns at the first change that needs a new factory.
+    async fn follow_source(&self, name: &str, mut source: Arc<Source>, connection: &OnceLock<Rest>) {
+        let membership = &self.set.membership;
+        loop {
+            membership.outdated(name, &source).await;
+            let (Some(next), Some(rest)) = (membership.source(name), connection.get()) else { return };
+            let (Source::Secret { .. }, Source::Secret { .. }, Ok(config)) =
+                (&*source, &*next, next.config())
+            else {
+                return;
+            };
+            if let Err(error) = rest.replace_credentials(config).await {
+                return tracing::info!("cluster {name} gets a new factory: {error}");
+            }
+            tracing::info!("cluster {name} has new credentials");
+            source = next;
+        }
+    }
+
+    /// Runs one factory on `source` until `ending`, and backs off if it fails. Returns how many have failed in a row.
+    async fn serve(
+        &self,
+        name: &str,
+        source: &Source,
+        failures: u32,
+        connection: &OnceLock<Rest>,
+        ending: &CancellationToken,
+    ) -> u32 {
         let config = match source.config() {
             Ok(config) => config,
             Err(fault) => {
                 self.report(name, ClusterStatus::Failing(fault));
-                return ending.cancelled().await;
+                ending.cancelled().await;
+                return 0;
             }
         };
-        let backoff = Backoff::exponential(FIRST_RETRY, LONGEST_RETRY);
-        let mut failures = 0u32;
-        while let Err(fault) = self.run_factory(name, config.clone(), ending).await {
-            self.report(name, ClusterStatus::Failing(fault));
-            failures = failures.saturating_add(1);
-            let delay = backoff.delay(failures).mul_f64(1.0 - fastrand::f64() / 4.0);
-            if ending.run_until_cancelled(sleep(delay)).await.is_none() {
-                return;
-            }
-        }
+        let Err(fault) = self.run_factory(name, config, connection, ending).await else { return 0 };
+        self.report(name, ClusterStatus::Failing(fault));
+        let failures = failures.saturating_add(1);
+        let delay = Backoff::exponential(FIRST_RETRY, LONGEST_RETRY).delay(failures);
+        let delay = delay.mul_f64(1.0 - fastrand::f64() / 4.0);
+        ending.run_until_cancelled(sleep(delay)).await.map_or(0, |()| failures)
     }
 
     /// Returns once none of the factory's code runs any more. `Ok` means that `ending` has come.
@@ -105,6 +142,7 @@ impl Supervisors {
         &self,
         name: &str,
         config: kube::Config,
+        connection: &OnceLock<Rest>,
         ending: &CancellationToken,
     ) -> Result<(), ClusterFault> {
         let builder = guarded(|| async { Ok((self.set.builder)()) }).await;
@@ -112,6 +150,7 @@ impl Supervisors {
         let connect = Member::connect(&self.home, &self.set.name, name, builder, config);
         let Some(connected) = ending.run_until_cancelled(connect).await else { return Ok(()) };
         let member = Arc::new(connected.map_err(unreachable)?);
+        connection.get_or_init(|| member.factory().rest().clone());
         let stop = OnDrop(|| member.stop());
         let outcome = self.set_up_and_work(&member, ending).await;
         drop(stop);

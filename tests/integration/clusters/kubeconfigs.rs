@@ -2,15 +2,22 @@
 
 use std::os::unix::fs::PermissionsExt;
 
+use k8s_openapi::ByteString;
+use remuda_generic::Selector;
 use remuda_operator::{ClusterFault, Clusters, Operator};
 use remuda_rest::{Rest, inline_config};
 use remuda_testenv::Match;
 use serde_json::{Value, json};
 
 use super::{Place, fault_of, is_ready, proxy, read, selector};
-use crate::{controllers::factory, logs::Logs, operator::Operating, support::env};
+use crate::{
+    controllers::{factory, from_json},
+    logs::Logs,
+    operator::Operating,
+    support::env,
+};
 
-fn with(kubeconfig: &[u8], section: &str, field: &str, value: Value) -> Vec<u8> {
+pub(super) fn with(kubeconfig: &[u8], section: &str, field: &str, value: Value) -> Vec<u8> {
     let mut file: Value = serde_json::from_slice(kubeconfig).unwrap();
     file[format!("{section}s")][0][section][field] = value;
     serde_json::to_vec(&file).unwrap()
@@ -112,4 +119,30 @@ async fn a_malformed_kubeconfig_is_refused_by_its_field_and_never_quoted() {
         refusal(format!("a: {}{}", "[".repeat(5000), "]".repeat(5000)).as_bytes())
             .contains("not a kubeconfig")
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_cluster_apis_secrets_only_the_kubeconfig_is_a_cluster() {
+    const LABEL: &str = "cluster.x-k8s.io/cluster-name";
+    let place = Place::new().await;
+    let kubeconfig = ByteString(read(env().await.kubeconfig()));
+    let other = ByteString(b"#cloud-config".to_vec());
+    for (name, data) in [
+        ("edge-ca", json!({"tls.crt": other, "tls.key": other})),
+        ("edge-control-plane-x7k2p", json!({"value": other, "format": other})),
+        ("edge-user-kubeconfig", json!({"value": kubeconfig})),
+        ("edge-kubeconfig", json!({"value": kubeconfig})),
+        ("by-hand", json!({"kubeconfig": kubeconfig})),
+    ] {
+        let metadata = json!({"name": name, "labels": {LABEL: "edge"}});
+        let secret = json!({"metadata": metadata, "type": "cluster.x-k8s.io/secret", "data": data});
+        place.secrets.create(&Default::default(), &from_json(secret)).await.unwrap();
+    }
+    let selector: Selector = LABEL.parse().unwrap();
+    let clusters = Clusters::new("set", async |_| Ok(())).secrets(&place.namespace, selector);
+    let operator =
+        Operating::spawn(Operator::new(&factory(&place.namespace).await).clusters(clusters.clone()));
+    is_ready(&clusters, "edge-kubeconfig").await;
+    assert_eq!(Vec::from_iter(clusters.statuses().into_keys()), ["by-hand", "edge-kubeconfig"]);
+    operator.stop().await.unwrap();
 }

@@ -2,6 +2,7 @@
 
 mod children;
 mod copier;
+mod credentials;
 mod homes;
 mod kubeconfigs;
 mod lifecycle;
