@@ -1,11 +1,12 @@
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use k8s_openapi::api::core::v1::ConfigMap;
 use remuda_generic::{RunError, When, prelude::*};
 use tokio::{runtime::Handle, sync::Semaphore};
 
 use crate::{
-    controllers::{Journal, builder, config_map, start, timeouts, until},
+    controllers::{Journal, builder, config_map, namespace, start, timeouts, until},
     logs::Logs,
     support::env,
     toys::{self, Widget, note_runs, setup, widget},
@@ -126,4 +127,31 @@ async fn no_task_and_no_handler_outlives_a_factory_however_it_ends() {
         drop(factory);
         until(ending, async || Arc::strong_count(&held) == 1 && tasks() == 0).await;
     }
+}
+
+#[test]
+fn an_event_handler_that_is_running_while_the_runtime_shuts_down_can_still_use_timers() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let journal = Journal::<&str>::new();
+    let shutdown = Arc::new(std::sync::Barrier::new(2));
+    runtime.block_on(async {
+        let ns = namespace().await;
+        let factory = builder(&ns).connect(env().await.config()).await.unwrap();
+        let config_maps = factory.controller::<ConfigMap>();
+        let (steps, shutdown) = (journal.clone(), shutdown.clone());
+        config_maps.informer().add_event_handler(async move |_| {
+            steps.push("started");
+            shutdown.wait();
+            // Nothing shows when the runtime would stop its timers.
+            std::thread::sleep(Duration::from_millis(200));
+            tokio::time::sleep(Duration::from_secs(3600)).now_or_never();
+            steps.push("polled a timer");
+        });
+        let _running = start(&factory).await;
+        config_maps.create(&config_map(&ns, "a", "")).await.unwrap();
+        journal.has("started").await;
+    });
+    shutdown.wait();
+    drop(runtime);
+    assert_eq!(journal.all(), ["started", "polled a timer"]);
 }

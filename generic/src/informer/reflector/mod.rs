@@ -115,7 +115,8 @@ impl Reflector {
                 }
             }
         };
-        let ((), ()) = tokio::join!(patience, rounds);
+        // `patience` has a timer, so it must not be polled just after `commit`.
+        let ((), ()) = tokio::join!(biased; patience, rounds);
     }
 
     /// Lists if need be, and follows one watch to its end.
@@ -143,7 +144,7 @@ impl Reflector {
             watch.allow(REPLAY.saturating_add(self.informer.rest().timeout()));
         }
         if let Some((listing, _)) = self.waiting.take() {
-            self.commit(listing);
+            self.commit(listing).await;
         }
         self.was_away = false;
         if self.informer.set_problem(&self.source, None) {
@@ -183,7 +184,7 @@ impl Reflector {
         self.was_away = false;
         // A cache that cannot watch would be stale from its first moment, so it does not count as filled.
         if self.is_readable() {
-            self.commit(listing);
+            self.commit(listing).await;
         } else {
             self.waiting = Some((listing, Instant::now()));
         }
@@ -194,7 +195,7 @@ impl Reflector {
         self.informer.store.is_readable(&self.source)
     }
 
-    fn commit(&self, listing: Listing) {
+    async fn commit(&self, listing: Listing) {
         let Some(history) = &self.history else { return };
         let informer = &self.informer;
         let first = !self.is_readable();
@@ -211,6 +212,10 @@ impl Reflector {
             informer.note_filled(&self.source);
         }
         informer.health.send_modify(|_| {});
+        if is_long {
+            // After `block_in_place` a runtime that shuts down no longer waits for this poll, in which a timer would panic.
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Opens a watch from the history's version. `None` if only a new list will do.
