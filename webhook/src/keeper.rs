@@ -24,7 +24,7 @@ use tokio::{
 
 use crate::{
     Certificates, Error, Registration, Timings,
-    certificates::{Certificate, Identity, files::Files, now, secret::SharedSecret},
+    certificates::{Certificate, Identity, files::Files, secret::SharedSecret},
     registrar::Registrar,
 };
 
@@ -197,7 +197,7 @@ impl Keeper {
         };
         let may_switch = self.identity.as_ref().is_none_or(|served| {
             served.issuer == offered.issuer
-                || served.leaf.not_after <= now()
+                || !served.is_valid()
                 || offered.issuer.as_ref().is_none_or(|ca| registrar.is_trusted(ca))
         });
         if may_switch {

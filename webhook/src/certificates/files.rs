@@ -9,7 +9,7 @@ use std::{
 
 use tokio::time::{Instant, sleep_until};
 
-use super::x509::{Certificate, Identity, now, without_bom};
+use super::x509::{Certificate, Identity, date, now, without_bom};
 use crate::Error;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -45,8 +45,16 @@ impl Files {
         if !identity.leaf.is_for(&self.host) {
             return Err(failed(&format!("tls.crt is not for {}", self.host)));
         }
-        if identity.leaf.not_after < now() {
-            return Err(failed("tls.crt has expired"));
+        for (name, certificate) in
+            [("tls.crt", Some(&identity.leaf)), ("the CA in ca.crt", identity.issuer.as_ref())]
+        {
+            if let Some(invalid) = certificate.filter(|certificate| !certificate.is_valid()) {
+                let fault = if now() < invalid.not_before { "is not valid yet" } else { "has expired" };
+                let (start, end) = (date(invalid.not_before), date(invalid.not_after));
+                return Err(failed(&format!(
+                    "{name} {fault} by this replica's clock; it lasts from {start} to {end}"
+                )));
+            }
         }
         Ok((identity, cas.into_iter().collect()))
     }

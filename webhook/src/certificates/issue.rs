@@ -12,6 +12,8 @@ use crate::Error;
 
 /// Certificates start this many seconds ago, for an API server whose clock is behind.
 const BACKDATED: i64 = 3600;
+/// 200 years, in seconds. No date may pass the year 9999.
+const LATEST_RENEWAL: i64 = 200 * 365 * 86_400;
 
 #[derive(Clone)]
 pub(super) struct Authority {
@@ -20,11 +22,10 @@ pub(super) struct Authority {
 }
 
 impl Authority {
-    pub fn generate(lifetime: Duration) -> Result<Self, Error> {
+    pub fn generate(term: Term) -> Result<Self, Error> {
         let key = KeyPair::generate().map_err(failed)?;
         // Verifiers look for the issuer by name, so CAs that overlap need different ones.
-        let mut params =
-            params(&format!("remuda-webhook-ca-{:016x}", fastrand::u64(..)), Vec::new(), lifetime)?;
+        let mut params = params(&format!("remuda-webhook-ca-{:016x}", fastrand::u64(..)), Vec::new(), term)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         let certificate = Certificate::from_der(params.self_signed(&key).map_err(failed)?.der());
@@ -42,11 +43,11 @@ impl Authority {
         Some(Self { certificate: certificate.clone(), key_pem: key_pem.to_owned() })
     }
 
-    pub fn issue(&self, hosts: Vec<String>, lifetime: Duration) -> Result<Identity, Error> {
+    pub fn issue(&self, hosts: Vec<String>, term: Term) -> Result<Identity, Error> {
         let own_key = KeyPair::from_pem(&self.key_pem).map_err(|_| failed("the CA's key is malformed"))?;
         let issuer = Issuer::from_ca_cert_der(&self.certificate.der(), own_key).map_err(failed)?;
         let key = KeyPair::generate().map_err(failed)?;
-        let mut params = params("remuda-webhook", hosts, lifetime)?;
+        let mut params = params("remuda-webhook", hosts, term)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
@@ -62,12 +63,31 @@ pub(super) fn renewal_time(certificate: &Certificate) -> i64 {
     certificate.not_after - if span > BACKDATED { span - BACKDATED } else { span } / 3
 }
 
-fn params(name: &str, hosts: Vec<String>, lifetime: Duration) -> Result<CertificateParams, Error> {
+/// When a certificate is issued, in seconds since 1970, and for how long.
+#[derive(Clone, Copy)]
+pub(super) struct Term {
+    start: i64,
+    lifetime: Duration,
+}
+
+impl Term {
+    /// A `predecessor` that was not valid yet at the time `earliest` came from a clock that is ahead. The term then starts
+    /// at `earliest` and is due no sooner than `predecessor`, so that the replica with that clock does not replace it in turn.
+    pub fn after(predecessor: Option<&Certificate>, earliest: i64, lifetime: Duration) -> Self {
+        let Some(early) = predecessor.filter(|certificate| earliest < certificate.not_before) else {
+            return Self { start: now(), lifetime };
+        };
+        let until_due = (renewal_time(early).max(now()) - earliest).clamp(0, LATEST_RENEWAL).unsigned_abs();
+        Self { start: earliest, lifetime: lifetime.max(Duration::from_secs(until_due * 3 / 2)) }
+    }
+}
+
+fn params(name: &str, hosts: Vec<String>, term: Term) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(hosts).map_err(failed)?;
     params.distinguished_name.push(DnType::CommonName, name);
-    let present = date_time_ymd(1970, 1, 1) + Duration::from_secs(now().unsigned_abs());
-    params.not_before = present - Duration::from_secs(BACKDATED.unsigned_abs());
-    params.not_after = present + lifetime;
+    let start = date_time_ymd(1970, 1, 1) + Duration::from_secs(term.start.max(0).unsigned_abs());
+    params.not_before = start - Duration::from_secs(BACKDATED.unsigned_abs());
+    params.not_after = start + term.lifetime;
     Ok(params)
 }
 

@@ -8,7 +8,7 @@ mod x509;
 use std::path::PathBuf;
 
 use remuda_generic::Key;
-pub(crate) use x509::{Certificate, Identity, now, provider};
+pub(crate) use x509::{Certificate, Identity, provider};
 
 use crate::{Error, endpoint::namespaced};
 

@@ -2,6 +2,8 @@
 //!
 //! `tls.crt` and `tls.key` are what is to be served. `ca.key` belongs to the newest CA, and `ca.crt` holds that one and
 //! the issuer of `tls.crt`. Where the two differ, a rotation is under way: the newest CA signs once it is trusted.
+//!
+//! Replicas' clocks may disagree. Each replaces what is not valid by its own, with a certificate that suits both clocks.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -10,11 +12,12 @@ use kube::{
     ResourceExt,
     api::{ObjectMeta, Patch, PatchParams},
 };
+use remuda_generic::__private::announce;
 use remuda_rest::{Error as ClientError, Key, ResourceType, Rest};
 
 use super::{
-    issue::{Authority, renewal_time},
-    x509::{Certificate, Identity, now},
+    issue::{Authority, Term, renewal_time},
+    x509::{Certificate, Identity, date, now},
 };
 use crate::Error;
 
@@ -55,7 +58,7 @@ impl Contents {
 }
 
 impl SharedSecret {
-    /// Reads the Secret, and writes it if anything in it is missing, damaged or due.
+    /// Reads the Secret, and writes it if anything in it is missing, damaged, due or not valid yet.
     pub async fn renew(
         &self,
         rest: &Rest,
@@ -70,23 +73,38 @@ impl SharedSecret {
         let stored = Identity::new(entry("tls.crt"), entry("tls.key"), &cas).ok().filter(|_| !cas.is_empty());
 
         let found = Authority::find(&cas, entry("ca.key"));
-        let found = found.filter(|authority| now() < renewal_time(&authority.certificate));
+        let stored_ca = found.as_ref().map(|authority| &authority.certificate);
+        let stored_leaf = stored.as_ref().map(|identity| &identity.leaf);
+        // The API server's clock dates each write, so even a lone replica learns that its own clock is ahead.
+        let written =
+            secret.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
+        let earliest = written.map_or_else(now, |written| written.min(now()));
+        let ca_term = Term::after(stored_ca, earliest, self.ca_lifetime);
+        let leaf_term = Term::after(stored_leaf, earliest, self.leaf_lifetime);
+        let start = stored_ca.into_iter().chain(stored_leaf).map(|certificate| certificate.not_before).max();
+        let future_start = start.filter(|start| earliest < *start);
+
+        let is_current = |certificate: &Certificate| {
+            certificate.not_before <= earliest && now() < renewal_time(certificate)
+        };
+        let found = found.filter(|authority| is_current(&authority.certificate));
         let has_new_authority = found.is_none();
-        let authority = found.map_or_else(|| Authority::generate(self.ca_lifetime), Ok)?;
+        let authority = found.map_or_else(|| Authority::generate(ca_term), Ok)?;
 
         // Until a new CA is trusted, replicas that start need the certificate that the others serve.
         let earlier = stored.as_ref().or(served.filter(|_| has_new_authority));
         let is_good = |identity: &&Identity| match &identity.issuer {
-            _ if !identity.leaf.is_for(&self.host) => false,
-            Some(issuer) if *issuer == authority.certificate => now() < renewal_time(&identity.leaf),
+            _ if !identity.leaf.is_for(&self.host) || !identity.is_valid() => false,
+            Some(issuer) if *issuer == authority.certificate => is_current(&identity.leaf),
             Some(issuer) => {
-                !is_trusted(&authority.certificate) && now() < identity.leaf.not_after.min(issuer.not_after)
+                identity.leaf.not_before.max(issuer.not_before) <= earliest
+                    && !is_trusted(&authority.certificate)
             }
             None => false,
         };
         let identity = match earlier.filter(is_good) {
             Some(identity) => identity.clone(),
-            None => authority.issue(self.hosts(earlier.or(served)), self.leaf_lifetime)?,
+            None => authority.issue(self.hosts(earlier.or(served)), leaf_term)?,
         };
 
         let contents = Contents { authority, identity };
@@ -94,6 +112,13 @@ impl SharedSecret {
             self.write(rest, &contents, secret.resource_version()).await?;
             let what = if has_new_authority { "CA" } else { "certificate" };
             tracing::info!("put a new {what} for the webhooks into the Secret {}", self.key);
+            if let Some(start) = future_start.map(date) {
+                announce(format_args!(
+                    "replaced the {what} in the Secret {}, which was not valid until {start}; the replicas' and the API \
+                     server's clocks disagree",
+                    self.key
+                ));
+            }
         }
         Ok(contents)
     }

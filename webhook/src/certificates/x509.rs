@@ -23,6 +23,11 @@ pub(crate) fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
+/// A time in seconds since 1970, for a message.
+pub(super) fn date(seconds: i64) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(seconds).unwrap_or(jiff::Timestamp::MAX)
+}
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Certificate {
     pub not_before: i64,
@@ -51,6 +56,11 @@ impl Certificate {
 
     pub fn der(&self) -> CertificateDer<'_> {
         CertificateDer::from(&*self.der)
+    }
+
+    /// Whether it has started and not expired, by this replica's clock.
+    pub fn is_valid(&self) -> bool {
+        (self.not_before..self.not_after).contains(&now())
     }
 
     pub fn is_signed_by(&self, issuer: &Self) -> bool {
@@ -108,11 +118,18 @@ impl Identity {
         let ders = chain.iter().map(|link| link.der().into_owned()).collect();
         let certified = CertifiedKey::from_der(ders, key, &provider())
             .map_err(|_| "tls.key is not the key of tls.crt, or is of a sort that is not supported")?;
-        let issuer = cas.iter().find(|ca| chain.iter().any(|link| link == *ca || link.is_signed_by(ca)));
+        // A CA that was renewed with its key may be there twice.
+        let issuers = cas.iter().filter(|ca| chain.iter().any(|link| link == *ca || link.is_signed_by(ca)));
+        let issuer = issuers.min_by_key(|ca| !ca.is_valid());
         if issuer.is_none() && !cas.is_empty() {
             return Err("no CA in ca.crt has signed tls.crt");
         }
         Ok(Self { leaf, issuer: issuer.cloned(), key_pem: key_pem.to_vec(), certified: Arc::new(certified) })
+    }
+
+    /// Whether the certificate and its CA are both valid by this replica's clock.
+    pub fn is_valid(&self) -> bool {
+        self.leaf.is_valid() && self.issuer.as_ref().is_none_or(Certificate::is_valid)
     }
 }
 

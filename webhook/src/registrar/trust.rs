@@ -10,7 +10,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::certificates::{Certificate, now};
+use crate::certificates::Certificate;
 
 /// Replicas that never live long enough to drop a CA must not grow the bundle for ever. The newest stay.
 const MOST_SPARE: usize = 32;
@@ -49,8 +49,9 @@ impl Trust {
 
     /// A replica that needs no CA leaves the bundle to somebody else.
     pub fn bundle(&self, needed: &BTreeSet<Certificate>, keep_spare: Duration) -> Vec<u8> {
-        let stays = |ca: &Certificate, since: &Instant| since.elapsed() < keep_spare && now() <= ca.not_after;
-        let spare = self.spare.iter().rev().filter(|(ca, since)| needed.is_empty() || stays(ca, since));
+        // A CA that has expired by this clock stays as long, since the clock may be ahead of the API server's.
+        let spare =
+            self.spare.iter().rev().filter(|(_, since)| needed.is_empty() || since.elapsed() < keep_spare);
         let all: BTreeSet<_> = spare.map(|(ca, _)| ca).take(MOST_SPARE).chain(needed).collect();
         Certificate::pem(all)
     }
