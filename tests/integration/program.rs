@@ -54,9 +54,13 @@ impl Program {
         Self { child, readers, stdout, stderr }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
     /// Sends a signal, named as `kill` names it.
     pub async fn signal(&self, name: &str) {
-        let command = format!("kill -{name} {}", self.child.id().unwrap());
+        let command = format!("kill -{name} {}", self.id());
         assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
     }
 

@@ -21,10 +21,11 @@ use axum::{
 };
 use bytes::Bytes;
 use remuda_operator::connections::{Connections, Limits};
+use remuda_rest::Rest;
 use rustls::{ServerConfig, server::ResolvesServerCert};
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{Semaphore, SemaphorePermit},
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -47,9 +48,23 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The longest that the API server waits for a webhook.
 const LONGEST_REVIEW: Duration = Duration::from_secs(30);
 const LONGEST_BODY: usize = 64 << 20;
-/// Only [`MOST_LARGE_BODIES`] requests may hold a body beyond this size at once. Others wait.
-const LARGE_BODY: u64 = 1 << 20;
-const MOST_LARGE_BODIES: usize = 16;
+/// Bodies beyond this size share [`LONGEST_BODY`] bytes, and wait for their turn. Each connection can hold a smaller
+/// one, which makes as much again.
+const LARGE_BODY: usize = LONGEST_BODY / LIMITS.connections;
+/// A review takes up to about this many times the size of its body.
+const MEMORY_FACTOR: usize = 10;
+
+/// An answer, which counts against the limit on all bodies until the client has taken it.
+struct Answer {
+    json: Vec<u8>,
+    _permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
+}
 
 enum Route {
     Admit(Arc<Hook>),
@@ -58,15 +73,16 @@ enum Route {
 
 pub(crate) struct Routes {
     by_name: HashMap<String, (Route, Series)>,
-    large_bodies: Semaphore,
+    /// A permit for each byte.
+    large_bodies: Arc<Semaphore>,
     /// Set at shutdown, so that the API server opens its next connection to another replica.
     pub is_leaving: AtomicBool,
 }
 
 impl Routes {
-    pub fn new(webhooks: &Webhooks, metrics: &Metrics) -> Self {
-        let mut routes: Vec<_> =
-            webhooks.hooks.iter().map(|hook| (&*hook.name, Route::Admit(hook.clone()))).collect();
+    pub fn new(webhooks: &Webhooks, metrics: &Metrics, rest: &Rest) -> Self {
+        let hooks = webhooks.all_hooks(Some(rest));
+        let mut routes: Vec<_> = hooks.iter().map(|hook| (&*hook.name, Route::Admit(hook.clone()))).collect();
         if !webhooks.conversions.crds().is_empty() {
             routes.push((CONVERT, Route::Convert(webhooks.conversions.clone())));
         }
@@ -75,7 +91,7 @@ impl Routes {
                 .into_iter()
                 .map(|(name, route)| (name.to_owned(), (route, metrics.series(name))))
                 .collect(),
-            large_bodies: Semaphore::new(MOST_LARGE_BODIES),
+            large_bodies: Arc::new(Semaphore::new(LONGEST_BODY)),
             is_leaving: AtomicBool::new(false),
         }
     }
@@ -84,7 +100,8 @@ impl Routes {
         // The API server keeps connections for each webhook, so its next one may reach a replica that has this one.
         let is_elsewhere = !self.by_name.contains_key(webhook_of(request.uri()));
         let mut response = match self.answer(request).await {
-            Ok(json) => {
+            Ok(answer) => {
+                let json = Bytes::from_owner(answer);
                 ([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))], Body::from(json))
                     .into_response()
             }
@@ -96,7 +113,7 @@ impl Routes {
         response
     }
 
-    async fn answer(&self, request: Request) -> Result<Vec<u8>, StatusCode> {
+    async fn answer(&self, request: Request) -> Result<Answer, StatusCode> {
         let started = Instant::now();
         let (head, body) = request.into_parts();
         let name = webhook_of(&head.uri);
@@ -107,10 +124,10 @@ impl Routes {
         if head.method != Method::POST {
             return Err(StatusCode::METHOD_NOT_ALLOWED);
         }
-        let (body, _permit) =
+        let (body, permit) =
             timeout(LONGEST_REVIEW, self.read(body)).await.or(Err(StatusCode::REQUEST_TIMEOUT))??;
         let Some((route, series)) = found else {
-            return admission::review::answer_for_another_release(&body).ok_or(StatusCode::BAD_REQUEST);
+            return self.hold(admission::review::answer_for_another_release(&body), permit);
         };
         let answer = match route {
             Route::Admit(hook) => {
@@ -120,14 +137,29 @@ impl Routes {
             Route::Convert(conversions) => conversion::review::answer(conversions, &body),
         };
         series.count(answer.as_ref().map_or(Outcome::Failed, |(_, outcome)| *outcome), started.elapsed());
-        answer.map(|(json, _)| json).ok_or(StatusCode::BAD_REQUEST)
+        self.hold(answer.map(|(json, _)| json), permit)
     }
 
-    async fn read(&self, body: Body) -> Result<(Bytes, Option<SemaphorePermit<'_>>), StatusCode> {
-        let permit = match body.size_hint().exact() {
-            Some(..=LARGE_BODY) => None,
-            Some(size) if size > LONGEST_BODY as u64 => return Err(StatusCode::PAYLOAD_TOO_LARGE),
-            _ => self.large_bodies.acquire().await.ok(),
+    /// An answer that is larger than its review has allowed for needs a permit of its own.
+    fn hold(
+        &self,
+        json: Option<Vec<u8>>,
+        mut permit: Option<OwnedSemaphorePermit>,
+    ) -> Result<Answer, StatusCode> {
+        let json = json.ok_or(StatusCode::BAD_REQUEST)?;
+        let needed = json.len() / MEMORY_FACTOR;
+        if needed > permit.as_ref().map_or(LARGE_BODY, OwnedSemaphorePermit::num_permits) {
+            let larger = self.large_bodies.clone().try_acquire_many_owned(needed as u32);
+            permit = Some(larger.or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
+        }
+        Ok(Answer { json, _permit: permit })
+    }
+
+    async fn read(&self, body: Body) -> Result<(Bytes, Option<OwnedSemaphorePermit>), StatusCode> {
+        let permit = match body.size_hint().exact().unwrap_or(LONGEST_BODY as u64) {
+            size if size <= LARGE_BODY as u64 => None,
+            size if size > LONGEST_BODY as u64 => return Err(StatusCode::PAYLOAD_TOO_LARGE),
+            size => self.large_bodies.clone().acquire_many_owned(size as u32).await.ok(),
         };
         Ok((to_bytes(body, LONGEST_BODY).await.or(Err(StatusCode::PAYLOAD_TOO_LARGE))?, permit))
     }

@@ -26,6 +26,7 @@ mod conversion;
 mod endpoint;
 mod error;
 mod http;
+mod json;
 mod keeper;
 mod merge;
 mod metrics;

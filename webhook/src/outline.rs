@@ -50,6 +50,9 @@ impl Registration {
         ];
         for name in &self.converted {
             all.push(Permission::on::<CustomResourceDefinition>([Get, List, Watch, Patch]).named(name));
+            // For the dry run that checks the fields which a new object brings in its annotations.
+            let (plural, group) = name.split_once('.').unwrap_or_default();
+            all.push(Permission::on_resource(group, plural, [Create]).in_all_namespaces());
         }
         if let Some(key) = self.certificates.key() {
             let secret = Permission::on::<Secret>([Get, List, Watch, Create, Patch]).named(key.name());

@@ -30,9 +30,9 @@ const SYSTEM_NAMESPACES: [&str; 2] = ["kube-node-lease", "kube-system"];
 pub struct Registration {
     /// The name of both configurations.
     pub name: String,
-    /// The defaulters, if there are any.
+    /// The defaulters and those that conversions need, if there are any.
     pub mutating: Option<MutatingWebhookConfiguration>,
-    /// The validators, if there are any.
+    /// The validators and those that conversions need, if there are any.
     pub validating: Option<ValidatingWebhookConfiguration>,
     /// The names of the CRDs whose objects are converted.
     pub converted: BTreeSet<String>,
@@ -59,8 +59,8 @@ impl Registration {
         mut exempt: Exempt,
     ) -> Result<Self, Error> {
         let name = webhooks.name.clone();
-        if let Some(bad) =
-            webhooks.hooks.iter().map(|hook| &hook.name).chain([&name]).find(|name| !is_subdomain(name))
+        let hooks = webhooks.all_hooks(None);
+        if let Some(bad) = hooks.iter().map(|hook| &hook.name).chain([&name]).find(|name| !is_subdomain(name))
         {
             let advice = "use lower-case letters, digits, '-' and '.'";
             return Err(Error::Invalid(format!("{bad:?} cannot name a webhook; {advice}")));
@@ -71,10 +71,11 @@ impl Registration {
         exempt.crds.extend(converted.iter().cloned());
 
         let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
+        let of = |phase| hooks.iter().filter(move |hook| hook.phase == phase);
         let defaulters =
-            webhooks.of(Phase::Default).map(|hook| Ok(mutating(hook, validating(hook, endpoint, &exempt)?)));
+            of(Phase::Default).map(|hook| Ok(mutating(hook, validating(hook, endpoint, &exempt)?)));
         let defaulters = defaulters.collect::<Result<Vec<_>, Error>>()?;
-        let validators = webhooks.of(Phase::Validate).map(|hook| validating(hook, endpoint, &exempt));
+        let validators = of(Phase::Validate).map(|hook| validating(hook, endpoint, &exempt));
         let validators = validators.collect::<Result<Vec<_>, Error>>()?;
         Ok(Self {
             mutating: (!defaulters.is_empty()).then(|| MutatingWebhookConfiguration {
@@ -116,6 +117,9 @@ fn validating(hook: &Hook, endpoint: &Endpoint, exempt: &Exempt) -> Result<Valid
         name: "not-the-operators-own".to_owned(),
         expression: format!("!(request.name in {})", serde_json::json!(exempt.crds)),
     };
+    let own_condition = settings
+        .condition
+        .map(|expression| MatchCondition { name: "is-needed".to_owned(), expression: expression.to_owned() });
     Ok(ValidatingWebhook {
         name: hook.name.clone(),
         admission_review_versions: vec!["v1".to_owned()],
@@ -123,8 +127,8 @@ fn validating(hook: &Hook, endpoint: &Endpoint, exempt: &Exempt) -> Result<Valid
         rules: Some(vec![rule]),
         namespace_selector: Some(namespaces),
         object_selector: Some(label_selector(&settings.objects)?),
-        match_conditions: spares_crds.then(|| vec![other_crds]),
-        match_policy: Some("Equivalent".to_owned()),
+        match_conditions: spares_crds.then_some(other_crds).or(own_condition).map(|only| vec![only]),
+        match_policy: Some(if settings.is_exact { "Exact" } else { "Equivalent" }.to_owned()),
         failure_policy: Some(if settings.fails_open { "Ignore" } else { "Fail" }.to_owned()),
         side_effects: if settings.has_side_effects { "NoneOnDryRun" } else { "None" }.to_owned(),
         timeout_seconds: settings.timeout.as_secs().try_into().ok(),

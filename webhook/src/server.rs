@@ -113,7 +113,7 @@ impl WebhookServer {
         // Busy handlers must not use up the rate limit that a renewal needs.
         let own = rest.independent()?;
         let mut keeper = Keeper::start(own, registration, self.timings, self.metrics.expiry.clone()).await?;
-        let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics));
+        let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics, &rest.independent()?));
         let acceptor = http::acceptor(keeper.served.clone())?;
         let serving = tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
         self.state.lock().serving = Some(AbortOnDropHandle::new(serving));

@@ -3,14 +3,14 @@
 use std::{any::TypeId, fmt, sync::Arc, time::Duration};
 
 use remuda_generic::Kind;
-use remuda_rest::decode_object;
+use remuda_rest::{Rest, decode_object};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
     Change, Defaulter, Error, Refusal, Rule,
     admission::{Handler, Hook, Phase, Settings, defaulter, validator},
-    conversion::{Conversions, Spoke},
+    conversion::{Conversions, Spoke, guard},
 };
 
 /// The handlers and conversions of one operator. A [`WebhookServer`](crate::WebhookServer) runs them.
@@ -93,6 +93,7 @@ impl Webhooks {
     /// Converts between a version and the kind's one hub version, by their `From` or `TryFrom`.
     ///
     /// Those need not copy the metadata, and cannot change it. What they drop is kept in annotations for the way back.
+    /// This also registers admission webhooks, which protect those annotations and refuse an object that cannot be converted.
     pub fn convert<Version, Hub>(mut self) -> Self
     where
         Version: Kind + TryFrom<Hub, Error: fmt::Display>,
@@ -116,9 +117,12 @@ impl Webhooks {
                 hook.settings.subresource.is_none() && hook.settings.operations.contains(&request.operation);
             if is_asked && hook.object == TypeId::of::<K>() {
                 let decision = hook.decide(&request, Duration::MAX).await;
-                let mut object: Value = serde_json::from_slice(&request.object)?;
-                json_patch::patch(&mut object, &decision.result?)?;
-                request.object = serde_json::to_vec(&object)?.into();
+                let patch = decision.result?;
+                if !patch.is_empty() {
+                    let mut object: Value = serde_json::from_slice(&request.object)?;
+                    json_patch::patch(&mut object, &serde_json::from_str::<json_patch::Patch>(&patch.0)?)?;
+                    request.object = serde_json::to_vec(&object)?.into();
+                }
                 warnings.extend(decision.warnings);
             }
         }
@@ -128,22 +132,25 @@ impl Webhooks {
     /// Converts `object` as the webhook would, but with no server. For unit tests.
     pub fn converted<To: Kind>(&self, object: &impl Kind) -> Result<To, Error> {
         let failed = |error: serde_json::Error| Error::Conversion(error.to_string());
-        let converted =
-            self.conversions.convert(serde_json::to_value(object).map_err(failed)?, &To::api_version(&()))?;
-        serde_json::from_value(converted).map_err(failed)
+        let converted = self
+            .conversions
+            .convert(&serde_json::to_string(object).map_err(failed)?, &To::api_version(&()))?;
+        serde_json::from_str(&converted).map_err(failed)
     }
 
-    pub(crate) fn of(&self, phase: Phase) -> impl Iterator<Item = &Arc<Hook>> {
+    /// The admission webhooks, in the order of their calls. Those of the conversions come first, so that a defaulter sees
+    /// the fields that a client of another version has left out. `rest` is needed only to serve them.
+    pub(crate) fn all_hooks(&self, rest: Option<&Rest>) -> Vec<Arc<Hook>> {
+        [guard::hooks(&self.conversions, rest), self.hooks.clone()].concat()
+    }
+
+    fn of(&self, phase: Phase) -> impl Iterator<Item = &Arc<Hook>> {
         self.hooks.iter().filter(move |hook| hook.phase == phase)
     }
 
     /// A name depends only on the handlers of the same resource, so that releases agree on it.
     fn add(mut self, phase: Phase, settings: Settings, object: TypeId, handler: Handler) -> Self {
-        let api = settings.resource.api();
-        let group = if api.group.is_empty() { "core" } else { &api.group };
-        let subresource = settings.subresource.as_ref().map(|name| format!("-{name}")).unwrap_or_default();
-        let resource = format!("{}.{}{subresource}.{group}", api.version, api.plural);
-        let verb = if phase == Phase::Default { "default" } else { "validate" };
+        let (verb, resource) = (phase.verb(), settings.target());
         let is_alike = |hook: &&Arc<Hook>| hook.name.split_once('.').is_some_and(|(_, its)| its == resource);
         let name = match self.of(phase).filter(is_alike).count() {
             0 => format!("{verb}.{resource}"),

@@ -234,7 +234,7 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [example.com]
     resources: [websites]
-    verbs: [get, list, watch, update]
+    verbs: [get, list, watch, create, update]
   - apiGroups: [example.com]
     resources: [websites/status]
     verbs: [update]

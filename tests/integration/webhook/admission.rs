@@ -23,6 +23,7 @@ use crate::{
 };
 
 widgets!(defaulted, "defaulted.example.com");
+widgets!(large, "large.example.com");
 widgets!(checked, "checked.example.com");
 
 async fn run(site: &Site, webhooks: Webhooks) -> RunningWebhooks {
@@ -59,6 +60,31 @@ async fn a_patch_holds_only_the_edit_and_keeps_unknown_fields_on_their_items() {
     let edited = widgets.edit(created["metadata"]["name"].as_str().unwrap(), edit).await.unwrap();
     let parts = json!([{"name": "first", "count": 1}, parts[0], parts[1]]);
     assert_eq!(edited["spec"], json!({"color": "red", "size": 1, "x": {"y": 1}, "parts": parts}));
+    running.stop().await.unwrap();
+}
+
+/// Objects of this size are merged as text, and not as trees.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_patch_of_a_large_object_keeps_unknown_fields_too() {
+    use large::{Part, Widget};
+    let site = Site::new().await;
+    env().await.install_crds([lax(Widget::crd())]).await.unwrap();
+    let rule = Rule::new().timeout(Duration::from_secs(30));
+    let webhooks = Webhooks::new(&site.name).defaults_on(rule, async |change: &mut Change<Widget>| {
+        let spec = &mut change.object.spec;
+        spec.parts[5].count = Some(5);
+        spec.parts.insert(0, Part { name: "first".to_owned(), count: Some(1) });
+        (spec.size, spec.note) = (Some(1), None);
+        Ok(())
+    });
+    let running = run(&site, webhooks).await;
+    let mut parts: Vec<_> = (0..1500).map(|at| json!({"name": format!("<{at}>"), "x": at})).collect();
+    let spec = json!({"color": "red", "note": "gone", "a/b": {"c": null}, "parts": parts});
+    let stored =
+        site.untyped::<Widget>().create(json!({"metadata": {"name": "w"}, "spec": spec})).await.unwrap();
+    parts[5]["count"] = 5.into();
+    parts.insert(0, json!({"name": "first", "count": 1}));
+    assert!(stored["spec"] == json!({"color": "red", "size": 1, "a/b": {"c": null}, "parts": parts}));
     running.stop().await.unwrap();
 }
 

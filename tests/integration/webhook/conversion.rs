@@ -76,10 +76,9 @@ async fn an_edit_through_the_old_version_loses_nothing() {
     new.edit("w", json!({"spec": {"note": long, "color": noise(300_000)}})).await.unwrap();
     old.edit("w", json!({"spec": {"size": 5}})).await.unwrap();
     assert!(new.get("w").await.unwrap()["spec"]["note"] == long);
-    new.edit("w", json!({"spec": {"note": noise(400_000)}})).await.unwrap();
-    let refusal = old.edit("w", json!({"spec": {"size": 6}})).await.unwrap_err();
+    let refusal = new.edit("w", json!({"spec": {"note": noise(400_000)}})).await.unwrap_err();
     assert!(refusal.message.contains("256 KiB"), "{refusal:?}");
-    new.edit("w", json!({"spec": {"note": null}})).await.unwrap();
+    old.edit("w", json!({"spec": {"size": 6}})).await.unwrap();
     running.stop().await.unwrap();
 }
 
@@ -125,6 +124,27 @@ fn a_damaged_annotation_does_not_make_an_object_unreadable() {
             ("red", None, None)
         );
     }
+}
+
+/// Objects of this size are merged as text, and not as trees.
+#[test]
+fn the_items_of_a_long_list_keep_their_hidden_fields_when_they_move() {
+    use converted::{Part, Widget, WidgetSpec, old};
+    let webhooks = Webhooks::new("unit").convert::<old::Widget, Widget>();
+    let part = |at| Part { name: format!("<{at}>"), count: Some(at) };
+    let note = Some("kept".to_owned());
+    let widget =
+        Widget::new("w", WidgetSpec { parts: (0..5000).map(part).collect(), note, ..Default::default() });
+    let mut edited: old::Widget = webhooks.converted(&widget).unwrap();
+    edited.spec.parts.remove(7);
+    edited.spec.parts.swap(100, 200);
+    edited.spec.parts.insert(0, "new".to_owned());
+
+    let mut expected = widget.spec;
+    expected.parts.remove(7);
+    expected.parts.swap(100, 200);
+    expected.parts.insert(0, Part { name: "new".to_owned(), count: None });
+    assert!(json!(webhooks.converted::<Widget>(&edited).unwrap().spec) == json!(expected));
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::controllers::{Journal, until};
 
 const GUARD: &str = "/validate.v1.configmaps.core";
 
-fn post(path: &str, version: &str, body: &str) -> Vec<u8> {
+pub fn post(path: &str, version: &str, body: &str) -> Vec<u8> {
     format!("POST {path} HTTP/{version}\r\nhost: a\r\ncontent-length: {}\r\n\r\n{body}", body.len())
         .into_bytes()
 }
@@ -127,6 +127,31 @@ async fn large_reviews_pass_and_bad_ones_are_refused_while_other_connections_are
     for stream in silent {
         is_closed(stream).await;
     }
+    replica.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_review_waits_while_others_take_up_the_limit_and_a_small_one_does_not() {
+    let site = Site::new().await;
+    let (server, address) = by_url(site.guard(), Site::new().await.certificates());
+    let replica = Replica::start(&site, server).await;
+    let bundle = site.bundle().await;
+    let open = async || connect(address, "127.0.0.1", &bundle).await.unwrap();
+
+    // The server asks for the body once it has made room for it.
+    let mut largest = open().await;
+    let head =
+        format!("POST {GUARD} HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: {}\r\n\r\n", 64 << 20);
+    largest.write_all(head.as_bytes()).await.unwrap();
+    largest.read_u8().await.unwrap();
+    let (stream, request) = (open().await, post(GUARD, "1.0", &review(&"x".repeat(40_000))));
+    let large = tokio::spawn(async move { exchange(stream, &request).await });
+    for _ in 0..10 {
+        assert!(exchange(open().await, &post(GUARD, "1.0", &review("good"))).await.contains("200 OK"));
+    }
+    assert!(!large.is_finished());
+    drop(largest);
+    assert!(large.await.unwrap().contains(r#""allowed":true"#));
     replica.stop().await;
 }
 

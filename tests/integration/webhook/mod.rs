@@ -3,7 +3,9 @@
 mod admission;
 mod certificates;
 mod conversion;
+mod hidden_fields;
 mod limits;
+mod memory;
 mod registration;
 mod replicas;
 mod website;

@@ -91,6 +91,11 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
 
     new.apply("new", "shop", json!({"image": "i", "secretName": "db"})).await.unwrap();
     assert_eq!(old.get("shop").await.unwrap()["spec"], json!({"image": "i", "pages": {}, "size": 1}));
+    // A restore through the old version takes a dry run by the operator.
+    let mut backup = old.get("shop").await.unwrap();
+    backup["metadata"] = json!({"name": "restored", "annotations": backup["metadata"]["annotations"]});
+    old.create(backup).await.unwrap();
+    assert_eq!(new.get("restored").await.unwrap()["spec"]["secretName"], "db");
     old.apply("old", "shop", json!({"size": 3})).await.unwrap();
     new.apply("new", "shop", json!({"image": "j", "secretName": "db"})).await.unwrap();
     let shop = new.get("shop").await.unwrap();

@@ -1,12 +1,11 @@
 //! Makes untyped handlers of typed closures.
 
 use futures::future::BoxFuture;
-use json_patch::Patch;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     change::{Change, Request, Warnings, encode},
-    patch,
+    patch::Patch,
     refusal::Refusal,
 };
 
@@ -40,7 +39,10 @@ where
             let known = encode(&change.object)?;
             let edit: BoxFuture<'_, Result<(), Refusal>> = Box::pin(defaults(&mut change));
             edit.await?;
-            patch::between(&request.object, &known, &encode(&change.object)?).map_err(Refusal::undecodable)
+            let edited = encode(&change.object)?;
+            drop(change);
+            let text = str::from_utf8;
+            Patch::between(text(&request.object)?, text(&known)?, text(&edited)?)
         })
     })
 }

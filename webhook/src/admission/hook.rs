@@ -2,7 +2,6 @@
 
 use std::{any::TypeId, collections::HashSet, sync::Arc, time::Duration};
 
-use json_patch::Patch;
 use remuda_generic::__private::once_filled;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
@@ -10,6 +9,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     change::{Request, Warnings},
     handler::Handler,
+    patch::Patch,
     ratchet::Update,
     refusal::{Cause, Reason, Refusal},
     rule::Settings,
@@ -23,6 +23,13 @@ const CACHE_MARGIN: Duration = Duration::from_millis(100);
 pub(crate) enum Phase {
     Default,
     Validate,
+}
+
+impl Phase {
+    /// The start of a webhook's name.
+    pub fn verb(self) -> &'static str {
+        if self == Self::Default { "default" } else { "validate" }
+    }
 }
 
 pub(crate) struct Hook {

@@ -10,9 +10,11 @@ pub(crate) mod review;
 mod rule;
 
 pub use change::{Change, Operation};
+pub(crate) use change::{Request, Warnings};
 pub use handler::Defaulter;
 pub(crate) use handler::{Handler, defaulter, validator};
 pub(crate) use hook::{Hook, Phase};
+pub(crate) use patch::Patch;
 pub use refusal::Refusal;
 pub use rule::Rule;
 pub(crate) use rule::Settings;

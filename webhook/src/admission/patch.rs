@@ -1,33 +1,56 @@
 //! The JSON Patch for a defaulter's edit. It applies to the object as the server sent it, and holds only the edit.
 
-use std::collections::BTreeMap;
+use super::refusal::Refusal;
+use crate::{
+    json,
+    merge::{carry_over, carry_over_tree},
+};
 
-use json_patch::Patch;
-use remuda_rest::{DecodeError, decode};
-use serde_json::{Map, Value, value::RawValue};
+/// The text of a JSON Patch. The empty text changes nothing.
+#[derive(Default)]
+pub(crate) struct Patch(pub String);
 
-use crate::merge::carry_over;
-
-type Fields<'a> = BTreeMap<String, &'a RawValue>;
-
-/// `known` is what the type made of `sent`, and `edited` what the defaulter made of that.
-pub(super) fn between(sent: &[u8], known: &[u8], edited: &[u8]) -> Result<Patch, DecodeError> {
-    if known == edited {
-        return Ok(Patch::default());
+impl Patch {
+    pub fn is_empty(&self) -> bool {
+        matches!(&*self.0, "" | "[]")
     }
-    let known: Fields = decode(known)?;
-    let edited: Fields = decode(edited)?;
-    // Only the top-level fields that were edited are made trees.
-    let is_edited = |field: &str| text(&known, field) != text(&edited, field);
-    let tree = |fields: &Fields| {
-        let chosen = fields.iter().filter(|(field, _)| is_edited(field));
-        let parsed = chosen.map(|(field, json)| Ok((field.clone(), decode(json.get().as_bytes())?)));
-        parsed.collect::<Result<Map<_, _>, DecodeError>>().map(Value::Object)
-    };
-    let sent = tree(&decode(sent)?)?;
-    Ok(json_patch::diff(&sent, &carry_over(&sent, &tree(&known)?, tree(&edited)?)))
-}
 
-fn text<'a>(fields: &Fields<'a>, field: &str) -> Option<&'a str> {
-    fields.get(field).map(|json| json.get())
+    /// `known` is what the type made of `sent`, and `edited` what the defaulter made of that.
+    pub(super) fn between(sent: &str, known: &str, edited: &str) -> Result<Self, Refusal> {
+        let mut patch = Self::default();
+        if known == edited {
+            return Ok(patch);
+        }
+        let (before, after) = (json::sorted_fields(known), json::sorted_fields(edited));
+        let is_edited = |name: &str| json::lookup(&before, name) != json::lookup(&after, name);
+        let [sent, known, edited] = [sent, known, edited]
+            .map(|object| json::object(json::fields(object).filter(|(name, _)| is_edited(name))));
+        if let Some([sent, known, edited]) = json::trees([&sent, &known, &edited]) {
+            let changes = json_patch::diff(&sent, &carry_over_tree(&sent, &known, edited));
+            return Ok(Self(serde_json::to_string(&changes)?));
+        }
+        let canonical = |json: String| json::canonical(&json).map_err(Refusal::broken);
+        let sent = canonical(sent)?;
+        let merged = carry_over(&sent, &canonical(known)?, &canonical(edited)?);
+        patch.diff("", &sent, &merged);
+        Ok(patch)
+    }
+
+    /// Sets the field at `pointer`, or removes it.
+    pub fn set(&mut self, pointer: &str, value: Option<&str>) {
+        let start = if self.0.pop().is_some() { "," } else { "[" };
+        self.0.extend([start, r#"{"path":""#, pointer, r#"","op":"#]);
+        self.0.extend(value.map_or([r#""remove""#, "", "}]"], |value| [r#""add","value":"#, value, "}]"]));
+    }
+
+    /// A list that differs is set whole, since an operation for each item could take many times its size.
+    fn diff(&mut self, pointer: &str, from: &str, to: &str) {
+        for (name, [from, to]) in json::zip([from, to]).filter(|(_, [from, to])| from != to) {
+            let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
+            match from.zip(to).filter(|(from, to)| json::is_object(from) && json::is_object(to)) {
+                Some((from, to)) => self.diff(&pointer, from, to),
+                None => self.set(&pointer, to),
+            }
+        }
+    }
 }

@@ -122,7 +122,7 @@ pub(crate) async fn answer(hook: &Arc<Hook>, body: &Bytes, patience: Duration) -
         Ok(patch) if patch.is_empty() || request.operation == Operation::Delete => {}
         Ok(patch) => {
             answer.patch_type = Some("JSONPatch");
-            answer.patch = Some(BASE64_STANDARD.encode(serde_json::to_vec(&patch).ok()?));
+            answer.patch = Some(BASE64_STANDARD.encode(patch.0));
         }
         Err(refusal) => {
             let KindName { group, kind } = &question.kind;

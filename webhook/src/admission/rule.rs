@@ -25,6 +25,20 @@ pub(crate) struct Settings {
     pub fails_open: bool,
     pub has_side_effects: bool,
     pub is_reinvoked: bool,
+    /// Whether writes through the kind's other versions pass it by.
+    pub is_exact: bool,
+    /// A CEL expression. The API server calls the webhook only if it holds.
+    pub condition: Option<&'static str>,
+}
+
+impl Settings {
+    /// The end of a webhook's name, such as `v1.pods-status.core`.
+    pub fn target(&self) -> String {
+        let api = self.resource.api();
+        let group = if api.group.is_empty() { "core" } else { &api.group };
+        let subresource = self.subresource.as_ref().map(|name| format!("-{name}")).unwrap_or_default();
+        format!("{}.{}{subresource}.{group}", api.version, api.plural)
+    }
 }
 
 impl<K: Kind> Rule<K> {
@@ -108,6 +122,8 @@ impl<K> Rule<K> {
             fails_open: false,
             has_side_effects: false,
             is_reinvoked: false,
+            is_exact: false,
+            condition: None,
         };
         Self { settings, object: PhantomData }
     }

@@ -7,9 +7,8 @@ use proptest::{
     test_runner::{Config, RngAlgorithm, TestCaseError, TestRng, TestRunner},
 };
 use remuda_generic::Kind;
-use serde_json::Value;
 
-use super::{Spoke, remainder::Remainder, split, step, version::Version};
+use super::{Spoke, annotations_of, body_of, metadata_of, remainder::Remainder, step, version::Version};
 use crate::Error;
 
 /// Checks a pair of conversions on seeded samples. The error has the smallest failing object, and the fields at fault.
@@ -28,28 +27,28 @@ where
 {
     let Spoke { version, hub } = Spoke::new::<Other, Hub>();
     check(versions, &version, |object| {
-        let (metadata, body) = split(object)?;
-        hub.convert(&metadata, &version.convert(&metadata, &body)?)
+        let metadata = metadata_of(object, annotations_of(object), &["managedFields"]);
+        hub.convert(&metadata, &version.convert(&metadata, &body_of(object)?)?)
     })?;
-    check(hubs, &hub, |object| Ok(split(step(step(object, &hub, &version)?, &version, &hub)?)?.1))
+    check(hubs, &hub, |object| body_of(step(&step(object, &hub, &version)?, &version, &hub)?))
 }
 
 /// `round_trip` gives the body that comes back.
 fn check(
     objects: impl Strategy<Value: Kind>,
     version: &Version,
-    round_trip: impl Fn(Value) -> Result<Value, String>,
+    round_trip: impl Fn(&str) -> Result<String, String>,
 ) -> Result<(), Error> {
-    let compare = |object: Value| {
-        let returned = version.without_nulls(round_trip(object.clone())?);
-        let changed = Remainder::between(version.without_nulls(split(object)?.1), returned).paths();
+    let compare = |object: String| {
+        let returned = version.without_nulls(round_trip(&object)?);
+        let changed = Remainder::between(&version.without_nulls(body_of(object)?), &returned).paths();
         if changed.is_empty() { Ok(()) } else { Err(format!("it changes {}", changed.join(", "))) }
     };
     let config = Config { failure_persistence: None, ..Config::default() };
     let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
     let result =
-        runner.run(&objects, |object| compare(serde_json::to_value(object)?).map_err(TestCaseError::fail));
+        runner.run(&objects, |object| compare(serde_json::to_string(&object)?).map_err(TestCaseError::fail));
     result.map_err(|error| {
-        Error::Conversion(format!("a round trip from {} fails: {error}", version.api.version))
+        Error::Conversion(format!("a round trip from {} fails: {error}", version.api().version))
     })
 }

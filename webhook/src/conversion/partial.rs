@@ -5,61 +5,58 @@
 
 use remuda_rest::{DecodeError, decode_object};
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Deserializer;
 use serde_path_to_error::Segment;
+
+use crate::json;
 
 /// Each try decodes the object once.
 const MOST_TRIES: usize = 2000;
+/// The values that a missing field is given after `{}`, until one fits its type.
+const BLANKS: [&str; 6] = [r#""""#, "0", "false", "[]", "1", r#""1970-01-01T00:00:00Z""#];
 
-pub(super) fn decode<K: DeserializeOwned>(mut object: Value) -> Result<K, DecodeError> {
-    let first = match decode_json(&object) {
+pub(super) fn decode<K: DeserializeOwned>(mut object: String) -> Result<K, DecodeError> {
+    let first = match decode_object(object.as_bytes()) {
         Ok(whole) => return Ok(whole),
         Err(error) => error,
     };
-    // The pointer of the field that was added last, and the blanks that it has not had yet.
-    let mut added = (String::new(), Vec::new());
+    // Where the value of the field that was added last starts, and the blanks that it has not had yet.
+    let mut added = (usize::MAX, BLANKS.iter());
     for _ in 0..MOST_TRIES {
-        let Err(error) = serde_path_to_error::deserialize::<_, K>(&object) else {
-            return decode_json(&object);
-        };
-        let at = error.path().iter().map(step).collect::<String>();
+        let tried = serde_path_to_error::deserialize::<_, K>(&mut Deserializer::from_str(&object));
+        let Some(error) = tried.err() else { return decode_object(object.as_bytes()) };
+        let Some(value) = error.path().iter().try_fold(object.as_str(), step) else { break };
+        let start = value.as_ptr().addr() - object.as_ptr().addr();
+        let end = start + value.len();
         let problem = error.inner().to_string();
-        if let Some(field) = problem.strip_prefix("missing field ").and_then(quoted) {
-            let Some(Value::Object(holder)) = object.pointer_mut(&at) else { break };
-            if holder.insert(field.to_owned(), json!({})).is_some() {
+        if let Some(field) = problem.strip_prefix("missing field ").and_then(quoted).map(json::escaped) {
+            if !json::is_object(value) || json::fields(value).any(|(name, _)| name == field) {
                 break;
             }
-            let blanks =
-                vec![json!("1970-01-01T00:00:00Z"), json!(1), json!([]), json!(false), json!(0), json!("")];
-            added = (format!("{at}/{}", escaped(field)), blanks);
+            let name = format!("{}\"{field}\":", json::separator(&value[..value.len() - 1]));
+            object.insert_str(end - 1, &format!("{name}{{}}"));
+            added = (end - 1 + name.len(), BLANKS.iter());
             continue;
         }
         let variant =
             problem.strip_prefix("unknown variant ").and_then(|rest| quoted(rest.split_once("expected")?.1));
-        match (object.pointer_mut(&at), added.1.pop()) {
-            (Some(field), Some(blank)) if at == added.0 => *field = variant.map_or(blank, Value::from),
-            _ => break,
-        }
+        let Some(blank) = added.1.next().filter(|_| start == added.0) else { break };
+        object.replace_range(start..end, variant.map(json::quoted).as_deref().unwrap_or(blank));
     }
     Err(first)
-}
-
-fn decode_json<K: DeserializeOwned>(object: &Value) -> Result<K, DecodeError> {
-    decode_object(object.to_string().as_bytes())
 }
 
 fn quoted(text: &str) -> Option<&str> {
     text.split('`').nth(1)
 }
 
-fn step(segment: &Segment) -> String {
+fn step<'a>(value: &'a str, segment: &Segment) -> Option<&'a str> {
     match segment {
-        Segment::Seq { index } => format!("/{index}"),
-        Segment::Map { key } | Segment::Enum { variant: key } => format!("/{}", escaped(key)),
-        Segment::Unknown => "/?".to_owned(),
+        Segment::Seq { index } => json::items(value).nth(*index),
+        Segment::Map { key } | Segment::Enum { variant: key } => {
+            json::lookup(&json::sorted_fields(value), &json::escaped(key))
+        }
+        // The type has failed on the name of a field, as an enum does on `{}`.
+        Segment::Unknown => Some(value),
     }
-}
-
-fn escaped(key: &str) -> String {
-    key.replace('~', "~0").replace('/', "~1")
 }

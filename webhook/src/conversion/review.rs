@@ -1,10 +1,13 @@
 //! `ConversionReview` on the wire.
 
 use serde::Deserialize;
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{json, value::RawValue};
 
 use super::Conversions;
-use crate::{Error, metrics::Outcome};
+use crate::{Error, json, metrics::Outcome};
+
+/// An answer may take four times the size of its review, and this much more. Compressed annotations could make it any size.
+const MOST_GROWTH: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct Review<'a> {
@@ -18,30 +21,29 @@ struct Question<'a> {
     #[serde(default, rename = "desiredAPIVersion")]
     wanted: String,
     #[serde(borrow)]
-    objects: Option<Vec<&'a RawValue>>,
+    objects: Option<&'a RawValue>,
 }
 
 /// `None` if `body` is no review.
 pub(crate) fn answer(conversions: &Conversions, body: &[u8]) -> Option<(Vec<u8>, Outcome)> {
     let question = serde_json::from_slice::<Review>(body).ok()?.request;
-    let convert = |json: &&RawValue| {
-        let object = remuda_rest::decode(json.get().as_bytes());
-        conversions.convert(object.map_err(|error| Error::Conversion(error.to_string()))?, &question.wanted)
-    };
-    let mut response = json!({"uid": question.uid});
-    let outcome = match question.objects.iter().flatten().map(convert).collect::<Result<Value, Error>>() {
-        Ok(objects) => {
-            response["result"] = json!({"status": "Success"});
-            response["convertedObjects"] = objects;
-            Outcome::Allowed
+    let uid = json::quoted(&question.uid);
+    let mut reply = format!(
+        r#"{{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{{"uid":{uid},"#
+    );
+    let head = reply.len();
+    reply.push_str(r#""result":{"status":"Success"},"convertedObjects":["#);
+    let converted = json::items(question.objects.map_or("[]", RawValue::get)).try_for_each(|object| {
+        reply.extend([json::separator(&reply), &conversions.convert(object, &question.wanted)?]);
+        if reply.len() > body.len() * 4 + MOST_GROWTH {
+            return Err(Error::Conversion(
+                "the converted objects are too large; list fewer at once".to_owned(),
+            ));
         }
-        Err(error) => {
-            tracing::warn!("{error}");
-            response["result"] = json!({"status": "Failure", "message": error.to_string()});
-            Outcome::Failed
-        }
-    };
-    let mut reply = json!({"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview"});
-    reply["response"] = response;
-    Some((serde_json::to_vec(&reply).ok()?, outcome))
+        Ok(())
+    });
+    let Err(error) = converted else { return Some(((reply + "]}}").into_bytes(), Outcome::Allowed)) };
+    tracing::warn!("{error}");
+    let result = json!({"status": "Failure", "message": error.to_string()});
+    Some((format!(r#"{}"result":{result}}}}}"#, &reply[..head]).into_bytes(), Outcome::Failed))
 }

@@ -1,75 +1,68 @@
-//! The typed part of a conversion: one version's way to another, on JSON bodies.
+//! The typed part of a conversion: one version's way to another, on bodies in canonical JSON.
 
 use std::{fmt, panic::catch_unwind};
 
 use kube::core::ApiResource;
-use remuda_generic::Kind;
-use serde_json::{Value, json};
+use remuda_generic::{Kind, ResourceType};
+use sha2::{Digest, Sha256};
 
-use super::{partial, split};
+use super::{body_of, partial};
+use crate::json;
 
 #[derive(Clone)]
 pub(super) struct Version {
-    pub api: ApiResource,
-    to_other: fn(Value) -> Result<Value, String>,
-    to_itself: fn(Value) -> Option<Value>,
+    pub resource: ResourceType,
+    to_other: fn(String) -> Result<String, String>,
+    to_itself: fn(String) -> Option<String>,
 }
 
 impl Version {
     pub fn new<K: Kind, Other: Kind + TryFrom<K, Error: fmt::Display>>() -> Self {
         Self {
-            api: ApiResource::erase::<K>(&()),
+            resource: ResourceType::of::<K>(),
             to_other: |object| {
                 let object = partial::decode::<K>(object).map_err(|error| error.to_string())?;
                 let other = Other::try_from(object).map_err(|error| error.to_string())?;
-                serde_json::to_value(other).map_err(|error| error.to_string())
+                serde_json::to_string(&other).map_err(|error| error.to_string())
             },
-            to_itself: |object| serde_json::to_value(partial::decode::<K>(object).ok()?).ok(),
+            to_itself: |object| serde_json::to_string(&partial::decode::<K>(object).ok()?).ok(),
         }
     }
 
+    pub fn api(&self) -> &ApiResource {
+        self.resource.api()
+    }
+
     pub fn crd(&self) -> String {
-        format!("{}.{}", self.api.plural, self.api.group)
+        format!("{}.{}", self.api().plural, self.api().group)
     }
 
     /// What the user's function alone makes of `body`.
-    pub fn convert(&self, metadata: &Value, body: &Value) -> Result<Value, String> {
-        let object = self.object(metadata.clone(), body);
+    pub fn convert(&self, metadata: &str, body: &str) -> Result<String, String> {
+        let object = self.object(metadata, body);
         let to_other = self.to_other;
         let converted = catch_unwind(move || to_other(object)).map_err(|_| {
             "it panicked; the panic's message is on the webhook's standard error".to_owned()
         })??;
-        Ok(split(converted)?.1)
+        body_of(converted)
     }
 
     /// Drops the fields that are null, unless the type can tell, as it can in free-form JSON.
-    pub fn without_nulls(&self, body: Value) -> Value {
-        let mut stripped = body.clone();
-        strip_nulls(&mut stripped);
+    pub fn without_nulls(&self, body: String) -> String {
+        let stripped = body.contains(":null").then(|| json::without_nulls(&body).ok()).flatten();
         let to_itself = self.to_itself;
-        let typed = |body: &Value| {
-            let object = self.object(json!({}), body);
-            catch_unwind(move || to_itself(object)).ok().flatten()
+        let typed = |body: &str| {
+            let object = self.object("{}", body);
+            let text = catch_unwind(move || to_itself(object)).ok()??;
+            // A digest, so that the two results are not held at once.
+            Some(Sha256::digest(json::canonical(&text).ok()?))
         };
-        if stripped == body || typed(&stripped) == typed(&body) { stripped } else { body }
+        stripped.filter(|stripped| typed(stripped) == typed(&body)).unwrap_or(body)
     }
 
-    fn object(&self, metadata: Value, body: &Value) -> Value {
-        let mut object = body.clone();
-        object["apiVersion"] = self.api.api_version.as_str().into();
-        object["kind"] = self.api.kind.as_str().into();
-        object["metadata"] = metadata;
-        object
-    }
-}
-
-fn strip_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(strip_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(strip_nulls),
-        _ => {}
+    pub fn object(&self, metadata: &str, body: &str) -> String {
+        let [api_version, kind] = [&self.api().api_version, &self.api().kind].map(|text| json::quoted(text));
+        let head = [("apiVersion", &*api_version), ("kind", &*kind), ("metadata", metadata)];
+        json::object(head.into_iter().chain(json::fields(body)))
     }
 }

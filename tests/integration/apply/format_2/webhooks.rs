@@ -2,6 +2,7 @@
 
 use std::{net::TcpListener, time::Duration};
 
+use remuda_apply::APPLIED_ANNOTATION;
 use remuda_examples::website;
 use remuda_generic::{When, prelude::*};
 use remuda_operator::Operator;
@@ -46,6 +47,15 @@ fn bundles(object: &Value) -> Vec<&Value> {
     webhooks.map(|webhook| &webhook["clientConfig"]["caBundle"]).collect()
 }
 
+/// The recorded release registered no admission webhooks for its conversion. They change the revision and apply's record.
+fn without_conversion_guards(mut object: Value) -> Value {
+    if let Some(Value::Array(webhooks)) = object.get_mut("webhooks") {
+        webhooks.retain(|webhook| !webhook["name"].as_str().unwrap().contains("-conversion."));
+    }
+    remove(&mut object, "/metadata/annotations", &["remuda-webhook/revision", APPLIED_ANNOTATION]);
+    object
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn the_recorded_certificate_is_served_and_the_fields_in_conversion_annotations_come_back() {
     let restored = Restored::new(second_server().await, "webhooks", None).await;
@@ -53,7 +63,12 @@ async fn the_recorded_certificate_is_served_and_the_fields_in_conversion_annotat
     let listen = || TcpListener::bind("127.0.0.1:0").unwrap();
     // The Service does not exist yet, so the API server calls nobody.
     serve(&restored, listen(), 443).await.stop().await.unwrap();
-    restored.assert_taken_over().await;
+    restored.assert_kept(restored.of_kind("Secret")).await;
+    for registered in restored.objects.iter().filter(|object| !bundles(object).is_empty()) {
+        let both = restored.live_and_expected(registered).await;
+        let [live, expected] = both.map(without_conversion_guards);
+        assert_eq!(live, expected);
+    }
 
     // The API server reaches the test only at the port that it listens on, so the registration must change.
     let to_loopback = json!({"spec": {"type": "ExternalName", "externalName": "localhost"}});
@@ -63,7 +78,8 @@ async fn the_recorded_certificate_is_served_and_the_fields_in_conversion_annotat
     for registered in restored.objects.iter().filter(|object| !bundles(object).is_empty()) {
         let live = bench.get(registered).await;
         assert_eq!(live["metadata"]["uid"], registered["metadata"]["uid"]);
-        assert_eq!(bundles(&live), bundles(registered));
+        assert_eq!(bundles(&live), vec![bundles(registered)[0]; bundles(&live).len()]);
+        assert_eq!(bundles(&without_conversion_guards(live)), bundles(registered));
     }
     bench.create(&object("v1", "Service", "website", to_loopback)).await;
 
