@@ -42,10 +42,16 @@ pub struct AuditedRequest {
 }
 
 impl AuditedRequest {
-    /// Whether the request asked for a change, whatever came of it.
+    /// Whether the request asked for a change, whatever came of it. The create of a token or access review does not.
     pub fn is_write(&self) -> bool {
         matches!(self.verb.as_str(), "create" | "update" | "patch" | "delete" | "deletecollection")
+            && !is_review_group(&self.group)
     }
+}
+
+/// Whether the API group is one of reviews, which are created to ask a question and are never stored.
+pub(crate) fn is_review_group(group: &str) -> bool {
+    matches!(group, "authentication.k8s.io" | "authorization.k8s.io")
 }
 
 /// Records metadata, and never bodies, for everyone but `unrecorded`.

@@ -1,6 +1,6 @@
 //! Configures, starts and stops the servers.
 
-use std::{fs, path::Path};
+use std::{fs, net::SocketAddr, path::Path};
 
 use bytes::Bytes;
 use http::{Request, header::AUTHORIZATION};
@@ -37,7 +37,7 @@ pub(crate) struct ControlPlane {
     sandbox: Sandbox,
     pub(crate) options: Builder,
     binaries: Binaries,
-    etcd: Etcd,
+    pub(crate) etcd: Etcd,
     port: Port,
     token: String,
     pub(crate) authority: Authority,
@@ -73,6 +73,10 @@ impl ControlPlane {
         Access::new(self.folder(), self.port.address, &self.authority, credential, namespace)
     }
 
+    pub(crate) fn admin_at(&self, server: SocketAddr) -> Result<Access> {
+        Access::new(self.folder(), server, &self.authority, Credential::Token(self.token.clone()), None)
+    }
+
     /// Starts whichever servers do not run.
     pub(crate) async fn start_missing(&self) -> Result<()> {
         let mut running = self.running.lock().await;
@@ -81,7 +85,8 @@ impl ControlPlane {
             running.etcd = Some(process.ready(|| self.etcd.is_ready()).await?);
         }
         if running.apiserver.is_none() {
-            running.apiserver = Some(self.start_apiserver().await?);
+            running.apiserver =
+                Some(self.start_apiserver(self.port.address, self.etcd.address(), "kube-apiserver").await?);
         }
         if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
             let process = self.spawn_controller_manager()?;
@@ -149,7 +154,13 @@ impl ControlPlane {
         Ok(())
     }
 
-    async fn start_apiserver(&self) -> Result<Process> {
+    /// `log` names its log file.
+    pub(crate) async fn start_apiserver(
+        &self,
+        address: SocketAddr,
+        etcd: SocketAddr,
+        log: &str,
+    ) -> Result<Process> {
         let fixed = [
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
@@ -173,24 +184,24 @@ impl ControlPlane {
         ];
         let mut args = Vec::from(fixed.map(String::from));
         args.extend([
-            format!("--secure-port={}", self.port.address.port()),
+            format!("--secure-port={}", address.port()),
             format!("--watch-cache={}", self.options.watch_cache),
             format!("--audit-log-path={}", audit::LOG),
         ]);
-        args.extend(self.etcd.apiserver_args());
+        args.extend(Etcd::apiserver_args(etcd));
         args.extend_from_slice(&self.options.apiserver_args);
 
         // kube's own client would log each unready answer as an error.
         let connector = self.admin.config().rustls_https_connector().cannot("make a client")?;
         let client = legacy::Client::builder(TokioExecutor::new()).build(connector);
         let answers = async |path: &str| {
-            let request = Request::get(format!("https://{}{path}", self.port.address))
+            let request = Request::get(format!("https://{address}{path}"))
                 .header(AUTHORIZATION, format!("Bearer {}", self.token))
                 .body(Empty::<Bytes>::new());
             let Ok(request) = request else { return false };
             client.request(request).await.is_ok_and(|response| response.status().is_success())
         };
-        let process = self.sandbox.spawn("kube-apiserver", &self.binaries.apiserver, &args)?;
+        let process = self.sandbox.spawn_logging("kube-apiserver", log, &self.binaries.apiserver, &args)?;
         process
             .ready(|| async { answers("/readyz").await && answers("/api/v1/namespaces/default").await })
             .await

@@ -11,7 +11,11 @@ use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyPair,
 };
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig, pki_types::PrivateKeyDer, server::WebPkiClientVerifier,
+};
 use serde_json::{Value, json};
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::{Result, error::Context, folder::Folder};
 
@@ -55,6 +59,28 @@ impl Authority {
     /// A certificate for either end of a connection on loopback.
     pub(crate) fn peer(&self) -> Result<Issued> {
         self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth])
+    }
+
+    /// Both ends of an HTTP/2 connection on which each side shows a certificate from this authority.
+    pub(crate) fn mutual_http2(&self) -> Result<(TlsAcceptor, TlsConnector)> {
+        const ACTION: &str = "set up TLS";
+        let Issued { certificate, key } = self.peer()?;
+        let chain = vec![certificate.der().clone()];
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).cannot(ACTION)?;
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone().into(), cryptography());
+        let server =
+            ServerConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
+        let server = server.cannot(ACTION)?.with_client_cert_verifier(verifier.build().cannot(ACTION)?);
+        let mut server = server.with_single_cert(chain.clone(), key.clone_key()).cannot(ACTION)?;
+        let client =
+            ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
+        let client = client.cannot(ACTION)?.with_root_certificates(roots);
+        let mut client = client.with_client_auth_cert(chain, key).cannot(ACTION)?;
+        server.alpn_protocols = vec![b"h2".to_vec()];
+        client.alpn_protocols = vec![b"h2".to_vec()];
+        Ok((Arc::new(server).into(), Arc::new(client).into()))
     }
 
     /// The configuration of a client of `server`, whose certificate is from this authority.

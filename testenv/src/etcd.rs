@@ -1,6 +1,6 @@
 //! etcd's arguments, its JSON gateway and its data folder.
 
-use std::{fs, io, path::Path};
+use std::{fs, io, net::SocketAddr, path::Path};
 
 use http::{Request, header::CONTENT_TYPE};
 use serde_json::{Value, json};
@@ -19,6 +19,7 @@ pub(crate) struct Etcd {
     client: Port,
     peer: Port,
     gateway: kube::Config,
+    pub(crate) authority: Authority,
 }
 
 impl Etcd {
@@ -34,17 +35,21 @@ impl Etcd {
         let client = Port::reserve()?;
         let mut gateway = authority.config(client.address, &authority.client("gateway", None)?)?;
         gateway.read_timeout = Some(crate::wait::DEADLINE);
-        Ok(Self { client, peer: Port::reserve()?, gateway })
+        Ok(Self { client, peer: Port::reserve()?, gateway, authority })
     }
 
     fn url(&self) -> String {
         format!("https://{}", self.client.address)
     }
 
-    /// The arguments with which an API server reaches this etcd.
-    pub(crate) fn apiserver_args(&self) -> [String; 4] {
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.client.address
+    }
+
+    /// The arguments with which an API server reaches etcd at `address`, which may be a proxy's.
+    pub(crate) fn apiserver_args(address: SocketAddr) -> [String; 4] {
         [
-            format!("--etcd-servers={}", self.url()),
+            format!("--etcd-servers=https://{address}"),
             format!("--etcd-cafile={AUTHORITY}"),
             format!("--etcd-certfile={CERTIFICATE}"),
             format!("--etcd-keyfile={KEY}"),

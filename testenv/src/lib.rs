@@ -14,6 +14,7 @@
 //!
 //! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
 //! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say.
+//! [`TestEnv::add_apiserver`] starts a second [`ApiServer`], whose etcd can be slow and whose watch cache can lag.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
 //! With the feature `explore`, `TestEnv::explore` crash-tests an operator.
 //!
@@ -25,6 +26,7 @@
 //! [`Builder::kubernetes`], or else `REMUDA_TESTENV_KUBERNETES`, chooses the version.
 
 mod admin;
+mod apiserver;
 mod audit;
 mod builder;
 mod control_plane;
@@ -34,6 +36,7 @@ mod deployed;
 mod env;
 mod error;
 mod etcd;
+mod etcd_proxy;
 #[cfg(feature = "explore")]
 pub mod explore;
 mod folder;
@@ -49,6 +52,7 @@ mod wait;
 #[cfg(feature = "webhook")]
 mod webhooks;
 
+pub use apiserver::ApiServer;
 pub use audit::AuditedRequest;
 pub use builder::Builder;
 pub use deployed::{Deployed, Grant, RoleReview};

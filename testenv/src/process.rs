@@ -33,7 +33,18 @@ impl Sandbox {
 
     /// Starts a server whose working directory is the folder.
     pub(crate) fn spawn(&self, name: &'static str, program: &Path, args: &[String]) -> Result<Process> {
-        let log = self.folder.path().join(format!("{name}.log"));
+        self.spawn_logging(name, name, program, args)
+    }
+
+    /// The same, with the output in `<log>.log`.
+    pub(crate) fn spawn_logging(
+        &self,
+        name: &'static str,
+        log: &str,
+        program: &Path,
+        args: &[String],
+    ) -> Result<Process> {
+        let log = self.folder.path().join(format!("{log}.log"));
         let spawn = || {
             let output = File::create(&log)?;
             Command::new(program)

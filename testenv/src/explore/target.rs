@@ -5,6 +5,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::admin::{segment, text};
+use crate::audit::is_review_group;
 
 /// An object, in whichever version. The namespace is empty for a cluster-scoped one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,8 +72,7 @@ impl Target {
         let resource = self.id.resource.as_str();
         self.is_lease()
             || matches!(resource, "events" | "events.events.k8s.io")
-            || resource.ends_with("reviews.authentication.k8s.io")
-            || resource.ends_with("reviews.authorization.k8s.io")
+            || resource.split_once('.').is_some_and(|(_, group)| is_review_group(group))
     }
 
     /// The verb, if the request asks for a change.

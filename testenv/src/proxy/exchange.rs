@@ -53,6 +53,9 @@ impl Forwarder {
                 .headers
                 .get(header::USER_AGENT)
                 .map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned()),
+            is_metadata_only: head.headers.get(header::ACCEPT).is_some_and(|types| {
+                types.to_str().is_ok_and(|types| types.contains("as=PartialObjectMetadata"))
+            }),
             at: Instant::now(),
         };
         self.shared.history.lock().record(request.clone());

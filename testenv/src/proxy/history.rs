@@ -24,6 +24,8 @@ pub struct ProxiedRequest {
     pub query: String,
     /// The first `User-Agent` header, which is the one that the server goes by.
     pub user_agent: Option<String>,
+    /// Whether it asked for the objects' metadata alone.
+    pub is_metadata_only: bool,
     /// When it arrived.
     pub at: Instant,
 }
@@ -112,6 +114,7 @@ mod tests {
                 path,
                 query: query.into(),
                 user_agent: None,
+                is_metadata_only: false,
                 at: Instant::now(),
             });
         }

@@ -1,5 +1,7 @@
 use http::Method;
 
+use crate::audit::is_review_group;
+
 /// Chooses requests, for a fault, a hold or a count.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -35,7 +37,7 @@ impl Match {
         Self::of(Kind::List)
     }
 
-    /// POST, PUT, PATCH and DELETE.
+    /// POST, PUT, PATCH and DELETE, except the POST of a token or access review, which stores nothing.
     pub fn writes() -> Self {
         Self::of(Kind::Writes)
     }
@@ -73,7 +75,7 @@ impl Match {
             Kind::Any => true,
             Kind::Watch => method == Method::GET && watches(),
             Kind::List => method == Method::GET && !watches() && is_collection(path),
-            Kind::Writes => !method.is_safe(),
+            Kind::Writes => !method.is_safe() && !path.split('/').nth(2).is_some_and(is_review_group),
             Kind::Method(wanted) => method == wanted,
         };
         kind && self.in_path.iter().all(|text| path.contains(text))

@@ -64,7 +64,7 @@ impl FaultProxy {
         let folder = Folder::create_in(&std::env::temp_dir())?;
         let (authority, token) = (Authority::generate()?, random_hex::<32>()?);
         let shared = Arc::new(Shared::new(&token, folder.path().join("requests.log")));
-        let server = Server::start(upstream, authority.server()?, shared.clone()).await?;
+        let server = Server::forwarding(upstream, authority.server()?, shared.clone()).await?;
         let access =
             Access::new(&folder, server.address, &authority, Credential::Token(token), Some(namespace))?;
         Ok(Self { shared, access, _server: server, _folder: folder })

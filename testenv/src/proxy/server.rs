@@ -23,6 +23,8 @@ use tokio_util::sync::CancellationToken;
 use super::{exchange::Forwarder, history::History, opaque::Disguise, rules::Rules};
 use crate::{Result, credentials::Issued, error::Context, wait::Pause};
 
+const ACTION: &str = "start the proxy";
+
 /// What the proxy's handle and its thread both use.
 pub(super) struct Shared {
     pub(super) rules: Rules,
@@ -48,20 +50,37 @@ impl Shared {
 }
 
 /// Runs on its own runtime, so that it adds no task to the test's and goes on while that one is blocked.
-pub(super) struct Server {
-    pub(super) address: SocketAddr,
+pub(crate) struct Server {
+    pub(crate) address: SocketAddr,
     stop: CancellationToken,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
-    pub(super) async fn start(
+    /// Serves the fault proxy.
+    pub(super) async fn forwarding(
         upstream: impl FnOnce() -> Result<kube::Client> + Send + 'static,
         identity: Issued,
         shared: Arc<Shared>,
     ) -> Result<Self> {
-        const ACTION: &str = "start the proxy";
         let tls = acceptor(identity).cannot(ACTION)?;
+        Self::start("fault-proxy", move || {
+            let disguise = Disguise::new().cannot(ACTION)?;
+            let forwarder = Arc::new(Forwarder { shared, upstream: upstream()?, disguise });
+            Ok(move |stream| serve(stream, tls.clone(), forwarder.clone()))
+        })
+        .await
+    }
+
+    /// Listens on loopback. `prepare` is called on the server's runtime, and returns what serves one connection.
+    pub(crate) async fn start<Serve, Serving>(
+        thread_name: &str,
+        prepare: impl FnOnce() -> Result<Serve> + Send + 'static,
+    ) -> Result<Self>
+    where
+        Serve: Fn(TcpStream) -> Serving,
+        Serving: Future<Output: Send> + Send + 'static,
+    {
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).cannot(ACTION)?;
         listener.set_nonblocking(true).cannot(ACTION)?;
         let address = listener.local_addr().cannot(ACTION)?;
@@ -69,15 +88,14 @@ impl Server {
         let stop = CancellationToken::new();
         let stopped = stop.clone();
         let (report, started) = oneshot::channel();
-        let thread = thread::Builder::new().name("fault-proxy".into()).spawn(move || {
+        let thread = thread::Builder::new().name(thread_name.into()).spawn(move || {
             let set_up = || {
                 let runtime =
                     tokio::runtime::Builder::new_current_thread().enable_all().build().cannot(ACTION)?;
                 let _context = runtime.enter();
                 let listener = TcpListener::from_std(listener).cannot(ACTION)?;
-                let upstream = upstream()?;
-                let forwarder = Forwarder { shared, upstream, disguise: Disguise::new().cannot(ACTION)? };
-                Result::Ok((runtime, accept(listener, tls, Arc::new(forwarder))))
+                let serving = accept(listener, prepare()?);
+                Result::Ok((runtime, serving))
             };
             match set_up() {
                 Ok((runtime, serving)) => {
@@ -117,10 +135,13 @@ fn acceptor(identity: Issued) -> Result<TlsAcceptor, rustls::Error> {
     Ok(Arc::new(config).into())
 }
 
-async fn accept(listener: TcpListener, tls: TlsAcceptor, forwarder: Arc<Forwarder>) {
+async fn accept<Serving: Future<Output: Send> + Send + 'static>(
+    listener: TcpListener,
+    serve: impl Fn(TcpStream) -> Serving,
+) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(serve(stream, tls.clone(), forwarder.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(serve(stream))),
             Err(error) => {
                 tracing::warn!(%error, "the proxy cannot accept a connection");
                 Pause::default().wait().await;

@@ -1,3 +1,4 @@
+mod apiserver;
 // These two look for leftover processes in /proc.
 #[cfg(target_os = "linux")]
 mod lifecycle;
