@@ -1,17 +1,18 @@
 //! Brings a cache up to what an earlier owner of its work has written, however far its watch lags.
 //!
-//! A quiet watch gives no sign of how far it has come, so each source needs a version that it can be seen to reach.
-//! That comes from the earlier owner's [`Handover`], or else from the server. A watch that is not there soon is
-//! [replayed](super::goal). A list is the last resort: where versions are no numbers, or the replay does not arrive.
+//! Each source gets a version to reach, from the earlier owner's [`Handover`] or else from a consistent read. That version
+//! is never lowered. In particular, the version of the API server's watch cache says nothing, because that cache can lag
+//! behind etcd. A source that is not there soon is given a [goal](super::goal). A list of the objects is the last
+//! resort: where versions are no numbers, or the goal is not reached.
 
 use std::{pin::pin, time::Duration};
 
 use futures::future::try_join_all;
 use kube::api::ListParams;
 use remuda_rest::Representation;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{Handover, SharedInformer, goal::Target};
+use super::{Handover, SharedInformer, goal::Snapshot};
 use crate::{
     CacheError, ClientError, Selector,
     buckets::stable_hash,
@@ -21,10 +22,6 @@ use crate::{
 
 /// A watch that does not lag brings a change within this time.
 const PROMPT: Duration = Duration::from_millis(250);
-/// How long the server itself gives its watch cache to reach a version.
-const WATCH_CACHE_LAG: Duration = Duration::from_secs(3);
-/// Keeps a list of the watch cache, which has no pages, from returning objects.
-const UNLIKELY_NAME: &str = "remuda-version-probe";
 
 impl SharedInformer {
     /// How far each source has come. One in which an own delete has no version yet is left out.
@@ -96,36 +93,37 @@ impl SharedInformer {
             return None;
         }
         let goal = self.running.lock().as_ref()?.reflectors.get(source)?.goal.clone();
-        let target = self.target(source, handover).await?;
-        let reached = || self.observed_until(|| self.store.has_reached(source, goal.version_for(target)));
-        if timeout(PROMPT, reached()).await.is_ok() {
-            return Some(());
-        }
-        goal.raise(target);
-        timeout(self.patience() / 2, reached()).await.ok()
-    }
-
-    /// How far the watch must come to have brought all that the handover covers.
-    async fn target(&self, source: &Source, handover: &Handover) -> Option<Target> {
         let recorded = match &handover.released {
             Some(sources) => sources.get(&self.identity_of(source)).copied(),
             None => Some(Extent::default()),
         };
         let Extent { changed, listed } = recorded.unwrap_or_default();
-        let served = match recorded {
-            None => self.present_version(source, WATCH_CACHE_LAG).await?,
-            Some(_) if handover.has_expired => self.present_version(source, Duration::ZERO).await?,
-            Some(_) if listed <= changed || self.store.has_reached(source, listed) => 0,
-            Some(_) => self.present_version(source, Duration::ZERO).await?.min(listed),
+        let target = match recorded.is_none() || handover.has_expired {
+            true => self.present_version(source).await?,
+            false => changed.max(listed),
         };
-        Some(Target { event: changed, served })
+        let reached = |version| self.observed_until(move || self.store.has_reached(source, version));
+        let mut snapshot = None;
+        if target <= changed {
+            drop(timeout(PROMPT, reached(target)).await);
+        } else {
+            // No event need have this version, so a quiet watch may never come to it by itself.
+            tokio::select! {
+                biased;
+                () = reached(target) => {}
+                taken = self.snapshot(source) => snapshot = Some(taken?),
+            }
+        }
+        if !self.store.has_reached(source, target) {
+            // If events are skipped, none of them tells the next owner how far to come.
+            self.store.extend(source, Extent { changed: 0, listed: snapshot.map_or(0, |_| target) });
+            goal.raise(target, snapshot);
+        }
+        timeout(self.patience() / 2, reached(target)).await.ok()
     }
 
-    /// The latest version that a watch can reach now.
-    ///
-    /// A consistent read brings the server's watch cache up to etcd. Where etcd is too old for that, the watch cache of
-    /// a quiet kind stays at its last change, and so looks like one that lags. It then gets `lag` to move on.
-    async fn present_version(&self, source: &Source, lag: Duration) -> Option<u64> {
+    /// The version that etcd has now.
+    async fn present_version(&self, source: &Source) -> Option<u64> {
         let query = self.query(source);
         let query = Query {
             labels: Selector::everything(),
@@ -134,23 +132,19 @@ impl SharedInformer {
             representation: Representation::Metadata,
             ..query
         };
-        let stored = self.version_of(&query, ListParams::default().limit(1)).await?;
-        let fields =
-            if query.fields.selects_everything() { query.fields.named(UNLIKELY_NAME) } else { query.fields };
-        let query = Query { fields, ..query };
-        let cached = || self.version_of(&query, ListParams::default().match_any());
-        let mut version = cached().await?;
-        if version < stored && !lag.is_zero() && !self.store.has_reached(source, stored) {
-            sleep(lag).await;
-            version = cached().await?;
-        }
-        Some(version.min(stored))
+        let page = query.page(self.rest(), ListParams::default().limit(1), |_, _| {}).await;
+        ordinal(&page.inspect_err(note_failure).ok()?.resource_version?)
     }
 
-    async fn version_of(&self, query: &Query, params: ListParams) -> Option<u64> {
-        let page = query.page(self.rest(), params, |_, _| {}).await;
-        let page = page.inspect_err(|error| tracing::debug!(%error, "catching up by a list")).ok()?;
-        ordinal(&page.resource_version?)
+    async fn snapshot(&self, source: &Source) -> Option<Snapshot> {
+        let query = Query { representation: Representation::Metadata, ..self.query(source) };
+        let listed =
+            query.pages(self.rest(), self.settings.page_size, Snapshot::default, |snapshot, head, _| {
+                snapshot.newest = snapshot.newest.max(ordinal(head.version()).unwrap_or(u64::MAX));
+                snapshot.count += 1;
+            });
+        let (snapshot, version) = listed.await.inspect_err(note_failure).ok()?;
+        Some(Snapshot { version: ordinal(&version)?, ..snapshot })
     }
 
     /// Waits until `holds`, which is asked again after each watch event.
@@ -164,4 +158,8 @@ impl SharedInformer {
             observed.await;
         }
     }
+}
+
+fn note_failure(error: &ClientError) {
+    tracing::debug!(%error, "catching up by a list");
 }

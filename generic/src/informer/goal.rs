@@ -1,10 +1,9 @@
-//! A version that a reflector is to reach soon, without a list.
+//! A version that a reflector is to reach soon, without listing its objects again.
 //!
-//! It does so by a *replay*: a new, short watch from where it is, which leaves a lagging watch behind. Versions
-//! that bring this source no event are passed in one of two ways:
+//! The reflector has two ways to get there:
 //!
-//! - The server sends a bookmark 2 s before a watch ends, but only if it has moved on since the watch began.
-//! - A replay that the server ends without a word shows that it had nothing for us up to where it was known to be.
+//! - A *replay* is a new, short watch from where the reflector is. It leaves a lagging connection behind.
+//! - A [`Snapshot`] shows that the events up to a version would change nothing, so the reflector can skip them.
 
 use std::time::Duration;
 
@@ -14,18 +13,19 @@ use tokio::sync::Notify;
 
 /// The shortest watch that gets a bookmark.
 pub(super) const REPLAY: Duration = Duration::from_secs(3);
-/// A server takes less than this to send the first event that it has.
-pub(super) const SILENCE: Duration = Duration::from_secs(1);
 /// After this many replays from one version, only a list will do.
 const MOST_FRUITLESS: u32 = 2;
 
-/// How far a source must come.
+/// What a consistent list of a source's metadata has shown.
+///
+/// A watch that has passed `newest` has brought each of these objects in its listed state. If it also counts as many
+/// objects, it has no others, and so its cache is what the server had at `version`.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Target {
-    /// The version of a change, which must arrive.
-    pub event: u64,
-    /// A version that the server has been seen to serve watches up to.
-    pub served: u64,
+pub(super) struct Snapshot {
+    pub version: u64,
+    /// The highest resourceVersion of any object.
+    pub newest: u64,
+    pub count: i64,
 }
 
 #[derive(Default)]
@@ -36,14 +36,11 @@ pub(super) struct Goal {
 
 #[derive(Default)]
 struct State {
-    target: Target,
+    version: u64,
+    snapshot: Option<Snapshot>,
     /// Where the last replay began, and how many began there.
     from: u64,
     replays: u32,
-    /// What was known to be served before the present watch began, if that is a replay.
-    replaying: u64,
-    /// No event up to this version is still to come.
-    passed: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,18 +50,11 @@ pub(super) enum Step {
     List,
 }
 
-impl Target {
-    /// The version that the source's watch must itself have reached.
-    fn beyond(self, passed: u64) -> u64 {
-        if passed >= self.served { self.event } else { self.event.max(self.served) }
-    }
-}
-
 impl Goal {
-    pub fn raise(&self, to: Target) {
+    pub fn raise(&self, version: u64, snapshot: Option<Snapshot>) {
         let mut state = self.state.lock();
-        state.target.event = state.target.event.max(to.event);
-        state.target.served = state.target.served.max(to.served);
+        state.version = state.version.max(version);
+        state.snapshot = state.snapshot.into_iter().chain(snapshot).max_by_key(|snapshot| snapshot.version);
         self.raised.notify_one();
     }
 
@@ -73,34 +63,42 @@ impl Goal {
         self.raised.notified().await;
     }
 
-    /// The version that the source must have reached to have met `target`.
-    pub fn version_for(&self, target: Target) -> u64 {
-        target.beyond(self.state.lock().passed)
-    }
-
-    /// Notes that the server has ended the present watch in good order, with no event for at least [`SILENCE`].
-    pub fn note_silence(&self) {
-        let mut state = self.state.lock();
-        state.passed = state.passed.max(state.replaying);
+    /// The version to which a watch may skip, if it has come to `reached` and counts `count` objects there.
+    pub fn skip_from(&self, reached: u64, count: i64) -> Option<u64> {
+        let snapshot = self.state.lock().snapshot?;
+        ((snapshot.newest..snapshot.version).contains(&reached) && snapshot.count == count)
+            .then_some(snapshot.version)
     }
 
     /// `reached` is `None` if a list comes next anyway, which passes any goal that was raised before it.
     pub fn next_step(&self, reached: Option<u64>) -> Step {
         let mut state = self.state.lock();
         self.raised().now_or_never();
-        // A list may come from a restored server, whose versions mean something else.
-        let passed = reached.map_or(0, |_| state.passed);
-        let Some(reached) = reached.filter(|reached| *reached < state.target.beyond(passed)) else {
-            *state = State { passed, ..State::default() };
+        let Some(reached) = reached.filter(|reached| *reached < state.version) else {
+            *state = State::default();
             return Step::Watch;
         };
         state.replays = if state.from == reached { state.replays + 1 } else { 1 };
         state.from = reached;
-        state.replaying = state.target.served;
         if state.replays <= MOST_FRUITLESS {
             return Step::Replay;
         }
         *state = State::default();
         Step::List
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_watch_skips_only_from_a_state_that_equals_the_snapshot() {
+        let goal = Goal::default();
+        goal.raise(20, Some(Snapshot { version: 20, newest: 10, count: 2 }));
+        assert_eq!(goal.skip_from(10, 2), Some(20));
+        assert_eq!(goal.skip_from(9, 2), None, "an update has yet to arrive");
+        assert_eq!(goal.skip_from(12, 3), None, "a delete has yet to arrive");
+        assert_eq!(goal.skip_from(21, 2), None, "the watch must not go back");
     }
 }

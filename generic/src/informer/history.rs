@@ -26,7 +26,7 @@ use crate::{
 pub(super) struct History {
     pub version: String,
     /// How many objects there were at `version`.
-    count: i64,
+    pub count: i64,
     last_change: Option<KnownChange>,
     /// Our last write before the server went away. One after its return says nothing about a restore.
     write_before_outage: Option<KnownChange>,

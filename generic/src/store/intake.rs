@@ -46,6 +46,10 @@ impl Store {
         self.writer.lock().versions.extent(source)
     }
 
+    pub fn extend(&self, source: &Source, by: Extent) {
+        self.writer.lock().versions.extend(source, by);
+    }
+
     pub fn awaits_departure(&self, source: &Source, moment: Moment) -> bool {
         self.writer.lock().versions.awaits_departure(source, moment)
     }
@@ -140,6 +144,17 @@ impl Store {
 
     pub fn bookmark(&self, source: &Source, version: &str) {
         self.writer.lock().versions.advance(source, version);
+    }
+
+    /// Notes that the watch leaves out the events up to `version`. It refuses if one of them could be the end of an object
+    /// that only our own write has shown.
+    pub fn skip_to(&self, source: &Source, version: u64) -> bool {
+        let mut writer = self.writer.lock();
+        let may_skip = writer.versions.floors_up_to(source, version).all(|key| self.get(key).is_none());
+        if may_skip {
+            writer.versions.advance(source, &version.to_string());
+        }
+        may_skip
     }
 
     /// Takes what the server said of `key` as of `version`: the object, or that it is not one of ours.

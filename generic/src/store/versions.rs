@@ -183,6 +183,13 @@ impl Versions {
         })
     }
 
+    /// The keys that our own writes show at `version` or earlier, ahead of the source's watch.
+    pub fn floors_up_to(&self, source: &Source, version: u64) -> impl Iterator<Item = &Key> {
+        let floors =
+            self.floors.iter().filter(move |(_, (floor, mark))| mark.source == *source && *floor <= version);
+        floors.map(|(key, _)| key)
+    }
+
     pub fn has_floor(&self, key: &Key) -> bool {
         self.floors.contains_key(key)
     }

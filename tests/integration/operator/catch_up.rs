@@ -2,10 +2,11 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use remuda_generic::{ControllerOf, prelude::*};
 use remuda_operator::Operator;
-use remuda_testenv::{Fault, FaultProxy, Match};
+use remuda_testenv::{Fault, FaultProxy, Match, TestEnv, eventually_within};
 use serde_json::json;
 
 use super::{Arena, BRISK, GLACIAL, Operating, share_of};
@@ -27,7 +28,11 @@ struct Replica {
 
 impl Replica {
     async fn start(arena: &Arena, shard: bool, timings: [u64; 3]) -> Self {
-        let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+        Self::start_on(env().await.config(), arena, shard, timings).await
+    }
+
+    async fn start_on(server: kube::Config, arena: &Arena, shard: bool, timings: [u64; 3]) -> Self {
+        let proxy = FaultProxy::start(server).await.unwrap();
         let factory = builder(&arena.namespace).connect(proxy.config()).await.unwrap();
         let secrets = factory.controller::<Secret>().cache();
         let seen = Journal::new();
@@ -53,11 +58,12 @@ impl Replica {
         write(&self.factory.controller::<Secret>(), arena).await;
     }
 
-    /// Lists of the Secrets that are narrowed neither to one object nor to one name.
+    /// Lists that fetch the Secrets themselves, and are narrowed neither to one object nor to one name.
     fn full_lists(&self) -> usize {
         let lists = Match::list().path_contains("/secrets");
         let is_small = |pair: &str| pair == "limit=1" || pair.starts_with("fieldSelector=metadata.name");
-        let requests = self.proxy.requests();
+        let mut requests = self.proxy.requests();
+        requests.retain(|one| !one.is_metadata_only);
         requests.iter().filter(|one| one.matches(&lists) && !one.query.split('&').any(is_small)).count()
     }
 }
@@ -74,15 +80,28 @@ const KEYS: usize = 24;
 /// An owner of keys, and a successor whose watch of the Secrets has stopped moving. Under sharding, each has run its
 /// own keys once.
 async fn owner_and_successor(shard: bool, timings: [u64; 3]) -> (Arena, Replica, Replica) {
-    let arena = Arena::new().await;
-    let owner = Replica::start(&arena, shard, timings).await;
+    let (arena, owner, successor) = pair(env().await, env().await.config(), shard, timings).await;
+    let lag = successor.proxy.inject(Match::watch().path_contains("/secrets").times(1), FOR_EVER);
+    until("the watch to lag", async || lag.hits() == 1).await;
+    (arena, owner, successor)
+}
+
+/// An owner of keys, and a successor that is connected to `server`.
+async fn pair(
+    env: &TestEnv,
+    server: kube::Config,
+    shard: bool,
+    timings: [u64; 3],
+) -> (Arena, Replica, Replica) {
+    let arena = Arena::on(env).await;
+    let owner = Replica::start_on(env.config(), &arena, shard, timings).await;
     for name in ["kept", "gone"] {
         let metadata = json!({"namespace": arena.namespace, "name": name, "labels": {"value": "old"}});
         let secret: Secret = from_json(json!({"metadata": metadata}));
         owner.factory.controller::<Secret>().create(&secret).await.unwrap();
     }
     arena.record().await;
-    let successor = Replica::start(&arena, shard, timings).await;
+    let successor = Replica::start_on(server, &arena, shard, timings).await;
     if shard {
         until("two shares", async || {
             let shares = [share_of(owner.address).await, share_of(successor.address).await];
@@ -94,8 +113,6 @@ async fn owner_and_successor(shard: bool, timings: [u64; 3]) -> (Arena, Replica,
         arena.add(&format!("key-{number}")).await;
     }
     until("a run of each key", async || owner.seen.all().len() + successor.seen.all().len() == KEYS).await;
-    let lag = successor.proxy.inject(Match::watch().path_contains("/secrets").times(1), FOR_EVER);
-    until("the watch to lag", async || lag.hits() == 1).await;
     (arena, owner, successor)
 }
 
@@ -197,4 +214,57 @@ async fn versions_that_are_no_numbers_leave_only_a_list() {
     factory.catch_up().await.unwrap();
     assert!(cache.get(&arena.namespace, "a").unwrap().is_some());
     assert_eq!(proxy.count(Match::list()), 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_successor_whose_api_server_has_a_lagging_watch_cache_sees_every_write() {
+    let env = TestEnv::start().await.unwrap();
+    let lagging = env.add_apiserver().await.unwrap();
+    // A consistent list waits 3 s for a watch cache that lags, and the Leases are listed too.
+    let timings = [12_000, 10_000, 200];
+    let cases = [(false, true), (false, false), (true, true), (true, false)];
+    let pairs = join_all(cases.map(|(shard, _)| pair(&env, lagging.config(), shard, timings))).await;
+    lagging.pause_watch_cache();
+
+    let scenario = async |((arena, owner, successor), (_, is_killed)): ((Arena, Replica, Replica), _)| {
+        owner.write(&arena).await;
+        if is_killed {
+            owner.proxy.inject(Match::any(), Fault::Stall);
+            assert!(owner.operating.ended().await.is_err());
+        } else {
+            owner.operating.stop().await.unwrap();
+        }
+        let all_runs = async || Some(successor.seen.all()).filter(|seen| seen.len() >= KEYS);
+        let seen = eventually_within(Duration::from_secs(120), "the takeover", all_runs).await.unwrap();
+        let owners_keys = owner.seen.all().len();
+        assert_eq!(seen[KEYS - owners_keys..KEYS], vec!["kept=new"; owners_keys]);
+        successor.operating.stop().await.unwrap();
+    };
+    join_all(pairs.into_iter().zip(cases).map(scenario)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_object_that_came_and_went_before_the_catch_up_does_not_appear_after_it() {
+    let arena = Arena::new().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    let factory = builder(&arena.namespace).connect(proxy.config()).await.unwrap();
+    let cache = factory.controller::<ConfigMap>().cache();
+    let indexed = Journal::new();
+    let journal = indexed.clone();
+    let note = move |found: &ConfigMap| {
+        journal.push(found.name_any());
+        Ok(Vec::new())
+    };
+    cache.add_indexer("note", note).unwrap();
+    factory.start().await;
+    factory.ready().await.unwrap();
+    let lag = proxy.inject(Match::watch().times(1), FOR_EVER);
+    until("the watch to lag", async || lag.hits() == 1).await;
+    arena.add("brief").await;
+    arena.config_maps.delete("brief", &DeleteParams::default()).await.unwrap();
+    let before = factory.handover().await;
+    factory.catch_up().await.unwrap();
+    assert_ne!(factory.handover().await, before, "the next owner must come past the object's end too");
+    arena.add("later").await;
+    assert_eq!(indexed.has("later").await, ["later"]);
 }

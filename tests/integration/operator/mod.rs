@@ -21,6 +21,7 @@ use k8s_openapi::api::{
 use kube::Api;
 use remuda_generic::prelude::*;
 use remuda_operator::{Error, LeaderElection, Operator, Sharding, Timings};
+use remuda_testenv::TestEnv;
 use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -30,7 +31,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    controllers::{config_map, from_json, merge, namespace},
+    controllers::{config_map, from_json, merge},
     support::{env, eventually},
 };
 
@@ -53,7 +54,11 @@ struct Arena {
 
 impl Arena {
     async fn new() -> Self {
-        let (namespace, client) = (namespace().await, env().await.client().unwrap());
+        Self::on(env().await).await
+    }
+
+    async fn on(env: &TestEnv) -> Self {
+        let (namespace, client) = (env.namespace().await.unwrap(), env.client().unwrap());
         let leases = Api::namespaced(client.clone(), &namespace);
         Self { leases, config_maps: Api::namespaced(client, &namespace), namespace }
     }

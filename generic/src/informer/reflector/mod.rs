@@ -20,7 +20,7 @@ use tokio::{
 use self::failure::{has_code, is_cut};
 use super::{
     SharedInformer,
-    goal::{Goal, REPLAY, SILENCE, Step},
+    goal::{Goal, REPLAY, Step},
     history::History,
     vigil::Vigil,
 };
@@ -34,6 +34,9 @@ use crate::{
 
 /// A watch that lasted this long, or for its whole lifetime, resets the backoff.
 const STEADY: Duration = Duration::from_secs(10);
+
+/// A server takes less than this to send the first event that it has.
+const SILENCE: Duration = Duration::from_secs(1);
 
 /// No server is restored between two watches that are this close.
 const SEAMLESS: Duration = Duration::from_secs(1);
@@ -123,6 +126,9 @@ impl Reflector {
     async fn round(&mut self) -> Result<()> {
         if self.list_is_requested() {
             self.forget();
+        }
+        if let Some(history) = &mut self.history {
+            skip_to_snapshot(&self.informer, &self.source, &self.goal, history);
         }
         let step = self.goal.next_step(self.history.as_ref().and_then(|history| ordinal(&history.version)));
         if step == Step::List {
@@ -275,7 +281,6 @@ impl Reflector {
         let Some(history) = &mut self.history else { return Ok(()) };
         let informer = &self.informer;
         let source = &self.source;
-        let opened = Instant::now();
         let mut heard = false;
         let ended = loop {
             // A write of ours ends the excuse, since its event is due.
@@ -304,6 +309,9 @@ impl Reflector {
                 Some(()) = OptionFuture::from(next_look.map(sleep)) => continue,
             }
             informer.store.delivered().await;
+            if skip_to_snapshot(informer, source, &self.goal, history) {
+                return Ok(());
+            }
             tokio::task::coop::consume_budget().await;
         };
         let Some(ended) = ended else {
@@ -333,13 +341,21 @@ impl Reflector {
             }
             Err(error) => return Err(self.judge(error)),
             Ok(_) if !steady => self.pause(Duration::ZERO).await,
-            Ok(_) if !heard && opened.elapsed() >= SILENCE => {
-                self.goal.note_silence();
-                self.informer.observed.notify_waiters();
-            }
             // A long watch may have been heard from before a restore, so the next one always looks.
             Ok(_) => self.ended_well = (heard && silence.is_none()).then(Instant::now),
         }
         Ok(())
     }
+}
+
+/// Moves the history on to the goal's snapshot if the cache equals that, and tells whether it did. The next watch must
+/// start from there, so that it brings no object that came and went in between.
+fn skip_to_snapshot(informer: &SharedInformer, source: &Source, goal: &Goal, history: &mut History) -> bool {
+    let version = ordinal(&history.version).and_then(|reached| goal.skip_from(reached, history.count));
+    let Some(version) = version.filter(|version| informer.store.skip_to(source, *version)) else {
+        return false;
+    };
+    history.version = version.to_string();
+    informer.observed.notify_waiters();
+    true
 }
