@@ -171,7 +171,7 @@ macro_rules! __api_status {
             pub fn [<register_ $name _status_handler>]<F, Fut>(
                 controller: &[<$kind Controller>],
                 condition: impl $crate::condition::Reporter<$status>,
-                name: &str,
+                name: impl ::core::convert::Into<$crate::StatusHandlerOptions>,
                 handler: F,
             ) -> $crate::Registration
             where

@@ -70,8 +70,8 @@ pub use generating::{
     register_children_handler, register_generating_handler,
 };
 pub use handler::{
-    ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, from_object_handler_to_handler,
-    register_status_handler, update_deep_copy_on_change,
+    ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, StatusHandlerOptions,
+    from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
 };
 pub use informer::{Event, EventStream, Handover, Informer};
 pub use informers::SharedInformerFactory;

@@ -80,9 +80,6 @@ impl CloudInits {
         cloud_init: &CloudInit,
         mut status: CloudInitStatus,
     ) -> Result<CloudInitStatus, StatusError<CloudInitStatus>> {
-        if cloud_init.metadata.deletion_timestamp.is_some() {
-            return Ok(status);
-        }
         let (name, spec) = (cloud_init.name_any(), &cloud_init.spec);
         let Some(selected) = self.selects_node(cloud_init)? else {
             tracing::warn!(node = self.agent.node, "there is no such Node, so no CloudInit applies");
@@ -95,7 +92,7 @@ impl CloudInits {
             (false, true) if self.agent.holds(cloud_init) => {
                 self.with_files(|files| self.write(files, cloud_init))
             }
-            // Adding the finalizer failed and will be retried. Without it, nothing would remove the file.
+            // The Node was relabelled during this run. The next run adds the finalizer, which removes the file.
             (false, true) => return Ok(status),
         };
 

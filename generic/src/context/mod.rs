@@ -50,6 +50,8 @@ pub(crate) struct Context {
     pub remove_finalizers: Arc<RemoveFinalizers>,
     /// Where the informers that select namespaces by label find the watch that they share.
     pub namespace_watch: Mutex<Option<Weak<dyn Any + Send + Sync>>>,
+    /// The watches that generating handlers keep of children for which the factory has no cache.
+    pub child_watches: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
     /// What the program has declared. `None` unless the factory is offline.
     pub declared: Option<Mutex<Needs>>,
     /// Made with the first recorder.
@@ -80,6 +82,7 @@ impl Context {
             writes: Arc::default(),
             remove_finalizers: Arc::default(),
             namespace_watch: Mutex::default(),
+            child_watches: Mutex::default(),
             events: OnceLock::new(),
             journal: OnceLock::new(),
         })

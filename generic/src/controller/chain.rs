@@ -1,4 +1,9 @@
 //! One pass of a key through the handlers, which may each take another Rust type.
+//!
+//! Handlers run in the order of their registration, with two exceptions that keep what they manage from leaking:
+//!
+//! - A remove handler that has yet to save its finalizer goes first. If it cannot save it, the pass ends.
+//! - The pass ends when the object is gone.
 
 use std::{any::Any, sync::Arc, time::Duration};
 
@@ -10,11 +15,11 @@ use tracing::Instrument;
 use super::{Handler, Hooks};
 use crate::{
     HandlerError, Object,
-    error::{Overdue, Verdict, guarded_async},
+    error::{Overdue, Verdict, guarded, guarded_async},
     explain::Trace,
     informer::{SharedInformer, report_undecodable},
     metrics::HandlerMetrics,
-    object::Passed,
+    object::{Head, Passed},
     queue::Worker,
     run::Run,
     store::Entry,
@@ -28,11 +33,15 @@ struct Input {
     decoded: Option<Arc<dyn Passed>>,
     /// What an earlier handler returned in its place.
     returned: Option<Arc<dyn Passed>>,
+    /// An earlier handler saved the object out of the cache's filter, and returned it. The object still exists.
+    has_left_filter: bool,
+    /// Why an earlier handler could not take the object.
+    undecodable: Option<DecodeError>,
 }
 
 impl Input {
     fn of(entry: Option<Arc<Entry>>) -> Self {
-        Self { entry, decoded: None, returned: None }
+        Self { entry, decoded: None, returned: None, has_left_filter: false, undecodable: None }
     }
 
     /// The last handler gets the only reference, so that it can change the object without a copy.
@@ -57,11 +66,13 @@ impl Input {
 }
 
 type Called = BoxFuture<'static, Result<Option<Arc<dyn Passed>>, HandlerError>>;
+type LacksFinalizer = dyn Fn(&mut Input) -> Result<bool, DecodeError> + Send + Sync;
 type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
 
 pub(super) struct Link {
     pub name: Arc<str>,
     call: Box<Call>,
+    lacks_finalizer: Option<Box<LacksFinalizer>>,
     metrics: HandlerMetrics,
     pub hooks: Option<Arc<dyn Hooks>>,
     pub writes_status: bool,
@@ -71,6 +82,13 @@ impl Link {
     pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
         let writes_status = handler.writes_status;
+        let lacks_finalizer = handler.lacks_finalizer.clone().map(|lacks| {
+            Box::new(move |input: &mut Input| {
+                // If the scope panics here, it panics in the handler too, and the handler's failure is reported.
+                let lacks = |object: Arc<K>| guarded(|| Ok(lacks(&object))).unwrap_or(true);
+                Ok(input.get::<K>(false)?.is_some_and(lacks))
+            }) as Box<LacksFinalizer>
+        });
         let call = move |key: Key, input: &mut Input, last: bool| {
             let object = input.get::<K>(last)?;
             let handler = handler.clone();
@@ -79,7 +97,19 @@ impl Link {
                 .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
                 .boxed())
         };
-        Self { name: name.into(), call: Box::new(call), metrics, hooks, writes_status }
+        Self { name: name.into(), call: Box::new(call), lacks_finalizer, metrics, hooks, writes_status }
+    }
+
+    /// Whether this is a remove handler whose finalizer should be on the object, and is not.
+    fn lacks_finalizer(&self, input: &mut Input) -> bool {
+        let Some((lacks, hooks)) = self.lacks_finalizer.as_ref().zip(self.hooks.as_ref()) else {
+            return false;
+        };
+        let Some(entry) = input.entry.clone().filter(|entry| !entry.is_deleting()) else { return false };
+        // The scope cannot be asked about an object that does not decode, so that object may need the finalizer.
+        let is_held =
+            |json: &[u8]| Head::parse(json).is_ok_and(|head| head.finalizers().any(|name| hooks.owns(name)));
+        lacks(input).unwrap_or_else(|_| !entry.with_json(is_held))
     }
 }
 
@@ -116,21 +146,73 @@ impl Outcome {
     }
 }
 
-pub(super) async fn pass(
-    links: &[Arc<Link>],
-    informer: &SharedInformer,
-    workers: &Tasks,
-    run: &Run,
-    worker: &Worker<Key>,
-    entry: Option<Arc<Entry>>,
-    outcome: &mut Outcome,
-) {
-    let mut input = Input::of(entry);
-    let mut undecodable = None;
-    let trace = Trace::of(run);
-    for (position, link) in links.iter().enumerate() {
-        workers.checkpoint().await;
-        let called = match (link.call)(run.key.clone(), &mut input, position + 1 == links.len()) {
+/// One pass of a run through the chain.
+pub(super) struct Pass<'a> {
+    pub links: &'a [Arc<Link>],
+    pub informer: &'a SharedInformer,
+    pub workers: &'a Tasks,
+    pub run: &'a Run,
+    pub worker: &'a Worker<Key>,
+}
+
+impl Pass<'_> {
+    pub async fn call_handlers(&self, entry: Option<Arc<Entry>>, outcome: &mut Outcome) {
+        let mut input = Input::of(entry);
+        let mut called_early = Vec::new();
+        let mut checked_at = None;
+        'chain: for (position, link) in self.links.iter().enumerate() {
+            // A handler's save can bring the object into the scope of a remove handler.
+            if checked_at != Some(self.run.saves()) {
+                for (position, link) in self.links.iter().enumerate() {
+                    if link.lacks_finalizer(&mut input) {
+                        called_early.push(position);
+                        if !self.save_finalizer(link, &mut input, outcome).await {
+                            break 'chain;
+                        }
+                    }
+                }
+                checked_at = Some(self.run.saves());
+            }
+            if self.is_gone(&input) {
+                break;
+            }
+            if !called_early.contains(&position) {
+                self.call(link, &mut input, position + 1 == self.links.len(), outcome).await;
+            }
+        }
+        if let Some(error) = input.undecodable {
+            report_undecodable(&self.informer.resource, &self.run.key, &error);
+        }
+    }
+
+    /// Calls a remove handler ahead of its turn, and tells whether the other handlers may have the object.
+    async fn save_finalizer(&self, link: &Link, input: &mut Input, outcome: &mut Outcome) -> bool {
+        if !self.call(link, input, false, outcome).await {
+            return false;
+        }
+        let is_saved = !link.lacks_finalizer(input);
+        if !is_saved {
+            let error = "the API server did not store the finalizer; a mutating webhook may be removing it";
+            outcome.note(format_args!("handler {}", link.name), &error.into());
+        }
+        is_saved
+    }
+
+    /// Whether the object has left the cache since the pass began. That change runs the key again. An object that has left
+    /// together with its namespace still exists.
+    fn is_gone(&self, input: &Input) -> bool {
+        let is_cached = |entry: &Entry| self.run.cached().is_some_and(|cached| cached.uid() == entry.uid());
+        !input.has_left_filter
+            && input.entry.as_ref().is_some_and(|entry| !is_cached(entry))
+            && !self.run.key.namespace().is_some_and(|namespace| self.informer.has_left(namespace))
+    }
+
+    /// Calls one handler, leaves the next handler's input in `input`, and tells whether the handler succeeded.
+    async fn call(&self, link: &Link, input: &mut Input, is_last: bool, outcome: &mut Outcome) -> bool {
+        let Self { informer, run, .. } = *self;
+        let trace = Trace::of(run);
+        self.workers.checkpoint().await;
+        let called = match (link.call)(run.key.clone(), input, is_last) {
             Ok(called) => called,
             Err(error) => {
                 let deleted = input.entry.as_ref().filter(|entry| entry.is_deleting());
@@ -140,14 +222,14 @@ pub(super) async fn pass(
                     .zip(deleted)
                     .map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
                 trace.inspect(|trace| trace.undecodable(&link.name, &error));
-                undecodable = Some(error);
-                let Some(fallback) = fallback else { continue };
+                input.undecodable = Some(error);
+                let Some(fallback) = fallback else { return false };
                 fallback.map(|result| result.map(|()| None)).boxed()
             }
         };
         let kind = informer.resource.api().kind.as_str();
         let handler = &*link.name;
-        worker.enter(&link.name);
+        self.worker.enter(&link.name);
         trace.inspect(|trace| trace.enter(&link.name));
         let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
         let started = Instant::now();
@@ -157,22 +239,25 @@ pub(super) async fn pass(
         trace.inspect(|trace| trace.leave(took, result.as_ref().err()));
         link.metrics.ran(took, result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
 
+        let has_succeeded = result.is_ok();
         let returned = result.unwrap_or_else(|mut error| {
             span.in_scope(|| outcome.note(format_args!("handler {handler}"), &error));
             error.take_passed()
         });
         let returned = returned.filter(|object| object.has_uid() && !input.is(object));
-        if run.saves() > saves
-            && let Some(saved) = run
-                .cached()
-                .filter(|saved| input.entry.as_ref().is_some_and(|entry| entry.uid() == saved.uid()))
-        {
-            input = Input::of(Some(saved));
+        if let Some(entry) = input.entry.as_ref().filter(|_| run.saves() > saves) {
+            match run.cached().filter(|saved| entry.uid() == saved.uid()) {
+                Some(saved) => {
+                    *input = Input { undecodable: input.undecodable.take(), ..Input::of(Some(saved)) }
+                }
+                None => {
+                    input.has_left_filter =
+                        returned.is_some() && informer.store.is_filtered() && !entry.is_deleting()
+                }
+            }
         }
-        input.returned = returned.or(input.returned);
-    }
-    if let Some(error) = undecodable {
-        report_undecodable(&informer.resource, &run.key, &error);
+        input.returned = returned.or(input.returned.take());
+        has_succeeded
     }
 }
 

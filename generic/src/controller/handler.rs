@@ -19,6 +19,8 @@ pub struct Handler<K> {
     call: Arc<Call<K>>,
     pub(crate) hooks: Option<Arc<dyn Hooks>>,
     pub(crate) writes_status: bool,
+    /// Whether a remove handler has yet to put its finalizer on a living object. A call of the handler then does only that.
+    pub(crate) lacks_finalizer: Option<Arc<Predicate<K>>>,
 }
 
 pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
@@ -38,6 +40,7 @@ pub(crate) trait Hooks: Send + Sync {
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
 }
 
+type Predicate<K> = dyn Fn(&K) -> bool + Send + Sync;
 type Call<K> = dyn Fn(Key, Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> + Send + Sync;
 
 impl<K: 'static> Handler<K> {
@@ -51,6 +54,7 @@ impl<K: 'static> Handler<K> {
             call: Arc::new(move |key, object| handler.clone()(key, object).boxed()),
             hooks: None,
             writes_status: false,
+            lacks_finalizer: None,
         }
     }
 
@@ -63,6 +67,10 @@ impl<K: 'static> Handler<K> {
         Self { hooks: Some(Arc::new(hooks)), ..self }
     }
 
+    pub(crate) fn adding_finalizer_if(self, lacks: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
+        Self { lacks_finalizer: Some(Arc::new(lacks)), ..self }
+    }
+
     /// Calls it, as a test does with a handler that a mock was given.
     pub fn call(&self, key: Key, object: Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> {
         (self.call)(key, object)
@@ -71,7 +79,12 @@ impl<K: 'static> Handler<K> {
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self { call: self.call.clone(), hooks: self.hooks.clone(), writes_status: self.writes_status }
+        Self {
+            call: self.call.clone(),
+            hooks: self.hooks.clone(),
+            writes_status: self.writes_status,
+            lacks_finalizer: self.lacks_finalizer.clone(),
+        }
     }
 }
 

@@ -123,6 +123,8 @@ impl SharedController {
         if self.is_stopped() {
             return Registration::default();
         }
+        // The queue exists before the first worker does, so that `stop` always finds it and wakes the workers.
+        self.queue();
         let handle = Arc::downgrade(&link);
         let joined = link.hooks.as_ref().map(|hooks| self.own(hooks.joined(&self))).unwrap_or_default();
         let earlier = {
@@ -277,10 +279,28 @@ impl SharedController {
             Some(guest) => guest.leave(),
             None => self.informer.stop(),
         }
-        self.queue.get().into_iter().for_each(Queue::shut_down);
         let _links = self.links.lock().replace(Arc::new([]));
+        self.queue.get().into_iter().for_each(Queue::shut_down);
         let _keys = std::mem::take(&mut *self.keys.lock());
         let _parked = std::mem::take(&mut *self.parked.lock());
         let _foreign = std::mem::take(&mut *self.foreign.lock());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use remuda_rest::ResourceType;
+
+    use crate::{Handler, SharedControllerFactory};
+
+    #[tokio::test]
+    async fn a_worker_that_first_asks_for_a_key_after_the_stop_does_not_wait() {
+        let factory = SharedControllerFactory::builder().offline();
+        let controller = factory.core.controller::<ConfigMap>(&ResourceType::of::<ConfigMap>()).shared;
+        controller.register("idle", Handler::<ConfigMap>::new(async |_, _| Ok(None)));
+        controller.stop();
+        assert!(matches!(controller.queue().next().now_or_never(), Some(None)));
     }
 }

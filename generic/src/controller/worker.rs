@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     SharedController,
-    chain::{Outcome, pass},
+    chain::{Outcome, Pass},
     keys::{Departed, KeyState},
 };
 use crate::{
@@ -87,7 +87,13 @@ impl SharedController {
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
         let is_deleting = entry.as_ref().is_some_and(|entry| entry.is_deleting());
-        let workers = &self.context().workers;
+        let pass = Pass {
+            links: &links,
+            informer: &self.informer,
+            workers: &self.context().workers,
+            run: &run,
+            worker,
+        };
 
         // Handlers hear that an object went before they meet its successor of the same name. That pass is not
         // retried, since a handler that always fails without an object would keep the successor out for ever.
@@ -103,11 +109,11 @@ impl SharedController {
                     }
                 }
                 if present {
-                    pass(&links, &self.informer, workers, &run, worker, None, &mut outcome).await;
+                    pass.call_handlers(None, &mut outcome).await;
                     run.set_departure(None);
                 }
             }
-            pass(&links, &self.informer, workers, &run, worker, entry, &mut outcome).await;
+            pass.call_handlers(entry, &mut outcome).await;
         };
         run.scope(passes).await;
         if !outcome.errors.is_empty() {

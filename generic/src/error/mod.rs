@@ -38,6 +38,9 @@ pub enum CacheError {
         "the cache of {0} has stopped, since its factory was shut down or dropped, or its watch has ended"
     )]
     Stopped(ResourceType),
+    /// The factory has shut down, and has no cache to name.
+    #[error("the factory has stopped, since it was shut down or dropped")]
+    FactoryStopped,
     /// The options name an empty list of namespaces.
     #[error(
         "the cache of {0} would watch nothing, since its list of namespaces is empty; name one, or use all_namespaces()"

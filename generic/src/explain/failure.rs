@@ -105,6 +105,7 @@ impl Failure {
             }
             CacheError::NotFilled { .. }
             | CacheError::Stopped(_)
+            | CacheError::FactoryStopped
             | CacheError::NoNamespaces(_)
             | CacheError::Scope(_)
             | CacheError::NotWatched { .. }

@@ -16,6 +16,7 @@ use tokio::{
 use super::{Core, Owner, SharedControllerFactory};
 use crate::{
     CacheError, NotReady, RunError,
+    generating::child_watches,
     informer::{LONGEST_START, SharedInformer},
     report::announce,
 };
@@ -66,7 +67,10 @@ impl SharedControllerFactory {
             Err(CacheError::NotFilled { .. }) if informer.standing.may_be_filling() => None,
             readiness => readiness.err(),
         };
-        let causes: Vec<_> = self.core.in_use().iter().filter_map(fault).collect();
+        let mut causes: Vec<_> = self.core.in_use().iter().filter_map(fault).collect();
+        if causes.is_empty() && self.core.context.caches.is_cancelled() {
+            causes.push(CacheError::FactoryStopped);
+        }
         if causes.is_empty() { Ok(()) } else { Err(NotReady(causes)) }
     }
 
@@ -151,7 +155,10 @@ impl SharedControllerFactory {
 
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
-        self.kinds.wanted(|informer| informer.standing.is_needed() && !informer.is_optional_and_absent())
+        let mut informers = self.kinds.wanted(|_| true);
+        informers.extend(child_watches(&self.context).map(|watch| watch.informer.clone()));
+        informers.retain(|informer| informer.standing.is_needed() && !informer.is_optional_and_absent());
+        informers
     }
 
     /// Options for a kind's unused cache, beside a used one that has none, were probably meant for the used one.

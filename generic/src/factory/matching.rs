@@ -15,8 +15,12 @@ use tokio::{
 
 use super::{Core, SharedControllerFactory, kinds::Lease};
 use crate::{
-    FieldSelector, Handler, HandlerResult, Registration, Selector, informer::Claim, options::KindSettings,
-    registration::Guard, report::announce,
+    FieldSelector, Handler, HandlerResult, Registration, Selector,
+    error::guarded,
+    informer::Claim,
+    options::KindSettings,
+    registration::Guard,
+    report::{announce, report},
 };
 
 /// Discovery is read this long after a CRD or APIService changes, so that the server has caught up.
@@ -27,7 +31,7 @@ impl SharedControllerFactory {
     /// Calls `handler` for the objects of each kind that `accepts`, in the kind's preferred version. It is never
     /// called without an object. Needs permission to list and watch all CRDs and APIServices, whatever selectors
     /// the factory has. When a kind goes, so do its watch and its cache, unless the program has asked the factory for
-    /// that kind itself.
+    /// that kind itself. A panic in `accepts` is logged, and counts as "no" for that kind alone.
     #[doc(alias = "DynamicController")]
     pub fn on_change_matching<F, Fut>(
         &self,
@@ -109,8 +113,19 @@ impl Matcher {
                 kind.controller.informer.make_optional();
             }
         }
-        for resource in served.into_iter().filter(|resource| !is_silent(resource) && accepts(&resource.gvk()))
-        {
+        let is_accepted = |resource: &ResourceType| {
+            guarded(|| Ok(accepts(&resource.gvk()))).unwrap_or_else(|error| {
+                let name = &self.name;
+                report!(
+                    ERROR,
+                    "factory",
+                    {},
+                    "the predicate of handler {name}, asked about {resource}, {error}"
+                );
+                false
+            })
+        };
+        for resource in served.into_iter().filter(|resource| !is_silent(resource) && is_accepted(resource)) {
             let register = |resource: &ResourceType| {
                 let settings = self.core.context.options.settings_for(resource);
                 let kind = self.core.kinds.lease(resource, Representation::Whole, settings, Claim::Watched);

@@ -2,7 +2,7 @@
 
 mod builder;
 mod explainer;
-mod hand_back;
+mod finalizers;
 mod kinds;
 mod leadership;
 mod lifecycle;
@@ -22,7 +22,7 @@ use std::{
 pub use builder::FactoryBuilder;
 pub use explainer::Explainer;
 use explainer::Relatives;
-pub use hand_back::remove_generating_finalizer;
+pub use finalizers::remove_generating_finalizer;
 use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;

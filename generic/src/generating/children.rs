@@ -6,17 +6,15 @@ use std::{
 };
 
 use remuda_apply::{HASH_LABEL, Membership, ObjectCache};
-use remuda_rest::{Key, Representation, Rest};
+use remuda_rest::{Key, Rest};
 use tokio::time::{Instant, sleep};
 
-use super::held::whole_cache;
+use super::{child_watch::watch_children, held::whole_cache};
 use crate::{
-    CacheError, HandlerError, HandlerName, KindOptions, Object, Registration, Selector,
+    CacheError, HandlerError, HandlerName, Object, Registration,
     cache::informer_of,
-    context::Context,
     controller::SharedController,
     informer::SharedInformer,
-    options::Options,
     run::{Run, Trigger},
     store::{Change, Origin, ordinal},
     wire::only_annotations,
@@ -97,16 +95,7 @@ impl Parents {
     /// A cache of the user's tells of no change, so the children's metadata gets a watch of its own.
     fn watch_beside(self, cache: Arc<dyn ObjectCache>, rest: Rest) -> Registration {
         let Some(controller) = self.controller.upgrade() else { return Registration::default() };
-        let mut options =
-            KindOptions::new().labels(Selector::everything().exists(HASH_LABEL).unwrap_or_default());
-        if let Some(namespaces) = cache.namespaces() {
-            options = options.namespaces(namespaces);
-        }
-        let theirs = Context::new(rest, Options { defaults: options.resync(None), ..Options::default() });
-        let resource = cache.resource_type().clone();
-        let settings = theirs.options.cache_settings(&resource, Representation::Metadata);
-        let informer =
-            Arc::new(SharedInformer::new(resource, Representation::Metadata, settings, theirs.clone()));
+        let (informer, watch) = watch_children(&controller, &*cache, &rest);
         let context = controller.informer.context.clone();
         informer.listen_if_served(move |change| {
             let trigger = Trigger::current();
@@ -130,13 +119,7 @@ impl Parents {
                 keys.into_iter().for_each(|key| parents.wake(key, &trigger));
             });
         });
-        // The watch ends when this task is dropped.
-        let watch = Registration::new(move || informer.stop()).guard();
-        controller.informer.context.caches.spawn(async move {
-            let _watch = watch;
-            theirs.caches.start(&tokio::runtime::Handle::current());
-            std::future::pending().await
-        })
+        watch
     }
 
     /// The parents that the child had before and after the change.

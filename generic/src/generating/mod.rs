@@ -1,5 +1,6 @@
 //! Generating handlers, which return the children and the status that they want.
 
+mod child_watch;
 mod children;
 mod cluster;
 mod deletion;
@@ -15,6 +16,7 @@ mod uncached;
 
 use std::{future::Future, sync::Arc};
 
+pub(crate) use child_watch::child_watches;
 pub(crate) use cluster::is_shared;
 use deletion::Finalized;
 pub use deletion::SKIP_TEARDOWN_ANNOTATION;

@@ -19,6 +19,9 @@ pub trait ControllerExt<K: Object> {
     /// Puts the finalizer `wrangler.cattle.io/<name>` on every object of the kind, and calls `handler` for one that is
     /// being deleted. The finalizer comes off when the handler succeeds, so it may be called more than once.
     ///
+    /// No other handler of this controller gets a living object until the finalizer is saved, in whichever order they were
+    /// registered. Another version of the kind and its `PartialObjectMeta` have controllers of their own.
+    ///
     /// To rename the handler, see [`HandlerName`]. To retire it, give it the scope [`RemoveScope::Release`] for a while.
     fn on_remove<F, Fut>(
         &self,

@@ -14,4 +14,4 @@ pub use name::HandlerName;
 pub use remove::RemoveScope;
 pub(crate) use remove::remove_handler;
 pub(crate) use status::{Handled, Progress, StatusWriter, latest};
-pub use status::{StatusAccessor, StatusHandler, register_status_handler};
+pub use status::{StatusAccessor, StatusHandler, StatusHandlerOptions, register_status_handler};

@@ -53,6 +53,11 @@ pub(crate) fn remove_handler<K: Object>(
     }
     let hooks = RemoveHooks(finalizer.clone());
     let scope = Arc::new(scope);
+    let lacks_finalizer = {
+        let finalizer = finalizer.clone();
+        let scope = scope.clone();
+        move |object: &K| !finalizer.holds(object) && scope(object) == RemoveScope::Mine
+    };
     let handler = Handler::new(async move |key, object: Option<Arc<K>>| {
         let Some(mut object) = object else { return Ok(None) };
         let is_deleted = object.meta().deletion_timestamp.is_some();
@@ -80,7 +85,7 @@ pub(crate) fn remove_handler<K: Object>(
         }
         finalizer.set(&*client, &*object, held).await.map(Some)
     });
-    Ok(handler.with_hooks(hooks))
+    Ok(handler.with_hooks(hooks).adding_finalizer_if(lacks_finalizer))
 }
 
 struct RemoveHooks(Arc<Finalizer>);

@@ -21,7 +21,40 @@ pub type StatusAccessor<K, S> = fn(&mut K) -> &mut Option<S>;
 /// A status handler as a plain function. Async closures and functions are accepted as well.
 pub type StatusHandler<K, S> = fn(Arc<K>, S) -> BoxFuture<'static, Result<S, StatusError<S>>>;
 
-/// Calls `handler` for each object with its status, and writes the status that it returns if that differs.
+/// A status handler's name, and which objects it gets. Any string converts to it.
+///
+/// ```
+/// # use remuda_generic::StatusHandlerOptions;
+/// let options = StatusHandlerOptions::new("phase").during_deletion();
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StatusHandlerOptions {
+    name: String,
+    runs_during_deletion: bool,
+}
+
+impl StatusHandlerOptions {
+    /// A handler of this name, which skips an object that is being deleted.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), runs_during_deletion: false }
+    }
+
+    /// Also calls the handler for an object that is being deleted. A remove handler may have cleaned up by then, so the
+    /// handler must create nothing for such an object.
+    #[must_use]
+    pub fn during_deletion(self) -> Self {
+        Self { runs_during_deletion: true, ..self }
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for StatusHandlerOptions {
+    fn from(name: &T) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+/// Calls `handler` for each object with its status, and writes the status that it returns if that differs. It skips an object
+/// that is being deleted, unless `name` is a [`StatusHandlerOptions`] that asks for those.
 ///
 /// On an error the old status stays, unless the error [carries one](HandlerError::with_status). `condition` turns
 /// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet" that
@@ -30,7 +63,7 @@ pub fn register_status_handler<K, S, C, F, Fut>(
     controller: &Arc<C>,
     status: StatusAccessor<K, S>,
     condition: impl Reporter<S>,
-    name: &str,
+    name: impl Into<StatusHandlerOptions>,
     handler: F,
 ) -> Registration
 where
@@ -42,13 +75,14 @@ where
 {
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
-    let handler = Handler::new(async move |_, object| match object {
-        Some(object) => {
+    let StatusHandlerOptions { name, runs_during_deletion } = name.into();
+    let handler = Handler::new(async move |_, object: Option<Arc<K>>| match object {
+        Some(object) if runs_during_deletion || object.meta().deletion_timestamp.is_none() => {
             writer.run(object, |object, status| handler(object, status).map_ok(Handled::done)).await
         }
-        None => Ok(None),
+        _ => Ok(None),
     });
-    controller.add_handler(name, handler.writing_status::<S>())
+    controller.add_handler(&name, handler.writing_status::<S>())
 }
 
 /// How far the work has come, as the condition is to say it.

@@ -116,6 +116,11 @@ impl SharedInformer {
         Self { standing, ..self }
     }
 
+    /// Lists and watches through `rest`, in place of the factory's connection.
+    pub fn in_cluster(self, rest: &Rest) -> Self {
+        Self { rest: rest.clone().with_timeout(self.context.options.timeouts.request), ..self }
+    }
+
     /// Counts the requests about the kind only for as long as `owner` lives.
     pub fn counted_by(self, owner: &Arc<RequestSeriesOwner>) -> Self {
         let kind = Some((self.resource.clone(), Arc::downgrade(owner)));

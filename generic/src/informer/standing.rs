@@ -35,6 +35,13 @@ impl Standing {
         standing
     }
 
+    /// Of an informer that starts while its factory runs, so that its first list does not fail readiness.
+    pub fn late(claim: Claim) -> Self {
+        let standing = Self { is_late: true, ..Self::default() };
+        standing.claim(claim);
+        standing
+    }
+
     pub fn unclaimed(is_late: bool, predecessors: Vec<TaskTracker>) -> Self {
         Self { is_late, predecessors, ..Self::default() }
     }

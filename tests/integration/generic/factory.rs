@@ -183,3 +183,35 @@ async fn a_periodic_task_outlives_its_failures_and_ends_when_unregistered() {
     task.unregister();
     until("the task to end", async || Arc::strong_count(&held) == 1).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stopped_factory_is_not_ready_even_if_it_has_no_cache() {
+    let factory = crate::controllers::outsider().await;
+    factory.ready().await.unwrap();
+    factory.abort();
+    assert!(factory.ready().await.unwrap_err().to_string().contains("the factory has stopped"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_predicate_that_panics_for_one_kind_leaves_the_handler_on_the_others() {
+    let (ns, factory, outsider) = crate::toys::setup().await;
+    let seen = Journal::new();
+    let journal = seen.clone();
+    let accepts = |gvk: &kube::core::GroupVersionKind| {
+        assert_ne!(gvk.kind, "Secret", "this panic is the test's own");
+        gvk.kind == "ConfigMap"
+    };
+    factory.on_change_matching("note", accepts, async move |object| {
+        journal.push(object.name_any());
+        Ok(None)
+    });
+    let _running = start(&factory).await;
+    for name in ["first", "second"] {
+        outsider
+            .controller::<k8s_openapi::api::core::v1::ConfigMap>()
+            .create(&crate::controllers::config_map(&ns, name, "1"))
+            .await
+            .unwrap();
+        seen.has(name).await;
+    }
+}

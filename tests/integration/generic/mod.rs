@@ -2,10 +2,12 @@
 
 mod cache;
 mod chain;
+mod child_watches;
 mod client;
 mod dependencies;
 mod errors;
 mod factory;
+mod finalizers;
 mod generating;
 mod options;
 mod related;

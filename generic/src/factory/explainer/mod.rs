@@ -21,6 +21,7 @@ use crate::{
         Attention, Awaited, CacheFault, Concern, ExplainError, Explanation, Failure, Finalizer, Journal,
         Listed, Overview, Presence, Replica, RunRecord, State, Urgency,
     },
+    generating::child_watches,
     metrics::resource_label,
     store::Entry,
 };
@@ -193,6 +194,7 @@ impl Explainer {
             let guests = core.relatives.guests.lock().clone();
             let controllers =
                 core.kinds.controllers().into_iter().chain(guests.iter().filter_map(Weak::upgrade));
+            let controllers = controllers.chain(child_watches(&core.context));
             for controller in controllers.filter(|controller| controller.informer.is_wanted()) {
                 chains.push(Chain { controller, core: core.clone(), cluster: cluster.clone() });
             }
