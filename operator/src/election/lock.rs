@@ -90,7 +90,9 @@ impl Lock {
     /// The Leases beside this one that `labels` selects, as they all were at one moment after this call.
     pub async fn list(&self, labels: &str) -> Result<Vec<Lease>> {
         let params = ListParams::default().labels(labels);
-        let answer = self.rest.list(&self.resource, self.key.namespace(), &params).await?;
+        // A slow etcd makes a list wait for the watch cache and then for etcd. The renewals go on meanwhile.
+        let patient = self.rest.clone().with_timeout(self.timings.renew_deadline);
+        let answer = patient.list(&self.resource, self.key.namespace(), &params).await?;
         let list: ObjectList<Lease> = answer.decode().map_err(|error| self.undecodable(error))?;
         self.version.send_replace(list.metadata.resource_version.unwrap_or_default());
         Ok(list.items)

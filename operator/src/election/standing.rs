@@ -39,6 +39,14 @@ impl Standing {
         self.deadline().is_some_and(|until| Instant::now() < until)
     }
 
+    /// Moves a shard's deadline on. A renewal that comes late revives nothing: the factory may have seen the deadline pass.
+    pub fn prolong(&mut self, deadline: Instant) {
+        match self {
+            Self::Sharing { until, .. } if Instant::now() < *until => *until = deadline.max(*until),
+            _ => {}
+        }
+    }
+
     fn leads(&self) -> bool {
         self.may_work() && !matches!(self, Self::Sharing { leads: false, .. })
     }

@@ -1,8 +1,8 @@
 //! The group's hold on the Lease that plain leader election would use, which keeps such replicas standing by.
 //!
-//! All members hold it under one identity. Each works only until the renew deadline after a moment that it knows to be
-//! before some renewal: when it sent one itself, or when it asked for a list that did not show it yet. A member renews
-//! only if it has seen nobody else do so, and so the group writes about as often as one leader would.
+//! All members hold it under one identity. Each counts the Lease's duration from a moment that it knows to be before
+//! some renewal: when it sent one itself, or when it asked for a list that did not show it yet. A member renews only if it
+//! has seen nobody else do so, and so the group writes about as often as one leader would.
 //!
 //! A member *enrols* by writing this Lease after its own. The last to leave releases it at the version of a list that
 //! shows no other member, so a release fails if anybody has enrolled unseen.
@@ -16,11 +16,15 @@ use tokio::time::Instant;
 
 use crate::{
     Loss,
-    election::{Expiry, Lock, handover_in, holder},
+    election::{Expiry, Lock, handover_in, holder, term_of},
 };
 
 /// On the group's Lease and those of its members, so that one list shows them all.
 pub(super) const LABEL: &str = "remuda/sharding";
+
+/// The Lease's duration, in lease durations of the members. Learning of another member's renewal can take two rounds of
+/// several requests and a further list, where a leader needs one request.
+const DURATION_FACTOR: u32 = 4;
 
 /// Replicas that divide keys in another way have another identity, and so stand by as under any other holder.
 pub(super) fn identity() -> String {
@@ -40,11 +44,20 @@ pub(super) struct Group<'a> {
     asked: Instant,
     /// The Lease was renewed after this. `None` until we have enrolled.
     renewed_after: Option<Instant>,
+    /// How long a standby waits after that renewal.
+    duration: Duration,
 }
 
 impl<'a> Group<'a> {
     pub fn new(lock: &'a Lock) -> Self {
-        Self { lock, expiry: Expiry::default(), seen: None, asked: Instant::now(), renewed_after: None }
+        Self {
+            lock,
+            expiry: Expiry::default(),
+            seen: None,
+            asked: Instant::now(),
+            renewed_after: None,
+            duration: Duration::ZERO,
+        }
     }
 
     fn held(&self) -> Option<&LeaseSpec> {
@@ -57,6 +70,8 @@ impl<'a> Group<'a> {
         self.expiry.observe(self.lock, seen.as_ref());
         let before = self.held().cloned();
         let asked_before = std::mem::replace(&mut self.asked, asked);
+        self.duration =
+            seen.as_ref().map_or(Duration::ZERO, |seen| term_of(seen, self.lock.timings.lease_duration));
         self.seen = seen;
         match (before, self.held().cloned()) {
             (Some(before), Some(now)) if before.acquire_time == now.acquire_time => {
@@ -87,12 +102,21 @@ impl<'a> Group<'a> {
         self.renewed_after
     }
 
+    /// Until when the Lease lets a member work. The margin before a standby's takeover is the same as a leader's.
+    pub fn deadline(&self) -> Option<Instant> {
+        let timings = self.lock.timings;
+        Some(
+            self.renewed_after?
+                + self.duration.saturating_sub(timings.lease_duration - timings.renew_deadline),
+        )
+    }
+
     /// Our own Lease was gone, so a member may have left without seeing it.
     pub fn enrol_again(&mut self) {
         self.renewed_after = None;
     }
 
-    /// Enrols or renews, if need be. A standby is to wait for `term`, the longest of any member.
+    /// Enrols or renews, if need be. `term` is the longest lease duration of any member.
     pub async fn keep(&mut self, term: Duration) -> Result<(), ClientError> {
         let timings = self.lock.timings;
         // The next look may be a whole retry period away, and must still be in time.
@@ -102,7 +126,8 @@ impl<'a> Group<'a> {
             return Ok(());
         }
         let mut lease = self.lock.claimed(self.seen.as_ref());
-        lease.spec.get_or_insert_default().lease_duration_seconds = term.as_secs().try_into().ok();
+        let seconds = i32::try_from((term * DURATION_FACTOR).as_secs()).unwrap_or(i32::MAX);
+        lease.spec.get_or_insert_default().lease_duration_seconds = Some(seconds);
         lease.labels_mut().insert(LABEL.to_owned(), label_value(self.lock));
         let is_taking = self.held().is_none();
         if is_taking {
@@ -111,6 +136,7 @@ impl<'a> Group<'a> {
         }
         let sent = Instant::now();
         self.lock.write(&lease).await?;
+        self.duration = term_of(&lease, term);
         // After taking it we enrol like any member, once a list has shown us what we recorded.
         self.renewed_after = (!is_taking).then_some(sent);
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! It works in rounds. Each lists the Leases, decides, and writes what has changed or is due.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     assignment::Assignment,
     group::{self, Group, LABEL},
+    heartbeat::Heartbeat,
     holdings::Holdings,
     news::{deadline_passes, watch_members},
     outbox::Outbox,
@@ -48,8 +49,7 @@ pub(super) struct Member<'a> {
     assigned: Option<(BTreeSet<String>, Assignment)>,
     /// What our Lease says. `None` after a write that failed, which may still land until another has succeeded.
     written: Option<Record>,
-    /// When the last successful write of our Lease was sent.
-    renewed: Option<Instant>,
+    heartbeat: Arc<Heartbeat<'a>>,
     /// Whether a write of our Lease was ever sent.
     has_joined: bool,
     /// When the last successful list was asked for.
@@ -92,6 +92,7 @@ impl<'a> Member<'a> {
             name: format!("{label}-{}", identity.rsplit('_').next().unwrap_or_default()),
             identity,
             selector: format!("{LABEL}={label}"),
+            heartbeat: Arc::new(Heartbeat::new(lock, standing.clone())),
             standing,
             leaving,
             group: Group::new(lock),
@@ -100,7 +101,6 @@ impl<'a> Member<'a> {
             outbox: Outbox::default(),
             assigned: None,
             written: None,
-            renewed: None,
             has_joined: false,
             listed: Instant::now(),
             last_error: None,
@@ -117,11 +117,13 @@ impl<'a> Member<'a> {
         let lock = self.lock;
         let standing = self.standing.subscribe();
         let news = watch_members(lock, self.selector.clone(), self.name.clone());
+        let heartbeat = self.heartbeat.clone();
         let ended = tokio::select! {
             biased;
             parting = parting => Ok(parting.unwrap_or(Parting::LetExpire)),
             () = deadline_passes(standing) => Err(None),
             loss = self.take_part() => Err(Some(loss)),
+            never = heartbeat.run() => match never {},
             never = lock.watch() => match never {},
             never = news => match never {},
         };
@@ -166,7 +168,7 @@ impl<'a> Member<'a> {
             let next = match self.round().await {
                 Ok(has_news) => {
                     self.note_problem(None);
-                    let renewal = self.renewed.map(|renewed| renewed + lock.timings.retry_period);
+                    let renewal = self.heartbeat.renewed().map(|renewed| renewed + lock.timings.retry_period);
                     let due = [renewal, self.group.closed_until(), self.peers.next_expiry(began)];
                     let due = due.into_iter().flatten().filter(|due| *due > began).fold(retry, Instant::min);
                     if has_news { began } else { due }
@@ -220,6 +222,9 @@ impl<'a> Member<'a> {
         self.holdings.owe(&inherited);
         let others = self.peers.claims();
         self.check(ours.as_ref(), &others)?;
+        if self.is_working() {
+            self.extend()?;
+        }
         let may_join = self.holdings.share.is_ready() && !self.leaving.is_cancelled();
         let is_closed = self.group.closed_until().is_some();
         if !self.has_joined && (!may_join || is_closed) {
@@ -235,7 +240,7 @@ impl<'a> Member<'a> {
             self.holdings.confirm(&before.claims, &others);
         }
         self.holdings.record.is_leaving = self.leaving.is_cancelled();
-        self.renew(ours).await?;
+        self.renew(ours, asked).await?;
         let was_enrolled = self.group.renewed_after().is_some();
         let kept = if is_closed { Ok(()) } else { self.group.keep(self.longest_term()).await };
         self.extend()?;
@@ -270,7 +275,7 @@ impl<'a> Member<'a> {
         };
         if ours.is_none() || loss.is_some() {
             self.written = None;
-            self.renewed = None;
+            self.heartbeat.reset();
             self.holdings.doubt();
             self.group.enrol_again();
         }
@@ -291,30 +296,28 @@ impl<'a> Member<'a> {
         self.assigned.insert((candidates, assigned)).1.clone()
     }
 
-    /// Writes our Lease if it has changed or is due, provided that it is still as `seen`.
-    async fn renew(&mut self, seen: Option<Lease>) -> Result<(), ClientError> {
+    /// Writes our Lease if it has changed or is due. `seen` is the Lease in a list that was asked for at `asked`.
+    async fn renew(&mut self, seen: Option<Lease>, asked: Instant) -> Result<(), ClientError> {
         let timings = self.lock.timings;
-        let is_fresh = self.renewed.is_some_and(|renewed| renewed.elapsed() < timings.retry_period);
+        let is_fresh =
+            self.heartbeat.renewed().is_some_and(|renewed| renewed.elapsed() < timings.retry_period);
         if is_fresh && self.written.as_ref() == Some(&self.holdings.record) {
             return Ok(());
         }
-        let mut lease = seen.unwrap_or_default();
-        lease.metadata.name = Some(self.name.clone());
-        lease.labels_mut().insert(LABEL.to_owned(), group::label_value(self.lock));
-        let now = MicroTime(Timestamp::now());
-        let spec = lease.spec.get_or_insert_default();
-        spec.holder_identity = Some(self.identity.clone());
-        spec.lease_duration_seconds = timings.lease_duration.as_secs().try_into().ok();
-        spec.acquire_time.get_or_insert_with(|| now.clone());
-        spec.renew_time = Some(now);
-        self.holdings.record.write(&mut lease);
-        self.post_referrals(&mut lease);
-
         self.has_joined = true;
         self.written = None;
-        let sent = Instant::now();
-        self.lock.write(&lease).await?;
-        self.renewed = Some(sent);
+        let heartbeat = self.heartbeat.clone();
+        let edit = |lease: &mut Lease| {
+            lease.metadata.name = Some(self.name.clone());
+            lease.labels_mut().insert(LABEL.to_owned(), group::label_value(self.lock));
+            let spec = lease.spec.get_or_insert_default();
+            spec.holder_identity = Some(self.identity.clone());
+            spec.lease_duration_seconds = timings.lease_duration.as_secs().try_into().ok();
+            spec.acquire_time.get_or_insert_with(|| MicroTime(Timestamp::now()));
+            self.holdings.record.write(lease);
+            self.post_referrals(lease);
+        };
+        heartbeat.write(seen, asked, edit).await?;
         self.written = Some(self.holdings.record.clone());
         let term = self.longest_term();
         self.holdings.note_written(term);
@@ -328,8 +331,8 @@ impl<'a> Member<'a> {
 
     /// Moves the deadline to what both Leases allow.
     fn extend(&self) -> Result<(), Setback> {
-        let Some((ours, groups)) = self.renewed.zip(self.group.renewed_after()) else { return Ok(()) };
-        let until = (ours.min(groups) + self.lock.timings.renew_deadline).into_std();
+        self.heartbeat.set_group_deadline(self.group.deadline());
+        let Some(until) = self.heartbeat.deadline().map(Instant::into_std) else { return Ok(()) };
         let buckets = self.holdings.share.opened().len();
         let extended = Standing::Sharing { until, buckets, leads: self.holdings.leads };
         let mut is_late = false;

@@ -13,6 +13,7 @@
 
 mod assignment;
 mod group;
+mod heartbeat;
 mod holdings;
 mod member;
 mod news;

@@ -425,3 +425,35 @@ async fn summary_shares_its_deployments_and_repairs_children_on_their_parents_ow
     assert_eq!(replicas[0].exit().await.code(), Some(0), "{:?}", replicas[0].stderr);
     restore().await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shards_work_on_while_etcd_answers_late() {
+    const DEFAULTS: [u64; 3] = [15_000, 10_000, 2000];
+    let env = TestEnv::start().await.unwrap();
+    let slow = env.add_apiserver().await.unwrap();
+    let arena = Arena::on(&env).await;
+    for name in names() {
+        arena.add(&name).await;
+    }
+    let shard =
+        || Replica::start(&arena, slow.config(), |operator| operator.sharding(arena.sharding(DEFAULTS)));
+    let (first, second, third) = tokio::join!(shard(), shard(), shard());
+    let shards = [&first, &second, &third];
+    settled(&shards).await;
+
+    slow.delay_etcd(Duration::from_secs(2));
+    // Longer than either Lease lets a shard work without a renewal.
+    let began = std::time::Instant::now();
+    while began.elapsed() < Duration::from_secs(60) {
+        let value = began.elapsed().as_secs().to_string();
+        set_all(&arena, &value).await;
+        run_once(&shards, &value).await;
+        arena.renewals(1).await;
+    }
+    let own_writes = first.proxy.count(Match::writes());
+    slow.delay_etcd(Duration::ZERO);
+    until("further rounds", async || first.proxy.count(Match::writes()) > own_writes + 2).await;
+    for shard in [first, second, third] {
+        shard.operating.stop().await.unwrap();
+    }
+}
