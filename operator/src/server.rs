@@ -58,8 +58,8 @@ impl Server {
                 .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
             let mut connections = Connections::new(LIMITS);
             let open = async move |stream: tokio::net::TcpStream| {
-                let peer = stream.peer_addr().ok().map(|peer| peer.ip());
-                Some((stream, routes.merge(explain.routes(peer))))
+                let [peer, local] = [stream.peer_addr(), stream.local_addr()].map(|end| Some(end.ok()?.ip()));
+                Some((stream, routes.merge(explain.routes(peer, local))))
             };
             tokio::select! {
                 _ = stop => Ok(()),

@@ -1,6 +1,7 @@
 //! Serves `/explain` and `/explain/RESOURCE/[NAMESPACE/]NAME`, from what the process has in memory.
 //!
-//! Who may ask is decided by the connection's peer alone, since a header says whatever its sender likes.
+//! Who may ask is decided by the connection's two addresses alone, since a header says whatever its sender likes. Both must be
+//! on loopback. A service mesh's sidecar connects from loopback too, but to the pod's own IP.
 
 mod text;
 
@@ -35,9 +36,9 @@ enum Format {
 }
 
 impl Endpoint {
-    /// The routes of one connection. `peer` is absent if the system could not tell it.
-    pub fn routes(&self, peer: Option<IpAddr>) -> Router {
-        let explainer = admits(peer, self.is_open_to_all).then(|| self.explainer.clone());
+    /// The routes of one connection. An address is absent if the system could not tell it.
+    pub fn routes(&self, peer: Option<IpAddr>, local: Option<IpAddr>) -> Router {
+        let explainer = admits(peer, local, self.is_open_to_all).then(|| self.explainer.clone());
         let answer =
             get(async move |uri: Uri, headers: HeaderMap| match (explainer, Format::of(&uri, &headers)) {
                 (None, format) => format.unwrap_or(Format::Text).refuse(StatusCode::FORBIDDEN, NOT_LOCAL),
@@ -50,8 +51,8 @@ impl Endpoint {
 }
 
 /// A listener on every interface sees an IPv4 peer as a mapped IPv6 address.
-fn admits(peer: Option<IpAddr>, is_open_to_all: bool) -> bool {
-    is_open_to_all || peer.is_some_and(|peer| peer.to_canonical().is_loopback())
+fn admits(peer: Option<IpAddr>, local: Option<IpAddr>, is_open_to_all: bool) -> bool {
+    is_open_to_all || [peer, local].iter().all(|end| end.is_some_and(|end| end.to_canonical().is_loopback()))
 }
 
 fn answer(explainer: &Explainer, path: &str, format: Format) -> Response {
@@ -123,13 +124,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_loopback_peer_is_admitted_unless_all_are() {
+    fn only_a_connection_from_loopback_to_loopback_is_admitted_unless_all_are() {
+        let loopback = "127.0.0.1".parse().ok();
         for local in ["127.0.0.1", "127.8.9.10", "::1", "::ffff:127.0.0.1"] {
-            assert!(admits(local.parse().ok(), false), "{local}");
+            assert!(admits(local.parse().ok(), local.parse().ok(), false), "{local}");
         }
         for remote in ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1", "::", "0.0.0.0", "unknown"] {
-            assert!(!admits(remote.parse().ok(), false), "{remote}");
-            assert!(admits(remote.parse().ok(), true), "{remote}");
+            let address = remote.parse().ok();
+            assert!(!admits(address, loopback, false), "from {remote}");
+            assert!(!admits("127.0.0.6".parse().ok(), address, false), "from a sidecar to {remote}");
+            assert!(admits(address, address, true), "{remote}");
         }
     }
 }
