@@ -101,6 +101,11 @@ async fn website_defaults_validates_and_converts_under_the_shipped_role_and_then
     let shop = new.get("shop").await.unwrap();
     assert_eq!(shop["spec"], json!({"image": "j", "pages": {}, "replicas": 3, "secretName": "db"}));
     assert_eq!(shop["metadata"].get("annotations"), None);
+    // To find what only the applier owned, the server converts the object with a null in place of `pages`.
+    new.apply("new", "paged", json!({"image": "i"})).await.unwrap();
+    old.edit("paged", json!({"spec": {"pages": {"index.html": "old"}}})).await.unwrap();
+    let paged = new.apply("new", "paged", json!({"image": "j"})).await.unwrap();
+    assert_eq!(paged["spec"], json!({"image": "j", "pages": {"index.html": "old"}, "replicas": 1}));
     let pages = json!({"index.html": noise(900_000)});
     new.apply("new", "large", json!({"image": "i", "pages": pages, "secretName": "db"})).await.unwrap();
     assert!(old.edit("large", json!({"spec": {"size": 2}})).await.unwrap()["spec"]["pages"] == pages);

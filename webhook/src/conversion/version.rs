@@ -47,7 +47,8 @@ impl Version {
         body_of(converted)
     }
 
-    /// Drops the fields that are null, unless the type can tell, as it can in free-form JSON.
+    /// Drops the fields that are null, unless the type can tell, as it can in free-form JSON. A server-side apply
+    /// leaves a null in place of a map or a list that it has emptied, and most types refuse that.
     pub fn without_nulls(&self, body: String) -> String {
         let stripped = body.contains(":null").then(|| json::without_nulls(&body).ok()).flatten();
         let to_itself = self.to_itself;
@@ -57,7 +58,9 @@ impl Version {
             // A digest, so that the two results are not held at once.
             Some(Sha256::digest(json::canonical(&text).ok()?))
         };
-        stripped.filter(|stripped| typed(stripped) == typed(&body)).unwrap_or(body)
+        let means_the_same =
+            |stripped: &String| typed(&body).is_none_or(|digest| typed(stripped) == Some(digest));
+        stripped.filter(means_the_same).unwrap_or(body)
     }
 
     pub fn object(&self, metadata: &str, body: &str) -> String {
