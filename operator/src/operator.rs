@@ -5,22 +5,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture, join};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use remuda_generic::SharedControllerFactory;
+use remuda_generic::{SharedControllerFactory, When};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Clusters, Error, LeaderElection, Sharding,
+    Clusters, Error, LeaderElection, Sharding, crds,
     election::Standing,
     explain::Endpoint,
     health::{Check, Health, Phase},
     manifests::{self, Deploy, Manifests, Parts},
     server::Server,
-    webhooks::{Hosted, Installer, ServesWebhooks},
+    webhooks::{Hosted, Installer, ServesWebhooks, withdraw_leftovers},
 };
 
 /// Runs a factory with what production needs around it. Each part is off until it is asked for.
@@ -52,7 +52,7 @@ impl Operator {
         Self {
             factory: factory.clone(),
             crds: Vec::new(),
-            installer: |_, _| Box::pin(async { Ok(()) }),
+            installer: |_, _| Box::pin(async { Ok(Box::pin(async {}) as _) }),
             election: None,
             sharding: None,
             server: None,
@@ -69,7 +69,7 @@ impl Operator {
     /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
-        self.installer = |rest, crds| Box::pin(crate::install_crds(rest, crds));
+        self.installer = |rest, crds| Box::pin(crds::install_all(rest, crds));
         self
     }
 
@@ -108,6 +108,8 @@ impl Operator {
     }
 
     /// Runs a `WebhookServer` of `remuda-webhook` on every replica. It starts first and stops last.
+    ///
+    /// An operator without one withdraws the webhooks of an earlier release, if both run under their printed roles.
     pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
         Self { webhooks: Hosted::new(server), ..self }
     }
@@ -225,11 +227,24 @@ impl Operator {
                 webhooks.linger().await;
             });
             let work = async {
-                tokio::select! {
+                let reinstall = tokio::select! {
                     biased;
                     () = &mut shutdown => return Ok(()),
                     installed = webhooks.install(factory.rest(), crds, installer, lease_namespace) => installed?,
-                }
+                };
+                let rest = factory.rest().clone().without_rate_limit();
+                let has_webhooks = webhooks.are_served();
+                let has_peers = election.is_some() || sharding.is_some();
+                factory.spawn(
+                    "keep CRDs and webhooks in step with this release",
+                    When::Always,
+                    async move |stop| {
+                        let withdrawal =
+                            OptionFuture::from((!has_webhooks).then(|| withdraw_leftovers(&rest, has_peers)));
+                        stop.run_until_cancelled(join(reinstall, withdrawal)).await;
+                        Ok(())
+                    },
+                );
                 *health.phase.lock() = Phase::Running;
                 match (election, sharding) {
                     (Some(election), _) => election.run(&factory, standing, shutdown).await,

@@ -184,6 +184,12 @@ impl Rest {
         Self { limit: Some(Arc::new(limit)), ..self }
     }
 
+    /// The same connection, for the few requests that must not use up the rate limit or wait for it.
+    #[must_use]
+    pub fn without_rate_limit(self) -> Self {
+        Self { limit: None, ..self }
+    }
+
     /// Reports writes to `observer`.
     #[must_use]
     #[doc(hidden)]

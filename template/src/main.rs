@@ -1,7 +1,7 @@
 use clap::Parser;
 use remuda_core_v1::prelude::*;
 use remuda_operator::Deploy;
-use remuda_webhook::Endpoint;
+use remuda_webhook::{Endpoint, Timings, withdraw};
 use tracing_subscriber::EnvFilter;
 
 use {{ crate_name }}::{NAME, operator, webhook_server};
@@ -27,6 +27,9 @@ struct Args {
     /// Act as the operator's ServiceAccount, and so with just its printed roles.
     #[arg(long, conflicts_with = "print_manifests")]
     as_service_account: bool,
+    /// For an operator that is gone: delete its webhook configurations, take its finalizers off, and exit.
+    #[arg(long, conflicts_with = "print_manifests")]
+    remove_finalizers: bool,
     /// Print what deploys the operator with these flags, and do nothing else.
     #[arg(long)]
     print_manifests: bool,
@@ -38,7 +41,6 @@ struct Args {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let shutdown = shutdown_signal();
     // kube logs each failed request, which Remuda reports again with its context.
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info,kube_client=off"));
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).init();
@@ -53,7 +55,13 @@ async fn main() -> anyhow::Result<()> {
     } else {
         builder.try_default().await?
     };
-    let mut operator = operator(&factory, &args.namespace)?.listen(&*args.listen)?;
+    let operator = operator(&factory, &args.namespace)?;
+    if args.remove_finalizers {
+        withdraw(factory.rest(), NAME, Timings::default()).await?;
+        println!("removed the finalizers of {} objects", factory.remove_finalizers().await?);
+        return Ok(());
+    }
+    let mut operator = operator.listen(&*args.listen)?;
     if !args.no_webhooks {
         let service = Endpoint::service(&format!("{}/{NAME}", args.namespace))?;
         let server = webhook_server(args.webhook_url.unwrap_or(service), &args.namespace)?;
@@ -65,5 +73,5 @@ async fn main() -> anyhow::Result<()> {
         print!("{}", operator.manifests(&deploy)?);
         return Ok(());
     }
-    Ok(operator.run(shutdown).await?)
+    Ok(operator.run(shutdown_signal()).await?)
 }

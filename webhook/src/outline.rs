@@ -11,7 +11,7 @@ use k8s_openapi::{
 };
 use remuda_generic::{
     Permission,
-    Verb::{Create, Delete, Get, List, Patch, Watch},
+    Verb::{Create, Get, List, Patch, Watch},
 };
 use remuda_operator::webhooks::Outline;
 
@@ -21,6 +21,7 @@ impl Registration {
     pub(crate) fn outline(self, address: String, linger: Duration) -> Outline {
         Outline {
             permissions: self.permissions(),
+            name: self.name,
             address,
             service: match self.endpoint {
                 Endpoint::Service { key, port } => Some((key, port)),
@@ -37,11 +38,7 @@ impl Registration {
     }
 
     fn permissions(&self) -> Vec<Permission> {
-        // Both are kept, since an earlier release may have left the one that this release lacks.
-        let by_name = [Get, Watch, Patch, Delete];
         let mut all = vec![
-            Permission::on::<MutatingWebhookConfiguration>(by_name).named(&self.name),
-            Permission::on::<ValidatingWebhookConfiguration>(by_name).named(&self.name),
             // RBAC sees no name in a list by label, nor in a create.
             Permission::on::<MutatingWebhookConfiguration>([List]),
             Permission::on::<ValidatingWebhookConfiguration>([List]),

@@ -14,8 +14,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_operator::{
-    Error as OperatorError, connections, install_crds,
-    webhooks::{Outline, ServesWebhooks},
+    Error as OperatorError, connections,
+    webhooks::{Outline, Reinstall, ServesWebhooks, install_all},
 };
 use remuda_rest::Rest;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -102,7 +102,7 @@ impl WebhookServer {
         rest: &Rest,
         mut crds: Vec<CustomResourceDefinition>,
         lease_namespace: Option<String>,
-    ) -> Result<(), OperatorError> {
+    ) -> Result<Reinstall, OperatorError> {
         self.timings.check()?;
         self.webhooks.conversions.check(&crds)?;
         let mut exempt = self.exempt.clone();
@@ -119,10 +119,10 @@ impl WebhookServer {
         self.state.lock().serving = Some(AbortOnDropHandle::new(serving));
 
         crds.iter_mut().for_each(|crd| keeper.prepare(crd));
-        install_crds(rest, crds).await?;
+        let reinstall = install_all(rest, crds).await?;
         keeper.register().await?;
         self.state.lock().keeping = Some((AbortOnDropHandle::new(tokio::spawn(keeper.run())), routes));
-        Ok(())
+        Ok(reinstall)
     }
 
     fn bind(&self) -> Result<tokio::net::TcpListener, OperatorError> {
@@ -163,7 +163,7 @@ impl ServesWebhooks for WebhookServer {
         rest: &'a Rest,
         crds: Vec<CustomResourceDefinition>,
         lease_namespace: Option<String>,
-    ) -> BoxFuture<'a, Result<(), OperatorError>> {
+    ) -> BoxFuture<'a, Result<Reinstall, OperatorError>> {
         Box::pin(self.launch(rest, crds, lease_namespace))
     }
 

@@ -3,11 +3,17 @@
 apiVersion: v1
 kind: Namespace
 metadata:
+  labels:
+    remuda/component: namespace
+    remuda/operator: website-system.website
   name: website-system
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
+  labels:
+    remuda/component: crd
+    remuda/operator: website-system.website
   name: websites.example.com
 spec:
   conversion:
@@ -188,12 +194,18 @@ spec:
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  labels:
+    remuda/component: workload
+    remuda/operator: website-system.website
   name: website
   namespace: website-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
   name: website-system.website
 rules:
   - apiGroups: [""]
@@ -212,16 +224,8 @@ rules:
     resources: [mutatingwebhookconfigurations]
     verbs: [list, create]
   - apiGroups: [admissionregistration.k8s.io]
-    resourceNames: [website]
-    resources: [mutatingwebhookconfigurations]
-    verbs: [get, watch, patch, delete]
-  - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
     verbs: [list, create]
-  - apiGroups: [admissionregistration.k8s.io]
-    resourceNames: [website]
-    resources: [validatingwebhookconfigurations]
-    verbs: [get, watch, patch, delete]
   - apiGroups: [apiextensions.k8s.io]
     resourceNames: [websites.example.com]
     resources: [customresourcedefinitions]
@@ -242,6 +246,9 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
   name: website-system.website
 roleRef:
   apiGroup: rbac.authorization.k8s.io
@@ -255,6 +262,9 @@ subjects:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
   name: website-system.website
   namespace: website-system
 rules:
@@ -270,6 +280,9 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
   name: website-system.website
   namespace: website-system
 roleRef:
@@ -281,22 +294,65 @@ subjects:
     name: website
     namespace: website-system
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
+  name: "website-system.website:webhooks"
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resourceNames: [website]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [get, watch, patch, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resourceNames: [website]
+    resources: [validatingwebhookconfigurations]
+    verbs: [get, watch, patch, delete]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resourceNames: ["website-system.website:webhooks"]
+    resources: [clusterroles]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    remuda/component: rbac
+    remuda/operator: website-system.website
+  name: "website-system.website:webhooks"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: "website-system.website:webhooks"
+subjects:
+  - kind: ServiceAccount
+    name: website
+    namespace: website-system
+---
 apiVersion: v1
 kind: Service
 metadata:
+  labels:
+    remuda/component: workload
+    remuda/operator: website-system.website
   name: website-webhooks
   namespace: website-system
 spec:
   ports:
     - name: webhooks
       port: 443
-      targetPort: 9443
+      targetPort: webhooks
   selector:
     app.kubernetes.io/name: website-operator
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
+  labels:
+    remuda/component: workload
+    remuda/operator: website-system.website
   name: website
   namespace: website-system
 spec:

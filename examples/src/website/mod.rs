@@ -18,7 +18,8 @@ use kube::{CustomResourceExt, core::PartialObjectMeta};
 use remuda_apps_v1::{self as apps, Deployment, prelude::*};
 use remuda_core_v1::{self as core, ConfigMap, Secret, Service};
 use remuda_generic::{FactoryBuilder, SelectorError, apply::HASH_LABEL};
-use remuda_operator::{LeaderElection, Operator};
+use remuda_operator::{LeaderElection, Operator, Sharding, retire_version};
+use remuda_webhook::{Timings, withdraw};
 pub use webhooks::{crd_with_versions, webhooks};
 
 use crate::program::{self, Printing};
@@ -63,6 +64,9 @@ struct Args {
     /// Work only while holding this Lease, so that several replicas can run.
     #[arg(long, value_name = "NAMESPACE/NAME")]
     leader_elect: Option<LeaderElection>,
+    /// Divide the Websites among all replicas that name this Lease, so that all of them work.
+    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
+    shard: Option<Sharding>,
     /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
@@ -74,8 +78,15 @@ struct Args {
     /// Create or update the CRD first. With the webhooks it also serves v1alpha1.
     #[arg(long)]
     install_crd: bool,
+    /// Clean this API version out of all Websites. Turning the webhooks off drops v1alpha1, so name that then.
+    #[arg(long, value_name = "VERSION")]
+    retire_version: Option<String>,
     #[command(flatten)]
     printing: Printing,
+    /// For an operator that is gone: delete its webhook configurations, take its finalizers off all Websites, and exit.
+    /// No teardown runs.
+    #[arg(long, conflicts_with = "print_manifests")]
+    remove_finalizers: bool,
     /// Print the CRD, and do nothing else.
     #[arg(long, exclusive = true)]
     print_crd: bool,
@@ -92,19 +103,25 @@ async fn serve(args: Args, words: &[OsString]) -> anyhow::Result<()> {
         print!("{}", serde_saphyr::to_string(&Website::crd())?);
         return Ok(());
     }
-    let shutdown = shutdown_signal();
     let factory = args.printing.factory(builder(args.selector.unwrap_or_default())?).await?;
     register(&factory);
+    if args.remove_finalizers {
+        withdraw(factory.rest(), webhooks::NAME, Timings::default()).await?;
+        println!("removed the finalizers of {} Websites", factory.remove_finalizers().await?);
+        return Ok(());
+    }
+    let shutdown = shutdown_signal();
+    if let Some(version) = &args.retire_version {
+        retire_version(&factory, Website::crd_name(), version);
+    }
     let (operator, crd) = match args.webhooks.server() {
         Some(server) => (Operator::new(&factory).webhooks(server), crd_with_versions()?),
-        None => {
-            webhooks::withdraw_earlier(&factory);
-            (Operator::new(&factory), Website::crd())
-        }
+        None => (Operator::new(&factory), Website::crd()),
     };
     let operator = operator
         .crds(args.install_crd.then(|| crd.clone()))
         .leader_election(args.leader_elect)
+        .sharding(args.shard)
         .listen(args.listen.as_deref())?;
     if let Some(deploy) = args.printing.deploy(words) {
         return program::print(&operator.manifests(&deploy.crds([crd]))?);

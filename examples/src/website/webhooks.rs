@@ -4,17 +4,13 @@ use clap::ArgGroup;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     CustomResourceExt,
-    core::{
-        GroupVersionKind,
-        crd::{MergeError, merge_crds},
-    },
+    core::crd::{MergeError, merge_crds},
 };
-use remuda_generic::{SharedControllerFactory, When};
-use remuda_webhook::{Certificates, Change, Endpoint, Refusal, Timings, WebhookServer, Webhooks, withdraw};
+use remuda_webhook::{Certificates, Change, Endpoint, Refusal, WebhookServer, Webhooks};
 
 use super::{api::Website, v1alpha1};
 
-const NAME: &str = "website";
+pub(super) const NAME: &str = "website";
 
 /// The operator's webhooks.
 pub fn webhooks() -> Webhooks {
@@ -32,23 +28,6 @@ pub fn webhooks() -> Webhooks {
 /// The CRD with both versions, which needs the webhooks.
 pub fn crd_with_versions() -> Result<CustomResourceDefinition, MergeError> {
     merge_crds(vec![Website::crd(), v1alpha1::Website::crd()], "v1")
-}
-
-/// For a run without the webhooks: those of an earlier run would refuse every write of a Website.
-pub(super) fn withdraw_earlier(factory: &SharedControllerFactory) {
-    let rest = factory.rest().clone();
-    factory.spawn("withdraw the webhooks", When::Leading, async move |stop| {
-        // This version shows that they ran, so an operator that never had them needs no rights for them.
-        let old_version = GroupVersionKind::gvk("example.com", "v1alpha1", "Website");
-        let withdrawal = async {
-            match rest.resolve(&old_version).await {
-                Ok(_) => withdraw(&rest, NAME, Timings::default()).await,
-                Err(error) if error.is_not_served() => Ok(()),
-                Err(error) => Err(error.into()),
-            }
-        };
-        Ok(stop.run_until_cancelled(withdrawal).await.unwrap_or(Ok(()))?)
-    });
 }
 
 /// Each page is an entry of a ConfigMap, so these are the server's rules for its keys.

@@ -6,13 +6,14 @@ mod retire;
 
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, try_join_all};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     ResourceExt,
     api::{Patch, PatchParams},
     core::GroupVersionKind,
 };
+use remuda_generic::__private::announce;
 use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest, doubled};
 pub use retire::{Retirement, RetirementProgress, retire_version};
 use serde_json::{Value, json};
@@ -23,6 +24,10 @@ use crate::Error;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A verdict on the names may be that on the CRD's previous version, so it counts only once it has stood this long.
 const NAMES_SETTLE: Duration = Duration::from_secs(2);
+/// A deletion that takes longer than this is waiting for finalizers, which only running handlers take off.
+const DELETION_WAIT: Duration = Duration::from_secs(2);
+/// How often an operator looks whether such a CRD has gone.
+const DELETION_POLL: Duration = Duration::from_secs(3);
 /// Stored in each CRD's `managedFields`, so it must never change.
 const FIELD_MANAGER: &str = "remuda-operator";
 /// The annotation by which [`allow_drops`] marks a CRD. It is never sent.
@@ -35,12 +40,41 @@ const ONLY_IF_ABSENT: &str = "1";
 /// The versions, fields, enum values and subresources of the cluster's CRD stay, unless [`allow_drops`] says
 /// otherwise. So older and newer programs may call it in any order, and at once. The `caBundle` of a conversion webhook
 /// stays too, unless the CRD brings certificates of its own. It needs `create` and `patch` on these CRDs.
+///
+/// A CRD that is being deleted is updated and left to go, since its objects may wait for this program's handlers. An
+/// [`Operator`](crate::Operator) installs it again once it has gone.
 #[doc(alias = "BatchCreateCRDs", alias = "CreateCRDs")]
 pub async fn install_crds(
     rest: &Rest,
     crds: impl IntoIterator<Item = CustomResourceDefinition>,
 ) -> Result<(), Error> {
-    try_join_all(crds.into_iter().map(|crd| install(rest, crd))).await.map(drop)
+    install_all(rest, crds.into_iter().collect()).await.map(drop)
+}
+
+/// Installs each CRD that was being deleted, as soon as its deletion has ended.
+pub type Reinstall = BoxFuture<'static, ()>;
+
+/// [`install_crds`] for an operator, which goes on to run the result.
+pub async fn install_all(rest: &Rest, crds: Vec<CustomResourceDefinition>) -> Result<Reinstall, Error> {
+    let terminating = try_join_all(crds.into_iter().map(|crd| install(rest, crd, DELETION_WAIT))).await?;
+    let terminating: Vec<_> = terminating.into_iter().flatten().collect();
+    for name in terminating.iter().map(ResourceExt::name_any) {
+        tracing::warn!("the CRD {name} is being deleted; the handlers run so that its objects can go");
+    }
+    Ok(Box::pin(reinstall(rest.clone(), terminating)))
+}
+
+async fn reinstall(rest: Rest, mut terminating: Vec<CustomResourceDefinition>) {
+    while !terminating.is_empty() {
+        sleep(DELETION_POLL).await;
+        match try_join_all(terminating.iter().map(|crd| install(&rest, crd.clone(), Duration::ZERO))).await {
+            Ok(left) => terminating = left.into_iter().flatten().collect(),
+            Err(error) => {
+                announce(format_args!("{error} (retrying)"));
+                sleep(PATIENCE).await;
+            }
+        }
+    }
 }
 
 /// Marks `crd` to be installed exactly as it is, so that what only the cluster's CRD has is dropped.
@@ -74,10 +108,18 @@ enum Obstacle {
     Request(#[from] ClientError),
 }
 
-async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), Error> {
-    let name =
-        crd.metadata.name.get_or_insert_with(|| format!("{}.{}", crd.spec.names.plural, crd.spec.group));
+/// Returns the CRD if the cluster's is still being deleted after `deletion_wait`.
+async fn install(
+    rest: &Rest,
+    mut given: CustomResourceDefinition,
+    deletion_wait: Duration,
+) -> Result<Option<CustomResourceDefinition>, Error> {
+    let name = given
+        .metadata
+        .name
+        .get_or_insert_with(|| format!("{}.{}", given.spec.names.plural, given.spec.group));
     let key = Key::cluster(name);
+    let mut crd = given.clone();
     let may_drop = crd.metadata.annotations.as_mut().and_then(|marks| marks.remove(ALLOW_DROPS)).is_some();
     crd.status = None;
     crd.metadata.managed_fields = None;
@@ -94,12 +136,13 @@ async fn install(rest: &Rest, mut crd: CustomResourceDefinition) -> Result<(), E
                 Obstacle::Request(error) if is_final(&error) => return Err(error.to_string()),
                 Obstacle::Incompatible(_) | Obstacle::NotRetired(_) => return Err(obstacle.to_string()),
                 Obstacle::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(obstacle.to_string()),
+                Obstacle::Terminating if started.elapsed() >= deletion_wait => return Ok(Some(given)),
                 _ => last = obstacle,
             }
             failures += 1;
             sleep(doubled(Duration::from_millis(20), failures).min(Duration::from_millis(500))).await;
         }
-        Ok(())
+        Ok(None)
     };
     let outcome =
         timeout(PATIENCE, attempts).await.unwrap_or_else(|_| Err(format!("after {PATIENCE:?}, {last}")));
@@ -121,15 +164,15 @@ impl Installer<'_> {
         // A dry run of an empty patch is a read that needs no right to `get`.
         let (live, kept) = match self.patch(Patch::Merge(&json!({})), PatchParams::default().dry_run()).await
         {
-            Ok(live) if !live["metadata"]["deletionTimestamp"].is_null() => {
-                return Err(Obstacle::Terminating);
-            }
             Ok(live) => self.update(desired, live).await?,
             Err(error) if error.is_not_found() => {
                 (self.patch(Patch::Apply(&desired), applying()).await?, Vec::new())
             }
             Err(error) => return Err(error.into()),
         };
+        if !live["metadata"]["deletionTimestamp"].is_null() {
+            return Err(Obstacle::Terminating);
+        }
         self.check_served(&live).await?;
         if !kept.is_empty() {
             let kept = kept.join(", ");

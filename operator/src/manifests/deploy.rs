@@ -45,6 +45,11 @@ impl Deploy {
         })
     }
 
+    /// `NAMESPACE.NAME`. A namespace has no dot, so no two accounts share this name.
+    pub(super) fn full_name(&self) -> String {
+        format!("{}.{}", self.namespace, self.name)
+    }
+
     /// Adds a Deployment of this image. Its probes need the operator to [listen](crate::Operator::listen) on `:PORT`.
     pub fn image(self, image: impl Into<Option<String>>) -> Self {
         Self { image: image.into(), ..self }

@@ -17,7 +17,9 @@ use k8s_openapi::{
     api::{coordination::v1::Lease, core::v1::Secret},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use remuda_generic::{__private::Needs, Permission, SharedControllerFactory, Verb};
+use remuda_generic::{
+    __private::Needs, Permission, SharedControllerFactory, Verb, apply::name::safe_concat_name,
+};
 use serde_json::{Value, json};
 
 use crate::{Clusters, LeaderElection, Sharding, webhooks::Outline};
@@ -55,7 +57,9 @@ pub(crate) fn make(parts: &Parts<'_>, deploy: &Deploy) -> Result<Manifests, Stri
     let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
     objects.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     objects.extend(roles::with_bindings(&needs, deploy));
+    objects.extend(parts.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
     objects.extend(workload::objects(parts, deploy, &mut notes)?);
+    objects.iter_mut().for_each(|object| add_labels(object, deploy));
 
     for namespace in objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()) {
         deploy::check_namespace(namespace)?;
@@ -64,6 +68,19 @@ pub(crate) fn make(parts: &Parts<'_>, deploy: &Deploy) -> Result<Manifests, Stri
         }
     }
     Ok(Manifests { notes, objects })
+}
+
+/// An upgrade applies the roles and the CRDs apart from the rest, and an uninstall finds what earlier releases printed.
+fn add_labels(object: &mut Value, deploy: &Deploy) {
+    let component = match object["kind"].as_str().unwrap_or_default() {
+        "Namespace" => "namespace",
+        "CustomResourceDefinition" => "crd",
+        "ClusterRole" | "ClusterRoleBinding" | "Role" | "RoleBinding" => "rbac",
+        _ => "workload",
+    };
+    let labels = &mut object["metadata"]["labels"];
+    labels["remuda/component"] = component.into();
+    labels["remuda/operator"] = safe_concat_name([&*deploy.full_name()]).into();
 }
 
 fn needs_of(parts: &Parts<'_>) -> Result<Needs, String> {

@@ -1,4 +1,4 @@
-//! Turns grants into one ClusterRole and one Role for each namespace, with their bindings.
+//! Turns grants into one ClusterRole and one Role for each namespace, with their bindings. Webhooks add a ClusterRole.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use remuda_generic::__private::Needs;
 use serde_json::{Value, json};
 
 use super::Deploy;
+use crate::webhooks::ROLE_SUFFIX;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 /// The order in which people write them. Any other verb comes last.
@@ -21,26 +22,39 @@ pub(super) fn with_bindings(needs: &Needs, deploy: &Deploy) -> Vec<Value> {
         rules.entry((&*grant.group, &*grant.resource, grant.name.as_deref())).or_default().push(&grant.verb);
     }
 
-    // A namespace has no dot, so no two accounts share a role.
-    let name = format!("{}.{}", deploy.namespace, deploy.name);
-    let mut objects = Vec::new();
-    for (namespace, rules) in roles {
-        let (kind, metadata) = match namespace {
-            Some(namespace) => ("Role", json!({"name": name, "namespace": namespace})),
-            None => ("ClusterRole", json!({"name": name})),
-        };
-        let version = format!("{RBAC}/v1");
-        objects
-            .push(json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": spell(rules)}));
-        objects.push(json!({
-            "apiVersion": version,
-            "kind": format!("{kind}Binding"),
-            "metadata": metadata,
-            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": deploy.name, "namespace": deploy.namespace}],
-        }));
+    let name = deploy.full_name();
+    roles.into_iter().flat_map(|(namespace, rules)| with_binding(&name, namespace, rules, deploy)).collect()
+}
+
+/// The role that owns the webhook configurations called `webhooks`, and that lets a later release withdraw them.
+pub(super) fn for_webhooks(webhooks: &str, deploy: &Deploy) -> [Value; 2] {
+    let name = deploy.full_name() + ROLE_SUFFIX;
+    let mut rules = Rules::from([((RBAC, "clusterroles", Some(&*name)), vec!["get"])]);
+    // Both kinds are named, since an earlier release may have left the one that this release lacks.
+    for resource in ["mutatingwebhookconfigurations", "validatingwebhookconfigurations"] {
+        rules.insert(
+            ("admissionregistration.k8s.io", resource, Some(webhooks)),
+            vec!["get", "watch", "patch", "delete"],
+        );
     }
-    objects
+    with_binding(&name, None, rules, deploy)
+}
+
+fn with_binding(name: &str, namespace: Option<&str>, rules: Rules<'_>, deploy: &Deploy) -> [Value; 2] {
+    let (kind, metadata) = match namespace {
+        Some(namespace) => ("Role", json!({"name": name, "namespace": namespace})),
+        None => ("ClusterRole", json!({"name": name})),
+    };
+    let version = format!("{RBAC}/v1");
+    let role = json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": spell(rules)});
+    let binding = json!({
+        "apiVersion": version,
+        "kind": format!("{kind}Binding"),
+        "metadata": metadata,
+        "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
+        "subjects": [{"kind": "ServiceAccount", "name": deploy.name, "namespace": deploy.namespace}],
+    });
+    [role, binding]
 }
 
 fn spell(rules: Rules<'_>) -> Vec<Value> {

@@ -58,8 +58,9 @@ pub(super) fn objects(
                 deploy.namespace
             ));
         }
-        // A port that the system chooses has no number yet.
-        let target = if address.port == 0 { json!("webhooks") } else { json!(address.port) };
+        // By its name the port selects no pod of a release without webhooks. One that the system chooses has no number yet.
+        let is_named = deploy.image.is_some() || address.port == 0;
+        let target = if is_named { json!("webhooks") } else { json!(address.port) };
         objects.push(json!({
             "apiVersion": "v1",
             "kind": "Service",

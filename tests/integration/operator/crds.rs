@@ -262,3 +262,29 @@ async fn replicas_that_create_or_update_at_once_lose_no_field() {
         assert_eq!(releases.live().await["versions"], json!([version("v1", true, strings(&fields[..end]))]));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn handlers_run_while_their_crd_is_being_deleted_and_it_is_installed_again_afterwards() {
+    let ns = crate::controllers::namespace().await;
+    let definition = crd("terminating.example.com", "gadgets", "Gadget", "size");
+    let name = definition.name_any();
+    env().await.install_crds([definition.clone()]).await.unwrap();
+    let gvk = GroupVersionKind::gvk("terminating.example.com", "v1", "Gadget");
+    let factory = crate::controllers::factory(&ns).await;
+    let gadgets = factory.discover_controller(&gvk).await.unwrap();
+    let mut held = kube::api::DynamicObject::new("held", gadgets.resource_type().api()).within(&ns);
+    held.finalizers_mut().push("wrangler.cattle.io/tidy".into());
+    gadgets.create(&held).await.unwrap();
+    let old_uid = api().await.get(&name).await.unwrap().uid();
+    api().await.delete(&name, &DeleteParams::default()).await.unwrap();
+
+    // A program that installs its CRDs by itself is not held up either.
+    install_crds(factory.rest(), [definition.clone()]).await.unwrap();
+    gadgets.on_remove("tidy", async |_, _| Ok(None)).unwrap();
+    let operator = Operator::new(&factory).crds([definition]).listen("127.0.0.1:0").unwrap();
+    let address = operator.local_addr().unwrap();
+    let operator = Operating::spawn(operator);
+    until("a new CRD", async || api().await.get(&name).await.is_ok_and(|crd| crd.uid() != old_uid)).await;
+    answers(address, "/readyz", 200, "ok").await;
+    operator.stop().await.unwrap();
+}

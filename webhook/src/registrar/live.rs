@@ -9,11 +9,6 @@ use serde_json::{Value, json};
 
 use crate::{Error, certificates::Certificate};
 
-/// The annotation with the digest of the registration that the object is part of.
-pub(super) const REVISION: &str = "remuda-webhook/revision";
-/// The annotation by which another release asks whether that revision still has a replica.
-pub(super) const CONTESTED: &str = "remuda-webhook/contested";
-
 pub(super) struct Live {
     pub resource: ResourceType,
     pub key: Key,

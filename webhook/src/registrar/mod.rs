@@ -6,7 +6,6 @@
 
 mod live;
 mod trust;
-mod withdraw;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -17,21 +16,23 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::{
         CustomResourceConversion, CustomResourceDefinition,
     },
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use kube::ResourceExt;
-use live::{CONTESTED, Live, REVISION};
+use live::Live;
 use remuda_generic::{Apply, Key, ObjectSet, ResourceType};
+use remuda_operator::webhooks::{
+    self, CONTEST_EVERY, CONTESTED, REVISION, configurations_named, webhook_roles,
+};
 use remuda_rest::Rest;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use trust::Trust;
-pub use withdraw::withdraw;
 
-use crate::{Error, Registration, certificates::Certificate, conversion::crd_name};
+use crate::{Error, Registration, Timings, certificates::Certificate, conversion::crd_name};
 
-/// In overlaps: how often a registration is contested, and how long a spare CA stays. A contest prolongs that stay.
-const CONTEST_EVERY: u32 = 6;
+/// In overlaps: how long a spare CA stays. A contest prolongs that stay.
 const KEEP_SPARE: u32 = 30;
 
 type Cas = BTreeSet<Certificate>;
@@ -43,6 +44,8 @@ pub(crate) struct Registrar {
     revision: String,
     overlap: Duration,
     trust: Trust,
+    /// The ClusterRole with which the configurations go at an uninstall. Only the printed manifests have one.
+    owner: Option<OwnerReference>,
     /// While another release's registration stands: its object's version, and since when that has been seen.
     rival: Option<(serde_json::Value, Instant)>,
     last_contest: Instant,
@@ -65,6 +68,7 @@ impl Registrar {
             registration,
             overlap,
             trust: Trust::default(),
+            owner: None,
             rival: None,
             last_contest: Instant::now(),
         }
@@ -107,6 +111,14 @@ impl Registrar {
 
     /// Makes the registration ours.
     pub async fn claim(&mut self, needed: &Cas) -> Result<(), Error> {
+        self.find_owner().await?;
+        if self.owner.is_none() {
+            let name = &self.registration.name;
+            tracing::warn!(
+                "this process does not run under its printed roles, so the webhook configurations {name} stay when it is \
+                 uninstalled; delete them then, or they refuse writes"
+            );
+        }
         let live = self.read(needed).await?;
         self.write(&live, needed).await
     }
@@ -165,7 +177,7 @@ impl Registrar {
     }
 
     /// Makes no request if `live` is right, so that it cannot undo what a starting release has written since the read.
-    async fn write(&self, live: &[Live], needed: &Cas) -> Result<(), Error> {
+    async fn write(&mut self, live: &[Live], needed: &Cas) -> Result<(), Error> {
         let mut conversion = json!({
             "metadata": {"annotations": {REVISION: self.revision}},
             "spec": {"conversion": self.conversion(needed)},
@@ -182,12 +194,26 @@ impl Registrar {
         }
 
         let failed = |error| Error::Apply(Box::new(error));
-        let desired = self.configurations(needed);
+        let desired = self.configurations(needed, None);
         let objects = desired.objects().map_err(failed)?;
+        // Any owner will do, so that two Deployments with the same webhooks do not fight over it.
+        let is_owned = |live: &&Live| live.object["metadata"]["ownerReferences"][0].is_object();
         let is_right = objects.len() == configurations.len()
-            && objects.iter().all(|object| configurations.iter().any(|live| live.has(&json!(object))));
+            && objects.iter().all(|object| configurations.iter().any(|live| live.has(&json!(object))))
+            && (self.owner.is_none() || configurations.iter().all(is_owned));
         if !is_right {
-            self.apply.apply(&desired).await.map_err(failed)?;
+            // The role may have been created anew, and the garbage collector has then deleted the configurations.
+            self.find_owner().await?;
+            self.apply.apply(&self.configurations(needed, self.owner.as_ref())).await.map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// An owner that has gone stays the owner, so that an uninstall leaves no configuration behind.
+    async fn find_owner(&mut self) -> Result<(), Error> {
+        let roles = webhook_roles(&self.rest).await?;
+        if let Some(role) = roles.into_iter().find(|role| role.webhooks == self.registration.name) {
+            self.owner = Some(role.owner);
         }
         Ok(())
     }
@@ -206,7 +232,7 @@ impl Registrar {
         conversion
     }
 
-    fn configurations(&self, needed: &Cas) -> ObjectSet {
+    fn configurations(&self, needed: &Cas, owner: Option<&OwnerReference>) -> ObjectSet {
         let bundle = self.bundle(needed);
         let mut desired = ObjectSet::new();
         if let Some(mut mutating) = self.registration.mutating.clone() {
@@ -216,6 +242,7 @@ impl Registrar {
                 .iter_mut()
                 .flatten()
                 .for_each(|one| one.client_config.ca_bundle.clone_from(&bundle));
+            mutating.metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
             desired.add(&mutating);
         }
         if let Some(mut validating) = self.registration.validating.clone() {
@@ -225,15 +252,19 @@ impl Registrar {
                 .iter_mut()
                 .flatten()
                 .for_each(|one| one.client_config.ca_bundle.clone_from(&bundle));
+            validating.metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
             desired.add(&validating);
         }
         desired
     }
 }
 
-fn configurations_named(name: &str) -> Vec<(ResourceType, Key)> {
-    vec![
-        (ResourceType::of::<MutatingWebhookConfiguration>(), Key::cluster(name)),
-        (ResourceType::of::<ValidatingWebhookConfiguration>(), Key::cluster(name)),
-    ]
+/// Deletes the configurations of the [`Webhooks`](crate::Webhooks) called `name`, once no replica serves them, and ends when
+/// they are gone. An operator under its printed roles does this by itself when it has given up its webhooks.
+///
+/// A replica has the overlap of `timings` to object. A CRD keeps its conversion, since versions that differ would lose
+/// data without. It needs `get`, `patch` and `delete` on both configurations, and fails only for lack of those.
+pub async fn withdraw(rest: &Rest, name: &str, timings: Timings) -> Result<(), Error> {
+    timings.check()?;
+    Ok(webhooks::withdraw(rest, name, timings.overlap).await?)
 }

@@ -28,7 +28,7 @@ async fn the_shipped_manifests_are_the_printed_ones() {
     let shipped = std::fs::read_to_string(SHIPPED).unwrap();
     assert!(printed(SHIPPED_BY).await == shipped, "write the output of `{SHIPPED_BY}` to operator.yaml");
     let kinds: Vec<_> = shipped.lines().filter_map(|line| line.strip_prefix("kind: ")).collect();
-    let roles = "ClusterRole ClusterRoleBinding Role RoleBinding";
+    let roles = "ClusterRole ClusterRoleBinding Role RoleBinding ClusterRole ClusterRoleBinding";
     assert_eq!(
         kinds.join(" "),
         format!("Namespace CustomResourceDefinition ServiceAccount {roles} Service Deployment")

@@ -1,4 +1,9 @@
 //! Where `remuda-webhook` joins an operator, so that this crate needs none of its libraries.
+//!
+//! The withdrawal of webhooks is here too, because a release that has given them up no longer links that crate.
+
+mod role;
+mod withdraw;
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
@@ -9,11 +14,19 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use prometheus_client::registry::Registry;
 use remuda_generic::{CacheError, Key, Permission};
 use remuda_rest::Rest;
+pub(crate) use role::ROLE_SUFFIX;
+pub use role::{WebhookRole, webhook_roles};
+pub(crate) use withdraw::withdraw_leftovers;
+pub use withdraw::{CONTEST_EVERY, CONTESTED, DEFAULT_OVERLAP, REVISION, configurations_named, withdraw};
 
 use crate::Error;
+pub use crate::crds::{Reinstall, install_all};
 
 /// What the manifests must know of the webhooks.
 pub struct Outline {
+    /// The name of both configurations.
+    pub name: String,
+    /// All but the permissions on the configurations of that name, which have a role of their own.
     pub permissions: Vec<Permission>,
     /// What the server listens on.
     pub address: String,
@@ -43,7 +56,7 @@ pub trait ServesWebhooks: Send + Sync + 'static {
         rest: &'a Rest,
         crds: Vec<CustomResourceDefinition>,
         lease_namespace: Option<String>,
-    ) -> BoxFuture<'a, Result<(), Error>>;
+    ) -> BoxFuture<'a, Result<Reinstall, Error>>;
 
     /// Waits until requests should have moved to other replicas. It ends at once unless `start` has succeeded.
     fn linger(&self) -> BoxFuture<'_, ()>;
@@ -52,7 +65,8 @@ pub trait ServesWebhooks: Send + Sync + 'static {
     fn stop(&self) -> BoxFuture<'_, ()>;
 }
 
-pub(crate) type Installer = fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<(), Error>>;
+pub(crate) type Installer =
+    fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<Reinstall, Error>>;
 
 /// An operator's webhooks, if it has any.
 #[derive(Clone, Default)]
@@ -92,7 +106,7 @@ impl Hosted {
         crds: Vec<CustomResourceDefinition>,
         installer: Installer,
         lease_namespace: Option<String>,
-    ) -> Result<(), Error> {
+    ) -> Result<Reinstall, Error> {
         match &self.0 {
             Some(server) => server.start(rest, crds, lease_namespace).await,
             None => installer(rest, crds).await,
