@@ -17,6 +17,7 @@ mod controllers;
 mod explore;
 mod faults;
 mod generic;
+mod life;
 mod logs;
 mod operator;
 mod program;

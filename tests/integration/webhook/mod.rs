@@ -7,7 +7,7 @@ mod hidden_fields;
 mod limits;
 mod memory;
 mod registration;
-mod replicas;
+pub mod replicas;
 mod website;
 
 use std::{

@@ -53,6 +53,10 @@ impl KubeProxy {
     pub fn add(&self, endpoint: SocketAddr) {
         self.endpoints.lock().push(endpoint);
     }
+
+    pub fn remove(&self, endpoint: SocketAddr) {
+        self.endpoints.lock().retain(|other| *other != endpoint);
+    }
 }
 
 struct Deployment {
