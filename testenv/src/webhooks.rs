@@ -30,6 +30,7 @@ const ARRIVED: &str = "the probe has passed both configurations";
 pub struct RunningWebhooks {
     client: kube::Client,
     name: String,
+    probe: ConfigMap,
     shutdown: CancellationToken,
     operator: AbortOnDropHandle<Result<(), remuda_operator::Error>>,
 }
@@ -61,17 +62,11 @@ impl TestEnv {
             Operator::new(factory).crds(crds).webhooks(server).run(shutdown.clone().cancelled_owned());
         let mut operator = AbortOnDropHandle::new(tokio::spawn(operator));
         let client = self.client()?;
-        let config_maps = Api::<ConfigMap>::namespaced(client.clone(), "default");
         let labels = Some([(PROBE.to_owned(), namespace.clone())].into());
         let metadata = ObjectMeta { name: Some(namespace), labels, ..ObjectMeta::default() };
         let probe = ConfigMap { metadata, ..ConfigMap::default() };
-        let dry_run = PostParams { dry_run: true, field_manager: None };
         let is_called = async || {
-            config_maps
-                .create(&dry_run, &probe)
-                .await
-                .err()
-                .filter(|error| error.to_string().contains(ARRIVED))
+            try_create(&client, &probe).await.err().filter(|error| error.to_string().contains(ARRIVED))
         };
         tokio::select! {
             ended = &mut operator => {
@@ -80,8 +75,13 @@ impl TestEnv {
             }
             called = eventually("the server to call the webhooks", is_called) => drop(called?),
         }
-        Ok(RunningWebhooks { client, name, shutdown, operator })
+        Ok(RunningWebhooks { client, name, probe, shutdown, operator })
     }
+}
+
+async fn try_create(client: &kube::Client, probe: &ConfigMap) -> kube::Result<ConfigMap> {
+    let dry_run = PostParams { dry_run: true, field_manager: None };
+    Api::namespaced(client.clone(), "default").create(&dry_run, probe).await
 }
 
 /// The server takes in each configuration whole, so once it calls these it calls the user's too.
@@ -101,7 +101,7 @@ fn with_probe(webhooks: Webhooks, id: &str) -> Result<Webhooks> {
 }
 
 impl RunningWebhooks {
-    /// Stops the operator, and deletes its webhook configurations.
+    /// Stops the operator, deletes its webhook configurations, and waits until the server no longer calls them.
     pub async fn stop(self) -> Result<()> {
         let action = "stop the webhooks";
         self.shutdown.cancel();
@@ -111,10 +111,14 @@ impl RunningWebhooks {
             .delete(&self.name, &params)
             .await
             .cannot(action)?;
-        Api::<ValidatingWebhookConfiguration>::all(self.client)
+        Api::<ValidatingWebhookConfiguration>::all(self.client.clone())
             .delete(&self.name, &params)
             .await
             .cannot(action)?;
+        eventually("the server to forget the webhooks", async || {
+            try_create(&self.client, &self.probe).await.ok()
+        })
+        .await?;
         ended.cannot(action)?.cannot(action)
     }
 }

@@ -1,9 +1,12 @@
 //! Takes finalizers off objects with no cleanup, for handlers that will not run again.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
 use remuda_rest::{Key, Representation, ResourceType, Rest, retry_on_conflict};
 use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use super::SharedControllerFactory;
 use crate::{
@@ -13,6 +16,9 @@ use crate::{
     options::{KindSettings, NamespaceScope},
     wire::Query,
 };
+
+/// For up to this long an API server may go on calling webhooks that were just deleted, and answer 500.
+const ADMISSION_LAG: Duration = Duration::from_secs(10);
 
 type IsOurs<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 
@@ -76,8 +82,17 @@ async fn remove_from_all(
     }
     // An object that admission refuses must not keep the others held.
     let mut first_error = None;
+    let started = Instant::now();
     for key in &held {
-        let outcome = retry_on_conflict(|| take_off(rest, resource, key, is_ours)).await;
+        let outcome = loop {
+            let outcome = retry_on_conflict(|| take_off(rest, resource, key, is_ours)).await;
+            let is_server_error =
+                outcome.as_ref().is_err_and(|error| error.status().is_some_and(|status| status.code == 500));
+            if !is_server_error || started.elapsed() >= ADMISSION_LAG {
+                break outcome;
+            }
+            sleep(ADMISSION_LAG / 50).await;
+        };
         first_error = first_error.or(outcome.err().filter(|error| !error.is_not_found()));
     }
     first_error.map_or(Ok(held.len()), Err)

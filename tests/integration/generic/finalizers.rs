@@ -146,7 +146,11 @@ async fn an_object_that_goes_during_one_handler_reaches_no_later_one() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn removing_finalizers_takes_off_only_those_of_the_registered_handlers() {
-    let (ns, factory, outsider) = setup().await;
+    let (ns, _, outsider) = setup().await;
+    let proxy = FaultProxy::start(env().await.config()).await.unwrap();
+    // As from an API server that has yet to learn that a webhook is gone.
+    proxy.inject(Match::writes().times(2), Fault::Status { code: 500, retry_after: None });
+    let factory = factory_on(proxy.config(), &ns).await;
     let widgets = factory.controller::<Widget>();
     widgets.on_remove("outside", async |_, _| Err("no cleanup may run".into())).unwrap();
     let others = outsider.controller::<Widget>();
