@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::future::{BoxFuture, OptionFuture, join};
+use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
@@ -232,19 +232,12 @@ impl Operator {
                     () = &mut shutdown => return Ok(()),
                     installed = webhooks.install(factory.rest(), crds, installer, lease_namespace) => installed?,
                 };
-                let rest = factory.rest().clone().without_rate_limit();
-                let has_webhooks = webhooks.are_served();
-                let has_peers = election.is_some() || sharding.is_some();
-                factory.spawn(
-                    "keep CRDs and webhooks in step with this release",
-                    When::Always,
-                    async move |stop| {
-                        let withdrawal =
-                            OptionFuture::from((!has_webhooks).then(|| withdraw_leftovers(&rest, has_peers)));
-                        stop.run_until_cancelled(join(reinstall, withdrawal)).await;
-                        Ok(())
-                    },
-                );
+                spawn_until_shutdown(&factory, "reinstall CRDs", reinstall);
+                if !webhooks.are_served() {
+                    let rest = factory.rest().clone().without_rate_limit();
+                    let has_peers = election.is_some() || sharding.is_some();
+                    spawn_until_shutdown(&factory, "withdraw webhooks", withdraw_leftovers(rest, has_peers));
+                }
                 *health.phase.lock() = Phase::Running;
                 match (election, sharding) {
                     (Some(election), _) => election.run(&factory, standing, shutdown).await,
@@ -260,6 +253,18 @@ impl Operator {
             }
         })
     }
+}
+
+/// Runs `task` on every replica. The shutdown cancels it, and does not wait for it.
+fn spawn_until_shutdown(
+    factory: &SharedControllerFactory,
+    name: &str,
+    task: impl Future<Output = ()> + Send + 'static,
+) {
+    factory.spawn(name, When::Always, async move |stop| {
+        stop.run_until_cancelled(task).await;
+        Ok(())
+    });
 }
 
 struct AbortOnDrop<'a>(&'a SharedControllerFactory);

@@ -159,19 +159,14 @@ impl Pass<'_> {
     pub async fn call_handlers(&self, entry: Option<Arc<Entry>>, outcome: &mut Outcome) {
         let mut input = Input::of(entry);
         let mut called_early = Vec::new();
-        let mut checked_at = None;
-        'chain: for (position, link) in self.links.iter().enumerate() {
+        let mut saves_at_last_check = None;
+        for (position, link) in self.links.iter().enumerate() {
             // A handler's save can bring the object into the scope of a remove handler.
-            if checked_at != Some(self.run.saves()) {
-                for (position, link) in self.links.iter().enumerate() {
-                    if link.lacks_finalizer(&mut input) {
-                        called_early.push(position);
-                        if !self.save_finalizer(link, &mut input, outcome).await {
-                            break 'chain;
-                        }
-                    }
+            if saves_at_last_check != Some(self.run.saves()) {
+                if !self.save_missing_finalizers(&mut input, &mut called_early, outcome).await {
+                    break;
                 }
-                checked_at = Some(self.run.saves());
+                saves_at_last_check = Some(self.run.saves());
             }
             if self.is_gone(&input) {
                 break;
@@ -185,17 +180,30 @@ impl Pass<'_> {
         }
     }
 
-    /// Calls a remove handler ahead of its turn, and tells whether the other handlers may have the object.
-    async fn save_finalizer(&self, link: &Link, input: &mut Input, outcome: &mut Outcome) -> bool {
-        if !self.call(link, input, false, outcome).await {
-            return false;
+    /// Calls each remove handler whose finalizer is missing ahead of its turn, and adds its position to `called`. Tells whether
+    /// the other handlers may have the object.
+    async fn save_missing_finalizers(
+        &self,
+        input: &mut Input,
+        called: &mut Vec<usize>,
+        outcome: &mut Outcome,
+    ) -> bool {
+        for (position, link) in self.links.iter().enumerate() {
+            if !link.lacks_finalizer(input) {
+                continue;
+            }
+            called.push(position);
+            if !self.call(link, input, false, outcome).await {
+                return false;
+            }
+            if link.lacks_finalizer(input) {
+                let error =
+                    "the API server did not store the finalizer; a mutating webhook may be removing it";
+                outcome.note(format_args!("handler {}", link.name), &error.into());
+                return false;
+            }
         }
-        let is_saved = !link.lacks_finalizer(input);
-        if !is_saved {
-            let error = "the API server did not store the finalizer; a mutating webhook may be removing it";
-            outcome.note(format_args!("handler {}", link.name), &error.into());
-        }
-        is_saved
+        true
     }
 
     /// Whether the object has left the cache since the pass began. That change runs the key again. An object that has left

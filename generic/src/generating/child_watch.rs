@@ -3,10 +3,7 @@
 //! Such a watch belongs to the factory that runs the parents. It has that factory's timeouts, and shows in its metrics,
 //! readiness and explanations. It is not one of the factory's kinds, because the children may be in another cluster.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, Weak},
-};
+use std::sync::{Arc, Weak};
 
 use remuda_apply::{HASH_LABEL, ObjectCache};
 use remuda_rest::{Representation, Rest};
@@ -29,10 +26,8 @@ pub(super) fn watch_children(
     let context = parents.context();
     let resource = cache.resource_type().clone();
     let namespaces = cache.namespaces().filter(|_| resource.is_namespaced());
-    let fixed =
-        |names: &[String]| NamespaceScope::Fixed(BTreeSet::from_iter(names).into_iter().cloned().collect());
     let settings = KindSettings {
-        namespaces: namespaces.map_or(NamespaceScope::All, fixed),
+        namespaces: namespaces.map_or(NamespaceScope::All, NamespaceScope::fixed),
         labels: Selector::everything().exists(HASH_LABEL).unwrap_or_default(),
         fields: FieldSelector::everything(),
         resync: None,

@@ -42,10 +42,7 @@ impl KindOptions {
 
     /// Watches only these namespaces, each with a watch of its own, so that a Role in each is enough.
     pub fn namespaces(self, namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let mut namespaces: Vec<String> = namespaces.into_iter().map(Into::into).collect();
-        namespaces.sort();
-        namespaces.dedup();
-        Self { namespaces: Some(NamespaceScope::Fixed(namespaces)), ..self }
+        Self { namespaces: Some(NamespaceScope::fixed(namespaces)), ..self }
     }
 
     /// Watches the namespaces that have these labels, as they come and go. It needs permission to list and watch

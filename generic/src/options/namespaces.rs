@@ -24,6 +24,16 @@ pub(crate) enum NamespaceScope {
     Labelled(Selector),
 }
 
+impl NamespaceScope {
+    /// These namespaces, in order and each once.
+    pub fn fixed(namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let mut namespaces: Vec<String> = namespaces.into_iter().map(Into::into).collect();
+        namespaces.sort();
+        namespaces.dedup();
+        Self::Fixed(namespaces)
+    }
+}
+
 /// A list of namespaces that the program changes while caches [follow it](crate::KindOptions::namespace_list).
 ///
 /// Clones share it. The empty list is no namespace. Once a call that takes a namespace out has returned, no further

@@ -93,12 +93,14 @@ impl<'a> Heartbeat<'a> {
     /// Renews the Lease whenever a round is late with that.
     pub async fn run(&self) -> Infallible {
         let timings = self.lock.timings;
-        // A round gets an eighth of the time that is left when its renewal is due: 1 s by default.
-        let late = timings.retry_period + timings.renew_deadline.saturating_sub(timings.retry_period) / 8;
+        // A round should renew after one retry period. The heartbeat gives it an eighth of the time from then until the
+        // deadline, which is 1 s by default.
+        let longest_gap =
+            timings.retry_period + timings.renew_deadline.saturating_sub(timings.retry_period) / 8;
         loop {
             let writing = self.writing.lock().await;
             let began = Instant::now();
-            let due = self.renewed().unwrap_or(began) + late;
+            let due = self.renewed().unwrap_or(began) + longest_gap;
             // A member that may not work lets its Lease run out, so that the others take the buckets that it names.
             let may_work = self.deadline().is_some_and(|deadline| began < deadline);
             let answer = self.state.lock().answer.clone().filter(|_| may_work && due <= began);

@@ -26,9 +26,9 @@ pub const REVISION: &str = "remuda-webhook/revision";
 pub const CONTESTED: &str = "remuda-webhook/contested";
 /// How long a replica has to object, unless the program says otherwise.
 pub const DEFAULT_OVERLAP: Duration = Duration::from_secs(10);
-/// In overlaps: how often a registration is contested.
+/// How often a registration is contested, as a multiple of the overlap.
 pub const CONTEST_EVERY: u32 = 6;
-/// In overlaps: for so long a rollout is taken to be under way, and each contest follows the last at once.
+/// For this many overlaps a withdrawal assumes that a rollout is under way, and so contests again as soon as a replica objects.
 const LONGEST_ROLLOUT: u32 = 60;
 
 pub fn configurations_named(name: &str) -> Vec<(ResourceType, Key)> {
@@ -41,11 +41,11 @@ pub fn configurations_named(name: &str) -> Vec<(ResourceType, Key)> {
 /// For an operator that has no webhooks: withdraws those of another release that ran under the same account.
 ///
 /// With `has_peers` it keeps looking, since a rollout can add webhooks and be undone before it has replaced this replica.
-pub(crate) async fn withdraw_leftovers(rest: &Rest, has_peers: bool) {
+pub(crate) async fn withdraw_leftovers(rest: Rest, has_peers: bool) {
     loop {
         let withdrawal = async {
-            let roles = webhook_roles(rest).await?;
-            try_join_all(roles.iter().map(|role| withdraw(rest, &role.webhooks, DEFAULT_OVERLAP))).await
+            let roles = webhook_roles(&rest).await?;
+            try_join_all(roles.iter().map(|role| withdraw(&rest, &role.webhooks, DEFAULT_OVERLAP))).await
         };
         match withdrawal.await {
             Ok(_) if has_peers => sleep(DEFAULT_OVERLAP * CONTEST_EVERY).await,

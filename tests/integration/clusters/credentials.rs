@@ -8,9 +8,9 @@ use remuda_operator::{Cluster, ClusterFault, Clusters, Operator};
 use remuda_testenv::{TestEnv, User};
 use serde_json::json;
 
-use super::{Place, fault_of, is_ready, kubeconfigs::with, read, selector};
+use super::{Place, fault_of, is_ready, kubeconfigs::with, read};
 use crate::{
-    controllers::{Journal, builder, factory, until, value_of},
+    controllers::{Journal, factory, until, value_of},
     faults::tls_gateway::TlsGateway,
     logs::Logs,
     operator::Operating,
@@ -30,10 +30,7 @@ async fn operate(place: &Place) -> (Clusters, Journal<String>, Operating) {
         });
         Ok(())
     };
-    let namespace = place.namespace.clone();
-    let clusters = Clusters::new("set", setup)
-        .secrets(&place.namespace, selector())
-        .factories(move || builder(&namespace));
+    let clusters = place.confine(Clusters::new("set", setup));
     let operator = Operator::new(&factory(&place.namespace).await).clusters(clusters.clone());
     (clusters, journal, Operating::spawn(operator))
 }

@@ -16,7 +16,7 @@ use remuda_testenv::{Fault, Match};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::{Place, fault_of, is_ready, proxy, read, selector};
+use super::{Place, fault_of, is_ready, proxy, read};
 use crate::{
     controllers::{Journal, builder, factory, merge, until},
     logs::Logs,
@@ -48,10 +48,7 @@ impl Gated {
             });
             Ok(())
         };
-        let namespace = place.namespace.clone();
-        let clusters = Clusters::new("set", setup)
-            .secrets(&place.namespace, selector())
-            .factories(move || builder(&namespace));
+        let clusters = place.confine(Clusters::new("set", setup));
         Self { clusters, journal, permits }
     }
 

@@ -22,7 +22,7 @@ use remuda_testenv::FaultProxy;
 use serde_json::json;
 
 use crate::{
-    controllers::{from_json, merge, namespace, until},
+    controllers::{builder, from_json, merge, namespace, until},
     support::{env, eventually},
 };
 
@@ -49,6 +49,12 @@ struct Place {
 }
 
 impl Place {
+    /// Has `clusters` come from the Secrets here, and watch only this namespace in each cluster.
+    fn confine(&self, clusters: Clusters) -> Clusters {
+        let namespace = self.namespace.clone();
+        clusters.secrets(&self.namespace, selector()).factories(move || builder(&namespace))
+    }
+
     async fn new() -> Self {
         Self::at(env().await.client().unwrap(), &namespace().await)
     }

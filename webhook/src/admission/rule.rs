@@ -25,7 +25,7 @@ pub(crate) struct Settings {
     pub fails_open: bool,
     pub has_side_effects: bool,
     pub is_reinvoked: bool,
-    /// Whether writes through the kind's other versions pass it by.
+    /// Whether the webhook has `matchPolicy: Exact`, so that writes through the kind's other versions do not call it.
     pub is_exact: bool,
     /// A CEL expression. The API server calls the webhook only if it holds.
     pub condition: Option<&'static str>,
