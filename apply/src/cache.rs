@@ -38,7 +38,7 @@ pub trait ObjectCache: Any + Send + Sync {
 
     /// What one search should read in its place, if its namespaces change, or are filled one by one.
     #[doc(hidden)]
-    fn view(self: Arc<Self>, reach: &dyn Fn() -> Reach) -> Option<Arc<dyn ObjectCache>> {
+    fn view(self: Arc<Self>, reach: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
         let _ = reach;
         None
     }
@@ -72,8 +72,7 @@ pub trait ObjectCache: Any + Send + Sync {
 }
 
 /// Where one search needs an answer.
-#[doc(hidden)]
-pub struct Reach {
+pub struct SearchScope {
     /// Where the kind is desired or noted, or the set is confined to.
     pub namespaces: Vec<String>,
     /// The set is to have no member elsewhere.
@@ -83,14 +82,12 @@ pub struct Reach {
 }
 
 /// Starts caches that show the writes of an [`Apply`](crate::Apply).
-#[doc(hidden)]
 pub trait CacheProvider: Send + Sync {
     /// A cache that shows the members of every set, and that runs until the result is dropped.
     fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>>;
 }
 
 /// Has caches for some of the kinds that are not given one.
-#[doc(hidden)]
 pub trait CacheLender: Send + Sync {
     /// The cache for one search. With `None`, the kind is listed. If it `is_needed`, the caller awaits its changes.
     fn lend<'a>(

@@ -46,9 +46,7 @@ mod set;
 mod typed;
 
 pub use builder::Apply;
-#[doc(hidden)]
-pub use builder::{Demands, ExtraRead, KindDemands};
-pub use cache::{CacheFailure, CacheLender, CacheProvider, CacheSource, CachedObject, ObjectCache, Reach};
+pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};
 pub use dependency::DEPENDS_ON_ANNOTATION;
 pub use diff::{ListRule, list_rule};
 pub use error::{Error, HookFailure, Result};
@@ -66,3 +64,15 @@ pub use readiness::{READY_WHEN_ANNOTATION, Readiness, ReadyRule};
 pub use report::{
     Action, Change, FieldChange, KeepReason, Kept, ObjectId, Plan, Reason, Report, Unready, Warning,
 };
+
+/// For Remuda's other crates only. Any release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{
+        builder::{
+            ExtraRead, KindRequirements, Requirements, cache_provider, requirements, with_cache_lender,
+            with_cache_provider,
+        },
+        cache::{CacheLender, CacheProvider, SearchScope},
+    };
+}

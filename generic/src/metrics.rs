@@ -21,7 +21,7 @@ use prometheus_client::{
         histogram::{Histogram, exponential_buckets},
     },
 };
-use remuda_rest::{RequestObserver, ResourceType, Verb};
+use remuda_rest::{__private::RequestObserver, ResourceType, Verb};
 
 type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;

@@ -17,8 +17,8 @@
 //! ```
 
 mod clusters;
-#[doc(hidden)]
-pub mod connections;
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod connections;
 mod crds;
 mod election;
 mod error;
@@ -29,8 +29,8 @@ mod operator;
 mod server;
 mod sharding;
 mod thread;
-#[doc(hidden)]
-pub mod webhooks;
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod webhooks;
 
 pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
 pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
@@ -40,3 +40,9 @@ pub use manifests::{Deploy, Manifests};
 pub use operator::Operator;
 pub use prometheus_client;
 pub use sharding::Sharding;
+
+/// For Remuda's other crates only. Any release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{connections::*, webhooks::*};
+}

@@ -63,6 +63,37 @@ pub(crate) fn up_to_admission_name(status: &Status) -> Option<&str> {
     message.strip_suffix(following)
 }
 
+/// One resource of the ResourceQuota that refused a request. The amounts are Kubernetes quantities.
+#[allow(missing_docs, reason = "only `__private` exports it")]
+pub struct ExceededQuota<'a> {
+    pub resource: &'a str,
+    pub requested: &'a str,
+    pub used: &'a str,
+    pub limit: &'a str,
+}
+
+/// Reads `exceeded quota: q, requested: pods=1,cpu=2, used: pods=3,cpu=4, limited: pods=3,cpu=5`.
+pub fn exceeded_quota(status: &Status) -> Option<Vec<ExceededQuota<'_>>> {
+    let cause = cause_of(&status.message).filter(|_| DeniedBy::of(status) == Some(DeniedBy::Quota))?;
+    let (_, rest) = cause.split_once("exceeded quota: ")?.1.split_once(", requested: ")?;
+    let (requested, rest) = rest.split_once(", used: ")?;
+    let (used, limits) = rest.split_once(", limited: ")?;
+    let [requested, used, limits] = [requested, used, limits.split(';').next()?]
+        .map(|list| list.split(',').map(|pair| pair.split_once('=')));
+    let rows = requested.zip(used).zip(limits).map(|((requested, used), limit)| {
+        let (resource, requested) = requested?;
+        Some(ExceededQuota { resource, requested, used: used?.1, limit: limit?.1 })
+    });
+    rows.collect()
+}
+
+/// Whether the server refused a write because a port, an IP address or the role of default class is taken.
+pub fn is_allocation_failure(status: &Status) -> bool {
+    const TAKEN: [&str; 3] = ["is already allocated", "range is full", "is already marked as default"];
+    TAKEN.iter().any(|words| status.message.contains(words))
+        && DeniedBy::of(status) != Some(DeniedBy::Webhook)
+}
+
 /// What RBAC did not allow.
 pub(crate) struct Denial<'a> {
     pub verb: &'a str,
@@ -97,7 +128,7 @@ impl<'a> Denial<'a> {
 
     /// The declaration, for a factory whose permissions hold in `home` by default. `None` stands for everywhere.
     pub fn line(&self, asked: &ResourceType, home: Option<&[String]>) -> String {
-        let is_typed = asked.is_typed()
+        let is_typed = crate::resource::is_typed(asked)
             && asked.api().group == self.group
             && self.resource.split('/').next() == Some(&*asked.api().plural);
         let kind = is_typed.then_some(&*asked.api().kind);

@@ -20,6 +20,7 @@ mod kubeconfig;
 mod limiter;
 #[cfg(feature = "ring")]
 mod link;
+mod names;
 mod observer;
 mod proxy;
 mod raw;
@@ -27,12 +28,12 @@ mod redact;
 mod refusal;
 mod resource;
 mod retry;
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod stream;
 mod transport;
 mod verbs;
 mod warning;
 
-#[doc(hidden)]
-pub use agent::program_name;
 pub use body::BodyStream;
 pub use denial::DeniedBy;
 pub use error::{Error, ErrorKind, Result};
@@ -41,11 +42,24 @@ pub use impersonation::Impersonation;
 pub use inline::{InvalidKubeconfig, inline_config};
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
-#[doc(hidden)]
-pub use observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver};
 pub use raw::{DecodeError, RawObject, decode, decode_object};
 pub use resource::{ResourceType, Scope, Verb};
-#[doc(hidden)]
-pub use retry::{doubled, retry_on_conflict};
 pub use transport::{Rest, describe_chain};
 pub use verbs::Representation;
+
+/// For Remuda's other crates only. Any release may change it.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{
+        agent::program_name,
+        denial::{ExceededQuota, exceeded_quota, is_allocation_failure},
+        names::{is_dns_label, is_dns_subdomain},
+        observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver},
+        resource::is_typed,
+        retry::{doubled, retry_on_conflict},
+        stream::{
+            EventType, Frame, PageEnd, Pager, RawEvent, WatchEvents, only_annotations, without_managed_fields,
+        },
+        transport::RestInternals,
+    };
+}

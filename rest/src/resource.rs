@@ -46,6 +46,11 @@ impl Hash for ResourceType {
     }
 }
 
+/// Whether `resource` was made from a Rust type.
+pub fn is_typed(resource: &ResourceType) -> bool {
+    resource.typed
+}
+
 impl ResourceType {
     /// Describes a kind that is known only at run time.
     pub fn new(api: ApiResource, namespaced: bool) -> Self {
@@ -55,12 +60,6 @@ impl ResourceType {
     /// Describes `K`.
     pub fn of<K: Resource<DynamicType = (), Scope: Scope>>() -> Self {
         Self { typed: true, ..Self::new(ApiResource::erase::<K>(&()), K::Scope::NAMESPACED) }
-    }
-
-    /// Whether it was made from a Rust type.
-    #[doc(hidden)]
-    pub fn is_typed(&self) -> bool {
-        self.typed
     }
 
     /// Group, version, kind and plural.

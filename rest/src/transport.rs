@@ -8,12 +8,13 @@ use kube::{Client, Config, api::ValidationDirective, client::Body};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::{
-    BodyStream, Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, RequestObserver, ResourceType,
-    Result, Verb, WriteObserver,
+    BodyStream, Error, ErrorKind, Impersonation, Key, RateLimit, RawObject, ResourceType, Result, Verb,
     body::Answer,
     connection::{Connection, Incoming},
     discovery::Catalog,
-    kubeconfig, proxy, redact,
+    kubeconfig,
+    observer::{RequestObserver, WriteObserver},
+    proxy, redact,
     refusal::{refusal, refuses_credentials},
     warning,
 };
@@ -88,16 +89,40 @@ impl Action {
     }
 }
 
+/// The settings of a [`Rest`] that only Remuda's own crates use.
+pub trait RestInternals {
+    /// A client with no server, for mocks and offline factories.
+    fn disconnected() -> Self;
+    /// Reports writes to `observer`.
+    fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self;
+    /// Reports requests to `observer`.
+    fn with_request_observer(self, observer: Arc<dyn RequestObserver>) -> Self;
+    /// Names the namespaces in which a declared permission holds by default, for the advice on a refused request.
+    fn with_home_namespaces(self, home: Option<Arc<[String]>>) -> Self;
+}
+
+impl RestInternals for Rest {
+    fn disconnected() -> Self {
+        Self::on(Connection::Absent(Default::default()))
+    }
+
+    fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self {
+        Self { writes: Some(observer), ..self }
+    }
+
+    fn with_request_observer(self, observer: Arc<dyn RequestObserver>) -> Self {
+        Self { requests: Some(observer), ..self }
+    }
+
+    fn with_home_namespaces(self, home: Option<Arc<[String]>>) -> Self {
+        Self { home, ..self }
+    }
+}
+
 impl Rest {
     /// Wraps `client`. Calls time out after 30 s.
     pub fn new(client: Client) -> Self {
         Self::on(Connection::supplied(client))
-    }
-
-    /// A connection to nothing, for mocks and offline factories.
-    #[doc(hidden)]
-    pub fn disconnected() -> Self {
-        Self::on(Connection::Absent(Default::default()))
     }
 
     fn on(connection: Connection) -> Self {
@@ -188,27 +213,6 @@ impl Rest {
     #[must_use]
     pub fn without_rate_limit(self) -> Self {
         Self { limit: None, ..self }
-    }
-
-    /// Reports writes to `observer`.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self {
-        Self { writes: Some(observer), ..self }
-    }
-
-    /// Reports requests to `observer`.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_request_observer(self, observer: Arc<dyn RequestObserver>) -> Self {
-        Self { requests: Some(observer), ..self }
-    }
-
-    /// Names the namespaces in which a declared permission holds by default, for the advice on a refused request.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_home_namespaces(self, home: Option<Arc<[String]>>) -> Self {
-        Self { home, ..self }
     }
 
     /// Says what the server does with a field that it does not know, in a create, update or patch. By default it drops
@@ -365,7 +369,13 @@ impl Rest {
             observer.requested(action.verb, action.resource.as_ref(), code, started.elapsed());
             if let Some(resource) = &action.resource {
                 let key = action.key.as_ref();
-                observer.exchanged(&crate::Exchange { verb: action.verb, resource, key, code, uri: &uri });
+                observer.exchanged(&crate::observer::Exchange {
+                    verb: action.verb,
+                    resource,
+                    key,
+                    code,
+                    uri: &uri,
+                });
             }
         }
         outcome.map_err(|kind| match &action.resource {

@@ -9,8 +9,9 @@ use kube::{
 use serde::Serialize;
 
 use crate::{
-    BodyStream, Error, ErrorKind, Key, RawObject, ResourceType, Rest, Result, Verb, Write, WriteKind,
+    BodyStream, Error, ErrorKind, Key, RawObject, ResourceType, Rest, Result, Verb,
     connection::Bulky,
+    observer::{Write, WriteKind},
     transport::{Action, Pending},
 };
 

@@ -3,6 +3,7 @@
 use axum::http::Uri;
 use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClientConfig};
 use remuda_generic::Key;
+use remuda_rest::__private::{is_dns_label, is_dns_subdomain};
 use rustls::pki_types::ServerName;
 
 use crate::Error;
@@ -33,7 +34,7 @@ impl Endpoint {
     /// The Service `NAMESPACE/NAME[:PORT]`. The default port is 443.
     pub fn service(text: &str) -> Result<Self, Error> {
         let (name, port) = text.split_once(':').unwrap_or((text, "443"));
-        let key = namespaced(name).filter(|key| is_label(key.name()));
+        let key = namespaced(name).filter(|key| is_dns_label(key.name()));
         match (key, port.parse()) {
             (Some(key), Ok(port @ 1..)) => Ok(Self::Service { key, port }),
             _ => Err(Error::Invalid(format!("{text:?} names no Service; write NAMESPACE/NAME[:PORT]"))),
@@ -96,14 +97,5 @@ impl Endpoint {
 /// The key in `NAMESPACE/NAME`, if both are valid.
 pub(crate) fn namespaced(text: &str) -> Option<Key> {
     let (namespace, name) = text.split_once('/')?;
-    (is_label(namespace) && is_subdomain(name)).then(|| Key::namespaced(namespace, name))
-}
-
-pub(crate) fn is_subdomain(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_label)
-}
-
-fn is_label(text: &str) -> bool {
-    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    is_plain && (1..=63).contains(&text.len()) && !text.starts_with('-') && !text.ends_with('-')
+    (is_dns_label(namespace) && is_dns_subdomain(name)).then(|| Key::namespaced(namespace, name))
 }

@@ -20,7 +20,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use remuda_operator::connections::{Connections, Limits};
+use remuda_operator::__private::{Connections, Limits};
 use remuda_rest::Rest;
 use rustls::{ServerConfig, server::ResolvesServerCert};
 use tokio::{

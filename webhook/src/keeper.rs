@@ -12,7 +12,7 @@ use k8s_openapi::{
 use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use remuda_generic::{__private::announce, ResourceType, prelude::*};
-use remuda_rest::{Rest, doubled};
+use remuda_rest::{__private::doubled, Rest};
 use rustls::{
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,

@@ -13,7 +13,7 @@ use remuda_generic::{
     Permission,
     Verb::{Create, Get, List, Patch, Watch},
 };
-use remuda_operator::webhooks::Outline;
+use remuda_operator::__private::Outline;
 
 use crate::{Certificates, Endpoint, Registration};
 

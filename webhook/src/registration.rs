@@ -11,12 +11,11 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta},
 };
 use remuda_generic::{ResourceType, Selector};
-use remuda_rest::is_built_in_group;
+use remuda_rest::{__private::is_dns_subdomain, is_built_in_group};
 
 use crate::{
     Certificates, Endpoint, Error, Webhooks,
     admission::{Hook, Phase},
-    endpoint::is_subdomain,
 };
 
 /// The name and the path of the conversion webhook.
@@ -60,7 +59,8 @@ impl Registration {
     ) -> Result<Self, Error> {
         let name = webhooks.name.clone();
         let hooks = webhooks.all_hooks(None);
-        if let Some(bad) = hooks.iter().map(|hook| &hook.name).chain([&name]).find(|name| !is_subdomain(name))
+        if let Some(bad) =
+            hooks.iter().map(|hook| &hook.name).chain([&name]).find(|name| !is_dns_subdomain(name))
         {
             let advice = "use lower-case letters, digits, '-' and '.'";
             return Err(Error::Invalid(format!("{bad:?} cannot name a webhook; {advice}")));

@@ -14,8 +14,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_operator::{
-    Error as OperatorError, connections,
-    webhooks::{Outline, Reinstall, ServesWebhooks, install_all},
+    __private::{Outline, Reinstall, ServesWebhooks, install_all},
+    Error as OperatorError,
 };
 use remuda_rest::Rest;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -127,7 +127,7 @@ impl WebhookServer {
 
     fn bind(&self) -> Result<tokio::net::TcpListener, OperatorError> {
         let bound = self.state.lock().bound.take();
-        let listener = bound.map_or_else(|| connections::bind(&self.address), Ok)?;
+        let listener = bound.map_or_else(|| remuda_operator::__private::bind(&self.address), Ok)?;
         let failed = |cause| OperatorError::Listen { address: self.address.clone(), cause };
         listener.set_nonblocking(true).map_err(failed)?;
         tracing::info!("serving webhooks on {}", listener.local_addr().map_err(failed)?);

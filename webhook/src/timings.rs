@@ -24,7 +24,7 @@ impl Default for Timings {
         Self {
             certificate_lifetime: DAY * 90,
             ca_lifetime: DAY * 3 * 365,
-            overlap: remuda_operator::webhooks::DEFAULT_OVERLAP,
+            overlap: remuda_operator::__private::DEFAULT_OVERLAP,
             linger: Duration::from_secs(5),
         }
     }

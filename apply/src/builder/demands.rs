@@ -13,9 +13,8 @@ use crate::{
 };
 
 /// The options that decide which requests a pass can make.
-#[doc(hidden)]
-pub struct Demands {
-    pub kinds: Vec<KindDemands>,
+pub struct Requirements {
+    pub kinds: Vec<KindRequirements>,
     pub accepts_any_kind: bool,
     pub only_namespaced: bool,
     pub only_namespace: Option<String>,
@@ -28,8 +27,7 @@ pub struct Demands {
 }
 
 /// The same for one declared kind.
-#[doc(hidden)]
-pub struct KindDemands {
+pub struct KindRequirements {
     pub resource: ResourceType,
     /// Only its name was given, so its plural and scope are guessed.
     pub is_guessed: bool,
@@ -40,7 +38,6 @@ pub struct KindDemands {
 }
 
 /// A read of another kind than the child's.
-#[doc(hidden)]
 #[derive(Clone, Copy)]
 pub enum ExtraRead {
     /// Lists of every kind, to see what a Namespace or a CRD holds before it is deleted.
@@ -51,45 +48,43 @@ pub enum ExtraRead {
     StorageClass,
 }
 
-impl Apply {
-    #[doc(hidden)]
-    pub fn demands(&self) -> Demands {
-        let options = &self.options;
-        let kinds = options.declared().map(|(gvk, rules)| {
-            let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
-            let known = cached.or(rules.resource.as_ref()).cloned();
-            let is_pruned = !options.rules.no_delete && !rules.no_delete;
-            let is_replaced = rules.replace || REPLACED_BY_DEFAULT.contains(&gvk.group_kind());
-            let reads = match gvk.group_kind() {
-                kind if holds_others(kind) && is_pruned && (!rules.delete_contents || rules.replace) => {
-                    Some(ExtraRead::Contents)
-                }
-                STATEFUL_SET => Some(ExtraRead::Pods),
-                CLAIM => Some(ExtraRead::StorageClass),
-                _ => None,
-            };
-            KindDemands {
-                reads,
-                is_guessed: known.is_none(),
-                resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
-                cache: rules.cache.clone(),
-                // Where owner references are enforced, setting one takes the right to delete.
-                needs_delete: is_pruned
-                    || is_replaced
-                    || rules.reconciler.is_some()
-                    || options.reference.is_some(),
+/// What `apply` needs of the cluster, from which a factory derives its RBAC rules.
+pub fn requirements(apply: &Apply) -> Requirements {
+    let options = &apply.options;
+    let kinds = options.declared().map(|(gvk, rules)| {
+        let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
+        let known = cached.or(rules.resource.as_ref()).cloned();
+        let is_pruned = !options.rules.no_delete && !rules.no_delete;
+        let is_replaced = rules.replace || REPLACED_BY_DEFAULT.contains(&gvk.group_kind());
+        let reads = match gvk.group_kind() {
+            kind if holds_others(kind) && is_pruned && (!rules.delete_contents || rules.replace) => {
+                Some(ExtraRead::Contents)
             }
-        });
-        Demands {
-            kinds: kinds.collect(),
-            accepts_any_kind: options.accepts_any_kind(),
-            only_namespaced: options.only_namespaced,
-            only_namespace: options.only_namespace.as_deref().map(str::to_owned),
-            lister_namespace: options.lister_namespace.as_deref().map(str::to_owned),
-            forced_namespace: options.forced_namespace.as_deref().map(str::to_owned),
-            has_unreferenced_crds: options.declared().any(|(gvk, _)| options.guards_crd(gvk.group_kind())),
-            sets_reference: options.reference.is_some(),
-            blocks_owner: options.reference.is_some_and(|flags| flags.block),
+            STATEFUL_SET => Some(ExtraRead::Pods),
+            CLAIM => Some(ExtraRead::StorageClass),
+            _ => None,
+        };
+        KindRequirements {
+            reads,
+            is_guessed: known.is_none(),
+            resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
+            cache: rules.cache.clone(),
+            // Where owner references are enforced, setting one takes the right to delete.
+            needs_delete: is_pruned
+                || is_replaced
+                || rules.reconciler.is_some()
+                || options.reference.is_some(),
         }
+    });
+    Requirements {
+        kinds: kinds.collect(),
+        accepts_any_kind: options.accepts_any_kind(),
+        only_namespaced: options.only_namespaced,
+        only_namespace: options.only_namespace.as_deref().map(str::to_owned),
+        lister_namespace: options.lister_namespace.as_deref().map(str::to_owned),
+        forced_namespace: options.forced_namespace.as_deref().map(str::to_owned),
+        has_unreferenced_crds: options.declared().any(|(gvk, _)| options.guards_crd(gvk.group_kind())),
+        sets_reference: options.reference.is_some(),
+        blocks_owner: options.reference.is_some_and(|flags| flags.block),
     }
 }

@@ -8,8 +8,8 @@ use remuda_rest::ResourceType;
 
 use super::{Apply, origins::Origins};
 use crate::{
-    CacheLender, CacheProvider, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched,
-    Reconciled, Result, Update,
+    Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled, Result, Update,
+    cache::{CacheLender, CacheProvider},
     options::{CacheFactory, hook},
 };
 
@@ -58,25 +58,6 @@ impl Apply {
             .as_ref()
             .map(|factory| factory.supplied.lock().clone())
             .unwrap_or_default()
-    }
-
-    /// Says where caches that show its writes can be had. That alone starts none.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_cache_provider(&self, provider: Arc<dyn CacheProvider>) -> Self {
-        self.with_rules(|rules| rules.cache_provider = Some(provider))
-    }
-
-    #[doc(hidden)]
-    pub fn cache_provider(&self) -> Option<&Arc<dyn CacheProvider>> {
-        self.options.rules.cache_provider.as_ref()
-    }
-
-    /// Has `lender` asked about each kind that would be listed.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn with_cache_lender(&self, lender: Arc<dyn CacheLender>) -> Self {
-        self.with_rules(|rules| rules.cache_lender = Some(lender))
     }
 
     /// Has `injector` rewrite the desired objects. Those that it adds become members like any other, of the
@@ -128,4 +109,19 @@ impl Apply {
             None => Ok(Some(objects.iter().collect())),
         }
     }
+}
+
+/// Tells `apply` who can start caches that show its writes. This call starts none.
+pub fn with_cache_provider(apply: &Apply, provider: Arc<dyn CacheProvider>) -> Apply {
+    apply.with_rules(|rules| rules.cache_provider = Some(provider))
+}
+
+/// What [`with_cache_provider`] set.
+pub fn cache_provider(apply: &Apply) -> Option<&Arc<dyn CacheProvider>> {
+    apply.options.rules.cache_provider.as_ref()
+}
+
+/// Makes `apply` ask `lender` for a cache of each kind that it would otherwise list.
+pub fn with_cache_lender(apply: &Apply, lender: Arc<dyn CacheLender>) -> Apply {
+    apply.with_rules(|rules| rules.cache_lender = Some(lender))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use remuda_rest::Rest;
+use remuda_rest::{__private::RestInternals, Rest};
 
 use super::{Apply, Shared};
 use crate::{

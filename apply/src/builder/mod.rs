@@ -1,5 +1,6 @@
 //! [`Apply`], the crate's face: its options, its hooks, and what can be done with it.
 
+#[allow(missing_docs, reason = "only `__private` exports it")]
 mod demands;
 mod hooks;
 #[cfg(feature = "mock")]
@@ -10,7 +11,8 @@ mod stages;
 
 use std::{any::type_name, collections::HashMap, fmt, sync::Arc, time::Duration};
 
-pub use demands::{Demands, ExtraRead, KindDemands};
+pub use demands::{ExtraRead, KindRequirements, Requirements, requirements};
+pub use hooks::{cache_provider, with_cache_lender, with_cache_provider};
 use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
 use k8s_openapi::ClusterResourceScope;
 use kube::{

@@ -10,7 +10,8 @@ use remuda_rest::ResourceType;
 
 use super::{Found, reaches};
 use crate::{
-    CachedObject, Error, HASH_LABEL, ObjectCache, Reach, Result,
+    CachedObject, Error, HASH_LABEL, ObjectCache, Result,
+    cache::SearchScope,
     format::{identity::versions_around, owner::Place},
     kind::{Kinded, resolve_any_version},
     server::{Listed, Server},
@@ -204,10 +205,10 @@ impl Search<'_> {
         desired.chain(noted.filter_map(|place| place.namespace.as_deref())).collect()
     }
 
-    fn reach(&self, gvk: &GroupVersionKind) -> Reach {
+    fn reach(&self, gvk: &GroupVersionKind) -> SearchScope {
         let options = self.set.options;
         let confines = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
-        Reach {
+        SearchScope {
             namespaces: self.namespaces_in_use(gvk).into_iter().chain(confines).map(str::to_owned).collect(),
             is_confined: confines.is_some(),
             is_last_look: self.set.goal == Goal::CleanUp,

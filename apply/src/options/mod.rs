@@ -11,11 +11,12 @@ pub(crate) use hooks::{CacheFactory, Hook, Injector, hook};
 pub use hooks::{PatchRequest, Patched, Reconciled, Update};
 use json_patch::Patch;
 use kube::core::GroupVersionKind;
-use remuda_rest::{Key, ResourceType, Rest, program_name};
+use remuda_rest::{__private::program_name, Key, ResourceType, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    CacheLender, CacheProvider, ObjectCache, ReadyRule,
+    ObjectCache, ReadyRule,
+    cache::{CacheLender, CacheProvider},
     format::owner::Owner,
     kind::{CRD, GroupKind, Kinded},
 };

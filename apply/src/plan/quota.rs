@@ -1,6 +1,6 @@
 //! How much quota there is, and how much an object takes. Amounts are in billionths.
 
-use remuda_rest::{DeniedBy, Error, ResourceType};
+use remuda_rest::{__private::exceeded_quota, Error, ResourceType};
 use serde_json::Value;
 
 use crate::{
@@ -55,24 +55,16 @@ pub(crate) fn limits(
     limits
 }
 
-/// Reads `exceeded quota: q, requested: pods=1,cpu=2, used: pods=3,cpu=4, limited: pods=3,cpu=5`.
 fn exceeded(refusal: &Error) -> Option<Vec<Limit>> {
-    fn amounts(list: &str) -> impl Iterator<Item = Option<(&str, i128)>> {
-        list.split(',').map(|pair| {
-            let (name, amount) = pair.split_once('=')?;
-            Some((name, quantity::nanos(amount)?))
+    let limits = exceeded_quota(refusal.status()?)?.into_iter().map(|quota| {
+        let free = quantity::nanos(quota.limit)? - quantity::nanos(quota.used)?;
+        Some(Limit {
+            name: quota.resource.to_owned(),
+            free,
+            requested: Some(quantity::nanos(quota.requested)?),
         })
-    }
-    let status = refusal.status().filter(|status| DeniedBy::of(status) == Some(DeniedBy::Quota))?;
-    let (_, rest) = status.message.split_once("exceeded quota: ")?.1.split_once(", requested: ")?;
-    let (requested, rest) = rest.split_once(", used: ")?;
-    let (used, limited) = rest.split_once(", limited: ")?;
-    let rows = amounts(requested).zip(amounts(used)).zip(amounts(limited.split(';').next()?));
-    rows.map(|((requested, used), limited)| {
-        let (name, requested) = requested?;
-        Some(Limit { name: name.to_owned(), free: limited?.1 - used?.1, requested: Some(requested) })
-    })
-    .collect()
+    });
+    limits.collect()
 }
 
 /// The resources of which two objects of one kind may take different amounts.

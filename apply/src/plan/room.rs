@@ -6,7 +6,7 @@ use std::{
     net::IpAddr,
 };
 
-use remuda_rest::Error;
+use remuda_rest::{__private::is_allocation_failure, Error};
 use serde_json::Value;
 
 use super::{
@@ -22,11 +22,7 @@ const PRIORITY_CLASS: GroupKind<'static> = ("scheduling.k8s.io", "PriorityClass"
 
 /// Whether the server refused a write for want of something that a delete could free.
 pub(crate) fn is_lacking(refusal: &Error) -> bool {
-    const TAKEN: [&str; 3] = ["is already allocated", "range is full", "is already marked as default"];
-    let is_lacking =
-        refusal.status().is_some_and(|status| TAKEN.iter().any(|words| status.message.contains(words)))
-            || quota::is_exceeded(refusal);
-    is_lacking && !refusal.is_denied_by_webhook()
+    refusal.status().is_some_and(is_allocation_failure) || quota::is_exceeded(refusal)
 }
 
 /// What only one object in a cluster can have.

@@ -2,13 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use kube::{
-    api::ListParams,
-    core::{ListMeta, ObjectMeta},
+use kube::{api::ListParams, core::ObjectMeta};
+use remuda_rest::{
+    __private::{PageEnd, Pager},
+    Key, RawObject, Representation, ResourceType, Verb,
 };
-use remuda_rest::{Key, RawObject, Representation, ResourceType, Verb};
 use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 
 use super::{Server, decode};
 use crate::{CacheFailure, CachedObject, Result};
@@ -19,13 +19,6 @@ const PAGE_SIZE: u32 = 500;
 #[derive(Deserialize)]
 pub(crate) struct Head {
     pub metadata: ObjectMeta,
-}
-
-#[derive(Deserialize)]
-struct Page {
-    #[serde(default)]
-    metadata: ListMeta,
-    items: Option<Vec<Box<RawValue>>>,
 }
 
 impl Server<'_> {
@@ -71,20 +64,18 @@ impl Server<'_> {
         representation: Representation,
         each: &mut (dyn FnMut(RawObject) -> ControlFlow<()> + Send),
     ) -> Result<()> {
-        let mut params = selection.clone().limit(PAGE_SIZE);
+        let mut pager =
+            Pager::new(self.rest, resource, namespace, selection.limit(PAGE_SIZE), representation);
+        let mut flow = ControlFlow::Continue(());
         loop {
-            let page = match self.page(resource, namespace, &params, representation).await {
-                // A list that outlasts its token once is likely to do so again.
-                Err(error) if error.is_expired() && params.continue_token.is_some() => {
-                    params = selection.clone();
-                    continue;
+            let page = pager.next_page(|item| {
+                if flow.is_continue() {
+                    flow = each(item.json.to_vec().into());
                 }
-                other => other.map_err(|error| self.failed(resource, error))?,
-            };
-            let mut items = page.items.into_iter().flatten();
-            let flow = items.try_for_each(|item| each(Box::<str>::from(item).into_string().into()));
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if flow.is_break() || params.continue_token.is_none() {
+                Ok(())
+            });
+            let end = page.await.map_err(|error| self.failed(resource, error))?;
+            if flow.is_break() || matches!(end, PageEnd::Last(_)) {
                 return Ok(());
             }
         }
@@ -98,24 +89,13 @@ impl Server<'_> {
         labels: &str,
     ) -> remuda_rest::Result<bool> {
         let params = ListParams::default().labels(labels).limit(1);
-        let page = self.page(resource, namespace, &params, Representation::Metadata).await?;
-        let has_more = page.metadata.continue_.is_some_and(|token| !token.is_empty());
-        Ok(has_more || page.items.is_some_and(|items| !items.is_empty()))
-    }
-
-    async fn page(
-        self,
-        resource: &ResourceType,
-        namespace: Option<&str>,
-        params: &ListParams,
-        representation: Representation,
-    ) -> remuda_rest::Result<Page> {
-        let mut body = self.rest.open_list(resource, namespace, params, representation).await?;
-        let mut json = Vec::new();
-        while let Some(chunk) = body.chunk().await? {
-            json.extend_from_slice(&chunk);
-        }
-        remuda_rest::decode(&json).map_err(|error| body.fail(error.into()))
+        let mut pager = Pager::new(self.rest, resource, namespace, params, Representation::Metadata);
+        let mut found = false;
+        let page = pager.next_page(|_| {
+            found = true;
+            Ok(())
+        });
+        Ok(matches!(page.await?, PageEnd::More(_)) || found)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use remuda_apply::{CacheFailure, CachedObject, HASH_LABEL, ObjectCache, Reach};
+use remuda_apply::{__private::SearchScope, CacheFailure, CachedObject, HASH_LABEL, ObjectCache};
 use remuda_rest::{Key, RawObject, Representation, ResourceType};
 
 use super::view::View;
@@ -37,7 +37,7 @@ impl ObjectCache for SharedInformer {
         }
     }
 
-    fn view(self: Arc<Self>, reach: &dyn Fn() -> Reach) -> Option<Arc<dyn ObjectCache>> {
+    fn view(self: Arc<Self>, reach: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
         Some(Arc::new(View::of(self, reach)?))
     }
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use kube::core::GroupVersionKind;
-use remuda_apply::{CacheFailure, CachedObject, ObjectCache, Reach};
+use remuda_apply::{__private::SearchScope, CacheFailure, CachedObject, ObjectCache};
 use remuda_rest::{Key, ResourceType};
 
 use super::for_apply::members_in;
@@ -20,7 +20,7 @@ pub(super) struct View {
 
 impl View {
     /// `None` if the whole cache is the view.
-    pub fn of(informer: Arc<SharedInformer>, reach: &dyn Fn() -> Reach) -> Option<Self> {
+    pub fn of(informer: Arc<SharedInformer>, reach: &dyn Fn() -> SearchScope) -> Option<Self> {
         let store = &informer.store;
         if !store.may_be_partial() {
             return None;

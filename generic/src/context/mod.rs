@@ -9,7 +9,7 @@ use std::{
 
 use finalizers::RemoveFinalizers;
 use parking_lot::Mutex;
-use remuda_rest::Rest;
+use remuda_rest::{__private::RestInternals, Rest};
 use tokio_util::sync::CancellationToken;
 
 use crate::{

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use remuda_rest::doubled;
+use remuda_rest::__private::doubled;
 use tokio::time::Instant;
 
 use crate::{

@@ -11,7 +11,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use remuda_apply::{ObjectId, ObjectSet, Report};
-use remuda_rest::{DecodeError, Exchange, Key, ResourceType};
+use remuda_rest::{__private::Exchange, DecodeError, Key, ResourceType};
 use serde::Serialize;
 use serde_json::Value;
 

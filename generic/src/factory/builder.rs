@@ -1,7 +1,7 @@
 //! A factory's settings, and its connection.
 
 use kube::core::GroupVersionKind;
-use remuda_rest::{RateLimit, Representation, ResourceType, Rest};
+use remuda_rest::{__private::RestInternals, RateLimit, Representation, ResourceType, Rest};
 
 use super::{SharedControllerFactory, representation_of};
 use crate::{

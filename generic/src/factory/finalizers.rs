@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
-use remuda_rest::{Key, Representation, ResourceType, Rest, retry_on_conflict};
+use remuda_rest::{__private::retry_on_conflict, Key, Representation, ResourceType, Rest};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 

@@ -7,8 +7,11 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
-use remuda_apply::{CacheProvider, CacheSource, HASH_LABEL, ObjectCache};
-use remuda_rest::{Key, Representation, ResourceType, Write, WriteKind, WriteObserver};
+use remuda_apply::{__private::CacheProvider, CacheSource, HASH_LABEL, ObjectCache};
+use remuda_rest::{
+    __private::{Write, WriteKind, WriteObserver},
+    Key, Representation, ResourceType,
+};
 use tokio_util::task::TaskTracker;
 
 use crate::{

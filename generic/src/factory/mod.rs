@@ -27,8 +27,8 @@ use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use lifecycle::shutdown_signal;
 use prometheus_client::registry::Registry;
-use remuda_apply::Apply;
-use remuda_rest::{Representation, ResourceType, Rest};
+use remuda_apply::{__private::with_cache_provider, Apply};
+use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
 pub use share::Share;
 pub use spawn::When;
 pub use watch::WatchedKind;
@@ -111,7 +111,7 @@ impl SharedControllerFactory {
         let kinds = Arc::new(Kinds::new(context.clone()));
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply =
-            Apply::new(rest.clone()).with_cache_provider(Arc::new(MemberCaches(Arc::downgrade(&kinds))));
+            with_cache_provider(&Apply::new(rest.clone()), Arc::new(MemberCaches(Arc::downgrade(&kinds))));
         let core = Arc::new(Core {
             context,
             kinds,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Event, Namespace};
 use kube::Resource;
-use remuda_rest::{Representation, ResourceType, Verb};
+use remuda_rest::{__private::is_typed, Representation, ResourceType, Verb};
 
 use super::SharedControllerFactory;
 use crate::{
@@ -83,7 +83,7 @@ impl SharedControllerFactory {
         if let Some(declared) = &self.core.context.declared {
             let mut declared = declared.lock();
             declared.faults.extend(outcome.err().map(|error| format!("the handlers of {resource}: {error}")));
-            if !resource.is_typed() {
+            if !is_typed(resource) {
                 declared.note_guess(resource);
             }
         }

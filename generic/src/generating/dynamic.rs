@@ -5,7 +5,10 @@
 use std::sync::{Arc, OnceLock};
 
 use futures::{FutureExt, future::BoxFuture};
-use remuda_apply::{Apply, CacheLender, CacheProvider, CacheSource, ObjectCache};
+use remuda_apply::{
+    __private::{CacheLender, CacheProvider, cache_provider},
+    Apply, CacheSource, ObjectCache,
+};
 use remuda_rest::{ResourceType, Rest};
 use tokio::time::{Instant, timeout};
 
@@ -52,7 +55,7 @@ impl Watch for Kind {
 
 impl DynamicCaches {
     pub fn new(apply: &Apply) -> Option<Arc<Self>> {
-        let Some(provider) = apply.cache_provider().cloned() else {
+        let Some(provider) = cache_provider(apply).cloned() else {
             announce(format_args!(
                 "dynamic_caches has no effect, since the Apply is not from `factory.apply()`"
             ));

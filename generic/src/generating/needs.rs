@@ -6,7 +6,10 @@ use k8s_openapi::api::{
     core::v1::{Namespace, Pod},
     storage::v1::StorageClass,
 };
-use remuda_apply::{Demands, ExtraRead, KindDemands, ObjectSet};
+use remuda_apply::{
+    __private::{ExtraRead, KindRequirements, Requirements, requirements},
+    ObjectSet,
+};
 use remuda_rest::Verb;
 
 use super::{Children, parent::Generator};
@@ -32,7 +35,7 @@ fn includes(outer: &Place, inner: &Place) -> bool {
 
 impl Generator {
     pub fn add_needs(&self, parents: &SharedInformer, may_tear_down: bool, needs: &mut Needs) {
-        let demands = self.apply.demands();
+        let demands = requirements(&self.apply);
         let parent_kind = &self.resource.api().kind;
         let is_at_home = parents.rest().shares_connection_with(self.apply.rest());
         let mut may_note = demands.accepts_any_kind;
@@ -75,8 +78,8 @@ impl Generator {
     fn add_needs_of_kind(
         &self,
         parents: &SharedInformer,
-        demands: &Demands,
-        kind: &KindDemands,
+        demands: &Requirements,
+        kind: &KindRequirements,
         needs: &mut Needs,
     ) -> bool {
         let resource = &kind.resource;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use remuda_apply::{Apply, ObjectSet, Report};
+use remuda_apply::{__private::with_cache_lender, Apply, ObjectSet, Report};
 use remuda_rest::{Key, ResourceType, Rest};
 
 use super::{
@@ -86,7 +86,7 @@ impl Generator {
         }
         let dynamic = options.dynamic_caches.then(|| DynamicCaches::new(&apply)).flatten();
         if let Some(dynamic) = &dynamic {
-            apply = apply.with_cache_lender(dynamic.clone());
+            apply = with_cache_lender(&apply, dynamic.clone());
         }
         if options.report_readiness {
             apply = apply.with_readiness();

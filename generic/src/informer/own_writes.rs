@@ -6,7 +6,10 @@
 use std::{borrow::Cow, collections::HashMap, time::Duration};
 
 use kube::core::Status;
-use remuda_rest::{Key, RawObject, Representation, ResourceType, Write, WriteKind};
+use remuda_rest::{
+    __private::{Write, WriteKind},
+    Key, RawObject, Representation, ResourceType,
+};
 use serde::Deserialize;
 use tokio::time::timeout;
 

@@ -12,7 +12,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use remuda_rest::{Representation, ResourceType, Rest};
+use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep},

@@ -9,6 +9,8 @@ use std::{
 
 use parking_lot::{RwLock, RwLockWriteGuard};
 
+use remuda_rest::__private::is_dns_label;
+
 use crate::{InvalidNamespace, Registration, Selector};
 
 /// A namespace's leaving is remembered for longer than a run lasts.
@@ -56,9 +58,7 @@ struct State {
 
 fn checked(name: impl Into<String>) -> Result<String, InvalidNamespace> {
     let name = name.into();
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    let is_label = (1..=63).contains(&name.len()) && name.bytes().all(is_allowed);
-    if is_label && name.trim_matches('-') == name { Ok(name) } else { Err(InvalidNamespace(name)) }
+    if is_dns_label(&name) { Ok(name) } else { Err(InvalidNamespace(name)) }
 }
 
 impl Namespaces {

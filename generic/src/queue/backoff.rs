@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use remuda_rest::doubled;
+use remuda_rest::__private::doubled;
 
 /// How long a key waits after a number of failures in a row.
 ///

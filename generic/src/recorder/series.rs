@@ -8,8 +8,7 @@ use k8s_openapi::{
 };
 use kube::core::ObjectMeta;
 use remuda_condition::Timestamp;
-use remuda_rest::RateLimit;
-use remuda_rest::doubled;
+use remuda_rest::{__private::doubled, RateLimit};
 use tokio::time::Instant;
 
 use super::{EventType, Report};

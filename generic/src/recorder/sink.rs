@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Event;
 use kube::api::{Patch, PatchParams, PostParams};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
-use remuda_rest::{ErrorKind, Key, RateLimit, ResourceType, Rest, doubled};
+use remuda_rest::{__private::doubled, ErrorKind, Key, RateLimit, ResourceType, Rest};
 use serde_json::json;
 use tokio::{
     sync::Notify,

@@ -10,7 +10,7 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
-use remuda_rest::{Key, ResourceType, WriteKind};
+use remuda_rest::{__private::WriteKind, Key, ResourceType};
 
 use super::{Cause, RUN, Revision, Run, Trigger, Wakeup};
 

@@ -2,7 +2,10 @@
 
 use std::{any::Any, sync::Weak, time::Duration};
 
-use remuda_rest::{Exchange, RequestObserver, ResourceType, Verb};
+use remuda_rest::{
+    __private::{Exchange, RequestObserver},
+    ResourceType, Verb,
+};
 
 use super::{Run, Topic};
 use crate::metrics::{Metrics, RequestSeriesOwner};

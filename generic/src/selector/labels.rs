@@ -6,8 +6,9 @@ use std::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::Expression;
 
-use super::OWNER_TAG;
-use super::SelectorError;
+use remuda_rest::__private::is_dns_subdomain;
+
+use super::{OWNER_TAG, SelectorError};
 
 /// Selects objects by label. Parses from kubectl's syntax, and displays in it.
 ///
@@ -219,11 +220,8 @@ fn checked_values(
 
 /// The form of label keys and finalizers.
 pub(crate) fn is_qualified_name(text: &str) -> bool {
-    let is_dns_label = |label: &str| {
-        has_plain_ends(label) && label.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-    };
     match text.split_once('/') {
-        Some((prefix, name)) => prefix.len() <= 253 && prefix.split('.').all(is_dns_label) && is_name(name),
+        Some((prefix, name)) => is_dns_subdomain(prefix) && is_name(name),
         None => is_name(text),
     }
 }

@@ -14,7 +14,7 @@ use kube::{
     core::GroupVersionKind,
 };
 use remuda_generic::__private::announce;
-use remuda_rest::{Error as ClientError, ErrorKind, Key, ResourceType, Rest, doubled};
+use remuda_rest::{__private::doubled, Error as ClientError, ErrorKind, Key, ResourceType, Rest};
 pub use retire::{Retirement, RetirementProgress, retire_version};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};

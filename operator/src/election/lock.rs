@@ -6,15 +6,14 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{
     ResourceExt,
-    api::{
-        DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchEvent, WatchParams,
-    },
+    api::{DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchParams},
 };
 use remuda_generic::{FieldSelector, Handover};
 use remuda_rest::{
+    __private::{EventType, WatchEvents, retry_on_conflict},
     DecodeError, Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,
-    retry_on_conflict,
 };
+use serde::de::IgnoredAny;
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -26,8 +25,6 @@ use super::{LeaderElection, Timings};
 pub(crate) const HANDOVER: &str = "remuda/handover";
 
 const WATCH_SECONDS: u32 = 50;
-/// Twice the most that the server stores in one object.
-const LONGEST_EVENT: usize = 6 << 20;
 
 pub(crate) struct Lock {
     pub key: Key,
@@ -233,21 +230,13 @@ impl Lock {
             .open_watch(&self.resource, self.key.namespace(), params, &version, Representation::Whole)
             .await?;
         body.allow(Duration::from_secs((WATCH_SECONDS + 5).into()));
-        let mut unread = Vec::new();
-        while let Some(chunk) = body.chunk().await?.filter(|_| unread.len() < LONGEST_EVENT) {
-            unread.extend_from_slice(&chunk);
-            while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
-                match remuda_rest::decode(&unread[..end]) {
-                    Ok(WatchEvent::Added(lease) | WatchEvent::Modified(lease)) if !is_news(&lease, false) => {
-                    }
-                    Ok(WatchEvent::Deleted(lease)) if !is_news(&lease, true) => {}
-                    Ok(WatchEvent::Bookmark(_)) => {}
-                    Ok(WatchEvent::Error(status)) => {
-                        return Err(body.fail(ErrorKind::Refused(status)));
-                    }
-                    _ => self.changed.notify_one(),
-                }
-                unread.drain(..=end);
+        let mut events = WatchEvents::new(body);
+        while let Some(event) = events.next::<IgnoredAny>().await? {
+            let is_deleted = event.r#type == EventType::Deleted;
+            if event.r#type != EventType::Bookmark
+                && remuda_rest::decode_object(event.json).ok().is_none_or(|lease| is_news(&lease, is_deleted))
+            {
+                self.changed.notify_one();
             }
         }
         Ok(())

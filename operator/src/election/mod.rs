@@ -21,7 +21,6 @@ use futures::future::BoxFuture;
 pub(crate) use lock::{HANDOVER, Lock, handover_in, holder, unique_identity};
 use prometheus_client::registry::Registry;
 use remuda_generic::{Handover, SharedControllerFactory};
-pub(crate) use settings::is_label;
 pub use settings::{LeaderElection, Timings};
 use standing::LeaderGauge;
 pub(crate) use standing::Standing;

@@ -1,6 +1,9 @@
 use std::{str::FromStr, time::Duration};
 
-use remuda_rest::Key;
+use remuda_rest::{
+    __private::{is_dns_label, is_dns_subdomain},
+    Key,
+};
 
 use crate::Error;
 
@@ -57,9 +60,9 @@ impl Timings {
 impl LeaderElection {
     /// An election on this Lease, which is created if need be. The namespace must exist.
     pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
-        let problem = if namespace.len() > 63 || !is_label(namespace) {
+        let problem = if !is_dns_label(namespace) {
             format!("{namespace:?} is not a namespace; use up to 63 lower-case letters, digits or '-'")
-        } else if name.len() > 253 || !name.split('.').all(is_label) {
+        } else if !is_dns_subdomain(name) {
             format!("{name:?} is not a Lease's name; use up to 253 lower-case letters, digits, '-' or '.'")
         } else {
             return Ok(Self { lease: Key::namespaced(namespace, name), timings: Timings::default() });
@@ -72,11 +75,6 @@ impl LeaderElection {
         timings.check().map_err(Error::InvalidElection)?;
         Ok(Self { timings, ..self })
     }
-}
-
-pub(crate) fn is_label(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    !text.is_empty() && text.bytes().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
 }
 
 impl FromStr for LeaderElection {

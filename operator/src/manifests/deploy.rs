@@ -4,7 +4,9 @@ use std::{ffi::OsString, str::FromStr};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 
-use crate::{Error, election::is_label};
+use remuda_rest::__private::{is_dns_label, is_dns_subdomain};
+
+use crate::Error;
 
 /// The flags that ask for manifests, and so are no part of a running operator's arguments.
 const PRINTING_FLAGS: [&str; 2] = ["--print-manifests", "--image"];
@@ -22,7 +24,7 @@ pub struct Deploy {
 }
 
 pub(super) fn check_namespace(namespace: &str) -> Result<(), String> {
-    if namespace.len() <= 63 && is_label(namespace) {
+    if is_dns_label(namespace) {
         return Ok(());
     }
     Err(format!("{namespace:?} is not a namespace; use up to 63 lower-case letters, digits or '-'"))
@@ -32,7 +34,7 @@ impl Deploy {
     /// As this ServiceAccount, whose name the Deployment gets too.
     pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
         check_namespace(namespace).map_err(Error::Manifests)?;
-        if name.len() > 253 || !name.split('.').all(is_label) {
+        if !is_dns_subdomain(&name) {
             let advice = "use up to 253 lower-case letters, digits, '-' or '.'";
             return Err(Error::Manifests(format!("{name:?} is not a ServiceAccount's name; {advice}")));
         }

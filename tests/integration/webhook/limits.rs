@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use remuda_operator::connections::{Connections, Limits};
+use remuda_operator::__private::{Connections, Limits};
 use remuda_webhook::{Change, Rule, Timings};
 use serde_json::json;
 use tokio::{

@@ -21,9 +21,7 @@ use k8s_openapi::{
 use kube::ResourceExt;
 use live::Live;
 use remuda_generic::{Apply, Key, ObjectSet, ResourceType};
-use remuda_operator::webhooks::{
-    self, CONTEST_EVERY, CONTESTED, REVISION, configurations_named, webhook_roles,
-};
+use remuda_operator::__private::{CONTEST_EVERY, CONTESTED, REVISION, configurations_named, webhook_roles};
 use remuda_rest::Rest;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -266,5 +264,5 @@ impl Registrar {
 /// data without. It needs `get`, `patch` and `delete` on both configurations, and fails only for lack of those.
 pub async fn withdraw(rest: &Rest, name: &str, timings: Timings) -> Result<(), Error> {
     timings.check()?;
-    Ok(webhooks::withdraw(rest, name, timings.overlap).await?)
+    Ok(remuda_operator::__private::withdraw(rest, name, timings.overlap).await?)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use remuda_rest::{ErrorKind, doubled};
+use remuda_rest::{__private::doubled, ErrorKind};
 use tokio::time::sleep;
 
 use super::Reflector;

@@ -8,11 +8,15 @@ use std::time::Duration;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
-    api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams},
+    api::{ListParams, Patch, PatchParams, WatchParams},
     core::{ApiResource, GroupVersionKind, ObjectList},
 };
 use remuda_generic::FieldSelector;
-use remuda_rest::{Error as ClientError, ErrorKind, Key, Representation, ResourceType, Rest};
+use remuda_rest::{
+    __private::{EventType, WatchEvents},
+    Error as ClientError, ErrorKind, Key, Representation, ResourceType, Rest,
+};
+use serde::de::IgnoredAny;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
@@ -109,26 +113,27 @@ impl<'a> Definition<'a> {
     /// Whether the history shows the same storage version in each generation up to this one.
     async fn stayed_until(&self, generation: i64) -> Result<bool, ClientError> {
         let params = WatchParams::default().fields(&only(self.name)).timeout(REPLAY_SECONDS);
-        let mut events =
+        let mut body =
             self.rest.open_watch(&crds(), None, &params, &self.listed_at, Representation::Whole).await?;
-        events.allow(Duration::from_secs(REPLAY_SECONDS.into()) + self.rest.timeout());
-        let mut pending = Vec::new();
-        while let Some(chunk) = events.chunk().await? {
-            pending.extend_from_slice(&chunk);
-            while let Some(end) = pending.iter().position(|byte| *byte == b'\n') {
-                let line: Vec<u8> = pending.drain(..=end).collect();
-                match serde_json::from_slice(&line) {
-                    Ok(WatchEvent::Bookmark(_)) => {}
-                    Ok(WatchEvent::Modified(crd)) if self.is_like(&crd) => {
-                        if generation_of(&crd) >= generation {
-                            return Ok(true);
-                        }
+        body.allow(Duration::from_secs(REPLAY_SECONDS.into()) + self.rest.timeout());
+        let mut events = WatchEvents::new(body);
+        loop {
+            let event = match events.next::<IgnoredAny>().await {
+                Ok(Some(event)) => event,
+                Err(error) if error.status().is_none() => return Err(error),
+                // The watch has ended, or the server no longer has that history.
+                _ => return Ok(false),
+            };
+            match (event.r#type, remuda_rest::decode_object(event.json)) {
+                (EventType::Bookmark, _) => {}
+                (EventType::Modified, Ok(crd)) if self.is_like(&crd) => {
+                    if generation_of(&crd) >= generation {
+                        return Ok(true);
                     }
-                    _ => return Ok(false),
                 }
+                _ => return Ok(false),
             }
         }
-        Ok(false)
     }
 
     /// Takes `version` out of `storedVersions`. The server takes that on trust, so the write holds only for a CRD whose

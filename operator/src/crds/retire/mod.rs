@@ -15,7 +15,10 @@ use futures::{StreamExt, stream};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 pub use progress::RetirementProgress;
 use remuda_generic::{__private::announce, Permission, SharedControllerFactory, Verb, When};
-use remuda_rest::{Rest, doubled};
+use remuda_rest::{
+    __private::{PageEnd, doubled},
+    Rest,
+};
 use tokio::{sync::watch, time::sleep};
 
 use self::{definition::Definition, objects::Objects, obstacle::Obstacle};
@@ -153,12 +156,16 @@ impl Task {
         let mut has_stored = false;
         let mut failures = Vec::new();
         let mut done = 0;
-        let mut token = None;
+        let mut pager = objects.pager();
         loop {
-            let page = objects.page(token).await?;
-            let items = page.items.unwrap_or_default();
-            let remaining = page.metadata.remaining_item_count.unwrap_or_default().unsigned_abs();
-            let total = done + items.len() as u64 + remaining;
+            let mut items = Vec::new();
+            let page = pager.next_page(|item| remuda_rest::decode(item.json).map(|head| items.push(head)));
+            let remaining = match page.await? {
+                PageEnd::More(page) => Some(page.remaining_item_count.unwrap_or_default().unsigned_abs()),
+                PageEnd::Last(_) => None,
+                PageEnd::Restarted => continue,
+            };
+            let total = done + items.len() as u64 + remaining.unwrap_or_default();
             let mut writes =
                 stream::iter(items).map(|head| objects.rewrite(head)).buffer_unordered(WRITES_AT_ONCE);
             while let Some(outcome) = writes.next().await {
@@ -172,8 +179,7 @@ impl Task {
                 self.progress.send_replace(RetirementProgress::Rewriting { round, done, total });
             }
             self.show(RetirementProgress::Rewriting { round, done, total });
-            token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if token.is_none() || failures.len() > MOST_FAILURES {
+            if remaining.is_none() || failures.len() > MOST_FAILURES {
                 break;
             }
             // After each page, while the server still has the history in between.

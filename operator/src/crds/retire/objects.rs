@@ -2,12 +2,10 @@
 //!
 //! Only metadata is read and sent, so no field can be lost on the way.
 
-use kube::{
-    api::{ListParams, Patch, PatchParams},
-    core::ListMeta,
-};
+use kube::api::{ListParams, Patch, PatchParams};
 use remuda_rest::{
-    Error as ClientError, Key, RawObject, Representation, ResourceType, Rest, retry_on_conflict,
+    __private::{Pager, retry_on_conflict},
+    Error as ClientError, Key, RawObject, Representation, ResourceType, Rest,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -16,13 +14,6 @@ use super::managed_fields;
 
 /// The server may call a conversion webhook for each item in turn, all within one request's deadline.
 const PAGE_SIZE: u32 = 200;
-
-#[derive(Deserialize)]
-pub(super) struct Page {
-    #[serde(default)]
-    pub metadata: ListMeta,
-    pub items: Option<Vec<Head>>,
-}
 
 #[derive(Clone, Deserialize)]
 pub(super) struct Head {
@@ -48,27 +39,10 @@ pub(super) struct Objects<'a> {
 }
 
 impl Objects<'_> {
-    /// The page at `token`, of all namespaces. If the token has expired, the list goes on from the same key in the
-    /// present. What was created meanwhile needs no rewrite.
-    pub async fn page(&self, token: Option<String>) -> Result<Page, ClientError> {
-        match self.page_at(token.clone()).await {
-            Err(error) if error.is_expired() && token.is_some() => {
-                let offered = error.status().and_then(|status| status.metadata.as_ref()?.continue_.clone());
-                // With no such offer, it starts over.
-                self.page_at(offered).await
-            }
-            other => other,
-        }
-    }
-
-    async fn page_at(&self, continue_token: Option<String>) -> Result<Page, ClientError> {
-        let params = ListParams { continue_token, ..ListParams::default().limit(PAGE_SIZE) };
-        let mut body = self.rest.open_list(&self.resource, None, &params, Representation::Metadata).await?;
-        let mut json = Vec::new();
-        while let Some(chunk) = body.chunk().await? {
-            json.extend_from_slice(&chunk);
-        }
-        remuda_rest::decode(&json).map_err(|error| body.fail(error.into()))
+    /// Lists all namespaces. The pages need not be consistent, since an object created meanwhile needs no rewrite.
+    pub fn pager(&self) -> Pager<'_> {
+        let params = ListParams::default().limit(PAGE_SIZE);
+        Pager::new(self.rest, &self.resource, None, params, Representation::Metadata).inconsistent()
     }
 
     /// Rewrites one object, and tells whether the server stored anything. One that is gone is done.

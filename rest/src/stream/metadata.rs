@@ -7,7 +7,7 @@ use std::{borrow::Cow, ops::Range};
 use super::brackets::{BLOCK, Brackets};
 
 /// The object without `metadata.managedFields`.
-pub(crate) fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
+pub fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
     let Some(Range { start, end }) = find(json, b"\"managedFields\":") else { return Cow::Borrowed(json) };
     let (before, after) = (&json[..start], &json[end..]);
     Cow::Owned(match before.strip_suffix(b",") {
@@ -17,7 +17,7 @@ pub(crate) fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// An object with just the annotations of this one, or else all of it.
-pub(crate) fn only_annotations(json: &[u8]) -> Cow<'_, [u8]> {
+pub fn only_annotations(json: &[u8]) -> Cow<'_, [u8]> {
     match find(json, b"\"annotations\":") {
         Some(field) => Cow::Owned([b"{\"metadata\":{", &json[field], b"}}"].concat()),
         None => Cow::Borrowed(json),

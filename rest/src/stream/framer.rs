@@ -38,7 +38,7 @@ pub(super) struct Framer {
 }
 
 /// One object.
-pub(super) struct Frame<'a> {
+pub struct Frame<'a> {
     pub json: &'a [u8],
     /// The same with its bulky fields emptied, which is far quicker to parse.
     pub outline: &'a [u8],
