@@ -10,98 +10,101 @@
 //!
 //! Most programs depend on group crates such as `remuda-apps-v1`, whose preludes include [this one](prelude).
 
-mod buckets;
-mod cache;
-mod client;
-mod context;
-mod controller;
-mod division;
-pub mod enqueue;
-mod error;
-pub mod explain;
-mod factory;
-mod generating;
-mod group;
-mod handler;
-mod informer;
-pub mod informers;
-mod kind;
-#[cfg(feature = "kube-runtime")]
-pub mod kube_runtime;
-#[doc(hidden)]
-pub mod member;
-pub mod metadata;
-mod metrics;
-#[cfg(feature = "mock")]
-pub mod mock;
-mod object;
-mod options;
-pub mod prelude;
-pub mod queue;
-pub mod recorder;
-mod registration;
-pub mod related;
-mod report;
-mod rights;
-pub mod run;
-mod selector;
-mod store;
-mod tasks;
-mod wire;
-pub mod work;
-pub mod write;
+// From the bottom layer to the top. A module imports only from those before it.
+mod support;
 
-pub use buckets::Buckets;
-pub use cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface};
-pub use client::*;
-pub use controller::{
-    ControllerInterface, ControllerMeta, Handler, HandlerResult, NonNamespacedControllerInterface,
+mod cache;
+
+mod controller;
+
+mod api;
+
+mod handlers;
+
+mod factory;
+
+// The four features. Nothing above this comment imports them.
+mod clusters;
+pub mod explain;
+mod rbac;
+mod sharding;
+
+mod helpers;
+pub mod prelude;
+
+#[cfg(feature = "mock")]
+pub use api::mock;
+pub use api::{
+    cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface},
+    client::*,
+    controller::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface},
+    events::{Event, EventStream},
+    informer::Informer,
+    kind::{CacheOf, ClientOf, ControllerOf, Family, Kind},
 };
-pub use division::Referral;
-pub use error::{
-    CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
+pub use cache::{
+    options::{EventFilter, KindOptions, Namespaces, Timeouts},
+    run,
+    store::Indexer,
 };
+pub use controller::{Handler, HandlerResult};
+pub use explain::explainer::Explainer;
 pub use factory::{
-    Explainer, FactoryBuilder, Share, SharedControllerFactory, WatchedKind, When,
-    remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
 };
-pub use generating::{
-    Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
-    register_children_handler, register_generating_handler,
-};
-pub use handler::{
+pub use handlers::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, StatusHandlerOptions,
-    from_object_handler_to_handler, register_status_handler, update_deep_copy_on_change,
+    from_object_handler_to_handler,
+    generating::{
+        Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
+        register_children_handler, register_generating_handler,
+    },
+    register_status_handler, update_deep_copy_on_change,
 };
-pub use informer::{Event, EventStream, Handover, Informer};
-pub use informers::SharedInformerFactory;
-pub use kind::{CacheOf, ClientOf, ControllerOf, Family, Kind};
+#[cfg(feature = "kube-runtime")]
+pub use helpers::kube_runtime;
+pub use helpers::{enqueue, informers, informers::SharedInformerFactory, metadata, related, work, write};
 pub use kube;
-pub use object::Object;
-pub use options::{EventFilter, KindOptions, Namespaces, Timeouts};
 pub use prometheus_client;
-pub use queue::Backoff;
-pub use registration::{Registration, handler_transaction};
+pub use rbac::Permission;
 pub use remuda_apply::{self as apply, Apply, ObjectSet};
 pub use remuda_condition as condition;
 pub use remuda_rest::{
     self as rest, Error as ClientError, Impersonation, Key, RateLimit, ResourceType, Verb,
 };
-pub use rights::Permission;
-pub use selector::{FieldSelector, Selector, SelectorError};
-pub use store::Indexer;
+pub use support::{
+    error::{
+        CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
+    },
+    object::Object,
+    queue,
+    queue::Backoff,
+    recorder,
+    registration::{Registration, handler_transaction},
+    selector::{FieldSelector, Selector, SelectorError},
+};
 
+/// For Remuda's other crates and for `api_group!` only. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
     pub use pastey::paste;
 
     pub use crate::{
-        buckets::{scramble, stable_hash},
-        cache::unfilled::once_filled,
-        controller::Pending,
-        object::lossless::restore,
-        report::announce,
-        rights::{Grant, Needs},
+        api::cache::unfilled::once_filled,
+        cache::{store::RequiredVersions, sync::*},
+        clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, guarded, manage_cluster_finalizers},
+        explain::{
+            explainer::note_replicas,
+            pending::{Pending, pending_work},
+        },
+        factory::{Leadership, is_offline, timeouts_of},
+        rbac::{Grant, Needs, gather_needs},
+        sharding::{Buckets, ForwardedEnqueue, ShardControl},
+        support::{
+            hash::{scramble, stable_hash},
+            object::lossless::restore,
+            report::announce,
+        },
     };
 
     pub struct MustBeAKind<K: crate::Kind>(pub K);

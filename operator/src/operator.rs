@@ -9,7 +9,7 @@ use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use remuda_generic::{SharedControllerFactory, When};
+use remuda_generic::{__private::is_offline, SharedControllerFactory, When};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -86,7 +86,7 @@ impl Operator {
     /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz`, `/readyz` and `/explain`
     /// while the operator runs. They are plain HTTP with no authentication, and the last answers only on loopback.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
-        if self.factory.is_offline() {
+        if is_offline(&self.factory) {
             return Ok(Self { unbound: address.into().map(str::to_owned), ..self });
         }
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })

@@ -12,27 +12,20 @@ use remuda_rest::{DecodeError, Key};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::{Handler, Hooks};
+use super::FinalizerHooks;
 use crate::{
-    HandlerError, Object,
-    error::{Overdue, Verdict, guarded, guarded_async},
-    explain::Trace,
-    informer::{SharedInformer, report_undecodable},
-    metrics::HandlerMetrics,
-    object::{Head, Passed},
-    queue::Worker,
-    run::Run,
-    store::Entry,
-    tasks::Tasks,
+    Handler, HandlerError, Object,
+    cache::{Entry, Run, SharedInformer, report_undecodable},
+    support::{AnyObject, HandlerMetrics, Head, Overdue, Tasks, Verdict, Worker, guarded, guarded_async},
 };
 
 /// What the next handler gets.
 struct Input {
     entry: Option<Arc<Entry>>,
     /// The entry as an earlier handler decoded it.
-    decoded: Option<Arc<dyn Passed>>,
+    decoded: Option<Arc<dyn AnyObject>>,
     /// What an earlier handler returned in its place.
-    returned: Option<Arc<dyn Passed>>,
+    returned: Option<Arc<dyn AnyObject>>,
     /// An earlier handler saved the object out of the cache's filter, and returned it. The object still exists.
     has_left_filter: bool,
     /// Why an earlier handler could not take the object.
@@ -47,7 +40,7 @@ impl Input {
     /// The last handler gets the only reference, so that it can change the object without a copy.
     fn get<K: Object>(&mut self, last: bool) -> Result<Option<Arc<K>>, DecodeError> {
         let typed =
-            |object: &Arc<dyn Passed>| (object.clone() as Arc<dyn Any + Send + Sync>).downcast::<K>().ok();
+            |object: &Arc<dyn AnyObject>| (object.clone() as Arc<dyn Any + Send + Sync>).downcast::<K>().ok();
         let object = match (self.returned.as_ref().or(self.decoded.as_ref()).and_then(typed), &self.entry) {
             (Some(object), _) => object,
             (None, None) => return Ok(None),
@@ -60,26 +53,26 @@ impl Input {
         Ok(Some(object))
     }
 
-    fn is(&self, object: &Arc<dyn Passed>) -> bool {
+    fn is(&self, object: &Arc<dyn AnyObject>) -> bool {
         self.decoded.as_ref().is_some_and(|given| std::ptr::addr_eq(Arc::as_ptr(given), Arc::as_ptr(object)))
     }
 }
 
-type Called = BoxFuture<'static, Result<Option<Arc<dyn Passed>>, HandlerError>>;
+type Called = BoxFuture<'static, Result<Option<Arc<dyn AnyObject>>, HandlerError>>;
 type LacksFinalizer = dyn Fn(&mut Input) -> Result<bool, DecodeError> + Send + Sync;
 type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
 
-pub(super) struct Link {
+pub(crate) struct ChainedHandler {
     pub name: Arc<str>,
     call: Box<Call>,
     lacks_finalizer: Option<Box<LacksFinalizer>>,
     metrics: HandlerMetrics,
-    pub hooks: Option<Arc<dyn Hooks>>,
+    pub hooks: Option<Arc<dyn FinalizerHooks>>,
     pub writes_status: bool,
 }
 
-impl Link {
-    pub fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
+impl ChainedHandler {
+    pub(super) fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
         let writes_status = handler.writes_status;
         let lacks_finalizer = handler.lacks_finalizer.clone().map(|lacks| {
@@ -94,7 +87,7 @@ impl Link {
             let handler = handler.clone();
             let called = guarded_async(move || handler.call(key, object));
             Ok(called
-                .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn Passed>)))
+                .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn AnyObject>)))
                 .boxed())
         };
         Self { name: name.into(), call: Box::new(call), lacks_finalizer, metrics, hooks, writes_status }
@@ -118,7 +111,7 @@ const QUIET_ATTEMPTS: u32 = 10;
 
 /// What a pass asks of the queue.
 #[derive(Default)]
-pub(super) struct Outcome {
+pub(super) struct ChainOutcome {
     /// Some handler failed, or worked from stale data.
     pub failed: bool,
     /// Some failure named no time of its own.
@@ -128,7 +121,7 @@ pub(super) struct Outcome {
     pub errors: Vec<String>,
 }
 
-impl Outcome {
+impl ChainOutcome {
     pub fn note(&mut self, what: std::fmt::Arguments<'_>, error: &HandlerError) {
         let verdict = error.verdict();
         self.retry_after = self.retry_after.into_iter().chain(error.retry_delay()).min();
@@ -147,16 +140,16 @@ impl Outcome {
 }
 
 /// One pass of a run through the chain.
-pub(super) struct Pass<'a> {
-    pub links: &'a [Arc<Link>],
+pub(super) struct ChainRun<'a> {
+    pub links: &'a [Arc<ChainedHandler>],
     pub informer: &'a SharedInformer,
     pub workers: &'a Tasks,
     pub run: &'a Run,
     pub worker: &'a Worker<Key>,
 }
 
-impl Pass<'_> {
-    pub async fn call_handlers(&self, entry: Option<Arc<Entry>>, outcome: &mut Outcome) {
+impl ChainRun<'_> {
+    pub async fn call_handlers(&self, entry: Option<Arc<Entry>>, outcome: &mut ChainOutcome) {
         let mut input = Input::of(entry);
         let mut called_early = Vec::new();
         let mut saves_at_last_check = None;
@@ -186,7 +179,7 @@ impl Pass<'_> {
         &self,
         input: &mut Input,
         called: &mut Vec<usize>,
-        outcome: &mut Outcome,
+        outcome: &mut ChainOutcome,
     ) -> bool {
         for (position, link) in self.links.iter().enumerate() {
             if !link.lacks_finalizer(input) {
@@ -216,9 +209,15 @@ impl Pass<'_> {
     }
 
     /// Calls one handler, leaves the next handler's input in `input`, and tells whether the handler succeeded.
-    async fn call(&self, link: &Link, input: &mut Input, is_last: bool, outcome: &mut Outcome) -> bool {
+    async fn call(
+        &self,
+        link: &ChainedHandler,
+        input: &mut Input,
+        is_last: bool,
+        outcome: &mut ChainOutcome,
+    ) -> bool {
         let Self { informer, run, .. } = *self;
-        let trace = Trace::of(run);
+        let observer = run.observer.as_deref();
         self.workers.checkpoint().await;
         let called = match (link.call)(run.key.clone(), input, is_last) {
             Ok(called) => called,
@@ -229,7 +228,7 @@ impl Pass<'_> {
                     .as_ref()
                     .zip(deleted)
                     .map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
-                trace.inspect(|trace| trace.undecodable(&link.name, &error));
+                observer.inspect(|observer| observer.undecodable(&link.name, &error));
                 input.undecodable = Some(error);
                 let Some(fallback) = fallback else { return false };
                 fallback.map(|result| result.map(|()| None)).boxed()
@@ -238,13 +237,13 @@ impl Pass<'_> {
         let kind = informer.resource.api().kind.as_str();
         let handler = &*link.name;
         self.worker.enter(&link.name);
-        trace.inspect(|trace| trace.enter(&link.name));
+        observer.inspect(|observer| observer.handler_started(&link.name));
         let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
         let started = Instant::now();
         let saves = run.saves();
         let result = within(informer.settings.handler_timeout, called).instrument(span.clone()).await;
         let took = started.elapsed();
-        trace.inspect(|trace| trace.leave(took, result.as_ref().err()));
+        observer.inspect(|observer| observer.handler_ended(took, result.as_ref().err()));
         link.metrics.ran(took, result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
 
         let has_succeeded = result.is_ok();
@@ -270,7 +269,10 @@ impl Pass<'_> {
 }
 
 /// Ends a handler that passes its deadline.
-async fn within(deadline: Option<Duration>, called: Called) -> Result<Option<Arc<dyn Passed>>, HandlerError> {
+async fn within(
+    deadline: Option<Duration>,
+    called: Called,
+) -> Result<Option<Arc<dyn AnyObject>>, HandlerError> {
     let Some(deadline) = deadline else { return called.await };
     let result = timeout(deadline, called).await;
     result.unwrap_or_else(|_| Err(Overdue(deadline).into()))

@@ -1,12 +1,17 @@
 //! A member of a chain. Every other sort of handler is built from this one.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
+use remuda_apply::Apply;
 use remuda_rest::{DecodeError, Key};
 
 use super::SharedController;
-use crate::{HandlerError, Registration, informer::SharedInformer, rights::Needs, store::Entry};
+use crate::{
+    HandlerError, Registration,
+    cache::{Entry, SharedInformer},
+    support::opaque_debug,
+};
 
 /// What a handler returns. `Some` is the object that the next handler gets; returning it saves nothing.
 pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
@@ -17,7 +22,7 @@ pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
 #[doc(alias = "ObjectHandler")]
 pub struct Handler<K> {
     call: Arc<Call<K>>,
-    pub(crate) hooks: Option<Arc<dyn Hooks>>,
+    pub(crate) hooks: Option<Arc<dyn FinalizerHooks>>,
     pub(crate) writes_status: bool,
     /// Whether a remove handler has yet to put its finalizer on a living object. A call of the handler then does only that.
     pub(crate) lacks_finalizer: Option<Arc<Predicate<K>>>,
@@ -26,18 +31,25 @@ pub struct Handler<K> {
 pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
 
 /// What a handler that holds objects with a finalizer needs of a real controller. A mock calls none of it.
-pub(crate) trait Hooks: Send + Sync {
+pub(crate) trait FinalizerHooks: Send + Sync {
     /// The handler has joined the chain. What this returns is unregistered with it.
     fn joined(&self, controller: &Arc<SharedController>) -> Registration;
 
     /// Whether the handler takes this finalizer off.
     fn owns(&self, finalizer: &str) -> bool;
 
-    /// Adds the permissions that it needs on the controller of `informer`.
-    fn add_needs(&self, informer: &SharedInformer, needs: &mut Needs);
+    fn describe(&self) -> HandlerDescription<'_>;
 
     /// Runs in the handler's place for an object that is being deleted and does not fit its type.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback;
+}
+
+/// What a handler does to the cluster, from which its RBAC rules are derived.
+pub(crate) enum HandlerDescription<'a> {
+    /// It adds and removes a finalizer, and records Events.
+    Remove,
+    /// It applies children.
+    Generating { apply: &'a Apply, allow_cross_namespace: bool, may_tear_down: bool },
 }
 
 type Predicate<K> = dyn Fn(&K) -> bool + Send + Sync;
@@ -63,7 +75,7 @@ impl<K: 'static> Handler<K> {
         Self { writes_status: size_of::<S>() > 0, ..self }
     }
 
-    pub(crate) fn with_hooks(self, hooks: impl Hooks + 'static) -> Self {
+    pub(crate) fn with_hooks(self, hooks: impl FinalizerHooks + 'static) -> Self {
         Self { hooks: Some(Arc::new(hooks)), ..self }
     }
 
@@ -88,8 +100,4 @@ impl<K> Clone for Handler<K> {
     }
 }
 
-impl<K> fmt::Debug for Handler<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Handler").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Handler<K>);

@@ -6,19 +6,17 @@ use foldhash::HashMap;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
-use super::pace::Pace;
+use super::{Slowdown, slowdown::RateLimiter};
 use crate::{
-    explain::{Slowdown, Trace},
-    queue::LONGEST_DELAY,
-    run::{Cause, Departure, History, Lineage, Subscription, Trigger},
-    store::Entry,
+    cache::{Cause, Departure, Entry, Lineage, RunHistory, RunObserver, Subscription, Trigger},
+    support::LONGEST_DELAY,
 };
 
 /// A run that is woken more often than this is taken to have been woken by somebody else.
 const MOST_WAKES: usize = 4096;
 
 #[derive(Default)]
-pub(super) struct KeyState {
+pub(crate) struct KeyState {
     /// Why the key is queued.
     cause: Option<Cause>,
     /// Why it waits for a time.
@@ -29,15 +27,15 @@ pub(super) struct KeyState {
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,
     /// Whether its timer was set for another replica, which is told when the time has come.
-    pub refers: bool,
+    pub forwards_timer: bool,
     pub subscriptions: Box<[Subscription]>,
-    pub pace: Pace,
-    /// While it runs, if the factory keeps a journal.
-    pub trace: Option<Arc<Trace>>,
+    pub limiter: RateLimiter,
+    /// The observer of the current run, if the factory has a `KeyObserver`.
+    pub observer: Option<Arc<dyn RunObserver>>,
 }
 
 /// What woke a key.
-pub(super) struct Wake {
+pub(crate) struct Wake {
     pub trigger: Trigger,
     /// That of the write behind it. `None` for an outside cause.
     pub lineage: Option<Lineage>,
@@ -45,7 +43,7 @@ pub(super) struct Wake {
 
 /// An object that left the cache, and that the handlers have yet to hear of.
 #[derive(Clone)]
-pub(super) struct Departed {
+pub(crate) struct Departed {
     /// As the cache last had it.
     pub last: Arc<Entry>,
     /// Unknown in a filtered cache until the server is asked.
@@ -72,13 +70,13 @@ impl KeyState {
         }
     }
 
-    pub fn start(&mut self) -> (Cause, History) {
+    pub fn start(&mut self) -> (Cause, RunHistory) {
         self.wakes = Some(Vec::new());
-        self.refers = false;
+        self.forwards_timer = false;
         // The timer is noted a moment apart from the queue's own.
         let timed = self.timer.take_if(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
         let cause = self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog);
-        let history = self.pace.start(&cause);
+        let history = self.limiter.start(&cause);
         (cause, history)
     }
 
@@ -95,7 +93,7 @@ impl KeyState {
 
     /// Why it is slowed down, for as long as changes keep it running.
     pub fn slowdown(&self) -> Option<Slowdown> {
-        (self.is_held() || self.is_woken() || self.wakes.is_some()).then(|| self.pace.slowdown()).flatten()
+        (self.is_held() || self.is_woken() || self.wakes.is_some()).then(|| self.limiter.slowdown()).flatten()
     }
 
     /// Whether it is queued for something other than a retry.
@@ -109,9 +107,9 @@ impl KeyState {
             && self.wakes.is_none()
             && self.departed.is_none()
             && self.subscriptions.is_empty()
-            && self.pace.is_at_rest(now)
+            && self.limiter.is_at_rest(now)
     }
 }
 
 /// Boxed, since most keys have state only for a moment and the table would keep its size.
-pub(super) type Keys = HashMap<Key, Box<KeyState>>;
+pub(crate) type Keys = HashMap<Key, Box<KeyState>>;

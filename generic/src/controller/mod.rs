@@ -1,24 +1,23 @@
 //! Controllers: for each kind, one queue of keys and one chain of handlers.
+//!
+//! `shared` queues keys, `worker` takes them off the queue, and `chain` runs one key through the handlers. Sharding and
+//! explanations plug in through the two traits in `context`.
 
 mod chain;
-mod explain;
-mod foreign;
-mod guest;
+mod context;
 mod handler;
-mod interface;
 mod keys;
-mod needs;
-mod pace;
-mod pending;
-mod referral;
-mod scope;
+mod namespaces;
+mod remove_finalizers;
+mod secondary;
 mod shared;
+mod slowdown;
 mod worker;
 
-pub(crate) use explain::KeyNow;
-pub(crate) use guest::Guest;
-pub(crate) use handler::{Fallback, Hooks};
+pub(crate) use context::{ControllerContext, KeyGate, KeyObserver};
+pub(crate) use handler::{Fallback, FinalizerHooks, HandlerDescription};
 pub use handler::{Handler, HandlerResult};
-pub use interface::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface};
-pub use pending::Pending;
+pub(crate) use keys::{Departed, KeyState};
+pub(crate) use secondary::Secondary;
 pub(crate) use shared::SharedController;
+pub use slowdown::Slowdown;

@@ -14,43 +14,44 @@ use std::{
 use parking_lot::Mutex;
 use remuda_rest::Key;
 use tokio::time::Instant;
+use tokio_util::task::TaskTracker;
 
 use super::{
-    Guest,
-    chain::Link,
-    foreign::ForeignKeys,
-    keys::{Departed, KeyState, Keys, Wake},
+    ControllerContext, Departed, KeyGate, KeyState, Secondary,
+    chain::ChainedHandler,
+    keys::{Keys, Wake},
 };
 use crate::{
     Handler, Object, Registration,
-    context::Context,
-    informer::SharedInformer,
-    metrics::resource_label,
-    queue::Queue,
-    report::report,
-    run::{Cause, Departure, Reconciler, Trigger, Wakeup},
-    store::{Change, Entry, Origin},
+    cache::{
+        Cause, Change, Departure, Entry, KeyRunner, Origin, SharedInformer, Trigger, Wakeup, is_enqueue_local,
+    },
+    support::{Queue, report, resource_label},
 };
 
 pub(crate) struct SharedController {
     /// Tells its keys from others' in a journal.
     pub number: u64,
     pub informer: Arc<SharedInformer>,
-    /// Set if another factory than the informer's runs the keys.
-    pub guest: Option<Guest>,
+    /// The context of the factory that runs the keys.
+    pub context: Arc<ControllerContext>,
+    /// Set if the informer belongs to another factory.
+    pub secondary: Option<Secondary>,
+    /// Counts the workers. It closes when the controller stops.
+    pub workers: TaskTracker,
+    /// The workers of the kind's earlier controllers, whose keys may still be running.
+    pub predecessors: Vec<TaskTracker>,
     /// Made when first needed, so that a kind that is only written to has no queue metrics.
-    queue: OnceLock<Queue<Key>>,
+    pub queue: OnceLock<Queue<Key>>,
     /// `None` until the first handler comes, which starts the workers.
-    pub(super) links: Mutex<Option<Arc<[Arc<Link>]>>>,
+    pub links: Mutex<Option<Arc<[Arc<ChainedHandler>]>>>,
     /// Taken after the store's writer lock, and before the queue's.
-    pub(super) keys: Mutex<Keys>,
+    pub keys: Mutex<Keys>,
     /// The keys that wait for their namespace to be readable.
-    pub(super) parked: Mutex<HashSet<Key>>,
-    /// Other replicas' keys that have no object. Taken before `keys`.
-    pub(super) foreign: Mutex<ForeignKeys>,
+    pub parked: Mutex<HashSet<Key>>,
 }
 
-impl Reconciler for SharedController {
+impl KeyRunner for SharedController {
     fn wake(self: Arc<Self>, key: Key, trigger: &Trigger) {
         SharedController::wake(&self, key, trigger);
     }
@@ -69,13 +70,15 @@ impl Reconciler for SharedController {
 }
 
 impl SharedController {
-    pub fn new(informer: Arc<SharedInformer>) -> Self {
+    pub fn new(informer: Arc<SharedInformer>, context: Arc<ControllerContext>) -> Self {
         static CONTROLLERS: AtomicU64 = AtomicU64::new(0);
         Self {
             number: CONTROLLERS.fetch_add(1, Ordering::Relaxed),
             informer,
-            foreign: Mutex::default(),
-            guest: None,
+            context,
+            secondary: None,
+            workers: TaskTracker::new(),
+            predecessors: Vec::new(),
             queue: OnceLock::new(),
             links: Mutex::default(),
             keys: Mutex::default(),
@@ -83,43 +86,40 @@ impl SharedController {
         }
     }
 
-    pub fn of_guest(informer: Arc<SharedInformer>, guest: Guest) -> Self {
-        Self { guest: Some(guest), ..Self::new(informer) }
-    }
-
-    /// The factory that runs the keys.
-    pub fn context(&self) -> &Arc<Context> {
-        self.guest.as_ref().map_or(&self.informer.context, |guest| &guest.context)
-    }
-
     /// Has `part` unregistered when the controller stops, or sooner through what this returns.
     fn own(&self, part: Registration) -> Registration {
         let part = self.informer.own(part);
-        self.guest.iter().for_each(|guest| guest.own(part.clone()));
+        if let Some(secondary) = &self.secondary {
+            secondary.parts.lock().push(part.clone().guard());
+            // The factory stops before its secondary controllers do, so either this call or `stop` drops the part.
+            if self.is_stopped() {
+                secondary.detach();
+            }
+        }
         part
     }
 
     fn is_stopped(&self) -> bool {
-        self.informer.is_stopped() || self.guest.as_ref().is_some_and(Guest::has_stopped)
+        self.informer.is_stopped() || self.secondary.is_some() && self.context.caches.is_cancelled()
     }
 
-    pub(super) fn queue(&self) -> &Queue<Key> {
+    pub fn queue(&self) -> &Queue<Key> {
         let SharedInformer { resource, settings, .. } = &*self.informer;
         self.queue.get_or_init(|| {
-            let prefix = if self.guest.is_some() { "parents/" } else { "" };
+            let prefix = if self.secondary.is_some() { "parents/" } else { "" };
             let name = format!("{prefix}{}", resource_label(resource));
-            Queue::metered(&name, settings.backoff.clone(), &self.context().metrics)
+            Queue::metered(&name, settings.backoff.clone(), &self.context.metrics)
         })
     }
 
     pub fn register<K: Object>(self: &Arc<Self>, name: &str, handler: Handler<K>) -> Registration {
-        let metrics = self.context().metrics.handler(&self.informer.resource, name);
+        let metrics = self.context.metrics.handler(&self.informer.resource, name);
         let controller = self.clone();
-        let link = Arc::new(Link::new(name, handler, metrics));
+        let link = Arc::new(ChainedHandler::new(name, handler, metrics));
         Registration::staged(move || controller.append(link))
     }
 
-    fn append(self: Arc<Self>, link: Arc<Link>) -> Registration {
+    fn append(self: Arc<Self>, link: Arc<ChainedHandler>) -> Registration {
         if self.is_stopped() {
             return Registration::default();
         }
@@ -140,11 +140,11 @@ impl SharedController {
             Some(_) => self.wake_everything(),
             None => {
                 let controller = Arc::downgrade(&self);
-                let listener = self.informer.listen_at_work(move |change| {
+                let listener = self.informer.listen_once_working(move |change| {
                     controller.upgrade().into_iter().for_each(|controller| controller.changed(change))
                 });
                 let controller = self.clone();
-                let workers = self.context().working.register(move || controller.spawn_workers());
+                let workers = self.context.working.register(move || controller.spawn_workers());
                 self.own(listener.and(workers));
             }
         }
@@ -167,7 +167,7 @@ impl SharedController {
 
     fn changed(self: &Arc<Self>, change: &Change) {
         let Some(entry) = change.latest().filter(|_| change.origin != Origin::LeftScope) else { return };
-        if self.note_foreign_change(change) {
+        if self.context.gate.get().is_some_and(|gate| gate.diverts_change(self, change)) {
             return;
         }
         if change.new.is_none() {
@@ -177,7 +177,7 @@ impl SharedController {
             self.queue().forget(entry.key());
             let state = keys.entry(entry.key().clone()).or_default();
             state.departed = Some(Departed { last: entry.clone(), how });
-            state.pace.wake(None);
+            state.limiter.wake(None);
         }
         if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {
             self.wake(entry.key().clone(), &Trigger::current());
@@ -185,10 +185,9 @@ impl SharedController {
     }
 
     pub fn wake(self: &Arc<Self>, key: Key, trigger: &Trigger) {
-        if self.is_elsewhere(&key, &trigger.cause) {
-            return;
-        }
-        if self.note_foreign_wake(&key, &trigger.cause) {
+        let is_diverted =
+            || self.context.gate.get().is_some_and(|gate| gate.diverts_wake(self, &key, &trigger.cause));
+        if self.is_outside_scope(&key, &trigger.cause) || is_diverted() {
             return;
         }
         if trigger.cause == Cause::Backlog {
@@ -215,39 +214,76 @@ impl SharedController {
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
         if let Some(wake) = state.defer(wake) {
-            state.pace.wake(wake.lineage);
-            self.note_wake(&key, state, &wake.trigger.cause);
+            state.limiter.wake(wake.lineage);
+            // The state keeps only its first cause, and none while the key is failing or slowed down.
+            if let Some(observer) = self.context.observer.get()
+                && (state.causes().next().is_some() || state.limiter.is_troubled())
+            {
+                observer.woken(self.number, &key, &wake.trigger.cause, false);
+            }
             self.schedule_woken(state, key, &wake.trigger);
         }
     }
 
     /// Queues a key that was woken: at once, unless it is in a loop. A failing key in a loop waits for its retry.
     pub(super) fn schedule_woken(&self, state: &mut KeyState, key: Key, trigger: &Trigger) {
-        if let Some(warning) = state.pace.loop_warning() {
+        if let Some(warning) = state.limiter.loop_warning() {
             let kind = self.informer.resource.api().kind.as_str();
             report!(WARN, format_args!("{kind} {key}"), { kind, %key, }, "{warning}");
         }
-        match state.pace.loop_delay() {
-            Some(_) if state.pace.is_failing() => {}
+        match state.limiter.loop_delay() {
+            Some(_) if state.limiter.is_failing() => {}
             delay => self.schedule(state, key, trigger, delay.unwrap_or_default()),
         }
     }
 
     /// Queues the key after `delay`, or later if a change woke it and it is being paced.
     pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
-        let delay = delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.pace.hold(Instant::now())));
+        let delay =
+            delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.limiter.hold(Instant::now())));
         state.expect(&trigger.cause, delay);
         self.queue().add_after(key, delay);
+    }
+
+    /// Whether this process may run the key.
+    pub fn owns(&self, key: &Key) -> bool {
+        self.context.gate.get().is_none_or(|gate| gate.owns(key))
+    }
+
+    /// The gate, if an `enqueue` of `key` that is made now must go to another replica. `None` stands for every key.
+    fn gate_to_forward(&self, key: Option<&Key>) -> Option<&Arc<dyn KeyGate>> {
+        let gate = self.context.gate.get().filter(|gate| key.is_none_or(|key| !gate.owns(key)))?;
+        // Before the workers start, every key is still going to be queued.
+        (self.context.working.is_open() && is_enqueue_local()).then_some(gate)
+    }
+
+    /// Queues a key, or with `None` all keys, on whichever replica owns it.
+    pub fn enqueue(self: &Arc<Self>, key: Option<Key>) {
+        if let Some(gate) = self.gate_to_forward(key.as_ref()) {
+            gate.forward_enqueue(self, key.as_ref());
+        }
+        match key {
+            Some(key) => self.wake(key, &Trigger::current()),
+            None => self.wake_everything(),
+        }
+    }
+
+    /// The name of the handler that removes `finalizer`.
+    pub fn owner_of(&self, finalizer: &str) -> Option<Arc<str>> {
+        let links = self.links.lock().clone()?;
+        let owner =
+            links.iter().find(|link| link.hooks.as_ref().is_some_and(|hooks| hooks.owns(finalizer)))?;
+        Some(owner.name.clone())
     }
 
     pub fn wake_after(&self, key: Key, delay: Duration) {
         if self.informer.is_stopped() {
             return;
         }
-        let refers = self.must_refer(Some(&key));
+        let forwards_timer = self.gate_to_forward(Some(&key)).is_some();
         let mut keys = self.keys.lock();
         let state = keys.entry(key.clone()).or_default();
-        state.refers |= refers;
+        state.forwards_timer |= forwards_timer;
         self.schedule(state, key, &Cause::Enqueued.into(), delay);
     }
 
@@ -275,15 +311,15 @@ impl SharedController {
     /// Stops the informer, which owns the controller's tasks, and drops the handlers, which often hold their own
     /// controller. Keys that are running finish. A guest leaves the informer running.
     pub fn stop(&self) {
-        match &self.guest {
-            Some(guest) => guest.leave(),
+        match &self.secondary {
+            Some(secondary) => secondary.detach(),
             None => self.informer.stop(),
         }
+        self.workers.close();
         let _links = self.links.lock().replace(Arc::new([]));
         self.queue.get().into_iter().for_each(Queue::shut_down);
         let _keys = std::mem::take(&mut *self.keys.lock());
         let _parked = std::mem::take(&mut *self.parked.lock());
-        let _foreign = std::mem::take(&mut *self.foreign.lock());
     }
 }
 

@@ -6,36 +6,32 @@ use remuda_rest::Key;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    SharedController,
-    chain::{Outcome, Pass},
-    keys::{Departed, KeyState},
+    Departed, KeyState, SharedController,
+    chain::{ChainOutcome, ChainRun},
 };
 use crate::{
     ClientError, Registration,
-    informer::{SWEEP_EVERY, SharedInformer},
-    queue::{Pool, Worker},
-    report::report,
-    run::{Cause, Departure, Run, Wakeup, Writes},
-    wire::Query,
+    cache::{Cause, Departure, Run, SWEEP_EVERY, SharedInformer, Wakeup, Writes},
+    support::{Pool, Query, Worker, report},
 };
 
 impl SharedController {
     pub(super) fn spawn_workers(self: &Arc<Self>) -> Registration {
         let SharedInformer { resource, settings, .. } = &*self.informer;
         self.informer.scope.observe(Arc::<Self>::downgrade(self));
-        let context = self.context();
+        let context = &self.context;
         let stuck = context.options.timeouts.stuck;
         let pool = Pool::new(&resource.api().kind, settings.workers, stuck, context.turns.clone());
         let controller = self.clone();
         let supervise = pool.supervise(move |worker| {
-            controller.context().workers.spawn(controller.clone().work(worker));
+            controller.context.workers.spawn(controller.clone().work(worker));
         });
         let supervisor = context.caches.spawn(async move { match supervise.await {} });
         let controller = self.clone();
         let sweeper = context.caches.spawn(async move {
             loop {
                 sleep(SWEEP_EVERY).await;
-                controller.sweep_foreign_keys();
+
                 let mut keys = controller.keys.lock();
                 let now = Instant::now();
                 keys.retain(|_, state| !state.is_idle(now));
@@ -47,8 +43,8 @@ impl SharedController {
     }
 
     async fn work(self: Arc<Self>, worker: Worker<Key>) {
-        let draining = &self.context().draining;
-        let _turn = draining.run_until_cancelled(self.await_turn()).await;
+        let draining = &self.context.draining;
+        let _turn = draining.run_until_cancelled(self.wait_until_ready_to_work()).await;
         while !self.informer.is_stopped() {
             // The drain is looked at first, since it may have begun while the worker gave way.
             let key = tokio::select! {
@@ -57,10 +53,10 @@ impl SharedController {
                 key = worker.next(self.queue()) => key,
             };
             let Some(key) = key else { return };
-            match self.division().map(|division| division.admit(&key)) {
-                Some(None) => self.turn_away(&key),
-                // It keeps the key's bucket from moving until the run ends.
-                _admission => self.run(&key, &worker).await,
+            // The admission keeps another replica from taking the key until the run ends.
+            let admission = self.context.gate.get().map(|gate| gate.admit(&self, &key));
+            if admission.as_ref().is_none_or(Option::is_some) {
+                self.run(&key, &worker).await;
             }
         }
     }
@@ -75,7 +71,15 @@ impl SharedController {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            let observer = self.begin_trace(key, state);
+            state.observer = self.context.observer.get().cloned().map(|observer| {
+                observer.run_started(
+                    self.number,
+                    key,
+                    state,
+                    self.queue().num_requeues(key).saturating_add(1),
+                )
+            });
+            let observer = state.observer.clone();
             Some((state.start(), state.departed.take(), entry, observer))
         });
         let Some(((cause, history), departed, entry, observer)) = start.await else { return };
@@ -83,14 +87,14 @@ impl SharedController {
         let resource = self.informer.resource.clone();
         let run =
             Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history, observer);
-        let mut outcome = Outcome::default();
+        let mut outcome = ChainOutcome::default();
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
         let is_deleting = entry.as_ref().is_some_and(|entry| entry.is_deleting());
-        let pass = Pass {
+        let pass = ChainRun {
             links: &links,
             informer: &self.informer,
-            workers: &self.context().workers,
+            workers: &self.context.workers,
             run: &run,
             worker,
         };
@@ -101,7 +105,7 @@ impl SharedController {
             departed.filter(|departed| entry.as_ref().is_none_or(|entry| entry.uid() != departed.last.uid()));
         let passes = async {
             if let Some(departed) = &mut departed {
-                match self.how_it_left(key, departed, present).await {
+                match self.departure_of(key, departed, present).await {
                     Ok(how) => run.set_departure(Some((how, departed.last.clone()))),
                     Err(error) => {
                         return outcome
@@ -140,7 +144,10 @@ impl SharedController {
         let runs_again = outcome.failed || outcome.retry_after.is_some();
         state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
         self.plan_next(state, &run, &outcome, record.writes);
-        self.end_trace(key, state, present, is_deleting);
+        // Under the same lock, so that an explanation never misses the run.
+        if let Some(observer) = state.observer.take() {
+            observer.ended(present, is_deleting || state.limiter.is_troubled());
+        }
         if state.is_idle(Instant::now()) {
             keys.remove(key);
         }
@@ -150,7 +157,7 @@ impl SharedController {
         }
     }
 
-    async fn how_it_left(
+    async fn departure_of(
         &self,
         key: &Key,
         departed: &mut Departed,
@@ -170,12 +177,12 @@ impl SharedController {
         Ok(*departed.how.insert(if lives { Departure::LeftFilter } else { Departure::Deleted }))
     }
 
-    fn plan_next(&self, state: &mut KeyState, run: &Run, outcome: &Outcome, writes: Writes) {
+    fn plan_next(&self, state: &mut KeyState, run: &Run, outcome: &ChainOutcome, writes: Writes) {
         let key = &run.key;
         let kind = self.informer.resource.api().kind.as_str();
-        state.pace.end(writes, outcome.failed);
+        state.limiter.end(writes, outcome.failed);
         state.error = outcome.failed.then(|| outcome.errors.join(", ").into());
-        if writes != Writes::Nothing && state.pace.wrote(Instant::now()) {
+        if writes != Writes::Nothing && state.limiter.wrote(Instant::now()) {
             report!(
                 WARN,
                 format_args!("{kind} {key}"),
@@ -193,12 +200,16 @@ impl SharedController {
         let wakes = state.wakes.take().unwrap_or_default();
         let (echoes, others): (Vec<_>, Vec<_>) =
             wakes.iter().partition(|wake| wake.trigger.revision.is_some_and(|revision| run.made(&revision)));
-        others.iter().for_each(|wake| state.pace.wake(wake.lineage));
+        others.iter().for_each(|wake| state.limiter.wake(wake.lineage));
         if !echoes.is_empty() {
-            state.pace.echo();
+            state.limiter.echo();
         }
-        self.note_wakes(key, &others, false);
-        self.note_wakes(key, if outcome.failed { &[] } else { &echoes }, true);
+        if let Some(observer) = self.context.observer.get() {
+            let echoes = echoes.iter().filter(|_| !outcome.failed).map(|wake| (wake, true));
+            for (wake, is_own_write) in others.iter().map(|wake| (wake, false)).chain(echoes) {
+                observer.woken(self.number, key, &wake.trigger.cause, is_own_write);
+            }
+        }
         // An enqueue is not paced, so it counts before a change that is.
         let other = others.iter().min_by_key(|wake| wake.trigger.revision.is_some());
         // The echo of the run's own writes must not cut a backoff short.

@@ -5,11 +5,10 @@ use remuda_apply::Error as ApplyError;
 use remuda_rest::{DecodeError, DeniedBy, ErrorKind};
 use serde::Serialize;
 
-use super::{listed::Listed, vocabulary::known_reason};
+use super::{Listed, vocabulary::known_reason};
 use crate::{
     CacheError, ClientError, HandlerError,
-    error::{Overdue, Panicked},
-    metrics::resource_label,
+    support::{Overdue, Panicked, resource_label},
 };
 
 const MOST_FAILURES: usize = 8;

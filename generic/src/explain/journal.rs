@@ -4,8 +4,9 @@
 //! the key that was touched longest ago. So healthy keys push out only healthy ones.
 
 use std::{
+    any::Any,
     collections::{BTreeMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
@@ -13,12 +14,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::Key;
 
-use super::{
-    listed::Listed,
-    model::Urgency,
-    record::{ChildState, Outcome, Read, Request, RunRecord, Waking},
-};
-use crate::run::Cause;
+use super::{ChildState, Listed, Outcome, Read, Request, RunRecord, Urgency, Waking};
+use crate::{cache::Cause, controller::ControllerContext, factory::Core};
 
 /// The most bytes that the history of a factory takes, with those of its clusters, whatever the size of the caches.
 pub const MEMORY_BOUND: usize = 16 << 20;
@@ -32,15 +29,15 @@ const HOT_RUNS: u32 = 60;
 const OVERHEAD: usize = 32;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Shelf {
+enum Tier {
     #[default]
     Healthy,
     Deleted,
     Troubled,
 }
 
-impl Shelf {
-    fn room(self) -> usize {
+impl Tier {
+    fn capacity(self) -> usize {
         match self {
             Self::Healthy | Self::Deleted => MEMORY_BOUND / 4,
             Self::Troubled => MEMORY_BOUND / 2,
@@ -53,9 +50,11 @@ type Id = (u64, Key);
 
 #[derive(Default)]
 pub(crate) struct Journal {
-    /// No other lock is taken under either.
-    shelves: Mutex<Shelves>,
-    replicas: Mutex<Arc<Vec<Replica>>>,
+    /// No other lock is taken under any of these.
+    tiers: Mutex<Tiers>,
+    pub replicas: Mutex<Arc<Vec<Replica>>>,
+    /// The factories of other clusters that write to this journal too, by the cluster's name.
+    pub clusters: Mutex<Vec<(String, Weak<Core>)>>,
 }
 
 /// Another replica that is at work.
@@ -65,25 +64,25 @@ pub(crate) struct Replica {
 }
 
 #[derive(Default)]
-struct Shelves {
+struct Tiers {
     /// Boxed, so that the spare room of the table is small.
-    pages: HashMap<Id, Box<Page>>,
+    histories: HashMap<Id, Box<KeyHistory>>,
     /// For each shelf, its keys by when they were last touched, and their weight.
     order: [BTreeMap<u64, Id>; 3],
-    weights: [usize; 3],
+    tier_bytes: [usize; 3],
     touches: u64,
 }
 
 #[derive(Default)]
-struct Page {
+struct KeyHistory {
     /// The latest first, each with its weight.
     runs: VecDeque<(Arc<RunRecord>, usize)>,
     /// What has woken it since its last run began, besides what the controller itself remembers.
     causes: Listed<Waking>,
     rate: Rate,
-    shelf: Shelf,
+    tier: Tier,
     touched: u64,
-    weight: usize,
+    bytes: usize,
 }
 
 /// Counts runs by the minute.
@@ -117,7 +116,7 @@ impl Rate {
 
 /// What the journal has of a key.
 #[derive(Default)]
-pub(crate) struct Past {
+pub(crate) struct PastRuns {
     /// The latest first.
     pub runs: Vec<Arc<RunRecord>>,
     /// Its runs in a minute, if it is hot.
@@ -125,16 +124,17 @@ pub(crate) struct Past {
 }
 
 impl Journal {
-    /// Notes more causes of the key's next run.
-    pub fn woken<'a>(
-        &self,
-        controller: u64,
-        key: &Key,
-        causes: impl IntoIterator<Item = &'a Cause>,
-        is_own_write: bool,
-    ) {
-        self.shelves.lock().touch((controller, key.clone()), |page| {
-            causes.into_iter().for_each(|cause| add_cause(&mut page.causes, cause, is_own_write));
+    /// The factory's journal, if it keeps one.
+    pub fn of(context: &ControllerContext) -> Option<Arc<Self>> {
+        (context.observer.get()?.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// Notes one more cause of the key's next run.
+    pub fn add_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
+        self.tiers.lock().touch((controller, key.clone()), |KeyHistory { causes, .. }| {
+            if !causes.iter().any(|known| known.cause == *cause && known.is_own_write == is_own_write) {
+                causes.add(MOST_CAUSES, || Waking { cause: cause.clone(), is_own_write });
+            }
         });
     }
 
@@ -146,7 +146,8 @@ impl Journal {
         remembered: impl IntoIterator<Item = &'a Cause>,
     ) -> Listed<Waking> {
         let id = (controller, key.clone());
-        let noted = self.shelves.lock().pages.get_mut(&id).map(|page| std::mem::take(&mut page.causes));
+        let noted =
+            self.tiers.lock().histories.get_mut(&id).map(|history| std::mem::take(&mut history.causes));
         let mut causes = noted.unwrap_or_default();
         for cause in remembered {
             if causes.iter().all(|known| known.cause != *cause) {
@@ -162,98 +163,89 @@ impl Journal {
 
     /// `is_troubled` is what the controller knows beyond the record: that the key fails, is slowed, or is being deleted.
     pub fn ran(&self, controller: u64, key: &Key, run: RunRecord, is_present: bool, is_troubled: bool) {
-        let weight = weigh(&run);
+        let bytes = size_of_run(&run);
         let run = Arc::new(run);
-        self.shelves.lock().touch((controller, key.clone()), |page| {
+        self.tiers.lock().touch((controller, key.clone()), |history| {
             let is_unfinished = is_troubled || run.is_unfinished();
-            page.runs.truncate(MOST_RUNS - 1);
-            page.runs.push_front((run, weight));
-            page.rate.count();
+            history.runs.truncate(MOST_RUNS - 1);
+            history.runs.push_front((run, bytes));
+            history.rate.count();
             // In a fight, runs that repair alternate with runs that fail.
-            let has_failed = || page.runs.iter().any(|(run, _)| has_failed(run));
-            page.shelf = match is_present {
-                _ if is_unfinished => Shelf::Troubled,
-                false => Shelf::Deleted,
-                true if has_failed() || page.rate.if_hot().is_some() => Shelf::Troubled,
-                true => Shelf::Healthy,
+            let has_failed = || history.runs.iter().any(|(run, _)| has_failed(run));
+            history.tier = match is_present {
+                _ if is_unfinished => Tier::Troubled,
+                false => Tier::Deleted,
+                true if has_failed() || history.rate.if_hot().is_some() => Tier::Troubled,
+                true => Tier::Healthy,
             };
         });
     }
 
-    pub fn past(&self, controller: u64, key: &Key) -> Past {
-        let shelves = self.shelves.lock();
-        let Some(page) = shelves.pages.get(&(controller, key.clone())) else { return Past::default() };
-        Past { runs: page.runs.iter().map(|(run, _)| run.clone()).collect(), hot: page.rate.if_hot() }
+    pub fn past(&self, controller: u64, key: &Key) -> PastRuns {
+        let tiers = self.tiers.lock();
+        let Some(history) = tiers.histories.get(&(controller, key.clone())) else {
+            return PastRuns::default();
+        };
+        PastRuns {
+            runs: history.runs.iter().map(|(run, _)| run.clone()).collect(),
+            hot: history.rate.if_hot(),
+        }
     }
 
     /// The keys of a controller whose runs show a need for attention, and how urgent that is.
     pub fn troubled(&self, controller: u64) -> Vec<(Key, Urgency)> {
-        let shelves = self.shelves.lock();
-        let ids = shelves.order[Shelf::Troubled as usize].values().filter(|id| id.0 == controller);
-        let urgency = |page: &Page| {
-            let (last, _) = page.runs.front()?;
+        let tiers = self.tiers.lock();
+        let ids = tiers.order[Tier::Troubled as usize].values().filter(|id| id.0 == controller);
+        let urgency = |history: &KeyHistory| {
+            let (last, _) = history.runs.front()?;
             let has = |outcome| last.handlers.iter().any(|handler| handler.outcome == outcome);
-            let is_fighting = page.runs.iter().any(|(run, _)| run.recent_fights().next().is_some());
+            let is_fighting = history.runs.iter().any(|(run, _)| run.recent_fights().next().is_some());
             let others = [
                 (has(Outcome::Failed) || is_fighting).then_some(Urgency::Failing),
-                page.rate.if_hot().map(|_| Urgency::Hot),
+                history.rate.if_hot().map(|_| Urgency::Hot),
                 has(Outcome::NotYet).then_some(Urgency::Waiting),
             ];
             last.unready().map(|child| child.state.urgency()).chain(others.into_iter().flatten()).min()
         };
-        ids.filter_map(|id| Some((id.1.clone(), urgency(shelves.pages.get(id)?)?))).collect()
+        ids.filter_map(|id| Some((id.1.clone(), urgency(tiers.histories.get(id)?)?))).collect()
     }
 
     /// The bytes that are counted against the bound.
-    pub fn weight(&self) -> usize {
-        self.shelves.lock().weights.iter().sum()
-    }
-
-    pub fn set_replicas(&self, replicas: Vec<Replica>) {
-        *self.replicas.lock() = Arc::new(replicas);
-    }
-
-    pub fn replicas(&self) -> Arc<Vec<Replica>> {
-        self.replicas.lock().clone()
+    pub fn bytes(&self) -> usize {
+        self.tiers.lock().tier_bytes.iter().sum()
     }
 }
 
-impl Shelves {
+impl Tiers {
     /// Changes a page, makes it the latest of its shelf, and makes room there.
-    fn touch(&mut self, id: Id, change: impl FnOnce(&mut Page)) {
-        let page = self.pages.entry(id.clone()).or_default();
-        self.order[page.shelf as usize].remove(&page.touched);
-        self.weights[page.shelf as usize] -= page.weight;
-        change(page);
+    fn touch(&mut self, id: Id, change: impl FnOnce(&mut KeyHistory)) {
+        let history = self.histories.entry(id.clone()).or_default();
+        self.order[history.tier as usize].remove(&history.touched);
+        self.tier_bytes[history.tier as usize] -= history.bytes;
+        change(history);
         self.touches += 1;
-        page.touched = self.touches;
+        history.touched = self.touches;
         // Its places in the table and in the order are counted fourfold, since both have room to spare.
-        page.weight = size_of::<Page>()
+        history.bytes = size_of::<KeyHistory>()
             + 8 * size_of::<(Id, u64)>()
             + text(id.1.as_str())
-            + page.runs.capacity() * size_of::<(Arc<RunRecord>, usize)>()
-            + page.runs.iter().map(|(_, weight)| weight).sum::<usize>()
-            + weigh_causes(&page.causes);
-        let shelf = page.shelf as usize;
-        let room = page.shelf.room();
-        self.weights[shelf] += page.weight;
-        self.order[shelf].insert(self.touches, id);
-        while self.weights[shelf] > room
-            && let Some((_, oldest)) = self.order[shelf].pop_first()
+            + history.runs.capacity() * size_of::<(Arc<RunRecord>, usize)>()
+            + history.runs.iter().map(|(_, bytes)| bytes).sum::<usize>()
+            + size_of_causes(&history.causes);
+        let tier = history.tier as usize;
+        let capacity = history.tier.capacity();
+        self.tier_bytes[tier] += history.bytes;
+        self.order[tier].insert(self.touches, id);
+        while self.tier_bytes[tier] > capacity
+            && let Some((_, oldest)) = self.order[tier].pop_first()
         {
-            self.weights[shelf] -= self.pages.remove(&oldest).map_or(0, |page| page.weight);
+            self.tier_bytes[tier] -= self.histories.remove(&oldest).map_or(0, |history| history.bytes);
         }
     }
 }
 
 fn has_failed(run: &RunRecord) -> bool {
     run.handlers.iter().any(|handler| handler.outcome == Outcome::Failed)
-}
-
-fn add_cause(causes: &mut Listed<Waking>, cause: &Cause, is_own_write: bool) {
-    if !causes.iter().any(|known| known.cause == *cause && known.is_own_write == is_own_write) {
-        causes.add(MOST_CAUSES, || Waking { cause: cause.clone(), is_own_write });
-    }
 }
 
 /// A key is counted in full, although a cache may share it.
@@ -264,18 +256,18 @@ fn text(text: &str) -> usize {
 fn list<T>(items: &Vec<T>, extra: impl Fn(&T) -> usize) -> usize {
     match items.capacity() {
         0 => 0,
-        room => OVERHEAD + room * size_of::<T>() + items.iter().map(extra).sum::<usize>(),
+        capacity => OVERHEAD + capacity * size_of::<T>() + items.iter().map(extra).sum::<usize>(),
     }
 }
 
-fn weigh_causes(causes: &Listed<Waking>) -> usize {
+fn size_of_causes(causes: &Listed<Waking>) -> usize {
     list(&causes.items, |waking| match &waking.cause {
         Cause::Created(_, key) | Cause::Changed(_, key) | Cause::Deleted(_, key) => text(key.as_str()),
         _ => 0,
     })
 }
 
-fn weigh(run: &RunRecord) -> usize {
+fn size_of_run(run: &RunRecord) -> usize {
     // A call may have made the description of its kind for itself.
     const KIND: usize = 384;
     // The lists and boxes of a failure, besides its text.
@@ -304,7 +296,7 @@ fn weigh(run: &RunRecord) -> usize {
     });
     size_of::<RunRecord>()
         + OVERHEAD
-        + weigh_causes(&run.causes)
+        + size_of_causes(&run.causes)
         + handlers
         + reads
         + list(&run.writes.items, request)
@@ -314,14 +306,15 @@ fn weigh(run: &RunRecord) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::trace::Trace, *};
+    use super::*;
+    use crate::controller::{KeyObserver, KeyState};
 
     #[test]
     fn healthy_keys_push_out_neither_troubled_nor_deleted_ones() {
-        let journal = Journal::default();
+        let journal = Arc::<Journal>::default();
         let run = |name: &str, is_present, is_troubled| {
-            let record = Trace::begin(Listed::default(), 1).end();
-            journal.ran(0, &Key::cluster(name), record, is_present, is_troubled);
+            let trace = journal.clone().run_started(0, &Key::cluster(name), &KeyState::default(), 1);
+            trace.ended(is_present, is_troubled);
         };
         run("troubled", true, true);
         run("deleted", false, false);
@@ -330,6 +323,6 @@ mod tests {
         let kept = ["troubled", "deleted", "hot", "0", "99999"]
             .map(|name| journal.past(0, &Key::cluster(name)).runs.len());
         assert_eq!(kept, [1, 1, MOST_RUNS, 0, 1]);
-        assert!(journal.weight() <= MEMORY_BOUND);
+        assert!(journal.bytes() <= MEMORY_BOUND);
     }
 }

@@ -5,11 +5,10 @@ use remuda_rest::{Key, ResourceType};
 use serde::Serialize;
 
 use super::{
-    failure::Failure,
-    listed::Listed,
-    record::{Child, ChildState, Request, RunRecord, labelled, shown, shown_if_some},
+    Child, ChildState, Failure, Listed, Request, RunRecord,
+    record::{labelled, shown, shown_if_some},
 };
-use crate::run::Cause;
+use crate::{cache::Cause, controller::Slowdown};
 
 /// All that this process knows of one key.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -90,19 +89,6 @@ pub enum State {
     NoHandler,
     /// The factory is shutting down, or has.
     Stopped,
-}
-
-/// Why a key is slowed down.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub enum Slowdown {
-    /// Its status differs on every run.
-    StatusLoop,
-    /// It and other keys keep waking each other with their statuses.
-    SharedLoop,
-    /// It has used up its burst of runs that write.
-    Writes,
 }
 
 /// What a key waits for.

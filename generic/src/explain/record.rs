@@ -7,8 +7,11 @@ use remuda_apply::Readiness;
 use remuda_rest::{Key, ResourceType, Verb};
 use serde::{Serialize, Serializer};
 
-use super::{failure::Failure, listed::Listed, vocabulary::known_part};
-use crate::{metrics::resource_label, run::Cause};
+use super::{Failure, Listed, vocabulary::known_part};
+use crate::{
+    cache::{Cause, Phase},
+    support::resource_label,
+};
 
 /// One run of a key through the handlers.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -163,19 +166,6 @@ pub struct Child {
     /// Whether it is in the cluster of the factory that runs its parent, whose caches can then tell about it.
     #[serde(skip)]
     pub(crate) is_local: bool,
-}
-
-/// What a parent does with a child.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub enum Phase {
-    /// It keeps it as desired.
-    Rollout,
-    /// It runs it before it is deleted.
-    Teardown,
-    /// It deletes it, in the reverse order of the stages.
-    Deletion,
 }
 
 /// How far a child is. `why` is as much of its readiness as is in Remuda's or Kubernetes' own words.

@@ -3,80 +3,40 @@
 //! Each list has a fixed limit, past which an item is only counted. Only a failure is formatted.
 
 use std::{
-    any::Any,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
-use remuda_apply::{ObjectId, ObjectSet, Report};
+use remuda_apply::ObjectId;
 use remuda_rest::{__private::Exchange, DecodeError, Key, ResourceType};
-use serde::Serialize;
+
 use serde_json::Value;
 
-use super::{
-    failure::Failure,
-    listed::Listed,
-    record::{Child, ChildState, HandlerRun, Outcome, Phase, Read, Request, RunRecord, Waking},
-};
+use super::{Child, ChildState, Failure, HandlerRun, Journal, Listed, Outcome, Read, Request, RunRecord};
 use crate::{
     HandlerError,
-    error::Verdict,
-    run::{Observer, Run, Topic},
+    cache::{ApplyPass, CacheQuery, Cause, RunObserver},
+    controller::{KeyObserver, KeyState},
+    support::Verdict,
 };
 
 const MOST_READS: usize = 16;
 const MOST_WRITES: usize = 16;
 const MOST_CHILDREN: usize = 32;
 const MOST_STATUS_FIELDS: usize = 8;
-/// Statuses are compared from this lap on, so that a key that settles never pays for it.
-const SUSPECT_LAPS: u32 = 3;
 
-pub(crate) struct Trace {
+pub(super) struct Trace {
+    journal: Arc<Journal>,
+    controller: u64,
+    key: Key,
     began: Instant,
     /// No other lock is taken under it.
     record: Mutex<RunRecord>,
 }
 
-/// A generating handler's pass.
-pub(crate) struct Pass<'a> {
-    pub phase: Phase,
-    pub desired: &'a ObjectSet,
-    /// Where a child that names no namespace goes, if not beside its parent.
-    pub default_namespace: Option<&'a str>,
-    pub result: &'a remuda_apply::Result<Report>,
-    /// Whether the pass judges its last stage too.
-    pub judges_all: bool,
-    /// Whether the children are in the cluster of the factory that runs their parent.
-    pub is_local: bool,
-}
-
 impl Trace {
-    pub fn begin(causes: Listed<Waking>, attempt: u32) -> Arc<Self> {
-        let record = RunRecord {
-            started: Timestamp::now(),
-            duration: Duration::ZERO,
-            attempt,
-            causes,
-            handlers: Vec::new(),
-            reads: Listed::default(),
-            writes: Listed::default(),
-            status_fields: Listed::default(),
-            children: None,
-        };
-        Arc::new(Self { began: Instant::now(), record: Mutex::new(record) })
-    }
-
-    pub fn of(run: &Run) -> Option<&Self> {
-        (run.observer.as_deref()? as &dyn Any).downcast_ref()
-    }
-
-    /// Calls `note` if the present run has a trace.
-    pub fn with(note: impl FnOnce(&Self)) {
-        Run::with(|run| Self::of(run).map(note));
-    }
-
     pub fn elapsed(&self) -> Duration {
         self.began.elapsed()
     }
@@ -85,37 +45,74 @@ impl Trace {
         RunRecord { duration: self.elapsed(), ..self.record.lock().clone() }
     }
 
-    pub fn end(&self) -> RunRecord {
-        let mut record = self.record.lock();
-        RunRecord {
-            duration: self.elapsed(),
-            causes: std::mem::take(&mut record.causes),
-            handlers: std::mem::take(&mut record.handlers),
-            reads: std::mem::take(&mut record.reads),
-            writes: std::mem::take(&mut record.writes),
-            status_fields: std::mem::take(&mut record.status_fields),
-            children: record.children.take(),
-            ..*record
-        }
-    }
-
-    pub fn enter(&self, name: &Arc<str>) {
-        self.add_handler(name, Outcome::Running, Listed::default());
-    }
-
-    /// Notes that a handler cannot take the object.
-    pub fn undecodable(&self, name: &Arc<str>, cause: &DecodeError) {
-        let failure = Failure::of_decoding(Some("the object".to_owned()), cause);
-        self.add_handler(name, Outcome::Failed, Listed::first(1, [failure]));
-    }
-
     fn add_handler(&self, name: &Arc<str>, outcome: Outcome, failures: Listed<Failure>) {
         let handler = HandlerRun { name: name.clone(), duration: Duration::ZERO, outcome, failures };
         self.record.lock().handlers.push(handler);
     }
+}
+
+/// A key that only one of two maps has may be data, so there the map is named and not the key.
+fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>) {
+    match (old, new) {
+        _ if old == new => {}
+        (Value::Object(old), Value::Object(new)) => {
+            for (name, (old, new)) in old.iter().filter_map(|(name, old)| Some((name, (old, new.get(name)?))))
+            {
+                differences(&format!("{path}.{name}"), old, new, found);
+            }
+            if old.len() != new.len() || old.keys().any(|name| !new.contains_key(name)) {
+                found.add(MOST_STATUS_FIELDS, || path.to_owned());
+            }
+        }
+        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
+            for (at, (old, new)) in old.iter().zip(new).enumerate() {
+                differences(&format!("{path}[{at}]"), old, new, found);
+            }
+        }
+        _ => found.add(MOST_STATUS_FIELDS, || path.to_owned()),
+    }
+}
+
+impl KeyObserver for Journal {
+    fn woken(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
+        self.add_cause(controller, key, cause, is_own_write);
+    }
+
+    fn run_started(
+        self: Arc<Self>,
+        controller: u64,
+        key: &Key,
+        state: &KeyState,
+        attempt: u32,
+    ) -> Arc<dyn RunObserver> {
+        let record = RunRecord {
+            started: Timestamp::now(),
+            duration: Duration::ZERO,
+            attempt,
+            causes: self.take_causes(controller, key, state.causes()),
+            handlers: Vec::new(),
+            reads: Listed::default(),
+            writes: Listed::default(),
+            status_fields: Listed::default(),
+            children: None,
+        };
+        Arc::new(Trace {
+            journal: self,
+            controller,
+            key: key.clone(),
+            began: Instant::now(),
+            record: Mutex::new(record),
+        })
+    }
+}
+
+impl RunObserver for Trace {
+    fn handler_started(&self, name: &Arc<str>) {
+        self.add_handler(name, Outcome::Running, Listed::default());
+    }
 
     /// Ends the handler that was entered last.
-    pub fn leave(&self, duration: Duration, error: Option<&HandlerError>) {
+    fn handler_ended(&self, duration: Duration, error: Option<&HandlerError>) {
         let outcome = match error.map(HandlerError::verdict) {
             None => Outcome::Succeeded,
             Some(Verdict::Skipped) => Outcome::Skipped,
@@ -132,8 +129,14 @@ impl Trace {
         }
     }
 
+    /// Notes that a handler cannot take the object.
+    fn undecodable(&self, name: &Arc<str>, cause: &DecodeError) {
+        let failure = Failure::of_decoding(Some("the object".to_owned()), cause);
+        self.add_handler(name, Outcome::Failed, Listed::first(1, [failure]));
+    }
+
     /// Notes the children of a pass, those that are not ready first.
-    pub fn applied(&self, pass: &Pass<'_>) {
+    fn applied(&self, pass: &ApplyPass<'_>) {
         let (unready, held, unpruned) = match pass.result {
             Ok(report) => (report.unready(), report.held(), report.unpruned()),
             Err(error) => (error.unready(), error.held(), error.unpruned()),
@@ -186,52 +189,37 @@ impl Trace {
         children.items.extend(earlier.items);
     }
 
-    /// Notes the fields in which the present run changes its status, if it may be in a loop.
-    pub fn status_changes(old: &impl Serialize, new: &impl Serialize) {
-        Run::with(|run| {
-            let trace = Self::of(run).filter(|_| run.history.lineage.laps >= SUSPECT_LAPS)?;
-            let old = serde_json::to_value(old).ok()?;
-            let new = serde_json::to_value(new).ok()?;
-            differences("status", &old, &new, &mut trace.record.lock().status_fields);
-            Some(())
-        });
+    fn status_changed(&self, old: &Value, new: &Value) {
+        differences("status", old, new, &mut self.record.lock().status_fields);
     }
-}
 
-/// A key that only one of two maps has may be data, so there the map is named and not the key.
-fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>) {
-    match (old, new) {
-        _ if old == new => {}
-        (Value::Object(old), Value::Object(new)) => {
-            for (name, (old, new)) in old.iter().filter_map(|(name, old)| Some((name, (old, new.get(name)?))))
-            {
-                differences(&format!("{path}.{name}"), old, new, found);
-            }
-            if old.len() != new.len() || old.keys().any(|name| !new.contains_key(name)) {
-                found.add(MOST_STATUS_FIELDS, || path.to_owned());
-            }
-        }
-        (Value::Array(old), Value::Array(new)) if old.len() == new.len() => {
-            for (at, (old, new)) in old.iter().zip(new).enumerate() {
-                differences(&format!("{path}[{at}]"), old, new, found);
-            }
-        }
-        _ => found.add(MOST_STATUS_FIELDS, || path.to_owned()),
+    fn ended(&self, is_present: bool, is_troubled: bool) {
+        let mut record = self.record.lock();
+        let run = RunRecord {
+            duration: self.elapsed(),
+            causes: std::mem::take(&mut record.causes),
+            handlers: std::mem::take(&mut record.handlers),
+            reads: std::mem::take(&mut record.reads),
+            writes: std::mem::take(&mut record.writes),
+            status_fields: std::mem::take(&mut record.status_fields),
+            children: record.children.take(),
+            ..*record
+        };
+        drop(record);
+        self.journal.ran(self.controller, &self.key, run, is_present, is_troubled);
     }
-}
 
-impl Observer for Trace {
-    fn read(&self, resource: &ResourceType, topic: &Topic) {
+    fn read(&self, resource: &ResourceType, topic: &CacheQuery) {
         self.record.lock().reads.add(MOST_READS, || {
             let resource = resource.clone();
             match topic {
-                Topic::Object(key) => Read::Object { resource, key: key.clone() },
-                Topic::List(namespace, selector) => Read::List {
+                CacheQuery::Object(key) => Read::Object { resource, key: key.clone() },
+                CacheQuery::List(namespace, selector) => Read::List {
                     resource,
                     namespace: namespace.clone(),
                     has_selector: !selector.0.is_empty(),
                 },
-                Topic::Index(index, _) => Read::Index { resource, index: index.clone() },
+                CacheQuery::Index(index, _) => Read::Index { resource, index: index.clone() },
             }
         });
     }

@@ -6,8 +6,8 @@ use remuda_rest::{__private::RestInternals, RateLimit, Representation, ResourceT
 use super::{SharedControllerFactory, representation_of};
 use crate::{
     ClientError, Kind, KindOptions, Timeouts,
-    metrics::Metrics,
-    options::{Options, Slot},
+    cache::{Options, OptionsKey},
+    support::Metrics,
 };
 
 /// Sets up a [`SharedControllerFactory`].
@@ -30,13 +30,13 @@ impl FactoryBuilder {
     pub fn kind<K: Kind>(mut self, options: KindOptions) -> Self {
         self.options
             .kinds
-            .insert(Slot::new(ResourceType::of::<K>().gvk(), representation_of::<K>()), options);
+            .insert(OptionsKey::new(ResourceType::of::<K>().gvk(), representation_of::<K>()), options);
         self
     }
 
     /// Settings for the whole objects of a kind that has no Rust type. They hold for all of its versions.
     pub fn dynamic_kind(mut self, gvk: &GroupVersionKind, options: KindOptions) -> Self {
-        self.options.kinds.insert(Slot::new(gvk.clone(), Representation::Whole), options);
+        self.options.kinds.insert(OptionsKey::new(gvk.clone(), Representation::Whole), options);
         self
     }
 

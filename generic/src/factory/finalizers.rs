@@ -5,16 +5,16 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
 use remuda_rest::{__private::retry_on_conflict, Key, Representation, ResourceType, Rest};
+use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::SharedControllerFactory;
 use crate::{
     ClientError, FieldSelector, Kind, Selector,
-    generating::finalizers_for,
-    object::Head,
-    options::{KindSettings, NamespaceScope},
-    wire::Query,
+    cache::{KindSettings, NamespaceScope},
+    handlers::finalizers_for,
+    support::{Head, Query},
 };
 
 /// For up to this long an API server may go on calling webhooks that were just deleted, and answer 500.
@@ -51,11 +51,7 @@ pub async fn remove_generating_finalizer<K: Kind>(
 ) -> Result<usize, ClientError> {
     let resource = ResourceType::of::<K>();
     let finalizers = finalizers_for(name);
-    let settings = KindSettings {
-        labels: Selector::everything(),
-        fields: FieldSelector::everything(),
-        ..factory.core.context.options.settings_for(&resource)
-    };
+    let settings = factory.core.context.options.settings_for(&resource).selecting(Selector::everything());
     let is_ours = |finalizer: &str| finalizers.iter().any(|ours| ours == finalizer);
     remove_from_all(factory.rest(), &resource, &settings, &is_ours).await
 }
@@ -134,6 +130,17 @@ async fn take_off(
     let head = Head::parse(live.as_bytes())
         .map_err(|error| ClientError::new(format_args!("read {resource} {key}"), error.into()))?;
     let others: Vec<_> = head.finalizers().filter(|finalizer| !is_ours(finalizer)).collect();
-    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": head.version(), "finalizers": others}}));
+    set_finalizers(rest, resource, key, head.version(), &others).await
+}
+
+/// Replaces an object's finalizers. It fails with a conflict if the object is no longer at `version`.
+pub(crate) async fn set_finalizers(
+    rest: &Rest,
+    resource: &ResourceType,
+    key: &Key,
+    version: &str,
+    finalizers: &[impl Serialize + Sync],
+) -> Result<(), ClientError> {
+    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}}));
     rest.patch(resource, key, None, &patch, &PatchParams::default()).await.map(drop)
 }

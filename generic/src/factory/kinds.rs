@@ -1,7 +1,7 @@
 //! A factory's informers, each with its controller, and the place where its writes reach them.
 //!
 //! Ordinary handles own nothing, since a program may ask for one, use it and drop it. A kind that the program has asked
-//! for in that way stays. Any other stays while a [`Lease`] on it does.
+//! for in that way stays. Any other stays while a [`KindHandle`] on it does.
 
 use std::sync::{Arc, Weak};
 
@@ -15,43 +15,40 @@ use remuda_rest::{
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    FieldSelector, Selector,
-    context::Context,
-    controller::SharedController,
-    informer::{Claim, Effect, SharedInformer, Standing},
-    metrics::RequestSeriesOwner,
-    options::KindSettings,
-    run::{Cause, wake_all},
+    Selector,
+    cache::{Cause, KindSettings, Purpose, SharedInformer, WriteEffect, wake_all},
+    controller::{ControllerContext, SharedController},
+    support::RequestSeriesOwner,
 };
 
 pub(crate) struct Kinds {
-    context: Arc<Context>,
+    context: Arc<ControllerContext>,
     /// No entry is dropped under this lock, since that drops handlers.
-    all: RwLock<Vec<Entry>>,
+    all: RwLock<Vec<KindEntry>>,
     /// The workers of kinds that were removed, until their last keys have ended. Taken under the lock above.
     ending: Mutex<Vec<(ResourceType, TaskTracker)>>,
 }
 
 /// Owns a controller, its informer and the series that count their requests. Dropping it ends all three.
-struct Entry {
+struct KindEntry {
     controller: Arc<SharedController>,
-    leases: usize,
+    handles: usize,
     _requests: Arc<RequestSeriesOwner>,
 }
 
-impl Drop for Entry {
+impl Drop for KindEntry {
     fn drop(&mut self) {
         self.controller.stop();
     }
 }
 
 /// Keeps a kind in the factory until it is dropped.
-pub(super) struct Lease {
+pub(super) struct KindHandle {
     kinds: Weak<Kinds>,
     pub controller: Arc<SharedController>,
 }
 
-impl Drop for Lease {
+impl Drop for KindHandle {
     fn drop(&mut self) {
         if let Some(kinds) = self.kinds.upgrade() {
             kinds.release(&self.controller.informer);
@@ -59,7 +56,7 @@ impl Drop for Lease {
     }
 }
 
-impl CacheSource for Lease {
+impl CacheSource for KindHandle {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {
         self.controller.informer.want_if_served();
         self.controller.informer.clone()
@@ -72,25 +69,28 @@ fn is_same_kind(a: &ResourceType, b: &ResourceType) -> bool {
 }
 
 impl Kinds {
-    pub fn new(context: Arc<Context>) -> Self {
+    pub fn new(context: Arc<ControllerContext>) -> Self {
         Self { context, all: RwLock::default(), ending: Mutex::default() }
     }
 
     /// The controller that the program's options describe. It stays.
     pub fn keep(&self, resource: &ResourceType, representation: Representation) -> Arc<SharedController> {
         let settings = self.context.options.cache_settings(resource, representation);
-        self.get(resource, representation, settings, Claim::Kept)
+        self.get(resource, representation, settings, Purpose::Permanent)
     }
 
     /// The controller is the program's own, unless the two differ in their selectors.
-    pub(super) fn lease(
+    pub(super) fn acquire(
         self: &Arc<Self>,
         resource: &ResourceType,
         representation: Representation,
         settings: KindSettings,
-        claim: Claim,
-    ) -> Lease {
-        Lease { kinds: Arc::downgrade(self), controller: self.get(resource, representation, settings, claim) }
+        purpose: Purpose,
+    ) -> KindHandle {
+        KindHandle {
+            kinds: Arc::downgrade(self),
+            controller: self.get(resource, representation, settings, purpose),
+        }
     }
 
     /// The claim is made under the lock that finds the entry, so that no removal falls between the two.
@@ -99,13 +99,13 @@ impl Kinds {
         resource: &ResourceType,
         representation: Representation,
         settings: KindSettings,
-        claim: Claim,
+        purpose: Purpose,
     ) -> Arc<SharedController> {
         let mut all = self.all.write();
         let known = all.iter().map(|entry| &entry.controller.informer).position(|known| {
             let is_alike =
                 known.settings.labels == settings.labels && known.settings.fields == settings.fields;
-            let will_do = claim == Claim::Auxiliary && known.is_wanted() && known.is_complete();
+            let will_do = purpose == Purpose::Optimization && known.is_wanted() && known.is_complete();
             known.resource == *resource && known.representation == representation && (is_alike || will_do)
         });
         let position = known.unwrap_or_else(|| {
@@ -113,17 +113,25 @@ impl Kinds {
             let predecessors = ending.iter().filter(|(ended, _)| is_same_kind(ended, resource));
             let predecessors = predecessors.map(|(_, workers)| workers.clone()).collect();
             let requests = Arc::new(self.context.metrics.own_requests(resource));
-            let informer =
-                SharedInformer::new(resource.clone(), representation, settings, self.context.clone())
-                    .with_standing(Standing::unclaimed(self.context.caches.is_running(), predecessors))
-                    .counted_by(&requests);
-            let controller = Arc::new(SharedController::new(Arc::new(informer)));
-            all.push(Entry { controller, leases: 0, _requests: requests });
+            let informer = SharedInformer::new(
+                resource.clone(),
+                representation,
+                settings,
+                purpose,
+                self.context.cache.clone(),
+            )
+            .counted_by(&requests);
+            let controller = Arc::new(SharedController {
+                predecessors,
+                ..SharedController::new(Arc::new(informer), self.context.clone())
+            });
+            all.push(KindEntry { controller, handles: 0, _requests: requests });
             all.len() - 1
         });
         let entry = &mut all[position];
-        entry.leases += usize::from(claim != Claim::Kept);
-        entry.controller.informer.standing.claim(claim);
+        entry.handles += usize::from(purpose != Purpose::Permanent);
+        let mut usage = entry.controller.informer.usage.lock();
+        usage.purpose = usage.purpose.max(purpose);
         entry.controller.clone()
     }
 
@@ -132,15 +140,15 @@ impl Kinds {
         let mut all = self.all.write();
         let position = all.iter().position(|entry| Arc::ptr_eq(&entry.controller.informer, informer));
         let Some(position) = position else { return };
-        all[position].leases -= 1;
-        if all[position].leases > 0 || informer.standing.is_kept() {
+        all[position].handles -= 1;
+        if all[position].handles > 0 || informer.usage().purpose == Purpose::Permanent {
             return;
         }
         let removed = all.remove(position);
         let resource = &informer.resource;
         let mut ending = self.ending.lock();
         ending.retain(|(_, workers)| !(workers.is_closed() && workers.is_empty()));
-        ending.push((resource.clone(), informer.standing.workers.clone()));
+        ending.push((resource.clone(), removed.controller.workers.clone()));
         drop(ending);
         let is_last = !all.iter().any(|entry| is_same_kind(&entry.controller.informer.resource, resource));
         drop(all);
@@ -149,7 +157,7 @@ impl Kinds {
         if is_last {
             self.context.reader.forget(&resource.gvk());
         }
-        wake_all(informer.dependents.all(), &Cause::Unwatched(resource.clone()).into());
+        wake_all(informer.read_tracker.all(), &Cause::Unwatched(resource.clone()).into());
     }
 
     pub fn controllers(&self) -> Vec<Arc<SharedController>> {
@@ -170,12 +178,9 @@ pub(super) struct MemberCaches(pub Weak<Kinds>);
 impl CacheProvider for MemberCaches {
     fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>> {
         let kinds = self.0.upgrade().filter(|kinds| !kinds.context.caches.is_cancelled())?;
-        let settings = KindSettings {
-            labels: Selector::everything().exists(HASH_LABEL).ok()?,
-            fields: FieldSelector::everything(),
-            ..kinds.context.options.settings_for(resource)
-        };
-        Some(Box::new(kinds.lease(resource, Representation::Whole, settings, Claim::Auxiliary)))
+        let members = Selector::everything().exists(HASH_LABEL).ok()?;
+        let settings = kinds.context.options.settings_for(resource).selecting(members);
+        Some(Box::new(kinds.acquire(resource, Representation::Whole, settings, Purpose::Optimization)))
     }
 }
 
@@ -191,7 +196,9 @@ impl WriteObserver for Kinds {
     }
 
     async fn wrote(&self, write: Write<'_>) {
-        let Some(effect) = Effect::of(&write).filter(|_| self.context.caches.is_running()) else { return };
+        let Some(effect) = WriteEffect::of(&write).filter(|_| self.context.caches.is_running()) else {
+            return;
+        };
         for informer in self.wanted(|informer| is_same_kind(&informer.resource, write.resource)) {
             informer.show_write(write.resource, &effect).await;
         }

@@ -13,12 +13,11 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Core, Owner, SharedControllerFactory};
+use super::{Core, Leadership, SharedControllerFactory, StopOnDrop};
 use crate::{
     CacheError, NotReady, RunError,
-    generating::child_watches,
-    informer::{LONGEST_START, SharedInformer},
-    report::announce,
+    cache::{LONGEST_START, SharedInformer},
+    support::announce,
 };
 
 /// How long cancelled tasks get to end. Only code that blocks its thread takes any time.
@@ -64,7 +63,7 @@ impl SharedControllerFactory {
     /// Whether every cache in use is filled and watching.
     pub fn readiness(&self) -> Result<(), NotReady> {
         let fault = |informer: &Arc<SharedInformer>| match informer.readiness() {
-            Err(CacheError::NotFilled { .. }) if informer.standing.may_be_filling() => None,
+            Err(CacheError::NotFilled { .. }) if informer.usage().may_be_filling() => None,
             readiness => readiness.err(),
         };
         let mut causes: Vec<_> = self.core.in_use().iter().filter_map(fault).collect();
@@ -86,9 +85,9 @@ impl SharedControllerFactory {
         }
     }
 
-    /// Like [`ready`](Self::ready), but after `patience` it fails with what is not ready, and why.
-    pub async fn wait_for_cache_sync(&self, patience: Duration) -> Result<(), NotReady> {
-        timeout(patience, self.ready()).await.unwrap_or_else(|_| self.readiness())
+    /// Like [`ready`](Self::ready), but after `time_limit` it fails with what is not ready, and why.
+    pub async fn wait_for_cache_sync(&self, time_limit: Duration) -> Result<(), NotReady> {
+        timeout(time_limit, self.ready()).await.unwrap_or_else(|_| self.readiness())
     }
 
     /// Fills the caches, runs handlers until `shutdown` ends, lets the running ones finish, and stops everything.
@@ -102,12 +101,12 @@ impl SharedControllerFactory {
         if core.ran.swap(true, Ordering::AcqRel) {
             return Err(RunError::AlreadyRan);
         }
-        let stop = Owner(core.clone());
+        let stop = StopOnDrop(core.clone());
         self.start().await;
         let work = async {
             core.await_first_lists().await;
             context.working.open();
-            if context.division.get().is_none() {
+            if context.gate.get().is_none() {
                 context.leading.open();
             }
             context.workers.start(&Handle::current());
@@ -140,7 +139,10 @@ impl SharedControllerFactory {
                 () = context.caches.cancelled() => {}
             }
         }
-        core.keep_last_handover().await;
+        if context.workers.is_fenced() {
+            let handover = self.handover().await;
+            core.last_handover.get_or_init(|| handover);
+        }
         drop(stop);
         let ended = [&context.workers, &context.background, &context.caches].map(|tasks| tasks.ended());
         drop(timeout(CANCEL_WAIT, join_all(ended)).await);
@@ -156,8 +158,13 @@ impl SharedControllerFactory {
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
         let mut informers = self.kinds.wanted(|_| true);
-        informers.extend(child_watches(&self.context).map(|watch| watch.informer.clone()));
-        informers.retain(|informer| informer.standing.is_needed() && !informer.is_optional_and_absent());
+        informers.extend(
+            self.context
+                .unowned()
+                .filter(|other| other.secondary.is_none())
+                .map(|watch| watch.informer.clone()),
+        );
+        informers.retain(|informer| informer.counts_for_readiness());
         informers
     }
 
@@ -190,22 +197,21 @@ impl Core {
 
     /// Waits until each cache is filled, failing, or standing still, and says which are slow.
     async fn await_first_lists(&self) {
-        let patience = self.context.options.timeouts.startup.max(Duration::from_millis(10));
+        let time_limit = self.context.options.timeouts.startup.max(Duration::from_millis(10));
         let started = Instant::now();
-        let waiting =
-            |informer: &SharedInformer| matches!(informer.readiness(), Err(CacheError::NotFilled { .. }));
+
         loop {
             let informers = self.in_use();
             tokio::select! {
-                _ = join_all(informers.iter().map(|informer| informer.wait_until(|informer| !waiting(informer)))) => return,
-                () = sleep(patience) => {}
+                _ = join_all(informers.iter().map(|informer| informer.wait_until(|informer| !informer.is_filling()))) => return,
+                () = sleep(time_limit) => {}
             }
-            let slow = self.kinds.wanted(waiting);
+            let slow = self.kinds.wanted(SharedInformer::is_filling);
             slow.iter()
                 .filter_map(|informer| informer.readiness().err())
                 .for_each(|why| announce(format_args!("{why}")));
-            let moving = slow.iter().any(|informer| informer.stalled_for() < patience / 2);
-            if !moving || started.elapsed() >= patience.saturating_mul(LONGEST_START) {
+            let moving = slow.iter().any(|informer| informer.stalled_for() < time_limit / 2);
+            if !moving || started.elapsed() >= time_limit.saturating_mul(LONGEST_START) {
                 return;
             }
         }

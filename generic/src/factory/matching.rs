@@ -13,14 +13,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Core, SharedControllerFactory, kinds::Lease};
+use super::{Core, SharedControllerFactory, kinds::KindHandle};
 use crate::{
-    FieldSelector, Handler, HandlerResult, Registration, Selector,
-    error::guarded,
-    informer::Claim,
-    options::KindSettings,
-    registration::Guard,
-    report::{announce, report},
+    Handler, HandlerResult, Registration, Selector,
+    cache::Purpose,
+    support::{Guard, announce, guarded, report},
 };
 
 /// Discovery is read this long after a CRD or APIService changes, so that the server has caught up.
@@ -58,9 +55,9 @@ impl SharedControllerFactory {
             // A busy server's discovery may lag for longer, so it is read once more when the changes have ceased.
             let mut is_settled = true;
             loop {
-                let patience =
+                let time_limit =
                     if matcher.refresh(&accepts).await && is_settled { Duration::MAX } else { RETRY };
-                is_settled = timeout(patience, changed.notified()).await.is_err();
+                is_settled = timeout(time_limit, changed.notified()).await.is_err();
                 sleep(SETTLE).await;
             }
         })
@@ -77,18 +74,18 @@ struct Matcher {
 /// The handler on one kind. Dropping it takes the handler out, and then the kind if nobody else has it.
 struct Matched {
     handler: Guard,
-    kind: Lease,
+    kind: KindHandle,
 }
 
 impl Core {
     /// Notifies `changed` at each change to the kind, whatever selectors the program has, until the result is dropped.
-    fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, Lease) {
-        let settings = KindSettings {
-            labels: Selector::everything(),
-            fields: FieldSelector::everything(),
-            ..self.context.options.cache_settings(resource, Representation::Metadata)
-        };
-        let kind = self.kinds.lease(resource, Representation::Metadata, settings, Claim::Watched);
+    fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, KindHandle) {
+        let settings = self
+            .context
+            .options
+            .cache_settings(resource, Representation::Metadata)
+            .selecting(Selector::everything());
+        let kind = self.kinds.acquire(resource, Representation::Metadata, settings, Purpose::Temporary);
         let listener = kind.controller.informer.listen(move |_| changed.notify_one());
         (listener.guard(), kind)
     }
@@ -110,7 +107,7 @@ impl Matcher {
         {
             drop(handler);
             if !kind.controller.has_handlers() {
-                kind.controller.informer.make_optional();
+                kind.controller.informer.usage.lock().is_abandoned = true;
             }
         }
         let is_accepted = |resource: &ResourceType| {
@@ -128,7 +125,8 @@ impl Matcher {
         for resource in served.into_iter().filter(|resource| !is_silent(resource) && is_accepted(resource)) {
             let register = |resource: &ResourceType| {
                 let settings = self.core.context.options.settings_for(resource);
-                let kind = self.core.kinds.lease(resource, Representation::Whole, settings, Claim::Watched);
+                let kind =
+                    self.core.kinds.acquire(resource, Representation::Whole, settings, Purpose::Temporary);
                 Matched { handler: kind.controller.register(&self.name, self.handler.clone()).guard(), kind }
             };
             self.kinds.entry(resource).or_insert_with_key(register);

@@ -1,47 +1,47 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
-mod explainer;
+
 mod finalizers;
 mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
-mod needs;
+
 mod optional;
-mod pending;
-mod share;
+
 mod spawn;
+mod typed_controller;
 mod watch;
 
 use std::{
+    any::Any,
     fmt,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 pub use builder::FactoryBuilder;
-pub use explainer::Explainer;
-use explainer::Relatives;
+
 pub use finalizers::remove_generating_finalizer;
+pub(crate) use finalizers::set_finalizers;
 use kinds::{Kinds, MemberCaches};
 use kube::{api::DynamicObject, core::GroupVersionKind};
+pub use leadership::Leadership;
 pub use lifecycle::shutdown_signal;
+use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_apply::{__private::with_cache_provider, Apply};
 use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
-pub use share::Share;
 pub use spawn::When;
+pub(crate) use typed_controller::TypedController;
 pub use watch::WatchedKind;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Handover, Kind, Object,
-    client::Client,
-    context::Context,
-    informer::SharedInformer,
-    kind::Controller,
-    options::Options,
-    queue::{Queue, QueueKey},
-    recorder::Recorder,
+    Backoff, ClientError, ControllerOf, Family, Kind, Object, Timeouts,
+    api::Client,
+    cache::{CacheContext, Handover, Options, SharedInformer},
+    controller::ControllerContext,
+    support::{Queue, QueueKey, Recorder},
 };
 
 /// Hands out controllers. However many ask for a kind, it has one watch, one cache and one handler chain.
@@ -52,23 +52,27 @@ use crate::{
 #[doc(alias = "ControllerManager")]
 pub struct SharedControllerFactory {
     pub(crate) core: Arc<Core>,
-    _owner: Arc<Owner>,
+    _owner: Arc<StopOnDrop>,
 }
 
 pub(crate) struct Core {
-    pub context: Arc<Context>,
+    pub context: Arc<ControllerContext>,
     pub kinds: Arc<Kinds>,
     pub rest: Rest,
     apply: Apply,
     ran: AtomicBool,
     /// Taken between the drain and the end of the caches.
     last_handover: OnceLock<Handover>,
-    relatives: Relatives,
+    /// For an offline factory, the optional kinds whose handlers were registered as if the kind were served, each with any error
+    /// from that.
+    pub assumed_kinds: Mutex<Vec<(ResourceType, Option<String>)>>,
+    /// The permissions that the program has declared. `rbac` defines their type.
+    pub declared: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
-struct Owner(Arc<Core>);
+struct StopOnDrop(Arc<Core>);
 
-impl Drop for Owner {
+impl Drop for StopOnDrop {
     fn drop(&mut self) {
         self.0.stop();
     }
@@ -79,9 +83,9 @@ fn representation_of<K: Object>() -> Representation {
 }
 
 impl Core {
-    pub fn controller<K: Object>(&self, resource: &ResourceType) -> Controller<K> {
+    pub fn controller<K: Object>(&self, resource: &ResourceType) -> TypedController<K> {
         let shared = self.kinds.keep(resource, representation_of::<K>());
-        Controller { client: self.client(&shared.informer), shared, owner: None }
+        TypedController { client: self.client(&shared.informer), shared, owner: None }
     }
 
     /// The client shares the informer's way of counting requests, which ends when the kind is removed.
@@ -107,7 +111,7 @@ impl SharedControllerFactory {
     }
 
     fn assemble(rest: Rest, options: Options) -> Self {
-        let context = Context::new(rest, options);
+        let context = Arc::new(ControllerContext::new(CacheContext::new(rest, options)));
         let kinds = Arc::new(Kinds::new(context.clone()));
         let rest = context.reader.clone().with_write_observer(kinds.clone());
         let apply =
@@ -119,9 +123,10 @@ impl SharedControllerFactory {
             apply,
             ran: AtomicBool::new(false),
             last_handover: OnceLock::new(),
-            relatives: Relatives::default(),
+            assumed_kinds: Mutex::default(),
+            declared: OnceLock::new(),
         });
-        Self { _owner: Arc::new(Owner(core.clone())), core }
+        Self { _owner: Arc::new(StopOnDrop(core.clone())), core }
     }
 
     /// The controller of any kind, with or without a group crate.
@@ -180,4 +185,14 @@ impl fmt::Debug for SharedControllerFactory {
             .field("options", &self.core.context.options)
             .finish_non_exhaustive()
     }
+}
+
+/// Whether the factory was made by [`FactoryBuilder::offline`].
+pub fn is_offline(factory: &SharedControllerFactory) -> bool {
+    factory.core.context.options.offline
+}
+
+/// The timeouts that the factory was built with.
+pub fn timeouts_of(factory: &SharedControllerFactory) -> &Timeouts {
+    &factory.core.context.options.timeouts
 }

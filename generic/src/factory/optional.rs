@@ -15,8 +15,10 @@ use tokio::time::{sleep, timeout};
 
 use super::{Core, SharedControllerFactory};
 use crate::{
-    ClientError, ControllerOf, Family, HandlerError, Kind, Object, Registration, error::guarded,
-    handler_transaction, informer::SharedInformer, report::announce,
+    ClientError, ControllerOf, Family, HandlerError, Kind, Object, Registration,
+    cache::SharedInformer,
+    handler_transaction,
+    support::{announce, guarded},
 };
 
 const POLL: Duration = Duration::from_secs(2);
@@ -33,7 +35,7 @@ impl SharedControllerFactory {
         register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError> + Send + Sync + 'static,
     ) -> Registration {
         let resource = ResourceType::of::<K>();
-        if self.is_offline() {
+        if self.core.context.options.offline {
             return self.assume_served::<K>(&resource, register);
         }
         let kind = OptionalKind { core: self.core.clone(), gvk: resource.gvk(), typed: Some(resource) };
@@ -46,12 +48,25 @@ impl SharedControllerFactory {
         gvk: impl Borrow<GroupVersionKind>,
         register: impl Fn(&ControllerOf<DynamicObject>) -> Result<(), HandlerError> + Send + Sync + 'static,
     ) -> Registration {
-        if self.is_offline() {
+        if self.core.context.options.offline {
             let guessed = ResourceType::new(ApiResource::from_gvk(gvk.borrow()), true);
             return self.assume_served::<DynamicObject>(&guessed, register);
         }
         let kind = OptionalKind { core: self.core.clone(), gvk: gvk.borrow().clone(), typed: None };
         self.core.context.caches.spawn(kind.follow::<DynamicObject>(register))
+    }
+
+    /// Registers an optional kind's handlers at once, as if it were served.
+    fn assume_served<K: Resource<Scope: Family> + Object>(
+        &self,
+        resource: &ResourceType,
+        register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError>,
+    ) -> Registration {
+        let controller = self.core.controller::<K>(resource);
+        controller.shared.informer.want();
+        let outcome = guarded(|| register(&<K::Scope as Family>::controller::<K>(controller)));
+        self.core.assumed_kinds.lock().push((resource.clone(), outcome.err().map(|error| error.to_string())));
+        Registration::default()
     }
 }
 
@@ -85,7 +100,7 @@ impl OptionalKind {
             drop(timeout(timeouts.shutdown, controller.idle()).await);
             drop(watched);
             if !controller.has_handlers() {
-                controller.informer.make_optional();
+                controller.informer.usage.lock().is_abandoned = true;
             }
             tracing::info!(%resource, "the kind is no longer served, so its handlers rest");
         }

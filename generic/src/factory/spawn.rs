@@ -9,10 +9,7 @@ use tracing::Instrument;
 use super::SharedControllerFactory;
 use crate::{
     HandlerError, Registration,
-    error::{Verdict, guarded_async},
-    queue::LONGEST_DELAY,
-    registration::Gate,
-    report::report,
+    support::{LONGEST_DELAY, StartGate, Verdict, guarded_async, report},
 };
 
 /// When a [task](SharedControllerFactory::spawn) runs.
@@ -63,7 +60,7 @@ impl SharedControllerFactory {
         Registration::new(move || {
             stop.cancel();
             // One that has started is let finish.
-            let has_started = tasks.is_running() && leading.as_ref().is_none_or(Gate::is_open);
+            let has_started = tasks.is_running() && leading.as_ref().is_none_or(StartGate::is_open);
             if !has_started && !draining.is_cancelled() {
                 spawned.unregister();
             }

@@ -5,11 +5,13 @@ use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
 use remuda_rest::ResourceType;
 
-use super::{Core, SharedControllerFactory, kinds::Lease, representation_of};
+use super::{
+    Core, SharedControllerFactory, TypedController, kinds::KindHandle, representation_of,
+    typed_controller::Handlers,
+};
 use crate::{
     CacheError, ClientError, ControllerOf, Family, Kind, Object,
-    informer::{Claim, SharedInformer},
-    kind::{Controller, Handlers},
+    cache::{Purpose, SharedInformer},
 };
 
 /// Keeps a kind watched, and dereferences to its controller. Clones count as one handle.
@@ -20,13 +22,13 @@ use crate::{
 #[must_use = "the watch ends when this is dropped"]
 pub struct WatchedKind<K: Resource<Scope: Family> + Object> {
     controller: ControllerOf<K>,
-    pub(super) hold: Arc<Hold>,
+    pub(super) hold: Arc<WatchOwner>,
 }
 
 /// The fields are dropped in this order.
-pub(super) struct Hold {
+pub(super) struct WatchOwner {
     _handlers: Arc<Handlers>,
-    pub kind: Lease,
+    pub kind: KindHandle,
 }
 
 impl Core {
@@ -36,13 +38,13 @@ impl Core {
     ) -> WatchedKind<K> {
         let representation = representation_of::<K>();
         let settings = self.context.options.cache_settings(resource, representation);
-        let kind = self.kinds.lease(resource, representation, settings, Claim::Watched);
+        let kind = self.kinds.acquire(resource, representation, settings, Purpose::Temporary);
         let shared = kind.controller.clone();
         shared.informer.want();
         let handlers = Arc::<Handlers>::default();
         let client = self.client(&shared.informer);
-        let controller = Controller { shared, client, owner: Some(Arc::downgrade(&handlers)) };
-        let hold = Arc::new(Hold { _handlers: handlers, kind });
+        let controller = TypedController { shared, client, owner: Some(Arc::downgrade(&handlers)) };
+        let hold = Arc::new(WatchOwner { _handlers: handlers, kind });
         WatchedKind { controller: <K::Scope as Family>::controller::<K>(controller), hold }
     }
 

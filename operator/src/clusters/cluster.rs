@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use remuda_generic::{
-    ControllerOf, HandlerError, Kind, ResourceType, SharedControllerFactory, member::Member,
+    __private::RemoteCluster, ControllerOf, HandlerError, Kind, ResourceType, SharedControllerFactory,
 };
 
 /// One connection to a cluster of a [`Clusters`](crate::Clusters). Clones share it.
@@ -11,7 +11,7 @@ use remuda_generic::{
 /// All that is registered through it ends when the cluster is replaced or removed.
 #[derive(Clone)]
 pub struct Cluster {
-    pub(super) member: Arc<Member>,
+    pub(super) member: Arc<RemoteCluster>,
     pub(super) parent_kinds: Arc<[ResourceType]>,
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
-use remuda_generic::{Key, member::Members};
+use remuda_generic::{__private::ClusterHealth, Key};
 use remuda_rest::inline_config;
 use tokio::sync::watch;
 
@@ -115,7 +115,7 @@ impl Membership {
     }
 
     /// A removed cluster counts until its handlers have ended, since they may still add a finalizer.
-    pub fn members(&self) -> Members {
+    pub fn members(&self) -> ClusterHealth {
         let statuses = self.statuses().into_iter();
         statuses.map(|(name, status)| (name, matches!(status, ClusterStatus::Failing(_)))).collect()
     }

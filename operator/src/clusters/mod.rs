@@ -19,8 +19,8 @@ use futures::{FutureExt, future::BoxFuture};
 use membership::{Membership, ReadyGauge, Source};
 use prometheus_client::registry::Registry;
 use remuda_generic::{
+    __private::{ClusterHealthFn, manage_cluster_finalizers},
     FactoryBuilder, HandlerError, Kind, Namespaces, ResourceType, Selector, SharedControllerFactory, When,
-    member::{self, MembersNow},
 };
 use secrets::Secrets;
 pub use status::{ClusterFault, ClusterStatus};
@@ -30,7 +30,7 @@ use crate::{Error, health::Check};
 
 type Setup = Arc<dyn Fn(Cluster) -> BoxFuture<'static, Result<(), HandlerError>> + Send + Sync>;
 type Builder = Arc<dyn Fn() -> FactoryBuilder + Send + Sync>;
-type WatchOver = fn(&SharedControllerFactory, &str, Duration, MembersNow);
+type WatchOver = fn(&SharedControllerFactory, &str, Duration, ClusterHealthFn);
 
 /// Clusters that come and go while an [`Operator`](crate::Operator) runs. Clones share the set.
 #[derive(Clone)]
@@ -82,7 +82,7 @@ impl Clusters {
     pub fn parents<K: Kind>(mut self) -> Self {
         let resource = ResourceType::of::<K>();
         self.parents.retain(|(declared, _)| *declared != resource);
-        self.parents.push((resource, member::watch_over_parents::<K>));
+        self.parents.push((resource, manage_cluster_finalizers::<K>));
         self
     }
 
@@ -144,7 +144,7 @@ impl Clusters {
 
         let membership = self.membership.clone();
         let source = secrets.clone();
-        let members: MembersNow = Arc::new(move || {
+        let members: ClusterHealthFn = Arc::new(move || {
             source.as_ref().is_none_or(|secrets| secrets.are_known()).then(|| membership.members())
         });
         for (_, watch_over) in &self.parents {

@@ -13,9 +13,8 @@ use std::{
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use remuda_generic::{
-    __private::announce,
+    __private::{RemoteCluster, announce, guarded},
     Backoff, CacheError, ClientError, NotReady, RunError, SharedControllerFactory,
-    member::{Member, guarded},
 };
 use remuda_rest::{ErrorKind, Rest};
 use tokio::time::{Instant, sleep, timeout};
@@ -147,7 +146,7 @@ impl Supervisors {
     ) -> Result<(), ClusterFault> {
         let builder = guarded(|| async { Ok((self.set.builder)()) }).await;
         let builder = builder.map_err(|error| ClusterFault::Setup(error.to_string()))?;
-        let connect = Member::connect(&self.home, &self.set.name, name, builder, config);
+        let connect = RemoteCluster::connect(&self.home, &self.set.name, name, builder, config);
         let Some(connected) = ending.run_until_cancelled(connect).await else { return Ok(()) };
         let member = Arc::new(connected.map_err(unreachable)?);
         connection.get_or_init(|| member.factory().rest().clone());
@@ -160,7 +159,7 @@ impl Supervisors {
 
     async fn set_up_and_work(
         &self,
-        member: &Arc<Member>,
+        member: &Arc<RemoteCluster>,
         ending: &CancellationToken,
     ) -> Result<(), ClusterFault> {
         let name = member.name();
@@ -197,7 +196,7 @@ impl Supervisors {
         }
     }
 
-    async fn monitor(&self, member: &Member) -> Infallible {
+    async fn monitor(&self, member: &RemoteCluster) -> Infallible {
         let factory = member.factory();
         let mut answered = Instant::now();
         let mut answers = true;
@@ -253,14 +252,14 @@ fn unreachable(error: ClientError) -> ClusterFault {
     ClusterFault::Unreachable(ClientError::new("reach its API server", error.kind().clone()))
 }
 
-async fn probe(member: &Member, patience: Duration) -> Result<(), ClientError> {
+async fn probe(member: &RemoteCluster, patience: Duration) -> Result<(), ClientError> {
     let silent = |_| Err(ClientError::new("reach its API server", ErrorKind::TimedOut(patience)));
     timeout(patience, member.factory().rest().ping()).await.unwrap_or_else(silent)
 }
 
 /// Waits until the server leaves a request unanswered. Handlers that wait for it would then hold up a drain in vain.
 /// Those that it refuses or turns away end by themselves.
-async fn silence(member: &Member) -> ClientError {
+async fn silence(member: &RemoteCluster) -> ClientError {
     loop {
         sleep(CHECK_PERIOD).await;
         match probe(member, DRAIN_PATIENCE).await {

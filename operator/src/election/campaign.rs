@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
-use remuda_generic::{__private::announce, ClientError, Handover, Key, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Handover, announce, note_replicas},
+    ClientError, Key, SharedControllerFactory,
+};
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
@@ -117,8 +120,9 @@ impl<'a> Campaign<'a> {
         let seen = self.lock.read().await?;
         let is_taken = self.expiry.observe(self.lock, seen.as_ref()) > Instant::now();
         let leader = seen.as_ref().and_then(holder).filter(|_| is_taken);
-        self.factory
-            .note_replicas(|| Vec::from_iter(leader.map(|leader| (leader.to_owned(), |_: &Key| true))));
+        note_replicas(self.factory, || {
+            Vec::from_iter(leader.map(|leader| (leader.to_owned(), |_: &Key| true)))
+        });
         if is_taken {
             return Ok(None);
         }

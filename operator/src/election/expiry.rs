@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
-use remuda_generic::Handover;
+use remuda_generic::__private::Handover;
 use tokio::time::Instant;
 
 use super::lock::{Lock, handover_in, holder};

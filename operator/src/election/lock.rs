@@ -8,7 +8,7 @@ use kube::{
     ResourceExt,
     api::{DeleteParams, ListParams, ObjectList, ObjectMeta, PostParams, Preconditions, WatchParams},
 };
-use remuda_generic::{FieldSelector, Handover};
+use remuda_generic::{__private::Handover, FieldSelector};
 use remuda_rest::{
     __private::{EventType, WatchEvents, retry_on_conflict},
     DecodeError, Error as ClientError, ErrorKind, Key, RawObject, Representation, ResourceType, Rest, Result,

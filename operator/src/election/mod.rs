@@ -20,7 +20,10 @@ pub(crate) use expiry::{Expiry, term_of};
 use futures::future::BoxFuture;
 pub(crate) use lock::{HANDOVER, Lock, handover_in, holder, unique_identity};
 use prometheus_client::registry::Registry;
-use remuda_generic::{Handover, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Handover, Leadership},
+    SharedControllerFactory,
+};
 pub use settings::{LeaderElection, Timings};
 use standing::LeaderGauge;
 pub(crate) use standing::Standing;

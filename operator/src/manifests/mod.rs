@@ -18,7 +18,9 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use remuda_generic::{
-    __private::Needs, Permission, SharedControllerFactory, Verb, apply::name::safe_concat_name,
+    __private::{Needs, gather_needs},
+    Permission, SharedControllerFactory, Verb,
+    apply::name::safe_concat_name,
 };
 use serde_json::{Value, json};
 
@@ -85,9 +87,7 @@ fn add_labels(object: &mut Value, deploy: &Deploy) {
 
 fn needs_of(parts: &Parts<'_>) -> Result<Needs, String> {
     let parents = parts.clusters.map(Clusters::parent_kinds).unwrap_or_default();
-    let mut needs = parts
-        .factory
-        .gather_needs(&parents)
+    let mut needs = gather_needs(parts.factory, &parents)
         .ok_or("the factory is connected; register the handlers on one from `FactoryBuilder::offline`")?;
     match (parts.election, parts.sharding) {
         (Some(LeaderElection { lease, .. }), None) => {

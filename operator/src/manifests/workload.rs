@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ffi::OsString, net::IpAddr, time::Duration};
 
-use remuda_generic::apply::name::safe_concat_name;
+use remuda_generic::{__private::timeouts_of, apply::name::safe_concat_name};
 use serde_json::{Value, json};
 
 use super::{Deploy, Parts};
@@ -126,7 +126,7 @@ fn deployment(
     notes: &mut BTreeSet<String>,
 ) -> Result<Value, String> {
     let linger = parts.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
-    let grace = parts.factory.drain_time().saturating_add(linger).saturating_add(PARTING);
+    let grace = timeouts_of(parts.factory).shutdown.saturating_add(linger).saturating_add(PARTING);
     let mut pod = json!({
         "serviceAccountName": deploy.name,
         "terminationGracePeriodSeconds": u32::try_from(grace.as_millis().div_ceil(1000)).unwrap_or(u32::MAX),

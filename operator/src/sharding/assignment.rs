@@ -5,10 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use remuda_generic::{
-    __private::{scramble, stable_hash},
-    Buckets,
-};
+use remuda_generic::__private::{Buckets, scramble, stable_hash};
 
 /// What one member should have.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

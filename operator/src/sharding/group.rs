@@ -11,7 +11,11 @@ use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use kube::ResourceExt;
-use remuda_generic::{Buckets, ClientError, Handover, apply::name::safe_concat_name};
+use remuda_generic::{
+    __private::{Buckets, Handover},
+    ClientError,
+    apply::name::safe_concat_name,
+};
 use tokio::time::Instant;
 
 use crate::{

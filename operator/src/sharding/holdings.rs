@@ -5,7 +5,10 @@
 
 use std::{future::pending, time::Duration};
 
-use remuda_generic::{Buckets, Handover, NotReady, Share, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Buckets, Handover, Leadership, ShardControl},
+    NotReady, SharedControllerFactory,
+};
 use tokio::{runtime::Handle, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -15,7 +18,7 @@ use super::{
 };
 
 pub(super) struct Holdings {
-    pub share: Share,
+    pub share: ShardControl,
     pub factory: SharedControllerFactory,
     /// The program's own, which drives the factory's connections.
     runtime: Handle,
@@ -41,7 +44,7 @@ struct Arrival {
 }
 
 impl Holdings {
-    pub fn new(factory: SharedControllerFactory, share: Share, runtime: Handle) -> Self {
+    pub fn new(factory: SharedControllerFactory, share: ShardControl, runtime: Handle) -> Self {
         Self {
             share,
             factory,

@@ -7,7 +7,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::ResourceExt;
-use remuda_generic::{__private::announce, ClientError, Handover, NotReady};
+use remuda_generic::{
+    __private::{Handover, announce, note_replicas},
+    ClientError, NotReady,
+};
 use remuda_rest::Key;
 use tokio::{
     sync::{oneshot, watch},
@@ -256,7 +259,7 @@ impl<'a> Member<'a> {
         let listed = Listed { ours: take(&self.name), group: take(self.lock.key.name()) };
         let handed_over = self.peers.observe(leases, self.lock.timings.lease_duration);
         self.holdings.owe(&handed_over);
-        self.holdings.factory.note_replicas(|| self.peers.owners());
+        note_replicas(&self.holdings.factory, || self.peers.owners());
         self.holdings.share.receive(self.peers.take_referrals());
         // A handover is kept for one term, so after a longer gap one may have come and gone.
         if std::mem::replace(&mut self.listed, asked).elapsed() >= self.lock.timings.lease_duration {
@@ -326,7 +329,7 @@ impl<'a> Member<'a> {
 
     fn post_referrals(&mut self, lease: &mut Lease) {
         let term = self.longest_term();
-        self.outbox.write(lease, term, || self.holdings.share.next_referral());
+        self.outbox.write(lease, term, || self.holdings.share.next_forwarded());
     }
 
     /// Moves the deadline to what both Leases allow.

@@ -28,7 +28,10 @@ use member::Member;
 use prometheus_client::{
     collector::Collector, encoding::DescriptorEncoder, metrics::MetricType, registry::Registry,
 };
-use remuda_generic::{Buckets, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Buckets, Leadership, ShardControl},
+    SharedControllerFactory,
+};
 use tokio::{runtime::Handle, sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -77,7 +80,7 @@ impl Sharding {
                 let standing = fence.borrow();
                 matches!(*standing, Standing::Undecided | Standing::Standby(_)) || standing.may_work()
             })?;
-            let share = factory.share(DELETION_MEMORY.max(self.0.timings.lease_duration * 4))?;
+            let share = ShardControl::new(factory, DELETION_MEMORY.max(self.0.timings.lease_duration * 4))?;
             let leaving = CancellationToken::new();
             let holdings = holdings::Holdings::new(factory.clone(), share, Handle::current());
             let its_factory = factory.clone();

@@ -1,13 +1,13 @@
 //! Carries what a member enqueues for the others, in the writes of its Lease that it makes anyway.
 //!
-//! The annotation `remuda/enqueued` is a JSON array of a number and a list of [`Referral`]s, which count on from that
+//! The annotation `remuda/enqueued` is a JSON array of a number and a list of [`ForwardedEnqueue`]s, which count on from that
 //! number. Each stays for a term, within which every member that may work has listed the Leases.
 
 use std::{collections::VecDeque, time::Duration};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use remuda_generic::Referral;
+use remuda_generic::__private::ForwardedEnqueue;
 use tokio::time::Instant;
 
 use super::record::set;
@@ -32,7 +32,7 @@ impl Outbox {
         &mut self,
         lease: &mut Lease,
         term: Duration,
-        mut waiting: impl FnMut() -> Option<Referral>,
+        mut waiting: impl FnMut() -> Option<ForwardedEnqueue>,
     ) {
         while self.posted.pop_front_if(|(_, at)| at.elapsed() >= term).is_some() {
             self.first += 1;
@@ -54,8 +54,8 @@ impl Outbox {
 }
 
 /// The referrals in a peer's Lease from the number `next` on, which is moved past them.
-pub(super) fn read(lease: &Lease, next: &mut u64) -> Vec<Referral> {
-    let parse = |json: &String| serde_json::from_str::<(u64, Vec<Referral>)>(json).ok();
+pub(super) fn read(lease: &Lease, next: &mut u64) -> Vec<ForwardedEnqueue> {
+    let parse = |json: &String| serde_json::from_str::<(u64, Vec<ForwardedEnqueue>)>(json).ok();
     let Some((first, all)) = lease.annotations().get(ENQUEUED).and_then(parse) else { return Vec::new() };
     let seen = usize::try_from(next.saturating_sub(first)).unwrap_or(usize::MAX);
     *next = first.saturating_add(all.len() as u64).max(*next);
@@ -69,7 +69,7 @@ mod tests {
     #[test]
     fn more_referrals_than_fit_arrive_once_each_and_in_order() {
         let referral = |number| serde_json::from_str(&format!(r#"["pods","shop/web-{number}"]"#)).unwrap();
-        let sent: Vec<Referral> = (0..10_000).map(referral).collect();
+        let sent: Vec<ForwardedEnqueue> = (0..10_000).map(referral).collect();
         let mut waiting = sent.iter().cloned();
         let mut outbox = Outbox::default();
         let mut lease = Lease::default();

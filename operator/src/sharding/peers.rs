@@ -7,7 +7,10 @@ use std::{
 
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use remuda_generic::{Buckets, Handover, Key, Referral};
+use remuda_generic::{
+    __private::{Buckets, ForwardedEnqueue, Handover},
+    Key,
+};
 use tokio::time::Instant;
 
 use super::{
@@ -29,7 +32,7 @@ struct Peer {
     /// Deleting a Lease does not stop its member, so it counts for one more term.
     has_vanished: bool,
     /// The number of its first referral that has not been taken.
-    next_referral: u64,
+    next_forwarded: u64,
 }
 
 impl Peer {
@@ -54,11 +57,11 @@ impl Peers {
             let record = Record::read(&lease);
             let is_new = known.as_ref().is_none_or(|known| known.record.handover != record.handover);
             record.handover.iter().filter(|_| is_new).for_each(|handover| handed_over.merge(handover));
-            let next_referral = known.as_ref().map_or(0, |known| known.next_referral);
+            let next_forwarded = known.as_ref().map_or(0, |known| known.next_forwarded);
             let unchanged = known.filter(|known| !known.has_vanished && known.lease.spec == lease.spec);
             let since = unchanged.map_or(now, |known| known.since);
             let term = term_of(&lease, term);
-            self.0.insert(name, Peer { lease, record, since, term, has_vanished: false, next_referral });
+            self.0.insert(name, Peer { lease, record, since, term, has_vanished: false, next_forwarded });
         }
         for (name, mut peer) in earlier.into_iter().filter(|(_, peer)| peer.is_live()) {
             if !std::mem::replace(&mut peer.has_vanished, true) {
@@ -74,8 +77,8 @@ impl Peers {
     }
 
     /// What they have enqueued for others since the last call.
-    pub fn take_referrals(&mut self) -> Vec<Referral> {
-        self.0.values_mut().flat_map(|peer| outbox::read(&peer.lease, &mut peer.next_referral)).collect()
+    pub fn take_referrals(&mut self) -> Vec<ForwardedEnqueue> {
+        self.0.values_mut().flat_map(|peer| outbox::read(&peer.lease, &mut peer.next_forwarded)).collect()
     }
 
     fn live(&self) -> impl Iterator<Item = &Peer> {

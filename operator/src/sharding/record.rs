@@ -18,7 +18,7 @@ use flate2::{
 };
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use remuda_generic::{Buckets, Handover};
+use remuda_generic::__private::{Buckets, Handover};
 
 use crate::election::{HANDOVER, holder};
 

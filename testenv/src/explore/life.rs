@@ -17,7 +17,10 @@ use std::{
 };
 
 use futures::{FutureExt, future::LocalBoxFuture};
-use remuda_generic::{__private::Pending, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Pending, pending_work},
+    SharedControllerFactory,
+};
 use tokio::{runtime::Runtime, task::JoinHandle};
 
 use super::{Cluster, Outcome, gate::Gate};
@@ -119,7 +122,7 @@ impl Life {
     /// What a factory has yet to do. A program does not tell.
     pub fn pending(&self) -> Vec<Pending> {
         match &self.body {
-            Body::Factory(Hosted { running: Ok((factory, _)), .. }) => factory.pending(),
+            Body::Factory(Hosted { running: Ok((factory, _)), .. }) => pending_work(factory),
             _ => Vec::new(),
         }
     }

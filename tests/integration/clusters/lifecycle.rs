@@ -10,7 +10,7 @@ use std::{
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use kube::Api;
-use remuda_generic::prelude::*;
+use remuda_generic::{__private::Leadership, prelude::*};
 use remuda_operator::{Cluster, ClusterFault, ClusterStatus, Clusters, Error, Operator};
 use remuda_testenv::{Fault, Match};
 use serde_json::json;

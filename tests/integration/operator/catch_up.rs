@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use remuda_generic::{ControllerOf, prelude::*};
+use remuda_generic::{__private::Leadership, ControllerOf, prelude::*};
 use remuda_operator::Operator;
 use remuda_testenv::{Fault, FaultProxy, Match, TestEnv, eventually_within};
 use serde_json::json;

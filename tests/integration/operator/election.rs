@@ -11,7 +11,7 @@ use std::{
 
 use k8s_openapi::api::{core::v1::ConfigMap, rbac::v1::PolicyRule};
 use kube::Api;
-use remuda_generic::{RateLimit, RunError, prelude::*};
+use remuda_generic::{__private::Leadership, RateLimit, RunError, prelude::*};
 use remuda_operator::{Error, Loss, Operator};
 use remuda_testenv::{Fault, FaultProxy, Match, Method};
 use serde_json::json;

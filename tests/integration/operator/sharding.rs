@@ -8,7 +8,7 @@ use k8s_openapi::api::{
 };
 use kube::{Api, api::ListParams};
 use remuda_examples::summary::LABEL;
-use remuda_generic::{Buckets, prelude::*, run::Departure};
+use remuda_generic::{__private::Buckets, prelude::*, run::Departure};
 use remuda_operator::{Error, Loss, Operator};
 use remuda_testenv::{Fault, FaultProxy, Match, Method, TestEnv};
 use serde_json::json;

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use remuda_generic::{When, prelude::*, queue::Queue, work};
+use remuda_generic::{__private::Leadership, When, prelude::*, queue::Queue, work};
 use remuda_operator::{Error, Operator};
 use serde_json::json;
 use tokio::sync::Semaphore;

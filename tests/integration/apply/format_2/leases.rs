@@ -7,7 +7,10 @@ use flate2::read::DeflateDecoder;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 use remuda_examples::summary::{self, summary_name};
-use remuda_generic::{Buckets, Handover, prelude::*};
+use remuda_generic::{
+    __private::{Buckets, Handover},
+    prelude::*,
+};
 use remuda_operator::{LeaderElection, Operator, Sharding, Timings};
 use remuda_testenv::Method;
 use serde_json::{Value, json};

@@ -1,0 +1,206 @@
+//! Puts the result of our own write into a cache before the writer hears of it.
+//!
+//! Nearly always the server's answer says enough. Where it does not, the object is read once more; and where
+//! versions are not numbers, so that nothing can be put in order, the write waits for the watch or for a new list.
+
+use std::{borrow::Cow, collections::HashMap, time::Duration};
+
+use kube::core::Status;
+use remuda_rest::{
+    __private::{Write, WriteKind},
+    Key, RawObject, Representation, ResourceType,
+};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::SharedInformer;
+use crate::{
+    cache::{Partition, ReflectorEvent, Run, VersionId, version_number},
+    support::{Head, metadata_only},
+};
+
+/// How long a write with a version that is no number waits for the watch, before it asks for a list.
+const WATCH_WAIT: Duration = Duration::from_millis(500);
+
+/// What a write did.
+pub(crate) enum WriteEffect<'a> {
+    Saved(Box<Head<'a>>, &'a [u8]),
+    /// The object with this UID no longer exists.
+    Gone(Key, String),
+    /// The answer does not say what became of these, which are all in one namespace.
+    Unknown(Vec<Key>),
+}
+
+impl<'a> WriteEffect<'a> {
+    /// Reads the server's answer, and tells the present run what it wrote.
+    pub fn of(write: &Write<'a>) -> Option<Self> {
+        let resource = write.resource;
+        let json = write.answer.as_bytes();
+        let effect = match (write.kind, Head::parse(json)) {
+            (WriteKind::DeleteCollection, _) => Self::of_delete_collection(write.answer),
+            (WriteKind::Subresource(key), _) | (WriteKind::Delete(key), Err(_)) => {
+                Self::Unknown(vec![key.clone()])
+            }
+            (WriteKind::Delete(key), Ok(head)) if head.uid().is_empty() => {
+                let uid = write
+                    .answer
+                    .decode::<Status>()
+                    .ok()
+                    .and_then(|status| status.details)
+                    .map(|details| details.uid);
+                uid.filter(|uid| !uid.is_empty())
+                    .map_or_else(|| Self::Unknown(vec![key.clone()]), |uid| Self::Gone(key.clone(), uid))
+            }
+            (WriteKind::Delete(key), Ok(head)) if head.metadata.deletion_timestamp.is_none() => {
+                Self::Gone(key.clone(), head.uid().to_owned())
+            }
+            (_, Ok(head)) => Self::returned(resource, head, json),
+            (_, Err(_)) => return None,
+        };
+        let status = matches!(write.kind, WriteKind::Status);
+        match &effect {
+            Self::Saved(head, _) => Run::note_write(
+                resource,
+                &head.key(),
+                [VersionId::new(head.uid(), Some(head.version()))],
+                status,
+            ),
+            Self::Gone(key, uid) => Run::note_write(resource, key, [VersionId::new(uid, None)], status),
+            Self::Unknown(keys) => keys.iter().for_each(|key| Run::note_write(resource, key, [], status)),
+        }
+        Some(effect)
+    }
+
+    /// The server also returns an object that it has just removed, because its last finalizer went.
+    fn returned(resource: &ResourceType, head: Head<'a>, json: &'a [u8]) -> Self {
+        let grace = head.metadata.deletion_grace_period_seconds;
+        if head.metadata.deletion_timestamp.is_none() || head.finalizers().next().is_some() || grace > Some(0)
+        {
+            Self::Saved(Box::new(head), json)
+        } else if grace == Some(0) && !resource.is_core("Namespace") {
+            Self::Gone(head.key(), head.uid().to_owned())
+        } else {
+            Self::Unknown(vec![head.key()])
+        }
+    }
+
+    /// The answer lists the objects as they were before, which does not show what became of each.
+    fn of_delete_collection(answer: &RawObject) -> Self {
+        #[derive(Deserialize)]
+        struct List<'a> {
+            #[serde(borrow)]
+            items: Option<Vec<Head<'a>>>,
+        }
+        let items = answer.decode::<List<'_>>().ok().and_then(|list| list.items).unwrap_or_default();
+        Self::Unknown(items.iter().map(Head::key).collect())
+    }
+}
+
+impl SharedInformer {
+    /// `written` is the kind that was written to, which may be another version of ours.
+    pub(crate) async fn show_write(&self, written: &ResourceType, effect: &WriteEffect<'_>) {
+        self.store_write(written, effect).await;
+        // Listeners must hear of the change while the write is in flight, to know it for ours.
+        self.store.delivered().await;
+    }
+
+    async fn store_write(&self, written: &ResourceType, effect: &WriteEffect<'_>) {
+        let keys = match effect {
+            WriteEffect::Saved(head, _) => &vec![head.key()],
+            WriteEffect::Gone(key, _) => &vec![key.clone()],
+            WriteEffect::Unknown(keys) => keys,
+        };
+        let Some(key) = keys.first() else { return };
+        let Some(partition) = &self.store.partition_of(key.namespace()) else { return };
+        let settled = match effect {
+            WriteEffect::Saved(head, json) => match version_number(head.version()) {
+                Some(version) => {
+                    let is_shown = self.store.versions().has_reached(partition, version);
+                    is_shown || (*written == self.resource && self.take(partition, version, head, json))
+                }
+                None if self.await_event(key, head.version()).await => true,
+                None => return self.list_again(partition).await,
+            },
+            WriteEffect::Gone(_, uid) => self.store.record_delete(partition, key, uid),
+            WriteEffect::Unknown(_) => false,
+        };
+        if !settled {
+            self.read_again(partition, keys).await;
+        }
+    }
+
+    /// False if only the server can tell whether the object passes our filter.
+    fn take(&self, partition: &Partition, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
+        let labels = &self.settings.labels;
+        let fields = &self.settings.fields;
+        let selected = match labels
+            .matches_with(|wanted| head.labels().find(|(key, _)| *key == wanted).map(|(_, value)| value))
+        {
+            true if !fields.selects_everything() => {
+                serde_json::from_slice(json).ok().and_then(|object| fields.matches(&object))
+            }
+            selected => Some(selected),
+        };
+        let Some((selected, json)) = selected.zip(self.represent(json)) else { return false };
+        self.store.record_write(partition, &head.key(), version, selected.then_some((head, &json)));
+        true
+    }
+
+    fn represent<'j>(&self, json: &'j [u8]) -> Option<Cow<'j, [u8]>> {
+        Some(match self.representation {
+            Representation::Whole => json.trim_ascii().into(),
+            Representation::Metadata => metadata_only(json).ok()?.into(),
+        })
+    }
+
+    async fn await_event(&self, key: &Key, version: &str) -> bool {
+        let shown =
+            self.observed_until(|| self.store.get(key).is_some_and(|entry| entry.version() == version));
+        timeout(WATCH_WAIT, shown).await.is_ok()
+    }
+
+    /// Lists the objects through our filter, which tells both their state and the version that this is true of.
+    async fn read_again(&self, partition: &Partition, keys: &[Key]) {
+        let mut query = self.query(partition);
+        query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
+        if let [only] = keys {
+            query.fields = query.fields.named(only.name());
+        }
+        let none_found = || keys.iter().map(|key| (key.clone(), None)).collect::<HashMap<_, _>>();
+        let listed = query.pages(self.rest(), self.settings.page_size, none_found, |found, head, json| {
+            found.entry(head.key()).and_modify(|found| *found = Some(json.to_vec()));
+        });
+        let (found, version) = match listed.await.map(|(found, version)| (found, version_number(&version))) {
+            Ok((found, Some(version))) => (found, version),
+            Ok((_, None)) => return self.list_again(partition).await,
+            Err(error) => {
+                return tracing::warn!(%error, "the cache will not show a write of ours until the watch does");
+            }
+        };
+        for (key, json) in found {
+            let head = json.as_deref().and_then(|json| Head::parse(json).ok());
+            let stamp = match &head {
+                Some(head) => Some(VersionId::new(head.uid(), Some(head.version()))),
+                None => self.store.get(&key).map(|gone| VersionId::new(gone.uid(), None)),
+            };
+            Run::note_write(&self.resource, &key, stamp, false);
+            self.store.record_write(partition, &key, version, head.as_ref().zip(json.as_deref()));
+        }
+    }
+
+    /// Waits for a list that begins now, unless the cache is failing anyway.
+    async fn list_again(&self, partition: &Partition) {
+        let asked = self.store.versions().now();
+        self.tell_reflector(partition, ReflectorEvent::RelistRequested);
+        let listed = self.wait_until(|informer| {
+            let is_listed = informer.store.versions().has_listed_since(partition, asked);
+            is_listed
+                || informer.is_stopped()
+                || !informer.store.has_partition(partition)
+                || informer.health.borrow().contains_key(partition)
+        });
+        if timeout(self.rest().timeout(), listed).await.is_err() {
+            tracing::warn!(resource = %self.resource, "the cache does not yet show a write of ours, since listing is slow");
+        }
+    }
+}

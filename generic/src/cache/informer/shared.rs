@@ -1,0 +1,278 @@
+//! One kind's store, with the tasks that keep it current. Typed readers and controllers all share it.
+//!
+//! It makes no request until it is wanted and its factory has started. Once stopped it never runs again.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep},
+};
+
+use super::{CacheContext, Purpose, list_watch::ListWatchHandle, namespaces::NamespaceTracker, usage::Usage};
+use crate::{
+    CacheError, ClientError, Registration,
+    cache::{
+        Cause, Change, KindSettings, Listener, NamespaceScope, Partition, ReadTracker, ReflectorEvent,
+        RequestCounter, Store, Trigger, wake_all,
+    },
+    support::{Guard, Query, RequestSeriesOwner, announce},
+};
+
+/// How often objects that nobody reads any more are let go.
+pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) struct SharedInformer {
+    pub resource: ResourceType,
+    pub representation: Representation,
+    pub settings: KindSettings,
+    pub store: Store,
+    pub read_tracker: Arc<ReadTracker>,
+    pub context: Arc<CacheContext>,
+    pub scope: NamespaceTracker,
+    /// No other lock is taken under it.
+    pub usage: Mutex<Usage>,
+    rest: Rest,
+    /// The present failure of each source that has one. It is also sent to whenever a list is committed.
+    pub health: watch::Sender<BTreeMap<Partition, ClientError>>,
+    /// Its tasks hold the informer, so this is what [`stop`](Self::stop) drops to free it. `None` from then on.
+    pub(super) running: Mutex<Option<InformerTasks>>,
+    /// Notified after each watch event.
+    pub(super) observed: Notify,
+    /// When the first list last moved.
+    pub(super) progress: Mutex<Instant>,
+    /// Whether some source's failure is that the kind is not served.
+    pub(super) unserved: AtomicBool,
+    /// The label selector as apply reads it, if nothing else hides an object.
+    pub only_selector: Option<kube::core::Selector>,
+
+    stopped: AtomicBool,
+}
+
+#[derive(Default)]
+pub(super) struct InformerTasks {
+    pub reflectors: BTreeMap<Partition, ListWatchHandle>,
+    /// What else ends with the informer, by number. None is dropped under the lock.
+    parts: BTreeMap<u64, Guard>,
+    parts_added: u64,
+}
+
+impl SharedInformer {
+    pub fn new(
+        resource: ResourceType,
+        representation: Representation,
+        settings: KindSettings,
+        purpose: Purpose,
+        context: Arc<CacheContext>,
+    ) -> Self {
+        let store = match &settings.namespaces {
+            NamespaceScope::All => Store::new(None, settings.is_filtered()),
+            NamespaceScope::Fixed(namespaces) => Store::new(Some(namespaces), settings.is_filtered()),
+            NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => {
+                Store::with_dynamic_namespaces(settings.is_filtered())
+            }
+        };
+        let store = store.showing_managed_fields(settings.managed_fields);
+        Self {
+            scope: NamespaceTracker::new(store.partitions()),
+            usage: Mutex::new(Usage { purpose, is_late: context.caches.is_running(), ..Usage::default() }),
+            rest: context.reader.clone(),
+            health: watch::Sender::default(),
+            running: Mutex::new(Some(InformerTasks::default())),
+            observed: Notify::new(),
+            progress: Mutex::new(Instant::now()),
+            read_tracker: Arc::default(),
+            unserved: AtomicBool::new(false),
+            only_selector: kube::core::Selector::try_from(&settings.labels).ok().filter(|_| {
+                settings.is_filtered()
+                    && settings.fields.selects_everything()
+                    && representation == Representation::Whole
+            }),
+
+            stopped: AtomicBool::new(context.caches.is_cancelled()),
+            resource,
+            representation,
+            settings,
+            store,
+            context,
+        }
+    }
+
+    /// Lists and watches through `rest`, in place of the factory's connection.
+    pub fn in_cluster(self, rest: &Rest) -> Self {
+        Self { rest: rest.clone().with_timeout(self.context.options.timeouts.request), ..self }
+    }
+
+    /// Counts the requests about the kind only for as long as `owner` lives.
+    pub fn counted_by(self, owner: &Arc<RequestSeriesOwner>) -> Self {
+        let kind = Some((self.resource.clone(), Arc::downgrade(owner)));
+        let observer = Arc::new(RequestCounter { metrics: self.context.metrics.clone(), kind });
+        Self { rest: self.rest.with_request_observer(observer), ..self }
+    }
+
+    pub fn rest(&self) -> &Rest {
+        &self.rest
+    }
+
+    pub(super) fn query(&self, partition: &Partition) -> Query {
+        Query {
+            resource: self.resource.clone(),
+            namespace: partition.namespace().map(str::to_owned),
+            labels: self.settings.labels.clone(),
+            fields: self.settings.fields.clone(),
+            representation: self.representation,
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        *self.usage.lock()
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.usage().is_wanted
+    }
+
+    /// Asks for the list and the watch. They begin when the factory starts, or now if it has.
+    pub fn want(self: &Arc<Self>) {
+        self.usage.lock().is_required = true;
+        self.want_if_served();
+    }
+
+    /// The same, for a reader to whom a kind that is not served is an empty one.
+    pub fn want_if_served(self: &Arc<Self>) {
+        if std::mem::replace(&mut self.usage.lock().is_wanted, true) {
+            return;
+        }
+        let read_tracker = self.read_tracker.clone();
+        self.listen_if_served(move |change| wake_all(read_tracker.woken_by(change), &Trigger::current()));
+        let metrics = &self.context.metrics;
+        metrics.sample_cache(&self.resource, self.sampler(Store::len));
+        if self.store.has_separate_namespaces() {
+            metrics.sample_unreadable(&self.resource, self.sampler(Store::unreadable_count));
+        }
+        if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
+            announce(format_args!("{never}"));
+        }
+        self.start_reflectors();
+        let tasks = &self.context.caches;
+        self.own(tasks.spawn(self.clone().keep_sweeping()));
+        if let Some(period) = self.settings.resync {
+            self.own(tasks.spawn(self.clone().keep_resyncing(period)));
+        }
+    }
+
+    fn sampler(self: &Arc<Self>, read: fn(&Store) -> usize) -> impl Fn() -> Option<usize> + Send + use<> {
+        let informer = Arc::downgrade(self);
+        move || {
+            informer.upgrade().filter(|informer| !informer.is_stopped()).map(|informer| read(&informer.store))
+        }
+    }
+
+    /// Has `part` unregistered when the informer stops, or sooner through what this returns.
+    pub fn own(self: &Arc<Self>, part: Registration) -> Registration {
+        let part = part.guard();
+        let mut running = self.running.lock();
+        let Some(running) = &mut *running else { return Registration::default() };
+        running.parts_added += 1;
+        let number = running.parts_added;
+        running.parts.insert(number, part);
+        let informer = Arc::downgrade(self);
+        Registration::new(move || {
+            let _dropped = informer
+                .upgrade()
+                .and_then(|informer| informer.running.lock().as_mut()?.parts.remove(&number));
+        })
+    }
+
+    async fn keep_sweeping(self: Arc<Self>) {
+        loop {
+            sleep(SWEEP_EVERY).await;
+            self.store.sweep();
+        }
+    }
+
+    async fn keep_resyncing(self: Arc<Self>, period: Duration) {
+        loop {
+            sleep(period).await;
+            self.store.resync().await;
+        }
+    }
+
+    pub(super) fn tell_reflector(&self, partition: &Partition, command: ReflectorEvent<'static>) {
+        if let Some(task) = self.running.lock().as_ref().and_then(|running| running.reflectors.get(partition))
+        {
+            drop(task.commands.send(command));
+        }
+    }
+
+    /// Runs every key that has read the cache, since any answer may now be another.
+    pub fn wake_readers(&self) {
+        wake_all(self.read_tracker.all(), &Cause::Filled(self.resource.clone()).into());
+    }
+
+    /// Calls `listener` for each cached object and each later change. What it enqueues has the change as its cause.
+    pub fn listen(self: &Arc<Self>, listener: impl Fn(&Change) + Send + Sync + 'static) -> Registration {
+        self.usage.lock().is_required = true;
+        self.listen_if_served(listener)
+    }
+
+    /// The same, for a reader to whom a kind that is not served is an empty one.
+    pub fn listen_if_served(
+        self: &Arc<Self>,
+        listener: impl Fn(&Change) + Send + Sync + 'static,
+    ) -> Registration {
+        if self.is_stopped() {
+            return Registration::default();
+        }
+        let resource = self.resource.clone();
+        let listener: Listener =
+            Arc::new(move |change| Trigger::of(&resource, change).during(|| listener(change)));
+        let informer = Arc::downgrade(self);
+        let handle = Arc::downgrade(&listener);
+        self.store.listen(listener);
+        // `stop` sets the flag before it closes the store, so one of the two drops the listener.
+        if self.is_stopped() {
+            self.store.close();
+        }
+        self.want_if_served();
+        Registration::new(move || {
+            if let Some((informer, listener)) = informer.upgrade().zip(handle.upgrade()) {
+                informer.store.remove_listener(&listener);
+            }
+        })
+    }
+
+    /// Like [`listen`](Self::listen), from when the workers start. So a standby piles up no keys, and takes over as
+    /// if it had just started.
+    pub fn listen_once_working(
+        self: &Arc<Self>,
+        listener: impl Fn(&Change) + Send + Sync + 'static,
+    ) -> Registration {
+        self.want();
+        let informer = self.clone();
+        self.own(self.context.working.register(move || informer.listen(listener)))
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.load(Ordering::Acquire)
+    }
+
+    /// Ends the tasks, and drops the listeners and indexers. The objects go with the last handle.
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::Release);
+        let running = self.running.lock().take();
+        drop(running);
+
+        self.store.close();
+        self.health.send_modify(|_| {});
+    }
+}

@@ -1,0 +1,269 @@
+//! The run that a handler is part of: why it happens, and what it depends on.
+//!
+//! Each cache read in a handler subscribes its key to the answer, so the key runs again when the answer would
+//! change. A run's reads replace those of the run before, and a key that runs without an object keeps none.
+//!
+//! The run belongs to the handler's task. A spawned task is outside it, and its reads are untracked, unless its
+//! future is wrapped in [`carry`].
+
+mod cause;
+mod lineage;
+pub(crate) mod observer;
+mod reads;
+mod wakeup;
+
+use std::{
+    cell::Cell,
+    future::Future,
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+pub use cause::Cause;
+use cause::ChangeId;
+pub(crate) use cause::{Trigger, VersionId, in_event_handler, is_enqueue_local};
+use foldhash::HashMap;
+pub(crate) use lineage::{Lineage, WritesInFlight};
+pub(crate) use observer::{ApplyPass, Phase, RequestCounter, RunObserver};
+use parking_lot::Mutex;
+use reads::Reader;
+pub(crate) use reads::{CacheQuery, ReadTracker, Subscription};
+use remuda_rest::{Key, ResourceType};
+pub(crate) use wakeup::{KeyRunner, Wakeup, wake_all};
+
+use crate::cache::Entry;
+
+tokio::task_local! {
+    static RUN: Arc<Run>;
+}
+
+thread_local! {
+    static UNTRACKED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// How an object came to be absent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Departure {
+    /// It no longer exists.
+    Deleted,
+    /// It still exists, but the cache's selectors no longer match it. Another replica may have taken it over.
+    LeftFilter,
+}
+
+/// Why this run happens. `None` outside a handler.
+pub fn cause() -> Option<Cause> {
+    Run::with(|run| run.cause.clone())
+}
+
+/// 1, plus the failures of this key in a row. `None` outside a handler.
+pub fn attempt() -> Option<u32> {
+    Run::with(|run| run.attempt)
+}
+
+/// Why this run has no object. `None` if it has one, or if the key was queued without ever being in the cache.
+pub fn departure() -> Option<Departure> {
+    Run::with(|run| Some(run.record.lock().departure.as_ref()?.0)).flatten()
+}
+
+/// Runs `read` without subscribing to the caches that it reads.
+pub fn untracked<T>(read: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            UNTRACKED.set(self.0);
+        }
+    }
+    let _restore = Restore(UNTRACKED.replace(true));
+    read()
+}
+
+/// Keeps `future` in the present run when it is spawned. Its reads count until the run ends.
+pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    let run = RUN.try_with(Arc::clone).ok();
+    async move {
+        match run {
+            Some(run) => RUN.scope(run, future).await,
+            None => future.await,
+        }
+    }
+}
+
+pub(crate) struct Run {
+    controller: Weak<dyn KeyRunner>,
+    resource: ResourceType,
+    pub key: Key,
+    pub cause: Cause,
+    pub attempt: u32,
+    pub began: Instant,
+    pub history: RunHistory,
+    pub observer: Option<Arc<dyn RunObserver>>,
+    record: Mutex<RunProgress>,
+    /// The versions that it wrote, and for each whether it was a write of the status.
+    written: Mutex<HashMap<VersionId, bool>>,
+}
+
+/// What led up to a run.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct RunHistory {
+    pub lineage: Lineage,
+    /// The failed runs in a row, also those that the backoff does not count.
+    pub failures: u32,
+}
+
+/// What a run has done so far.
+#[derive(Default)]
+pub(crate) struct RunProgress {
+    departure: Option<(Departure, Arc<Entry>)>,
+    ended: bool,
+    /// Keyed by the address of the cache's [`ReadTracker`].
+    pub reads: HashMap<(usize, CacheQuery), Subscription>,
+    /// Made with the first read.
+    reader: Option<Arc<Reader>>,
+    /// The keys that its writes may have failed to run, and that run if it succeeds.
+    pub on_recovery: Vec<Wakeup>,
+    pub writes: Writes,
+    /// How often it wrote its own object.
+    saves: u32,
+}
+
+/// The most that a run wrote.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Writes {
+    #[default]
+    Nothing,
+    OwnStatus,
+    More,
+}
+
+impl Run {
+    pub fn new(
+        controller: Weak<dyn KeyRunner>,
+        resource: ResourceType,
+        key: Key,
+        cause: Cause,
+        attempt: u32,
+        history: RunHistory,
+        observer: Option<Arc<dyn RunObserver>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            controller,
+            resource,
+            key,
+            cause,
+            attempt,
+            began: Instant::now(),
+            history,
+            observer,
+            record: Mutex::default(),
+            written: Mutex::default(),
+        })
+    }
+
+    pub fn with<T>(read: impl FnOnce(&Self) -> T) -> Option<T> {
+        RUN.try_with(|run| read(run)).ok()
+    }
+
+    /// Calls `note` if the caller is in a run that has an observer.
+    pub fn observe(note: impl FnOnce(&dyn RunObserver)) {
+        Self::with(|run| run.observer.as_deref().map(note));
+    }
+
+    pub fn scope<F: Future>(self: &Arc<Self>, future: F) -> impl Future<Output = F::Output> + use<F> {
+        RUN.scope(self.clone(), future)
+    }
+
+    pub fn set_departure(&self, departure: Option<(Departure, Arc<Entry>)>) {
+        self.record.lock().departure = departure;
+    }
+
+    /// The object that the run is without, as the cache last had it.
+    pub fn departed(&self) -> Option<Arc<Entry>> {
+        Some(self.record.lock().departure.as_ref()?.1.clone())
+    }
+
+    pub fn end(&self) -> RunProgress {
+        std::mem::replace(&mut self.record.lock(), RunProgress { ended: true, ..RunProgress::default() })
+    }
+
+    /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
+    pub fn made(&self, revision: &ChangeId) -> bool {
+        self.written
+            .lock()
+            .get(&revision.stamp)
+            .is_some_and(|status| revision.generations <= u64::from(!status))
+    }
+
+    pub fn on_recovery(&self, wakeup: Wakeup) {
+        self.record.lock().on_recovery.push(wakeup);
+    }
+
+    pub fn saves(&self) -> u32 {
+        self.record.lock().saves
+    }
+
+    /// What the cache now holds for the run's key.
+    pub fn cached(&self) -> Option<Arc<Entry>> {
+        self.controller.upgrade()?.cached(&self.key)
+    }
+
+    /// Whether the present run's key is in `namespace`, which has left its controller's scope.
+    pub fn is_in_departed_namespace(namespace: &str) -> bool {
+        let controller =
+            Self::with(|run| run.controller.upgrade().filter(|_| run.key.namespace() == Some(namespace)));
+        controller.flatten().is_some_and(|controller| controller.has_left(namespace))
+    }
+
+    /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
+    pub fn track(read_tracker: &Arc<ReadTracker>, topic: impl FnOnce() -> CacheQuery) {
+        Self::subscribe(read_tracker, topic, None);
+    }
+
+    /// The same for a question that the handler itself asks, of which the observer hears once.
+    pub fn track_read(
+        resource: &ResourceType,
+        read_tracker: &Arc<ReadTracker>,
+        topic: impl FnOnce() -> CacheQuery,
+    ) {
+        Self::subscribe(read_tracker, topic, Some(resource));
+    }
+
+    fn subscribe(
+        read_tracker: &Arc<ReadTracker>,
+        topic: impl FnOnce() -> CacheQuery,
+        told: Option<&ResourceType>,
+    ) {
+        Self::with(|run| {
+            let mut record = run.record.lock();
+            if !record.ended && !UNTRACKED.get() {
+                let RunProgress { reads, reader, .. } = &mut *record;
+                let new = || Arc::new(Reader { controller: run.controller.clone(), key: run.key.clone() });
+                let read = reads.entry((Arc::as_ptr(read_tracker).addr(), topic()));
+                read.or_insert_with_key(|(_, topic)| {
+                    if let Some((observer, resource)) = run.observer.as_ref().zip(told) {
+                        observer.read(resource, topic);
+                    }
+                    read_tracker.subscribe(topic, reader.get_or_insert_with(new))
+                });
+            }
+        });
+    }
+
+    /// Notes that the present run, if there is one, wrote an object.
+    pub fn note_write(
+        resource: &ResourceType,
+        key: &Key,
+        stamps: impl IntoIterator<Item = VersionId>,
+        status: bool,
+    ) {
+        Self::with(|run| {
+            let own = *key == run.key && *resource == run.resource;
+            let mut record = run.record.lock();
+            record.saves += u32::from(own);
+            record.writes = record.writes.max(if own && status { Writes::OwnStatus } else { Writes::More });
+            drop(record);
+            for stamp in stamps {
+                *run.written.lock().entry(stamp).or_insert(status) &= status;
+            }
+        });
+    }
+}

@@ -1,0 +1,176 @@
+//! Tells listeners of changes: each once, in order, after it is visible, and with no lock held.
+//!
+//! A writer queues its changes while it holds the writer lock, which fixes their order, and delivers them after it
+//! has let go. One thread delivers at a time. A writer that finds another at it leaves its changes to that one, and
+//! awaits [`Notifier::delivered`]. So a slow listener slows the writers down, and the queue stays short.
+
+use std::{collections::VecDeque, pin::pin, sync::Arc};
+
+use parking_lot::Mutex;
+use remuda_rest::Key;
+use tokio::sync::Notify;
+
+use super::{Entry, contents::Touched};
+
+/// A longer batch is taken to concern every key, rather than be searched under the lock.
+const LONGEST_SEARCH: usize = 16;
+
+/// One step of one object. A recreated object takes two: out with the old UID, in with the new.
+pub(crate) struct Change {
+    pub old: Option<Arc<Entry>>,
+    pub new: Option<Arc<Entry>>,
+    pub origin: Origin,
+    pub touched: Vec<Touched>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The object was there when the cache filled, or when the listener came.
+    Existing,
+    Live,
+    Resync,
+    /// The object's namespace is no longer watched. It may well exist.
+    LeftScope,
+}
+
+impl Change {
+    pub fn sides(&self) -> impl DoubleEndedIterator<Item = &Arc<Entry>> {
+        self.old.iter().chain(&self.new)
+    }
+
+    /// The object as it is, or as it last was.
+    pub fn latest(&self) -> Option<&Arc<Entry>> {
+        self.sides().next_back()
+    }
+}
+
+/// It should be quick, since the next change waits for it. It may read any cache, and add or remove listeners.
+pub(crate) type Listener = Arc<dyn Fn(&Change) + Send + Sync>;
+
+pub(super) enum Batch {
+    Live(Vec<Change>),
+    Existing(Vec<Arc<Entry>>),
+    Resync(Vec<Arc<Entry>>),
+}
+
+/// A batch, for those who listened when it was queued. A later listener has seen its result in its own first batch.
+struct Delivery {
+    batch: Batch,
+    listeners: Arc<[Listener]>,
+}
+
+#[derive(Default)]
+pub(super) struct Notifier {
+    /// Taken after the writer lock, never before it. No listener is called or dropped under it.
+    state: Mutex<State>,
+    progressed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    listeners: Arc<[Listener]>,
+    /// A delivery stays at the front until its last listener has returned.
+    queue: VecDeque<Arc<Delivery>>,
+    /// How many have left the queue.
+    done: usize,
+    is_delivering: bool,
+}
+
+impl Notifier {
+    /// Call with the writer lock held.
+    pub fn queue(&self, batch: Batch) {
+        let mut state = self.state.lock();
+        let listeners = state.listeners.clone();
+        state.queue.push_back(Arc::new(Delivery { batch, listeners }));
+    }
+
+    /// Call with the writer lock held, so that no change falls between `existing` and the listener's first.
+    pub fn add(&self, listener: Listener, existing: Vec<Arc<Entry>>) {
+        let mut state = self.state.lock();
+        state.listeners = state.listeners.iter().chain([&listener]).cloned().collect();
+        state
+            .queue
+            .push_back(Arc::new(Delivery { batch: Batch::Existing(existing), listeners: [listener].into() }));
+    }
+
+    pub fn retain(&self, keep: impl Fn(&Listener) -> bool) {
+        let mut state = self.state.lock();
+        let kept = state.listeners.iter().filter(|listener| keep(listener)).cloned().collect();
+        let _dropped = std::mem::replace(&mut state.listeners, kept);
+        drop(state);
+    }
+
+    /// Delivers what is queued, unless that is under way. Call with no lock held.
+    pub fn deliver(&self) {
+        loop {
+            let mut state = self.state.lock();
+            let Some(delivery) = state.queue.front().filter(|_| !state.is_delivering).cloned() else {
+                return;
+            };
+            state.is_delivering = true;
+            drop(state);
+            let _turn = DeliveryGuard(self);
+            delivery.call_listeners();
+        }
+    }
+
+    /// Waits until the listeners have heard of all that is queued now.
+    pub async fn delivered(&self) {
+        let awaited = {
+            let state = self.state.lock();
+            if state.queue.is_empty() {
+                return;
+            }
+            state.done + state.queue.len()
+        };
+        loop {
+            let mut progressed = pin!(self.progressed.notified());
+            progressed.as_mut().enable();
+            // What a listener's panic has left in the queue would otherwise wait for the next change.
+            self.deliver();
+            if self.state.lock().done >= awaited {
+                return;
+            }
+            progressed.await;
+        }
+    }
+
+    /// Whether some listener may have yet to hear of a change to `key`.
+    pub fn is_pending(&self, key: &Key) -> bool {
+        let concerns_key = |change: &Change| change.latest().is_some_and(|entry| entry.key() == key);
+        self.state.lock().queue.iter().any(|delivery| match &delivery.batch {
+            Batch::Live(changes) => changes.len() > LONGEST_SEARCH || changes.iter().any(concerns_key),
+            Batch::Existing(_) => true,
+            Batch::Resync(_) => false,
+        })
+    }
+}
+
+/// Ends a delivery when dropped, also by a panic.
+struct DeliveryGuard<'a>(&'a Notifier);
+
+impl Drop for DeliveryGuard<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        let _ended = state.queue.pop_front();
+        state.done += 1;
+        state.is_delivering = false;
+        drop(state);
+        self.0.progressed.notify_waiters();
+    }
+}
+
+impl Delivery {
+    fn call_listeners(&self) {
+        let tell = |change: &Change| self.listeners.iter().for_each(|listener| listener(change));
+        let (entries, origin) = match &self.batch {
+            Batch::Live(changes) => return changes.iter().for_each(tell),
+            Batch::Existing(entries) => (entries, Origin::Existing),
+            Batch::Resync(entries) => (entries, Origin::Resync),
+        };
+        for entry in entries {
+            let old = (origin == Origin::Resync).then(|| entry.clone());
+            tell(&Change { old, new: Some(entry.clone()), origin, touched: Vec::new() });
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Which sources a store has, and which of them can be read.
+//!
+//! Sources come and go under the writer lock. One leaves the table before its objects go, so a reader that finds its
+//! source still there after a read has seen all of it.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+};
+
+use parking_lot::RwLock;
+
+use super::{Entry, Origin, Partition, Store};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum PartitionState {
+    /// The listeners have heard of none of its objects.
+    Unlisted,
+    Readable,
+    /// Its objects stay, but are not to be trusted until it is listed again.
+    Suspended,
+}
+
+pub(super) struct Partitions {
+    /// In order, if they never change. These are found with no lock.
+    fixed: Option<Box<[Partition]>>,
+    /// No other lock is taken under it.
+    table: RwLock<Table>,
+}
+
+struct Table {
+    /// By namespace. The source of all namespaces has the empty name.
+    states: BTreeMap<Box<str>, (Partition, PartitionState)>,
+    /// False until a store whose sources change has been given its first ones.
+    is_known: bool,
+}
+
+fn name_of(partition: &Partition) -> &str {
+    partition.namespace().unwrap_or_default()
+}
+
+impl Partitions {
+    /// With `None` they change.
+    pub fn new(fixed: Option<&[Partition]>) -> Self {
+        let unlisted = |partition: &Partition| {
+            (name_of(partition).into(), (partition.clone(), PartitionState::Unlisted))
+        };
+        let states = fixed.into_iter().flatten().map(unlisted).collect();
+        Self { fixed: fixed.map(Into::into), table: RwLock::new(Table { states, is_known: fixed.is_some() }) }
+    }
+}
+
+fn find<'a>(fixed: &'a [Partition], namespace: Option<&str>) -> Option<&'a Partition> {
+    match fixed {
+        [all] if all.namespace().is_none() => Some(all),
+        _ => fixed.get(fixed.binary_search_by_key(&namespace, Partition::namespace).ok()?),
+    }
+}
+
+impl Store {
+    pub fn partitions(&self) -> Vec<Partition> {
+        self.partitions.table.read().states.values().map(|(partition, _)| partition.clone()).collect()
+    }
+
+    pub fn partition_count(&self) -> usize {
+        self.partitions.table.read().states.len()
+    }
+
+    /// The source that covers `namespace`, if any does.
+    pub fn partition_of(&self, namespace: Option<&str>) -> Option<Partition> {
+        match &self.partitions.fixed {
+            Some(fixed) => find(fixed, namespace).cloned(),
+            None => Some(self.partitions.table.read().states.get(namespace?)?.0.clone()),
+        }
+    }
+
+    /// Whether a source covers `namespace`.
+    pub fn covers(&self, namespace: &str) -> bool {
+        match &self.partitions.fixed {
+            Some(fixed) => find(fixed, Some(namespace)).is_some(),
+            None => self.partitions.table.read().states.contains_key(namespace),
+        }
+    }
+
+    /// Whether its sources come and go.
+    pub fn has_dynamic_namespaces(&self) -> bool {
+        self.partitions.fixed.is_none()
+    }
+
+    /// Whether one namespace can be readable while another is not.
+    pub fn has_separate_namespaces(&self) -> bool {
+        self.partitions.fixed.as_ref().is_none_or(|fixed| fixed.len() > 1)
+    }
+
+    /// Whether a read has to ask about its own namespace. A fixed list that is filled stays so, and takes no lock.
+    pub fn may_be_partly_filled(&self) -> bool {
+        self.has_dynamic_namespaces() || self.has_separate_namespaces() && !self.is_filled()
+    }
+
+    pub fn knows_its_partitions(&self) -> bool {
+        self.partitions.table.read().is_known
+    }
+
+    fn state_of(&self, partition: &Partition) -> Option<PartitionState> {
+        let table = self.partitions.table.read();
+        table.states.get(name_of(partition)).filter(|(held, _)| held == partition).map(|(_, state)| *state)
+    }
+
+    pub fn has_partition(&self, partition: &Partition) -> bool {
+        self.state_of(partition).is_some()
+    }
+
+    pub fn is_readable(&self, partition: &Partition) -> bool {
+        self.state_of(partition) == Some(PartitionState::Readable)
+    }
+
+    pub fn unreadable_count(&self) -> usize {
+        self.partitions
+            .table
+            .read()
+            .states
+            .values()
+            .filter(|(_, state)| *state != PartitionState::Readable)
+            .count()
+    }
+
+    /// The objects of which the listeners have heard.
+    pub(super) fn announced(&self) -> Vec<Arc<Entry>> {
+        let mut all = self.all();
+        if !self.is_filled() {
+            let is_listed = |partition: Partition| {
+                self.state_of(&partition).is_some_and(|state| state != PartitionState::Unlisted)
+            };
+            all.retain(|entry| self.partition_of(entry.key().namespace()).is_some_and(is_listed));
+        }
+        all
+    }
+
+    /// Call with the writer lock held.
+    fn edit_partitions(&self, edit: impl FnOnce(&mut Table)) {
+        let mut table = self.partitions.table.write();
+        edit(&mut table);
+        let is_filled =
+            table.is_known && table.states.values().all(|(_, state)| *state == PartitionState::Readable);
+        self.filled.store(is_filled, Ordering::Release);
+    }
+
+    /// Call with the writer lock held.
+    pub(super) fn set_state(&self, partition: &Partition, new: PartitionState) {
+        self.edit_partitions(|table| {
+            if let Some((_, state)) =
+                table.states.get_mut(name_of(partition)).filter(|(held, _)| held == partition)
+            {
+                *state = new;
+            }
+        });
+    }
+
+    /// Makes a source that has been listed unreadable until its next list.
+    pub fn suspend(&self, partition: &Partition) {
+        let _writer = self.writer.lock();
+        self.set_state(partition, PartitionState::Suspended);
+    }
+
+    /// Adds sources, which are unreadable until they are listed. From the first call on, the store knows its sources.
+    pub fn add_partitions(&self, partitions: &[Partition]) {
+        let mut writer = self.writer.lock();
+        partitions.iter().for_each(|partition| writer.versions.add(partition));
+        self.edit_partitions(|table| {
+            table.is_known = true;
+            for partition in partitions {
+                table.states.insert(name_of(partition).into(), (partition.clone(), PartitionState::Unlisted));
+            }
+        });
+    }
+
+    /// Takes a source out with its objects. The listeners hear of them, as `origin`, at the next [`deliver`](Self::deliver).
+    pub fn remove_partition(&self, partition: &Partition, origin: Origin) {
+        let (mut writer, placements) = self.lock_to_insert(&[]);
+        let origin = writer.versions.has_listed(partition).then_some(origin);
+        writer.versions.remove(partition);
+        self.edit_partitions(|table| drop(table.states.remove(name_of(partition))));
+        let contents = self.contents.read();
+        let steps = contents.within(partition.namespace()).map(|entry| (entry.key().clone(), None)).collect();
+        drop(contents);
+        self.apply(&writer, steps, placements, origin);
+    }
+
+    /// Tells the listeners what is queued for them. Call with no lock held.
+    pub fn deliver(&self) {
+        self.notifier.deliver();
+    }
+}

@@ -1,0 +1,246 @@
+//! [`TypedController`], and its thin implementations of both trait families.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use kube::{
+    api::{DeleteParams, DynamicObject, ObjectList, PatchParams},
+    core::GroupVersionKind,
+};
+use parking_lot::Mutex;
+use remuda_apply::{CacheSource, ObjectCache};
+use remuda_rest::{Impersonation, Key, ResourceType, Result};
+
+use crate::{
+    CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
+    NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
+    api::{Cache, Client, client::*},
+    controller::SharedController,
+    handlers::remove_handler,
+    support::Guard,
+};
+
+/// Handlers that go with their owner.
+pub(crate) type Handlers = Mutex<Vec<Guard>>;
+
+/// A typed view of a kind's shared controller. Users hold it as one of the traits.
+pub(crate) struct TypedController<K> {
+    pub(crate) shared: Arc<SharedController>,
+    pub(crate) client: Client<K>,
+    /// Takes the handlers that are added through this view, if they are not for good.
+    pub(crate) owner: Option<Weak<Handlers>>,
+}
+
+impl<K: Object> TypedController<K> {
+    fn with_client<T>(&self, client: Client<T>) -> Arc<TypedController<T>> {
+        Arc::new(TypedController { shared: self.shared.clone(), client, owner: self.owner.clone() })
+    }
+
+    fn register<T: Object>(&self, name: &str, handler: Handler<T>) -> Registration {
+        match &self.owner {
+            Some(owner) if owner.strong_count() == 0 => Registration::default(),
+            _ => self.own(self.shared.register(name, handler)),
+        }
+    }
+
+    fn typed_cache(&self) -> Arc<Cache<K>> {
+        Arc::new(Cache::new(self.shared.informer.clone()))
+    }
+}
+
+impl<K> CacheSource for TypedController<K> {
+    fn object_cache(&self) -> Arc<dyn ObjectCache> {
+        self.shared.informer.want_if_served();
+        self.shared.informer.clone()
+    }
+}
+
+impl<K: Object> ControllerMeta<K> for TypedController<K> {
+    fn informer(&self) -> Informer<K> {
+        Informer::new(self.shared.informer.clone())
+    }
+
+    fn resource_type(&self) -> ResourceType {
+        self.shared.informer.resource.clone()
+    }
+
+    fn group_version_kind(&self) -> GroupVersionKind {
+        self.shared.informer.resource.gvk()
+    }
+
+    fn add_handler(&self, name: &str, handler: Handler<K>) -> Registration {
+        self.register(name, handler)
+    }
+
+    fn add_generic_handler(&self, name: &str, handler: Handler<DynamicObject>) -> Registration {
+        self.register(name, handler)
+    }
+
+    fn add_generic_remove_handler(
+        &self,
+        name: &str,
+        handler: Handler<DynamicObject>,
+    ) -> Result<Registration, InvalidHandlerName> {
+        let name = self.stored_name(name);
+        let handler = remove_handler(self.updater(), &name.as_str().into(), |_| RemoveScope::Mine, handler)?;
+        Ok(self.register(&name, handler))
+    }
+
+    fn updater(&self) -> Arc<dyn UpdateClient<DynamicObject>> {
+        self.with_client(self.client.cast())
+    }
+
+    fn enqueue_key(&self, key: Key) {
+        self.shared.informer.want();
+        self.shared.enqueue(Some(key));
+    }
+
+    fn enqueue_key_after(&self, key: Key, delay: Duration) {
+        self.shared.informer.want();
+        self.shared.wake_after(key, delay);
+    }
+
+    fn enqueue_all(&self) {
+        self.shared.enqueue(None);
+    }
+
+    fn stored_name(&self, handler: &str) -> String {
+        self.shared
+            .secondary
+            .as_ref()
+            .map_or_else(|| handler.to_owned(), |secondary| (secondary.rename)(handler))
+    }
+
+    fn own(&self, part: Registration) -> Registration {
+        let Some(owner) = &self.owner else { return part };
+        let guard = part.clone().guard();
+        if let Some(owner) = owner.upgrade() {
+            let mut parts = owner.lock();
+            parts.retain(|part| !part.is_spent());
+            parts.push(guard);
+        }
+        part
+    }
+}
+
+#[async_trait]
+impl<K: Object> CreateClient<K> for TypedController<K> {
+    async fn create(&self, object: &K) -> Result<K> {
+        self.client.create(object).await
+    }
+}
+
+#[async_trait]
+impl<K: Object> UpdateClient<K> for TypedController<K> {
+    async fn update(&self, object: &K) -> Result<K> {
+        self.client.update(object, None).await
+    }
+}
+
+#[async_trait]
+impl<K: Object> StatusClient<K> for TypedController<K> {
+    async fn update_status(&self, object: &K) -> Result<K> {
+        self.client.update(object, Some("status")).await
+    }
+}
+
+/// Implements one family. They differ only in their names, and in whether calls take a namespace.
+macro_rules! family {
+    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)?) => { pastey::paste! {
+        impl<K: Object> [<$($prefix)? ControllerInterface>]<K> for TypedController<K> {
+            fn enqueue(&self, $($namespace: &str,)? name: &str) {
+                self.enqueue_key(key!($($namespace,)? name));
+            }
+
+            fn enqueue_after(&self, $($namespace: &str,)? name: &str, delay: Duration) {
+                self.enqueue_key_after(key!($($namespace,)? name), delay);
+            }
+
+            fn cache(&self) -> Arc<dyn [<$($prefix)? CacheInterface>]<K>> {
+                self.typed_cache()
+            }
+        }
+
+        impl<K: Object> [<$($prefix)? ClientInterface>]<K> for TypedController<K> {
+            fn with_impersonation(&self, identity: &Impersonation) -> Result<Arc<dyn [<$($prefix)? ClientInterface>]<K>>> {
+                Ok(self.with_client(self.client.impersonating(identity)?))
+            }
+
+            fn with_write_options(&self, options: WriteOptions) -> Arc<dyn [<$($prefix)? ClientInterface>]<K>> {
+                self.with_client(self.client.with_options(options))
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? GetClient>]<K> for TypedController<K> {
+            async fn get(&self, $($namespace: &str,)? name: &str) -> Result<K> {
+                self.client.get(&key!($($namespace,)? name)).await
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? ListClient>]<K> for TypedController<K> {
+            async fn list<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? options: &ListOptions) -> Result<ObjectList<K>> {
+                self.client.list(None$(.or($namespace))?, options).await
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? WatchClient>]<K> for TypedController<K> {
+            async fn watch<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? options: &WatchOptions) -> Result<WatchStream<K>> {
+                self.client.watch(None$(.or($namespace))?, options).await
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? DeleteClient>]<K> for TypedController<K> {
+            async fn delete(&self, $($namespace: &str,)? name: &str, params: &DeleteParams) -> Result<()> {
+                self.client.delete(&key!($($namespace,)? name), params).await
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? DeleteCollectionClient>]<K> for TypedController<K> {
+            async fn delete_collection(&self, $($namespace: &str,)? selection: &ListOptions, params: &DeleteParams) -> Result<()> {
+                self.client.delete_collection(key!($($namespace,)? "").namespace(), selection, params).await
+            }
+        }
+
+        #[async_trait]
+        impl<K: Object> [<$($prefix)? PatchClient>]<K> for TypedController<K> {
+            async fn patch(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K> {
+                self.client.patch(&key!($($namespace,)? name), None, patch, params).await
+            }
+
+            async fn patch_status(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K> {
+                self.client.patch(&key!($($namespace,)? name), Some("status"), patch, params).await
+            }
+
+            async fn patch_subresource(
+                &self,
+                $($namespace: &str,)?
+                name: &str,
+                subresource: &str,
+                patch: &Patch,
+                params: &PatchParams,
+            ) -> Result<DynamicObject> {
+                self.client.patch(&key!($($namespace,)? name), Some(subresource), patch, params).await
+            }
+        }
+    }};
+}
+
+macro_rules! key {
+    ($namespace:expr, $name:expr) => {
+        Key::namespaced($namespace, $name)
+    };
+    ($name:expr) => {
+        Key::cluster($name)
+    };
+}
+
+family!(; namespace<'a>);
+family!(NonNamespaced;);

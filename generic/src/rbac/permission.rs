@@ -1,0 +1,88 @@
+//! What a program declares that it needs.
+
+use std::collections::BTreeSet;
+
+use remuda_rest::{ResourceType, Scope, Verb};
+
+/// Some namespaces, or with `None` the whole cluster.
+pub(crate) type NamespaceSet = Option<BTreeSet<String>>;
+
+/// Verbs on one resource, for [`needs`](crate::SharedControllerFactory::needs).
+///
+/// It holds in the fixed namespaces of the factory's [defaults](crate::FactoryBuilder::defaults). Without those, and for
+/// a cluster-scoped kind, it holds everywhere.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[must_use]
+#[doc(alias = "RBAC", alias = "PolicyRule")]
+pub struct Permission {
+    pub(super) group: String,
+    pub(super) plural: String,
+    pub(super) subresource: Option<String>,
+    pub(super) verbs: Vec<String>,
+    pub(super) names: Vec<String>,
+    pub(super) is_namespaced: bool,
+    /// `None` leaves it to the factory.
+    pub(super) place: Option<NamespaceSet>,
+}
+
+impl Permission {
+    /// These verbs on `K`.
+    pub fn on<K: kube::Resource<DynamicType = (), Scope: Scope>>(
+        verbs: impl IntoIterator<Item = Verb>,
+    ) -> Self {
+        Self::on_type(&ResourceType::of::<K>(), verbs)
+    }
+
+    /// These verbs on a resource that has no Rust type, such as `("example.com", "widgets")`. The core group is `""`.
+    pub fn on_resource(group: &str, plural: &str, verbs: impl IntoIterator<Item = Verb>) -> Self {
+        Self {
+            group: group.to_owned(),
+            plural: plural.to_owned(),
+            subresource: None,
+            verbs: verbs.into_iter().map(|verb| verb.as_str().to_owned()).collect(),
+            names: Vec::new(),
+            is_namespaced: true,
+            place: None,
+        }
+    }
+
+    pub(crate) fn on_type(resource: &ResourceType, verbs: impl IntoIterator<Item = Verb>) -> Self {
+        let api = resource.api();
+        Self { is_namespaced: resource.is_namespaced(), ..Self::on_resource(&api.group, &api.plural, verbs) }
+    }
+
+    /// Adds a verb that is no request's, such as `bind`, `escalate` or `impersonate`.
+    pub fn verb(mut self, verb: &str) -> Self {
+        self.verbs.push(verb.to_owned());
+        self
+    }
+
+    /// On this subresource, such as `status` or `log`, in place of the object.
+    pub fn subresource(self, name: &str) -> Self {
+        Self { subresource: Some(name.to_owned()), ..self }
+    }
+
+    /// Only on the object of this name. Each call adds one.
+    ///
+    /// RBAC sees no name in a plain create or in `deletecollection`, nor in a list or watch that does not select by it.
+    pub fn named(mut self, name: &str) -> Self {
+        self.names.push(name.to_owned());
+        self
+    }
+
+    /// Only in this namespace. Each call adds one.
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        self.place.get_or_insert_default().get_or_insert_default().insert(namespace.to_owned());
+        self
+    }
+
+    /// In the whole cluster, whatever the factory's defaults are.
+    pub fn in_all_namespaces(self) -> Self {
+        Self { place: Some(None), ..self }
+    }
+
+    /// A cluster-scoped kind is in no namespace, wherever its user is.
+    pub(crate) fn within(self, place: &NamespaceSet) -> Self {
+        Self { place: Some(place.clone().filter(|_| self.is_namespaced)), ..self }
+    }
+}

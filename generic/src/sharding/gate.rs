@@ -1,0 +1,151 @@
+//! Which keys this process may start when replicas share the work, and which buckets have one running.
+//!
+//! Both are under one lock. So once a bucket is closed and not among the busy ones, none of its keys runs or can start.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use remuda_rest::Key;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::{
+    Buckets,
+    foreign_keys::{ForeignKeys, remember},
+};
+use crate::{
+    cache::{Cause, Change},
+    controller::{KeyGate, SharedController},
+    support::resource_label,
+};
+
+/// An `enqueue` for another replica. In JSON it is the resource and the key, which is null for all keys.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ForwardedEnqueue(pub(crate) String, pub(crate) Option<String>);
+
+/// Referrals that wait to be sent: in order, and each once.
+#[derive(Default)]
+struct Outbox {
+    order: VecDeque<ForwardedEnqueue>,
+    all: HashSet<ForwardedEnqueue>,
+}
+
+pub(crate) struct ShardGate {
+    forwarded: Mutex<Outbox>,
+    /// No other lock is taken under it.
+    state: Mutex<State>,
+    /// Notified when the last running key of a closed bucket ends.
+    pub drained: Notify,
+    /// By controller number. This lock is taken before a controller's `keys`.
+    pub(super) foreign: Mutex<HashMap<u64, ForeignKeys>>,
+    /// How long a key of another replica is remembered if it has no object.
+    pub memory: Duration,
+}
+
+#[derive(Default)]
+struct State {
+    open: Buckets,
+    /// How many keys run in each bucket that has any.
+    running: BTreeMap<usize, usize>,
+}
+
+/// Keeps a bucket busy until it is dropped.
+struct Admission<'a> {
+    gate: &'a ShardGate,
+    bucket: usize,
+}
+
+impl ShardGate {
+    pub fn new(memory: Duration) -> Self {
+        Self {
+            forwarded: Mutex::default(),
+            state: Mutex::default(),
+            drained: Notify::new(),
+            foreign: Mutex::default(),
+            memory,
+        }
+    }
+
+    pub fn next_forwarded(&self) -> Option<ForwardedEnqueue> {
+        let mut forwarded = self.forwarded.lock();
+        let next = forwarded.order.pop_front();
+        match &next {
+            Some(next) => _ = forwarded.all.remove(next),
+            None => *forwarded = Outbox::default(),
+        }
+        next
+    }
+
+    pub fn opened(&self) -> Buckets {
+        self.state.lock().open.clone()
+    }
+
+    pub fn open(&self, buckets: &Buckets) {
+        let mut state = self.state.lock();
+        state.open = state.open.union(buckets);
+    }
+
+    pub fn close(&self, buckets: &Buckets) {
+        let mut state = self.state.lock();
+        state.open = state.open.difference(buckets);
+    }
+
+    pub fn busy(&self) -> Buckets {
+        self.state.lock().running.keys().copied().collect()
+    }
+}
+
+impl KeyGate for ShardGate {
+    fn owns(&self, key: &Key) -> bool {
+        let bucket = Buckets::of(key);
+        self.state.lock().open.contains(bucket)
+    }
+
+    fn admit(&self, controller: &SharedController, key: &Key) -> Option<Box<dyn Send + '_>> {
+        let bucket = Buckets::of(key);
+        let mut state = self.state.lock();
+        if !state.open.contains(bucket) {
+            drop(state);
+            self.turn_away(controller, key);
+            return None;
+        }
+        *state.running.entry(bucket).or_default() += 1;
+        Some(Box::new(Admission { gate: self, bucket }))
+    }
+
+    fn diverts_wake(&self, controller: &SharedController, key: &Key, cause: &Cause) -> bool {
+        self.if_foreign(controller, key, |foreign| {
+            remember(foreign, controller, key, None, *cause == Cause::Backlog)
+        })
+    }
+
+    fn diverts_change(&self, controller: &SharedController, change: &Change) -> bool {
+        self.note_foreign_change(controller, change)
+    }
+
+    fn forward_enqueue(&self, controller: &SharedController, key: Option<&Key>) {
+        let enqueue =
+            ForwardedEnqueue(resource_label(&controller.informer.resource), key.map(Key::to_string));
+        let mut forwarded = self.forwarded.lock();
+        if forwarded.all.insert(enqueue.clone()) {
+            forwarded.order.push_back(enqueue);
+        }
+    }
+}
+
+impl Drop for Admission<'_> {
+    fn drop(&mut self) {
+        let mut state = self.gate.state.lock();
+        let Some(running) = state.running.get_mut(&self.bucket) else { return };
+        *running -= 1;
+        if *running == 0 {
+            state.running.remove(&self.bucket);
+            if !state.open.contains(self.bucket) {
+                self.gate.drained.notify_one();
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The way to take out whatever was added: a handler, a listener or a task.
+//!
+//! Users get a [`Registration`], which does nothing when dropped. Within the crate, an owner keeps a [`Guard`].
+
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::opaque_debug;
+
+type Action = Box<dyn FnOnce() + Send>;
+
+/// Unregisters a handler. Dropping it leaves the handler in place.
+#[derive(Clone, Default)]
+pub struct Registration(Arc<Mutex<Vec<Action>>>);
+
+impl Registration {
+    pub(crate) fn new(undo: impl FnOnce() + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(vec![Box::new(undo)])))
+    }
+
+    /// One handle for both.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self::new(move || [self, other].iter().for_each(Self::unregister))
+    }
+
+    /// Takes the handler out. A call of it that is under way finishes.
+    pub fn unregister(&self) {
+        let actions = std::mem::take(&mut *self.0.lock());
+        actions.into_iter().for_each(|undo| undo());
+    }
+
+    pub(crate) fn guard(self) -> Guard {
+        Guard(self)
+    }
+
+    /// Registers now, or inside a [`handler_transaction`] when that commits.
+    pub(crate) fn staged(register: impl FnOnce() -> Self + Send + 'static) -> Self {
+        if HELD.with_borrow(Option::is_none) {
+            return register();
+        }
+        let (handle, commit) = Self::later(register);
+        HELD.with_borrow_mut(|held| held.get_or_insert_default().push(commit));
+        handle
+    }
+
+    /// A handle, and the action that registers unless the handle was used first.
+    pub(crate) fn later(register: impl FnOnce() -> Self + Send + 'static) -> (Self, Action) {
+        let handle = Self::new(|| {});
+        let kept = handle.clone();
+        let action = move || {
+            if kept.0.lock().is_empty() {
+                return;
+            }
+            // Registering may call a user's code, so the lock is let go, and the handle may be used meanwhile.
+            let registered = register();
+            let mut actions = kept.0.lock();
+            if actions.is_empty() {
+                drop(actions);
+                return registered.unregister();
+            }
+            actions.push(Box::new(move || registered.unregister()));
+        };
+        (handle, Box::new(action))
+    }
+}
+
+/// Unregisters when dropped.
+#[must_use]
+pub(crate) struct Guard(Registration);
+
+impl Guard {
+    /// Whether it was unregistered through another handle.
+    pub fn is_spent(&self) -> bool {
+        self.0.0.lock().is_empty()
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.0.unregister();
+    }
+}
+
+/// Holds registrations back until it is opened. One that is unregistered before then leaves nothing behind.
+#[derive(Clone, Default)]
+pub(crate) struct StartGate(Arc<Mutex<Waiting>>);
+
+/// No action is called or dropped under the lock around it.
+#[derive(Default)]
+struct Waiting {
+    is_open: bool,
+    /// By number, and so in the order of registration.
+    actions: BTreeMap<u64, Action>,
+    registered: u64,
+}
+
+impl StartGate {
+    pub fn register(&self, register: impl FnOnce() -> Registration + Send + 'static) -> Registration {
+        let mut waiting = self.0.lock();
+        if waiting.is_open {
+            drop(waiting);
+            return register();
+        }
+        let (handle, action) = Registration::later(register);
+        waiting.registered += 1;
+        let number = waiting.registered;
+        waiting.actions.insert(number, action);
+        let gate = Arc::downgrade(&self.0);
+        handle.and(Registration::new(move || {
+            let _dropped = gate.upgrade().and_then(|gate| gate.lock().actions.remove(&number));
+        }))
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.lock().is_open
+    }
+
+    pub fn open(&self) {
+        let mut waiting = self.0.lock();
+        waiting.is_open = true;
+        let actions = std::mem::take(&mut waiting.actions);
+        drop(waiting);
+        actions.into_values().for_each(|register| register());
+    }
+}
+
+opaque_debug!(Registration);
+
+thread_local! {
+    static HELD: RefCell<Option<Vec<Action>>> = const { RefCell::new(None) };
+}
+
+/// Holds back the controller handlers that `register` adds. They all join their chains if it succeeds, and none does
+/// if it fails.
+#[doc(alias = "HandlerTransaction")]
+pub fn handler_transaction<T, E>(register: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    struct Outer(Option<Vec<Action>>);
+    impl Drop for Outer {
+        fn drop(&mut self) {
+            drop(HELD.replace(self.0.take()));
+        }
+    }
+    let outer = Outer(HELD.replace(Some(Vec::new())));
+    let value = register()?;
+    let mut held = HELD.take().unwrap_or_default();
+    drop(outer);
+    HELD.with_borrow_mut(|outer| outer.iter_mut().for_each(|outer| outer.append(&mut held)));
+    held.into_iter().for_each(|commit| commit());
+    Ok(value)
+}
