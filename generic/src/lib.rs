@@ -92,7 +92,7 @@ pub mod __private {
     pub use crate::{
         api::cache::unfilled::once_filled,
         cache::{store::RequiredVersions, sync::*},
-        clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, guarded, manage_cluster_finalizers},
+        clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, catch_panic, manage_cluster_finalizers},
         explain::{
             explainer::note_replicas,
             pending::{Pending, pending_work},

@@ -1,4 +1,4 @@
-//! The controller traits.
+//! The controller traits: adding handlers to a kind's chain, and queueing its keys.
 
 use std::{sync::Arc, time::Duration};
 
@@ -56,7 +56,7 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
         handler.to_owned()
     }
 
-    /// Has `part` unregistered with the [`WatchedKind`](crate::WatchedKind) that this came from, if it came from one.
+    /// Unregisters `part` together with the [`WatchedKind`](crate::WatchedKind) that this controller came from, if any.
     #[doc(hidden)]
     fn own(&self, part: Registration) -> Registration {
         part

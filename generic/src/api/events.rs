@@ -1,4 +1,5 @@
-//! One reader's events, buffered so that a slow reader holds up nobody and takes bounded memory.
+//! [`EventStream`]: an informer's adds, updates and deletes for one reader. Each reader has its own buffer, so a slow
+//! reader blocks nobody, and its memory is bounded.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -73,7 +74,7 @@ pub(super) enum Leaving {
 #[derive(Default)]
 struct Buffer {
     steps: BTreeMap<u64, Step>,
-    /// For each key, its last waiting step, unless that is a delete.
+    /// For each key, the position of its last buffered change, unless that is a delete.
     open: HashMap<Key, u64>,
     pushed: u64,
     waker: Option<Waker>,

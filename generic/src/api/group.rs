@@ -1,4 +1,4 @@
-//! The macro that makes an API group.
+//! `api_group!`, which declares the typed controllers, handler functions and mocks of an API group.
 
 /// Declares an API group in the current module: an `Interface` with a controller for each kind, and Go wrangler's
 /// names for each.
@@ -34,7 +34,8 @@
 #[macro_export]
 macro_rules! api_group {
     ($($name:ident: $kind:ident $({ status: $status:ty $(,)? })?),+ $(,)?) => {
-        // A check in a type is reported ahead of the errors that follow from it, which one in a body is not.
+        // The compiler reports an error in a type before the errors that follow from it. A check in a body would come
+        // last.
         $(const _: ::core::option::Option<$crate::__private::MustBeAKind<$kind>> = ::core::option::Option::None;)+
 
         /// The controllers of this API group.

@@ -40,7 +40,7 @@ impl<K: Object> Informer<K> {
         K::Scope::cache(Cache::new(self.shared.clone()))
     }
 
-    /// Whether the first list is in. Of namespaces that come and go, those that fail or are slow do not count.
+    /// Whether the first list is complete. If the namespaces can change, those that fail or are slow do not count.
     pub fn has_synced(&self) -> bool {
         let store = &self.shared.store;
         store.is_filled()
@@ -77,7 +77,7 @@ impl<K: Object> Informer<K> {
         let set = tasks.clone();
         let task = tasks.spawn_blocking(async move {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
-                // An event wins over a cancellation that came during the same wait.
+                // `run_until_cancelled` prefers an event that became ready at the same time as the cancellation.
                 if unregistered.is_cancelled() {
                     break;
                 }
@@ -95,7 +95,7 @@ impl<K: Object> Informer<K> {
         });
         self.shared.own(Registration::new(move || {
             unregister.cancel();
-            // One that runs ends by itself, after the call that is under way.
+            // A task that is running ends by itself after its current call.
             if !tasks.is_running() {
                 task.unregister();
             }

@@ -1,4 +1,4 @@
-//! [`Kind`], and the choice between the namespaced and the cluster-scoped traits, which a kind's scope makes.
+//! [`Kind`], and the mapping from a kind's scope to the namespaced or the cluster-scoped traits.
 
 use std::sync::Arc;
 

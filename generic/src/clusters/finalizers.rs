@@ -1,7 +1,7 @@
-//! Looks after the finalizers that a set's clusters have on parents, when the clusters' own handlers cannot.
+//! Handles the finalizers that remote clusters' handlers have put on parents, when those handlers cannot run.
 //!
-//! - Those of a cluster that has been out of the set for the whole grace period are taken off. The time counts only in
-//!   this process, and only while the set is known.
+//! - The finalizers of a cluster that has been out of the set for the whole grace period are removed. The time counts
+//!   only in this process, and only while the set of clusters is known.
 //! - A parent whose deletion waits for a failing cluster gets a warning and an event.
 
 use std::{
@@ -19,10 +19,10 @@ use crate::{
     Backoff, Kind, SharedControllerFactory, When,
     cache::{Entry, SharedInformer},
     factory::set_finalizers,
-    support::{Head, Queue, report},
+    support::{Head, Queue, report_key},
 };
 
-/// How often the set is looked at, and a parent that waits for a cluster.
+/// How often the set of clusters is checked, and also a parent whose deletion waits for a cluster.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// The clusters of a set by name, each with whether it is failing.
@@ -69,7 +69,7 @@ struct FinalizerRemover {
     present: Option<HashMap<String, (String, bool)>>,
     /// By digest, when a finalizer was first found without its cluster.
     absent_since: HashMap<String, Instant>,
-    /// The parents that are held, and have been told so.
+    /// The parents whose deletion is blocked, and that have had their warning.
     warned: HashSet<Key>,
 }
 
@@ -102,7 +102,7 @@ impl FinalizerRemover {
         let now = (self.members)().map(|members| members.into_iter().map(by_digest).collect());
         let before = std::mem::replace(&mut self.present, now);
         let Some(present) = &self.present else { return self.absent_since.clear() };
-        // An entry outlives the grace long enough for every parent to be visited. One that goes early only delays them.
+        // Keep an entry past the grace period, long enough to visit every parent. Dropping it early only delays them.
         let kept = self.grace.saturating_add(Duration::from_secs(600));
         self.absent_since.retain(|cluster, since| !present.contains_key(cluster) && since.elapsed() < kept);
         if before.is_none_or(|before| before.keys().any(|cluster| !present.contains_key(cluster))) {
@@ -134,12 +134,17 @@ impl FinalizerRemover {
         let released = released.join(", ");
         match set_finalizers(&self.rest, &self.informer.resource, key, parent.version(), &finalizers).await {
             Ok(()) => {
-                tracing::info!(kind, %key, "took off {released}: the cluster was removed, and keeps its children");
+                tracing::info!(kind, %key, "removed the finalizers {released}, because their cluster was removed; its children stay");
             }
             Err(error) => {
                 self.queue.add_rate_limited(key.clone());
                 if !error.is_conflict() && !error.is_not_found() {
-                    report!(ERROR, format_args!("{kind} {key}"), { kind, %key, }, "{released} must come off: {error}");
+                    report_key!(
+                        ERROR,
+                        self.informer.resource,
+                        key,
+                        "cannot remove the finalizers {released}: {error}"
+                    );
                 }
             }
         }
@@ -173,11 +178,10 @@ impl FinalizerRemover {
         if !self.warned.insert(key.clone()) {
             return;
         }
-        let kind = self.informer.resource.api().kind.as_str();
         let note = format!(
-            "the deletion waits for the cluster {cluster}, which is failing; mend it, or remove it to leave the children there"
+            "the deletion waits for the cluster {cluster}, which is failing; restore the cluster, or remove it to orphan its children"
         );
-        report!(WARN, format_args!("{kind} {key}"), { kind, %key, }, "{note}");
+        report_key!(WARN, self.informer.resource, key, "{note}");
         self.informer.context.record_warning(&self.informer.resource, parent, "ClusterFailing", note);
     }
 }

@@ -1,7 +1,7 @@
-//! What a set of clusters needs of the inside of a factory. `remuda-operator` has one that is built on these.
+//! The factory's half of managing other clusters. `remuda-operator` builds its `Clusters` on this.
 //!
-//! The *home* factory reaches the cluster with the parents and the Lease. A *member* is one connection to another
-//! cluster, with a factory that is fenced with the home's leading tasks and counts into the home's metrics.
+//! The *home* factory reaches the cluster that has the parents and the Lease. Each [`RemoteCluster`] has a factory of
+//! its own, which runs only while the home leads, and reports into the home's metrics.
 
 mod finalizers;
 mod names;
@@ -18,11 +18,10 @@ use crate::{
     explain::explain_cluster_too,
     factory::TypedController,
     handlers::is_shared,
-    support::Tasks,
-    support::guarded_async,
+    support::{Tasks, guarded_async},
 };
 
-/// One connection to a cluster of a set. Its handlers hold it, so it has to be [stopped](Self::stop).
+/// A connection to one cluster of a set. Its handlers keep it alive, so it has to be [stopped](Self::stop).
 pub struct RemoteCluster {
     home: SharedControllerFactory,
     factory: SharedControllerFactory,
@@ -34,14 +33,15 @@ pub struct RemoteCluster {
 }
 
 /// Calls a user's function, and turns a panic into an error.
-pub async fn guarded<T, Fut: Future<Output = Result<T, HandlerError>>>(
+pub async fn catch_panic<T, Fut: Future<Output = Result<T, HandlerError>>>(
     call: impl FnOnce() -> Fut,
 ) -> Result<T, HandlerError> {
     guarded_async(call).await
 }
 
 impl RemoteCluster {
-    /// Call it in a [leader's task](crate::When::Leading) of `home`. No handler takes a step that the task could not.
+    /// Call it in a [leader's task](crate::When::Leading) of `home`. The cluster's handlers then stop whenever that
+    /// task must.
     pub async fn connect(
         home: &SharedControllerFactory,
         set: &str,
@@ -124,7 +124,7 @@ impl RemoteCluster {
         secondaries.iter().for_each(|secondary| secondary.wake_everything());
     }
 
-    /// Cancels the handlers, and takes out all that the member added to the home.
+    /// Cancels the handlers, and removes all that this cluster added to the home factory.
     pub fn stop(&self) {
         self.factory.abort();
         let secondaries = std::mem::take(&mut *self.secondaries.lock());
@@ -132,7 +132,7 @@ impl RemoteCluster {
         self.factory.core.context.metrics.remove_cluster();
     }
 
-    /// Waits until a stopped member runs none of the user's code, even code that blocks its thread.
+    /// After `stop`, waits until none of the user's code is running, even code that blocks its thread.
     pub async fn ended(&self) {
         let context = &self.factory.core.context;
         for tasks in [&context.workers, &context.background, &context.caches] {

@@ -1,7 +1,8 @@
-//! The name under which a handler for one cluster stores its finalizer and its set. It must never change.
+//! The name that a remote cluster's handler has in finalizers and on children. It is stored, so it must never change.
 //!
-//! It is `<handler>-<cluster>.<set digest>.<cluster digest>.<handler digest>`, where the first part is cut and only
-//! for people. So a finalizer tells its cluster even when neither the cluster nor the handler is known any more.
+//! It is `<handler>-<cluster>.<set digest>.<cluster digest>.<handler digest>`. The first part is truncated, and only
+//! for people to read. The digests identify a finalizer's cluster even after the cluster and the handler have been
+//! removed.
 
 use remuda_apply::name::hex;
 

@@ -1,9 +1,9 @@
-//! One pass of a key through the handlers, which may each take another Rust type.
+//! Runs one key through a controller's chain of handlers. Each handler may take the object as a different Rust type.
 //!
-//! Handlers run in the order of their registration, with two exceptions that keep what they manage from leaking:
+//! Handlers run in the order of their registration. Two exceptions keep the resources that they manage from leaking:
 //!
-//! - A remove handler that has yet to save its finalizer goes first. If it cannot save it, the pass ends.
-//! - The pass ends when the object is gone.
+//! - A remove handler whose finalizer is missing runs first. If it cannot save the finalizer, no other handler runs.
+//! - No further handler runs once the object has been deleted.
 
 use std::{any::Any, sync::Arc, time::Duration};
 
@@ -26,7 +26,7 @@ struct Input {
     decoded: Option<Arc<dyn AnyObject>>,
     /// What an earlier handler returned in its place.
     returned: Option<Arc<dyn AnyObject>>,
-    /// An earlier handler saved the object out of the cache's filter, and returned it. The object still exists.
+    /// Whether an earlier handler's update took the object out of the cache's selectors. The object still exists.
     has_left_filter: bool,
     /// Why an earlier handler could not take the object.
     undecodable: Option<DecodeError>,
@@ -77,7 +77,8 @@ impl ChainedHandler {
         let writes_status = handler.writes_status;
         let lacks_finalizer = handler.lacks_finalizer.clone().map(|lacks| {
             Box::new(move |input: &mut Input| {
-                // If the scope panics here, it panics in the handler too, and the handler's failure is reported.
+                // If the user's `scope` function panics here, it also panics in the handler, where the failure is
+                // reported.
                 let lacks = |object: Arc<K>| guarded(|| Ok(lacks(&object))).unwrap_or(true);
                 Ok(input.get::<K>(false)?.is_some_and(lacks))
             }) as Box<LacksFinalizer>
@@ -99,22 +100,22 @@ impl ChainedHandler {
             return false;
         };
         let Some(entry) = input.entry.clone().filter(|entry| !entry.is_deleting()) else { return false };
-        // The scope cannot be asked about an object that does not decode, so that object may need the finalizer.
+        // `scope` cannot be called on an object that does not decode, so such an object may need the finalizer.
         let is_held =
             |json: &[u8]| Head::parse(json).is_ok_and(|head| head.finalizers().any(|name| hooks.owns(name)));
         lacks(input).unwrap_or_else(|_| !entry.with_json(is_held))
     }
 }
 
-/// Stale data that is still stale at this attempt is not going to clear by itself.
+/// A conflict or an unfilled cache is logged only after this many attempts, since it usually clears by itself.
 const QUIET_ATTEMPTS: u32 = 10;
 
-/// What a pass asks of the queue.
+/// The combined result of the handlers, which decides when the key runs next.
 #[derive(Default)]
 pub(super) struct ChainOutcome {
     /// Some handler failed, or worked from stale data.
     pub failed: bool,
-    /// Some failure named no time of its own.
+    /// Some handler failed without asking for a specific delay.
     pub backs_off: bool,
     pub retry_after: Option<Duration>,
     /// The failures to log.
@@ -139,7 +140,7 @@ impl ChainOutcome {
     }
 }
 
-/// One pass of a run through the chain.
+/// One run of a key through the chain.
 pub(super) struct ChainRun<'a> {
     pub links: &'a [Arc<ChainedHandler>],
     pub informer: &'a SharedInformer,
@@ -173,8 +174,8 @@ impl ChainRun<'_> {
         }
     }
 
-    /// Calls each remove handler whose finalizer is missing ahead of its turn, and adds its position to `called`. Tells whether
-    /// the other handlers may have the object.
+    /// Calls, ahead of its turn, each remove handler whose finalizer is missing, and adds its position to `called`.
+    /// Returns whether the other handlers may run.
     async fn save_missing_finalizers(
         &self,
         input: &mut Input,

@@ -1,4 +1,4 @@
-//! A member of a chain. Every other sort of handler is built from this one.
+//! [`Handler`], one function in a controller's chain. Remove, status and generating handlers are all built on it.
 
 use std::sync::Arc;
 
@@ -24,15 +24,16 @@ pub struct Handler<K> {
     call: Arc<Call<K>>,
     pub(crate) hooks: Option<Arc<dyn FinalizerHooks>>,
     pub(crate) writes_status: bool,
-    /// Whether a remove handler has yet to put its finalizer on a living object. A call of the handler then does only that.
+    /// For a remove handler: whether its finalizer is missing from a living object. If so, a call only adds the
+    /// finalizer.
     pub(crate) lacks_finalizer: Option<Arc<Predicate<K>>>,
 }
 
 pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
 
-/// What a handler that holds objects with a finalizer needs of a real controller. A mock calls none of it.
+/// The extra calls that a real controller makes on a handler that uses finalizers. A mock controller makes none.
 pub(crate) trait FinalizerHooks: Send + Sync {
-    /// The handler has joined the chain. What this returns is unregistered with it.
+    /// Called when the handler joins the chain. The result is unregistered together with the handler.
     fn joined(&self, controller: &Arc<SharedController>) -> Registration;
 
     /// Whether the handler takes this finalizer off.
@@ -70,7 +71,7 @@ impl<K: 'static> Handler<K> {
         }
     }
 
-    /// Marks it as one that writes a status of type `S`. One of no size is never written.
+    /// Marks the handler as one that writes a status of type `S`. A zero-sized status is never written.
     pub(crate) fn writing_status<S>(self) -> Self {
         Self { writes_status: size_of::<S>() > 0, ..self }
     }
@@ -89,15 +90,11 @@ impl<K: 'static> Handler<K> {
     }
 }
 
+opaque_debug!(Handler<K>);
+
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        Self {
-            call: self.call.clone(),
-            hooks: self.hooks.clone(),
-            writes_status: self.writes_status,
-            lacks_finalizer: self.lacks_finalizer.clone(),
-        }
+        let Self { call, hooks, lacks_finalizer, .. } = self;
+        Self { call: call.clone(), hooks: hooks.clone(), lacks_finalizer: lacks_finalizer.clone(), ..*self }
     }
 }
-
-opaque_debug!(Handler<K>);

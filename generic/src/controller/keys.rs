@@ -1,4 +1,4 @@
-//! What a controller remembers about each key between and during its runs. An idle key that read nothing has no state.
+//! What a controller remembers about each key, during and between its runs. A *wake* is anything that asks for a run.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,21 +12,21 @@ use crate::{
     support::LONGEST_DELAY,
 };
 
-/// A run that is woken more often than this is taken to have been woken by somebody else.
+/// After this many wakes during one run, they are not kept one by one. The key is assumed to need another run.
 const MOST_WAKES: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct KeyState {
     /// Why the key is queued.
     cause: Option<Cause>,
-    /// Why it waits for a time.
+    /// When its timer is due, and why it was set.
     pub timer: Option<(Instant, Cause)>,
     /// Why its last run failed.
     pub error: Option<Box<str>>,
-    /// While it runs, what has woken it since it started.
+    /// `Some` while the key runs: the wakes since the run started.
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,
-    /// Whether its timer was set for another replica, which is told when the time has come.
+    /// Whether another replica owns the key, so that the `enqueue` must be forwarded when the timer is due.
     pub forwards_timer: bool,
     pub subscriptions: Box<[Subscription]>,
     pub limiter: RateLimiter,
@@ -37,21 +37,21 @@ pub(crate) struct KeyState {
 /// What woke a key.
 pub(crate) struct Wake {
     pub trigger: Trigger,
-    /// That of the write behind it. `None` for an outside cause.
+    /// The lineage of our own write that caused the wake. `None` for any other cause.
     pub lineage: Option<Lineage>,
 }
 
-/// An object that left the cache, and that the handlers have yet to hear of.
+/// An object that left the cache, while the handlers have not yet been called about that.
 #[derive(Clone)]
 pub(crate) struct Departed {
     /// As the cache last had it.
     pub last: Arc<Entry>,
-    /// Unknown in a filtered cache until the server is asked.
+    /// In a cache with selectors, this is `None` until the server was asked whether the object still exists.
     pub how: Option<Departure>,
 }
 
 impl KeyState {
-    /// Notes a wake of a running key. Gives it back if the key is not running.
+    /// Keeps a wake until the current run ends. Returns the wake if the key is not running.
     pub fn defer(&mut self, wake: Wake) -> Option<Wake> {
         let Some(wakes) = &mut self.wakes else { return Some(wake) };
         if wakes.len() == MOST_WAKES {
@@ -73,7 +73,7 @@ impl KeyState {
     pub fn start(&mut self) -> (Cause, RunHistory) {
         self.wakes = Some(Vec::new());
         self.forwards_timer = false;
-        // The timer is noted a moment apart from the queue's own.
+        // This due time and the queue's come from two clock reads, so allow them to differ slightly.
         let timed = self.timer.take_if(|(due, _)| *due <= Instant::now() + Duration::from_millis(1));
         let cause = self.cause.take().or(timed.map(|(_, cause)| cause)).unwrap_or(Cause::Backlog);
         let history = self.limiter.start(&cause);
@@ -86,7 +86,7 @@ impl KeyState {
         timed.map(|(_, cause)| cause).into_iter().chain(&self.cause)
     }
 
-    /// Whether its timer stands for a change that has to wait.
+    /// Whether the key's timer is delaying a change, because the key is slowed down.
     pub fn is_held(&self) -> bool {
         self.timer.as_ref().is_some_and(|(_, cause)| !matches!(cause, Cause::Retry | Cause::Enqueued))
     }
@@ -111,5 +111,5 @@ impl KeyState {
     }
 }
 
-/// Boxed, since most keys have state only for a moment and the table would keep its size.
+/// The states are boxed, because most keys have one only briefly, and the table keeps its capacity.
 pub(crate) type Keys = HashMap<Key, Box<KeyState>>;

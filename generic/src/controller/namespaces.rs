@@ -1,6 +1,7 @@
-//! What becomes of keys when namespaces and kinds come and go.
+//! How a controller treats its keys while namespaces enter and leave its scope, or cannot be read.
 //!
-//! A key runs only while its namespace can be read, so that the want of an object is never taken for its absence.
+//! A key runs only while its namespace is readable. Otherwise a handler could mistake an unlisted object for a deleted
+//! one. A key that has to wait for its namespace is *parked*.
 
 use std::time::Duration;
 
@@ -15,10 +16,12 @@ use crate::cache::{Cause, NamespaceObserver, NamespaceState};
 const IDLE_POLL: Duration = Duration::from_millis(50);
 
 impl SharedController {
-    /// Waits until a worker may take keys, or the informer has stopped. It holds the result while it does.
+    /// Waits until a worker may take keys, or the informer has stopped. The worker holds the token for as long as it
+    /// works.
     pub(super) async fn wait_until_ready_to_work(&self) -> TaskTrackerToken {
         let informer = &self.informer;
-        // Taken before the worker looks whether the informer has stopped, so a successor waits for each that takes a key.
+        // The token is taken before the check for a stop, so the kind's next controller waits for every worker that
+        // gets a key.
         let turn = self.workers.token();
         let predecessors = join_all(self.predecessors.iter().map(|workers| workers.wait()));
         drop(timeout(informer.context.options.timeouts.stuck, predecessors).await);
@@ -26,7 +29,7 @@ impl SharedController {
         turn
     }
 
-    /// Whether `cause` points into a namespace that is some other process's business, as a related object's may.
+    /// Whether a wake is for a namespace outside the scope. That happens when a related object points there.
     pub(super) fn is_outside_scope(&self, key: &Key, cause: &Cause) -> bool {
         let informer = &self.informer;
         let is_outside = |namespace: &str| {
@@ -35,7 +38,8 @@ impl SharedController {
         };
         *cause != Cause::Enqueued
             && key.namespace().is_some_and(is_outside)
-            // The last objects of a deleted namespace are heard of when it has gone.
+            // The deletion of a namespace's last objects arrives after the namespace has left, and must still be
+            // handled.
             && !matches!(cause, Cause::Deleted(kind, gone) if *kind == informer.resource && gone == key)
     }
 
@@ -48,14 +52,14 @@ impl SharedController {
         match informer.namespace_state(namespace) {
             NamespaceState::Readable => true,
             NamespaceState::Unreadable => {
-                // No list ends under the writer lock, so `filled` finds the key.
+                // No list is committed while the writer lock is held, so the next call of `filled` finds this key.
                 self.parked.lock().insert(key.clone());
                 false
             }
             NamespaceState::Outside if !informer.store.has_dynamic_namespaces() => true,
             NamespaceState::Outside => {
                 let mut keys = self.keys.lock();
-                // An object that went while it was ours is told of once, with no retry.
+                // An object that was deleted while it was in scope gets one run, with no retry.
                 if keys.get(key).is_some_and(|state| state.departed.is_some() && state.is_woken()) {
                     return true;
                 }
@@ -82,7 +86,8 @@ impl NamespaceObserver for SharedController {
         let mut keys = self.keys.lock();
         keys.retain(|key, state| !is_there(key) || state.wakes.is_some() || state.departed.is_some());
         self.queue().discard_where(is_there);
-        // Those that run, or have a deletion to tell of, come up once more, and `is_in_scope` decides.
+        // Keys that are running, or have a deletion to handle, are queued once more. `is_in_scope` then decides about
+        // them.
         keys.keys().filter(|key| is_there(key)).for_each(|key| self.queue().add(key.clone()));
     }
 

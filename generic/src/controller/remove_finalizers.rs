@@ -1,4 +1,5 @@
-//! The finalizers of a factory's remove handlers. A parent's children stay until these have come off it.
+//! The finalizer names of a factory's remove handlers. A generating handler keeps a parent's children until these
+//! finalizers are gone from the parent, because the remove handlers may need the children.
 
 use std::sync::Arc;
 
@@ -12,7 +13,7 @@ use crate::{Object, Registration};
 pub(crate) struct RemoveFinalizers(Mutex<Vec<(ResourceType, Arc<[String]>)>>);
 
 impl RemoveFinalizers {
-    /// Whether one of them has yet to finish with the object, as any version or Rust type of its kind.
+    /// Whether the object still has the finalizer of a remove handler for any version of its kind.
     pub fn hold(&self, resource: &ResourceType, object: &impl Object) -> bool {
         let api = resource.api();
         let all = self.0.lock();

@@ -1,6 +1,8 @@
-//! A kind's queue and chain, and the ways into them.
+//! [`SharedController`], the untyped controller of one kind: how handlers join its chain, and how keys get into its
+//! queue.
 //!
-//! A wake of a running key is kept until that run ends, when it can be told from the echo of the run's own writes.
+//! A *wake* is a request to run a key. A wake of a running key is kept until that run ends. Only then can the
+//! controller tell whether it was the *echo* of the run's own write, or somebody else's change.
 
 use std::{
     collections::HashSet,
@@ -26,11 +28,11 @@ use crate::{
     cache::{
         Cause, Change, Departure, Entry, KeyRunner, Origin, SharedInformer, Trigger, Wakeup, is_enqueue_local,
     },
-    support::{Queue, report, resource_label},
+    support::{Queue, report_key, resource_label},
 };
 
 pub(crate) struct SharedController {
-    /// Tells its keys from others' in a journal.
+    /// A unique id, by which features keep this controller's keys apart from other controllers' keys.
     pub number: u64,
     pub informer: Arc<SharedInformer>,
     /// The context of the factory that runs the keys.
@@ -43,9 +45,9 @@ pub(crate) struct SharedController {
     pub predecessors: Vec<TaskTracker>,
     /// Made when first needed, so that a kind that is only written to has no queue metrics.
     pub queue: OnceLock<Queue<Key>>,
-    /// `None` until the first handler comes, which starts the workers.
+    /// The handlers, in order. `None` until the first one is added, which starts the workers.
     pub links: Mutex<Option<Arc<[Arc<ChainedHandler>]>>>,
-    /// Taken after the store's writer lock, and before the queue's.
+    /// This lock is taken after the store's writer lock, and before the queue's lock.
     pub keys: Mutex<Keys>,
     /// The keys that wait for their namespace to be readable.
     pub parked: Mutex<HashSet<Key>>,
@@ -86,7 +88,7 @@ impl SharedController {
         }
     }
 
-    /// Has `part` unregistered when the controller stops, or sooner through what this returns.
+    /// Unregisters `part` when the controller stops. The result unregisters it sooner.
     fn own(&self, part: Registration) -> Registration {
         let part = self.informer.own(part);
         if let Some(secondary) = &self.secondary {
@@ -132,7 +134,8 @@ impl SharedController {
             let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
             links.replace(longer)
         };
-        // `stop` sets the flag before it drops the handlers, so one of the two drops this one.
+        // `stop` marks the controller as stopped before it drops the handlers, so either that call or this one drops
+        // the new handler.
         if self.is_stopped() {
             self.stop();
         }
@@ -173,7 +176,8 @@ impl SharedController {
         if change.new.is_none() {
             let how = (!self.informer.store.is_filtered()).then_some(Departure::Deleted);
             let mut keys = self.keys.lock();
-            // Under the lock, so that a run that is failing just now either counts before this, or sees the departure.
+            // Reset the backoff under the lock, so that a run that is failing right now cannot count its failure
+            // afterwards.
             self.queue().forget(entry.key());
             let state = keys.entry(entry.key().clone()).or_default();
             state.departed = Some(Departed { last: entry.clone(), how });
@@ -207,7 +211,7 @@ impl SharedController {
     }
 
     fn take_wake(&self, key: Key, wake: Wake) {
-        // Nothing would run the key, or sweep its state away.
+        // After a stop, nothing would run the key or free its state.
         if self.informer.is_stopped() {
             return;
         }
@@ -228,8 +232,7 @@ impl SharedController {
     /// Queues a key that was woken: at once, unless it is in a loop. A failing key in a loop waits for its retry.
     pub(super) fn schedule_woken(&self, state: &mut KeyState, key: Key, trigger: &Trigger) {
         if let Some(warning) = state.limiter.loop_warning() {
-            let kind = self.informer.resource.api().kind.as_str();
-            report!(WARN, format_args!("{kind} {key}"), { kind, %key, }, "{warning}");
+            report_key!(WARN, self.informer.resource, key, "{warning}");
         }
         match state.limiter.loop_delay() {
             Some(_) if state.limiter.is_failing() => {}
@@ -237,7 +240,7 @@ impl SharedController {
         }
     }
 
-    /// Queues the key after `delay`, or later if a change woke it and it is being paced.
+    /// Queues the key after `delay`. A key that an object's change woke waits longer if it writes too often.
     pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
         let delay =
             delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.limiter.hold(Instant::now())));
@@ -289,7 +292,7 @@ impl SharedController {
 
     pub fn wake_everything(&self) {
         self.informer.want();
-        // Until then, every key is yet to be queued.
+        // Before the workers start, every key is still going to be queued.
         if !self.informer.context.working.is_open() {
             return;
         }
@@ -309,7 +312,7 @@ impl SharedController {
     }
 
     /// Stops the informer, which owns the controller's tasks, and drops the handlers, which often hold their own
-    /// controller. Keys that are running finish. A guest leaves the informer running.
+    /// controller. Keys that are running finish. A secondary controller leaves the informer running.
     pub fn stop(&self) {
         match &self.secondary {
             Some(secondary) => secondary.detach(),

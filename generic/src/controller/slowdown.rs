@@ -1,8 +1,9 @@
-//! Slows down a key that keeps writing. Runs that write nothing are never held.
+//! Slows down a key that keeps writing to the API server. A run that writes nothing is never delayed.
 //!
-//! There are two limits. Any key gets a burst of writing runs, and then one a second. A key that is in a loop, alone or
-//! with others, waits longer with each [lap](Lineage). Only a run that writes nothing but its own status, or that
-//! fails, counts as a lap: other writes may be work that takes many steps.
+//! There are two limits. First, any key gets a burst of runs that write, and then one a second. Second, a key whose
+//! writes keep waking it, directly or through other keys, is in a loop, and waits longer with each round or
+//! [lap](Lineage). A run counts as a lap only if it fails or writes nothing but its own status, since other writes may
+//! be real work in many steps.
 
 use std::time::Duration;
 
@@ -15,13 +16,14 @@ use crate::cache::{Cause, Lineage, RunHistory, Writes};
 /// A key may make this many writing runs at once, and after that one each [`INTERVAL`].
 const BURST: u32 = 20;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// A key that writes on every run is held after this many laps.
+/// A key that writes on every run is delayed after this many laps.
 const FREE_LAPS: u32 = 6;
-/// One that is content in between may be in a dialogue that settles, and is held after this many.
+/// A key with runs in between that write nothing may be in an exchange with other keys that ends. It gets this many
+/// laps.
 const FREE_DIALOGUE_LAPS: u32 = 20;
 const FIRST_LAP_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_LAP_DELAY: Duration = Duration::from_secs(60);
-/// Laps are remembered for this long after a write, since the other keys of the loop are held too.
+/// Laps are remembered for this long after a write, because the other keys of the loop are delayed too.
 const LAP_MEMORY: Duration = Duration::from_secs(300);
 
 /// Why a key is slowed down.
@@ -29,11 +31,11 @@ const LAP_MEMORY: Duration = Duration::from_secs(300);
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Slowdown {
-    /// Its status differs on every run.
+    /// The key's status differs on every run.
     StatusLoop,
-    /// It and other keys keep waking each other with their statuses.
+    /// The key and other keys keep waking each other with their statuses.
     SharedLoop,
-    /// It has used up its burst of runs that write.
+    /// The key has used up its burst of runs that write.
     Writes,
 }
 
@@ -51,7 +53,7 @@ pub(crate) struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// Counts a run that wrote. True the first time that this holds the key.
+    /// Counts a run that wrote. Returns true when the key is first delayed because of that.
     pub fn wrote(&mut self, now: Instant) -> bool {
         let busy_until = self.rested_at.filter(|at| *at > now);
         self.warned &= busy_until.is_some();
@@ -65,7 +67,7 @@ impl RateLimiter {
             .map_or(Duration::ZERO, |at| at.saturating_duration_since(now).saturating_sub(INTERVAL * BURST))
     }
 
-    /// Begins a run. One that only a timer or a resync asked for has an outside cause, unless it repeats a failure.
+    /// Notes the start of a run. A run for a timer or a resync starts a new lineage, unless it retries a failure.
     pub fn start(&mut self, cause: &Cause) -> RunHistory {
         let timed = matches!(cause, Cause::Backlog | Cause::Retry | Cause::Enqueued);
         if timed && !self.woken && !self.is_failing() {
@@ -88,7 +90,7 @@ impl RateLimiter {
         }
     }
 
-    /// Notes a wake by a write with this lineage, or without one by an outside cause.
+    /// Notes a wake by one of our writes with this lineage. `None` stands for any other cause.
     pub fn wake(&mut self, waker: Option<Lineage>) {
         self.history.lineage =
             waker.map_or_else(Lineage::fresh, |waker| self.history.lineage.woken_by(waker));
@@ -130,7 +132,7 @@ impl RateLimiter {
         (excess > 0).then(|| doubled(FIRST_LAP_DELAY, excess).min(LONGEST_LAP_DELAY))
     }
 
-    /// What to say of the key's loop, once for each time that it is held.
+    /// The warning to log about the key's loop. It is returned once each time that the key starts being delayed.
     pub fn loop_warning(&mut self) -> Option<&'static str> {
         let held = self.loop_delay().is_some() && !self.is_failing();
         let warned = std::mem::replace(&mut self.warned_of_loop, held);
@@ -147,7 +149,8 @@ impl RateLimiter {
 }
 
 impl RunHistory {
-    /// Whether the key has failed for so long that a success is news even to the keys that its writes no longer wake.
+    /// Whether the key has failed so often that its writes stopped waking other keys. Those keys must run when it
+    /// recovers.
     pub(super) fn is_long_failure(&self) -> bool {
         self.failures >= FREE_LAPS
     }

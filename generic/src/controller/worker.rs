@@ -1,4 +1,4 @@
-//! Takes keys off the queue, runs them, and decides when each runs next.
+//! A controller's workers. Each takes a key off the queue, runs it through the handlers, and decides when it runs next.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     ClientError, Registration,
     cache::{Cause, Departure, Run, SWEEP_EVERY, SharedInformer, Wakeup, Writes},
-    support::{Pool, Query, Worker, report},
+    support::{Pool, Query, Worker, report, report_key},
 };
 
 impl SharedController {
@@ -46,7 +46,7 @@ impl SharedController {
         let draining = &self.context.draining;
         let _turn = draining.run_until_cancelled(self.wait_until_ready_to_work()).await;
         while !self.informer.is_stopped() {
-            // The drain is looked at first, since it may have begun while the worker gave way.
+            // Check for a shutdown first, because one may have begun while the worker yielded.
             let key = tokio::select! {
                 biased;
                 () = draining.cancelled() => None,
@@ -63,7 +63,7 @@ impl SharedController {
 
     async fn run(self: &Arc<Self>, key: &Key, worker: &Worker<Key>) {
         let store = &self.informer.store;
-        // The object and the news of its predecessor are taken together, so that neither is ahead of the other.
+        // Read the object and any deletion of an earlier object of that name in one step, so that they agree.
         let start = store.between_changes(key, || {
             if !self.is_in_scope(key) {
                 return None;
@@ -99,8 +99,8 @@ impl SharedController {
             worker,
         };
 
-        // Handlers hear that an object went before they meet its successor of the same name. That pass is not
-        // retried, since a handler that always fails without an object would keep the successor out for ever.
+        // If the object was deleted and recreated, the handlers first run without an object. That call is not retried,
+        // because a handler that always fails without an object would keep the new object from ever being handled.
         let mut departed =
             departed.filter(|departed| entry.as_ref().is_none_or(|entry| entry.uid() != departed.last.uid()));
         let passes = async {
@@ -108,8 +108,12 @@ impl SharedController {
                 match self.departure_of(key, departed, present).await {
                     Ok(how) => run.set_departure(Some((how, departed.last.clone()))),
                     Err(error) => {
-                        return outcome
-                            .note(format_args!("telling a delete from leaving the filter"), &error.into());
+                        return outcome.note(
+                            format_args!(
+                                "cannot tell whether the object was deleted or left the cache's selectors"
+                            ),
+                            &error.into(),
+                        );
                     }
                 }
                 if present {
@@ -179,14 +183,13 @@ impl SharedController {
 
     fn plan_next(&self, state: &mut KeyState, run: &Run, outcome: &ChainOutcome, writes: Writes) {
         let key = &run.key;
-        let kind = self.informer.resource.api().kind.as_str();
         state.limiter.end(writes, outcome.failed);
         state.error = outcome.failed.then(|| outcome.errors.join(", ").into());
         if writes != Writes::Nothing && state.limiter.wrote(Instant::now()) {
-            report!(
+            report_key!(
                 WARN,
-                format_args!("{kind} {key}"),
-                { kind, %key, },
+                self.informer.resource,
+                key,
                 "this key keeps writing, so it now runs once a second; another writer may be undoing its work"
             );
         }
@@ -210,7 +213,7 @@ impl SharedController {
                 observer.woken(self.number, key, &wake.trigger.cause, is_own_write);
             }
         }
-        // An enqueue is not paced, so it counts before a change that is.
+        // Prefer an `enqueue` to an object's change, because only changes are slowed down.
         let other = others.iter().min_by_key(|wake| wake.trigger.revision.is_some());
         // The echo of the run's own writes must not cut a backoff short.
         if let Some(wake) = other.or(echoes.first().filter(|_| !outcome.failed)) {

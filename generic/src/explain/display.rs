@@ -1,4 +1,4 @@
-//! Each part of an explanation as one phrase for a person. Names are written as they are.
+//! The `Display` text of each part of an explanation, as `/explain` prints it for a person.
 
 use std::fmt::{self, Display, Formatter};
 

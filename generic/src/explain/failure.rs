@@ -1,4 +1,5 @@
-//! What may be said of an error. Each part is picked from a typed error; no message is copied.
+//! [`Failure`]: an error as an explanation shows it. Each part is picked from a typed error. No error message is
+//! copied, since it could quote a Secret.
 
 use kube::core::Status;
 use remuda_apply::Error as ApplyError;
@@ -36,7 +37,7 @@ pub enum Failure {
     Undecodable { object: Option<String>, field: String },
     /// Another writer keeps undoing the repair of a child.
     Fight { object: String, field: String, manager: Option<String> },
-    /// Apply or a cache would not go on. Its message is made of names alone.
+    /// Apply or a cache refused to go on. The message holds only names, and no value of an object.
     Declined { message: String },
     /// The handler passed its deadline, and was cancelled.
     Overdue,
@@ -123,7 +124,7 @@ impl Failure {
             ErrorKind::NotServed => "the server does not serve this kind; install its CRD",
             ErrorKind::TimedOut(_) => "the API server did not answer in time",
             ErrorKind::Connection(_) => "the connection to the API server failed",
-            // What was given as a name may be anything, since it is none.
+            // A malformed name could be any text, even a secret value, so it is not shown.
             _ => {
                 let why = "a name or an option in it is malformed; see the log";
                 return Self::Unanswered { action: "send a request".to_owned(), why };
@@ -132,7 +133,7 @@ impl Failure {
         Self::Unanswered { action: error.action().to_owned(), why }
     }
 
-    /// Of a request that kube's own client made.
+    /// A refusal of a request that was made with kube's own client.
     fn of_foreign_refusal(status: &Status) -> Self {
         Self::of_refusal("make a request", status)
     }

@@ -1,7 +1,7 @@
-//! The last runs of a factory's keys, within a fixed number of bytes.
+//! Keeps the last few runs of each key for explanations, within a fixed number of bytes.
 //!
-//! A key is on one of three shelves, by how its runs went. Each shelf has room of its own, and when that is used up drops
-//! the key that was touched longest ago. So healthy keys push out only healthy ones.
+//! Each key is in one of three tiers: healthy, deleted or troubled. Each tier has its own share of the memory, and when
+//! that is full it drops its least recently used key. So healthy keys never push out troubled ones.
 
 use std::{
     any::Any,
@@ -67,7 +67,7 @@ pub(crate) struct Replica {
 struct Tiers {
     /// Boxed, so that the spare room of the table is small.
     histories: HashMap<Id, Box<KeyHistory>>,
-    /// For each shelf, its keys by when they were last touched, and their weight.
+    /// For each tier, its keys by when they were last touched, and its size.
     order: [BTreeMap<u64, Id>; 3],
     tier_bytes: [usize; 3],
     touches: u64,
@@ -75,7 +75,7 @@ struct Tiers {
 
 #[derive(Default)]
 struct KeyHistory {
-    /// The latest first, each with its weight.
+    /// The latest first, each with its size in bytes.
     runs: VecDeque<(Arc<RunRecord>, usize)>,
     /// What has woken it since its last run began, besides what the controller itself remembers.
     causes: Listed<Waking>,
@@ -170,7 +170,7 @@ impl Journal {
             history.runs.truncate(MOST_RUNS - 1);
             history.runs.push_front((run, bytes));
             history.rate.count();
-            // In a fight, runs that repair alternate with runs that fail.
+            // In a fight with another writer, successful repairs alternate with failures, so all the kept runs count.
             let has_failed = || history.runs.iter().any(|(run, _)| has_failed(run));
             history.tier = match is_present {
                 _ if is_unfinished => Tier::Troubled,
@@ -217,7 +217,7 @@ impl Journal {
 }
 
 impl Tiers {
-    /// Changes a page, makes it the latest of its shelf, and makes room there.
+    /// Changes a key's history, marks it as the most recently used in its tier, and drops old keys if the tier is full.
     fn touch(&mut self, id: Id, change: impl FnOnce(&mut KeyHistory)) {
         let history = self.histories.entry(id.clone()).or_default();
         self.order[history.tier as usize].remove(&history.touched);
@@ -225,7 +225,7 @@ impl Tiers {
         change(history);
         self.touches += 1;
         history.touched = self.touches;
-        // Its places in the table and in the order are counted fourfold, since both have room to spare.
+        // The key's slots in the table and in the order count fourfold, because both collections have spare capacity.
         history.bytes = size_of::<KeyHistory>()
             + 8 * size_of::<(Id, u64)>()
             + text(id.1.as_str())
@@ -268,7 +268,7 @@ fn size_of_causes(causes: &Listed<Waking>) -> usize {
 }
 
 fn size_of_run(run: &RunRecord) -> usize {
-    // A call may have made the description of its kind for itself.
+    // A request may own its `ResourceType`, which takes about this many bytes.
     const KIND: usize = 384;
     // The lists and boxes of a failure, besides its text.
     const FAILURE: usize = 768;

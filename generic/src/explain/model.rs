@@ -1,4 +1,4 @@
-//! What is said of a key, and of a whole factory.
+//! The data types of an explanation: the state and concerns of one key, and the overview of a whole factory.
 
 use k8s_openapi::jiff::Timestamp;
 use remuda_rest::{Key, ResourceType};
@@ -21,7 +21,7 @@ pub struct Explanation {
     /// The key.
     #[serde(serialize_with = "shown")]
     pub key: Key,
-    /// The cluster of a set whose handlers this is about, if it is one.
+    /// The cluster whose handlers this is about. `None` for the factory's own handlers.
     pub cluster: Option<String>,
     /// What the key is doing now.
     pub state: State,
@@ -208,7 +208,7 @@ pub struct CacheFault {
     pub resource: ResourceType,
     /// The namespace, if the cache has a watch for each.
     pub namespace: Option<String>,
-    /// The cluster of a set that it watches, if it is one.
+    /// The cluster that the cache watches. `None` for the factory's own.
     pub cluster: Option<String>,
     /// Why.
     pub failure: Failure,
@@ -243,7 +243,7 @@ pub struct Attention {
     /// The key.
     #[serde(serialize_with = "shown")]
     pub key: Key,
-    /// The cluster of a set whose handlers this is about, if it is one.
+    /// The cluster whose handlers this is about. `None` for the factory's own handlers.
     pub cluster: Option<String>,
     /// What is wrong, the most urgent first.
     pub concerns: Vec<Concern>,

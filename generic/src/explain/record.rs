@@ -1,4 +1,4 @@
-//! What one run did.
+//! The data types that record one run of a key: its causes, handlers, reads, writes and children.
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
@@ -142,7 +142,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Whether it failed for another reason than that its object was absent, present or changed.
+    /// Whether the request failed, other than with "not found" or a conflict.
     pub(crate) fn is_refused(&self) -> bool {
         self.code.is_none_or(|code| code >= 400 && code != 404 && code != 409)
     }
@@ -168,7 +168,7 @@ pub struct Child {
     pub(crate) is_local: bool,
 }
 
-/// How far a child is. `why` is as much of its readiness as is in Remuda's or Kubernetes' own words.
+/// A child's readiness. `why` has only the words that Remuda or Kubernetes defines, and no free text from the object.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 #[non_exhaustive]
@@ -215,7 +215,8 @@ impl RunRecord {
         self.children.iter().flat_map(|children| children.iter()).filter(|child| child.state.is_unready())
     }
 
-    /// The fights that it met, unless so long ago that apply would have met them again.
+    /// The run's fights with other writers. After two minutes they are ignored, since a lasting fight would have
+    /// recurred.
     pub(crate) fn recent_fights(&self) -> impl Iterator<Item = (&HandlerRun, &Failure)> {
         let all =
             self.handlers.iter().flat_map(|handler| handler.failures.iter().map(move |one| (handler, one)));

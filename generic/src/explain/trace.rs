@@ -1,4 +1,5 @@
-//! Fills in the record of a run as it goes. A run has a trace only while its factory keeps a journal.
+//! Fills in the [`RunRecord`] of a run while it happens, and adds it to the journal at the end. This happens only if
+//! the factory keeps a journal.
 //!
 //! Each list has a fixed limit, past which an item is only counted. Only a failure is formatted.
 
@@ -51,7 +52,8 @@ impl Trace {
     }
 }
 
-/// A key that only one of two maps has may be data, so there the map is named and not the key.
+/// Collects the paths at which two statuses differ. A map key that only one of them has may be secret data, so then
+/// only the map is named.
 fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>) {
     match (old, new) {
         _ if old == new => {}
@@ -162,7 +164,7 @@ impl RunObserver for Trace {
         for (ids, state) in [(held, ChildState::Held), (unpruned, ChildState::Unpruned)] {
             ids.iter().for_each(|id| children.add(MOST_CHILDREN, || known(id, state.clone())));
         }
-        // A pass that holds something back has judged all the rest.
+        // An apply that held back a stage has checked the readiness of all the earlier stages.
         let is_judged = pass.result.is_ok() && (pass.judges_all || !held.is_empty());
         let state = if is_judged { ChildState::Ready } else { ChildState::Unknown };
         let special = children.len();
@@ -242,7 +244,7 @@ impl RunObserver for Trace {
     }
 }
 
-/// A refusal takes the last place of a full list.
+/// Adds a request to a list. If the list is full, a refused request replaces the last item.
 fn keep<T>(list: &mut Listed<T>, most: usize, item: T, is_refused: bool) {
     if is_refused && list.len() == most {
         list.items.pop();

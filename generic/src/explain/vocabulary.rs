@@ -1,6 +1,7 @@
-//! The words of others that an explanation may repeat: only those that are known beforehand.
+//! Allowlists for the text that an explanation may copy from a readiness message or an API server's error. Any other
+//! text could quote a Secret, and is left out.
 
-/// The parts of a readiness. `#` stands for a count, and `*` for the name of a container or a finalizer.
+/// The phrases of a readiness message. `#` stands for a count, and `*` for the name of a container or a finalizer.
 const READINESS: &str = "\
     # of # available|# of # updated|# of # ready|# of # completed|# old replica left|# old replicas left|\
     # extra replica left|# extra replicas left|after # failed attempt|after # failed attempts|and it is paused|\
@@ -34,7 +35,7 @@ pub(super) fn known_reason(reason: &str) -> Option<&'static str> {
     REASONS.split('|').find(|known| *known == reason)
 }
 
-/// The start of a readiness' reason, up to the first part that is not known. A message follows there.
+/// The start of a readiness message, up to the first phrase that is not on the allowlist.
 pub(super) fn known_part(reason: &str) -> Option<String> {
     let parts = reason.split_inclusive([':', ',']);
     let known: String = parts.take_while(|part| is_known(part.trim_matches([':', ',', ' ']))).collect();

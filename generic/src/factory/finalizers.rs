@@ -1,17 +1,18 @@
-//! Takes finalizers off objects with no cleanup, for handlers that will not run again.
+//! Removes handlers' finalizers from all objects without any cleanup, for an operator or a handler that is being
+//! retired.
 
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
-use remuda_rest::{__private::retry_on_conflict, Key, Representation, ResourceType, Rest};
+use remuda_rest::{__private::retry_on_conflict, Key, ResourceType, Rest};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::SharedControllerFactory;
 use crate::{
-    ClientError, FieldSelector, Kind, Selector,
+    ClientError, Kind, Selector,
     cache::{KindSettings, NamespaceScope},
     handlers::finalizers_for,
     support::{Head, Query},
@@ -64,19 +65,14 @@ async fn remove_from_all(
 ) -> Result<usize, ClientError> {
     let mut held = Vec::new();
     for namespace in namespaces_in(rest, settings.namespaces.clone(), settings.page_size).await? {
-        let query = Query {
-            resource: resource.clone(),
-            namespace,
-            labels: settings.labels.clone(),
-            fields: settings.fields.clone(),
-            representation: Representation::Metadata,
-        };
+        let (labels, fields) = (settings.labels.clone(), settings.fields.clone());
+        let query = Query { labels, fields, ..Query::metadata(resource, namespace.as_deref()) };
         let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
             held.extend(head.finalizers().any(is_ours).then(|| head.key()))
         };
         held.extend(query.pages(rest, settings.page_size, Vec::new, note).await?.0);
     }
-    // An object that admission refuses must not keep the others held.
+    // If admission refuses the update of one object, the others are still released.
     let mut first_error = None;
     let started = Instant::now();
     for key in &held {
@@ -105,13 +101,7 @@ async fn namespaces_in(
         NamespaceScope::Fixed(names) => names,
         NamespaceScope::Listed(list) => list.to_vec(),
         NamespaceScope::Labelled(labels) => {
-            let query = Query {
-                resource: ResourceType::of::<Namespace>(),
-                namespace: None,
-                labels,
-                fields: FieldSelector::everything(),
-                representation: Representation::Metadata,
-            };
+            let query = Query { labels, ..Query::metadata(&ResourceType::of::<Namespace>(), None) };
             let note =
                 |names: &mut Vec<String>, head: &Head<'_>, _: &[u8]| names.push(head.key().name().to_owned());
             query.pages(rest, page_size, Vec::new, note).await?.0

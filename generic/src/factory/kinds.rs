@@ -1,7 +1,8 @@
-//! A factory's informers, each with its controller, and the place where its writes reach them.
+//! The registry of a factory's kinds, each with its informer and controller. It also passes our own writes to the right
+//! caches.
 //!
-//! Ordinary handles own nothing, since a program may ask for one, use it and drop it. A kind that the program has asked
-//! for in that way stays. Any other stays while a [`KindHandle`] on it does.
+//! A kind that the program asks for in the ordinary way stays until the factory stops, even if the program drops the
+//! controller. Any other kind stays while a [`KindHandle`] for it exists.
 
 use std::sync::{Arc, Weak};
 
@@ -73,13 +74,13 @@ impl Kinds {
         Self { context, all: RwLock::default(), ending: Mutex::default() }
     }
 
-    /// The controller that the program's options describe. It stays.
+    /// The controller of a kind, with the program's options. It stays until the factory stops.
     pub fn keep(&self, resource: &ResourceType, representation: Representation) -> Arc<SharedController> {
         let settings = self.context.options.cache_settings(resource, representation);
         self.get(resource, representation, settings, Purpose::Permanent)
     }
 
-    /// The controller is the program's own, unless the two differ in their selectors.
+    /// A temporary handle. It shares the program's own controller of the kind, unless their selectors differ.
     pub(super) fn acquire(
         self: &Arc<Self>,
         resource: &ResourceType,
@@ -93,7 +94,7 @@ impl Kinds {
         }
     }
 
-    /// The claim is made under the lock that finds the entry, so that no removal falls between the two.
+    /// Finds or adds the entry, and counts its use under the same lock, so that it cannot be removed in between.
     fn get(
         &self,
         resource: &ResourceType,
@@ -135,7 +136,7 @@ impl Kinds {
         entry.controller.clone()
     }
 
-    /// Ends one lease, and with the last one the kind, unless that is kept.
+    /// Counts one handle as dropped. The last one removes the kind, unless the program asked for it permanently.
     fn release(&self, informer: &Arc<SharedInformer>) {
         let mut all = self.all.write();
         let position = all.iter().position(|entry| Arc::ptr_eq(&entry.controller.informer, informer));
@@ -172,7 +173,8 @@ impl Kinds {
     }
 }
 
-/// Gives apply a cache of just the objects that are members of some set, unless the program has one that shows them.
+/// Gives apply a cache of only the objects that belong to some set, unless the program already has a cache that shows
+/// them.
 pub(super) struct MemberCaches(pub Weak<Kinds>);
 
 impl CacheProvider for MemberCaches {

@@ -168,7 +168,7 @@ impl Core {
         informers
     }
 
-    /// Options for a kind's unused cache, beside a used one that has none, were probably meant for the used one.
+    /// Warns if options were set for the whole objects of a kind but only its metadata is cached, or the reverse.
     fn warn_of_misplaced_options(&self) {
         let options = &self.context.options;
         let controllers = self.kinds.controllers();
@@ -195,7 +195,7 @@ impl Core {
         }
     }
 
-    /// Waits until each cache is filled, failing, or standing still, and says which are slow.
+    /// Waits until each cache is filled, failing or stalled, and logs those that are slow.
     async fn await_first_lists(&self) {
         let time_limit = self.context.options.timeouts.startup.max(Duration::from_millis(10));
         let started = Instant::now();
@@ -224,7 +224,8 @@ impl Core {
         self.context.draining.cancel();
         // The entries stay, so that `readiness` can say that they have stopped.
         self.kinds.controllers().iter().for_each(|controller| controller.stop());
-        // Stopped informers take no listener, so this only drops what was held.
+        // Opening the gates drops the registrations that wait behind them, because stopped informers accept no
+        // listener.
         self.context.working.open();
         self.context.leading.open();
     }

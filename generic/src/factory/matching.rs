@@ -49,7 +49,7 @@ impl SharedControllerFactory {
             .map(|resource| self.core.follow(&resource, changed.clone()));
         let mut matcher =
             Matcher { core: self.core.clone(), name: name.to_owned(), handler, kinds: HashMap::new() };
-        // The task owns all that it has added, so ending it takes that out.
+        // The task owns all that it registers, so ending the task unregisters it.
         self.core.context.caches.spawn(async move {
             let _followed = followed;
             // A busy server's discovery may lag for longer, so it is read once more when the changes have ceased.
@@ -71,7 +71,7 @@ struct Matcher {
     kinds: HashMap<ResourceType, Matched>,
 }
 
-/// The handler on one kind. Dropping it takes the handler out, and then the kind if nobody else has it.
+/// The handler on one kind. Dropping it unregisters the handler, and then the kind if nobody else uses it.
 struct Matched {
     handler: Guard,
     kind: KindHandle,

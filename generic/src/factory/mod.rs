@@ -61,7 +61,7 @@ pub(crate) struct Core {
     pub rest: Rest,
     apply: Apply,
     ran: AtomicBool,
-    /// Taken between the drain and the end of the caches.
+    /// Taken at shutdown, after the handlers have finished and before the caches stop.
     last_handover: OnceLock<Handover>,
     /// For an offline factory, the optional kinds whose handlers were registered as if the kind were served, each with any error
     /// from that.

@@ -1,7 +1,8 @@
-//! Handlers that run while the server serves their kind.
+//! Handlers for an optional kind, which are registered when its CRD appears and removed when it is deleted.
 //!
-//! Discovery tells whether it does, since that takes no permission. It is polled while the kind is absent. While the kind
-//! is there, it is asked only after the kind's watch has failed or has listed again, as the end of a CRD makes it do.
+//! Discovery tells whether a kind is served, and needs no permission. It is polled while the kind is absent. While the
+//! kind is served, discovery is asked only after the kind's watch has failed or relisted, which the deletion of a CRD
+//! causes.
 
 use std::{borrow::Borrow, sync::Arc, time::Duration};
 
@@ -73,12 +74,12 @@ impl SharedControllerFactory {
 struct OptionalKind {
     core: Arc<Core>,
     gvk: GroupVersionKind,
-    /// What the Rust type takes the kind to be.
+    /// The kind as its Rust type defines it, if it has one.
     typed: Option<ResourceType>,
 }
 
 impl OptionalKind {
-    /// The task owns the watch and the handlers, so ending it takes them out.
+    /// The task owns the watch and the handlers, so ending the task unregisters them.
     async fn follow<K: Resource<Scope: Family> + Object>(
         self,
         register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError>,
@@ -96,13 +97,13 @@ impl OptionalKind {
             tracing::info!(%resource, "the kind is served, so its handlers run");
             let controller = watched.hold.kind.controller.clone();
             self.departure(&controller.informer).await;
-            // The objects went with their CRD, and the handlers may have yet to hear of that.
+            // The objects were deleted with their CRD. Let the handlers see those deletions first.
             drop(timeout(timeouts.shutdown, controller.idle()).await);
             drop(watched);
             if !controller.has_handlers() {
                 controller.informer.usage.lock().is_abandoned = true;
             }
-            tracing::info!(%resource, "the kind is no longer served, so its handlers rest");
+            tracing::info!(%resource, "the kind is no longer served, so its handlers are disabled");
         }
     }
 
@@ -123,7 +124,7 @@ impl OptionalKind {
         loop {
             let complaint = match (self.discover().await, &self.typed) {
                 (Ok(Some(found)), Some(typed)) if found != *typed => Some(format!(
-                    "the handlers of {typed} rest, since its CRD has another scope or plural than its Rust type"
+                    "the handlers for {typed} are disabled, because its CRD has another scope or plural than its Rust type"
                 )),
                 (Ok(Some(found)), _) => return found,
                 (Ok(None), _) => None,
@@ -146,7 +147,7 @@ impl OptionalKind {
                 return;
             }
             is_in_doubt = match self.discover().await {
-                // Discovery lags behind the end of a CRD.
+                // Discovery may still list a CRD that was just deleted.
                 Ok(Some(found)) if found == informer.resource => informer.is_unserved(),
                 Ok(_) => return,
                 Err(_) => true,

@@ -1,4 +1,5 @@
-//! Tasks of your own, which live and end with the factory: only while it leads, or always.
+//! Background tasks that the user adds to a factory. They run only on the leader, or on every replica, and stop with
+//! the factory.
 
 use std::time::Duration;
 
@@ -17,7 +18,8 @@ use crate::{
 #[non_exhaustive]
 #[doc(alias = "NeedLeaderElection")]
 pub enum When {
-    /// While handlers do. Among replicas, sharded or not, that is only on the one leader, and it takes no step past the Lease.
+    /// Only while handlers run. With several replicas, sharded or not, the task runs only on the leader, and never
+    /// after its Lease has expired.
     Leading,
     /// While the caches do, so also on a standby.
     Always,
@@ -59,7 +61,7 @@ impl SharedControllerFactory {
         let leading = (when == When::Leading).then(|| context.leading.clone());
         Registration::new(move || {
             stop.cancel();
-            // One that has started is let finish.
+            // A task that has started is allowed to finish.
             let has_started = tasks.is_running() && leading.as_ref().is_none_or(StartGate::is_open);
             if !has_started && !draining.is_cancelled() {
                 spawned.unregister();

@@ -1,4 +1,5 @@
-//! [`TypedController`], and its thin implementations of both trait families.
+//! [`TypedController`], which implements the controller and client traits for any Rust type, by calling the kind's
+//! untyped controller and a typed client.
 
 use std::{
     sync::{Arc, Weak},
@@ -23,14 +24,14 @@ use crate::{
     support::Guard,
 };
 
-/// Handlers that go with their owner.
+/// Handlers that are unregistered when this list is dropped.
 pub(crate) type Handlers = Mutex<Vec<Guard>>;
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.
 pub(crate) struct TypedController<K> {
     pub(crate) shared: Arc<SharedController>,
     pub(crate) client: Client<K>,
-    /// Takes the handlers that are added through this view, if they are not for good.
+    /// For a `WatchedKind`, the list that owns the handlers that are added through this controller.
     pub(crate) owner: Option<Weak<Handlers>>,
 }
 
@@ -147,7 +148,8 @@ impl<K: Object> StatusClient<K> for TypedController<K> {
     }
 }
 
-/// Implements one family. They differ only in their names, and in whether calls take a namespace.
+/// Implements the namespaced or the cluster-scoped traits. They differ only in their names, and in whether calls take a
+/// namespace.
 macro_rules! family {
     ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)?) => { pastey::paste! {
         impl<K: Object> [<$($prefix)? ControllerInterface>]<K> for TypedController<K> {

@@ -1,4 +1,4 @@
-//! Kinds that are watched for as long as somebody holds a handle.
+//! [`WatchedKind`]: a kind that is watched only for as long as the program holds a handle.
 
 use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 
@@ -16,9 +16,9 @@ use crate::{
 
 /// Keeps a kind watched, and dereferences to its controller. Clones count as one handle.
 ///
-/// Dropping a handle takes out the handlers that were added through it. The kind's last handle also takes its watch,
-/// cache, indexes, event handlers, queued keys and metrics along, unless the program has asked the factory for the kind
-/// in the ordinary way too. Keys that are running finish, and keys that read the cache run again.
+/// Dropping a handle unregisters the handlers that were added through it. Dropping the kind's last handle also removes
+/// its watch, cache, indexes, event handlers, queued keys and metrics, unless the program has also asked the factory
+/// for the kind in the ordinary way. Keys that are running finish, and keys that read the cache run again.
 #[must_use = "the watch ends when this is dropped"]
 pub struct WatchedKind<K: Resource<Scope: Family> + Object> {
     controller: ControllerOf<K>,
@@ -76,7 +76,8 @@ impl SharedControllerFactory {
 }
 
 impl<K: Resource<Scope: Family> + Object> WatchedKind<K> {
-    /// The controller, which does not keep the watch. A handler captures this: with a handle, it would keep itself.
+    /// The controller, which does not keep the watch alive. A handler should capture this, since capturing the handle
+    /// would keep the handler registered for ever.
     pub fn controller(&self) -> ControllerOf<K> {
         self.controller.clone()
     }

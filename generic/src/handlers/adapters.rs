@@ -1,4 +1,4 @@
-//! Small conversions around plain handlers.
+//! Two of Go wrangler's helpers: making an untyped handler from a typed one, and saving an object only if it changed.
 
 use std::{future::Future, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! A handler's finalizer, under its present name and its former ones.
+//! Adds and removes a handler's finalizer. A renamed handler also recognizes the finalizers of its former names.
 
 use std::sync::Arc;
 
@@ -27,12 +27,13 @@ impl Finalizer {
         self.current == name || self.former.iter().any(|former| former == name)
     }
 
-    /// Whether it holds the object, under any name.
+    /// Whether the object has this finalizer, under any name.
     pub fn holds(&self, object: &impl Object) -> bool {
         object.finalizers().iter().any(|name| self.is(name))
     }
 
-    /// Whether the object has it under the present name alone, or if it is not to be `held`, not at all.
+    /// If `held`, whether the object has the finalizer under its current name only. Otherwise, whether it has none of
+    /// the names.
     pub fn is_set(&self, object: &impl Object, held: bool) -> bool {
         let found = object.finalizers().iter().filter(|name| self.is(name));
         found.eq(held.then_some(&self.current))

@@ -1,4 +1,4 @@
-//! The handlers that are built from the plain one: remove and status handlers, and adapters.
+//! The handlers that are built on the plain [`Handler`](crate::Handler): remove, status and generating handlers.
 
 mod adapters;
 mod closures;

@@ -1,4 +1,4 @@
-//! The name of a handler that leaves marks in the cluster.
+//! [`HandlerName`]: the name that a handler stores in finalizers and on children, with its former names.
 
 use crate::{ControllerMeta, Object};
 

@@ -20,13 +20,13 @@ const SKIP_RETRY: Duration = Duration::from_secs(5);
 /// What a scoped remove handler has to do with an object. `true` converts to `Mine`, and `false` to `CleanUp`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RemoveScope {
-    /// Hold it, and clean up when it is deleted.
+    /// Put the finalizer on the object, and clean up when it is deleted.
     Mine,
-    /// Another instance with the same handler has it, finalizer and all. Touch nothing, even if it is being deleted.
+    /// Another instance with the same handler owns the object and its finalizer. Touch nothing, even during a deletion.
     Elsewhere,
-    /// It is leaving. If it is held, clean up and release it.
+    /// The object is leaving the scope. If it has the finalizer, clean up and remove the finalizer.
     CleanUp,
-    /// It is leaving. If it is held, release it with no cleanup.
+    /// The object is leaving the scope. Remove any finalizer, with no cleanup.
     Release,
 }
 
@@ -99,14 +99,14 @@ impl FinalizerHooks for RemoveHooks {
         HandlerDescription::Remove
     }
 
-    /// The cleanup cannot be skipped, so all that is left is to say why the object stays.
+    /// The cleanup cannot run and must not be skipped, so the finalizer stays, and an Event says why.
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let finalizers =
             entry.bare_metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
         if let Some(finalizer) = finalizers.iter().find(|name| self.0.is(name)) {
             let note = format!(
                 "the finalizer {finalizer} stays, since its handler cannot read the object: {cause}; correct that field, \
-                 or take the finalizer off to do without the cleanup"
+                 or remove the finalizer to skip the cleanup"
             );
             informer.context.record_warning(&informer.resource, entry, "Undecodable", note);
         }

@@ -82,7 +82,7 @@ where
     controller.add_handler(&name, handler.writing_status::<S>())
 }
 
-/// How far the work has come, as the condition is to say it.
+/// What the status condition is to report.
 pub(crate) enum Progress {
     Done,
     /// The condition stays as it is.
@@ -91,14 +91,14 @@ pub(crate) enum Progress {
         reason: &'static str,
         message: String,
     },
-    /// Something has failed that no retry would mend.
+    /// Something has failed that no retry would fix.
     Failed {
         reason: &'static str,
         message: String,
     },
 }
 
-/// What a handler that met no error leaves behind.
+/// The result of a handler that did not fail.
 pub(crate) struct Handled<S> {
     pub status: S,
     pub progress: Progress,
@@ -203,7 +203,7 @@ where
         });
         let mut object = Arc::unwrap_or_clone(saved.map_or(object, |(saved, _)| saved));
         *(self.status)(&mut object) = Some(new);
-        // The server ignores them in a write of the status.
+        // The server ignores `managedFields` in a status write, so they need not be sent.
         object.meta_mut().managed_fields = None;
         match self.client.update_status(&object).await {
             Ok(saved) => Ok(Some(Arc::new(saved))),
@@ -216,7 +216,7 @@ where
     }
 }
 
-/// `object`, or its successor if the present run has saved one.
+/// `object`, or its newer version if the current run has saved one.
 pub(crate) fn latest<K: Object>(object: Arc<K>) -> Arc<K> {
     successor(&*object).unwrap_or(object)
 }

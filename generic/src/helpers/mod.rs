@@ -8,3 +8,4 @@ pub mod metadata;
 pub mod related;
 pub mod work;
 pub mod write;
+

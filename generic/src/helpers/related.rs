@@ -75,7 +75,7 @@ pub fn trigger_all_key<S: Object>(_: &S) -> Result<Vec<Key>, HandlerError> {
     Ok(vec![Key::cluster(ALL_KEY)])
 }
 
-/// A state that the resolver failed on.
+/// A version of an object on which the resolver failed. It compares by address.
 #[derive(Clone)]
 struct Unresolved(Arc<Entry>);
 
@@ -108,7 +108,7 @@ fn relate<T: Object, S: Object>(
     let queue = retries.clone();
     let namespaced = target.resource_type().is_namespaced();
     let informer = Arc::downgrade(source);
-    // What the resolver reads of such a namespace has left too, so no retry would help.
+    // If the object's namespace has left the scope, so has whatever the resolver reads there, and no retry would help.
     let has_left = move |entry: &Entry| {
         entry
             .key()

@@ -46,7 +46,8 @@ impl GeneratingNeeds<'_> {
             }
         }
         if !is_at_home {
-            // It tells whether the two connections reach one cluster, and names the children's home.
+            // That tells whether the two connections reach the same cluster, and identifies the parents' cluster on the
+            // children.
             needs.add_cluster_id();
             let note =
                 format!("The children of {parent_kind} go through another connection, and are left out.");
@@ -76,7 +77,8 @@ impl GeneratingNeeds<'_> {
         }
     }
 
-    /// Returns whether a child may be where no pass searches anyway, so that its place is noted on the parent.
+    /// Returns whether a child may be in a namespace that apply does not search anyway. Apply then notes it on the
+    /// parent.
     fn add_needs_of_kind(
         &self,
         requirements: &Requirements,
@@ -109,7 +111,7 @@ impl GeneratingNeeds<'_> {
         if let Some(namespace) = &requirements.lister_namespace {
             needs.add(Permission::on_type(resource, [Verb::List]).within(&only(namespace)));
         }
-        // A child that is judged and in no cache of ours gets a watch of its own, and any pass may have stages.
+        // A child that no informer covers gets its own watch if its readiness matters, and any set may have stages.
         if informer.is_none() || !includes(&namespaces_of(&scope), &place) {
             needs.add(Permission::on_type(resource, [Verb::Watch]).within(&place));
         }
@@ -139,7 +141,8 @@ impl GeneratingNeeds<'_> {
         }
 
         let is_searched = match (&scope, &parents.settings.namespaces) {
-            // A list of all namespaces is refused under Roles, and then only the parent's is searched.
+            // With only Roles, a list of all namespaces is refused, and then apply searches only the parent's
+            // namespace.
             _ if kind.cache.is_none() => is_confined || place.is_none(),
             (NamespaceScope::Labelled(ours), NamespaceScope::Labelled(theirs)) => {
                 is_confined && ours == theirs

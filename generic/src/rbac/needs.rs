@@ -27,7 +27,7 @@ pub struct Grant {
 /// All that has been found to be needed.
 #[derive(Debug, Clone)]
 pub struct Needs {
-    /// Where a permission holds that names no place.
+    /// The namespaces for a permission that names none.
     home: NamespaceSet,
     grants: BTreeSet<Grant>,
     /// What cannot be derived, for whoever reads the roles.
@@ -103,7 +103,7 @@ impl Needs {
     }
 }
 
-/// Namespaces that come and go may be any.
+/// A scope whose namespaces can change needs the permission in all namespaces.
 pub(crate) fn namespaces_of(scope: &NamespaceScope) -> NamespaceSet {
     scope.fixed_names().map(|names| names.iter().cloned().collect())
 }

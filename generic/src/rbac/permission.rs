@@ -1,4 +1,4 @@
-//! What a program declares that it needs.
+//! [`Permission`], with which a program declares an RBAC rule that cannot be derived from its handlers.
 
 use std::collections::BTreeSet;
 

@@ -1,6 +1,7 @@
-//! Which keys this process may start when replicas share the work, and which buckets have one running.
+//! [`ShardGate`]: tracks which buckets are open on this replica and which have a running key, and lets keys start
+//! accordingly.
 //!
-//! Both are under one lock. So once a bucket is closed and not among the busy ones, none of its keys runs or can start.
+//! One lock covers both. So once a bucket is closed and not busy, none of its keys is running or can start.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
@@ -26,7 +27,7 @@ use crate::{
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ForwardedEnqueue(pub(crate) String, pub(crate) Option<String>);
 
-/// Referrals that wait to be sent: in order, and each once.
+/// The enqueues that wait to be forwarded: in order, and each once.
 #[derive(Default)]
 struct Outbox {
     order: VecDeque<ForwardedEnqueue>,

@@ -93,10 +93,10 @@ impl ShardControl {
         self.gate.close(buckets);
     }
 
-    /// The buckets in which a key is running. Once a handler was cut short, that is all of them.
+    /// The buckets in which a key is running. Once a handler was cancelled, every bucket counts as busy.
     pub fn busy(&self) -> Buckets {
         let workers = &self.core.context.workers;
-        // A cancelled run leaves its bucket after the set was cancelled, so this order misses none.
+        // Read the buckets first: a cancelled run leaves its bucket only after the cancellation is visible.
         let busy = self.gate.busy();
         if workers.is_cancelled() && !workers.all_finished() { Buckets::all() } else { busy }
     }
@@ -111,7 +111,7 @@ impl ShardControl {
         self.gate.next_forwarded()
     }
 
-    /// Runs those of the keys that other replicas have enqueued whose buckets are open.
+    /// Queues the keys that other replicas have forwarded, if their buckets are open here.
     pub fn receive(&self, forwarded: Vec<ForwardedEnqueue>) {
         if forwarded.is_empty() || !self.is_ready() {
             return;

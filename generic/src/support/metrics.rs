@@ -1,7 +1,7 @@
-//! What a factory counts. No metric has a label for each object.
+//! A factory's Prometheus metrics. No metric has a label for each object.
 //!
-//! The series of a queue, a handler or a watch go when the last that counts into them is dropped. The series of the
-//! requests about a kind go with its last [`RequestSeriesOwner`].
+//! Series are removed when they are no longer needed. Those of a queue, a handler or a watch are removed with their
+//! last [`Series`] handle. Those of the requests about a kind are removed with its last [`RequestSeriesOwner`].
 
 use std::{
     fmt,
@@ -35,7 +35,8 @@ type Sampler<T> = (Labels, Box<dyn Fn() -> Option<T> + Send>);
 #[derive(Clone)]
 pub(crate) struct Metrics(Arc<Families>, Arc<Counted>);
 
-/// One of the factories that count into the same families.
+/// The part of the metrics that belongs to one factory. The factories of other clusters share their home's metric
+/// families.
 #[derive(Default)]
 struct Counted {
     /// The label `cluster` of all its series.
@@ -90,12 +91,15 @@ struct Families {
     watch_restarts: Family<Labels, Counter>,
     drops: Family<Labels, Counter>,
     dropped_events: Counter,
-    /// How many hold each [`Series`]. A series is made after it is counted here, and removed under this lock.
+    /// How many [`Series`] handles each label set has. A series is created after it is counted here, and removed under
+    /// this lock.
     holders: Mutex<HashMap<Labels, usize>>,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
-    caches: Mutex<Vec<Sampler<usize>>>,
-    unreadable: Mutex<Vec<Sampler<usize>>>,
+    caches: Mutex<Vec<Sampler<CacheLoad>>>,
 }
+
+/// The number of objects in a cache, and of its unreadable namespaces if it watches them separately.
+type CacheLoad = (usize, Option<usize>);
 
 pub(crate) struct QueueLoad {
     pub depth: usize,
@@ -132,17 +136,16 @@ impl Metrics {
             holders: Mutex::default(),
             queues: Mutex::default(),
             caches: Mutex::default(),
-            unreadable: Mutex::default(),
         });
         Self(families, Arc::default())
     }
 
-    /// Counts into the same families, so that each is described once.
+    /// Metrics for another cluster's factory. They share these metric families, so a scrape describes each family once.
     pub fn for_cluster(&self, name: &str) -> Self {
         Self(self.0.clone(), Arc::new(Counted { cluster: Some(name.to_owned()), ..Counted::default() }))
     }
 
-    /// Takes out this cluster's series, even those that some handle still counts into.
+    /// Removes this cluster's series, even those that some handle still updates.
     pub fn remove_cluster(&self) {
         let Some(cluster) = &self.1.cluster else { return };
         *self.1.requests.lock() = RequestCounts { is_closed: true, ..RequestCounts::default() };
@@ -151,9 +154,7 @@ impl Metrics {
         holders.keys().filter(|labels| labels.contains(&label)).for_each(|labels| self.0.remove(labels));
         drop(holders);
         self.0.queues.lock().retain(|(labels, _)| !labels.contains(&label));
-        for samplers in [&self.0.caches, &self.0.unreadable] {
-            samplers.lock().retain(|(labels, _)| !labels.contains(&label));
-        }
+        self.0.caches.lock().retain(|(labels, _)| !labels.contains(&label));
     }
 
     fn labels<const N: usize>(&self, pairs: [(&'static str, &str); N]) -> Labels {
@@ -188,7 +189,7 @@ impl Metrics {
         (self.hold(&labels), self.0.watch_restarts.get_or_create_owned(&labels))
     }
 
-    /// Call before the series are made.
+    /// Keeps the series with these labels alive. Call it before creating them.
     fn hold(&self, labels: &Labels) -> Series {
         *self.0.holders.lock().entry(labels.clone()).or_default() += 1;
         Series { families: Arc::downgrade(&self.0), labels: labels.clone() }
@@ -208,22 +209,18 @@ impl Metrics {
         self.0.queues.lock().iter().filter_map(|(labels, load)| Some((name(labels)?, load()?))).collect()
     }
 
-    pub fn sample_cache(&self, resource: &ResourceType, size: impl Fn() -> Option<usize> + Send + 'static) {
-        add_sampler(&self.0.caches, (self.labels([("resource", &resource_label(resource))]), Box::new(size)));
-    }
-
-    pub fn sample_unreadable(
+    pub fn sample_cache(
         &self,
         resource: &ResourceType,
-        count: impl Fn() -> Option<usize> + Send + 'static,
+        count: impl Fn() -> Option<CacheLoad> + Send + 'static,
     ) {
         add_sampler(
-            &self.0.unreadable,
+            &self.0.caches,
             (self.labels([("resource", &resource_label(resource))]), Box::new(count)),
         );
     }
 
-    /// The owner also takes over what was counted for the kind before.
+    /// Ties the request series of a kind to the result. That includes any series that exist already.
     pub fn own_requests(&self, resource: &ResourceType) -> RequestSeriesOwner {
         let label = resource_label(resource);
         self.1.requests.lock().kinds.entry(label.clone()).or_default().owners += 1;
@@ -238,7 +235,8 @@ fn add_sampler<T>(samplers: &Mutex<Vec<Sampler<T>>>, sampler: Sampler<T>) {
     samplers.push(sampler);
 }
 
-/// Keeps the series with these labels. Queues, handlers, watches and requests each have label names of their own.
+/// A handle that keeps the series with these labels. Queues, handlers, watches and requests use different label names,
+/// so their label sets never collide.
 pub(crate) struct Series {
     families: Weak<Families>,
     labels: Labels,
@@ -274,33 +272,11 @@ impl Families {
 
 pub(crate) struct QueueMetrics {
     _series: Series,
-    adds: Counter,
-    retries: Counter,
-    drops: Counter,
-    waited: Histogram,
-    worked: Histogram,
-}
-
-impl QueueMetrics {
-    pub fn added(&self) {
-        self.adds.inc();
-    }
-
-    pub fn retried(&self) {
-        self.retries.inc();
-    }
-
-    pub fn dropped(&self) {
-        self.drops.inc();
-    }
-
-    pub fn waited(&self, time: Duration) {
-        self.waited.observe(time.as_secs_f64());
-    }
-
-    pub fn worked(&self, time: Duration) {
-        self.worked.observe(time.as_secs_f64());
-    }
+    pub adds: Counter,
+    pub retries: Counter,
+    pub drops: Counter,
+    pub waited: Histogram,
+    pub worked: Histogram,
 }
 
 pub(crate) struct HandlerMetrics {
@@ -349,11 +325,12 @@ impl Collector for Metrics {
             longest.get_or_create(labels).set(load.running.iter().max().map_or(0.0, Duration::as_secs_f64));
             true
         });
-        for (samplers, gauges) in [(&self.0.caches, &objects), (&self.0.unreadable, &unreadable)] {
-            samplers.lock().retain(|(labels, count)| {
-                count().map(|count| gauges.get_or_create(labels).inc_by(count as f64)).is_some()
-            });
-        }
+        self.0.caches.lock().retain(|(labels, load)| {
+            let Some((size, namespaces)) = load() else { return false };
+            objects.get_or_create(labels).inc_by(size as f64);
+            namespaces.inspect(|count| _ = unreadable.get_or_create(labels).inc_by(*count as f64));
+            true
+        });
         let all = &*self.0;
         let families: [(&str, &str, &dyn EncodeMetric); 17] = [
             ("workqueue_adds", "Keys added to the queue", &all.adds),

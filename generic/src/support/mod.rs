@@ -33,6 +33,6 @@ pub(crate) use query::{Query, Watch, metadata_only};
 pub(crate) use queue::{LONGEST_DELAY, Pool, Position, Queue, QueueKey, Worker, YieldQueue};
 pub(crate) use recorder::{EventType, Recorder, Report, Sink};
 pub(crate) use registration::{Guard, StartGate};
-pub(crate) use report::{announce, report};
+pub(crate) use report::{announce, report, report_key};
 pub(crate) use selector::{OWNER_TAG, Requirement, Test, is_qualified_name};
 pub(crate) use tasks::Tasks;

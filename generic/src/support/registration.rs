@@ -1,6 +1,7 @@
-//! The way to take out whatever was added: a handler, a listener or a task.
+//! Handles that undo the registration of a handler, a listener or a task, and ways to postpone a registration.
 //!
-//! Users get a [`Registration`], which does nothing when dropped. Within the crate, an owner keeps a [`Guard`].
+//! Users get a [`Registration`], which does nothing when dropped. Within the crate, a [`Guard`] unregisters when
+//! dropped.
 
 use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
@@ -45,7 +46,8 @@ impl Registration {
         handle
     }
 
-    /// A handle, and the action that registers unless the handle was used first.
+    /// Postpones `register`. Returns its handle, and the action that performs it unless the handle was unregistered
+    /// first.
     pub(crate) fn later(register: impl FnOnce() -> Self + Send + 'static) -> (Self, Action) {
         let handle = Self::new(|| {});
         let kept = handle.clone();
@@ -53,7 +55,7 @@ impl Registration {
             if kept.0.lock().is_empty() {
                 return;
             }
-            // Registering may call a user's code, so the lock is let go, and the handle may be used meanwhile.
+            // `register` may call a user's code, so no lock is held. The handle may be unregistered meanwhile.
             let registered = register();
             let mut actions = kept.0.lock();
             if actions.is_empty() {
@@ -83,7 +85,7 @@ impl Drop for Guard {
     }
 }
 
-/// Holds registrations back until it is opened. One that is unregistered before then leaves nothing behind.
+/// Postpones registrations until the gate is opened. A registration that is unregistered before then never happens.
 #[derive(Clone, Default)]
 pub(crate) struct StartGate(Arc<Mutex<Waiting>>);
 

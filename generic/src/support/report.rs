@@ -1,4 +1,5 @@
-//! Failures that must be heard. They go to `tracing`, and to standard error if nothing listens there.
+//! Logs failures that an operator must see. They go to `tracing`, or to standard error if no subscriber or logger is
+//! set.
 
 use std::{
     fmt,
@@ -16,8 +17,8 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// The same line is not repeated within this time, so that one noisy key leaves room for the others.
 const REPEAT: Duration = Duration::from_secs(30);
 
-/// `report!(LEVEL, subject, { fields, }, message)` logs an event with the fields and the message. On standard error
-/// the subject stands for the fields. Each use has a rate of its own, so that one sort of failure cannot hide another.
+/// `report!(LEVEL, subject, { fields, }, message)` logs an event. On standard error, `subject` is printed in place of
+/// the fields. Each call site has its own rate limit, so that one sort of failure cannot hide another.
 macro_rules! report {
     ($level:ident, $subject:expr, { $($fields:tt)* }, $($message:tt)+) => {{
         tracing::event!(tracing::Level::$level, $($fields)* $($message)+);
@@ -28,6 +29,15 @@ macro_rules! report {
     }};
 }
 pub(crate) use report;
+
+/// [`report!`] about one object: `report_key!(LEVEL, resource, key, message)`.
+macro_rules! report_key {
+    ($level:ident, $resource:expr, $key:expr, $($message:tt)+) => {{
+        let (kind, key) = ($resource.api().kind.as_str(), &$key);
+        $crate::support::report!($level, format_args!("{kind} {key}"), { kind, %key, }, $($message)+)
+    }};
+}
+pub(crate) use report_key;
 
 /// Reports a fault that keeps the program from working. If nothing listens to `tracing` it goes to standard error,
 /// since the program would otherwise wait in silence. The caller's own backoff bounds the rate.

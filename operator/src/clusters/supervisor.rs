@@ -13,7 +13,7 @@ use std::{
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use remuda_generic::{
-    __private::{RemoteCluster, announce, guarded},
+    __private::{RemoteCluster, announce, catch_panic},
     Backoff, CacheError, ClientError, NotReady, RunError, SharedControllerFactory,
 };
 use remuda_rest::{ErrorKind, Rest};
@@ -144,7 +144,7 @@ impl Supervisors {
         connection: &OnceLock<Rest>,
         ending: &CancellationToken,
     ) -> Result<(), ClusterFault> {
-        let builder = guarded(|| async { Ok((self.set.builder)()) }).await;
+        let builder = catch_panic(|| async { Ok((self.set.builder)()) }).await;
         let builder = builder.map_err(|error| ClusterFault::Setup(error.to_string()))?;
         let connect = RemoteCluster::connect(&self.home, &self.set.name, name, builder, config);
         let Some(connected) = ending.run_until_cancelled(connect).await else { return Ok(()) };
@@ -165,7 +165,7 @@ impl Supervisors {
         let name = member.name();
         let parent_kinds = self.set.parents.iter().map(|(resource, _)| resource.clone()).collect();
         let cluster = Cluster { member: member.clone(), parent_kinds };
-        let Some(set_up) = ending.run_until_cancelled(guarded(|| (self.set.setup)(cluster))).await else {
+        let Some(set_up) = ending.run_until_cancelled(catch_panic(|| (self.set.setup)(cluster))).await else {
             return Ok(());
         };
         set_up.map_err(|error| ClusterFault::Setup(error.to_string()))?;

@@ -1,4 +1,4 @@
-//! Typed reads of a kind's store.
+//! The cache traits, through which handlers read cached objects as their Rust type.
 
 mod typed;
 pub(crate) mod unfilled;
@@ -27,8 +27,8 @@ pub trait IndexedCache<K: Object>: CacheSource + Send + Sync {
 
 /// Reads the cached objects of a namespaced kind, with no request.
 ///
-/// A cache never lies: one that is not filled fails, and one that is filled shows our own writes at once. Lists come
-/// in key order. A read in a handler makes its key [run again](crate::run) when the answer would change.
+/// A cache that is not filled returns an error, and a filled one shows our own writes at once. Lists come in key order.
+/// A read in a handler makes its key [run again](crate::run) when the answer would change.
 pub trait CacheInterface<K: Object>: IndexedCache<K> {
     /// One object, or `None` if the cache has none of that name.
     fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError>;

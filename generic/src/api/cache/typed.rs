@@ -1,4 +1,5 @@
-//! Each read subscribes the running handler, checks that the cache can answer, and only then looks.
+//! [`Cache`], which implements both cache traits on an informer's store. Each read is first tracked for the running
+//! handler, then checked against the cache's readiness, and only then answered.
 
 use std::{marker::PhantomData, sync::Arc};
 
@@ -73,7 +74,7 @@ impl<K: Object> Cache<K> {
         self.skip_unreadable && self.informer.store.may_be_partly_filled()
     }
 
-    /// Leaves out what the store holds of the namespaces that are skipped.
+    /// Drops the objects of unreadable namespaces, if this cache skips those.
     fn trusted(&self, mut entries: Vec<Arc<Entry>>) -> Vec<Arc<Entry>> {
         if self.skips_namespaces() {
             let is_readable =
@@ -155,7 +156,8 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
     }
 
     fn owned_by(&self, uid: &str) -> Result<Vec<Arc<K>>, CacheError> {
-        // A namespaced owner owns nothing elsewhere, so the object of this run need not wait for other namespaces.
+        // A namespaced owner can own objects only in its own namespace. So if the owner is the object of this run, the
+        // read need not wait for other namespaces.
         let store = &self.informer.store;
         let running = (store.has_separate_namespaces() && !store.is_filled())
             .then(|| Run::with(Run::cached))

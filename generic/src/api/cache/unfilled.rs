@@ -1,4 +1,4 @@
-//! Lets code that may run before the caches are filled wait for just those that it reads.
+//! Lets code that can run before the caches are filled, such as a webhook, wait for just the caches that it reads.
 
 use std::{cell::Cell, sync::Arc};
 
@@ -28,12 +28,13 @@ pub(super) fn note(
 ) {
     if may_pass(informer, error) {
         let read = || FailedRead { informer: informer.clone(), probe: Box::new(probe) };
-        // Outside `once_filled` nobody asks.
+        // Outside `once_filled` the task-local is not set, and there is nothing to note.
         let _ = UNFILLED.try_with(|unfilled| unfilled.set(Some(read())));
     }
 }
 
-/// The result of the first call of `attempt` that read no unfilled cache, whatever the others made of that error.
+/// Calls `attempt` until a call reads no unfilled cache, and returns that call's result. Between calls it waits for the
+/// cache.
 pub async fn once_filled<Fut: Future>(
     deadline: Instant,
     mut attempt: impl FnMut() -> Fut,

@@ -1,3 +1,5 @@
+//! The options of list, watch and write requests.
+
 use std::time::Duration;
 
 use crate::{FieldSelector, Selector};

@@ -1,4 +1,4 @@
-//! The client behind both trait families.
+//! [`Client`], which makes the typed requests behind both the namespaced and the cluster-scoped client traits.
 
 use std::{marker::PhantomData, sync::Arc};
 
@@ -23,7 +23,7 @@ use crate::{
 
 pub(crate) struct Client<K> {
     rest: Rest,
-    /// The kind's informer, which a client reads if it runs but never starts.
+    /// The kind's informer. The client reads its cache if it is running, but never starts it.
     informer: Arc<SharedInformer>,
     options: WriteOptions,
     object: PhantomData<fn() -> K>,
@@ -92,11 +92,8 @@ impl<K: Object> Client<K> {
         let key = self.key_of(object);
         let typed = self.typed(Document::of(object));
         let body = typed.map_err(|error| undecodable(Verb::Create, self.resource(), &key, error))?;
-        self.decode(
-            Verb::Create,
-            &key,
-            &self.rest.create(self.resource(), &key, &body, &self.post_params()).await?,
-        )
+        let answer = self.rest.create(self.resource(), &key, &body, &self.post_params()).await?;
+        self.decode(Verb::Create, &key, &answer)
     }
 
     /// Dynamic and metadata-only objects may lack their kind, or name another.
@@ -110,7 +107,7 @@ impl<K: Object> Client<K> {
 
     pub async fn update(&self, object: &K, subresource: Option<&str>) -> Result<K> {
         let key = self.key_of(object);
-        // The server takes both of these for no version at all.
+        // The server treats both of these as no resourceVersion at all.
         let version =
             object.meta().resource_version.as_deref().filter(|version| !matches!(*version, "" | "0"));
         let mut stored = self.stored(&key, version).await?;
@@ -119,7 +116,8 @@ impl<K: Object> Client<K> {
             stored = stored.map(|stored| without_managed_fields(stored.as_bytes()).into_owned().into());
         }
         let body = match stored {
-            // Without a version it would write back, unguarded, all that it has only just read.
+            // A metadata-only update sends back the whole stored object. Without a resourceVersion, that could undo
+            // somebody else's change.
             Some(stored) if K::metadata_api() && version.is_none() => {
                 let mut guarded = object.clone();
                 guarded.meta_mut().resource_version =
@@ -167,11 +165,8 @@ impl<K: Object> Client<K> {
         let mut params = params.clone();
         params.dry_run |= self.options.dry_run;
         params.field_manager = params.field_manager.or_else(|| self.options.field_manager.clone());
-        self.decode(
-            Verb::Patch,
-            key,
-            &self.rest.patch(self.resource(), key, subresource, patch, &params).await?,
-        )
+        let answer = self.rest.patch(self.resource(), key, subresource, patch, &params).await?;
+        self.decode(Verb::Patch, key, &answer)
     }
 
     pub async fn delete(&self, key: &Key, params: &DeleteParams) -> Result<()> {
@@ -217,7 +212,7 @@ impl<K: Object> Client<K> {
     pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
         let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.brief_watch());
         let query = self.query(namespace, &options.labels, &options.fields);
-        // Left without a version, a server on an older etcd refuses the watch. A list works on every server.
+        // With an older etcd, the server refuses a watch that has no resourceVersion. A list works on every server.
         let (present, version) = match &options.resource_version {
             Some(version) => (Vec::new(), version.clone()),
             None => {

@@ -36,7 +36,7 @@ impl SharedInformer {
             .collect()
     }
 
-    /// The same in two processes whose watches of the source bring the same events.
+    /// A hash of the watch's query. It is the same in two processes whose watches deliver the same events.
     fn watch_id(&self, partition: &Partition) -> u64 {
         let Query { resource, namespace, labels, fields, .. } = self.query(partition);
         let api = resource.api();
@@ -44,8 +44,8 @@ impl SharedInformer {
         stable_hash(&format!("{}\n{}\n{namespace}\n{labels}\n{fields}", api.group, api.plural))
     }
 
-    /// Fails if a source holds older data and is still failing after the request timeout. One that enters meanwhile is
-    /// listed afresh anyway.
+    /// Waits until the cache shows all that `handover` covers. Fails if a namespace with older data is still failing
+    /// after the request timeout. A namespace that enters meanwhile is listed afresh anyway.
     pub async fn catch_up(&self, handover: &Handover) -> Result<(), CacheError> {
         let asked = self.store.versions().now();
         let partitions = self.store.partitions();
@@ -138,7 +138,7 @@ impl SharedInformer {
         Some(Snapshot { version: version_number(&version)?, ..snapshot })
     }
 
-    /// Waits until `holds`, which is asked again after each watch event.
+    /// Waits until `holds` is true. It is checked again after each watch event.
     pub(super) async fn observed_until(&self, holds: impl Fn() -> bool) {
         loop {
             let mut observed = pin!(self.observed.notified());
@@ -152,5 +152,5 @@ impl SharedInformer {
 }
 
 fn note_failure(error: &ClientError) {
-    tracing::debug!(%error, "catching up by a list");
+    tracing::debug!(%error, "a request for catching up failed, so the cache is listed again");
 }

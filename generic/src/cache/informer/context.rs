@@ -12,7 +12,7 @@ use crate::{
     support::{EventType, Metrics, Recorder, Report, Sink, StartGate, Tasks},
 };
 
-/// It holds no informer strongly, so informers can hold it.
+/// The context holds no informer strongly, so informers can hold the context.
 pub(crate) struct CacheContext {
     pub options: Options,
     /// The client for the informers' own requests. Its writes do not reach the caches.

@@ -1,4 +1,5 @@
-//! The store as apply reads it. These reads subscribe nobody: a generating handler follows its children by itself.
+//! Lets apply read a set's children from an informer's store. These reads are not tracked, because a generating handler
+//! watches its children by itself.
 
 use std::{any::Any, sync::Arc};
 
@@ -12,12 +13,12 @@ use crate::{
     support::Test,
 };
 
-/// The informer behind a cache, if it is one of ours.
+/// The informer behind a cache. `None` for a cache that the user implemented.
 pub(crate) fn informer_of(cache: &Arc<dyn ObjectCache>) -> Option<Arc<SharedInformer>> {
     (cache.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
 }
 
-/// What the store holds of a set, whether or not it can be read.
+/// The stored members of the set with this hash, without checking that the cache is readable.
 pub(super) fn members_in(
     informer: &SharedInformer,
     namespace: Option<&str>,
@@ -36,7 +37,7 @@ impl ObjectCache for SharedInformer {
         match &self.settings.namespaces {
             NamespaceScope::All => None,
             NamespaceScope::Fixed(namespaces) => Some(namespaces),
-            // Only a view can promise any.
+            // These namespaces can change at any time, so only a `NamespacesView` can promise some.
             NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => Some(&[]),
         }
     }
@@ -46,7 +47,7 @@ impl ObjectCache for SharedInformer {
     }
 
     fn is_complete(&self) -> bool {
-        // Every member has the hash label, so a cache that asks only for that hides none.
+        // Every member has the hash label, so a selector that only requires that label hides no member.
         let keeps_members = self
             .settings
             .labels

@@ -169,7 +169,7 @@ impl ListWatch {
             }
             let event = watch.next(|kind, head, json| {
                 match kind {
-                    EventType::Bookmark => informer.store.bookmark(partition, head.version()),
+                    EventType::Bookmark => informer.store.versions().advance(partition, head.version()),
                     _ => {
                         informer.store.observe(partition, head, (kind != EventType::Deleted).then_some(json))
                     }

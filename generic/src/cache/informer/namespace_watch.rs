@@ -1,7 +1,7 @@
 //! Turns label selectors into lists of namespaces, from a factory's one watch of Namespaces.
 //!
-//! The watch has no selector of its own. With one, it could not tell a namespace that lost its label from one that is
-//! gone, nor follow one that loses its label while it is being deleted.
+//! The watch itself has no selector. With a selector, it could not tell a namespace that lost its label from a deleted
+//! one, and could not follow a namespace that loses its label while it is terminating.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -80,7 +80,8 @@ async fn keep_selecting(
     changed: Arc<Notify>,
 ) {
     let mut health = informer.health.subscribe();
-    // One that is being deleted stays whatever its labels, so that the finalizers in it come off.
+    // A terminating namespace stays selected whatever its labels, so that the finalizers of its objects are still
+    // removed.
     let belongs = |namespace: &&Arc<Entry>| {
         namespace.is_selected(None, &selector)
             || namespace.is_deleting() && selected.contains(namespace.key().name())

@@ -1,7 +1,8 @@
-//! An informer's namespaces: how they come and go, and what can be read while some are not filled.
+//! Starts and stops an informer's list-and-watch tasks as namespaces enter and leave its scope.
 //!
-//! Each namespace has a reflector of its own, and is readable once that has listed it. The list of namespaces is the
-//! truth, and each informer follows it a moment later. So whoever must agree with another cache asks the list.
+//! Each namespace is a [`Partition`] of the store with its own task, and is readable once that task has listed it. The
+//! shared list of namespaces changes first, and each informer follows a moment later. So code that must agree with
+//! another cache asks the list, and not the store.
 
 use std::{
     collections::BTreeSet,
@@ -22,10 +23,11 @@ use crate::{
     support::announce,
 };
 
-/// Lists that keep moving are waited for at most this many times [`Timeouts::startup`](crate::Timeouts::startup).
+/// First lists that keep making progress are awaited for at most this many times
+/// [`Timeouts::startup`](crate::Timeouts::startup).
 pub(crate) const LONGEST_START: u32 = 12;
 
-/// How a namespace stands in a cache.
+/// Whether a cache can answer for a namespace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum NamespaceState {
     Readable,
@@ -34,9 +36,9 @@ pub(crate) enum NamespaceState {
     Outside,
 }
 
-/// A controller, as its informer sees it. No method may run a user's code.
+/// How an informer tells a controller about its namespaces. No method may run a user's code.
 pub(crate) trait NamespaceObserver: Send + Sync {
-    /// The namespace has left. It cannot return until this does.
+    /// The namespace has left the scope. It cannot enter again until this call returns.
     fn left(&self, namespace: &str);
 
     /// The namespace has become readable.
@@ -45,15 +47,15 @@ pub(crate) trait NamespaceObserver: Send + Sync {
 
 #[derive(Default)]
 pub(crate) struct NamespaceTracker {
-    /// The list that is followed, from when the informer is wanted.
+    /// The list of namespaces that the informer follows. It is set when the informer starts.
     list: OnceLock<Namespaces>,
     /// Where the list comes from, if a selector makes it.
     watch: OnceLock<Weak<NamespaceWatch>>,
-    /// The sources whose first list has neither ended, nor failed, nor stood still.
+    /// The partitions whose first list is still under way, and has neither failed nor stalled.
     loading: Mutex<BTreeSet<Partition>>,
-    /// Whether there has been a moment with no source loading.
+    /// Whether `loading` has ever been empty, after which handlers may start.
     is_open: AtomicBool,
-    /// The kind's own controller, and that of each cluster whose parents these are.
+    /// The kind's own controller, and any secondary controllers.
     observers: Mutex<Vec<Weak<dyn NamespaceObserver>>>,
 }
 
@@ -120,7 +122,7 @@ impl SharedInformer {
         self.sync_partitions();
     }
 
-    /// Makes the sources match the list.
+    /// Adds and removes partitions so that they match the list of namespaces.
     fn sync_partitions(self: &Arc<Self>) {
         let watch = self.scope.watch();
         // The list is read under this lock, so that the last to hold it leaves the latest list in force.
@@ -137,7 +139,7 @@ impl SharedInformer {
             running.reflectors.extract_if(.., |partition, _| !wanted.contains(partition)).collect();
         for (partition, _) in &left {
             let namespace = partition.namespace().unwrap_or_default();
-            // The objects of a namespace that is gone were deleted, even if their own watch has yet to say so.
+            // If the namespace itself was deleted, so were its objects, even if their watch has not said so yet.
             let is_gone = watch.as_ref().is_some_and(|watch| watch.is_gone(namespace));
             self.store.remove_partition(partition, if is_gone { Origin::Live } else { Origin::LeftScope });
             self.set_failure(partition, None);
@@ -164,14 +166,15 @@ impl SharedInformer {
     }
 
     fn open_if_settled(&self) {
-        // The first sources are loading before the store knows them, so this order misses none.
+        // The first partitions are added to `loading` before the store knows them, so checking in this order misses
+        // none.
         if self.store.knows_its_partitions() && self.scope.is_settled() {
             self.scope.is_open.store(true, Ordering::Release);
         }
         self.health.send_modify(|_| {});
     }
 
-    /// From now on nothing waits for the source's first list.
+    /// Stops the partition's first list from holding back the handlers and readiness.
     pub(super) fn stop_waiting_for(&self, partition: &Partition) {
         if self.scope.loading.lock().remove(partition) {
             self.open_if_settled();
@@ -187,7 +190,7 @@ impl SharedInformer {
         wake_all(readers, &cause.into());
     }
 
-    /// Call when a source has become readable.
+    /// Call when a partition has become readable.
     pub(super) fn note_filled(&self, partition: &Partition) {
         self.wake_readers_in(partition, Cause::Filled(self.resource.clone()));
         if let Some(namespace) = partition.namespace() {
@@ -232,7 +235,7 @@ impl SharedInformer {
         }
     }
 
-    /// Whether its namespaces come and go, and this one is not among them.
+    /// Whether the informer's namespaces can change, and this one is currently outside them.
     pub fn has_left(&self, namespace: &str) -> bool {
         self.store.has_dynamic_namespaces() && self.namespace_state(namespace) == NamespaceState::Outside
     }

@@ -1,7 +1,7 @@
-//! Puts the result of our own write into a cache before the writer hears of it.
+//! Puts the result of our own write into a cache before the write returns, so that a handler never reads older data.
 //!
-//! Nearly always the server's answer says enough. Where it does not, the object is read once more; and where
-//! versions are not numbers, so that nothing can be put in order, the write waits for the watch or for a new list.
+//! The server's response nearly always has the new object. If it does not, the object is read once more. If
+//! resourceVersions are not numbers, and so cannot be ordered, the write waits for the watch or for a new list.
 
 use std::{borrow::Cow, collections::HashMap, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
     support::{Head, metadata_only},
 };
 
-/// How long a write with a version that is no number waits for the watch, before it asks for a list.
+/// How long a write whose resourceVersion is not a number waits for the watch, before it asks for a list.
 const WATCH_WAIT: Duration = Duration::from_millis(500);
 
 /// What a write did.
@@ -27,7 +27,7 @@ pub(crate) enum WriteEffect<'a> {
     Saved(Box<Head<'a>>, &'a [u8]),
     /// The object with this UID no longer exists.
     Gone(Key, String),
-    /// The answer does not say what became of these, which are all in one namespace.
+    /// The response does not show what became of these objects, which are all in one namespace.
     Unknown(Vec<Key>),
 }
 
@@ -71,7 +71,8 @@ impl<'a> WriteEffect<'a> {
         Some(effect)
     }
 
-    /// The server also returns an object that it has just removed, because its last finalizer went.
+    /// Reads a response that has an object. The server also returns an object that it has just deleted, when its last
+    /// finalizer was removed.
     fn returned(resource: &ResourceType, head: Head<'a>, json: &'a [u8]) -> Self {
         let grace = head.metadata.deletion_grace_period_seconds;
         if head.metadata.deletion_timestamp.is_none() || head.finalizers().next().is_some() || grace > Some(0)
@@ -97,10 +98,11 @@ impl<'a> WriteEffect<'a> {
 }
 
 impl SharedInformer {
-    /// `written` is the kind that was written to, which may be another version of ours.
+    /// Makes the cache show a write. `written` is the kind that was written, which may be another API version of this
+    /// one.
     pub(crate) async fn show_write(&self, written: &ResourceType, effect: &WriteEffect<'_>) {
         self.store_write(written, effect).await;
-        // Listeners must hear of the change while the write is in flight, to know it for ours.
+        // Listeners must see the change while the write is in flight, so that they can recognize it as our own.
         self.store.delivered().await;
     }
 
@@ -129,7 +131,7 @@ impl SharedInformer {
         }
     }
 
-    /// False if only the server can tell whether the object passes our filter.
+    /// Stores a written object. False if only the server can tell whether the object matches the cache's selectors.
     fn take(&self, partition: &Partition, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
         let labels = &self.settings.labels;
         let fields = &self.settings.fields;
@@ -159,7 +161,8 @@ impl SharedInformer {
         timeout(WATCH_WAIT, shown).await.is_ok()
     }
 
-    /// Lists the objects through our filter, which tells both their state and the version that this is true of.
+    /// Lists the objects with the cache's selectors. A list gives both their state and the resourceVersion at which it
+    /// holds.
     async fn read_again(&self, partition: &Partition, keys: &[Key]) {
         let mut query = self.query(partition);
         query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
@@ -174,7 +177,7 @@ impl SharedInformer {
             Ok((found, Some(version))) => (found, version),
             Ok((_, None)) => return self.list_again(partition).await,
             Err(error) => {
-                return tracing::warn!(%error, "the cache will not show a write of ours until the watch does");
+                return tracing::warn!(%error, "cannot read an object back after writing it, so the cache shows the write only when the watch delivers it");
             }
         };
         for (key, json) in found {
@@ -200,7 +203,7 @@ impl SharedInformer {
                 || informer.health.borrow().contains_key(partition)
         });
         if timeout(self.rest().timeout(), listed).await.is_err() {
-            tracing::warn!(resource = %self.resource, "the cache does not yet show a write of ours, since listing is slow");
+            tracing::warn!(resource = %self.resource, "the cache does not show our own write yet, because listing is slow");
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl SharedInformer {
-    /// Notes or clears the failure of a source, and tells whether it had one. One that has left can have none.
+    /// Sets or clears the failure of a partition, and returns whether it had one. A partition that has left gets none.
     pub(super) fn set_failure(&self, partition: &Partition, failure: Option<ClientError>) -> bool {
         let mut failed = false;
         self.health.send_if_modified(|failures| {
@@ -28,12 +28,12 @@ impl SharedInformer {
         self.unserved.load(Ordering::Acquire)
     }
 
-    /// Whether the cache fails only for want of a kind that nobody misses.
+    /// Whether the server does not serve the kind, and no reader needs it to.
     pub fn is_optional_and_absent(&self) -> bool {
         self.usage().is_optional() && self.is_unserved()
     }
 
-    /// One that holds objects of a kind that is no longer served has probably missed their end.
+    /// A cache that still holds objects of a kind that is no longer served has probably missed their deletion.
     fn may_hold_deleted_objects(&self) -> bool {
         self.is_unserved() && self.store.len() > 0
     }
@@ -46,7 +46,7 @@ impl SharedInformer {
         }
     }
 
-    /// Whether the cache is filled and watching, as far as its process is to answer for that.
+    /// Whether the cache is filled and watching, as the process's readiness probe sees it.
     pub fn readiness(&self) -> Result<(), CacheError> {
         match self.store.has_dynamic_namespaces() && !self.is_stopped() {
             true => self.dynamic_readiness(),
@@ -76,12 +76,12 @@ impl SharedInformer {
         CacheError::NotFilled { resource: self.resource.clone(), started: self.context.caches.is_running() }
     }
 
-    /// How long the first list has stood still.
+    /// How long the first list has made no progress.
     pub fn stalled_for(&self) -> Duration {
         self.progress.lock().elapsed()
     }
 
-    /// Waits until `reached` holds. It is asked again after each list, failure and recovery.
+    /// Waits until `reached` is true. It is checked again after each list, failure and recovery.
     pub async fn wait_until(&self, reached: impl Fn(&Self) -> bool) {
         let mut health = self.health.subscribe();
         while !reached(self) && health.changed().await.is_ok() {}
@@ -96,7 +96,7 @@ impl SharedInformer {
         .await;
     }
 
-    /// Whether a split store can answer for those namespaces that are readable.
+    /// Whether a cache with one watch for each namespace can answer for at least its readable namespaces.
     pub fn readable_in_part(&self) -> Result<(), CacheError> {
         match self.store.knows_its_partitions() && !self.is_stopped() && !self.may_hold_deleted_objects() {
             true => Ok(()),
@@ -104,7 +104,7 @@ impl SharedInformer {
         }
     }
 
-    /// Calls `read` if a split store can answer for `namespace`, and could all the while.
+    /// Calls `read`, and returns its result if `namespace` was readable for the whole call.
     pub fn read_in<T>(&self, namespace: &str, read: impl FnOnce() -> T) -> Result<T, CacheError> {
         self.readable_in_part()?;
         let partition = self.store.partition_of(Some(namespace));
@@ -128,7 +128,7 @@ impl SharedInformer {
         })
     }
 
-    /// Namespaces that come and go are their tenants' doing, so only a fault of all of them is the process's own.
+    /// Readiness fails only if every namespace fails, because tenants control their own roles.
     fn dynamic_readiness(&self) -> Result<(), CacheError> {
         self.scope_readiness()?;
         let failures = self.health.borrow();
@@ -146,7 +146,7 @@ impl SharedInformer {
             || self.scope.is_open() && (self.store.has_dynamic_namespaces() || has_readable())
     }
 
-    /// Whether the source answers no read, and is not expected to soon.
+    /// Whether the partition cannot be read, and its first list is not awaited either.
     pub fn is_unavailable(&self, partition: &Partition) -> bool {
         !self.store.is_readable(partition) && !self.scope.is_loading(partition)
     }

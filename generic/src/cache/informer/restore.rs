@@ -1,11 +1,12 @@
-//! Tells whether the server still has the history that a cache was built from.
+//! Detects that the API server's etcd was restored from a backup, which makes a cache wrong.
 //!
-//! A server that was restored from a backup hands out versions again. It accepts a watch from any of them, and does
-//! not say that they now mean something else. Three things give it away, each for a few reads of at most one object:
+//! A restored server reuses resourceVersions. It accepts a watch from any of them, without saying that they now mean
+//! something else. Three signs reveal a restore, and each takes a few reads of at most one object:
 //!
-//! - Its version is behind ours.
-//! - It does not know the last change that we saw or made. If it has lost any of our changes, it has lost the last.
-//! - At our version it counts another number of objects than we did.
+//! - The server's resourceVersion is lower than the cache's.
+//! - The server does not know the last change that the cache saw or made. If it has lost any change, it has lost the
+//!   last.
+//! - At the cache's resourceVersion, the server has a different number of objects.
 
 use kube::{
     api::{ListParams, VersionMatch},
@@ -71,7 +72,7 @@ impl RestoreCheck {
         let query = informer.query(partition).cheapest();
         let own_write =
             self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(partition));
-        // Asking after a change tells the server's version too.
+        // Looking up a change also returns the server's version, so this request is needed only if there is no change.
         if self.last_change.is_none() && own_write.is_none() {
             let page = query.page(informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;
             if is_behind(&page, ours) {
@@ -83,7 +84,7 @@ impl RestoreCheck {
                 return Ok(true);
             }
         }
-        // The server counts only what no selector narrows.
+        // The server reports the number of remaining items only for a list without selectors.
         Ok(is_unfiltered && count_at(informer, &query, ours).await?.is_some_and(|found| found != count))
     }
 }
@@ -128,8 +129,9 @@ async fn is_known(informer: &SharedInformer, change: &KnownChange, ours: u64) ->
     if now == Found::Contradiction || is_older(now) || is_behind(&page, version) {
         return Ok(false);
     }
-    // The object has moved on, so only the server's past can tell. Where that is compacted away, a departure is taken
-    // on trust, since it may stay the last change for ever. A saved object that moves on just then is rare.
+    // The object has changed since, so only a list at the old version can tell. If that version was compacted, a
+    // deletion is trusted, because it may stay the last change for ever. A saved object rarely changes again at just
+    // that moment.
     if matches!(change.kind, ChangeKind::Saved(_)) {
         return Ok(found_at(version).await? == Some(Found::Version(version)));
     }

@@ -1,6 +1,8 @@
-//! One kind's store, with the tasks that keep it current. Typed readers and controllers all share it.
+//! [`SharedInformer`]: one kind's store, with the tasks that keep it current. All readers and controllers of the kind
+//! share it.
 //!
-//! It makes no request until it is wanted and its factory has started. Once stopped it never runs again.
+//! The informer makes no request until somebody [wants](SharedInformer::want) it and its factory has started. Once
+//! stopped, it never runs again.
 
 use std::{
     collections::BTreeMap,
@@ -28,7 +30,7 @@ use crate::{
     support::{Guard, Query, RequestSeriesOwner, announce},
 };
 
-/// How often objects that nobody reads any more are let go.
+/// How often unused decoded objects and idle key states are freed.
 pub(crate) const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) struct SharedInformer {
@@ -42,17 +44,18 @@ pub(crate) struct SharedInformer {
     /// No other lock is taken under it.
     pub usage: Mutex<Usage>,
     rest: Rest,
-    /// The present failure of each source that has one. It is also sent to whenever a list is committed.
+    /// The current failure of each failing partition. Subscribers are also notified whenever a list is committed.
     pub health: watch::Sender<BTreeMap<Partition, ClientError>>,
-    /// Its tasks hold the informer, so this is what [`stop`](Self::stop) drops to free it. `None` from then on.
+    /// The informer's tasks hold the informer, so [`stop`](Self::stop) drops them to free it. `None` from then on.
     pub(super) running: Mutex<Option<InformerTasks>>,
     /// Notified after each watch event.
     pub(super) observed: Notify,
-    /// When the first list last moved.
+    /// When the first list last made progress.
     pub(super) progress: Mutex<Instant>,
-    /// Whether some source's failure is that the kind is not served.
+    /// Whether some partition is failing because the server does not serve the kind.
     pub(super) unserved: AtomicBool,
-    /// The label selector as apply reads it, if nothing else hides an object.
+    /// The label selector in kube's form, for apply. `None` unless it is the only thing that hides objects from the
+    /// cache.
     pub only_selector: Option<kube::core::Selector>,
 
     stopped: AtomicBool,
@@ -61,7 +64,7 @@ pub(crate) struct SharedInformer {
 #[derive(Default)]
 pub(super) struct InformerTasks {
     pub reflectors: BTreeMap<Partition, ListWatchHandle>,
-    /// What else ends with the informer, by number. None is dropped under the lock.
+    /// Other registrations that end with the informer, by number. None is dropped under the lock.
     parts: BTreeMap<u64, Guard>,
     parts_added: u64,
 }
@@ -147,18 +150,19 @@ impl SharedInformer {
         self.want_if_served();
     }
 
-    /// The same, for a reader to whom a kind that is not served is an empty one.
+    /// The same, for a reader that treats a kind that is not served as empty.
     pub fn want_if_served(self: &Arc<Self>) {
         if std::mem::replace(&mut self.usage.lock().is_wanted, true) {
             return;
         }
         let read_tracker = self.read_tracker.clone();
         self.listen_if_served(move |change| wake_all(read_tracker.woken_by(change), &Trigger::current()));
-        let metrics = &self.context.metrics;
-        metrics.sample_cache(&self.resource, self.sampler(Store::len));
-        if self.store.has_separate_namespaces() {
-            metrics.sample_unreadable(&self.resource, self.sampler(Store::unreadable_count));
-        }
+        let informer = Arc::downgrade(self);
+        self.context.metrics.sample_cache(&self.resource, move || {
+            let informer = informer.upgrade().filter(|informer| !informer.is_stopped())?;
+            let store = &informer.store;
+            Some((store.len(), store.has_separate_namespaces().then(|| store.unreadable_count())))
+        });
         if let Err(never @ CacheError::NoNamespaces(_)) = self.readiness() {
             announce(format_args!("{never}"));
         }
@@ -170,14 +174,7 @@ impl SharedInformer {
         }
     }
 
-    fn sampler(self: &Arc<Self>, read: fn(&Store) -> usize) -> impl Fn() -> Option<usize> + Send + use<> {
-        let informer = Arc::downgrade(self);
-        move || {
-            informer.upgrade().filter(|informer| !informer.is_stopped()).map(|informer| read(&informer.store))
-        }
-    }
-
-    /// Has `part` unregistered when the informer stops, or sooner through what this returns.
+    /// Unregisters `part` when the informer stops. The result unregisters it sooner.
     pub fn own(self: &Arc<Self>, part: Registration) -> Registration {
         let part = part.guard();
         let mut running = self.running.lock();
@@ -219,13 +216,14 @@ impl SharedInformer {
         wake_all(self.read_tracker.all(), &Cause::Filled(self.resource.clone()).into());
     }
 
-    /// Calls `listener` for each cached object and each later change. What it enqueues has the change as its cause.
+    /// Calls `listener` for each cached object and each later change. A key that it enqueues gets the change as its
+    /// cause.
     pub fn listen(self: &Arc<Self>, listener: impl Fn(&Change) + Send + Sync + 'static) -> Registration {
         self.usage.lock().is_required = true;
         self.listen_if_served(listener)
     }
 
-    /// The same, for a reader to whom a kind that is not served is an empty one.
+    /// The same, for a reader that treats a kind that is not served as empty.
     pub fn listen_if_served(
         self: &Arc<Self>,
         listener: impl Fn(&Change) + Send + Sync + 'static,
@@ -239,7 +237,7 @@ impl SharedInformer {
         let informer = Arc::downgrade(self);
         let handle = Arc::downgrade(&listener);
         self.store.listen(listener);
-        // `stop` sets the flag before it closes the store, so one of the two drops the listener.
+        // `stop` sets its flag before it closes the store, so either that call or this one drops the listener.
         if self.is_stopped() {
             self.store.close();
         }
@@ -251,8 +249,8 @@ impl SharedInformer {
         })
     }
 
-    /// Like [`listen`](Self::listen), from when the workers start. So a standby piles up no keys, and takes over as
-    /// if it had just started.
+    /// Like [`listen`](Self::listen), but only from when the workers start. So a standby replica queues no keys, and
+    /// takes over as if it had just started.
     pub fn listen_once_working(
         self: &Arc<Self>,
         listener: impl Fn(&Change) + Send + Sync + 'static,

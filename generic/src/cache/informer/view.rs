@@ -1,7 +1,7 @@
-//! A cache of several namespaces as one search of apply sees it.
+//! The part of a multi-namespace cache that apply needs in order to find one set's children.
 //!
-//! The view names the namespaces that the search depends on, and fails if one of them is not readable, or leaves. So a
-//! namespace that the set has nothing to do with never holds it up, and nothing is found in one that has left.
+//! The view names the namespaces that the search depends on, and fails if one of them is unreadable or leaves the
+//! scope. So an unrelated namespace never blocks the set, and no child is found in a namespace that has left.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ pub(super) struct NamespacesView {
 }
 
 impl NamespacesView {
-    /// `None` if the whole cache is the view.
+    /// `None` if apply can simply read the whole cache.
     pub fn of(informer: Arc<SharedInformer>, reach: &dyn Fn() -> SearchScope) -> Option<Self> {
         let store = &informer.store;
         if !store.may_be_partly_filled() {
@@ -29,14 +29,16 @@ impl NamespacesView {
             return None;
         }
         let mut namespaces = reach.namespaces;
-        // One that has only just left stays, and fails the search. Apply would take it for a further place, and prune there.
+        // A namespace that left during this run stays in the view, and fails the search. Otherwise apply would treat it
+        // as uncached, list it, and prune there.
         namespaces.retain(|namespace| {
             informer.namespace_state(namespace) != NamespaceState::Outside
                 || informer.has_left_in_this_run(namespace)
         });
         if !reach.is_confined {
             let needs_lists = !informer.is_complete();
-            // A member that is missed wakes its parent when it turns up, unless that parent is on its way out.
+            // A child that this search misses wakes its parent when it appears. But a parent that is being deleted gets
+            // no later search.
             let further =
                 store.partitions().into_iter().filter(|partition| match store.is_readable(partition) {
                     true => needs_lists,
@@ -88,7 +90,8 @@ impl ObjectCache for NamespacesView {
             };
             match informer.namespace_state(namespace) {
                 NamespaceState::Readable => {}
-                // The member was there before the namespace was forbidden, and would outlive its parent.
+                // The child was cached before its namespace became forbidden. Ignoring it would let it outlive its
+                // parent.
                 NamespaceState::Unreadable if self.is_last_look => informer.read_in(namespace, || ())?,
                 NamespaceState::Unreadable | NamespaceState::Outside => continue,
             }

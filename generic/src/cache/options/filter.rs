@@ -1,4 +1,4 @@
-//! Which updates of an object run its key.
+//! [`EventFilter`], which decides which updates of an object make its handlers run.
 
 use std::sync::Arc;
 

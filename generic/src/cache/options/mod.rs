@@ -1,4 +1,4 @@
-//! What can be set for a factory, and for each kind in it.
+//! The settings of a factory and of each kind in it, and how a kind's settings fall back to the defaults.
 
 mod filter;
 mod namespaces;
@@ -151,7 +151,8 @@ impl Default for Timeouts {
 }
 
 impl Timeouts {
-    /// The life of a watch whose end is its only sign of life. Gateways commonly cut after a minute of silence.
+    /// The lifetime of a watch that no ping covers. It stays under a minute, since gateways often cut a connection that
+    /// is idle for that long.
     pub(crate) fn brief_watch(&self) -> Duration {
         self.watch.min(self.silence).min(Duration::from_secs(50))
     }
@@ -162,9 +163,9 @@ pub(crate) struct Options {
     pub defaults: KindOptions,
     pub kinds: HashMap<OptionsKey, KindOptions>,
     pub timeouts: Timeouts,
-    /// Where to count, if not into metrics of the factory's own.
+    /// The metrics to use, if the factory shares another factory's.
     pub metrics: Option<Metrics>,
-    /// The factory reaches no cluster, and is there to tell what it would need.
+    /// The factory reaches no cluster, and only serves to derive permissions and manifests.
     pub offline: bool,
 }
 
@@ -182,7 +183,7 @@ impl OptionsKey {
     }
 }
 
-/// [`KindOptions`] with everything decided.
+/// [`KindOptions`] with all the defaults filled in.
 pub(crate) struct KindSettings {
     pub namespaces: NamespaceScope,
     pub labels: Selector,

@@ -13,7 +13,7 @@ use remuda_rest::__private::is_dns_label;
 
 use crate::{InvalidNamespace, Registration, Selector};
 
-/// A namespace's leaving is remembered for longer than a run lasts.
+/// How long it is remembered that a namespace left the list. This must be longer than a run lasts.
 const DEPARTURES_KEPT: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Default)]
@@ -53,9 +53,10 @@ type Follower = Arc<dyn Fn() + Send + Sync>;
 /// No follower is called or dropped under the lock around it.
 #[derive(Default)]
 struct State {
-    /// Each with a number that tells this stay in the list from an earlier one. `None` until a selector's first answer.
+    /// Each name with its *epoch*, a number that changes when the namespace leaves and returns. `None` until a
+    /// selector's first result.
     names: Option<BTreeMap<String, u64>>,
-    /// When each namespace left. `None` while some follower may still have it.
+    /// When each namespace left. `None` while the followers are still being told.
     departures: BTreeMap<String, Option<Instant>>,
     followers: BTreeMap<u64, Follower>,
     numbers: u64,
@@ -107,7 +108,7 @@ impl Namespaces {
         self.0.read().names.iter().flat_map(BTreeMap::keys).cloned().collect()
     }
 
-    /// A list whose first namespaces are yet to be learnt.
+    /// A list whose first namespaces are not known yet.
     pub(crate) fn unknown() -> Self {
         Self(Arc::default())
     }
@@ -129,7 +130,7 @@ impl Namespaces {
         }
     }
 
-    /// Ends a change in which these namespaces `left`.
+    /// Finishes a change: records that these namespaces `left`, and tells the followers.
     fn announce(&self, mut state: RwLockWriteGuard<'_, State>, left: Vec<String>) {
         state.departures.retain(|_, time| time.is_none_or(|time| time.elapsed() < DEPARTURES_KEPT));
         state.departures.extend(left.iter().map(|name| (name.clone(), None)));

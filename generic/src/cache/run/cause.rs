@@ -1,4 +1,4 @@
-//! Why a key is queued, carried from the change that did it to the run.
+//! Why a key was queued. The cause travels from the change in the cache, through any `enqueue`, to the run.
 
 use std::{
     cell::RefCell,
@@ -47,7 +47,8 @@ impl fmt::Display for Cause {
     }
 }
 
-/// Names one version of one object, or its end. It matches a write of ours to the change that it made.
+/// A hash of an object's UID and resourceVersion, or of its UID alone for a delete. It matches our own write to its
+/// change.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct VersionId(u64);
 
@@ -59,7 +60,7 @@ impl VersionId {
     }
 }
 
-/// A change that may turn out to be the echo of our own write.
+/// Identifies a change in a cache, which may turn out to be the result of our own write.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ChangeId {
     pub stamp: VersionId,

@@ -1,8 +1,10 @@
-//! Tells a change that a run of this factory made from somebody else's, and how far it is from an outside cause.
+//! Finds out which of our own runs caused a change in a cache, so that keys that keep waking each other can be slowed
+//! down.
 //!
-//! A write is in the caches before its call returns. So its change is told while the write is in flight, and nothing
-//! has to be kept afterwards. The watch may bring the change before the answer does. It is then presumed to be the
-//! write's, and if the answer shows otherwise, the key is woken again.
+//! A write reaches the caches before its call returns. So listeners see its change while the write is still in flight,
+//! and nothing has to be kept afterwards. The watch may deliver the change before the response arrives. The change is
+//! then presumed to be the write's. If the response shows otherwise, the key is woken again as by somebody else's
+//! change.
 
 use std::sync::{
     Arc,
@@ -14,11 +16,11 @@ use remuda_rest::{__private::WriteKind, Key, ResourceType};
 
 use super::{Cause, RUN, Run, Trigger, Wakeup, cause::ChangeId};
 
-/// Where a series of writes comes from. In a loop the origin stays and the laps grow. In a chain that settles, each key
-/// writes only a few times for each origin, however long the chain is.
+/// Where a series of writes began, and how many *laps*, or rounds of writes, it has gone through. In a loop the origin
+/// stays the same and the laps grow. In a chain of keys that settles, each key writes only a few times for each origin.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Lineage {
-    /// Numbers the latest outside cause that led here.
+    /// A number for the latest cause that was not one of our writes.
     origin: u64,
     /// How often the keys on the way have all written since then.
     pub laps: u32,
@@ -35,12 +37,12 @@ impl Lineage {
         Self { laps: self.laps.saturating_add(1), ..self }
     }
 
-    /// What becomes of a key's lineage when a write with the lineage `waker` wakes it.
+    /// The new lineage of a key that is woken by a write with the lineage `waker`.
     pub fn woken_by(self, waker: Self) -> Self {
         if waker.origin > self.origin {
             return Self { origin: waker.origin, laps: 0 };
         }
-        // Runs overlap, so a write that is one lap behind is no news.
+        // Runs overlap, so a write that is only one lap behind does not lower the count.
         Self { laps: self.laps.min(waker.laps.saturating_add(1)), ..self }
     }
 }
@@ -58,7 +60,7 @@ struct PendingWrites {
 struct PendingWrite {
     number: u64,
     resource: ResourceType,
-    /// Absent where the server picks the objects or the name.
+    /// `None` if the server picks the objects or the name.
     key: Option<Key>,
     run: Arc<Run>,
     unconfirmed: Vec<Arc<UnconfirmedEcho>>,
@@ -72,7 +74,8 @@ impl PendingWrite {
     }
 }
 
-/// A change that was put down to writes that had no answer yet. It is dropped when the last of them ends.
+/// A change that is presumed to come from one of the writes that have no response yet. It is dropped when the last one
+/// ends.
 struct UnconfirmedEcho {
     runs: Vec<Arc<Run>>,
     revision: ChangeId,
@@ -87,7 +90,7 @@ impl Drop for UnconfirmedEcho {
     }
 }
 
-/// Ends a write's flight when dropped.
+/// Marks a write as finished when dropped.
 pub(crate) struct InFlight {
     writes: Arc<WritesInFlight>,
     number: u64,
@@ -98,7 +101,7 @@ impl Drop for InFlight {
         let mut flights = self.writes.0.lock();
         let place = flights.all.iter().position(|flight| flight.number == self.number);
         let landed = place.map(|place| flights.all.swap_remove(place));
-        // Its presumptions wake keys, which must not happen under this lock.
+        // Dropping the write may wake keys, which must not happen under this lock.
         drop(flights);
         drop(landed);
     }
@@ -132,7 +135,8 @@ impl WritesInFlight {
         Some(InFlight { writes: self.clone(), number })
     }
 
-    /// The run that made the change behind `trigger`, or is presumed to have. In that case `wakeup` follows if it did not.
+    /// The run whose write caused `trigger`, or is presumed to have. If the presumption proves wrong, `wakeup` is
+    /// called.
     pub fn author_of(&self, trigger: &Trigger, wakeup: impl FnOnce() -> Wakeup) -> Option<Arc<Run>> {
         let (Cause::Created(resource, key) | Cause::Changed(resource, key) | Cause::Deleted(resource, key)) =
             &trigger.cause
@@ -148,7 +152,7 @@ impl WritesInFlight {
         }
         let presumed = suspects.first()?.run.clone();
         let runs = suspects.iter().map(|flight| flight.run.clone()).collect();
-        // This reference goes before the lock does, so the last one is always a flight's.
+        // This reference is dropped before the lock is, so the last reference always belongs to a pending write.
         let echo = Arc::new(UnconfirmedEcho { runs, revision, wakeup: wakeup() });
         suspects.into_iter().for_each(|flight| flight.unconfirmed.push(echo.clone()));
         Some(presumed)

@@ -119,14 +119,14 @@ pub(crate) struct RunProgress {
     pub reads: HashMap<(usize, CacheQuery), Subscription>,
     /// Made with the first read.
     reader: Option<Arc<Reader>>,
-    /// The keys that its writes may have failed to run, and that run if it succeeds.
+    /// Keys whose wakes were suppressed while this key kept failing. They run if this run succeeds.
     pub on_recovery: Vec<Wakeup>,
     pub writes: Writes,
     /// How often it wrote its own object.
     saves: u32,
 }
 
-/// The most that a run wrote.
+/// The largest sort of write that a run made.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Writes {
     #[default]
@@ -176,7 +176,7 @@ impl Run {
         self.record.lock().departure = departure;
     }
 
-    /// The object that the run is without, as the cache last had it.
+    /// The last cached state of the object whose deletion this run handles.
     pub fn departed(&self) -> Option<Arc<Entry>> {
         Some(self.record.lock().departure.as_ref()?.1.clone())
     }
@@ -185,7 +185,7 @@ impl Run {
         std::mem::replace(&mut self.record.lock(), RunProgress { ended: true, ..RunProgress::default() })
     }
 
-    /// Whether the run itself made this change. A write makes at most one generation, and a status write none.
+    /// Whether the run itself made this change. One write adds at most one generation, and a status write adds none.
     pub fn made(&self, revision: &ChangeId) -> bool {
         self.written
             .lock()
@@ -218,7 +218,7 @@ impl Run {
         Self::subscribe(read_tracker, topic, None);
     }
 
-    /// The same for a question that the handler itself asks, of which the observer hears once.
+    /// The same for a read that the handler itself makes, which is also reported once to the run's observer.
     pub fn track_read(
         resource: &ResourceType,
         read_tracker: &Arc<ReadTracker>,

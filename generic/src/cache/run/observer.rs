@@ -1,4 +1,4 @@
-//! How a run tells whoever keeps its history what it reads and sends.
+//! [`RunObserver`], through which explanations see what a run does, and the counter of a factory's requests.
 
 use std::{
     any::Any,
@@ -37,14 +37,14 @@ pub(crate) trait RunObserver: Any + Send + Sync {
     fn ended(&self, is_present: bool, is_troubled: bool);
 }
 
-/// A generating handler's pass.
+/// One apply of a generating handler's children.
 pub(crate) struct ApplyPass<'a> {
     pub phase: Phase,
     pub desired: &'a ObjectSet,
-    /// Where a child that names no namespace goes, if not beside its parent.
+    /// The namespace for a child that names none, if that is not the parent's.
     pub default_namespace: Option<&'a str>,
     pub result: &'a remuda_apply::Result<remuda_apply::Report>,
-    /// Whether the pass judges its last stage too.
+    /// Whether apply also checked the readiness of the last stage.
     pub judges_all: bool,
     /// Whether the children are in the cluster of the factory that runs their parent.
     pub is_local: bool,
@@ -55,11 +55,11 @@ pub(crate) struct ApplyPass<'a> {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Phase {
-    /// It keeps it as desired.
+    /// The parent keeps the child as desired.
     Rollout,
-    /// It runs it before it is deleted.
+    /// The parent runs the child before it is deleted itself.
     Teardown,
-    /// It deletes it, in the reverse order of the stages.
+    /// The parent deletes the child, in the reverse order of the stages.
     Deletion,
 }
 
@@ -72,7 +72,8 @@ pub(crate) struct RequestCounter {
 
 impl RequestObserver for RequestCounter {
     fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
-        // The owner is held while the request is counted, so a removal at that moment still takes the series out.
+        // The owner is held while the request is counted, so that removing the kind at that moment still removes the
+        // series.
         let owner =
             self.kind.as_ref().filter(|(kind, _)| resource == Some(kind)).map(|(_, owner)| owner.upgrade());
         if owner.as_ref().is_none_or(Option::is_some) {

@@ -1,8 +1,8 @@
-//! Which keys read what from one cache.
+//! Tracks which keys have read what from one cache, so that a change wakes exactly the keys whose answers it alters.
 //!
-//! Each read is filed under *anchors*: facts that an object must have to be in the answer. A change looks up only the
-//! anchors of its old and new state, so its cost follows the keys that it may wake. Of an anchor only a hash is kept. Two
-//! that collide cost a needless run, and never a missed one.
+//! Each read is indexed under *lookup keys*: a name, a label or an index value that an object must have to be in the
+//! answer. A change looks up only the lookup keys of its old and new state, so its cost depends on the keys that it may
+//! wake. Only hashes are stored. A collision causes a needless run, and never a missed one.
 
 use std::{
     collections::BTreeMap,
@@ -21,10 +21,10 @@ use crate::{
     support::{Requirement, Test},
 };
 
-/// How many selectors under an anchor are looked at, to tell how crowded it is.
+/// How many selectors under one lookup key are counted, when choosing the least shared lookup key.
 const MOST_SELECTORS_COUNTED: usize = 32;
 
-/// A question put to a cache.
+/// One read of a cache: a get, a list, or a lookup in an index.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum CacheQuery {
     Object(Key),
@@ -35,13 +35,13 @@ pub(crate) enum CacheQuery {
 #[derive(Hash)]
 enum LookupKey<'a> {
     Object(&'a Key),
-    /// An index and a value. Without a value, an object that the indexer could not place.
+    /// An index and a value. `None` stands for an object that the indexer could not decode.
     Index(&'a str, Option<&'a str>),
     /// A namespace or all, with a label key if the selector needs one, and with its value if that is fixed.
     Scope(Option<&'a str>, Option<(&'a str, Option<&'a str>)>),
 }
 
-/// A key of a controller. All the reads of one run share one.
+/// The key that made a read, with its controller. All the reads of one run share one `Reader`.
 pub(crate) struct Reader {
     pub controller: Weak<dyn KeyRunner>,
     pub key: Key,
@@ -51,18 +51,18 @@ struct TrackedRead {
     reader: Arc<Reader>,
     /// The hash of the namespace that was read, or of `None` for all.
     namespace: u64,
-    /// What an object must pass, unless the anchor says it all.
+    /// The selector that an object must also match, unless the lookup key alone decides.
     selector: Option<Arc<Selector>>,
 }
 
-/// An anchor, the [group](group_of) and the number of the subscription.
+/// The hash of a lookup key, the [group](group_of), and the number of the subscription.
 type ReadId = (u64, usize, u64);
 
 #[derive(Default)]
 struct Subscriptions {
-    /// A tree frees its memory as reads go, which a table would not.
+    /// A tree frees its memory as reads are removed, which a hash table would not.
     reads: BTreeMap<ReadId, TrackedRead>,
-    /// One of each, so that a change tests it once for all the keys that read by it.
+    /// Each distinct selector once, so that a change tests it once for all the keys that use it.
     selectors: HashSet<Arc<Selector>>,
     subscriptions: u64,
 }
@@ -96,7 +96,7 @@ pub(crate) struct ReadTracker {
     hasher: RandomState,
 }
 
-/// Ends when dropped.
+/// One tracked read. Dropping it ends the tracking.
 pub(crate) struct Subscription {
     read_tracker: Arc<ReadTracker>,
     number: u64,
@@ -199,7 +199,8 @@ impl ReadTracker {
                 _ => LookupKeys::One(lookup_key(None)),
             }
         });
-        // A label that all the selectors share, such as `app`, fills up at once; the label that tells them apart does not.
+        // Prefer the label that the fewest other selectors use. One that they all share, such as `app`, would narrow
+        // nothing.
         let crowd = |lookup_keys: &LookupKeys| {
             let groups = lookup_keys
                 .as_slice()
@@ -213,12 +214,12 @@ impl ReadTracker {
     }
 }
 
-/// Whether every object with one of the selector's anchors is selected.
+/// Whether every object that has one of the selector's lookup keys matches the selector.
 fn is_decided_by_lookup_key(selector: &Selector) -> bool {
     matches!(&selector.0[..], [] | [Requirement { test: Test::In(_) | Test::Exists, .. }])
 }
 
-/// The same for all reads by one selector.
+/// A number that is the same for all the reads with one selector.
 fn group_of(selector: Option<&Arc<Selector>>) -> usize {
     selector.map_or(0, |selector| Arc::as_ptr(selector).addr())
 }
@@ -242,7 +243,7 @@ impl Drop for Subscription {
         for lookup_key in self.lookup_keys.as_slice() {
             subscribed.reads.remove(&(*lookup_key, group_of(self.selector.as_ref()), self.number));
         }
-        // The other owner is the set.
+        // The only other owner is the `selectors` set.
         if let Some(last) = self.selector.take().filter(|selector| Arc::strong_count(selector) == 2) {
             subscribed.selectors.remove(&last);
             if subscribed.selectors.len() < subscribed.selectors.capacity() / 4 {

@@ -1,4 +1,4 @@
-//! How tracking reaches the controller that a key belongs to.
+//! How the tracking of reads and writes wakes a key, without depending on the controller's type.
 
 use std::sync::{Arc, Weak};
 
@@ -7,7 +7,7 @@ use remuda_rest::Key;
 use super::Trigger;
 use crate::cache::Entry;
 
-/// Whatever runs keys. Tracking holds it weakly, so that a subscription keeps no controller alive.
+/// A controller. It is held weakly, so that a tracked read keeps no controller alive.
 pub(crate) trait KeyRunner: Send + Sync {
     /// Runs `key` because of `trigger`, which may prove to be a write of ours.
     fn wake(self: Arc<Self>, key: Key, trigger: &Trigger);
@@ -18,7 +18,7 @@ pub(crate) trait KeyRunner: Send + Sync {
     /// What its cache holds for `key`.
     fn cached(&self, key: &Key) -> Option<Arc<Entry>>;
 
-    /// Whether its namespaces come and go, and this one is not among them.
+    /// Whether the controller's namespaces can change, and this one is currently outside them.
     fn has_left(&self, _namespace: &str) -> bool {
         false
     }

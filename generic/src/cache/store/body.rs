@@ -1,4 +1,4 @@
-//! How an object's JSON is kept. Nothing outside this file knows.
+//! Holds an object's JSON in memory, compressed or plain. Code outside this file sees only plain JSON.
 //!
 //! A small cache keeps plain bytes. A large one compresses each object on its own, against a dictionary that is
 //! simply a few recent objects of the kind. When objects stop resembling the dictionary a new one is made; an old
@@ -43,7 +43,7 @@ const TABLES: &[u8] = &[
     0x00, 0x00, 0x08, 0x00, 0x00, 0x00,
 ];
 
-/// Nobody ever waits to write it, so reads may nest.
+/// One object's JSON. A writer only ever tries the lock and never waits, so reads may nest.
 pub(crate) struct Body(RwLock<Form>);
 
 struct Form {
@@ -90,7 +90,7 @@ fn recycled(buffer: Vec<u8>) -> Vec<u8> {
     if buffer.capacity() > KEPT_BUFFER { Vec::new() } else { buffer }
 }
 
-/// Makes the bodies of one kind.
+/// Compresses the objects of one kind, and maintains the dictionary.
 #[derive(Default)]
 pub(super) struct BodyCompressor {
     current: Option<Compressor>,
@@ -115,7 +115,7 @@ impl BodyCompressor {
         Body(self.compress(json, population).unwrap_or_else(|| Form::plain(json)).into())
     }
 
-    /// Compresses a plain body in place. False if it is being read, and so is as it was.
+    /// Compresses a plain body in place. False, with no change, if somebody is reading it.
     pub fn shrink(&mut self, body: &Body, population: usize) -> bool {
         let Some(mut form) = body.0.try_write() else { return false };
         if let Some(packed) = self.compress(&form.bytes, population) {

@@ -1,4 +1,4 @@
-//! What readers see: the objects, in key order, and the indexes over them.
+//! The objects of a store, by name and in key order, with the indexes on their labels and the users' own indexes.
 
 use std::{collections::BTreeSet, hash::BuildHasher, ops::Bound, sync::Arc};
 
@@ -12,7 +12,7 @@ use crate::{
     support::{Name, Requirement, Test},
 };
 
-/// Selectors on further label keys are answered by a scan.
+/// After this many label keys have an index, selectors on further keys are answered by a scan.
 const MOST_TAG_INDEXES: usize = 128;
 
 #[derive(Default)]
@@ -29,17 +29,18 @@ pub(super) struct Contents {
 #[derive(Default)]
 struct Postings(HashMap<Box<str>, BTreeSet<ByKey>>);
 
+#[derive(Default)]
 pub(super) struct Index {
-    /// Its address tells the index from a later one of the same name.
+    /// The address of this `Arc` distinguishes the index from a later one of the same name.
     name: Arc<str>,
     is_complete: bool,
     postings: Postings,
-    /// Indexers need not be pure, so what one said is remembered for taking the object out again.
+    /// An indexer may answer differently next time, so its values are remembered in order to remove the object later.
     placements: HashMap<Key, Box<[String]>>,
     undecodable: BTreeSet<ByKey>,
 }
 
-/// A part of a user's index that a change touched. No value means any part may have.
+/// An index, and a value in it that a change affected. `None` means that any value may be affected.
 pub(crate) type Touched = (Arc<str>, Option<String>);
 
 impl Postings {
@@ -58,16 +59,6 @@ impl Postings {
 }
 
 impl Index {
-    fn new(name: Arc<str>) -> Self {
-        Self {
-            name,
-            is_complete: false,
-            postings: Postings::default(),
-            placements: HashMap::default(),
-            undecodable: BTreeSet::new(),
-        }
-    }
-
     fn add(&mut self, entry: &Arc<Entry>, placement: Placement, touched: &mut Vec<Touched>) {
         match placement {
             Placement::Undecodable => {
@@ -194,7 +185,7 @@ impl Contents {
     }
 
     pub fn add_index(&mut self, name: Arc<str>) {
-        self.indexes.push(Index::new(name));
+        self.indexes.push(Index { name, ..Index::default() });
     }
 
     fn index_mut(&mut self, name: &Arc<str>) -> Option<&mut Index> {
@@ -221,7 +212,8 @@ impl Contents {
         self.indexes.remove(position)
     }
 
-    /// The objects under `value`, then those that the indexer could not be shown. `None` if there is no such index.
+    /// The objects under `value`, and those that could not be decoded for the indexer. `None` if there is no such
+    /// index.
     pub fn indexed(&self, name: &str, value: &str) -> Option<[Vec<Arc<Entry>>; 2]> {
         let index = self.indexes.iter().find(|index| index.is_complete && *index.name == *name)?;
         let entries =

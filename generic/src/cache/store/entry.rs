@@ -1,4 +1,5 @@
-//! One stored object.
+//! [`Entry`], one version of one cached object. Its *tags* are its labels and its owners' UIDs, which selectors can
+//! test without decoding the JSON.
 
 use std::{
     any::Any,
@@ -27,13 +28,14 @@ use crate::{
     support::{Head, MetadataOf, OWNER_TAG},
 };
 
-/// An object is kept decoded from this many reads between two sweeps, so that a pass or two over everything pins nothing.
+/// An object is kept decoded after this many reads between two sweeps. So one or two scans of a cache keep nothing
+/// decoded.
 pub(super) const READS_TO_PIN: u8 = 3;
 
 /// The keys or the values of most objects' tags take fewer bytes than this.
 const USUAL_TAGS: usize = 512;
 
-/// An immutable object: its JSON, and beside it what keys, selectors and ownership need.
+/// An immutable object: its JSON, plus the metadata that keys, selectors and owner lookups need.
 pub(crate) struct Entry {
     key: Key,
     /// The UID, the resourceVersion, then the value of each tag, each ended by a NUL.
@@ -43,7 +45,7 @@ pub(crate) struct Entry {
     deleting: bool,
     shows_managed_fields: bool,
     orphaning: AtomicBool,
-    body: Body,
+    pub(super) body: Body,
     read_stats: Mutex<ReadStats>,
 }
 
@@ -137,17 +139,13 @@ impl Entry {
             })
     }
 
-    /// Whether this object was seen in an orphaning delete. The garbage collector soon removes the sign of it.
+    /// Whether this object was ever seen with the `orphan` finalizer, which the garbage collector soon removes.
     pub fn is_orphaning(&self) -> bool {
         self.orphaning.load(Relaxed)
     }
 
     pub(super) fn succeed(&self, earlier: &Self) {
         self.orphaning.fetch_or(earlier.is_orphaning(), Relaxed);
-    }
-
-    pub(super) fn body(&self) -> &Body {
-        &self.body
     }
 
     pub fn with_json<R>(&self, read: impl FnOnce(&[u8]) -> R) -> R {

@@ -1,4 +1,5 @@
-//! Users' indexes. An indexer runs with no lock held, whatever type it takes and however it fails.
+//! Runs users' index functions on a store's objects. An indexer runs with no lock held, and its failure affects only
+//! its index.
 
 use std::{any::Any, sync::Arc};
 
@@ -15,7 +16,7 @@ use crate::{
 /// the object is left out of that index.
 pub type Indexer<K> = Box<dyn Fn(&K) -> Result<Vec<String>, HandlerError> + Send + Sync>;
 
-/// Where an object stands in one index.
+/// The values under which an object is found in one index.
 pub(super) enum Placement {
     Under(Vec<String>),
     Undecodable,
@@ -48,16 +49,12 @@ impl NamedIndexer {
         };
         Self { name: name.into(), place: Box::new(place) }
     }
-
-    fn place(&self, entry: &Entry, memo: &mut LastDecoded) -> Placement {
-        (self.place)(entry, memo)
-    }
 }
 
-/// Replaced whole at each change, so that its address tells whether it is still the same.
+/// The list is replaced as a whole at each change, so its address shows whether it has changed.
 pub(super) type Indexers = Arc<Vec<Arc<NamedIndexer>>>;
 
-/// What the indexers said of some entries, by the entry's address. The caller keeps those entries alive.
+/// The indexers' results for some entries, by the entry's address. The caller keeps those entries alive.
 #[derive(Default)]
 pub(super) struct Placements(HashMap<usize, Vec<Placement>>);
 
@@ -68,9 +65,9 @@ impl Placements {
 }
 
 impl Store {
-    /// Takes the writer lock, with a placement in each present index for each of `entries` that is not held already.
+    /// Takes the writer lock, having run every indexer on each of `entries` that the store does not hold yet.
     ///
-    /// The indexers run while the lock is let go, so it is checked again after them what is missing.
+    /// Indexers run without the lock. An indexer may be added meanwhile, so the check is repeated after each round.
     pub(super) fn lock_to_insert(&self, entries: &[Arc<Entry>]) -> (MutexGuard<'_, Writer>, Placements) {
         let mut placements = Placements::default();
         let mut asked: Option<Indexers> = None;
@@ -94,7 +91,7 @@ impl Store {
             drop(writer);
             for entry in missing {
                 let mut memo = None;
-                let placed = indexers.iter().map(|indexer| indexer.place(entry, &mut memo)).collect();
+                let placed = indexers.iter().map(|indexer| (indexer.place)(entry, &mut memo)).collect();
                 placements.0.insert(Arc::as_ptr(entry).addr(), placed);
             }
             asked = Some(indexers);
@@ -120,7 +117,7 @@ impl Store {
         drop(writer);
 
         for entry in self.all() {
-            let placement = indexer.place(&entry, &mut None);
+            let placement = (indexer.place)(&entry, &mut None);
             self.contents.write().backfill(&indexer.name, &entry, placement);
         }
         self.contents.write().publish_index(&indexer.name);

@@ -1,7 +1,7 @@
-//! The three ways into the store: a list, a watch event, and our own write.
+//! The three ways in which objects enter a store: a list, a watch event, and the response to our own write.
 //!
-//! They come in any order, and none takes a key back to an older state. Each is visible, in every index, when its call
-//! returns. The listeners have heard of it once [`Store::delivered`] ends.
+//! They may come in any order, and none takes a key back to an older state. A change is visible, in every index, when
+//! its call returns. The listeners have seen it once [`Store::delivered`] returns.
 
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ impl Store {
         Listing { partition: partition.clone(), began: self.versions().now(), entries: Vec::new() }
     }
 
-    /// Adds an object to the list. An unchanged one shares its entry with the store, which is thus not held twice.
+    /// Adds an object to the list. An unchanged object shares its entry with the store, so it is not in memory twice.
     pub fn stage(&self, listing: &mut Listing, head: &Head<'_>, json: &[u8]) {
         let entry = self.unchanged(head, json).unwrap_or_else(|| {
             let population = self.len().max(listing.entries.len());
@@ -71,7 +71,7 @@ impl Store {
 
     /// The entry that already holds this very object.
     fn unchanged(&self, head: &Head<'_>, json: &[u8]) -> Option<Arc<Entry>> {
-        // A restored server hands out versions again, so the content has the last word.
+        // A restored server reuses resourceVersions, so the content must be compared too.
         self.get(head.name())
             .filter(|held| held.version() == head.version() && held.with_json(|held| same_json(held, json)))
     }
@@ -104,7 +104,7 @@ impl Store {
         self.notifier.deliver();
     }
 
-    /// Takes an added or modified event, or without `json` a deleted event.
+    /// Stores an added or modified event, or a deleted event if `json` is `None`.
     pub fn observe(&self, partition: &Partition, head: &Head<'_>, json: Option<&[u8]>) {
         let key = head.key();
         let admits = |versions: &mut Versions| {
@@ -115,7 +115,8 @@ impl Store {
             }
             versions.admits_event(&key, head.version())
         };
-        // The echo of our own write is not worth an entry, nor a call of the indexers.
+        // The store already shows our own write, so the watch event for it needs no new entry and no call of the
+        // indexers.
         let mut writer = self.writer.lock();
         if writer.versions.is_behind_floor(&key, head.version()) {
             admits(&mut writer.versions);
@@ -125,12 +126,8 @@ impl Store {
         self.put(partition, &key, json.map(|json| (head, json)), admits);
     }
 
-    pub fn bookmark(&self, partition: &Partition, version: &str) {
-        self.writer.lock().versions.advance(partition, version);
-    }
-
-    /// Notes that the watch leaves out the events up to `version`. It refuses if one of them could be the end of an object
-    /// that only our own write has shown.
+    /// Counts `version` as reached without the events before it. Returns false if one of those events could be the
+    /// deletion of an object that the store knows only from our own write.
     pub fn skip_to(&self, partition: &Partition, version: u64) -> bool {
         let mut writer = self.writer.lock();
         let may_skip = writer.versions.floors_up_to(partition, version).all(|key| self.get(key).is_none());
@@ -140,7 +137,8 @@ impl Store {
         may_skip
     }
 
-    /// Takes what the server said of `key` as of `version`: the object, or that it is not one of ours.
+    /// Stores the result of our own write to `key` at `version`. `None` means that the object is not in this cache's
+    /// selection.
     pub fn record_write(
         &self,
         partition: &Partition,
@@ -167,7 +165,8 @@ impl Store {
         });
     }
 
-    /// Takes our own delete. False if the store never held that object, and so cannot place the delete in time.
+    /// Stores our own delete. False if the store never held that object, and so cannot order the delete against the
+    /// watch.
     #[must_use]
     pub fn record_delete(&self, partition: &Partition, key: &Key, uid: &str) -> bool {
         let mut is_placed = false;
@@ -258,7 +257,7 @@ fn change_to(head: &Head<'_>) -> RequiredVersions {
     RequiredVersions { changed: version_number(head.version()).unwrap_or(0), listed: 0 }
 }
 
-/// The two differ in address alone when our own write came in after the list was read.
+/// Equal objects have different entries only if our own write was stored after the list was read.
 fn is_unchanged(held: &Arc<Entry>, listed: &Arc<Entry>) -> bool {
     Arc::ptr_eq(held, listed)
         || held.version() == listed.version()

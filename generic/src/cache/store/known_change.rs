@@ -1,4 +1,5 @@
-//! A change that we know of, which a server can be asked about later.
+//! A change that a cache has seen or made. Asking the server about it later shows whether the server was restored from
+//! a backup.
 
 use remuda_rest::Key;
 
@@ -18,12 +19,12 @@ pub(crate) enum ChangeKind {
     Saved(u64),
     /// At this version it was deleted, or left the selection.
     Departed(u64),
-    /// We deleted it, at a version that the server does not tell.
+    /// We deleted the object. The response to a delete has no resourceVersion.
     Deleted,
 }
 
 impl KnownChange {
-    /// `None` if the version is no number.
+    /// `None` if the resourceVersion is not a number.
     pub fn of(head: &Head<'_>, kind: fn(u64) -> ChangeKind) -> Option<Self> {
         Some(Self { kind: kind(version_number(head.version())?), key: head.key(), uid: head.uid().into() })
     }

@@ -19,7 +19,7 @@ struct ListUsage {
     cache: Arc<dyn Any + Send + Sync>,
     /// Lists since the last sweep.
     lists: u8,
-    /// Whether there have been enough in one period to fill it.
+    /// Whether there have been enough lists in one period to keep the decoded objects.
     kept: bool,
 }
 
@@ -43,7 +43,8 @@ impl ListCaches {
 }
 
 impl Store {
-    /// Every object in key order, as `decode` gives it. What it leaves out, it is asked about again next time.
+    /// Every object in key order, as `decode` gives it. An object for which `decode` gives `None` is tried again next
+    /// time.
     pub fn read_all<K: Send + Sync + 'static, E>(
         &self,
         decode: impl Fn(&Arc<Entry>) -> Result<Option<Arc<K>>, E>,
@@ -80,7 +81,7 @@ impl Store {
         for (position, entry) in &missing {
             objects[*position] = decode(entry)?;
         }
-        // Another reader may have moved the entries meanwhile. What it has moved is decoded again next time.
+        // Another reader may have reordered the cache meanwhile. An object that has moved is decoded again next time.
         let mut cache = shared.lock();
         for (position, entry) in &missing {
             if let Some((_, object)) =

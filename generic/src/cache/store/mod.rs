@@ -1,7 +1,7 @@
 //! The objects of one kind, as the server's JSON, with their indexes. No I/O.
 //!
-//! Lists, watch events and our own writes all come in here, and reads never go back in time. Each change to what
-//! readers see is told to the listeners once, in order, after it is visible.
+//! Lists, watch events and our own writes all enter here, and reads never go back in time. Listeners are told of each
+//! visible change once, in order, after it has become visible.
 //!
 //! Locks are taken in this order: the writer, a list cache, the contents. No user's code runs under any of them, and no
 //! object is decoded into a user's type: indexers run before a change takes the lock, and listeners after.
@@ -51,11 +51,12 @@ use crate::{Selector, support::Name};
 /// A resync lets other tasks run after this many objects.
 const RESYNC_BATCH: usize = 128;
 
+#[derive(Default)]
 pub(crate) struct Store {
     /// Puts the changes in order. The contents change only under it, apart from the building of an index.
     writer: Mutex<Writer>,
     contents: RwLock<Contents>,
-    /// Whether every source is readable. It changes under the writer lock.
+    /// Whether every partition is readable. It changes under the writer lock.
     filled: AtomicBool,
     notifier: Notifier,
     packer: Mutex<BodyCompressor>,
@@ -70,6 +71,7 @@ pub(crate) struct Store {
     pub owner_kinds: owner_kinds::OwnerKinds,
 }
 
+#[derive(Default)]
 struct Writer {
     versions: Versions,
     /// In the order of the indexes in the contents.
@@ -92,26 +94,14 @@ impl Store {
     }
 
     fn with_partitions(fixed: Option<&[Partition]>, filtered: bool) -> Self {
-        let versions = Versions::new(fixed.unwrap_or_default());
-        Self {
-            filled: AtomicBool::new(false),
-            writer: Mutex::new(Writer {
-                versions,
-                indexers: Indexers::default(),
-                recent: recent::RecentChanges::default(),
-            }),
-            contents: RwLock::default(),
-            notifier: Notifier::default(),
-            packer: Mutex::default(),
-            tag_keys: tag_keys::SharedTagKeys::default(),
+        let store = Self {
             partitions: Partitions::new(fixed),
             filtered,
             shows_managed_fields: true,
-            period: AtomicU16::new(0),
-            pinned: Mutex::default(),
-            list_caches: list_cache::ListCaches::default(),
-            owner_kinds: owner_kinds::OwnerKinds::default(),
-        }
+            ..Self::default()
+        };
+        fixed.into_iter().flatten().for_each(|partition| store.versions().add(partition));
+        store
     }
 
     /// Says whether objects are decoded with their `managedFields`. The JSON has them either way.
@@ -186,7 +176,8 @@ impl Store {
         entry.read(self.period.load(Ordering::Relaxed), || self.pinned.lock().push(Arc::downgrade(entry)))
     }
 
-    /// Lets go of decoded objects that nobody read since the last sweep, and of marks that have served.
+    /// Frees the decoded objects that nobody has read since the last sweep, and the records of our writes that the
+    /// watch has passed.
     pub fn sweep(&self) {
         let ended = self.period.fetch_add(1, Ordering::Relaxed);
         let mut pinned = std::mem::take(&mut *self.pinned.lock());
@@ -210,7 +201,7 @@ impl Store {
         self.notifier.retain(|other| !Arc::ptr_eq(other, listener));
     }
 
-    /// Drops the code that users gave us, which may hold the store itself.
+    /// Drops the listeners and indexers, which are users' closures and may hold the store itself.
     pub fn close(&self) {
         self.notifier.retain(|_| false);
         let _dropped = std::mem::take(&mut self.writer.lock().indexers);

@@ -1,8 +1,9 @@
 //! Tells listeners of changes: each once, in order, after it is visible, and with no lock held.
 //!
-//! A writer queues its changes while it holds the writer lock, which fixes their order, and delivers them after it
-//! has let go. One thread delivers at a time. A writer that finds another at it leaves its changes to that one, and
-//! awaits [`Notifier::delivered`]. So a slow listener slows the writers down, and the queue stays short.
+//! A writer queues its changes while it holds the writer lock, which fixes their order, and delivers them after
+//! releasing the lock. One thread delivers at a time. If another thread is delivering, the writer leaves its changes to
+//! that thread and awaits [`Notifier::delivered`]. So a slow listener slows the writers down, and the queue stays
+//! short.
 
 use std::{collections::VecDeque, pin::pin, sync::Arc};
 
@@ -12,10 +13,10 @@ use tokio::sync::Notify;
 
 use super::{Entry, contents::Touched};
 
-/// A longer batch is taken to concern every key, rather than be searched under the lock.
+/// A longer batch is assumed to concern every key, because searching it under the lock would take too long.
 const LONGEST_SEARCH: usize = 16;
 
-/// One step of one object. A recreated object takes two: out with the old UID, in with the new.
+/// One change of one object. A recreated object makes two: a delete of the old UID, and an add of the new one.
 pub(crate) struct Change {
     pub old: Option<Arc<Entry>>,
     pub new: Option<Arc<Entry>>,
@@ -53,7 +54,8 @@ pub(super) enum Batch {
     Resync(Vec<Arc<Entry>>),
 }
 
-/// A batch, for those who listened when it was queued. A later listener has seen its result in its own first batch.
+/// A batch, with the listeners at the time that it was queued. A later listener gets the result among its initial
+/// objects.
 struct Delivery {
     batch: Batch,
     listeners: Arc<[Listener]>,
@@ -126,7 +128,7 @@ impl Notifier {
         loop {
             let mut progressed = pin!(self.progressed.notified());
             progressed.as_mut().enable();
-            // What a listener's panic has left in the queue would otherwise wait for the next change.
+            // If a listener panicked, the rest of the queue would otherwise wait for the next change.
             self.deliver();
             if self.state.lock().done >= awaited {
                 return;

@@ -1,7 +1,7 @@
-//! The kinds of owner that the stored children of sets name, with their API versions.
+//! Collects the owner kinds and API versions that appear in the annotations of cached children.
 //!
-//! A child's label is a hash that covers its owner's version. So apply needs to know which versions occur, to find the
-//! children that were made under another.
+//! Apply finds a set's children by a label whose hash includes the owner's API version. It needs to know which versions
+//! occur, in order to find children that were created while the owner had another version.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ use crate::support::Head;
 
 /// The annotation as it stands in the server's JSON, up to its value.
 const ANNOTATION: &str = "\"objectset.rio.cattle.io/owner-gvk\":\"";
-/// With more than this many, none is known. A cluster has far fewer kinds.
+/// With this many kinds, the collection is incomplete and gives no answer. A cluster has far fewer kinds.
 const MOST: usize = 4096;
 const LONGEST: usize = 512;
 

@@ -1,12 +1,13 @@
-//! The part of a kind that one list and one watch cover.
+//! [`Partition`]: the part of a store that one list and one watch keep current.
 
 use std::sync::Arc;
 
-/// One namespace, or all. It stays valid whichever others a store has.
+/// One namespace, or all namespaces.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Partition {
     namespace: Option<Arc<str>>,
-    /// A namespace that leaves and returns is another source, so nothing from before can pass for news of it.
+    /// A namespace that leaves the scope and returns gets a new epoch, so late events from its earlier watch are
+    /// ignored.
     epoch: u64,
 }
 

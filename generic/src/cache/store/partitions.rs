@@ -1,7 +1,8 @@
-//! Which sources a store has, and which of them can be read.
+//! Which partitions a store has, and which of them can be read. A partition is one namespace, or all, with its own
+//! watch.
 //!
-//! Sources come and go under the writer lock. One leaves the table before its objects go, so a reader that finds its
-//! source still there after a read has seen all of it.
+//! Partitions are added and removed under the writer lock. A partition leaves the table before its objects are removed.
+//! So a reader that still finds its partition after a read has seen all of its objects.
 
 use std::{
     collections::BTreeMap,
@@ -21,17 +22,19 @@ pub(super) enum PartitionState {
     Suspended,
 }
 
+#[derive(Default)]
 pub(super) struct Partitions {
-    /// In order, if they never change. These are found with no lock.
+    /// The partitions in order, if they never change. Looking one up here takes no lock.
     fixed: Option<Box<[Partition]>>,
     /// No other lock is taken under it.
     table: RwLock<Table>,
 }
 
+#[derive(Default)]
 struct Table {
-    /// By namespace. The source of all namespaces has the empty name.
+    /// By namespace. The partition of all namespaces has the empty name.
     states: BTreeMap<Box<str>, (Partition, PartitionState)>,
-    /// False until a store whose sources change has been given its first ones.
+    /// False until a store with dynamic namespaces has been given its first ones.
     is_known: bool,
 }
 
@@ -40,7 +43,7 @@ fn name_of(partition: &Partition) -> &str {
 }
 
 impl Partitions {
-    /// With `None` they change.
+    /// `None` makes a table for dynamic namespaces.
     pub fn new(fixed: Option<&[Partition]>) -> Self {
         let unlisted = |partition: &Partition| {
             (name_of(partition).into(), (partition.clone(), PartitionState::Unlisted))
@@ -66,7 +69,7 @@ impl Store {
         self.partitions.table.read().states.len()
     }
 
-    /// The source that covers `namespace`, if any does.
+    /// The partition that covers `namespace`, if any does.
     pub fn partition_of(&self, namespace: Option<&str>) -> Option<Partition> {
         match &self.partitions.fixed {
             Some(fixed) => find(fixed, namespace).cloned(),
@@ -74,7 +77,7 @@ impl Store {
         }
     }
 
-    /// Whether a source covers `namespace`.
+    /// Whether a partition covers `namespace`.
     pub fn covers(&self, namespace: &str) -> bool {
         match &self.partitions.fixed {
             Some(fixed) => find(fixed, Some(namespace)).is_some(),
@@ -82,7 +85,7 @@ impl Store {
         }
     }
 
-    /// Whether its sources come and go.
+    /// Whether namespaces can enter and leave while the store runs.
     pub fn has_dynamic_namespaces(&self) -> bool {
         self.partitions.fixed.is_none()
     }
@@ -92,7 +95,8 @@ impl Store {
         self.partitions.fixed.as_ref().is_none_or(|fixed| fixed.len() > 1)
     }
 
-    /// Whether a read has to ask about its own namespace. A fixed list that is filled stays so, and takes no lock.
+    /// Whether a read must check its own namespace. A fixed list of namespaces that is filled stays filled, so it needs
+    /// no check.
     pub fn may_be_partly_filled(&self) -> bool {
         self.has_dynamic_namespaces() || self.has_separate_namespaces() && !self.is_filled()
     }
@@ -156,13 +160,14 @@ impl Store {
         });
     }
 
-    /// Makes a source that has been listed unreadable until its next list.
+    /// Makes a partition unreadable until its next list.
     pub fn suspend(&self, partition: &Partition) {
         let _writer = self.writer.lock();
         self.set_state(partition, PartitionState::Suspended);
     }
 
-    /// Adds sources, which are unreadable until they are listed. From the first call on, the store knows its sources.
+    /// Adds partitions, which are unreadable until they are listed. After the first call, the store knows its
+    /// partitions.
     pub fn add_partitions(&self, partitions: &[Partition]) {
         let mut writer = self.writer.lock();
         partitions.iter().for_each(|partition| writer.versions.add(partition));
@@ -174,7 +179,8 @@ impl Store {
         });
     }
 
-    /// Takes a source out with its objects. The listeners hear of them, as `origin`, at the next [`deliver`](Self::deliver).
+    /// Removes a partition with its objects. The listeners are told, with `origin`, at the next
+    /// [`deliver`](Self::deliver).
     pub fn remove_partition(&self, partition: &Partition, origin: Origin) {
         let (mut writer, placements) = self.lock_to_insert(&[]);
         let origin = writer.versions.has_listed(partition).then_some(origin);

@@ -32,8 +32,7 @@ impl RecentChanges {
             return;
         }
         self.entries.retain(|(entry, size)| {
-            let done =
-                self.bytes > MOST_BYTES / 2 && entry.upgrade().is_none_or(|entry| shrink(entry.body()));
+            let done = self.bytes > MOST_BYTES / 2 && entry.upgrade().is_none_or(|entry| shrink(&entry.body));
             self.bytes -= if done { *size } else { 0 };
             !done
         });
@@ -64,7 +63,7 @@ mod tests {
         let store = Store::new(None, false);
         observe(&store, 0..1000);
         let entry = |number: usize| store.get(&remuda_rest::Key::cluster(&number.to_string())).unwrap();
-        let plain = |number: &usize| entry(*number).body().size() == json(*number).len();
+        let plain = |number: &usize| entry(*number).body.size() == json(*number).len();
         // The first ones are what the dictionary is made of.
         assert!((100..1000).filter(plain).count() * json(999).len() <= MOST_BYTES);
         assert!((950..1000).all(|number| plain(&number)));
@@ -80,8 +79,8 @@ mod tests {
             observe(&store, 500..800);
             assert_eq!(held, json(499));
         });
-        assert_eq!(entry.body().size(), json(499).len());
+        assert_eq!(entry.body.size(), json(499).len());
         observe(&store, 800..900);
-        assert!(entry.body().size() < 200 && entry.with_json(|held| held == json(499)));
+        assert!(entry.body.size() < 200 && entry.with_json(|held| held == json(499)));
     }
 }

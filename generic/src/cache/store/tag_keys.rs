@@ -1,4 +1,4 @@
-//! The keys of an object's tags. Most objects of a kind have the same ones, and share one copy.
+//! Saves memory on label keys. Most objects of a kind have the same label keys, so they share one copy of the list.
 
 use std::{hash::BuildHasher, sync::Arc};
 

@@ -1,7 +1,8 @@
-//! How far the watch has come, and what we know ahead of it from our own writes.
+//! Records how far each watch has come, and which of our own writes the store shows ahead of the watch.
 //!
-//! An own write puts a *floor* under its key: watch events up to that version are old news. An own delete has no
-//! version, so it leaves a *tombstone* for the UID instead. Both last until the watch or a newer list has passed them.
+//! Our own write sets a *floor* for its key: watch events up to that resourceVersion are outdated, and are ignored. Our
+//! own delete has no resourceVersion, so it leaves a *tombstone* for the UID instead. Both last until the watch or a
+//! newer list passes them.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,7 +15,7 @@ use tokio::time::Instant;
 
 use super::{ChangeKind, KnownChange, Partition};
 
-/// A mark that the watch never confirms, as in a filtered cache, is dropped after this long.
+/// A floor or tombstone that the watch never confirms, as in a cache with selectors, is dropped after this long.
 const MARK_LIFETIME: Duration = Duration::from_secs(600);
 const REMEMBERED_DEPARTURES: usize = 256;
 
@@ -23,7 +24,7 @@ pub(crate) fn version_number(version: &str) -> Option<u64> {
     version.parse().ok()
 }
 
-/// A moment in the order of the notes taken here.
+/// A logical clock value, which orders lists against our own writes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Moment(u64);
 
@@ -33,16 +34,16 @@ struct WriteMark {
     at: Instant,
 }
 
-/// The versions that a source must have reached to show all that this store has shown of it.
+/// The resourceVersions that another process's watch must reach in order to show all that this store has shown.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RequiredVersions {
-    /// That of the last change, which a watch brings as an event.
+    /// The version of the last change. A watch delivers an event with this version.
     pub changed: u64,
-    /// That of the last list, which no event need have.
+    /// The version of the last list. There may be no event with this version.
     pub listed: u64,
 }
 
-/// How far one source has come.
+/// How far one partition's list and watch have come.
 #[derive(Default)]
 struct WatchProgress {
     reached: Option<u64>,
@@ -53,31 +54,19 @@ struct WatchProgress {
 }
 
 /// Kept under the store's writer lock, so that it always agrees with what readers see.
+#[derive(Default)]
 pub(crate) struct Versions {
     partitions: BTreeMap<Partition, WatchProgress>,
     floors: HashMap<Key, (u64, WriteMark)>,
     tombstones: HashMap<Box<str>, WriteMark>,
-    /// UIDs that our own writes took out, until the watch tells at which version.
+    /// The UIDs that our own writes removed, until the watch tells at which version.
     awaited: HashMap<Box<str>, WriteMark>,
-    /// UIDs that the watch took out lately, for when its event beats the answer to our own delete.
+    /// The UIDs that the watch removed lately, in case its event arrives before the response to our own delete.
     departed: VecDeque<Box<str>>,
     clock: u64,
 }
 
 impl Versions {
-    pub fn new(partitions: &[Partition]) -> Self {
-        let partitions =
-            partitions.iter().map(|partition| (partition.clone(), WatchProgress::default())).collect();
-        Self {
-            partitions,
-            floors: HashMap::default(),
-            tombstones: HashMap::default(),
-            awaited: HashMap::default(),
-            departed: VecDeque::new(),
-            clock: 0,
-        }
-    }
-
     pub fn now(&mut self) -> Moment {
         self.clock += 1;
         Moment(self.clock)
@@ -143,7 +132,8 @@ impl Versions {
         self.awaited.insert(uid.into(), mark);
     }
 
-    /// Whether an own write before `moment` took an object out at a version that is not in the extent yet.
+    /// Whether we removed an object before `moment` at a version that is not known yet, and so is missing from
+    /// `required`.
     pub fn awaits_departure(&self, partition: &Partition, moment: Moment) -> bool {
         self.awaited.values().any(|mark| mark.partition == *partition && mark.moment < moment)
     }
@@ -155,7 +145,7 @@ impl Versions {
             .is_some_and(|(floor, _)| version_number(version).is_some_and(|version| version <= *floor))
     }
 
-    /// Whether a watch event is news for its key.
+    /// Whether a watch event is newer than what our own writes have shown for its key.
     pub fn admits_event(&mut self, key: &Key, version: &str) -> bool {
         let (Some((floor, _)), Some(version)) = (self.floors.get(key), version_number(version)) else {
             return true;
@@ -167,7 +157,8 @@ impl Versions {
         version > floor
     }
 
-    /// Whether the state of `key` as of `version` is news. If so, that becomes its floor.
+    /// Whether our own write of `key` at `version` is newer than what the store shows. If so, it becomes the key's
+    /// floor.
     pub fn admits_own(&mut self, partition: &Partition, key: &Key, version: u64) -> bool {
         if self.has_reached(partition, version)
             || self.floors.get(key).is_some_and(|(floor, _)| *floor >= version)
@@ -193,7 +184,7 @@ impl Versions {
         })
     }
 
-    /// The keys that our own writes show at `version` or earlier, ahead of the source's watch.
+    /// The keys that have a floor at `version` or earlier.
     pub fn floors_up_to(&self, partition: &Partition, version: u64) -> impl Iterator<Item = &Key> {
         let floors = self
             .floors
@@ -231,7 +222,8 @@ impl Versions {
         self.departed.iter().rev().any(|departed| **departed == *uid)
     }
 
-    /// A list holds all that was written before it began, even on a restored server whose versions went back.
+    /// Notes a finished list. It includes all that we wrote before it began, even on a restored server whose versions
+    /// went back.
     pub fn listed(&mut self, partition: &Partition, began: Moment, version: &str) {
         let reached = version_number(version);
         let Some(progress) = self.partitions.get_mut(partition) else { return };

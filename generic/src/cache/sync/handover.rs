@@ -1,18 +1,19 @@
-//! What a process that stops working leaves for the next, so that the next knows how far its caches must come.
+//! [`Handover`]: what a leader or shard leaves for its successor, so that the successor knows how far its caches must
+//! come.
 //!
 //! As text it is a list of words, which Leases hold and every later release must read:
 //!
 //! | Word | Says that |
 //! |---|---|
-//! | `expired` | A process stopped without a word, and its Lease has run out since. |
-//! | `released` | A process stopped just now. Of a source that is not listed, it may have written anything. |
-//! | `SOURCE:CHANGED:LISTED` | It had come this far in a source, which is named by the hash of its query in hexadecimal. |
+//! | `expired` | A process stopped without releasing its Lease, and the Lease has expired since. |
+//! | `released` | A process has just stopped. For a watch that is not listed, it may have written anything. |
+//! | `WATCH:CHANGED:LISTED` | The process had come this far in a watch, which is named by the hash of its query in hexadecimal. |
 
 use std::{collections::BTreeMap, fmt};
 
 use crate::cache::RequiredVersions;
 
-/// More sources would crowd the annotations of a Lease. The server is asked about the rest.
+/// More watches would not fit in the annotations of a Lease. For the rest, the successor asks the server.
 const MOST_WATCHES: usize = 2000;
 
 /// What earlier owners of some work may have written. The default says that there was none.
@@ -57,7 +58,7 @@ impl Handover {
     pub fn merge(&mut self, other: &Self) {
         self.has_expired |= other.has_expired;
         let Some(theirs) = &other.released else { return };
-        // What either leaves unknown stays so.
+        // A watch that is missing from either record is unknown, and so is dropped.
         self.released.get_or_insert_with(|| theirs.clone()).retain(|partition, ours| {
             let Some(theirs) = theirs.get(partition) else { return false };
             ours.changed = ours.changed.max(theirs.changed);

@@ -1,6 +1,7 @@
-//! A key's children: those of its last pass, and whatever else in the caches names its object as an owner.
+//! Finds the children to show in a key's explanation: those of its last apply, and any other cached object that it
+//! owns.
 //!
-//! What the pass did not judge is judged here, from the caches, so that no run pays for it.
+//! If the apply did not check a child's readiness, it is checked here from the caches, so that no run pays for it.
 
 use std::sync::Arc;
 
@@ -24,7 +25,8 @@ pub(super) fn of(chain: &ExplainedController, key: &Key, runs: &[RunRecord]) -> 
     caches.sort_by_key(|cache| cache.representation != Representation::Whole);
     let mut children = runs.iter().find_map(|run| run.children.clone()).unwrap_or_default();
     children.items.iter_mut().filter(|child| child.is_local).for_each(|child| look_up(child, key, &caches));
-    // Those that the pass left out cannot be told from others that the object owns.
+    // If the record of the apply omits some children, those could not be told from other owned objects, so none is
+    // added.
     for cache in caches.iter().filter(|_| children.omitted == 0).collect::<Vec<_>>() {
         let api = cache.resource.api();
         for entry in
@@ -50,7 +52,8 @@ fn is_of(child: &Child, cache: &SharedInformer) -> bool {
     cache.resource.api().kind == child.kind && cache.resource.api().group == child.group
 }
 
-/// Completes a child as it was desired, which may have left its namespace to its parent.
+/// Fills in a desired child's namespace and readiness from the caches. Its namespace may have been left to default to
+/// the parent's.
 fn look_up(child: &mut Child, parent: &Key, caches: &[Arc<SharedInformer>]) {
     for cache in caches.iter().filter(|cache| is_of(child, cache)).collect::<Vec<_>>() {
         let namespace =

@@ -1,4 +1,4 @@
-//! Reads what is wrong with a key from its present state and its last runs.
+//! Derives a key's concerns, the things that are wrong with it, from its current state and its last runs.
 
 use std::collections::BTreeSet;
 
@@ -56,7 +56,7 @@ fn of_run(run: &RunRecord, failures: u32) -> Vec<Concern> {
             Outcome::Running | Outcome::Succeeded | Outcome::Skipped => {}
         }
     }
-    // An error of the handler's own may wrap a refusal, or be made of its text.
+    // A handler's own error may have been made from a refused request, so the run's refused requests are listed too.
     if concerns.iter().any(|concern| matches!(concern, Concern::Failed { failure: Failure::Other, .. })) {
         let refused = run.requests().filter(|request| request.is_refused()).take(MOST_NAMED);
         concerns.extend(refused.map(|request| Concern::Refused { request: request.clone() }));

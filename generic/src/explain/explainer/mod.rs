@@ -163,7 +163,7 @@ impl Explainer {
         self.journal.bytes()
     }
 
-    /// Those whose kinds are watched, the factory's own first.
+    /// The controllers whose kinds are watched: first the factory's own, then those of its other clusters.
     fn chains(&self) -> Vec<ExplainedController> {
         let mut members = self.journal.clusters.lock().clone();
         // The explainer of one of those clusters covers only that cluster.
@@ -182,7 +182,7 @@ impl Explainer {
         chains
     }
 
-    /// All but what takes a search: the children, the caches and the other chains.
+    /// An explanation without the parts that need a search: the children, the caches and the kind's other controllers.
     fn describe(&self, chain: &ExplainedController, key: &Key, all: &[ExplainedController]) -> Explanation {
         let controller = &chain.controller;
         let now = KeyNow::of(controller, key);
@@ -204,7 +204,7 @@ impl Explainer {
             }
             (state, _) => state,
         };
-        // A run that ended between the two looks is in both.
+        // A run that ended between reading the state and reading the journal is in both, and must be shown once.
         let running =
             now.running.filter(|run| past.runs.first().is_none_or(|last| last.started != run.started));
         Explanation {

@@ -10,45 +10,15 @@ use remuda_rest::__private::only_annotations;
 use remuda_rest::{Key, ResourceType, Rest};
 use tokio::time::{Instant, sleep};
 
-use super::{metadata_watch::watch_children, shared_watches::whole_cache_query};
+use super::metadata_watch::watch_children;
 use crate::{
-    CacheError, HandlerError, HandlerName, Object, Registration,
-    cache::{Change, Origin, Run, SharedInformer, Trigger, informer_of, version_number},
+    HandlerName, Object, Registration,
+    cache::{Change, Origin, Trigger, informer_of, version_number},
     controller::SharedController,
 };
 
-/// How long a cache of the user's may lag behind our own watch. The parent is woken then at the latest.
+/// How long to wait for a user's own cache to show a child's change. After that the parent is woken anyway.
 const LONGEST_LAG: Duration = Duration::from_secs(60);
-
-/// Whether the running parent may go on. A cache that is merely slow to fill, there or at all, is no failure of the
-/// parent and must not show in its condition. Nothing more is done for one whose namespace has left the scope.
-pub(super) fn check_caches(
-    parents: Option<&SharedInformer>,
-    children: &[Arc<SharedInformer>],
-) -> Result<(), HandlerError> {
-    let has_left = |parents: &SharedInformer| {
-        Run::with(|run| run.key.namespace().is_some_and(|home| parents.has_left(home)))
-    };
-    if parents.filter(|parents| parents.store.has_dynamic_namespaces()).and_then(has_left) == Some(true) {
-        return Err(HandlerError::skip());
-    }
-    for cache in children {
-        if cache.is_unserved() {
-            // A child that goes between this pass and the cache's first list shows in neither.
-            Run::track(&cache.read_tracker, whole_cache_query);
-        }
-        let readable = match cache.store.may_be_partly_filled() {
-            true => Run::with(|run| run.key.namespace().map(|home| cache.read_in(home, || ())))
-                .flatten()
-                .unwrap_or_else(|| cache.readable_in_part()),
-            false => cache.readable(),
-        };
-        if let Err(passing @ (CacheError::NotFilled { .. } | CacheError::LeftScope { .. })) = readable {
-            return Err(passing.into());
-        }
-    }
-    Ok(())
-}
 
 /// The parents of one generating handler.
 #[derive(Clone)]
@@ -58,9 +28,10 @@ pub(super) struct Parents {
 }
 
 impl Parents {
-    /// Follows the children in `cache` from when the parents' workers start. `rest` reaches the children's cluster.
+    /// Runs a parent whenever one of its children in `cache` changes, from when the workers start. `rest` reaches the
+    /// children's cluster.
     ///
-    /// Those that are there already count too, which finds the ones whose parent is absent.
+    /// Existing children wake their parents too, which finds children whose parent is absent.
     pub fn follow(&self, cache: &Arc<dyn ObjectCache>, rest: &Rest) -> Registration {
         let Some(controller) = self.controller.upgrade() else { return Registration::default() };
         let parents = self.clone();
@@ -85,8 +56,9 @@ impl Parents {
         }
     }
 
-    /// Whether a remove handler of the parent's factory, or of the one that runs the parents, has yet to finish with it.
-    pub fn await_remove_handlers(&self, parent: &impl Object) -> bool {
+    /// Whether the parent still has the finalizer of a remove handler, in its own factory or in the one that runs this
+    /// handler.
+    pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
         self.controller.upgrade().is_some_and(|controller| {
             let homes = controller.secondary.iter().map(|secondary| &secondary.home);
             homes

@@ -1,4 +1,4 @@
-//! Tells whether the children go into their parent's cluster. Only there can they refer to it.
+//! Finds out whether the children are in their parent's cluster. Only then can they have an owner reference to it.
 
 use remuda_rest::{Key, ResourceType, Rest};
 
@@ -7,7 +7,8 @@ use crate::{
     support::{Head, Query},
 };
 
-/// Whether two connections reach one cluster. `None` if `parent`, the only evidence, has gone.
+/// Whether two connections reach the same cluster. If the clusters' ids cannot be read, it looks for `parent` in both.
+/// `None` if the parent was deleted meanwhile.
 pub(crate) async fn is_shared(
     parents: &Rest,
     children: &Rest,
@@ -19,7 +20,7 @@ pub(crate) async fn is_shared(
     {
         return Ok(Some(ours == theirs));
     }
-    // Asked in this order, a parent that is still there afterwards was there all along.
+    // The parent's own cluster is asked last. If the parent is still there, it existed during the first request too.
     let theirs = uid_of(children, resource, parent).await?;
     let ours = Query::live_uid(parents, resource, parent).await?;
     Ok(ours.map(|ours| Some(ours) == theirs))

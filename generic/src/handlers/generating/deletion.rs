@@ -1,10 +1,11 @@
-//! What happens to the children while their parent is being deleted.
+//! Deletes a parent's children while the parent is being deleted, in this order:
 //!
 //! ```text
 //! remove handlers -> teardown -> the stages in reverse -> the parent
 //! ```
 //!
-//! Each run goes as far as it can, and reads how far that is from the finalizers and the children. So a restart loses nothing.
+//! Each run goes as far as it can. The progress is read from the finalizers and the children, so a restart loses
+//! nothing.
 
 use std::{future::Future, sync::Arc, time::Duration};
 
@@ -19,7 +20,7 @@ use crate::{
     Children, Generated, HandlerError, Object, ObjectSet, StatusError, UpdateClient,
     cache::{Phase, Run},
     handlers::{Finalizer, Handled, Progress, latest},
-    support::{Verdict, report},
+    support::{Verdict, report_key},
 };
 
 /// With the value `true` on a parent, its deletion goes on without the teardown.
@@ -31,12 +32,12 @@ const RECHECK: Duration = Duration::from_secs(5);
 pub(super) enum Finalized<K> {
     /// Nothing more is to be done in this run. It has the parent as saved, if our finalizers came off.
     Done(Option<Arc<K>>),
-    /// The parent has a teardown, and it is time to [dismantle](Generator::delete_in_order) it.
+    /// The parent has a teardown, so [`Generator::delete_in_order`] must follow.
     InOrder(Arc<K>),
 }
 
 impl Generator {
-    /// Does all of a deletion that has no order.
+    /// Cleans up after a parent that has no teardown, and removes its finalizers.
     pub async fn finalize<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
@@ -47,7 +48,7 @@ impl Generator {
         }
         let seen_orphaning = Run::with(Run::cached).flatten().is_some_and(|cached| cached.is_orphaning())
             || parent.finalizers().iter().any(|name| name == "orphan");
-        // They may need the children. The write that releases the parent runs it again.
+        // Remove handlers may need the children. The removal of their finalizer runs the parent again.
         if !seen_orphaning && self.awaits_remove_handlers(&*parent) {
             return Ok(Finalized::Done(None));
         }
@@ -72,7 +73,7 @@ impl Generator {
     ) -> Result<Handled<S>, StatusError<S>> {
         let teardown = match (generated.teardown, generated.children) {
             (Some(teardown), _) if !teardown.is_empty() => teardown,
-            // That says nothing about the teardown, and going on without it could not be undone.
+            // `Unchanged` does not say whether a teardown is needed, and deleting without one could not be undone.
             (None, Children::Unchanged) => {
                 return Err("the handler returned Children::Unchanged with no teardown".into());
             }
@@ -87,7 +88,8 @@ impl Generator {
         progress::conclude(parent, applied, reasons, generated.after_apply, status, || old_status.clone())
     }
 
-    /// Awaits `teardown` unless that is over, and then deletes what is due. Skips once the parent is gone.
+    /// Runs `teardown` unless it has finished, and then deletes the next stage of children. Skips once the parent is
+    /// gone.
     pub async fn delete_in_order<K: Object, S: Sync>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
@@ -97,10 +99,10 @@ impl Generator {
     ) -> Result<Handled<S>, StatusError<S>> {
         if self.finalizers.teardown.holds(&*parent) {
             if parent.annotations().get(SKIP_TEARDOWN_ANNOTATION).is_some_and(|value| value == "true") {
-                self.warn_of_skip(&*parent, "an annotation says so");
+                self.warn_of_skip(&*parent, "the parent has the skip-teardown annotation");
             } else {
                 let outcome = teardown.await;
-                // A teardown that was cut off by its namespace's leaving is neither over nor hopeless.
+                // If the namespace left the scope during the teardown, the outcome means nothing.
                 self.check_caches()?;
                 match outcome {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
@@ -113,8 +115,8 @@ impl Generator {
                     unfinished => return unfinished.map_err(explain),
                 }
             }
-            // Before any child goes, so that the teardown is never run again. If somebody took the other finalizer off,
-            // there is no order to keep.
+            // Remove the teardown finalizer before any child is deleted, so that the teardown never runs again. If
+            // somebody has removed the other finalizer, there is no order to keep.
             if self.finalizers.ordered.holds(&*parent) {
                 parent = self.finalizers.teardown.set(client, &*latest(parent), false).await?;
             } else {
@@ -140,8 +142,8 @@ impl Generator {
         Ok(Handled { status, progress, retry_after: removed.recheck_after() })
     }
 
-    /// Whether a namespace that is going or gone keeps the teardown from ever finishing. Nothing can be created there, and whatever
-    /// the handler reads there is on its way out.
+    /// Whether the teardown can never finish because a namespace that it needs is terminating or gone. Nothing can be
+    /// created there, and whatever the handler reads there is being deleted.
     async fn is_blocked_by_namespace<S: Sync>(
         &self,
         parent: &impl Object,
@@ -163,9 +165,7 @@ impl Generator {
     }
 
     fn warn_of_skip(&self, parent: &impl Object, why: &str) {
-        let kind = self.resource.api().kind.as_str();
-        let key = Key::of(parent);
-        report!(WARN, format_args!("{kind} {key}"), { kind, %key, }, "the teardown is skipped, since {why}");
+        report_key!(WARN, self.resource, Key::of(parent), "the teardown is skipped, because {why}");
     }
 
     async fn release_parent<K: Object>(
@@ -173,7 +173,7 @@ impl Generator {
         client: &(impl UpdateClient<K> + ?Sized),
         parent: Arc<K>,
     ) -> Result<Arc<K>, HandlerError> {
-        // A search of a namespace that has left meanwhile finds no child, whatever is there.
+        // If the namespace has left the scope meanwhile, the search found no child even if some exist.
         self.check_caches()?;
         Finalizer::set_each(
             client,
@@ -184,7 +184,8 @@ impl Generator {
     }
 }
 
-/// A failure says how to release the parent, and a skip must not leave it waiting for ever.
+/// Adds advice on skipping the teardown to a failure, and turns a skip into a retry so that the parent does not wait
+/// for ever.
 fn explain<S>(StatusError { error, status }: StatusError<S>) -> StatusError<S> {
     let ConditionReasons { failed, advice, .. } = ConditionReasons::TEARDOWN;
     let error = match error.verdict() {

@@ -1,6 +1,6 @@
-//! Caches for the kinds that a generating handler turns out to desire.
+//! The `dynamic_caches` option: starts a cache for each kind of child that a generating handler returns.
 //!
-//! A kind is held by the parents whose last run needed it. Where a cache cannot answer, apply lists.
+//! A cache lasts while the last run of some parent needed it. Where a cache cannot answer, apply lists from the server.
 
 use std::sync::{Arc, OnceLock};
 
@@ -90,14 +90,14 @@ impl DynamicCaches {
             drop(timeout(time_limit, informer.wait_until(|cache| !cache.is_filling())).await);
         }
         if !is_usable(informer) {
-            // A child that goes between this pass and the cache's first list shows in neither.
+            // Run the parent again when the cache fills, since a child that is deleted before then causes no event.
             Run::track(&informer.read_tracker, whole_cache_query);
         }
         is_usable(informer).then(|| informer.clone() as _)
     }
 }
 
-/// A cache whose namespaces change is used even if it fails, since a list would reach beyond them.
+/// A cache with dynamic namespaces is used even while it fails, because a list would reach outside those namespaces.
 fn is_usable(informer: &SharedInformer) -> bool {
     let can_answer = informer.store.has_dynamic_namespaces() || informer.store.is_filled();
     can_answer && !informer.is_unserved() && !informer.is_stopped()

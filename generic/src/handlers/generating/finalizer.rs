@@ -1,7 +1,7 @@
-//! The finalizers with which a generating handler holds a parent.
+//! The finalizers that a generating handler puts on a parent.
 //!
-//! None can be added once a deletion has begun. So a parent with a teardown has two beforehand, and the removal of the
-//! first is the lasting note that the teardown is over.
+//! A finalizer cannot be added once a deletion has begun. So a parent with a teardown gets two in advance, and removing
+//! the first one records that the teardown has finished.
 
 use remuda_apply::name;
 
@@ -12,11 +12,11 @@ const TEARDOWN: &str = "objectset.rio.cattle.io/teardown";
 const ORDERED: &str = "objectset.rio.cattle.io/ordered";
 
 pub(super) struct Finalizers {
-    /// Some child is out of the garbage collector's reach.
+    /// The garbage collector cannot delete some child, so the handler must.
     pub cleanup: Finalizer,
     /// The teardown has yet to run.
     pub teardown: Finalizer,
-    /// The children have yet to go, in reverse stage order.
+    /// The children must still be deleted, in reverse stage order.
     pub ordered: Finalizer,
 }
 

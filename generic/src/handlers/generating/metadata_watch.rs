@@ -30,7 +30,7 @@ pub(super) fn watch_children(
         resync: None,
         ..context.options.cache_settings(&resource, Representation::Metadata).selecting(members)
     };
-    // Where namespaces come and go, their tenants control the roles there. One tenant must not make the process unready.
+    // If the namespaces can change, tenants control the roles in them. One tenant must not make the process unready.
     let is_of_tenant = namespaces.is_some() && parents.informer.store.has_dynamic_namespaces();
     let purpose = if is_of_tenant { Purpose::Optimization } else { Purpose::Temporary };
 
@@ -42,7 +42,7 @@ pub(super) fn watch_children(
     let informer = Arc::new(informer);
     let watch = Arc::new(SharedController::new(informer.clone(), context.clone()));
     context.add_unowned(&watch);
-    // The factory ends its tasks when it stops, and this task's end stops the watch.
+    // This task only holds the watch. When the factory stops, it drops the task, which stops the watch.
     let stop = Registration::new(move || watch.stop()).guard();
     let owner = context.caches.spawn(async move {
         let _owned = (stop, requests);

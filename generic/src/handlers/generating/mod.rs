@@ -11,7 +11,7 @@ mod shared_watches;
 
 mod parent;
 mod progress;
-mod statusless;
+
 mod uncached;
 
 use std::{any::TypeId, sync::Arc};
@@ -26,10 +26,9 @@ use kube::api::DynamicObject;
 use parent::Generator;
 use progress::ConditionReasons;
 use remuda_apply::{Apply, ObjectSet};
-use remuda_condition::Reporter;
+use remuda_condition::{NoCondition, Reporter};
 use remuda_rest::{DecodeError, ResourceType};
 use serde::Serialize;
-pub use statusless::register_children_handler;
 
 use crate::{
     ControllerMeta, Handler, HandlerError, HandlerName, HandlerResult, Kind, Registration, StatusAccessor,
@@ -120,6 +119,28 @@ where
     controller.add_handler(&link_name, handler.writing_status::<S>().with_hooks(hooks))
 }
 
+/// [`register_generating_handler`] for a kind that has no status, such as ConfigMap, or whose status is another
+/// handler's business.
+pub fn register_children_handler<K, C, F, Fut, Wanted>(
+    controller: &Arc<C>,
+    apply: Apply,
+    name: impl Into<HandlerName>,
+    handler: F,
+    options: GeneratingHandlerOptions,
+) -> Registration
+where
+    K: Kind,
+    C: ControllerMeta<K> + UpdateClient<K> + StatusClient<K> + ?Sized + 'static,
+    F: FnOnce(Arc<K>) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<Wanted, HandlerError>> + Send + 'static,
+    Wanted: Into<Generated<()>> + Send + 'static,
+{
+    // This accessor is never called, because a zero-sized status is never read or written.
+    let nowhere: StatusAccessor<K, ()> = |_| Box::leak(Box::new(None));
+    let handler = async move |parent, ()| Ok::<_, StatusError<()>>((handler(parent).await?, ()));
+    register_generating_handler(controller, nowhere, apply, NoCondition, name, handler, options)
+}
+
 /// A run of a living parent.
 async fn converge<K, S, C, Fut>(
     generator: &Generator,
@@ -206,7 +227,7 @@ impl FinalizerHooks for GeneratorHooks {
         }
     }
 
-    /// All but a teardown needs only the parent's metadata.
+    /// Every step of a deletion but the teardown needs only the parent's metadata.
     fn undecodable(&self, _: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let generator = self.generator.clone();
         let client = (self.updater)();

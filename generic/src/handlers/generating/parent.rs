@@ -1,4 +1,5 @@
-//! What happens to the children while their parent lives, and once it is gone.
+//! [`Generator`], the part of a generating handler that applies a living parent's children and cleans up after a parent
+//! that is already gone. `deletion` has the steps for a parent that is being deleted.
 
 use std::{
     collections::HashMap,
@@ -13,20 +14,16 @@ use remuda_apply::{__private::with_cache_lender, Apply, ObjectSet, Report};
 use remuda_rest::{Key, ResourceType, Rest};
 
 use super::{
-    GeneratingHandlerOptions,
-    children::{self, Parents},
-    cluster,
-    dynamic::DynamicCaches,
-    finalizer::Finalizers,
-    uncached::UncachedWatches,
+    GeneratingHandlerOptions, children::Parents, cluster, dynamic::DynamicCaches, finalizer::Finalizers,
+    shared_watches::whole_cache_query, uncached::UncachedWatches,
 };
 use crate::{
-    ClientError, HandlerError, HandlerName, Object, Registration, UpdateClient,
+    CacheError, ClientError, HandlerError, HandlerName, Object, Registration, UpdateClient,
     cache::{ApplyPass, Cause, Departure, Phase, Run, SharedInformer, informer_of},
     controller::SharedController,
     handlers::{Finalizer, latest},
     run,
-    support::{Head, OWNER_TAG, Query, announce, report},
+    support::{Head, OWNER_TAG, Query, announce, report_key},
 };
 
 pub(super) struct Generator {
@@ -39,9 +36,9 @@ pub(super) struct Generator {
     pub finalizers: Finalizers,
     uncached: UncachedWatches,
     pub options: GeneratingHandlerOptions,
-    /// The resourceVersion last applied for, if applying is to be unique.
+    /// With `unique_apply_for_resource_version`, the resourceVersion of each parent at its last apply.
     applied: Mutex<HashMap<Key, Option<String>>>,
-    /// Set when the handler joins a controller that is no mock.
+    /// Set when the handler joins a real controller, and not with a mock.
     home: OnceLock<ParentSide>,
     /// Whether the children are in their parents' cluster, once that is known.
     shares_cluster: OnceLock<bool>,
@@ -115,7 +112,8 @@ impl Generator {
         if home.informer.rest().shares_connection_with(self.apply.rest()) {
             self.shares_cluster.get_or_init(|| true);
         }
-        // Whichever cluster a member turns out to be, its children go by the finalizer.
+        // A remote cluster's children are always deleted through the finalizer, even if it turns out to be the parent's
+        // cluster.
         if controller.secondary.is_some() {
             self.shares_cluster.get_or_init(|| false);
         }
@@ -136,7 +134,7 @@ impl Generator {
     fn follow_supplied_caches(&self) {
         let supplied = self.apply.supplied_caches();
         let Some(home) = self.home.get().filter(|_| !supplied.is_empty()) else { return };
-        // The lock only claims each new cache. Following one reads all its children, and so comes after.
+        // Starting to follow a cache reads all its children, so that happens after the lock is released.
         let mut starts = Vec::new();
         if let Some(following) = &mut *home.supplied.lock() {
             for cache in supplied.into_iter().skip(following.len()) {
@@ -150,7 +148,7 @@ impl Generator {
         starts.into_iter().for_each(|start| start());
     }
 
-    /// Sees to it that a change of any child that the pass met runs the parent.
+    /// Makes sure that a change of any child that the apply touched runs the parent.
     pub fn follow_children(&self, applied: &Applied) {
         self.follow_supplied_caches();
         if let (Some(home), Ok(report)) = (self.home.get(), applied) {
@@ -158,7 +156,7 @@ impl Generator {
         }
     }
 
-    /// Tells the run's trace, if it has one, what became of the children.
+    /// Tells the run's observer, if there is one, what became of the children.
     pub fn trace(&self, phase: Phase, desired: &ObjectSet, result: &Applied) {
         Run::observe(|observer| {
             let judges_all = self.options.report_readiness || phase != Phase::Rollout;
@@ -172,14 +170,14 @@ impl Generator {
 
     /// Whether one of this factory's remove handlers has yet to finish with the parent.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.home.get().is_some_and(|home| home.parents.await_remove_handlers(parent))
+        self.home.get().is_some_and(|home| home.parents.awaits_remove_handlers(parent))
     }
 
     fn parents_rest(&self) -> &Rest {
         self.home.get().map_or(self.apply.rest(), |home| home.informer.rest())
     }
 
-    /// Until the clusters are known to be one, the parent is read in its own.
+    /// Makes apply read the parent in the parent's own cluster, unless the children are known to be in the same one.
     fn in_cluster(&self, apply: Apply) -> Apply {
         match self.home.get().filter(|_| self.shares_cluster.get() != Some(&true)) {
             Some(home) => apply.with_owner_cluster(home.informer.rest().clone()),
@@ -196,12 +194,37 @@ impl Generator {
         }
     }
 
+    /// Fails if the running parent cannot go on. A cache that is still filling gives an error that is retried and does
+    /// not show in the parent's condition. A parent whose namespace has left the scope is skipped.
     pub fn check_caches(&self) -> Result<(), HandlerError> {
-        children::check_caches(self.home.get().map(|home| &*home.informer), &self.caches)
+        let parents = self.home.get().map(|home| &*home.informer);
+        let has_left = |parents: &SharedInformer| {
+            Run::with(|run| run.key.namespace().is_some_and(|home| parents.has_left(home)))
+        };
+        if parents.filter(|parents| parents.store.has_dynamic_namespaces()).and_then(has_left) == Some(true) {
+            return Err(HandlerError::skip());
+        }
+        for cache in &self.caches {
+            if cache.is_unserved() {
+                // Run the parent again when the cache fills, since a child that is deleted before then causes no event.
+                Run::track(&cache.read_tracker, whole_cache_query);
+            }
+            let readable = match cache.store.may_be_partly_filled() {
+                true => Run::with(|run| run.key.namespace().map(|home| cache.read_in(home, || ())))
+                    .flatten()
+                    .unwrap_or_else(|| cache.readable_in_part()),
+                false => cache.readable(),
+            };
+            if let Err(passing @ (CacheError::NotFilled { .. } | CacheError::LeftScope { .. })) = readable {
+                return Err(passing.into());
+            }
+        }
+        Ok(())
     }
 
-    /// Finds out once whether the children are in the parents' cluster. Only there may they refer to their parent, and only
-    /// elsewhere do they name their home. It skips if only the parent could tell, and that has gone.
+    /// Finds out once whether the children are in the parents' cluster. If so, they get owner references. If not, they
+    /// get an annotation that names the parents' cluster. Skips if that cannot be told because the parent has been
+    /// deleted.
     pub async fn learn_cluster(&self, parent: &Key) -> Result<(), HandlerError> {
         if self.shares_cluster.get().is_none() && self.home.get().is_some() {
             let shared = cluster::is_shared(self.parents_rest(), self.apply.rest(), &self.resource, parent);
@@ -211,7 +234,8 @@ impl Generator {
         Ok(())
     }
 
-    /// Makes one pass. The outer error is about the parent, and means that the pass has no result to show.
+    /// Applies the children once. The outer error is from updating the parent's finalizers, and means that nothing was
+    /// applied.
     pub async fn apply<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
@@ -241,7 +265,7 @@ impl Generator {
             Err(error) => return Ok(Err(error)),
         };
         let Finalizers { cleanup, teardown, ordered } = &self.finalizers;
-        // Old children may still need the cleanup, so that finalizer comes off only once they are pruned.
+        // Old children may still need the cleanup finalizer, so it is removed only after they are pruned.
         let wanted = [(teardown, has_teardown), (ordered, has_teardown), (cleanup, true)];
         let adds_cleanup = needs_finalizer && !self.cannot_add_finalizer.load(Ordering::Relaxed);
         let wanted = if adds_cleanup { &wanted[..] } else { &wanted[..2] };
@@ -286,7 +310,7 @@ impl Generator {
         can
     }
 
-    /// Holds the parent for a teardown, and leaves its children alone.
+    /// Adds the finalizers for a teardown, without touching the children.
     pub async fn hold_for_teardown<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
@@ -299,7 +323,8 @@ impl Generator {
         Ok(())
     }
 
-    /// The cache has no parent under `key`. Its children go only if it was seen to be deleted, and the server agrees.
+    /// Handles a key whose parent is not in the cache. The children are deleted only if the parent's deletion was seen
+    /// and the server confirms it.
     pub async fn run_without_parent(&self, key: &Key) -> Result<(), HandlerError> {
         self.applied.lock().remove(key);
         let is_gone = run::departure() == Some(Departure::Deleted);
@@ -320,19 +345,19 @@ impl Generator {
         if is_gone && !self.was_lost_in_restore() {
             return apply.clean_up().await.map(drop).map_err(handler_error);
         }
-        let kind = self.resource.api().kind.as_str();
         for child in apply.members().await.map_err(handler_error)? {
-            report!(
+            report_key!(
                 WARN,
-                format_args!("{kind} {key}"),
-                { kind, %key, },
+                self.resource,
+                key,
                 "the parent of {child} is absent; the child stays, and is taken back if the parent appears"
             );
         }
         Ok(())
     }
 
-    /// Whether the parent went while our finalizer held it. No deletion does that, but a restore of its cluster can.
+    /// Whether the parent disappeared while it had our finalizer. A deletion cannot cause that, but a restore from a
+    /// backup can.
     fn was_lost_in_restore(&self) -> bool {
         let last = Run::with(Run::departed).flatten().filter(|last| !last.is_deleting());
         let holds = |json: &[u8]| {
@@ -347,7 +372,8 @@ impl Generator {
         let is_filtered = self.home.get().is_some_and(|home| home.informer.store.is_filtered());
         match run::cause().filter(|_| run::departure().is_none()) {
             Some(Cause::Backlog | Cause::Retry) => true,
-            // Other replicas create children all the time. One with a reference is the garbage collector's concern.
+            // Other replicas create children all the time. A child with an owner reference is left to the garbage
+            // collector.
             Some(Cause::Created(resource, key)) if is_filtered => {
                 let cache = self.caches.iter().find(|cache| cache.resource == resource);
                 cache

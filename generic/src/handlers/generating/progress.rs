@@ -1,4 +1,4 @@
-//! Turns the result of a pass into what the parent's condition says.
+//! Turns the result of applying a parent's children into its status condition.
 //!
 //! A child that is not ready is no error, even if it has failed: no retry would help, and its next change runs the parent.
 
@@ -18,7 +18,7 @@ use crate::{
 /// The message ends up in a condition, so a thousand children must not all be in it.
 const MOST_NAMED: usize = 10;
 
-/// The reasons for one phase of a parent's life, and what follows the message of a failure.
+/// The condition's reasons for one phase of a parent's life, and the advice that is added to the message of a failure.
 #[derive(Clone, Copy)]
 pub(super) struct ConditionReasons {
     pub waiting: &'static str,
@@ -36,7 +36,8 @@ impl ConditionReasons {
     };
 }
 
-/// Without `reasons`, nothing was judged, and a pass that has to wait leaves the condition as it is.
+/// Combines the result of an apply with the handler's status. Without `reasons`, readiness was not checked, and an
+/// apply that has to wait leaves the condition as it is.
 pub(super) fn conclude<S>(
     parent: &impl Object,
     applied: Applied,

@@ -1,7 +1,7 @@
-//! Watches that last while the last run of some parent needed them.
+//! Watches of children that the parents of one generating handler share, and that end when no parent needs them.
 //!
-//! A run subscribes to a watch as to a read. So a parent that no longer needs it, is deleted or leaves the scope lets go
-//! by itself.
+//! A run *holds* a watch by recording a tracked read of it. Tracked reads end by themselves, so a parent lets go when
+//! it stops needing the watch, is deleted, or leaves the scope. A watch with no holder ends.
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Duration};
 
@@ -19,7 +19,7 @@ const SWEEP_EVERY: Duration = Duration::from_secs(2);
 
 /// It ends when it is dropped.
 pub(super) trait SharedWatch: Send + Sync + 'static {
-    /// Why its holders must do without it, if they must.
+    /// If the watch must end although it has holders, the cause with which they run again.
     fn must_end(&self) -> Option<Cause> {
         None
     }
@@ -31,7 +31,7 @@ type Held<K, W> = HashMap<K, (Arc<W>, Arc<ReadTracker>)>;
 /// The watches of one generating handler. `None` once it is unregistered. No watch is dropped under the lock.
 pub(super) struct SharedWatches<K, W>(Arc<Mutex<Option<Held<K, W>>>>);
 
-/// No change touches it, but it is woken with all who read the whole cache.
+/// A query that no single change matches. Its key is woken only when all the readers of the cache are.
 pub(super) fn whole_cache_query() -> CacheQuery {
     CacheQuery::Index("".into(), String::new())
 }
@@ -49,12 +49,13 @@ impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> 
         })
     }
 
-    /// The watch, which the running parent does not come to hold.
+    /// The watch, without making the running parent hold it.
     pub fn peek(&self, key: &K) -> Option<Arc<W>> {
         self.0.lock().as_ref()?.get(key).map(|(watch, _)| watch.clone())
     }
 
-    /// Has the running parent hold the watch. It subscribes under the lock, so no sweep falls between.
+    /// Makes the running parent hold the watch. That happens under the lock, so the sweep cannot end the watch in
+    /// between.
     pub fn hold(&self, key: &K) -> Option<Arc<W>> {
         let watches = self.0.lock();
         let (watch, holders) = watches.as_ref()?.get(key)?;
@@ -62,7 +63,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> 
         Some(watch.clone())
     }
 
-    /// The same, with `fresh` unless another run came first.
+    /// The same, adding `fresh` as the watch unless another run has added one first.
     pub fn hold_or(&self, key: &K, fresh: &Arc<W>, tasks: &Tasks) -> Option<Arc<W>> {
         let mut watches = self.0.lock();
         let (watch, holders) =
@@ -76,7 +77,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> 
         Some(watch)
     }
 
-    /// Each watch has one such task, and only that takes it out.
+    /// Ends the watch when it has no holder. Each watch has one such task, and nothing else removes a single watch.
     async fn sweep(self, key: K) {
         loop {
             sleep(SWEEP_EVERY).await;

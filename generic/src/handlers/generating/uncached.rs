@@ -1,4 +1,4 @@
-//! Watches the children whose readiness matters, and of which apply has no cache.
+//! Watches children of kinds that apply has no cache for, when their readiness matters to the parent.
 
 use std::sync::Arc;
 

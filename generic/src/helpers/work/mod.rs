@@ -63,7 +63,7 @@ where
     let stop = CancellationToken::new();
     let _stop_if_dropped = stop.clone().drop_guard();
     let span = tracing::info_span!("work", controller = &*name);
-    // In a task of the factory, the workers join its set, and so stand behind the same fence.
+    // Inside a task of the factory, the workers join that task's set, so they too stop when the Lease is lost.
     let tasks = Tasks::current();
     let running = TaskTracker::new();
     // Dropping these cancels what is still running.

@@ -16,7 +16,8 @@ const NOT_YET: &str = "not done yet";
 #[doc(alias = "ErrSkip", alias = "ErrIgnore")]
 pub struct Skip;
 
-/// `anyhow` hides the type of its outermost error but not of that error's source, so `Skip` has one to be found by.
+/// The source of [`Skip`]. `anyhow` hides the type of its outermost error, so `Skip` is recognized by this source
+/// instead.
 #[derive(Debug, thiserror::Error)]
 #[error("skipped")]
 struct Skipped;
@@ -37,9 +38,9 @@ impl Error for Skip {
 ///
 /// A failure is logged and the key is retried with backoff. A conflict is logged only from the 11th attempt.
 ///
-/// `.into()` makes it a `Box<dyn Error + Send + Sync>`, such as a hook of apply returns. With the feature `anyhow`, `?`
-/// makes it an `anyhow::Error`. When either becomes a `HandlerError` again, it has its delay, its reason and its
-/// meaning as a skip or a "not yet". It is no [`Error`] itself, since `?` could then not make one from every error.
+/// `.into()` converts it to the `Box<dyn Error + Send + Sync>` that a hook of apply returns. With the feature `anyhow`,
+/// `?` converts it to an `anyhow::Error`. Converted back, it still has its delay, its reason, and its meaning as a skip
+/// or a "not yet". It does not implement [`Error`], because `?` could then not make one from every error.
 pub struct HandlerError(Box<Details>);
 
 struct Details {
@@ -159,7 +160,8 @@ impl HandlerError {
         find_in(self.0.source.as_deref()?)
     }
 
-    /// Whether it is, or wraps, [`Skip`]. So is a pass of apply in which nothing went wrong but that hooks skipped.
+    /// Whether the error is, or wraps, [`Skip`]. An error of apply counts too, if its only failures are hooks that
+    /// skipped.
     pub fn is_skip(&self) -> bool {
         self.find::<Skipped>().is_some()
             || self
@@ -170,7 +172,7 @@ impl HandlerError {
     /// Whether it is, or wraps, a conflict of resourceVersions.
     pub fn is_conflict(&self) -> bool {
         let status = self.find::<Status>().or_else(|| self.find::<Box<Status>>().map(|status| &**status));
-        // A server-side apply that meets another manager gets the same status, and no retry will help it.
+        // A server-side apply that conflicts with another field manager is a 409 too, but no retry will help it.
         let is_stale = |status: &Status| {
             status.is_conflict()
                 && status
@@ -202,11 +204,11 @@ impl HandlerError {
         }
     }
 
-    /// The message for a condition that this turns `False`, if it does.
+    /// The message for the status condition, if this error turns the condition `False`.
     pub(crate) fn condition_message(&self) -> Option<String> {
         match self.verdict() {
             Verdict::Failed => Some(self.to_string()),
-            // Without the delay, which may differ each time, and would then cost a write each time.
+            // The delay is left out. It may differ on each run, and each new message would cost a status write.
             Verdict::NotYet => self.reason().map(|_| NOT_YET.to_owned()),
             Verdict::Skipped | Verdict::Stale => None,
         }
@@ -225,7 +227,7 @@ fn find_in<'a, E: Error + 'static>(first: &'a (dyn Error + 'static)) -> Option<&
     std::iter::successors(Some(first), next).take(32).find_map(|error| error.downcast_ref())
 }
 
-/// What a handler asked for, besides failing.
+/// How a handler asked to be retried.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 struct RetryRequest {
     not_yet: bool,
@@ -234,7 +236,7 @@ struct RetryRequest {
 }
 
 impl RetryRequest {
-    /// That of a `HandlerError` which `error` wraps, or which hooks of apply returned.
+    /// Finds the request of a `HandlerError` that `error` wraps, or that hooks of apply returned.
     fn found_in(error: &(dyn Error + 'static)) -> Option<Self> {
         match find_in(error) {
             Some(Carried(carried)) => Some(carried.0.retry.clone()),
@@ -242,7 +244,8 @@ impl RetryRequest {
         }
     }
 
-    /// A pass is "not yet" if all that did not skip is, and has a delay, the shortest, if all that did not skip has one.
+    /// Combines the failures of one apply, ignoring skips. The result is "not yet" only if every failure is. It has a
+    /// delay only if every failure has one, and then the shortest.
     fn of_pass(error: &remuda_apply::Error) -> Option<Self> {
         let mut asked = false;
         let mut retries = Vec::new();
@@ -260,7 +263,7 @@ impl RetryRequest {
         asked.then(|| Self {
             not_yet,
             retry_after: retries.iter().map(|retry| retry.retry_after).min().flatten(),
-            // What one hook waits for is not the reason why something else failed.
+            // If something failed, the reason must come from a failure, and not from a hook that only waits.
             reason: retries
                 .into_iter()
                 .filter(|retry| retry.not_yet == not_yet)
@@ -273,11 +276,12 @@ fn is_skipping_hook(failure: &remuda_apply::Error) -> bool {
     matches!(failure, remuda_apply::Error::Hook { cause, .. } if find_in::<Skipped>(cause.as_ref()).is_some())
 }
 
-/// A `HandlerError` with an [`RetryRequest`], as an [`Error`]. Like [`Skip`], it has a source to be found by.
+/// Wraps a `HandlerError` as an [`Error`] without losing its [`RetryRequest`]. Like [`Skip`], it is recognized by its
+/// source.
 #[derive(Debug)]
 struct Carrier(Carried);
 
-/// Says the intent, and stands in the chain for the carried error's source, whose text the [`Carrier`] says.
+/// The source of a [`Carrier`]. It displays the retry request, while the `Carrier` displays the original error.
 #[derive(Debug)]
 struct Carried(HandlerError);
 

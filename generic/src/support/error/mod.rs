@@ -7,8 +7,7 @@ use std::{fmt, time::Duration};
 
 pub(crate) use handler::Verdict;
 pub use handler::{HandlerError, Skip, StatusError};
-pub(crate) use panic::guarded_async;
-pub(crate) use panic::{Panicked, guarded};
+pub(crate) use panic::{Panicked, guarded, guarded_async};
 use remuda_rest::{DecodeError, Key, ResourceType};
 
 use crate::ClientError;
@@ -16,21 +15,15 @@ use crate::ClientError;
 /// Why a cache cannot answer.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what the fields hold")]
 pub enum CacheError {
     /// The first list is not in yet.
     #[error("the cache of {resource} is not filled: {}", if *.started { "waiting for the API server's first list" } else { "start the factory" })]
-    NotFilled {
-        /// The kind.
-        resource: ResourceType,
-        /// Whether the factory was started.
-        started: bool,
-    },
+    NotFilled { resource: ResourceType, started: bool },
     /// Listing or watching fails. It is retried.
     #[error("the cache of {resource} is not ready: {cause}")]
     Failing {
-        /// The kind.
         resource: ResourceType,
-        /// The last failure.
         #[source]
         cause: ClientError,
     },
@@ -56,48 +49,21 @@ pub enum CacheError {
     #[error(
         "the cache of {resource} does not watch namespace {namespace:?}; bring it into the scope, or ask the client"
     )]
-    NotWatched {
-        /// The kind.
-        resource: ResourceType,
-        /// The namespace asked for.
-        namespace: String,
-    },
-    /// The namespace has left the scope since the run began. That is no failure of the key.
+    NotWatched { resource: ResourceType, namespace: String },
+    /// The namespace has left the scope since the run began. This does not count as a failure of the key.
     #[error("the cache of {resource} no longer watches namespace {namespace:?}, which has left the scope")]
-    LeftScope {
-        /// The kind.
-        resource: ResourceType,
-        /// The namespace asked for.
-        namespace: String,
-    },
+    LeftScope { resource: ResourceType, namespace: String },
     /// The answer would, or might, hold an object that does not fit the Rust type.
     #[error(
         "cannot read {resource} {key}: {cause}; fix the object or the type, or use skipping_undecodable()"
     )]
-    Undecodable {
-        /// The kind.
-        resource: ResourceType,
-        /// The object.
-        key: Key,
-        /// The field at fault.
-        cause: DecodeError,
-    },
+    Undecodable { resource: ResourceType, key: Key, cause: DecodeError },
     /// No index has that name.
     #[error("the cache of {resource} has no index {index:?}; add it with add_indexer")]
-    UnknownIndex {
-        /// The kind.
-        resource: ResourceType,
-        /// The name asked for.
-        index: String,
-    },
+    UnknownIndex { resource: ResourceType, index: String },
     /// An index already has that name.
     #[error("the cache of {resource} already has an index {index:?}; choose another name")]
-    RepeatedIndex {
-        /// The kind.
-        resource: ResourceType,
-        /// The name that is taken.
-        index: String,
-    },
+    RepeatedIndex { resource: ResourceType, index: String },
 }
 
 /// A handler that passed its deadline.

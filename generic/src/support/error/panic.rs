@@ -1,4 +1,4 @@
-//! Makes a panic in a user's code a failure of that call alone.
+//! Turns a panic in a user's code into an error, so that only that one call fails.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -1,4 +1,4 @@
-//! The body of a write.
+//! Builds the JSON body of a create or an update, keeping stored fields that the Rust type does not know.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use super::{
     lossless::{restore, restore_unknown},
 };
 
-/// An object's top-level fields, each as JSON. Only one that was edited is ever made a tree.
+/// An object's top-level fields, each as JSON text. Only a field that was edited is parsed into a tree.
 #[derive(Serialize)]
 pub(crate) struct Document(BTreeMap<String, Box<RawValue>>);
 
@@ -33,7 +33,7 @@ impl Document {
         decode(text(&encode(object)?)).map(Self)
     }
 
-    /// `edited`, with what `K` would drop from `stored`.
+    /// `edited`, plus the fields of `stored` that `K` drops when it decodes.
     pub fn over<K: Object>(stored: &[u8], edited: &K) -> Result<Self, DecodeError> {
         Self::merge(stored, &encode(&decode_object::<K>(stored)?)?, &encode(edited)?)
     }

@@ -1,11 +1,11 @@
-//! Whether a write would change anything.
+//! Compares two versions of an object or a status, to skip a write that would change nothing.
 
 use serde::Serialize;
 use serde_json::Value;
 
 /// Whether two values encode alike, taking a missing field, null, an empty list and an empty map to be the same.
 pub(crate) fn equivalent<T: Serialize>(a: &T, b: &T) -> bool {
-    // Text is far cheaper to make than a tree, and usually settles it.
+    // Comparing JSON text is far cheaper than building two trees, and usually finds them equal.
     if serde_json::to_vec(a).is_ok_and(|a| serde_json::to_vec(b).is_ok_and(|b| a == b)) {
         return true;
     }

@@ -1,4 +1,4 @@
-//! The little that is read from each object as it arrives.
+//! [`Head`]: the few metadata fields that are parsed from each object as it arrives. The rest stays JSON text.
 
 use std::{borrow::Cow, collections::BTreeMap};
 

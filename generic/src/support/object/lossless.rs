@@ -1,17 +1,18 @@
-//! Carries the fields that a Rust type does not know across an update.
+//! Keeps the fields that a Rust type does not know when an object is updated through that type.
 //!
-//! Three documents take part: what is *stored*, what the type makes of it (*known*), and the *edited* form of that.
-//! Whatever is stored but not known goes back in, unless the edit removed what held it.
+//! There are three JSON documents. *Stored* is what the server has. *Known* is what remains after decoding that into
+//! the Rust type. *Edited* is the user's changed copy. A field that is stored but not known is put back, unless the
+//! edit removed its parent.
 
 use serde_json::{Map, Value};
 
-/// The fields that say which item of a list this is. The first that an item has counts.
+/// The fields that identify an item of a list. The first one that an item has is used.
 const IDENTITIES: [&str; 8] =
     ["uid", "mountPath", "devicePath", "name", "id", "containerPort", "port", "type"];
-/// Items that neither equality nor identity has paired are compared each with each, up to this many comparisons.
+/// List items that are neither equal nor have the same identity are compared pairwise, up to this many comparisons.
 const MOST_COMPARISONS: usize = 250_000;
 
-/// For a field that the type left out, because all that it knew of it was empty.
+/// [`restore`] for a field that the Rust type omitted, because every part that the type knows was empty.
 pub(super) fn restore_unknown(stored: Value, edited: Value) -> Value {
     restore(stored, &Map::new().into(), edited)
 }
@@ -78,7 +79,7 @@ fn sources(stored: &[Value], known: &[Value]) -> Vec<Option<usize>> {
     )
 }
 
-/// Gives each open place its highest-scoring partner that is still free, the nearest among equals.
+/// Pairs items by best score first, and by nearest position among equal scores. Each item is used once.
 fn best_pairs<S: Ord + Copy>(
     mut partners: Vec<Option<usize>>,
     mut pairs: Vec<(S, usize, usize)>,
@@ -104,7 +105,7 @@ fn origins(known: &[Value], edited: &[Value]) -> Vec<Option<usize>> {
         *origin = free.iter().position(|from| known[*from] == *item).map(|found| free.remove(found));
     }
 
-    // Of the rest, the most alike pair first. Items that name themselves differently are different items.
+    // Pair the remaining items, the most similar first. Items with different identities are different items.
     let mut pairs = Vec::new();
     let open: Vec<usize> = (0..edited.len()).filter(|at| origins[*at].is_none()).collect();
     let exhaustive = open.len() * free.len() <= MOST_COMPARISONS;

@@ -1,4 +1,5 @@
-//! What can be done with one object and no I/O: read its head, compare it, and keep the fields that its type lacks.
+//! Operations on a single object, with no I/O: parsing its metadata, comparing it, and keeping fields that its Rust
+//! type lacks.
 
 mod document;
 pub(crate) mod equality;
@@ -20,7 +21,7 @@ pub trait Object: Resource + Clone + Serialize + DeserializeOwned + Send + Sync 
 
 impl<K: Resource + Clone + Serialize + DeserializeOwned + Send + Sync + 'static> Object for K {}
 
-/// An object on its way to the next handler.
+/// An object of any Rust type, as one handler passes it to the next.
 pub(crate) trait AnyObject: Any + Send + Sync {
     fn has_uid(&self) -> bool;
     fn over(&self, stored: &[u8]) -> Result<Document, DecodeError>;

@@ -1,4 +1,4 @@
-//! Reads lists and watches off the connection, one object at a time.
+//! [`Query`]: lists or watches a set of objects, and passes each to the caller as JSON with its parsed metadata.
 
 mod partial;
 
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use crate::{FieldSelector, Selector, support::Head};
 
-/// A set of objects on the server, and how much of each we want.
+/// A set of objects on the server, and whether to fetch them whole or only their metadata.
 #[derive(Debug, Clone)]
 pub(crate) struct Query {
     pub resource: ResourceType,
@@ -29,14 +29,23 @@ pub(crate) struct Query {
 }
 
 impl Query {
-    /// The metadata of one object, asked for by a list: that needs no `get` permission, and tells its own version.
-    pub fn of(resource: &ResourceType, key: &Key) -> Self {
+    /// The metadata of all the objects in one namespace, or in all.
+    pub fn metadata(resource: &ResourceType, namespace: Option<&str>) -> Self {
         Self {
             resource: resource.clone(),
-            namespace: key.namespace().map(str::to_owned),
+            namespace: namespace.map(str::to_owned),
             labels: Selector::everything(),
-            fields: FieldSelector::everything().named(key.name()),
+            fields: FieldSelector::everything(),
             representation: Representation::Metadata,
+        }
+    }
+
+    /// The metadata of one object. It is fetched with a list, which needs no `get` permission and returns a
+    /// resourceVersion.
+    pub fn of(resource: &ResourceType, key: &Key) -> Self {
+        Self {
+            fields: FieldSelector::everything().named(key.name()),
+            ..Self::metadata(resource, key.namespace())
         }
     }
 
@@ -105,8 +114,8 @@ impl Query {
         }
     }
 
-    /// Watches from `version`. The server is asked to end the watch after `lifetime`, and one that outlives that by a
-    /// fifth, or by 2 s if that is more, has lost its connection.
+    /// Watches from `version`. The server is asked to end the watch after `lifetime`. A watch that lasts a fifth
+    /// longer, and at least 2 s longer, has lost its connection and fails.
     pub async fn watch(&self, rest: &Rest, version: &str, lifetime: Duration) -> Result<Watch> {
         let seconds = u32::try_from(lifetime.as_secs()).unwrap_or(u32::MAX).clamp(1, 43_200);
         let params = WatchParams {
@@ -128,17 +137,17 @@ impl Query {
 pub(crate) struct Watch {
     events: WatchEvents,
     representation: Representation,
-    /// When it must have ended.
+    /// When the watch must have ended.
     overdue: Instant,
 }
 
 impl Watch {
-    /// Whether it fails by itself if its connection goes silent.
+    /// Whether HTTP/2 pings cover the watch, so that it fails by itself if its connection dies.
     pub fn is_pinged(&self) -> bool {
         self.events.body().is_pinged()
     }
 
-    /// Makes the next event due within `silence`.
+    /// Makes the watch fail unless its next event arrives within `silence`.
     pub fn expect_within(&mut self, silence: Duration) {
         self.events.body_mut().allow(silence.min(self.overdue.saturating_duration_since(Instant::now())));
     }

@@ -1,4 +1,4 @@
-//! Cuts an object down to its metadata, where the server has not.
+//! Reduces an object to its metadata, for servers that ignore a request for `PartialObjectMetadata`.
 
 use remuda_rest::{DecodeError, Representation};
 use serde_json::value::RawValue;
@@ -14,7 +14,7 @@ pub(crate) fn metadata_only(json: &[u8]) -> Result<Vec<u8>, DecodeError> {
     Ok(format!(r#"{{"kind":"{KIND}","apiVersion":"meta.k8s.io/v1","metadata":{metadata}}}"#).into_bytes())
 }
 
-/// The metadata of an object that came whole although no more was `wanted`.
+/// The object's metadata, if only metadata was `wanted` and the server sent the whole object. Otherwise `None`.
 pub(super) fn trimmed(
     wanted: Representation,
     head: &Head<'_>,

@@ -1,4 +1,4 @@
-//! Keys that wait for a time. A key waits once, for the earliest time that was asked.
+//! The delayed keys of a work queue. A key that is delayed several times waits for the earliest time.
 
 use std::{
     collections::{BTreeMap, HashMap},

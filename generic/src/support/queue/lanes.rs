@@ -1,11 +1,12 @@
-//! Which key runs next: the order of waiting keys, and the rule that a key runs once at a time.
+//! The ready and running keys of a work queue. Ready keys wait in one of two lanes: fresh changes, and the backlog from
+//! start-up and resyncs. A key never runs twice at once.
 
 use std::{collections::BTreeMap, hash::Hash};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-/// While both lanes hold keys, every this-many-th turn goes to the backlog.
+/// While both lanes hold keys, one turn in this many goes to the backlog.
 const BACKLOG_TURN: u32 = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +56,7 @@ impl<T: Clone + Eq + Hash> Lanes<T> {
         self.waiting.len()
     }
 
-    /// Tells whether this asks for a run that was not already due.
+    /// Queues a key. False if a run of it was already due.
     pub fn push(&mut self, key: T, lane: Lane, now: Instant) -> bool {
         if let Some(running) = self.running.get_mut(&key) {
             return running.again.replace(running.again.map_or(lane, |asked| asked.min(lane))).is_none();

@@ -110,7 +110,7 @@ impl<T: QueueKey> Queue<T> {
     fn push(&self, state: &mut State<T>, key: T, lane: Lane, now: Instant) {
         if state.lanes.push(key, lane, now) {
             self.0.changed.notify_one();
-            self.0.metrics.iter().for_each(QueueMetrics::added);
+            self.0.metrics.iter().for_each(|metrics| _ = metrics.adds.inc());
         }
     }
 
@@ -142,7 +142,7 @@ impl<T: QueueKey> Queue<T> {
             Failures { count, retry_at: now + self.0.backoff.delay(count).min(LONGEST_DELAY) }
         });
         self.0.state.lock().failures.insert(key.clone(), failures);
-        self.0.metrics.iter().for_each(QueueMetrics::retried);
+        self.0.metrics.iter().for_each(|metrics| _ = metrics.retries.inc());
         self.add_after(key, failures.retry_at - now);
         failures.retry_at - now
     }
@@ -170,7 +170,7 @@ impl<T: QueueKey> Queue<T> {
     /// Gives `key` up: resets its failure count, and counts a drop.
     pub fn give_up(&self, key: &T) {
         self.forget(key);
-        self.0.metrics.iter().for_each(QueueMetrics::dropped);
+        self.0.metrics.iter().for_each(|metrics| _ = metrics.drops.inc());
     }
 
     /// The failures of `key` since it was last forgotten.
@@ -216,7 +216,10 @@ impl<T: QueueKey> Queue<T> {
                 }
                 if let Some((key, since)) = state.lanes.pop(now) {
                     self.pass_on(&state);
-                    self.0.metrics.iter().for_each(|metrics| metrics.waited(now - since));
+                    self.0
+                        .metrics
+                        .iter()
+                        .for_each(|metrics| metrics.waited.observe((now - since).as_secs_f64()));
                     return Some(Work { queue: self.clone(), key });
                 }
                 state.delays.earliest()
@@ -274,7 +277,7 @@ impl<T: QueueKey> Drop for Work<T> {
         let mut state = self.queue.0.state.lock();
         let now = Instant::now();
         if let (Some(since), Some(metrics)) = (state.lanes.finish(&self.key, now), &self.queue.0.metrics) {
-            metrics.worked(now - since);
+            metrics.worked.observe((now - since).as_secs_f64());
         }
         self.queue.pass_on(&state);
     }

@@ -1,8 +1,8 @@
-//! The workers of one queue.
+//! The pool of workers that serves one queue.
 //!
-//! - A worker gives the runtime a turn between keys, so that handlers that never wait hold up neither I/O nor timers.
-//! - A run that passes `stuck` is reported, and another worker takes its place. It keeps its key, so the queue hands
-//!   that key to nobody else.
+//! - A worker yields to the runtime between keys, so that handlers that never wait block neither I/O nor timers.
+//! - A run that lasts longer than `stuck` is reported, and an extra worker is started. The stuck run keeps its key, so
+//!   no other worker gets that key.
 
 use std::{
     collections::BTreeMap,
@@ -23,17 +23,17 @@ use tokio::{
 use super::{LONGEST_DELAY, Queue, QueueKey, Work};
 use crate::support::report;
 
-/// So many stuck runs of one queue are replaced. Further ones count against the workers.
+/// At most this many extra workers are started for the stuck runs of one queue.
 const MOST_STUCK: usize = 100;
 
-/// On several threads a turn for the runtime also wakes the others, which costs more than a quick key does. So there a
-/// worker goes on to its next key until it has run this long.
+/// On a multi-threaded runtime a yield also wakes the other threads, which costs more than a quick key does. So there a
+/// worker yields only after it has run this long.
 const TIME_SLICE: Duration = Duration::from_millis(1);
 
 /// Lets workers that share a runtime yield one after the other.
 ///
-/// The runtime polls for I/O only when all its ready tasks have had a turn. If they yielded together, a thread would
-/// run a key of every worker between two polls. With one permit for each thread it runs about one.
+/// The runtime polls for I/O only after all its ready tasks have run. If all workers yielded together, a thread would
+/// run one key of every worker between two polls. With one permit for each thread, it runs about one key.
 #[derive(Default)]
 pub(crate) struct YieldQueue(OnceLock<Semaphore>);
 
@@ -46,7 +46,7 @@ impl YieldQueue {
 }
 
 pub(crate) struct Pool<T> {
-    /// The kind or the loop that the keys belong to.
+    /// The name of the kind or the work loop, for the log.
     name: String,
     size: usize,
     stuck: Duration,
@@ -153,7 +153,7 @@ impl<T: QueueKey + Display> Pool<T> {
     }
 }
 
-/// A place in a [`Pool`], until it is dropped.
+/// One worker's membership in a [`Pool`]. Dropping it leaves the pool.
 pub(crate) struct Worker<T> {
     pool: Arc<Pool<T>>,
     number: u64,
@@ -185,7 +185,7 @@ impl<T: QueueKey> Worker<T> {
     }
 
     fn is_still_needed(&self) -> bool {
-        // A worker leaves under the same lock that counts it, so that two cannot leave for one surplus.
+        // A worker leaves under the same lock that counts the workers, so that two never leave when one is surplus.
         let mut workers = self.pool.workers.lock();
         workers.end_run(self.number);
         let needed = workers.runs.len() <= workers.wanted(self.pool.size);
@@ -195,7 +195,7 @@ impl<T: QueueKey> Worker<T> {
         needed
     }
 
-    /// Names the handler that the run has come to.
+    /// Records which handler is running, for the report about a stuck run.
     pub fn enter(&self, handler: &Arc<str>) {
         if let Some(Some(run)) = self.pool.workers.lock().runs.get_mut(&self.number) {
             run.handler = Some(handler.clone());

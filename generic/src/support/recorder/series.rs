@@ -1,4 +1,4 @@
-//! Merges repeated events, and bounds how many are kept. No I/O.
+//! Merges repeats of a Kubernetes Event into one Event with a count, and rate-limits distinct Events. No I/O.
 
 use std::{collections::HashMap, num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -21,7 +21,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(300);
 /// An event that was last written this long ago is forgotten, and its next repeat is a new event.
 pub(super) const MEMORY: Duration = Duration::from_secs(600);
 
-/// What events must share to count against one limit.
+/// Events with the same key share one rate limit.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct RateLimitKey {
     /// API version, kind, namespace, name, UID and field.
@@ -31,7 +31,7 @@ struct RateLimitKey {
     reason: String,
 }
 
-/// What events must share to be one.
+/// Events with the same id are repeats of each other.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Id {
     topic: RateLimitKey,
@@ -43,7 +43,7 @@ struct EventSeries {
     first: Timestamp,
     last: Timestamp,
     count: i32,
-    /// The count that needs no more writing.
+    /// The count that was last written, or given up on.
     settled: i32,
     /// How often it was written or given up.
     rounds: u32,

@@ -1,4 +1,4 @@
-//! The task that writes events.
+//! The background task that writes Kubernetes Events to the API server, with a rate limit and retries.
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
@@ -26,14 +26,14 @@ use crate::{
 const SPACING: Duration = Duration::from_millis(20);
 const BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-/// These span about a minute.
+/// With their backoff, these attempts span about a minute.
 const ATTEMPTS: u32 = 9;
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 pub(crate) struct Sink {
     series: Mutex<SeriesCache>,
     due: Queue<Arc<Id>>,
-    /// Cancelled at shutdown, from when nothing is held back.
+    /// Cancelled at shutdown. From then on, events are written without any delay.
     flushing: CancellationToken,
     settled: Notify,
     dropped: Counter,

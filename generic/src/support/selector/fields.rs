@@ -1,3 +1,5 @@
+//! [`FieldSelector`]: building, parsing and printing field selectors, and testing an object against one.
+
 use std::{fmt, str::FromStr};
 
 use serde_json::Value;

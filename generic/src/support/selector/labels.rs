@@ -1,3 +1,5 @@
+//! [`Selector`]: building, converting and printing label selectors, and testing labels against one.
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,

@@ -1,4 +1,4 @@
-//! Keeps code that may block off the runtime's threads, without a thread for each task.
+//! Runs a future that may block its thread, such as a user's event handler, on tokio's blocking pool.
 
 use std::{
     convert::Infallible,
@@ -17,8 +17,9 @@ const SHUTDOWN_WAIT: Duration = Duration::from_secs(2);
 
 /// When dropped, waits until the poll that holds the sender has ended.
 ///
-/// A runtime that shuts down drops its tasks, then stops its timers, and only then waits for the blocking pool. A timer
-/// that is polled after that panics, and every request has one. A task that holds this guard delays the second step.
+/// A runtime that shuts down first drops its tasks, then stops its timers, and only then waits for the blocking pool. A
+/// timer that is polled after it was stopped panics, and every request has a timer. A task that holds this guard delays
+/// the stop.
 struct AwaitPollOnDrop(mpsc::Receiver<Infallible>);
 
 impl Drop for AwaitPollOnDrop {
@@ -27,7 +28,7 @@ impl Drop for AwaitPollOnDrop {
     }
 }
 
-/// Keeps a wake that comes during a poll until that poll has ended.
+/// A waker that remembers a wake-up until the current poll has ended.
 struct Woken(Notify);
 
 impl Wake for Woken {

@@ -1,7 +1,8 @@
-//! The one way to start a background task.
+//! [`Tasks`]: a set of background tasks that start together and are cancelled together.
 //!
-//! A task can be asked for before there is a runtime. It ends alone when its registration is unregistered, and with
-//! all the others when its set is cancelled or the set's fence says no.
+//! A task can be added before there is a runtime. It ends when its registration is unregistered, or when the set is
+//! cancelled. A set may have a *fence*: a check before every poll of every task, such as "is the Lease still valid?". A
+//! failed check cancels the set.
 
 mod blocking;
 
@@ -75,10 +76,10 @@ impl Tasks {
         let stop = self.0.cancel.child_token();
         let stopped = stop.clone();
         let task = async move {
-            // This is checked first, so that a task makes no further step once it is to end.
+            // This check comes before the poll, so that a cancelled task runs no further code.
             let may_step = || set.allows_step() && !stopped.is_cancelled();
             let steps = poll_fn(|cx| if may_step() { task.as_mut().poll(cx) } else { Poll::Pending });
-            // One that its owner ended was not cut short.
+            // A task that was unregistered counts as finished. Only one that was cancelled with the whole set does not.
             if stopped.run_until_cancelled(steps).await.is_some() || !set.is_cancelled() {
                 set.0.unfinished.fetch_sub(1, Ordering::AcqRel);
             }
@@ -87,7 +88,7 @@ impl Tasks {
         Registration::new(move || stop.cancel())
     }
 
-    /// Has `allows` asked before each step of each task. False if there is a fence already.
+    /// Sets the fence, which is called before each poll of each task. False if the set already has one.
     pub fn set_fence(&self, allows: Box<dyn Fn() -> bool + Send + Sync>) -> bool {
         self.0.fence.set(allows).is_ok()
     }
@@ -96,7 +97,7 @@ impl Tasks {
         self.0.fence.get().is_some()
     }
 
-    /// A fence that says no cancels the whole set.
+    /// Checks the fence, and cancels the whole set if the check fails.
     fn allows_step(&self) -> bool {
         let allows = self.0.fence.get().is_none_or(|allows| allows());
         if !allows {
@@ -115,14 +116,14 @@ impl Tasks {
         self.0.span.get_or_init(|| span);
     }
 
-    /// Ends the calling task here if the set is to end. Other awaits do so only when they have to wait.
+    /// Never returns if the set is cancelled. An ordinary `await` notices that only when it has to wait.
     pub async fn checkpoint(&self) {
         if !self.may_step() {
             pending::<()>().await;
         }
     }
 
-    /// Whether no task is running, and none was cut short.
+    /// Whether no task is running, and none was cancelled with the set.
     pub fn all_finished(&self) -> bool {
         self.0.unfinished.load(Ordering::Acquire) == 0
     }
