@@ -16,7 +16,7 @@ use remuda_rest::{Key, ResourceType};
 use crate::{
     Object,
     cache::{Change, Entry, Origin, SharedInformer, report_undecodable},
-    support::Guard,
+    support::{Guard, opaque_debug},
 };
 
 /// A reader that is this many events behind gets each object's further changes merged into one.
@@ -183,10 +183,4 @@ impl<K: Object> Stream for EventStream<K> {
     }
 }
 
-impl<K> fmt::Debug for EventStream<K> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("EventStream")
-            .field("waiting", &self.buffer.lock().steps.len())
-            .finish_non_exhaustive()
-    }
-}
+opaque_debug!(EventStream<K>);

@@ -83,11 +83,8 @@ impl<K: Object> Informer<K> {
                 }
                 let key = Key::of(&**event.object());
                 let handler = handler.clone();
-                if AssertUnwindSafe(in_event_handler(async move { handler(event).await }))
-                    .catch_unwind()
-                    .await
-                    .is_err()
-                {
+                let call = AssertUnwindSafe(in_event_handler(async move { handler(event).await }));
+                if call.catch_unwind().await.is_err() {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
                 set.checkpoint().await;

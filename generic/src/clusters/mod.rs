@@ -98,6 +98,7 @@ impl RemoteCluster {
             let context = &self.factory.core.context;
             let shared = Arc::new(SharedController {
                 secondary,
+                predecessors: host.predecessors.clone(),
                 ..SharedController::new(host.informer.clone(), context.clone())
             });
             context.add_unowned(&shared);

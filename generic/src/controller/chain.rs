@@ -7,7 +7,7 @@
 
 use std::{any::Any, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use remuda_rest::{DecodeError, Key};
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
@@ -58,7 +58,8 @@ impl Input {
     }
 }
 
-type Called = BoxFuture<'static, Result<Option<Arc<dyn AnyObject>>, HandlerError>>;
+type Returned = Result<Option<Arc<dyn AnyObject>>, HandlerError>;
+type Called = BoxFuture<'static, Returned>;
 type LacksFinalizer = dyn Fn(&mut Input) -> Result<bool, DecodeError> + Send + Sync;
 type Call = dyn Fn(Key, &mut Input, bool) -> Result<Called, DecodeError> + Send + Sync;
 
@@ -87,9 +88,7 @@ impl ChainedHandler {
             let object = input.get::<K>(last)?;
             let handler = handler.clone();
             let called = guarded_async(move || handler.call(key, object));
-            Ok(called
-                .map(|result| result.map(|returned| returned.map(|object| object as Arc<dyn AnyObject>)))
-                .boxed())
+            Ok(called.map_ok(|returned| returned.map(|object| object as Arc<dyn AnyObject>)).boxed())
         };
         Self { name: name.into(), call: Box::new(call), lacks_finalizer, metrics, hooks, writes_status }
     }
@@ -147,17 +146,18 @@ pub(super) struct ChainRun<'a> {
     pub workers: &'a Tasks,
     pub run: &'a Run,
     pub worker: &'a Worker<Key>,
+    pub outcome: ChainOutcome,
 }
 
 impl ChainRun<'_> {
-    pub async fn call_handlers(&self, entry: Option<Arc<Entry>>, outcome: &mut ChainOutcome) {
+    pub async fn call_handlers(&mut self, entry: Option<Arc<Entry>>) {
         let mut input = Input::of(entry);
         let mut called_early = Vec::new();
         let mut saves_at_last_check = None;
         for (position, link) in self.links.iter().enumerate() {
             // A handler's save can bring the object into the scope of a remove handler.
             if saves_at_last_check != Some(self.run.saves()) {
-                if !self.save_missing_finalizers(&mut input, &mut called_early, outcome).await {
+                if !self.save_missing_finalizers(&mut input, &mut called_early).await {
                     break;
                 }
                 saves_at_last_check = Some(self.run.saves());
@@ -166,7 +166,7 @@ impl ChainRun<'_> {
                 break;
             }
             if !called_early.contains(&position) {
-                self.call(link, &mut input, position + 1 == self.links.len(), outcome).await;
+                self.call(link, &mut input, position + 1 == self.links.len()).await;
             }
         }
         if let Some(error) = input.undecodable {
@@ -176,24 +176,19 @@ impl ChainRun<'_> {
 
     /// Calls, ahead of its turn, each remove handler whose finalizer is missing, and adds its position to `called`.
     /// Returns whether the other handlers may run.
-    async fn save_missing_finalizers(
-        &self,
-        input: &mut Input,
-        called: &mut Vec<usize>,
-        outcome: &mut ChainOutcome,
-    ) -> bool {
+    async fn save_missing_finalizers(&mut self, input: &mut Input, called: &mut Vec<usize>) -> bool {
         for (position, link) in self.links.iter().enumerate() {
             if !link.lacks_finalizer(input) {
                 continue;
             }
             called.push(position);
-            if !self.call(link, input, false, outcome).await {
+            if !self.call(link, input, false).await {
                 return false;
             }
             if link.lacks_finalizer(input) {
                 let error =
                     "the API server did not store the finalizer; a mutating webhook may be removing it";
-                outcome.note(format_args!("handler {}", link.name), &error.into());
+                self.outcome.note(format_args!("handler {}", link.name), &error.into());
                 return false;
             }
         }
@@ -210,13 +205,7 @@ impl ChainRun<'_> {
     }
 
     /// Calls one handler, leaves the next handler's input in `input`, and tells whether the handler succeeded.
-    async fn call(
-        &self,
-        link: &ChainedHandler,
-        input: &mut Input,
-        is_last: bool,
-        outcome: &mut ChainOutcome,
-    ) -> bool {
+    async fn call(&mut self, link: &ChainedHandler, input: &mut Input, is_last: bool) -> bool {
         let Self { informer, run, .. } = *self;
         let observer = run.observer.as_deref();
         self.workers.checkpoint().await;
@@ -224,11 +213,8 @@ impl ChainRun<'_> {
             Ok(called) => called,
             Err(error) => {
                 let deleted = input.entry.as_ref().filter(|entry| entry.is_deleting());
-                let fallback = link
-                    .hooks
-                    .as_ref()
-                    .zip(deleted)
-                    .map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
+                let hooks = link.hooks.as_ref().zip(deleted);
+                let fallback = hooks.map(|(hooks, entry)| hooks.undecodable(informer, entry, &error));
                 observer.inspect(|observer| observer.undecodable(&link.name, &error));
                 input.undecodable = Some(error);
                 let Some(fallback) = fallback else { return false };
@@ -249,7 +235,7 @@ impl ChainRun<'_> {
 
         let has_succeeded = result.is_ok();
         let returned = result.unwrap_or_else(|mut error| {
-            span.in_scope(|| outcome.note(format_args!("handler {handler}"), &error));
+            span.in_scope(|| self.outcome.note(format_args!("handler {handler}"), &error));
             error.take_passed()
         });
         let returned = returned.filter(|object| object.has_uid() && !input.is(object));
@@ -270,10 +256,7 @@ impl ChainRun<'_> {
 }
 
 /// Ends a handler that passes its deadline.
-async fn within(
-    deadline: Option<Duration>,
-    called: Called,
-) -> Result<Option<Arc<dyn AnyObject>>, HandlerError> {
+async fn within(deadline: Option<Duration>, called: Called) -> Returned {
     let Some(deadline) = deadline else { return called.await };
     let result = timeout(deadline, called).await;
     result.unwrap_or_else(|_| Err(Overdue(deadline).into()))

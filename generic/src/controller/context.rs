@@ -1,17 +1,19 @@
 //! What all the controllers of one factory share, and the two traits through which features plug into them.
 
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use remuda_rest::{Key, ResourceType};
 use std::{
     any::Any,
     ops::Deref,
     sync::{Arc, OnceLock, Weak},
 };
 
-use parking_lot::Mutex;
-use remuda_rest::Key;
 use tokio_util::sync::CancellationToken;
 
-use super::{KeyState, SharedController, remove_finalizers::RemoveFinalizers};
+use super::{KeyState, SharedController};
 use crate::{
+    Object, Registration,
     cache::{CacheContext, Cause, Change, RunObserver},
     support::{StartGate, Tasks, YieldQueue},
 };
@@ -102,5 +104,29 @@ impl Deref for ControllerContext {
 
     fn deref(&self) -> &CacheContext {
         &self.cache
+    }
+}
+
+/// The finalizer names of the remove handlers. A generating handler keeps a parent's children until these are gone from the
+/// parent, because the remove handlers may need the children.
+#[derive(Default)]
+pub(crate) struct RemoveFinalizers(Mutex<Vec<(ResourceType, Arc<[String]>)>>);
+
+impl RemoveFinalizers {
+    /// Whether the object still has the finalizer of a remove handler for any version of its kind.
+    pub fn hold(&self, resource: &ResourceType, object: &impl Object) -> bool {
+        let api = resource.api();
+        let all = self.0.lock();
+        let mut of_kind =
+            all.iter().filter(|(kind, _)| kind.api().group == api.group && kind.api().kind == api.kind);
+        of_kind.any(|(_, names)| object.finalizers().iter().any(|name| names.contains(name)))
+    }
+
+    /// Adds one handler's finalizer, under all of its names.
+    pub fn add(self: &Arc<Self>, resource: ResourceType, names: Vec<String>) -> Registration {
+        let names: Arc<[String]> = names.into();
+        self.0.lock().push((resource, names.clone()));
+        let all = self.clone();
+        Registration::new(move || all.0.lock().retain(|(_, other)| !Arc::ptr_eq(other, &names)))
     }
 }

@@ -8,7 +8,6 @@ mod context;
 mod handler;
 mod keys;
 mod namespaces;
-mod remove_finalizers;
 mod secondary;
 mod shared;
 mod slowdown;

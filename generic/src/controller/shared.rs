@@ -296,12 +296,9 @@ impl SharedController {
         if !self.informer.context.working.is_open() {
             return;
         }
-        self.informer
-            .store
-            .all()
-            .into_iter()
-            .filter(|entry| self.owns(entry.key()))
-            .for_each(|entry| self.queue().add_to_backlog(entry.key().clone()));
+        for entry in self.informer.store.all().iter().filter(|entry| self.owns(entry.key())) {
+            self.queue().add_to_backlog(entry.key().clone());
+        }
     }
 
     /// The keys that are running, each with its kind.

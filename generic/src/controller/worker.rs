@@ -87,17 +87,12 @@ impl SharedController {
         let resource = self.informer.resource.clone();
         let run =
             Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history, observer);
-        let mut outcome = ChainOutcome::default();
+
         let links = self.links.lock().clone().unwrap_or_default();
         let present = entry.is_some();
         let is_deleting = entry.as_ref().is_some_and(|entry| entry.is_deleting());
-        let pass = ChainRun {
-            links: &links,
-            informer: &self.informer,
-            workers: &self.context.workers,
-            run: &run,
-            worker,
-        };
+        let (informer, workers, outcome) = (&*self.informer, &self.context.workers, ChainOutcome::default());
+        let mut pass = ChainRun { links: &links, informer, workers, run: &run, worker, outcome };
 
         // If the object was deleted and recreated, the handlers first run without an object. That call is not retried,
         // because a handler that always fails without an object would keep the new object from ever being handled.
@@ -108,22 +103,21 @@ impl SharedController {
                 match self.departure_of(key, departed, present).await {
                     Ok(how) => run.set_departure(Some((how, departed.last.clone()))),
                     Err(error) => {
-                        return outcome.note(
-                            format_args!(
-                                "cannot tell whether the object was deleted or left the cache's selectors"
-                            ),
-                            &error.into(),
+                        let what = format_args!(
+                            "cannot tell whether the object was deleted or left the cache's selectors"
                         );
+                        return pass.outcome.note(what, &error.into());
                     }
                 }
                 if present {
-                    pass.call_handlers(None, &mut outcome).await;
+                    pass.call_handlers(None).await;
                     run.set_departure(None);
                 }
             }
-            pass.call_handlers(entry, &mut outcome).await;
+            pass.call_handlers(entry).await;
         };
         run.scope(passes).await;
+        let outcome = pass.outcome;
         if !outcome.errors.is_empty() {
             let kind = self.informer.resource.api().kind.as_str();
             let error = outcome.errors.join(", ");

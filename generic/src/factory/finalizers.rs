@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{Patch, PatchParams};
-use remuda_rest::{__private::retry_on_conflict, Key, ResourceType, Rest};
+use remuda_rest::{__private::retry_on_conflict, Key, Representation, ResourceType, Rest, Result};
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -32,13 +32,11 @@ impl SharedControllerFactory {
         let mut freed = 0;
         for controller in self.core.kinds.controllers().iter().filter(|controller| controller.has_handlers())
         {
-            let informer = &controller.informer;
             let is_ours = |finalizer: &str| controller.owner_of(finalizer).is_some();
-            freed +=
-                match remove_from_all(self.rest(), &informer.resource, &informer.settings, &is_ours).await {
-                    Err(error) if error.is_not_served() => 0,
-                    freed => freed?,
-                };
+            freed += match remove_from_all(self.rest(), &controller.informer.settings, &is_ours).await {
+                Err(error) if error.is_not_served() => 0,
+                freed => freed?,
+            };
         }
         Ok(freed)
     }
@@ -54,19 +52,14 @@ pub async fn remove_generating_finalizer<K: Kind>(
     let finalizers = finalizers_for(name);
     let settings = factory.core.context.options.settings_for(&resource).selecting(Selector::everything());
     let is_ours = |finalizer: &str| finalizers.iter().any(|ours| ours == finalizer);
-    remove_from_all(factory.rest(), &resource, &settings, &is_ours).await
+    remove_from_all(factory.rest(), &settings, &is_ours).await
 }
 
-async fn remove_from_all(
-    rest: &Rest,
-    resource: &ResourceType,
-    settings: &KindSettings,
-    is_ours: IsOurs<'_>,
-) -> Result<usize, ClientError> {
-    let mut held = Vec::new();
-    for namespace in namespaces_in(rest, settings.namespaces.clone(), settings.page_size).await? {
-        let (labels, fields) = (settings.labels.clone(), settings.fields.clone());
-        let query = Query { labels, fields, ..Query::metadata(resource, namespace.as_deref()) };
+async fn remove_from_all(rest: &Rest, settings: &KindSettings, is_ours: IsOurs<'_>) -> Result<usize> {
+    let (resource, mut held) = (&settings.resource, Vec::new());
+    for namespace in namespaces_in(rest, settings).await? {
+        let query =
+            Query { representation: Representation::Metadata, ..settings.query(namespace.as_deref()) };
         let note = |held: &mut Vec<Key>, head: &Head<'_>, _: &[u8]| {
             held.extend(head.finalizers().any(is_ours).then(|| head.key()))
         };
@@ -91,12 +84,8 @@ async fn remove_from_all(
 }
 
 /// The namespaces that are in `scope` now. `None` stands for all.
-async fn namespaces_in(
-    rest: &Rest,
-    scope: NamespaceScope,
-    page_size: u32,
-) -> Result<Vec<Option<String>>, ClientError> {
-    let names = match scope {
+async fn namespaces_in(rest: &Rest, settings: &KindSettings) -> Result<Vec<Option<String>>> {
+    let names = match settings.namespaces.clone() {
         NamespaceScope::All => return Ok(vec![None]),
         NamespaceScope::Fixed(names) => names,
         NamespaceScope::Listed(list) => list.to_vec(),
@@ -104,18 +93,13 @@ async fn namespaces_in(
             let query = Query { labels, ..Query::metadata(&ResourceType::of::<Namespace>(), None) };
             let note =
                 |names: &mut Vec<String>, head: &Head<'_>, _: &[u8]| names.push(head.key().name().to_owned());
-            query.pages(rest, page_size, Vec::new, note).await?.0
+            query.pages(rest, settings.page_size, Vec::new, note).await?.0
         }
     };
     Ok(names.into_iter().map(Some).collect())
 }
 
-async fn take_off(
-    rest: &Rest,
-    resource: &ResourceType,
-    key: &Key,
-    is_ours: IsOurs<'_>,
-) -> Result<(), ClientError> {
+async fn take_off(rest: &Rest, resource: &ResourceType, key: &Key, is_ours: IsOurs<'_>) -> Result<()> {
     let live = rest.get(resource, key).await?;
     let head = Head::parse(live.as_bytes())
         .map_err(|error| ClientError::new(format_args!("read {resource} {key}"), error.into()))?;
@@ -130,7 +114,7 @@ pub(crate) async fn set_finalizers(
     key: &Key,
     version: &str,
     finalizers: &[impl Serialize + Sync],
-) -> Result<(), ClientError> {
+) -> Result<()> {
     let patch = Patch::Merge(json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}}));
     rest.patch(resource, key, None, &patch, &PatchParams::default()).await.map(drop)
 }

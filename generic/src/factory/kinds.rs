@@ -76,32 +76,17 @@ impl Kinds {
 
     /// The controller of a kind, with the program's options. It stays until the factory stops.
     pub fn keep(&self, resource: &ResourceType, representation: Representation) -> Arc<SharedController> {
-        let settings = self.context.options.cache_settings(resource, representation);
-        self.get(resource, representation, settings, Purpose::Permanent)
+        self.get(self.context.options.cache_settings(resource, representation), Purpose::Permanent)
     }
 
     /// A temporary handle. It shares the program's own controller of the kind, unless their selectors differ.
-    pub(super) fn acquire(
-        self: &Arc<Self>,
-        resource: &ResourceType,
-        representation: Representation,
-        settings: KindSettings,
-        purpose: Purpose,
-    ) -> KindHandle {
-        KindHandle {
-            kinds: Arc::downgrade(self),
-            controller: self.get(resource, representation, settings, purpose),
-        }
+    pub(super) fn acquire(self: &Arc<Self>, settings: KindSettings, purpose: Purpose) -> KindHandle {
+        KindHandle { kinds: Arc::downgrade(self), controller: self.get(settings, purpose) }
     }
 
     /// Finds or adds the entry, and counts its use under the same lock, so that it cannot be removed in between.
-    fn get(
-        &self,
-        resource: &ResourceType,
-        representation: Representation,
-        settings: KindSettings,
-        purpose: Purpose,
-    ) -> Arc<SharedController> {
+    fn get(&self, settings: KindSettings, purpose: Purpose) -> Arc<SharedController> {
+        let (resource, representation) = (&settings.resource.clone(), settings.representation);
         let mut all = self.all.write();
         let known = all.iter().map(|entry| &entry.controller.informer).position(|known| {
             let is_alike =
@@ -114,14 +99,8 @@ impl Kinds {
             let predecessors = ending.iter().filter(|(ended, _)| is_same_kind(ended, resource));
             let predecessors = predecessors.map(|(_, workers)| workers.clone()).collect();
             let requests = Arc::new(self.context.metrics.own_requests(resource));
-            let informer = SharedInformer::new(
-                resource.clone(),
-                representation,
-                settings,
-                purpose,
-                self.context.cache.clone(),
-            )
-            .counted_by(&requests);
+            let informer =
+                SharedInformer::new(settings, purpose, self.context.cache.clone()).counted_by(&requests);
             let controller = Arc::new(SharedController {
                 predecessors,
                 ..SharedController::new(Arc::new(informer), self.context.clone())
@@ -182,7 +161,7 @@ impl CacheProvider for MemberCaches {
         let kinds = self.0.upgrade().filter(|kinds| !kinds.context.caches.is_cancelled())?;
         let members = Selector::everything().exists(HASH_LABEL).ok()?;
         let settings = kinds.context.options.settings_for(resource).selecting(members);
-        Some(Box::new(kinds.acquire(resource, Representation::Whole, settings, Purpose::Optimization)))
+        Some(Box::new(kinds.acquire(settings, Purpose::Optimization)))
     }
 }
 

@@ -158,12 +158,8 @@ impl SharedControllerFactory {
 impl Core {
     fn in_use(&self) -> Vec<Arc<SharedInformer>> {
         let mut informers = self.kinds.wanted(|_| true);
-        informers.extend(
-            self.context
-                .unowned()
-                .filter(|other| other.secondary.is_none())
-                .map(|watch| watch.informer.clone()),
-        );
+        let child_watches = self.context.unowned().filter(|other| other.secondary.is_none());
+        informers.extend(child_watches.map(|watch| watch.informer.clone()));
         informers.retain(|informer| informer.counts_for_readiness());
         informers
     }
@@ -171,12 +167,7 @@ impl Core {
     /// Warns if options were set for the whole objects of a kind but only its metadata is cached, or the reverse.
     fn warn_of_misplaced_options(&self) {
         let options = &self.context.options;
-        let controllers = self.kinds.controllers();
-        let used: Vec<_> = controllers
-            .iter()
-            .map(|controller| &controller.informer)
-            .filter(|cache| cache.is_wanted())
-            .collect();
+        let used = self.kinds.wanted(|_| true);
         for cache in &used {
             let kind = &cache.resource.api().kind;
             let partial = format!("PartialObjectMeta<{kind}>");

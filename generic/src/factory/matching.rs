@@ -80,12 +80,8 @@ struct Matched {
 impl Core {
     /// Notifies `changed` at each change to the kind, whatever selectors the program has, until the result is dropped.
     fn follow(&self, resource: &ResourceType, changed: Arc<Notify>) -> (Guard, KindHandle) {
-        let settings = self
-            .context
-            .options
-            .cache_settings(resource, Representation::Metadata)
-            .selecting(Selector::everything());
-        let kind = self.kinds.acquire(resource, Representation::Metadata, settings, Purpose::Temporary);
+        let settings = self.context.options.cache_settings(resource, Representation::Metadata);
+        let kind = self.kinds.acquire(settings.selecting(Selector::everything()), Purpose::Temporary);
         let listener = kind.controller.informer.listen(move |_| changed.notify_one());
         (listener.guard(), kind)
     }
@@ -125,8 +121,7 @@ impl Matcher {
         for resource in served.into_iter().filter(|resource| !is_silent(resource) && is_accepted(resource)) {
             let register = |resource: &ResourceType| {
                 let settings = self.core.context.options.settings_for(resource);
-                let kind =
-                    self.core.kinds.acquire(resource, Representation::Whole, settings, Purpose::Temporary);
+                let kind = self.core.kinds.acquire(settings, Purpose::Temporary);
                 Matched { handler: kind.controller.register(&self.name, self.handler.clone()).guard(), kind }
             };
             self.kinds.entry(resource).or_insert_with_key(register);

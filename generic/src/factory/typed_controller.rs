@@ -109,10 +109,8 @@ impl<K: Object> ControllerMeta<K> for TypedController<K> {
     }
 
     fn stored_name(&self, handler: &str) -> String {
-        self.shared
-            .secondary
-            .as_ref()
-            .map_or_else(|| handler.to_owned(), |secondary| (secondary.rename)(handler))
+        let secondary = self.shared.secondary.as_ref();
+        secondary.map_or_else(|| handler.to_owned(), |secondary| (secondary.rename)(handler))
     }
 
     fn own(&self, part: Registration) -> Registration {

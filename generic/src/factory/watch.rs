@@ -36,9 +36,8 @@ impl Core {
         &self,
         resource: &ResourceType,
     ) -> WatchedKind<K> {
-        let representation = representation_of::<K>();
-        let settings = self.context.options.cache_settings(resource, representation);
-        let kind = self.kinds.acquire(resource, representation, settings, Purpose::Temporary);
+        let settings = self.context.options.cache_settings(resource, representation_of::<K>());
+        let kind = self.kinds.acquire(settings, Purpose::Temporary);
         let shared = kind.controller.clone();
         shared.informer.want();
         let handlers = Arc::<Handlers>::default();

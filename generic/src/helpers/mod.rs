@@ -8,4 +8,3 @@ pub mod metadata;
 pub mod related;
 pub mod work;
 pub mod write;
-

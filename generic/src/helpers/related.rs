@@ -110,11 +110,8 @@ fn relate<T: Object, S: Object>(
     let informer = Arc::downgrade(source);
     // If the object's namespace has left the scope, so has whatever the resolver reads there, and no retry would help.
     let has_left = move |entry: &Entry| {
-        entry
-            .key()
-            .namespace()
-            .zip(informer.upgrade())
-            .is_some_and(|(namespace, source)| source.has_left(namespace))
+        let namespace = entry.key().namespace().zip(informer.upgrade());
+        namespace.is_some_and(|(namespace, source)| source.has_left(namespace))
     };
     let resolve = Arc::new(move |entry: &Arc<Entry>| {
         let state = Unresolved(entry.clone());

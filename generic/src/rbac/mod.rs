@@ -1,22 +1,26 @@
 //! Derives the RBAC permissions that a program needs from what it has registered on an offline factory.
 //!
-//! `controller` and `generating` say what each cache and handler needs, and `needs` adds it all up. A factory that is not
+//! `generating` has the rules for generating handlers, and `needs` adds everything up. A factory that is not
 //! offline keeps none of this.
 
-mod controller;
 mod generating;
 mod needs;
 mod permission;
 
-use controller::add_controller_needs;
-use k8s_openapi::api::core::v1::Event;
+use generating::GeneratingNeeds;
+use k8s_openapi::api::core::v1::{Event, Namespace};
 use needs::namespaces_of;
 pub use needs::{Grant, Needs};
 use parking_lot::Mutex;
 pub use permission::Permission;
 use remuda_rest::{__private::is_typed, Representation, ResourceType, Verb};
 
-use crate::{SharedControllerFactory, factory::Core};
+use crate::{
+    SharedControllerFactory,
+    cache::NamespaceScope,
+    controller::{HandlerDescription, SharedController},
+    factory::Core,
+};
 
 impl SharedControllerFactory {
     /// Declares a permission that no registration shows, as that of a direct client call or of a kind that is found at run
@@ -69,4 +73,42 @@ pub fn gather_needs(factory: &SharedControllerFactory, shared_parents: &[Resourc
         }
     }
     Some(needs)
+}
+
+/// Adds what a kind's cache and its handlers need.
+fn add_controller_needs(controller: &SharedController, needs: &mut Needs) {
+    let informer = &controller.informer;
+    let place = namespaces_of(&informer.settings.namespaces);
+    let links = controller.links.lock().clone();
+    if informer.is_wanted() || links.is_some() {
+        let cache = Permission::on_type(&informer.resource, [Verb::List, Verb::Watch]).within(&place);
+        let fields = informer.settings.fields.to_query().unwrap_or_default();
+        needs.add(only_name(&fields).into_iter().fold(cache, Permission::named));
+        if matches!(informer.settings.namespaces, NamespaceScope::Labelled(_)) {
+            needs.add(Permission::on::<Namespace>([Verb::List, Verb::Watch]));
+        }
+    }
+    for link in links.iter().flat_map(|links| links.iter()) {
+        if link.writes_status {
+            let status = Permission::on_type(&informer.resource, [Verb::Update]).subresource("status");
+            needs.add(status.within(&place));
+        }
+        match link.hooks.as_ref().map(|hooks| hooks.describe()) {
+            Some(HandlerDescription::Remove) => {
+                needs.add(Permission::on_type(&informer.resource, [Verb::Update]).within(&place));
+                needs.add_events(&informer.resource, &place);
+            }
+            Some(HandlerDescription::Generating { apply, allow_cross_namespace, may_tear_down }) => {
+                GeneratingNeeds { parents: informer, apply, allow_cross_namespace, may_tear_down }
+                    .add_to(needs);
+            }
+            None => {}
+        }
+    }
+}
+
+/// The one name that a field selector asks for, which RBAC then sees in a list or a watch.
+fn only_name(fields: &str) -> Option<&str> {
+    let name = fields.split(',').find_map(|term| term.strip_prefix("metadata.name="))?;
+    Some(name.trim_start_matches('=')).filter(|name| !name.is_empty() && !name.contains('\\'))
 }

@@ -6,6 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use remuda_rest::Key;
 use tokio::time::Instant;
 
@@ -41,6 +42,10 @@ pub(super) fn remember(
 }
 
 impl ShardGate {
+    fn foreign_keys_of(&self, controller: &SharedController) -> Arc<Mutex<ForeignKeys>> {
+        self.foreign.lock().entry(controller.number).or_default().clone()
+    }
+
     /// Calls `change`, and returns true, if another replica owns the key. A bucket opens before `queue_opened` takes this
     /// lock, so a key is either found to be ours, or is remembered in time for that call.
     pub(super) fn if_foreign(
@@ -52,8 +57,9 @@ impl ShardGate {
         if self.owns(key) {
             return false;
         }
-        let mut foreign = self.foreign.lock();
-        (!self.owns(key)).then(|| change(foreign.entry(controller.number).or_default())).is_some()
+        let foreign = self.foreign_keys_of(controller);
+        let mut foreign = foreign.lock();
+        (!self.owns(key)).then(|| change(&mut foreign)).is_some()
     }
 
     pub(super) fn note_foreign_change(&self, controller: &SharedController, change: &Change) -> bool {
@@ -97,10 +103,9 @@ impl ShardGate {
             return;
         }
         let is_opened = |key: &Key| buckets.contains(Buckets::of(key));
-        let mut foreign = self.foreign.lock();
-        for (key, remembered) in
-            foreign.entry(controller.number).or_default().extract_if(|key, _| is_opened(key))
-        {
+        let foreign = self.foreign_keys_of(controller);
+        let mut foreign = foreign.lock();
+        for (key, remembered) in foreign.extract_if(|key, _| is_opened(key)) {
             if let Some(departed) = remembered.departed {
                 let mut keys = controller.keys.lock();
                 let state = keys.entry(key.clone()).or_default();
@@ -122,12 +127,17 @@ impl ShardGate {
     pub(super) fn sweep(&self, controllers: &[Arc<SharedController>]) {
         // A replica that holds no bucket cannot tell whether any other replica is working.
         let is_idle = self.opened().is_empty();
-        self.foreign.lock().retain(|_, foreign| {
-            foreign.retain(|_, key| key.since.elapsed() < self.memory || (key.is_from_first_list && is_idle));
-            foreign.shrink_to(foreign.len() * 2);
-            !foreign.is_empty()
+        // A controller that was added after `controllers` was read has a higher number.
+        let newest = controllers.iter().map(|known| known.number).max();
+        self.foreign.lock().retain(|number, _| {
+            Some(*number) > newest || controllers.iter().any(|known| known.number == *number)
         });
         for controller in controllers {
+            let foreign = self.foreign_keys_of(controller);
+            let mut foreign = foreign.lock();
+            foreign.retain(|_, key| key.since.elapsed() < self.memory || (key.is_from_first_list && is_idle));
+            let room = foreign.len() * 2;
+            foreign.shrink_to(room);
             let mut keys = controller.keys.lock();
             keys.retain(|key, state| {
                 state.wakes.is_some() || state.departed.is_some() || state.forwards_timer || self.owns(key)

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
@@ -40,8 +41,8 @@ pub(crate) struct ShardGate {
     state: Mutex<State>,
     /// Notified when the last running key of a closed bucket ends.
     pub drained: Notify,
-    /// By controller number. This lock is taken before a controller's `keys`.
-    pub(super) foreign: Mutex<HashMap<u64, ForeignKeys>>,
+    /// By controller number. An inner lock is taken before that controller's `keys`, and no lock is taken under the outer one.
+    pub(super) foreign: Mutex<HashMap<u64, Arc<Mutex<ForeignKeys>>>>,
     /// How long a key of another replica is remembered if it has no object.
     pub memory: Duration,
 }

@@ -47,8 +47,9 @@ impl ShardControl {
             start.cancel();
             Registration::default()
         });
-        let (swept, kinds) = (gate.clone(), kinds.clone());
+        let (swept, kinds, ready) = (gate.clone(), kinds.clone(), started.clone());
         context.caches.spawn(async move {
+            ready.cancelled().await;
             loop {
                 sleep(SWEEP_EVERY).await;
                 swept.sweep(&kinds.controllers());

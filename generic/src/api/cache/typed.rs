@@ -39,7 +39,7 @@ impl<K: Object> Cache<K> {
         topic: impl FnOnce() -> CacheQuery,
         look: impl FnOnce() -> T,
     ) -> Result<T, CacheError> {
-        Run::track_read(&self.informer.resource, &self.informer.read_tracker, topic);
+        Run::track_read(&self.informer.read_tracker, topic, Some(&self.informer.resource));
         self.if_readable(namespace, look).inspect_err(|error| {
             let cache = Self { informer: self.informer.clone(), ..*self };
             let namespace = namespace.map(str::to_owned);
@@ -159,10 +159,8 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
         // A namespaced owner can own objects only in its own namespace. So if the owner is the object of this run, the
         // read need not wait for other namespaces.
         let store = &self.informer.store;
-        let running = (store.has_separate_namespaces() && !store.is_filled())
-            .then(|| Run::with(Run::cached))
-            .flatten()
-            .flatten();
+        let is_partly_filled = store.has_separate_namespaces() && !store.is_filled();
+        let running = if is_partly_filled { Run::with(Run::cached).flatten() } else { None };
         let owner = running.filter(|running| running.uid() == uid);
         let home = owner.as_ref().and_then(|owner| owner.key().namespace()).filter(|home| store.covers(home));
         self.each(self.select(home, &Selector::owned_by(uid))?, Self::object)

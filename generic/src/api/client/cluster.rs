@@ -4,58 +4,56 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kube::api::{DeleteParams, DynamicObject, ObjectList, PatchParams};
-use remuda_rest::Impersonation;
+use remuda_rest::{Impersonation, Result};
 
-use super::{CreateClient, Patch, StatusClient, UpdateClient, WatchStream};
-use crate::{ClientError, ListOptions, Object, WatchOptions, WriteOptions};
+use super::{
+    CreateClient, ListOptions, Patch, StatusClient, UpdateClient, WatchOptions, WatchStream, WriteOptions,
+};
+use crate::Object;
 
 /// [`GetClient`](super::GetClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedGetClient<K: Object>: Send + Sync {
-    /// Reads the object from the server. A missing one is an error that [`is_not_found`](ClientError::is_not_found).
-    async fn get(&self, name: &str) -> Result<K, ClientError>;
+    /// Reads the object from the server. A missing one is an error that [`is_not_found`](crate::ClientError::is_not_found).
+    async fn get(&self, name: &str) -> Result<K>;
 }
 
 /// [`ListClient`](super::ListClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedListClient<K: Object>: Send + Sync {
     /// Lists the selected objects.
-    async fn list(&self, options: &ListOptions) -> Result<ObjectList<K>, ClientError>;
+    async fn list(&self, options: &ListOptions) -> Result<ObjectList<K>>;
 }
 
 /// [`WatchClient`](super::WatchClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedWatchClient<K: Object>: Send + Sync {
     /// Watches the selected objects.
-    async fn watch(&self, options: &WatchOptions) -> Result<WatchStream<K>, ClientError>;
+    async fn watch(&self, options: &WatchOptions) -> Result<WatchStream<K>>;
 }
 
 /// [`DeleteClient`](super::DeleteClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedDeleteClient<K: Object>: Send + Sync {
     /// Deletes the object, or starts to if it has finalizers.
-    async fn delete(&self, name: &str, params: &DeleteParams) -> Result<(), ClientError>;
+    async fn delete(&self, name: &str, params: &DeleteParams) -> Result<()>;
 }
 
 /// [`DeleteCollectionClient`](super::DeleteCollectionClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedDeleteCollectionClient<K: Object>: Send + Sync {
     /// Deletes the selected objects.
-    async fn delete_collection(
-        &self,
-        selection: &ListOptions,
-        params: &DeleteParams,
-    ) -> Result<(), ClientError>;
+    async fn delete_collection(&self, selection: &ListOptions, params: &DeleteParams) -> Result<()>;
 }
 
 /// [`PatchClient`](super::PatchClient) for a cluster-scoped kind.
 #[async_trait]
 pub trait NonNamespacedPatchClient<K: Object>: Send + Sync {
     /// Patches the object.
-    async fn patch(&self, name: &str, patch: &Patch, params: &PatchParams) -> Result<K, ClientError>;
+    async fn patch(&self, name: &str, patch: &Patch, params: &PatchParams) -> Result<K>;
 
     /// Patches the object's status.
-    async fn patch_status(&self, name: &str, patch: &Patch, params: &PatchParams) -> Result<K, ClientError>;
+    async fn patch_status(&self, name: &str, patch: &Patch, params: &PatchParams) -> Result<K>;
 
     /// Patches another subresource, such as `scale`, whose answer may be of any kind.
     async fn patch_subresource(
@@ -64,7 +62,7 @@ pub trait NonNamespacedPatchClient<K: Object>: Send + Sync {
         subresource: &str,
         patch: &Patch,
         params: &PatchParams,
-    ) -> Result<DynamicObject, ClientError>;
+    ) -> Result<DynamicObject>;
 }
 
 super::verb_sets! {
@@ -85,7 +83,7 @@ pub trait NonNamespacedClientInterface<K: Object>: NonNamespacedObjectListStatus
     fn with_impersonation(
         &self,
         identity: &Impersonation,
-    ) -> Result<Arc<dyn NonNamespacedClientInterface<K>>, ClientError>;
+    ) -> Result<Arc<dyn NonNamespacedClientInterface<K>>>;
 
     /// A client whose writes all use `options`.
     fn with_write_options(&self, options: WriteOptions) -> Arc<dyn NonNamespacedClientInterface<K>>;

@@ -5,7 +5,6 @@
 
 mod cluster;
 mod namespaced;
-mod options;
 mod typed;
 
 use async_trait::async_trait;
@@ -13,7 +12,7 @@ pub use cluster::*;
 use futures::stream::BoxStream;
 use kube::api::WatchEvent;
 pub use namespaced::*;
-pub use options::{ListOptions, WatchOptions, WriteOptions};
+use std::time::Duration;
 
 /// A JSON patch, merge patch, strategic merge patch or server-side apply.
 pub type Patch = kube::api::Patch<serde_json::Value>;
@@ -58,4 +57,46 @@ macro_rules! verb_sets {
 pub(crate) use typed::Client;
 use verb_sets;
 
-use crate::{ClientError, Object};
+use crate::{ClientError, FieldSelector, Object, Selector};
+
+/// Which objects to list.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ListOptions {
+    /// Selects by label.
+    pub labels: Selector,
+    /// Selects by field.
+    pub fields: FieldSelector,
+    /// Asks for one page of at most this many. Without it, all pages are read.
+    pub limit: Option<u32>,
+    /// Continues after the page whose `metadata.continue_` this is.
+    pub continue_token: Option<String>,
+}
+
+impl From<Selector> for ListOptions {
+    fn from(labels: Selector) -> Self {
+        Self { labels, ..Self::default() }
+    }
+}
+
+/// Which objects to watch, from when, and for how long.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct WatchOptions {
+    /// Selects by label.
+    pub labels: Selector,
+    /// Selects by field.
+    pub fields: FieldSelector,
+    /// Starts after this version. Without it, the objects are listed first and each comes as an add.
+    pub resource_version: Option<String>,
+    /// When the server ends the watch. The default is [`Timeouts::watch`](crate::Timeouts::watch).
+    pub timeout: Option<Duration>,
+}
+
+/// Settings for all of a client's writes.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[doc(alias = "CreateOptions", alias = "UpdateOptions")]
+pub struct WriteOptions {
+    /// The server checks and answers, but stores nothing.
+    pub dry_run: bool,
+    /// The name that `managedFields` records.
+    pub field_manager: Option<String>,
+}

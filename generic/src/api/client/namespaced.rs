@@ -4,45 +4,39 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kube::api::{DeleteParams, DynamicObject, ObjectList, PatchParams};
-use remuda_rest::Impersonation;
+use remuda_rest::{Impersonation, Result};
 
-use super::{CreateClient, Patch, StatusClient, UpdateClient, WatchStream};
-use crate::{ClientError, ListOptions, Object, WatchOptions, WriteOptions};
+use super::{
+    CreateClient, ListOptions, Patch, StatusClient, UpdateClient, WatchOptions, WatchStream, WriteOptions,
+};
+use crate::Object;
 
 /// Reads one object.
 #[async_trait]
 pub trait GetClient<K: Object>: Send + Sync {
-    /// Reads the object from the server. A missing one is an error that [`is_not_found`](ClientError::is_not_found).
-    async fn get(&self, namespace: &str, name: &str) -> Result<K, ClientError>;
+    /// Reads the object from the server. A missing one is an error that [`is_not_found`](crate::ClientError::is_not_found).
+    async fn get(&self, namespace: &str, name: &str) -> Result<K>;
 }
 
 /// Lists objects.
 #[async_trait]
 pub trait ListClient<K: Object>: Send + Sync {
     /// Lists the selected objects in one namespace, or in all.
-    async fn list<'a>(
-        &self,
-        namespace: Option<&'a str>,
-        options: &ListOptions,
-    ) -> Result<ObjectList<K>, ClientError>;
+    async fn list<'a>(&self, namespace: Option<&'a str>, options: &ListOptions) -> Result<ObjectList<K>>;
 }
 
 /// Watches objects.
 #[async_trait]
 pub trait WatchClient<K: Object>: Send + Sync {
     /// Watches the selected objects in one namespace, or in all.
-    async fn watch<'a>(
-        &self,
-        namespace: Option<&'a str>,
-        options: &WatchOptions,
-    ) -> Result<WatchStream<K>, ClientError>;
+    async fn watch<'a>(&self, namespace: Option<&'a str>, options: &WatchOptions) -> Result<WatchStream<K>>;
 }
 
 /// Deletes one object.
 #[async_trait]
 pub trait DeleteClient<K: Object>: Send + Sync {
     /// Deletes the object, or starts to if it has finalizers.
-    async fn delete(&self, namespace: &str, name: &str, params: &DeleteParams) -> Result<(), ClientError>;
+    async fn delete(&self, namespace: &str, name: &str, params: &DeleteParams) -> Result<()>;
 }
 
 /// Deletes many objects.
@@ -54,20 +48,14 @@ pub trait DeleteCollectionClient<K: Object>: Send + Sync {
         namespace: &str,
         selection: &ListOptions,
         params: &DeleteParams,
-    ) -> Result<(), ClientError>;
+    ) -> Result<()>;
 }
 
 /// Patches objects.
 #[async_trait]
 pub trait PatchClient<K: Object>: Send + Sync {
     /// Patches the object.
-    async fn patch(
-        &self,
-        namespace: &str,
-        name: &str,
-        patch: &Patch,
-        params: &PatchParams,
-    ) -> Result<K, ClientError>;
+    async fn patch(&self, namespace: &str, name: &str, patch: &Patch, params: &PatchParams) -> Result<K>;
 
     /// Patches the object's status.
     async fn patch_status(
@@ -76,7 +64,7 @@ pub trait PatchClient<K: Object>: Send + Sync {
         name: &str,
         patch: &Patch,
         params: &PatchParams,
-    ) -> Result<K, ClientError>;
+    ) -> Result<K>;
 
     /// Patches another subresource, such as `scale`, whose answer may be of any kind.
     async fn patch_subresource(
@@ -86,7 +74,7 @@ pub trait PatchClient<K: Object>: Send + Sync {
         subresource: &str,
         patch: &Patch,
         params: &PatchParams,
-    ) -> Result<DynamicObject, ClientError>;
+    ) -> Result<DynamicObject>;
 }
 
 super::verb_sets! {
@@ -104,10 +92,7 @@ super::verb_sets! {
 /// Every request for a namespaced kind.
 pub trait ClientInterface<K: Object>: ObjectListStatusClient<K> {
     /// A client that acts as somebody else.
-    fn with_impersonation(
-        &self,
-        identity: &Impersonation,
-    ) -> Result<Arc<dyn ClientInterface<K>>, ClientError>;
+    fn with_impersonation(&self, identity: &Impersonation) -> Result<Arc<dyn ClientInterface<K>>>;
 
     /// A client whose writes all use `options`.
     fn with_write_options(&self, options: WriteOptions) -> Arc<dyn ClientInterface<K>>;

@@ -14,9 +14,9 @@ use remuda_rest::{
 };
 use serde::de::DeserializeOwned;
 
-use super::{Patch, WatchStream};
+use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions};
 use crate::{
-    ClientError, FieldSelector, ListOptions, Object, Selector, WatchOptions, WriteOptions,
+    ClientError, FieldSelector, Object, Selector,
     cache::{SharedInformer, version_number},
     support::{Document, Head, Query},
 };
@@ -75,13 +75,7 @@ impl<K: Object> Client<K> {
     }
 
     fn query(&self, namespace: Option<&str>, labels: &Selector, fields: &FieldSelector) -> Query {
-        Query {
-            resource: self.resource().clone(),
-            namespace: namespace.map(str::to_owned),
-            labels: labels.clone(),
-            fields: fields.clone(),
-            representation: self.informer.representation,
-        }
+        Query { labels: labels.clone(), fields: fields.clone(), ..self.informer.settings.query(namespace) }
     }
 
     pub async fn get(&self, key: &Key) -> Result<K> {
@@ -141,9 +135,8 @@ impl<K: Object> Client<K> {
             if cached.version() == version {
                 return Ok(Some(cached.with_json(<[u8]>::to_vec).into()));
             }
-            let superseded = version_number(cached.version())
-                .zip(version_number(version))
-                .is_some_and(|(cached, ours)| cached > ours);
+            let superseded =
+                version_number(version).is_some_and(|ours| version_number(cached.version()) > Some(ours));
             // A cache that is not watching may be ahead of a server that was restored.
             if superseded && self.informer.readiness().is_ok() {
                 return Ok(None);
@@ -179,11 +172,8 @@ impl<K: Object> Client<K> {
         selection: &ListOptions,
         params: &DeleteParams,
     ) -> Result<()> {
-        let selection = list_params(selection);
-        self.rest
-            .delete_collection(self.resource(), namespace, &selection, &self.delete_params(params))
-            .await
-            .map(drop)
+        let (selection, params) = (list_params(selection), self.delete_params(params));
+        self.rest.delete_collection(self.resource(), namespace, &selection, &params).await.map(drop)
     }
 
     pub async fn list(&self, namespace: Option<&str>, options: &ListOptions) -> Result<ObjectList<K>> {
@@ -209,6 +199,16 @@ impl<K: Object> Client<K> {
         Ok(ObjectList { types, metadata, items: items.into_iter().collect::<Result<_>>()? })
     }
 
+    fn event(&self, kind: EventType, head: &Head<'_>, json: &[u8]) -> Result<WatchEvent<K>> {
+        let event = match kind {
+            EventType::Added => decode_object(json).map(WatchEvent::Added),
+            EventType::Modified => decode_object(json).map(WatchEvent::Modified),
+            EventType::Deleted => decode_object(json).map(WatchEvent::Deleted),
+            EventType::Bookmark | EventType::Error => decode_object(json).map(WatchEvent::Bookmark),
+        };
+        event.map_err(|error| undecodable(Verb::Watch, self.resource(), &head.key(), error))
+    }
+
     pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
         let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.brief_watch());
         let query = self.query(namespace, &options.labels, &options.fields);
@@ -217,36 +217,21 @@ impl<K: Object> Client<K> {
             Some(version) => (Vec::new(), version.clone()),
             None => {
                 let add = |present: &mut Vec<_>, head: &Head<'_>, json: &[u8]| {
-                    present.push(event(self.resource(), EventType::Added, head, json))
+                    present.push(self.event(EventType::Added, head, json))
                 };
                 query.pages(&self.rest, self.informer.settings.page_size, Vec::new, add).await?
             }
         };
         let watch = query.watch(&self.rest, &version, lifetime).await?;
-        let events = stream::unfold(Some((watch, self.resource().clone())), async |state| {
-            let (mut watch, resource) = state?;
-            match watch.next(|kind, head, json| event(&resource, kind, head, json)).await {
-                Ok(event) => Some((event?, Some((watch, resource)))),
+        let events = stream::unfold(Some((watch, self.cast::<K>())), async |state| {
+            let (mut watch, client) = state?;
+            match watch.next(|kind, head, json| client.event(kind, head, json)).await {
+                Ok(event) => Some((event?, Some((watch, client)))),
                 Err(error) => Some((Err(error), None)),
             }
         });
         Ok(stream::iter(present).chain(events).boxed())
     }
-}
-
-fn event<K: Object>(
-    resource: &ResourceType,
-    kind: EventType,
-    head: &Head<'_>,
-    json: &[u8],
-) -> Result<WatchEvent<K>> {
-    let event = match kind {
-        EventType::Added => decode_object(json).map(WatchEvent::Added),
-        EventType::Modified => decode_object(json).map(WatchEvent::Modified),
-        EventType::Deleted => decode_object(json).map(WatchEvent::Deleted),
-        EventType::Bookmark | EventType::Error => decode_object(json).map(WatchEvent::Bookmark),
-    };
-    event.map_err(|error| undecodable(Verb::Watch, resource, &head.key(), error))
 }
 
 fn list_params(options: &ListOptions) -> ListParams {

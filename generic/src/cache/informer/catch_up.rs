@@ -38,7 +38,7 @@ impl SharedInformer {
 
     /// A hash of the watch's query. It is the same in two processes whose watches deliver the same events.
     fn watch_id(&self, partition: &Partition) -> u64 {
-        let Query { resource, namespace, labels, fields, .. } = self.query(partition);
+        let Query { resource, namespace, labels, fields, .. } = self.settings.query(partition.namespace());
         let api = resource.api();
         let namespace = namespace.unwrap_or_default();
         stable_hash(&format!("{}\n{}\n{namespace}\n{labels}\n{fields}", api.group, api.plural))
@@ -91,12 +91,11 @@ impl SharedInformer {
                     self.tell_reflector(partition, ReflectorEvent::TargetRaised(version, snapshot));
                 }
                 Some(CatchUpAction::RequestList) => {
-                    self.tell_reflector(partition, ReflectorEvent::RelistRequested)
+                    self.tell_reflector(partition, ReflectorEvent::RelistRequested);
+                    continue;
                 }
+                None if catch_up.is_done() => return,
                 None => {}
-            }
-            if catch_up.is_done() {
-                return;
             }
             tokio::select! {
                 answered = &mut request => (request, answer) = (pending().boxed(), Some(answered)),
@@ -108,27 +107,26 @@ impl SharedInformer {
     }
 
     fn progress_of(&self, partition: &Partition, asked: Moment) -> CacheProgress {
-        let is_not_served = self.health.borrow().get(partition).is_some_and(ClientError::is_not_served);
-        let answers_no_read = is_not_served || self.is_stopped() || self.is_unavailable(partition);
+        // This lock comes first, because it waits for a commit that is about to make the partition readable.
         let versions = self.store.versions();
         let (reached, has_listed) = (versions.reached(partition), versions.has_listed(partition));
-        CacheProgress {
-            reached,
-            has_listed,
-            has_fresh_list: versions.has_listed_since(partition, asked),
-            answers_no_read,
-        }
+        let has_fresh_list = versions.has_listed_since(partition, asked);
+        drop(versions);
+        let is_not_served = self.health.borrow().get(partition).is_some_and(ClientError::is_not_served);
+        let answers_no_read = is_not_served || self.is_stopped() || self.is_unavailable(partition);
+        CacheProgress { reached, has_listed, has_fresh_list, answers_no_read }
     }
 
     /// The version that etcd has now.
     async fn present_version(&self, partition: &Partition) -> Option<u64> {
-        let query = self.query(partition).cheapest();
+        let query = self.settings.query(partition.namespace()).cheapest();
         let page = query.page(self.rest(), ListParams::default().limit(1), |_, _| {}).await;
         version_number(&page.inspect_err(note_failure).ok()?.resource_version?)
     }
 
     async fn snapshot(&self, partition: &Partition) -> Option<Snapshot> {
-        let query = Query { representation: Representation::Metadata, ..self.query(partition) };
+        let query =
+            Query { representation: Representation::Metadata, ..self.settings.query(partition.namespace()) };
         let listed =
             query.pages(self.rest(), self.settings.page_size, Snapshot::default, |snapshot, head, _| {
                 snapshot.newest = snapshot.newest.max(version_number(head.version()).unwrap_or(u64::MAX));

@@ -48,12 +48,8 @@ impl ObjectCache for SharedInformer {
 
     fn is_complete(&self) -> bool {
         // Every member has the hash label, so a selector that only requires that label hides no member.
-        let keeps_members = self
-            .settings
-            .labels
-            .0
-            .iter()
-            .all(|wanted| wanted.key == HASH_LABEL && wanted.test == Test::Exists);
+        let mut labels = self.settings.labels.0.iter();
+        let keeps_members = labels.all(|wanted| wanted.key == HASH_LABEL && wanted.test == Test::Exists);
         keeps_members
             && self.settings.fields.selects_everything()
             && self.representation == Representation::Whole

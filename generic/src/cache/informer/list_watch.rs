@@ -45,7 +45,7 @@ impl ListWatch {
         let context = informer.context.clone();
         let (commands, receiver) = unbounded_channel();
         let task = Self {
-            query: informer.query(&partition),
+            query: informer.settings.query(partition.namespace()),
             reflector: Reflector::new(
                 context.options.timeouts.clone(),
                 informer.store.has_dynamic_namespaces(),
@@ -81,7 +81,7 @@ impl ListWatch {
     /// Gives the reflector the commands that came during a request, and then the result of the request.
     fn answer(&mut self, result: ReflectorEvent<'_>) -> Option<ReflectorStep> {
         while let Ok(command) = self.commands.try_recv() {
-            self.reflector.handle(command, Instant::now());
+            self.reflector.note_command(&command);
         }
         self.reflector.handle(result, Instant::now())
     }
@@ -192,7 +192,7 @@ impl ListWatch {
                 },
                 Some(()) = OptionFuture::from(recheck.map(sleep)) => continue,
             };
-            return reflector.handle(interruption, Instant::now());
+            return self.answer(interruption);
         }
     }
 

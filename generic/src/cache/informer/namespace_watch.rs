@@ -31,13 +31,7 @@ impl NamespaceWatch {
         let resource = ResourceType::of::<Namespace>();
         let settings = context.options.cache_settings(&resource, Representation::Metadata);
         let settings = KindSettings { resync: None, ..settings.selecting(Selector::everything()) };
-        let informer = SharedInformer::new(
-            resource,
-            Representation::Metadata,
-            settings,
-            Purpose::Permanent,
-            context.clone(),
-        );
+        let informer = SharedInformer::new(settings, Purpose::Permanent, context.clone());
         let watch = Arc::new(Self { informer: Arc::new(informer), selections: Mutex::default() });
         *shared = Arc::downgrade(&watch);
         watch
@@ -56,7 +50,8 @@ impl NamespaceWatch {
         let changed = Arc::new(Notify::new());
         let notify = changed.clone();
         self.informer.listen(move |_| notify.notify_one());
-        let task = keep_selecting(self.informer.clone(), selector.clone(), selected.clone(), changed);
+        let (informer, selector, list) = (self.informer.clone(), selector.clone(), selected.clone());
+        let task = async move { keep_selecting(&informer, &selector, &list, &changed).await };
         self.informer.own(self.informer.context.caches.spawn(task));
         selected
     }
@@ -74,16 +69,16 @@ impl Drop for NamespaceWatch {
 }
 
 async fn keep_selecting(
-    informer: Arc<SharedInformer>,
-    selector: Selector,
-    selected: Namespaces,
-    changed: Arc<Notify>,
+    informer: &SharedInformer,
+    selector: &Selector,
+    selected: &Namespaces,
+    changed: &Notify,
 ) {
     let mut health = informer.health.subscribe();
     // A terminating namespace stays selected whatever its labels, so that the finalizers of its objects are still
     // removed.
     let belongs = |namespace: &&Arc<Entry>| {
-        namespace.is_selected(None, &selector)
+        namespace.is_selected(None, selector)
             || namespace.is_deleting() && selected.contains(namespace.key().name())
     };
     loop {

@@ -42,14 +42,10 @@ impl<'a> WriteEffect<'a> {
                 Self::Unknown(vec![key.clone()])
             }
             (WriteKind::Delete(key), Ok(head)) if head.uid().is_empty() => {
-                let uid = write
-                    .answer
-                    .decode::<Status>()
-                    .ok()
-                    .and_then(|status| status.details)
-                    .map(|details| details.uid);
-                uid.filter(|uid| !uid.is_empty())
-                    .map_or_else(|| Self::Unknown(vec![key.clone()]), |uid| Self::Gone(key.clone(), uid))
+                match write.answer.decode::<Status>().ok().and_then(|status| status.details) {
+                    Some(details) if !details.uid.is_empty() => Self::Gone(key.clone(), details.uid),
+                    _ => Self::Unknown(vec![key.clone()]),
+                }
             }
             (WriteKind::Delete(key), Ok(head)) if head.metadata.deletion_timestamp.is_none() => {
                 Self::Gone(key.clone(), head.uid().to_owned())
@@ -164,8 +160,7 @@ impl SharedInformer {
     /// Lists the objects with the cache's selectors. A list gives both their state and the resourceVersion at which it
     /// holds.
     async fn read_again(&self, partition: &Partition, keys: &[Key]) {
-        let mut query = self.query(partition);
-        query.namespace = keys.first().and_then(Key::namespace).map(str::to_owned);
+        let mut query = self.settings.query(keys.first().and_then(Key::namespace));
         if let [only] = keys {
             query.fields = query.fields.named(only.name());
         }

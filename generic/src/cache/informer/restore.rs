@@ -69,7 +69,7 @@ impl RestoreCheck {
         count: i64,
     ) -> Result<bool> {
         let is_unfiltered = !informer.settings.is_filtered();
-        let query = informer.query(partition).cheapest();
+        let query = informer.settings.query(partition.namespace()).cheapest();
         let own_write =
             self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(partition));
         // Looking up a change also returns the server's version, so this request is needed only if there is no change.

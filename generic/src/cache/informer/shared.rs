@@ -27,7 +27,7 @@ use crate::{
         Cause, Change, KindSettings, Listener, NamespaceScope, Partition, ReadTracker, ReflectorEvent,
         RequestCounter, Store, Trigger, wake_all,
     },
-    support::{Guard, Query, RequestSeriesOwner, announce},
+    support::{Guard, RequestSeriesOwner, announce},
 };
 
 /// How often unused decoded objects and idle key states are freed.
@@ -70,13 +70,8 @@ pub(super) struct InformerTasks {
 }
 
 impl SharedInformer {
-    pub fn new(
-        resource: ResourceType,
-        representation: Representation,
-        settings: KindSettings,
-        purpose: Purpose,
-        context: Arc<CacheContext>,
-    ) -> Self {
+    pub fn new(settings: KindSettings, purpose: Purpose, context: Arc<CacheContext>) -> Self {
+        let (resource, representation) = (settings.resource.clone(), settings.representation);
         let store = match &settings.namespaces {
             NamespaceScope::All => Store::new(None, settings.is_filtered()),
             NamespaceScope::Fixed(namespaces) => Store::new(Some(namespaces), settings.is_filtered()),
@@ -124,16 +119,6 @@ impl SharedInformer {
 
     pub fn rest(&self) -> &Rest {
         &self.rest
-    }
-
-    pub(super) fn query(&self, partition: &Partition) -> Query {
-        Query {
-            resource: self.resource.clone(),
-            namespace: partition.namespace().map(str::to_owned),
-            labels: self.settings.labels.clone(),
-            fields: self.settings.fields.clone(),
-            representation: self.representation,
-        }
     }
 
     pub fn usage(&self) -> Usage {
@@ -184,9 +169,8 @@ impl SharedInformer {
         running.parts.insert(number, part);
         let informer = Arc::downgrade(self);
         Registration::new(move || {
-            let _dropped = informer
-                .upgrade()
-                .and_then(|informer| informer.running.lock().as_mut()?.parts.remove(&number));
+            let _dropped =
+                informer.upgrade().and_then(|it| it.running.lock().as_mut()?.parts.remove(&number));
         })
     }
 

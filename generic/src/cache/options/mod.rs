@@ -11,7 +11,10 @@ pub(crate) use namespaces::NamespaceScope;
 pub use namespaces::Namespaces;
 use remuda_rest::{Representation, ResourceType};
 
-use crate::{Backoff, FieldSelector, Selector, support::Metrics};
+use crate::{
+    Backoff, FieldSelector, Selector,
+    support::{Metrics, Query},
+};
 
 /// Settings of a cache and its controller. What a kind leaves unset comes from the factory's defaults.
 #[derive(Debug, Clone, Default)]
@@ -183,8 +186,10 @@ impl OptionsKey {
     }
 }
 
-/// [`KindOptions`] with all the defaults filled in.
+/// What one cache holds, and its [`KindOptions`] with all the defaults filled in.
 pub(crate) struct KindSettings {
+    pub resource: ResourceType,
+    pub representation: Representation,
     pub namespaces: NamespaceScope,
     pub labels: Selector,
     pub fields: FieldSelector,
@@ -201,6 +206,17 @@ impl KindSettings {
     /// The same settings, with `labels` in place of both of the program's selectors.
     pub fn selecting(self, labels: Selector) -> Self {
         Self { labels, fields: FieldSelector::everything(), ..self }
+    }
+
+    /// The list or watch request for one namespace, or for all.
+    pub fn query(&self, namespace: Option<&str>) -> Query {
+        let (labels, fields) = (self.labels.clone(), self.fields.clone());
+        Query {
+            labels,
+            fields,
+            representation: self.representation,
+            ..Query::metadata(&self.resource, namespace)
+        }
     }
 
     /// Whether objects can leave the cache without being deleted.
@@ -228,12 +244,11 @@ impl Options {
     pub fn cache_settings(&self, resource: &ResourceType, representation: Representation) -> KindSettings {
         let own = self.own(resource, representation).cloned().unwrap_or_default();
         let defaults = self.defaults.clone();
+        let namespaces = own.namespaces.or(defaults.namespaces).filter(|_| resource.is_namespaced());
         KindSettings {
-            namespaces: own
-                .namespaces
-                .or(defaults.namespaces)
-                .filter(|_| resource.is_namespaced())
-                .unwrap_or_default(),
+            resource: resource.clone(),
+            representation,
+            namespaces: namespaces.unwrap_or_default(),
             labels: own.labels.or(defaults.labels).unwrap_or_default(),
             fields: own.fields.or(defaults.fields).unwrap_or_default(),
             workers: own.workers.or(defaults.workers).unwrap_or(5),

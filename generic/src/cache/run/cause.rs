@@ -1,14 +1,14 @@
-//! Why a key was queued. The cause travels from the change in the cache, through any `enqueue`, to the run.
+//! How a key is woken, and why. The cause travels from the change in the cache, through any `enqueue`, to the run.
 
+use remuda_rest::{Key, ResourceType};
 use std::{
     cell::RefCell,
     fmt,
     hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, Weak},
 };
 
-use remuda_rest::{Key, ResourceType};
-
-use crate::cache::{Change, Origin};
+use crate::cache::{Change, Entry, Origin};
 
 /// Why a key runs. Where several causes collapse into one run, this is the first.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -91,13 +91,10 @@ impl Trigger {
             (_, None) => Cause::Deleted,
             _ => Cause::Changed,
         };
+        let old_generation = change.old.as_ref().and_then(|old| old.generation());
         let revision = ChangeId {
             stamp: VersionId::new(entry.uid(), change.new.as_ref().map(|new| new.version())),
-            generations: change
-                .old
-                .as_ref()
-                .and_then(|old| Some(old.generation()?.abs_diff(entry.generation()?)))
-                .unwrap_or(0),
+            generations: old_generation.zip(entry.generation()).map_or(0, |(old, new)| old.abs_diff(new)),
         };
         Self { cause: cause(resource.clone(), entry.key().clone()), revision: Some(revision) }
     }
@@ -132,4 +129,44 @@ pub(crate) fn in_event_handler<F: Future>(future: F) -> impl Future<Output = F::
 /// Whether only this replica makes the current `enqueue`. Every replica repeats those of listeners and event handlers.
 pub(crate) fn is_enqueue_local() -> bool {
     Trigger::current().cause == Cause::Enqueued && EVENT_HANDLER.try_with(|()| ()).is_err()
+}
+
+/// A controller. It is held weakly, so that a tracked read keeps no controller alive.
+pub(crate) trait KeyRunner: Send + Sync {
+    /// Runs `key` because of `trigger`, which may prove to be a write of ours.
+    fn wake(self: Arc<Self>, key: Key, trigger: &Trigger);
+
+    /// Runs `key` as somebody else's change would.
+    fn wake_from_outside(&self, key: Key, trigger: Trigger);
+
+    /// What its cache holds for `key`.
+    fn cached(&self, key: &Key) -> Option<Arc<Entry>>;
+
+    /// Whether the controller's namespaces can change, and this one is currently outside them.
+    fn has_left(&self, _namespace: &str) -> bool {
+        false
+    }
+}
+
+pub(crate) fn wake_all(keys: Vec<(Weak<dyn KeyRunner>, Key)>, trigger: &Trigger) {
+    for (controller, key) in keys {
+        if let Some(controller) = controller.upgrade() {
+            controller.wake(key, trigger);
+        }
+    }
+}
+
+/// A wake that is kept for later.
+pub(crate) struct Wakeup {
+    pub controller: Weak<dyn KeyRunner>,
+    pub key: Key,
+    pub trigger: Trigger,
+}
+
+impl Wakeup {
+    pub fn as_outside_cause(&self) {
+        if let Some(controller) = self.controller.upgrade() {
+            controller.wake_from_outside(self.key.clone(), self.trigger.clone());
+        }
+    }
 }

@@ -10,7 +10,6 @@ mod cause;
 mod lineage;
 pub(crate) mod observer;
 mod reads;
-mod wakeup;
 
 use std::{
     cell::Cell,
@@ -21,7 +20,7 @@ use std::{
 
 pub use cause::Cause;
 use cause::ChangeId;
-pub(crate) use cause::{Trigger, VersionId, in_event_handler, is_enqueue_local};
+pub(crate) use cause::{KeyRunner, Trigger, VersionId, Wakeup, in_event_handler, is_enqueue_local, wake_all};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
 pub(crate) use observer::{ApplyPass, Phase, RequestCounter, RunObserver};
@@ -29,7 +28,6 @@ use parking_lot::Mutex;
 use reads::Reader;
 pub(crate) use reads::{CacheQuery, ReadTracker, Subscription};
 use remuda_rest::{Key, ResourceType};
-pub(crate) use wakeup::{KeyRunner, Wakeup, wake_all};
 
 use crate::cache::Entry;
 
@@ -187,10 +185,8 @@ impl Run {
 
     /// Whether the run itself made this change. One write adds at most one generation, and a status write adds none.
     pub fn made(&self, revision: &ChangeId) -> bool {
-        self.written
-            .lock()
-            .get(&revision.stamp)
-            .is_some_and(|status| revision.generations <= u64::from(!status))
+        let is_status = self.written.lock().get(&revision.stamp).copied();
+        is_status.is_some_and(|is_status| revision.generations <= u64::from(!is_status))
     }
 
     pub fn on_recovery(&self, wakeup: Wakeup) {
@@ -215,19 +211,11 @@ impl Run {
 
     /// Subscribes the present run, if there is one. Call it before the read, so that no change falls in between.
     pub fn track(read_tracker: &Arc<ReadTracker>, topic: impl FnOnce() -> CacheQuery) {
-        Self::subscribe(read_tracker, topic, None);
+        Self::track_read(read_tracker, topic, None);
     }
 
-    /// The same for a read that the handler itself makes, which is also reported once to the run's observer.
+    /// The same. With `told`, the handler itself makes the read, and the run's observer hears of it once.
     pub fn track_read(
-        resource: &ResourceType,
-        read_tracker: &Arc<ReadTracker>,
-        topic: impl FnOnce() -> CacheQuery,
-    ) {
-        Self::subscribe(read_tracker, topic, Some(resource));
-    }
-
-    fn subscribe(
         read_tracker: &Arc<ReadTracker>,
         topic: impl FnOnce() -> CacheQuery,
         told: Option<&ResourceType>,

@@ -90,9 +90,8 @@ impl Notifier {
     pub fn add(&self, listener: Listener, existing: Vec<Arc<Entry>>) {
         let mut state = self.state.lock();
         state.listeners = state.listeners.iter().chain([&listener]).cloned().collect();
-        state
-            .queue
-            .push_back(Arc::new(Delivery { batch: Batch::Existing(existing), listeners: [listener].into() }));
+        let delivery = Delivery { batch: Batch::Existing(existing), listeners: [listener].into() };
+        state.queue.push_back(Arc::new(delivery));
     }
 
     pub fn retain(&self, keep: impl Fn(&Listener) -> bool) {

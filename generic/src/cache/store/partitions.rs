@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::RwLock;
 
-use super::{Entry, Origin, Partition, Store};
+use super::{Entry, Origin, Store};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PartitionState {
@@ -119,13 +119,8 @@ impl Store {
     }
 
     pub fn unreadable_count(&self) -> usize {
-        self.partitions
-            .table
-            .read()
-            .states
-            .values()
-            .filter(|(_, state)| *state != PartitionState::Readable)
-            .count()
+        let table = self.partitions.table.read();
+        table.states.values().filter(|(_, state)| *state != PartitionState::Readable).count()
     }
 
     /// The objects of which the listeners have heard.
@@ -195,5 +190,30 @@ impl Store {
     /// Tells the listeners what is queued for them. Call with no lock held.
     pub fn deliver(&self) {
         self.notifier.deliver();
+    }
+}
+
+/// One namespace, or all namespaces.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Partition {
+    namespace: Option<Arc<str>>,
+    /// A namespace that leaves the scope and returns gets a new epoch, so late events from its earlier watch are
+    /// ignored.
+    epoch: u64,
+}
+
+impl Partition {
+    pub const ALL: Self = Self { namespace: None, epoch: 0 };
+
+    pub fn of(namespace: &str, epoch: u64) -> Self {
+        Self { namespace: Some(namespace.into()), epoch }
+    }
+
+    pub fn namespace(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 }

@@ -4,16 +4,17 @@
 //! own delete has no resourceVersion, so it leaves a *tombstone* for the UID instead. Both last until the watch or a
 //! newer list passes them.
 
+use remuda_rest::Key;
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
 use foldhash::HashMap;
-use remuda_rest::Key;
 use tokio::time::Instant;
 
-use super::{ChangeKind, KnownChange, Partition};
+use super::Partition;
+use crate::support::Head;
 
 /// A floor or tombstone that the watch never confirms, as in a cache with selectors, is dropped after this long.
 const MARK_LIFETIME: Duration = Duration::from_secs(600);
@@ -114,10 +115,7 @@ impl Versions {
 
     /// `None` before the first list, and where versions are not numbers.
     pub fn required(&self, partition: &Partition) -> Option<RequiredVersions> {
-        self.partitions
-            .get(partition)
-            .filter(|progress| progress.reached.is_some())
-            .map(|progress| progress.required)
+        self.partitions.get(partition).and_then(|progress| progress.reached.and(Some(progress.required)))
     }
 
     pub fn extend(&mut self, partition: &Partition, by: RequiredVersions) {
@@ -140,9 +138,8 @@ impl Versions {
 
     /// Whether our own write has already shown `key` at `version` or later.
     pub fn is_behind_floor(&self, key: &Key, version: &str) -> bool {
-        self.floors
-            .get(key)
-            .is_some_and(|(floor, _)| version_number(version).is_some_and(|version| version <= *floor))
+        let Some((floor, _)) = self.floors.get(key) else { return false };
+        version_number(version).is_some_and(|version| version <= *floor)
     }
 
     /// Whether a watch event is newer than what our own writes have shown for its key.
@@ -186,11 +183,8 @@ impl Versions {
 
     /// The keys that have a floor at `version` or earlier.
     pub fn floors_up_to(&self, partition: &Partition, version: u64) -> impl Iterator<Item = &Key> {
-        let floors = self
-            .floors
-            .iter()
-            .filter(move |(_, (floor, mark))| mark.partition == *partition && *floor <= version);
-        floors.map(|(key, _)| key)
+        let floors = self.floors.iter().filter(move |(_, (_, mark))| mark.partition == *partition);
+        floors.filter(move |(_, (floor, _))| *floor <= version).map(|(key, _)| key)
     }
 
     pub fn has_floor(&self, key: &Key) -> bool {
@@ -251,5 +245,30 @@ impl Versions {
         self.awaited.shrink_to(self.awaited.len() * 2);
         self.floors.shrink_to(self.floors.len() * 2);
         self.tombstones.shrink_to(self.tombstones.len() * 2);
+    }
+}
+
+/// A change that the cache has seen or made. Asking the server about it later shows whether the server was restored.
+#[derive(Clone)]
+pub(crate) struct KnownChange {
+    pub key: Key,
+    pub uid: Box<str>,
+    pub kind: ChangeKind,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum ChangeKind {
+    /// The object was written, with this version.
+    Saved(u64),
+    /// At this version it was deleted, or left the selection.
+    Departed(u64),
+    /// We deleted the object. The response to a delete has no resourceVersion.
+    Deleted,
+}
+
+impl KnownChange {
+    /// `None` if the resourceVersion is not a number.
+    pub fn of(head: &Head<'_>, kind: fn(u64) -> ChangeKind) -> Option<Self> {
+        Some(Self { kind: kind(version_number(head.version())?), key: head.key(), uid: head.uid().into() })
     }
 }

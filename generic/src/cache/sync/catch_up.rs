@@ -80,10 +80,8 @@ pub struct CatchUp {
 impl CatchUp {
     /// `watch_id` names the watch in the handover. The reflector gets `reflector_timeout` to reach a target.
     pub fn new(handover: &Handover, watch_id: u64, reflector_timeout: Duration) -> Self {
-        let recorded = handover
-            .released
-            .as_ref()
-            .map_or(Some(RequiredVersions::default()), |all| all.get(&watch_id).copied());
+        let released = handover.released.as_ref();
+        let recorded = released.map_or(Some(RequiredVersions::default()), |all| all.get(&watch_id).copied());
         let must_ask_server = recorded.is_none() || handover.has_expired;
         Self {
             state: State::AwaitingFirstList,
@@ -105,7 +103,7 @@ impl CatchUp {
         }
     }
 
-    /// Call at the start, after each change in the cache, at the deadline, and with each answer.
+    /// Call at the start, after each action, after each change in the cache, at the deadline, and with each answer.
     pub fn step(
         &mut self,
         answer: Option<CatchUpAnswer>,
@@ -134,7 +132,7 @@ impl CatchUp {
             _ if cache.has_fresh_list => (State::Done, None),
             (State::AwaitingList, _) if cache.answers_no_read => (State::Done, None),
             // The request keeps an older list, which still waits for its watch, from being committed later.
-            _ if cache.answers_no_read => (State::Done, Some(RequestList)),
+            _ if cache.answers_no_read => list,
             (State::AwaitingFirstList, _) if !cache.has_listed => return None,
             (State::AwaitingFirstList, _) if cache.reached.is_none() => list,
             (State::AwaitingFirstList, _) if self.must_ask_server => {

@@ -35,7 +35,7 @@ const SAFE_GAP_BEHIND_PROXY: Duration = Duration::from_secs(4);
 /// A first list that has waited longer than this for its watch is too old to start handlers on.
 const OLDEST_LIST: Duration = Duration::from_secs(120);
 
-/// What the reflector is told. The first two can come at any time. The others answer a [`ReflectorRequest`].
+/// What the reflector is told. The first two are commands, which can come at any time. The others answer a [`ReflectorRequest`].
 #[derive(Debug)]
 pub enum ReflectorEvent<'a> {
     RelistRequested,
@@ -177,15 +177,20 @@ impl Reflector {
         Self { timeouts, has_dynamic_namespaces, random: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
+    /// Records a command without acting on it yet, so that several commands lead to one list or one replay.
+    pub fn note_command(&mut self, command: &ReflectorEvent<'_>) {
+        match *command {
+            ReflectorEvent::RelistRequested => self.is_relist_requested = true,
+            ReflectorEvent::TargetRaised(version, snapshot) => self.target.raise(version, snapshot),
+            _ => {}
+        }
+    }
+
     /// Takes one event. `None` means that the request under way goes on.
     pub fn handle(&mut self, event: ReflectorEvent<'_>, now: Instant) -> Option<ReflectorStep> {
         let request = match (self.state, event) {
-            (state, ReflectorEvent::RelistRequested) => {
-                self.is_relist_requested = true;
-                (state == State::Watching).then(|| self.start_attempt(now))?
-            }
-            (state, ReflectorEvent::TargetRaised(version, snapshot)) => {
-                self.target.raise(version, snapshot);
+            (state, command @ (ReflectorEvent::RelistRequested | ReflectorEvent::TargetRaised(..))) => {
+                self.note_command(&command);
                 (state == State::Watching).then(|| self.start_attempt(now))?
             }
             (State::Sleeping, ReflectorEvent::Woke) => self.start_attempt(now),

@@ -186,3 +186,24 @@ fn after_an_expiry_the_cache_must_reach_the_version_of_etcd_and_lists_if_it_cann
     catch_up.step(None, CacheProgress { has_fresh_list: true, ..at(31) }, now + SECOND);
     assert!(catch_up.is_done());
 }
+
+#[test]
+fn a_cache_that_answers_no_read_is_checked_again_after_its_list_was_requested() {
+    let failing =
+        CacheProgress { reached: None, has_listed: false, has_fresh_list: false, answers_no_read: true };
+    for (next, is_done) in [(failing, true), (at(10), false)] {
+        let (mut catch_up, now) = (CatchUp::new(&Handover::default(), 7, SECOND), Instant::now());
+        assert!(matches!(catch_up.step(None, failing, now), Some(CatchUpAction::RequestList)));
+        assert!(!catch_up.is_done());
+        catch_up.step(None, next, now);
+        assert_eq!(catch_up.is_done(), is_done);
+    }
+}
+
+#[test]
+fn requests_for_a_list_that_come_together_lead_to_one_list() {
+    let mut rig = Rig::watching(false);
+    rig.reflector.note_command(&Event::RelistRequested);
+    assert_eq!(rig.send([Event::RelistRequested]), Some(Request::List));
+    assert!(matches!(rig.send([listed("12"), OPENED]), Some(Request::ReadWatch { .. })));
+}

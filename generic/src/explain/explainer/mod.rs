@@ -257,10 +257,7 @@ fn deletion_state(
     let same_kind = all.iter().filter(|other| Arc::ptr_eq(&other.controller.informer.context, home));
     let same_kind: Vec<_> = same_kind.filter(|other| other.label() == label).collect();
     let finalizers = metadata.finalizers.into_iter().flatten().map(|name| Finalizer {
-        handler: same_kind
-            .iter()
-            .find_map(|other| other.controller.owner_of(&name))
-            .map(|name| name.to_string()),
+        handler: same_kind.iter().find_map(|other| Some(other.controller.owner_of(&name)?.to_string())),
         name,
     });
     let presence = match entry.is_deleting() {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::metadata_watch::watch_children;
 use crate::{
-    HandlerName, Object, Registration,
+    HandlerName, Registration,
     cache::{Change, Origin, Trigger, informer_of, version_number},
     controller::SharedController,
 };
@@ -54,17 +54,6 @@ impl Parents {
                 })
             }
         }
-    }
-
-    /// Whether the parent still has the finalizer of a remove handler, in its own factory or in the one that runs this
-    /// handler.
-    pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.controller.upgrade().is_some_and(|controller| {
-            let homes = controller.secondary.iter().map(|secondary| &secondary.home);
-            homes
-                .chain([&controller.context])
-                .any(|context| context.remove_finalizers.hold(&controller.informer.resource, parent))
-        })
     }
 
     /// Starts a watch of the children's metadata, for a kind that has no informer. If apply reads the children from the user's

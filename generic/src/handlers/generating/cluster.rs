@@ -1,11 +1,8 @@
 //! Finds out whether the children are in their parent's cluster. Only then can they have an owner reference to it.
 
-use remuda_rest::{Key, ResourceType, Rest};
+use remuda_rest::{Key, ResourceType, Rest, Result};
 
-use crate::{
-    ClientError,
-    support::{Head, Query},
-};
+use crate::support::{Head, Query};
 
 /// Whether two connections reach the same cluster. If the clusters' ids cannot be read, it looks for `parent` in both.
 /// `None` if the parent was deleted meanwhile.
@@ -14,7 +11,7 @@ pub(crate) async fn is_shared(
     children: &Rest,
     resource: &ResourceType,
     parent: &Key,
-) -> Result<Option<bool>, ClientError> {
+) -> Result<Option<bool>> {
     if let Some(ours) = parents.cluster_id().await?
         && let Some(theirs) = children.cluster_id().await?
     {
@@ -27,7 +24,7 @@ pub(crate) async fn is_shared(
 }
 
 /// `None` if the object cannot be seen.
-async fn uid_of(rest: &Rest, resource: &ResourceType, key: &Key) -> Result<Option<String>, ClientError> {
+async fn uid_of(rest: &Rest, resource: &ResourceType, key: &Key) -> Result<Option<String>> {
     match rest.get_opt(resource, key).await {
         Err(error) if error.is_forbidden() || error.is_not_served() => Ok(None),
         found => Ok(found?.and_then(|object| Some(Head::parse(object.as_bytes()).ok()?.uid().to_owned()))),

@@ -99,7 +99,12 @@ impl Generator {
     ) -> Result<Handled<S>, StatusError<S>> {
         if self.finalizers.teardown.holds(&*parent) {
             if parent.annotations().get(SKIP_TEARDOWN_ANNOTATION).is_some_and(|value| value == "true") {
-                self.warn_of_skip(&*parent, "the parent has the skip-teardown annotation");
+                report_key!(
+                    WARN,
+                    self.resource,
+                    Key::of(&*parent),
+                    "the teardown is skipped, because the parent has the skip-teardown annotation"
+                );
             } else {
                 let outcome = teardown.await;
                 // If the namespace left the scope during the teardown, the outcome means nothing.
@@ -107,9 +112,11 @@ impl Generator {
                 match outcome {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
                     unfinished if self.is_blocked_by_namespace(&*parent, &unfinished).await? => {
-                        self.warn_of_skip(
-                            &*parent,
-                            "a namespace that it needs is being deleted, or does not exist",
+                        report_key!(
+                            WARN,
+                            self.resource,
+                            Key::of(&*parent),
+                            "the teardown is skipped, because a namespace that it needs is being deleted, or does not exist"
                         );
                     }
                     unfinished => return unfinished.map_err(explain),
@@ -164,10 +171,6 @@ impl Generator {
             && self.apply_for(parent).is_owners_namespace_terminating().await.map_err(handler_error)?)
     }
 
-    fn warn_of_skip(&self, parent: &impl Object, why: &str) {
-        report_key!(WARN, self.resource, Key::of(parent), "the teardown is skipped, because {why}");
-    }
-
     async fn release_parent<K: Object>(
         &self,
         client: &(impl UpdateClient<K> + ?Sized),
@@ -175,12 +178,8 @@ impl Generator {
     ) -> Result<Arc<K>, HandlerError> {
         // If the namespace has left the scope meanwhile, the search found no child even if some exist.
         self.check_caches()?;
-        Finalizer::set_each(
-            client,
-            &*latest(parent),
-            &self.finalizers.all().map(|finalizer| (finalizer, false)),
-        )
-        .await
+        let none_held = self.finalizers.all().map(|finalizer| (finalizer, false));
+        Finalizer::set_each(client, &*latest(parent), &none_held).await
     }
 }
 

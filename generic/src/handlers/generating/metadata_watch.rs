@@ -3,15 +3,19 @@
 //! Such a watch belongs to the factory that runs the parents. It has that factory's timeouts, and shows in its metrics,
 //! readiness and explanations. It is not one of the factory's kinds, because the children may be in another cluster.
 
+use remuda_apply::{HASH_LABEL, ObjectId};
+use remuda_rest::{Representation, ResourceType, Rest};
 use std::sync::Arc;
 
-use remuda_apply::HASH_LABEL;
-use remuda_rest::{Representation, ResourceType, Rest};
-
+use super::{
+    children::Parents,
+    shared_watches::{SharedWatch, SharedWatches},
+};
 use crate::{
     Registration, Selector,
     cache::{KindSettings, NamespaceScope, Purpose, SharedInformer},
     controller::SharedController,
+    support::Guard,
 };
 
 /// Makes an informer of the children in `namespaces`, or in all, in the cluster that `rest` reaches. The informer stops when
@@ -35,11 +39,10 @@ pub(super) fn watch_children(
     let purpose = if is_of_tenant { Purpose::Optimization } else { Purpose::Temporary };
 
     let requests = Arc::new(context.metrics.own_requests(&resource));
-    let informer =
-        SharedInformer::new(resource, Representation::Metadata, settings, purpose, context.cache.clone())
-            .in_cluster(rest)
-            .counted_by(&requests);
-    let informer = Arc::new(informer);
+    let informer = SharedInformer::new(settings, purpose, context.cache.clone());
+    // Its first list must not fail readiness, even if it starts together with the factory.
+    informer.usage.lock().is_late = true;
+    let informer = Arc::new(informer.in_cluster(rest).counted_by(&requests));
     let watch = Arc::new(SharedController::new(informer.clone(), context.clone()));
     context.add_unowned(&watch);
     // This task only holds the watch. When the factory stops, it drops the task, which stops the watch.
@@ -49,4 +52,34 @@ pub(super) fn watch_children(
         std::future::pending().await
     });
     (informer, owner)
+}
+
+impl SharedWatch for Guard {}
+
+/// The watches of metadata, each for a kind in one namespace or in all.
+pub(super) type UncachedWatches = SharedWatches<(ResourceType, Option<String>), Guard>;
+
+impl UncachedWatches {
+    /// A new watch runs the parent of each child that it finds, so no change since the apply is missed.
+    pub fn follow(&self, children: &[ObjectId], parents: &Parents, rest: &Rest) {
+        let Some(controller) = parents.controller.upgrade().filter(|_| !children.is_empty()) else { return };
+        // An operator that is confined to some namespaces may not be allowed to watch them all.
+        let is_confined = !matches!(controller.informer.settings.namespaces, NamespaceScope::All);
+        for ObjectId { resource, key } in children {
+            let id = (resource.clone(), key.namespace().filter(|_| is_confined).map(str::to_owned));
+            if self.hold(&id).is_some() {
+                continue;
+            }
+            let ((resource, namespace), parents, rest) = (id.clone(), parents.clone(), rest.clone());
+            // Several runs may race here. Only the one whose watch is kept starts it.
+            let (registration, start) = Registration::later(move || {
+                parents.watch_metadata(&resource, namespace.as_ref().map(std::slice::from_ref), None, &rest)
+            });
+            let fresh = Arc::new(registration.guard());
+            let held = self.hold_or(&id, &fresh, &controller.informer.context.caches);
+            if held.is_some_and(|held| Arc::ptr_eq(&held, &fresh)) {
+                start();
+            }
+        }
+    }
 }

@@ -12,8 +12,6 @@ mod shared_watches;
 mod parent;
 mod progress;
 
-mod uncached;
-
 use std::{any::TypeId, sync::Arc};
 
 pub(crate) use cluster::is_shared;
@@ -96,8 +94,7 @@ where
 {
     let name = name.into().stored_by(&**controller);
     let link_name = name.current.clone();
-    let writer =
-        Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
+    let writer = StatusWriter { client: controller.clone(), status, condition: Box::new(condition) };
     let generator = Arc::new(Generator::new(ResourceType::of::<K>(), &apply, name, options));
     let parents = controller.clone();
     let hooks = GeneratorHooks {
@@ -106,14 +103,17 @@ where
         may_tear_down: ![TypeId::of::<ObjectSet>(), TypeId::of::<Children>()]
             .contains(&TypeId::of::<Wanted>()),
     };
+    let runner = Arc::new(ParentRunner { generator, writer });
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
-        let Some(parent) = parent else { return generator.run_without_parent(&key).await.map(|()| None) };
+        let Some(parent) = parent else {
+            return runner.generator.run_without_parent(&key).await.map(|()| None);
+        };
         let generate =
             |parent, status| handler(parent, status).map_ok(|(wanted, status)| (wanted.into(), status));
         match parent.meta().deletion_timestamp {
-            None => converge(&generator, &writer, parent, generate).await,
+            None => runner.converge(parent, generate).await,
             // Boxed, so that the many runs of living parents need not carry its state.
-            Some(_) => Box::pin(delete(&generator, &writer, parent, generate)).await,
+            Some(_) => Box::pin(runner.delete(parent, generate)).await,
         }
     });
     controller.add_handler(&link_name, handler.writing_status::<S>().with_hooks(hooks))
@@ -141,66 +141,65 @@ where
     register_generating_handler(controller, nowhere, apply, NoCondition, name, handler, options)
 }
 
-/// A run of a living parent.
-async fn converge<K, S, C, Fut>(
-    generator: &Generator,
-    writer: &StatusWriter<K, S, C>,
-    parent: Arc<K>,
-    generate: impl FnOnce(Arc<K>, S) -> Fut,
-) -> HandlerResult<K>
-where
-    K: Kind,
-    S: Clone + Default + Serialize + Send + Sync + 'static,
-    C: UpdateClient<K> + StatusClient<K> + ?Sized,
-    Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
-{
-    generator.check_caches()?;
-    let client = &*writer.client;
-    let reports_readiness = generator.options.report_readiness;
-    let work = |parent: Arc<K>, status| async move {
-        let (Generated { children, teardown, after_apply }, status) =
-            generate(parent.clone(), status).await?;
-        let Children::Exactly(children) = children else {
-            if teardown.is_some() {
-                generator.hold_for_teardown(client, parent).await?;
-            }
-            let progress = if reports_readiness { Progress::Unknown } else { Progress::Done };
-            return Ok(Handled { status, progress, retry_after: None });
-        };
-        let applied = generator.apply(client, parent.clone(), &children, teardown.is_some()).await?;
-        let reasons = (reports_readiness || children.has_stages()).then_some(ConditionReasons::ROLLOUT);
-        let old = || writer.status_of(parent.clone()).1;
-        progress::conclude(&*parent, applied, reasons, after_apply, status, old)
-    };
-    writer.run(parent, work).await
+/// Runs a parent through a generating handler: applies the children, and then writes the status.
+struct ParentRunner<K, S, C: ?Sized> {
+    generator: Arc<Generator>,
+    writer: StatusWriter<K, S, C>,
 }
 
-/// A run of a parent that is being deleted.
-async fn delete<K, S, C, Fut>(
-    generator: &Generator,
-    writer: &StatusWriter<K, S, C>,
-    parent: Arc<K>,
-    generate: impl FnOnce(Arc<K>, S) -> Fut,
-) -> HandlerResult<K>
+impl<K, S, C> ParentRunner<K, S, C>
 where
     K: Kind,
     S: Clone + Default + Serialize + Send + Sync + 'static,
     C: UpdateClient<K> + StatusClient<K> + ?Sized,
-    Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
 {
-    let client = &*writer.client;
-    let parent = match generator.finalize(client, parent).await? {
-        Finalized::Done(saved) => return Ok(saved),
-        Finalized::InOrder(parent) => parent,
-    };
-    let work = |parent: Arc<K>, old: S| async move {
-        let teardown = async {
-            let (generated, status) = guarded_async(|| generate(parent.clone(), old.clone())).await?;
-            generator.tear_down(&*parent, generated, status, &old).await
+    /// A run of a living parent.
+    async fn converge<Fut>(&self, parent: Arc<K>, generate: impl FnOnce(Arc<K>, S) -> Fut) -> HandlerResult<K>
+    where
+        Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
+    {
+        let Self { generator, writer } = self;
+        generator.check_caches()?;
+        let client = &*writer.client;
+        let reports_readiness = generator.options.report_readiness;
+        let work = |parent: Arc<K>, status| async move {
+            let (Generated { children, teardown, after_apply }, status) =
+                generate(parent.clone(), status).await?;
+            let Children::Exactly(children) = children else {
+                if teardown.is_some() {
+                    generator.hold_for_teardown(client, parent).await?;
+                }
+                let progress = if reports_readiness { Progress::Unknown } else { Progress::Done };
+                return Ok(Handled { status, progress, retry_after: None });
+            };
+            let applied = generator.apply(client, parent.clone(), &children, teardown.is_some()).await?;
+            let reasons = (reports_readiness || children.has_stages()).then_some(ConditionReasons::ROLLOUT);
+            let old = || writer.status_of(parent.clone()).1;
+            progress::conclude(&*parent, applied, reasons, after_apply, status, old)
         };
-        generator.delete_in_order(client, parent.clone(), old.clone(), teardown).await
-    };
-    writer.run(parent, work).await
+        writer.run(parent, work).await
+    }
+
+    /// A run of a parent that is being deleted.
+    async fn delete<Fut>(&self, parent: Arc<K>, generate: impl FnOnce(Arc<K>, S) -> Fut) -> HandlerResult<K>
+    where
+        Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
+    {
+        let Self { generator, writer } = self;
+        let client = &*writer.client;
+        let parent = match generator.finalize(client, parent).await? {
+            Finalized::Done(saved) => return Ok(saved),
+            Finalized::InOrder(parent) => parent,
+        };
+        let work = |parent: Arc<K>, old: S| async move {
+            let teardown = async {
+                let (generated, status) = guarded_async(|| generate(parent.clone(), old.clone())).await?;
+                generator.tear_down(&*parent, generated, status, &old).await
+            };
+            generator.delete_in_order(client, parent.clone(), old.clone(), teardown).await
+        };
+        writer.run(parent, work).await
+    }
 }
 
 struct GeneratorHooks {
@@ -238,11 +237,9 @@ impl FinalizerHooks for GeneratorHooks {
                 return Ok(());
             };
             let teardown = std::future::ready(Err(unreadable.into()));
-            let handled = generator
-                .delete_in_order(&*client, parent, (), teardown)
-                .await
-                .map_err(|failed| failed.error)?;
-            handled.retry_after.map_or(Ok(()), |delay| Err(HandlerError::retry_after(delay)))
+            let handled = generator.delete_in_order(&*client, parent, (), teardown).await;
+            let retry_after = handled.map_err(|failed| failed.error)?.retry_after;
+            retry_after.map_or(Ok(()), |delay| Err(HandlerError::retry_after(delay)))
         }
         .boxed()
     }

@@ -15,7 +15,7 @@ use remuda_rest::{Key, ResourceType, Rest};
 
 use super::{
     GeneratingHandlerOptions, children::Parents, cluster, dynamic::DynamicCaches, finalizer::Finalizers,
-    shared_watches::whole_cache_query, uncached::UncachedWatches,
+    metadata_watch::UncachedWatches, shared_watches::whole_cache_query,
 };
 use crate::{
     CacheError, ClientError, HandlerError, HandlerName, Object, Registration, UpdateClient,
@@ -124,11 +124,8 @@ impl Generator {
         });
         let dynamic =
             self.dynamic.iter().map(|caches| caches.join(home.parents.clone(), &home.informer.context));
-        self.apply
-            .caches()
-            .map(|cache| home.parents.follow(cache, self.apply.rest()))
-            .chain(dynamic)
-            .fold(leave.and(self.uncached.registration()), Registration::and)
+        let declared = self.apply.caches().map(|cache| home.parents.follow(cache, self.apply.rest()));
+        declared.chain(dynamic).fold(leave.and(self.uncached.registration()), Registration::and)
     }
 
     fn follow_supplied_caches(&self) {
@@ -160,17 +157,24 @@ impl Generator {
     pub fn trace(&self, phase: Phase, desired: &ObjectSet, result: &Applied) {
         Run::observe(|observer| {
             let judges_all = self.options.report_readiness || phase != Phase::Rollout;
-            let controller = self.home.get().and_then(|home| home.parents.controller.upgrade());
-            let is_secondary = controller.is_some_and(|controller| controller.secondary.is_some());
+            let is_secondary = self.controller().is_some_and(|controller| controller.secondary.is_some());
             let is_local = is_secondary || self.shares_cluster.get() == Some(&true);
             let default_namespace = self.options.default_namespace.as_deref();
             observer.applied(&ApplyPass { phase, desired, default_namespace, result, judges_all, is_local });
         });
     }
 
-    /// Whether one of this factory's remove handlers has yet to finish with the parent.
+    /// Whether the parent still has the finalizer of a remove handler, in its own factory or in the one that runs this handler.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
-        self.home.get().is_some_and(|home| home.parents.awaits_remove_handlers(parent))
+        let Some(controller) = self.controller() else { return false };
+        let homes = controller.secondary.iter().map(|secondary| &secondary.home);
+        homes
+            .chain([&controller.context])
+            .any(|context| context.remove_finalizers.hold(&self.resource, parent))
+    }
+
+    fn controller(&self) -> Option<Arc<SharedController>> {
+        self.home.get()?.parents.controller.upgrade()
     }
 
     fn parents_rest(&self) -> &Rest {
@@ -243,10 +247,8 @@ impl Generator {
         children: &ObjectSet,
         has_teardown: bool,
     ) -> Result<Applied, HandlerError> {
-        let unique = self
-            .options
-            .unique_apply_for_resource_version
-            .then(|| (Key::of(&*parent), parent.meta().resource_version.clone()));
+        let is_unique = self.options.unique_apply_for_resource_version;
+        let unique = is_unique.then(|| (Key::of(&*parent), parent.meta().resource_version.clone()));
         if unique.as_ref().is_some_and(|(key, version)| self.applied.lock().get(key) == Some(version)) {
             let inspected = match self.options.report_readiness {
                 true => Box::pin(self.apply_for(&*parent).inspect(children)).await,
@@ -298,10 +300,8 @@ impl Generator {
         let refers_from_everywhere = !self.resource.is_namespaced()
             && !self.options.no_owner_reference
             && self.shares_cluster.get() == Some(&true);
-        let can = refers_from_everywhere
-            && error
-                .find()
-                .is_some_and(|error: &ClientError| error.is_forbidden() && !error.is_denied_by_webhook());
+        let lacks_permission = |error: &ClientError| error.is_forbidden() && !error.is_denied_by_webhook();
+        let can = refers_from_everywhere && error.find().is_some_and(lacks_permission);
         if can && !self.cannot_add_finalizer.swap(true, Ordering::Relaxed) {
             announce(format_args!(
                 "a CRD may outlive its parent, since the parent can get no finalizer: {error}"
@@ -376,9 +376,8 @@ impl Generator {
             // collector.
             Some(Cause::Created(resource, key)) if is_filtered => {
                 let cache = self.caches.iter().find(|cache| cache.resource == resource);
-                cache
-                    .and_then(|cache| cache.store.get(&key))
-                    .is_some_and(|child| child.tag(OWNER_TAG).next().is_none())
+                let child = cache.and_then(|cache| cache.store.get(&key));
+                child.is_some_and(|child| child.tag(OWNER_TAG).next().is_none())
             }
             Some(Cause::Created(..)) => true,
             _ => false,

@@ -1,12 +1,12 @@
 //! The settings of a work loop.
 
-use std::{fmt, future::Future, time::Duration};
+use std::{future::Future, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use remuda_rest::ResourceType;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Kind, Timeouts};
+use crate::{Kind, Timeouts, support::opaque_debug};
 
 pub(super) type Routine = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, ()> + Send>;
 
@@ -20,7 +20,7 @@ pub struct RunOptions {
     pub(super) routines: Vec<Routine>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) struct Retries {
     pub most: u32,
     pub revisit_after: Option<Duration>,
@@ -86,11 +86,4 @@ impl Default for RunOptions {
     }
 }
 
-impl fmt::Debug for RunOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RunOptions")
-            .field("workers", &self.workers)
-            .field("retries", &self.retries)
-            .finish_non_exhaustive()
-    }
-}
+opaque_debug!(RunOptions);

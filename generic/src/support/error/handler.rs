@@ -163,10 +163,8 @@ impl HandlerError {
     /// Whether the error is, or wraps, [`Skip`]. An error of apply counts too, if its only failures are hooks that
     /// skipped.
     pub fn is_skip(&self) -> bool {
-        self.find::<Skipped>().is_some()
-            || self
-                .find::<remuda_apply::Error>()
-                .is_some_and(|error| error.failures().iter().all(is_skipping_hook))
+        let only_hooks_skipped = |error: &remuda_apply::Error| error.failures().iter().all(is_skipping_hook);
+        self.find::<Skipped>().is_some() || self.find().is_some_and(only_hooks_skipped)
     }
 
     /// Whether it is, or wraps, a conflict of resourceVersions.
@@ -174,12 +172,8 @@ impl HandlerError {
         let status = self.find::<Status>().or_else(|| self.find::<Box<Status>>().map(|status| &**status));
         // A server-side apply that conflicts with another field manager is a 409 too, but no retry will help it.
         let is_stale = |status: &Status| {
-            status.is_conflict()
-                && status
-                    .details
-                    .iter()
-                    .flat_map(|details| &details.causes)
-                    .all(|cause| cause.reason != "FieldManagerConflict")
+            let mut causes = status.details.iter().flat_map(|details| &details.causes);
+            status.is_conflict() && causes.all(|cause| cause.reason != "FieldManagerConflict")
         };
         status.is_some_and(is_stale)
             || self.find::<remuda_apply::Error>().is_some_and(|error| error.is_conflict())

@@ -62,15 +62,10 @@ fn sources(stored: &[Value], known: &[Value]) -> Vec<Option<usize>> {
         stored.get(at).is_some_and(|stored| likeness(stored, &known[at]) == likeness(&known[at], &known[at]))
     };
     if (0..known.len()).all(in_place) || stored.len() * known.len() > MOST_COMPARISONS {
-        return (0..known.len())
-            .map(|at| {
-                (in_place(at)
-                    || stored.get(at).is_some_and(|stored| {
-                        identity(stored).is_some() && identity(stored) == identity(&known[at])
-                    }))
-                .then_some(at)
-            })
-            .collect();
+        let has_same_identity = |at: usize| {
+            stored.get(at).and_then(identity).is_some_and(|found| Some(found) == identity(&known[at]))
+        };
+        return (0..known.len()).map(|at| (in_place(at) || has_same_identity(at)).then_some(at)).collect();
     }
     let pairs = (0..known.len()).flat_map(|at| (0..stored.len()).map(move |from| (at, from)));
     best_pairs(
@@ -113,10 +108,9 @@ fn origins(known: &[Value], edited: &[Value]) -> Vec<Option<usize>> {
     for at in open {
         let wanted = identity(&edited[at]);
         let in_place = |from: usize| from == at && known.len() == edited.len();
-        for &from in free
-            .iter()
-            .filter(|from| exhaustive || wanted.is_some() && identities[**from] == wanted || in_place(**from))
-        {
+        let is_candidate =
+            |from: usize| exhaustive || wanted.is_some() && identities[from] == wanted || in_place(from);
+        for &from in free.iter().filter(|from| is_candidate(**from)) {
             let (shared, named_alike) = (likeness(&known[from], &edited[at]), identities[from] == wanted);
             let renamed = !named_alike && in_place(from) && only_identity_differs(&known[from], &edited[at]);
             if renamed || named_alike && (wanted.is_some() || shared > 0 || in_place(from)) {

@@ -216,10 +216,8 @@ impl<T: QueueKey> Queue<T> {
                 }
                 if let Some((key, since)) = state.lanes.pop(now) {
                     self.pass_on(&state);
-                    self.0
-                        .metrics
-                        .iter()
-                        .for_each(|metrics| metrics.waited.observe((now - since).as_secs_f64()));
+                    let waited = (now - since).as_secs_f64();
+                    self.0.metrics.iter().for_each(|metrics| metrics.waited.observe(waited));
                     return Some(Work { queue: self.clone(), key });
                 }
                 state.delays.earliest()

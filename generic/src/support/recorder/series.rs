@@ -117,10 +117,7 @@ impl SeriesCache {
     pub fn to_write(&self, id: &Id) -> Option<(Event, bool)> {
         let series = self.series.get(id).filter(|series| series.is_waiting())?;
         let [api_version, kind, namespace, name, uid, field_path] = id.topic.object.clone();
-        let home = namespace
-            .clone()
-            .filter(|namespace| !namespace.is_empty())
-            .unwrap_or_else(|| "default".to_owned());
+        let home = namespace.as_deref().filter(|name| !name.is_empty()).unwrap_or("default").to_owned();
         let component = Some(id.topic.component.to_string());
         let event = Event {
             metadata: ObjectMeta {
@@ -185,11 +182,8 @@ impl EventSeries {
 
 /// A valid name whatever the object's is. The names of one object's events sort by time.
 fn event_name(object: &str, now: Timestamp) -> String {
-    let plain: String = object
-        .chars()
-        .take(200)
-        .map(|letter| if letter.is_ascii_alphanumeric() { letter.to_ascii_lowercase() } else { '-' })
-        .collect();
+    let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter.to_ascii_lowercase() } else { '-' };
+    let plain: String = object.chars().take(200).map(plain).collect();
     let start = Some(plain.trim_matches('-')).filter(|start| !start.is_empty()).unwrap_or("event");
     format!("{start}.{:x}{:04x}", now.as_nanosecond(), fastrand::u16(..))
 }

@@ -1,22 +1,22 @@
 //! [`Query`]: lists or watches a set of objects, and passes each to the caller as JSON with its parsed metadata.
 
-mod partial;
-
+use remuda_rest::{
+    __private::{EventType, Frame, PageEnd, Pager, WatchEvents},
+    DecodeError, Key, Representation, ResourceType, Rest, Result,
+};
+use serde_json::value::RawValue;
 use std::time::Duration;
 
 use kube::{
     api::{ListParams, WatchParams},
     core::ListMeta,
 };
-pub(crate) use partial::metadata_only;
-use remuda_rest::__private::EventType;
-use remuda_rest::{
-    __private::{Frame, PageEnd, Pager, WatchEvents},
-    DecodeError, Key, Representation, ResourceType, Rest, Result,
-};
 use tokio::time::Instant;
 
-use crate::{FieldSelector, Selector, support::Head};
+use crate::{
+    FieldSelector, Selector,
+    support::{Head, MetadataOf},
+};
 
 /// A set of objects on the server, and whether to fetch them whole or only their metadata.
 #[derive(Debug, Clone)]
@@ -76,7 +76,7 @@ impl Query {
 
     fn read_item(&self, frame: &Frame<'_>, item: impl FnOnce(&Head<'_>, &[u8])) -> Result<(), DecodeError> {
         let head = Head::parse(frame.outline)?;
-        match partial::trimmed(self.representation, &head, frame.json)? {
+        match trimmed(self.representation, &head, frame.json)? {
             Some(metadata) => item(&head, &metadata),
             None => item(&head, &head.complete(frame.json, self.resource.api())),
         }
@@ -169,7 +169,7 @@ impl Watch {
         take: impl FnOnce(EventType, &Head<'_>, &[u8]) -> T,
     ) -> Result<Option<T>> {
         let Some(event) = self.events.next::<Head<'_>>().await? else { return Ok(None) };
-        match partial::trimmed(self.representation, &event.outline, event.json) {
+        match trimmed(self.representation, &event.outline, event.json) {
             Ok(metadata) => {
                 Ok(Some(take(event.r#type, &event.outline, metadata.as_deref().unwrap_or(event.json))))
             }
@@ -179,4 +179,20 @@ impl Watch {
             }
         }
     }
+}
+
+const KIND: &str = "PartialObjectMetadata";
+
+/// The object as the server would give it to a request for metadata.
+pub(crate) fn metadata_only(json: &[u8]) -> Result<Vec<u8>, DecodeError> {
+    let MetadataOf::<Option<&RawValue>> { metadata } = remuda_rest::decode(json)?;
+    let metadata = metadata.map_or("{}", RawValue::get);
+    Ok(format!(r#"{{"kind":"{KIND}","apiVersion":"meta.k8s.io/v1","metadata":{metadata}}}"#).into_bytes())
+}
+
+/// The object's metadata, if only metadata was `wanted` and the server sent the whole object. Otherwise `None`.
+fn trimmed(wanted: Representation, head: &Head<'_>, json: &[u8]) -> Result<Option<Vec<u8>>, DecodeError> {
+    let is_too_much =
+        wanted == Representation::Metadata && head.kind.as_ref().is_none_or(|kind| kind.0 != KIND);
+    is_too_much.then(|| metadata_only(json)).transpose()
 }
