@@ -1,4 +1,5 @@
-//! What apply needs of a cache.
+//! The traits through which apply reads an informer's cache instead of listing from the API server. `remuda-generic`
+//! implements them for its caches and controllers.
 
 use std::{any::Any, sync::Arc};
 
@@ -6,7 +7,7 @@ use futures::future::BoxFuture;
 use kube::core::{GroupVersionKind, Selector};
 use remuda_rest::{Key, RawObject, ResourceType};
 
-/// Why a cache could not answer.
+/// The error of a failed cache read.
 pub type CacheFailure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Something that has a cache of one kind, such as a controller.
@@ -28,26 +29,26 @@ impl<T: CacheSource + ?Sized> CacheSource for &T {
     }
 }
 
-/// A cache of one kind. It must show apply's own writes by the time that they return.
+/// A cache of one kind. It must show each of apply's own writes by the time that the write returns.
 pub trait ObjectCache: Any + Send + Sync {
-    /// The kind that it holds.
+    /// The kind that the cache holds.
     fn resource_type(&self) -> &ResourceType;
 
-    /// The namespaces that it watches; `None` for all. Apply searches no further, unless a child is put there.
+    /// The namespaces that the cache watches; `None` for all. Apply searches others only if it puts a child there.
     fn namespaces(&self) -> Option<&[String]>;
 
-    /// What one search should read in its place, if its namespaces change, or are filled one by one.
+    /// A view to use for one search, if the cache's namespaces can change or are filled one by one.
     #[doc(hidden)]
     fn view(self: Arc<Self>, reach: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
         let _ = reach;
         None
     }
 
-    /// False when a selector may hide objects, or it holds only metadata. Apply then asks the server.
+    /// False if a selector may hide objects, or the cache holds only metadata. Apply then asks the server.
     fn is_complete(&self) -> bool;
 
-    /// The label selector, if nothing else keeps the cache from being complete. Apply trusts the cache for each set whose
-    /// members it selects.
+    /// The label selector, if nothing else keeps the cache from being complete. Apply trusts the cache for each set
+    /// whose members all match the selector.
     fn label_selector(&self) -> Option<&Selector> {
         None
     }
@@ -57,8 +58,8 @@ pub trait ObjectCache: Any + Send + Sync {
         true
     }
 
-    /// The other API versions in which any cached object's [`OWNER_GVK_ANNOTATION`](crate::OWNER_GVK_ANNOTATION) names the
-    /// kind of `owner`. With `None`, apply tries those that are usual beside the version of `owner`.
+    /// The other API versions in which any cached object's [`OWNER_GVK_ANNOTATION`](crate::OWNER_GVK_ANNOTATION) names
+    /// the kind of `owner`. With `None`, apply tries those that are usual beside the version of `owner`.
     fn other_owner_versions(&self, owner: &GroupVersionKind) -> Option<Vec<String>> {
         let _ = owner;
         None
@@ -71,25 +72,26 @@ pub trait ObjectCache: Any + Send + Sync {
     fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>, CacheFailure>;
 }
 
-/// Where one search needs an answer.
+/// The namespaces that one search for a set's members must cover.
 pub struct SearchScope {
-    /// Where the kind is desired or noted, or the set is confined to.
+    /// The namespaces that have a child of the kind, that the owner's annotation lists, or that the set is confined to.
     pub namespaces: Vec<String>,
-    /// The set is to have no member elsewhere.
+    /// The set should have no member in any other namespace.
     pub is_confined: bool,
-    /// No later pass will find what this one misses.
+    /// The owner is being cleaned up, so no later pass will find a member that this search misses.
     pub is_last_look: bool,
 }
 
 /// Starts caches that show the writes of an [`Apply`](crate::Apply).
 pub trait CacheProvider: Send + Sync {
-    /// A cache that shows the members of every set, and that runs until the result is dropped.
+    /// Starts a cache that shows the members of every set. It runs until the result is dropped.
     fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>>;
 }
 
-/// Has caches for some of the kinds that are not given one.
+/// Supplies caches for kinds that the [`Apply`](crate::Apply) was given no cache for.
 pub trait CacheLender: Send + Sync {
-    /// The cache for one search. With `None`, the kind is listed. If it `is_needed`, the caller awaits its changes.
+    /// A cache for one search, or `None` to have the kind listed. `is_needed` means that the caller relies on its
+    /// events.
     fn lend<'a>(
         &'a self,
         resource: &'a ResourceType,
@@ -97,17 +99,17 @@ pub trait CacheLender: Send + Sync {
     ) -> BoxFuture<'a, Option<Arc<dyn ObjectCache>>>;
 }
 
-/// One version of an object.
+/// One version of an object in a cache.
 pub trait CachedObject: Send + Sync {
-    /// Its namespace and name.
+    /// The object's namespace and name.
     fn key(&self) -> &Key;
 
-    /// Its UID.
+    /// The object's UID.
     fn uid(&self) -> &str;
 
-    /// Its resourceVersion.
+    /// The object's resourceVersion.
     fn resource_version(&self) -> &str;
 
-    /// The server's JSON. May be costly, so apply asks only when it has to compare.
+    /// The object's JSON. This may be costly, so apply calls it only when it has to compare.
     fn json(&self) -> Result<RawObject, CacheFailure>;
 }

@@ -1,6 +1,6 @@
-//! The annotation by which an object in a manifest names those that must be ready before it, as cli-utils spells it.
+//! Parses the `depends-on` annotation of cli-utils, by which a manifest names the objects that must be ready first.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 /// Lists what a loaded object waits for, with commas between: `apps/namespaces/prod/Deployment/db`, or
 /// `apiextensions.k8s.io/CustomResourceDefinition/gadgets.example.com`. The core group is empty.
@@ -13,9 +13,11 @@ pub(crate) struct Dependency {
     pub kind: String,
     pub namespace: Option<String>,
     pub name: String,
+    /// The item as it is written in the annotation.
+    pub text: String,
 }
 
-/// What the annotation's value names. `None` if that is nothing.
+/// Parses the annotation's value. `None` if it is absent or empty.
 pub(crate) fn parse(annotation: Option<&str>) -> Result<Option<Arc<[Dependency]>>, String> {
     let items = annotation.unwrap_or_default().split(',').map(str::trim).filter(|item| !item.is_empty());
     let dependencies = (1..).zip(items).map(|(number, item)| {
@@ -44,17 +46,8 @@ impl Dependency {
             kind: kind.to_owned(),
             namespace: namespace.map(str::to_owned),
             name: name.to_owned(),
+            text: text.to_owned(),
         })
-    }
-}
-
-impl fmt::Display for Dependency {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { group, kind, namespace, name } = self;
-        match namespace {
-            Some(namespace) => write!(f, "{group}/namespaces/{namespace}/{kind}/{name}"),
-            None => write!(f, "{group}/{kind}/{name}"),
-        }
     }
 }
 
@@ -65,8 +58,14 @@ mod tests {
     #[test]
     fn both_forms_are_read_whatever_the_spacing() {
         let read = parse(Some(" /namespaces/a/Secret/db ,\n rbac.authorization.k8s.io/ClusterRole/x:y,\n"));
-        let read: Vec<_> = read.unwrap().unwrap().iter().map(ToString::to_string).collect();
-        assert_eq!(read, ["/namespaces/a/Secret/db", "rbac.authorization.k8s.io/ClusterRole/x:y"]);
+        let read = read.unwrap().unwrap();
+        let parts: Vec<_> =
+            read.iter().map(|it| (&*it.group, it.namespace.as_deref(), &*it.kind, &*it.name)).collect();
+        assert_eq!(
+            parts,
+            [("", Some("a"), "Secret", "db"), ("rbac.authorization.k8s.io", None, "ClusterRole", "x:y")]
+        );
+        assert_eq!(read[0].text, "/namespaces/a/Secret/db");
         assert_eq!(parse(Some(" ")), Ok(None));
     }
 

@@ -1,11 +1,13 @@
+//! The errors that a pass of apply can return, and the questions that a caller can ask about them.
+
 use std::time::Duration;
 
 use crate::{
     CacheFailure, KeepReason, Kept, KindName, Membership, ObjectId, Report, Unready,
-    kind::{CLAIM, CRD, Kinded, NAMESPACE, VOLUME, is_built_in},
+    kind::{CRD, NAMESPACE, PV, PVC, is_built_in},
 };
 
-/// The error of a hook.
+/// The error that a user's injector, patcher, reconciler or cache factory returns.
 pub type HookFailure = Box<dyn std::error::Error + Send + Sync>;
 
 /// The result of applying.
@@ -16,26 +18,26 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the fields are named for what the messages say")]
 pub enum Error {
-    /// The pass met several failures, made changes besides failing, or has members that wait.
+    /// The pass had several failures, or it failed and also has changes or waiting members to report.
     #[error("{}{}", summary(failures), unpruned(done.unpruned()))]
     Incomplete { failures: Vec<Error>, done: Report },
     /// A request failed.
     #[error(transparent)]
     Request(#[from] remuda_rest::Error),
-    /// A cache could not answer.
+    /// Reading a cache failed.
     #[error("cannot read the cache of {kind}: {cause}")]
     Cache {
         kind: KindName,
         #[source]
         cause: CacheFailure,
     },
-    /// The set is not named.
+    /// The set has neither an id nor an owner.
     #[error("cannot apply a set that has neither an id nor an owner; call with_set_id or with_owner")]
     Unnamed,
     /// A desired object is malformed.
     #[error("cannot apply {object}: {problem}")]
     InvalidObject { object: String, problem: String },
-    /// A manifest's annotation names an object that is not in the set.
+    /// A manifest's `depends-on` annotation names an object that is not in the set.
     #[error(
         "cannot apply {object}: it depends on {target}, which is not in the set; add that, or correct the annotation \
          config.kubernetes.io/depends-on"
@@ -47,24 +49,24 @@ pub enum Error {
         summary(.0)
     )]
     DependencyCycle(Vec<ObjectId>),
-    /// Nothing would prune this kind once it left the set.
+    /// The kind is not declared, so apply could not find its objects to prune them later.
     #[error(
         "cannot apply {0}: the kind is not declared; add it with with_cache_types or with_kind, \
          or turn on dynamic lookup"
     )]
     UndeclaredKind(KindName),
-    /// The set is restricted to namespaced kinds.
+    /// The object is cluster-scoped, and the set is restricted to namespaced kinds.
     #[error(
         "cannot apply {0}: it is cluster-scoped; set allow_cluster_scoped, or drop with_restrict_cluster_scoped"
     )]
     ClusterScoped(ObjectId),
-    /// The set is restricted to another namespace.
+    /// The object is outside the namespace to which the set is restricted.
     #[error(
         "cannot apply {object}: it is outside namespace {allowed}; set allow_cross_namespace, \
          or drop with_restrict_namespace"
     )]
     CrossNamespace { object: ObjectId, allowed: String },
-    /// Going on would move a child out of `default`, where Go's wrangler put it.
+    /// The pass would move a child out of the namespace `default`, where Go's wrangler put it.
     #[error(
         "cannot apply {0}: it names no namespace, and the set already has it in namespace default; to keep it \
          there, set the default namespace to \"default\" (default_namespace, or with_forced_default_namespace); \
@@ -90,7 +92,7 @@ pub enum Error {
          or, only if this cluster is that one restored, name that home with with_former_homes"
     )]
     OtherHome { object: ObjectId, home: String },
-    /// The change needs a replacement of a CRD or a Namespace, which would take other objects along.
+    /// The change needs a CRD or a Namespace to be replaced, which would delete the objects in it.
     #[error("cannot replace {object}, which the change requires: {reason}")]
     NotEmpty { object: ObjectId, reason: Box<KeepReason> },
     /// The change needs a replacement, and the object may not be deleted.
@@ -103,26 +105,26 @@ pub enum Error {
         summary(&fields.iter().map(|field| format!("{field:?}")).collect::<Vec<_>>())
     )]
     UnknownFields { object: ObjectId, fields: Vec<String> },
-    /// The server would create the object as it is desired, but will not change the one that is there.
+    /// The change is to an immutable field: the server would create the desired object, but refuses the update.
     #[error("{refusal}; {}", remedy(object, refusal))]
     Immutable { object: ObjectId, refusal: remuda_rest::Error },
-    /// A binding needs a replacement, and deleting it could lock the caller out.
+    /// A role binding needs to be replaced, and deleting it could take away the caller's own permissions.
     #[error(
         "cannot replace {0}, which the change requires: the caller's own rights come from it; add a binding under \
          another name first, or replace it as somebody else"
     )]
     OwnRights(ObjectId),
-    /// The pass began with a copy of the owner that is out of date.
+    /// The owner has been deleted since the caller read it.
     #[error("cannot apply for {0}: it has been deleted")]
     OwnerGone(ObjectId),
-    /// The object's annotations, or the builder, name no owner.
+    /// The object's annotations name no owner.
     #[error("no owner is recorded")]
     #[doc(alias = "ErrOwnerNotFound")]
     NoOwner,
-    /// Nothing is wrong, but the server is not ready for this object, or its reconciler said to wait.
+    /// Nothing is wrong, but the server is not ready for this object yet, or a reconciler said to wait.
     #[error("{object} is waiting for {awaited}")]
     Pending { object: ObjectId, awaited: &'static str },
-    /// Another writer keeps undoing our change, so the next repair is put off.
+    /// Another writer keeps undoing apply's change, so the next repair is delayed.
     #[error(
         "{} keeps changing {field} of {object}; stop it, or leave the field to it with with_ignored_field",
         .manager.as_ref().map_or_else(|| "another writer".to_owned(), |name| format!("manager {name:?}"))
@@ -136,10 +138,11 @@ pub enum Error {
     Cancelled,
 }
 
+/// What [`Error::Pending`] awaits while the object to be replaced is still terminating.
 pub(crate) const OLD_OBJECT: &str = "the deletion of the old object";
 const PENDING_RETRY: Duration = Duration::from_secs(2);
 
-/// The text ends up in conditions and logs, so a thousand like failures must not all be in it.
+/// Joins the first few items. The text ends up in conditions and logs, so its length must be bounded.
 fn summary(items: &[impl ToString]) -> String {
     const MOST_SHOWN: usize = 10;
     let mut parts: Vec<_> = items.iter().take(MOST_SHOWN).map(ToString::to_string).collect();
@@ -149,16 +152,16 @@ fn summary(items: &[impl ToString]) -> String {
     parts.join(", ")
 }
 
-/// What is safe to do about a field that cannot be changed. A custom resource may stand for any data, such as a database.
+/// The safe advice about an immutable field. A custom resource may stand for data, such as a database.
 fn remedy(object: &ObjectId, refusal: &remuda_rest::Error) -> &'static str {
-    match object.resource.group_kind() {
+    match object.kind() {
         CRD if refusal.to_string().contains("storedVersions") => {
             "keep that version in the CRD until its stored objects are migrated, as retire_version does"
         }
         CRD => {
             "desire the value that it has, or add a CRD under another name and copy the objects to it before you remove this one"
         }
-        CLAIM | VOLUME => {
+        PVC | PV => {
             "desire the value that it has, or add an object under another name and copy the data to it before you remove this one"
         }
         kind if !is_built_in(kind.0) || matches!(kind, NAMESPACE | ("", "Node")) => {
@@ -176,7 +179,7 @@ fn unpruned(members: &[ObjectId]) -> String {
 }
 
 impl Error {
-    /// Each single failure.
+    /// The individual failures. An error that is not [`Error::Incomplete`] is its own only failure.
     pub fn failures(&self) -> &[Error] {
         match self {
             Self::Incomplete { failures, .. } => failures,
@@ -186,53 +189,35 @@ impl Error {
 
     /// What the pass changed although it failed.
     pub fn changes(&self) -> &[crate::Change] {
-        match self {
-            Self::Incomplete { done, .. } => done.changes(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::changes)
     }
 
     /// The warnings about those changes.
     pub fn warnings(&self) -> &[crate::Warning] {
-        match self {
-            Self::Incomplete { done, .. } => done.warnings(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::warnings)
     }
 
-    /// The members that are no longer desired, and stay until a pass succeeds.
+    /// The members that are no longer desired, and are not deleted until a pass succeeds.
     pub fn unpruned(&self) -> &[ObjectId] {
-        match self {
-            Self::Incomplete { done, .. } => done.unpruned(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::unpruned)
     }
 
     /// The members that are no longer desired, and that are [kept and need attention](KeepReason::needs_attention).
     pub fn kept(&self) -> &[Kept] {
-        match self {
-            Self::Incomplete { done, .. } => done.kept(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::kept)
     }
 
-    /// The objects that were written and judged, and are not ready.
+    /// The objects that were written and are not ready.
     pub fn unready(&self) -> &[Unready] {
-        match self {
-            Self::Incomplete { done, .. } => done.unready(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::unready)
     }
 
     /// The objects of the stages that were not reached.
     pub fn held(&self) -> &[ObjectId] {
-        match self {
-            Self::Incomplete { done, .. } => done.held(),
-            _ => &[],
-        }
+        self.report().map_or(&[], Report::held)
     }
 
-    /// Some object cannot be created since its namespace is being deleted, or all that failed lack their namespace.
+    /// Whether a create failed because its namespace is being deleted, or every failure is a missing namespace.
     pub fn is_namespace_gone(&self) -> bool {
         let lacks_namespace = |error: &remuda_rest::Error| {
             let details = error.status().and_then(|status| status.details.as_ref());
@@ -243,7 +228,7 @@ impl Error {
             || requests.all(|request| request.is_some_and(lacks_namespace))
     }
 
-    /// Every failure was a 409 or a stale read, so a quiet retry is in order.
+    /// Whether every failure is a 409 or a stale read, so that the caller should retry without reporting an error.
     pub fn is_conflict(&self) -> bool {
         self.failures().iter().all(|failure| match failure {
             Self::Request(error) => error.is_conflict() || error.is_already_exists(),
@@ -251,12 +236,12 @@ impl Error {
         })
     }
 
-    /// Every failure is a mere "not yet".
+    /// Whether every failure is [`Error::Pending`].
     pub fn is_pending(&self) -> bool {
         self.failures().iter().all(|failure| matches!(failure, Self::Pending { .. }))
     }
 
-    /// When to try again, if every failure is a "not yet" or a repair put off by a fight.
+    /// When to try again, if every failure is [`Error::Pending`] or [`Error::Fight`].
     pub fn retry_after(&self) -> Option<Duration> {
         let waits = self.failures().iter().map(|failure| match failure {
             Self::Pending { .. } => Some(PENDING_RETRY),
@@ -264,6 +249,13 @@ impl Error {
             _ => None,
         });
         waits.min().flatten()
+    }
+
+    fn report(&self) -> Option<&Report> {
+        match self {
+            Self::Incomplete { done, .. } => Some(done),
+            _ => None,
+        }
     }
 
     pub(crate) fn invalid(object: impl ToString, problem: impl ToString) -> Self {

@@ -1,23 +1,9 @@
-//! Small tools for JSON trees. None depends on the order in which a map iterates.
+//! Helpers to read, edit and compare Kubernetes objects as JSON trees. None depends on a map's iteration order.
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 use serde_json::{Map, Value};
 
 pub(crate) type Object = Map<String, Value>;
-
-struct Sorted<'a>(&'a Value);
-
-impl Serialize for Sorted<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
-            Value::Array(items) => serializer.collect_seq(items.iter().map(Sorted)),
-            Value::Object(map) => {
-                serializer.collect_map(sorted(map).map(|(key, value)| (key, Sorted(value))))
-            }
-            scalar => scalar.serialize(serializer),
-        }
-    }
-}
 
 pub(crate) fn sorted(map: &Object) -> impl Iterator<Item = (&String, &Value)> {
     let mut entries: Vec<_> = map.iter().collect();
@@ -27,18 +13,19 @@ pub(crate) fn sorted(map: &Object) -> impl Iterator<Item = (&String, &Value)> {
 
 /// Compact JSON with sorted keys.
 pub(crate) fn canonical(value: &Value) -> String {
-    // A tree has only string keys, so this cannot fail.
-    serde_json::to_string(&Sorted(value)).unwrap_or_default()
+    let mut sorted = value.clone();
+    sorted.sort_all_objects();
+    sorted.to_string()
 }
 
-/// Compact JSON, in a buffer that a usual object does not outgrow.
+/// Serializes to compact JSON, in a buffer that is large enough for a typical object.
 pub(crate) fn to_bytes(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     let mut json = Vec::with_capacity(1000);
     serde_json::to_writer(&mut json, value)?;
     Ok(json)
 }
 
-/// Changes the map at `path`. Whatever stands in the way is replaced by a map.
+/// Calls `change` with the map at `path`. Any value on the path that is missing or not a map becomes an empty map.
 pub(crate) fn edit<T>(value: &mut Value, path: &[&str], change: impl FnOnce(&mut Object) -> T) -> T {
     let mut map = match value.take() {
         Value::Object(map) => map,
@@ -55,9 +42,38 @@ pub(crate) fn edit<T>(value: &mut Value, path: &[&str], change: impl FnOnce(&mut
     result
 }
 
+/// Sets `field` in the map at `path`, creating that map if necessary.
+pub(crate) fn set(value: &mut Value, path: &[&str], field: &str, new: impl Into<Value>) {
+    edit(value, path, |map| map.insert(field.to_owned(), new.into()));
+}
+
+/// The string, or `""` if `value` is not a string.
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// The items of the list, or none if `value` is not a list.
+pub(crate) fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(crate) fn has_item(list: &Value, wanted: &str) -> bool {
+    items(list).iter().any(|item| item == wanted)
+}
+
+/// Whether `test` holds for the name and the value of any field, at any depth.
+pub(crate) fn any_field(value: &Value, test: &impl Fn(&str, &Value) -> bool) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().any(|(name, value)| test(name, value) || any_field(value, test))
+        }
+        other => items(other).iter().any(|item| any_field(item, test)),
+    }
+}
+
 /// A string in `metadata`, or the empty string.
 pub(crate) fn meta<'a>(object: &'a Value, field: &str) -> &'a str {
-    object["metadata"][field].as_str().unwrap_or_default()
+    text(&object["metadata"][field])
 }
 
 pub(crate) fn label<'a>(object: &'a Value, key: &str) -> Option<&'a str> {
@@ -76,41 +92,41 @@ pub(crate) fn set_annotation(object: &mut Value, key: &str, text: Option<String>
 }
 
 pub(crate) fn owner_references(object: &Value) -> &[Value] {
-    object["metadata"]["ownerReferences"].as_array().map_or(&[], Vec::as_slice)
+    items(&object["metadata"]["ownerReferences"])
 }
 
 pub(crate) fn is_terminating(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
 }
 
-/// Whether there is nothing in `value` but nulls, empty lists and maps of those.
-pub(crate) fn is_hollow(value: &Value) -> bool {
+/// Whether `value` is null, an empty list, or a map that holds only such values.
+pub(crate) fn is_empty(value: &Value) -> bool {
     match value {
         Value::Null => true,
         Value::Array(items) => items.is_empty(),
-        Value::Object(map) => map.values().all(is_hollow),
+        Value::Object(map) => map.values().all(is_empty),
         _ => false,
     }
 }
 
-/// Whether `value` is hollow, or the zero of its type.
-pub(crate) fn is_blank(value: &Value) -> bool {
+/// Whether `value` [is empty](is_empty), is `""`, `0` or `false`, or is a map that holds only such values.
+pub(crate) fn is_zero(value: &Value) -> bool {
     match value {
-        Value::Object(map) => map.values().all(is_blank),
-        _ => is_hollow(value) || value == "" || *value == 0 || *value == false,
+        Value::Object(map) => map.values().all(is_zero),
+        _ => is_empty(value) || value == "" || *value == 0 || *value == false,
     }
 }
 
-/// Whether two values are equal if a blank counts as absent.
-pub(crate) fn same_but_blanks(a: &Value, b: &Value) -> bool {
+/// Whether two values are equal, if an absent field counts as equal to a [zero](is_zero).
+pub(crate) fn same_ignoring_zeros(a: &Value, b: &Value) -> bool {
     match (a, b) {
         (Value::Object(left), Value::Object(right)) => {
-            left.keys().chain(right.keys()).all(|key| same_but_blanks(&a[key], &b[key]))
+            left.keys().chain(right.keys()).all(|key| same_ignoring_zeros(&a[key], &b[key]))
         }
         (Value::Array(a), Value::Array(b)) => {
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_but_blanks(a, b))
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same_ignoring_zeros(a, b))
         }
-        (Value::Null, other) | (other, Value::Null) => is_blank(other),
+        (Value::Null, other) | (other, Value::Null) => is_zero(other),
         _ => a == b,
     }
 }

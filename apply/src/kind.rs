@@ -1,3 +1,5 @@
+//! Names of Kubernetes kinds, and the facts about particular kinds that several parts of apply need.
+
 use std::{any::Any, fmt, str::FromStr};
 
 use kube::{
@@ -7,11 +9,13 @@ use kube::{
 use remuda_rest::{ResourceType, Rest};
 use serde_json::Value;
 
+use crate::json;
+
 /// A kind as kubectl spells it in full: `Deployment.v1.apps`, and `ConfigMap.v1.` for the core group.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct KindName(pub GroupVersionKind);
 
-/// Text that is not a [`KindName`].
+/// The error for text that does not parse as a [`KindName`].
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a kind; write Kind.version.group, such as Deployment.v1.apps or ConfigMap.v1.")]
 pub struct ParseKindError(String);
@@ -35,12 +39,12 @@ impl FromStr for KindName {
     }
 }
 
-/// A kind in any version.
+/// An API group and a kind, without a version.
 pub(crate) type GroupKind<'a> = (&'a str, &'a str);
 
 pub(crate) const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const CRD: GroupKind<'static> = ("apiextensions.k8s.io", "CustomResourceDefinition");
-pub(crate) const CLAIM: GroupKind<'static> = ("", "PersistentVolumeClaim");
+pub(crate) const PVC: GroupKind<'static> = ("", "PersistentVolumeClaim");
 pub(crate) const CONFIG_MAP: GroupKind<'static> = ("", "ConfigMap");
 pub(crate) const JOB: GroupKind<'static> = ("batch", "Job");
 pub(crate) const NAMESPACE: GroupKind<'static> = ("", "Namespace");
@@ -49,24 +53,22 @@ pub(crate) const SECRET: GroupKind<'static> = ("", "Secret");
 pub(crate) const SERVICE: GroupKind<'static> = ("", "Service");
 pub(crate) const SERVICE_ACCOUNT: GroupKind<'static> = ("", "ServiceAccount");
 pub(crate) const STATEFUL_SET: GroupKind<'static> = ("apps", "StatefulSet");
-pub(crate) const VOLUME: GroupKind<'static> = ("", "PersistentVolume");
+pub(crate) const PV: GroupKind<'static> = ("", "PersistentVolume");
 
 /// The field of a Job's spec that has the cluster delete the finished Job.
 pub(crate) const JOB_TTL: &str = "ttlSecondsAfterFinished";
 
-/// Whether the API server itself serves the group, and so keeps its objects in Go structs, which drop empty values and
-/// rewrite quantities.
-pub(crate) fn is_built_in(group: &str) -> bool {
-    remuda_rest::is_built_in_group(group)
-}
+/// Whether the API server itself serves the group. It then stores objects through Go structs, which drop empty values
+/// and rewrite quantities.
+pub(crate) use remuda_rest::is_built_in_group as is_built_in;
 
-/// Kinds that hold others come first, and go last.
-pub(crate) fn holds_others(kind: GroupKind<'_>) -> bool {
+/// Namespaces and CRDs contain other objects, so they are written first and deleted last.
+pub(crate) fn contains_objects(kind: GroupKind<'_>) -> bool {
     kind == NAMESPACE || kind == CRD
 }
 
-/// Whether an object of this kind makes the server depend on other objects in order to answer requests. Until those exist,
-/// it can block every write, including the writes that would create them.
+/// Whether the kind is a webhook configuration, a policy binding or an APIService. Such an object can block every write
+/// until its backend exists, including the writes that would create the backend.
 pub(crate) fn intercepts_requests(kind: GroupKind<'_>) -> bool {
     matches!(
         kind,
@@ -81,9 +83,9 @@ pub(crate) fn intercepts_requests(kind: GroupKind<'_>) -> bool {
     )
 }
 
-/// Where a kind comes among the writes of one stage.
+/// The sort key for the writes of one stage: Namespaces and CRDs first, webhooks and the like last.
 pub(crate) fn write_rank(kind: GroupKind<'_>) -> impl Ord + Copy + use<> {
-    (!holds_others(kind), intercepts_requests(kind))
+    (!contains_objects(kind), intercepts_requests(kind))
 }
 
 pub(crate) trait Kinded {
@@ -102,7 +104,7 @@ impl Kinded for ResourceType {
     }
 }
 
-/// The kind of `K`, unless only its objects know theirs.
+/// The kind of `K`. `None` for a dynamic type such as `DynamicObject`.
 pub(crate) fn of_type<K: Resource<DynamicType: 'static>>() -> Option<GroupVersionKind> {
     let typed = (&() as &dyn Any).downcast_ref::<K::DynamicType>()?;
     Some(GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)))
@@ -116,12 +118,22 @@ pub(crate) fn of_crd(crd: &Value, version: &str) -> Option<ResourceType> {
     Some(ResourceType::new(api, spec["scope"] == "Namespaced"))
 }
 
+/// The kind in the `apiVersion` and `kind` of an object or an owner reference.
+pub(crate) fn of_json(value: &Value) -> GroupKind<'_> {
+    (split_api_version(json::text(&value["apiVersion"])).0, json::text(&value["kind"]))
+}
+
+pub(crate) fn set_type(object: &mut Value, gvk: &GroupVersionKind) {
+    json::set(object, &[], "apiVersion", gvk.api_version());
+    json::set(object, &[], "kind", &*gvk.kind);
+}
+
 /// Splits an `apiVersion` into group and version.
 pub(crate) fn split_api_version(api_version: &str) -> (&str, &str) {
     api_version.split_once('/').unwrap_or(("", api_version))
 }
 
-/// Finds a kind in the given version or, if that is no longer served, in another.
+/// Looks a kind up in discovery, in the given version or, if that is no longer served, in another.
 pub(crate) async fn resolve_any_version(
     rest: &Rest,
     gvk: &GroupVersionKind,

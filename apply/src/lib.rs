@@ -1,9 +1,10 @@
 //! Makes a set of Kubernetes objects match a desired set.
 //!
-//! An [`Apply`] names a set, by an id, an owner or both. Each pass creates what is missing, patches what
-//! differs and then deletes the members that are no longer desired. Fields that others set are left alone, and
-//! a pass that finds nothing to do writes nothing. Children carry the labels and annotations of Go's wrangler,
-//! so either can take over from the other.
+//! An [`Apply`] names a set by an id, an owner or both. The objects that you pass in are the set's *children*, and the
+//! objects in the cluster that carry the set's label are its *members*. Each call, or *pass*, creates what is missing,
+//! patches what differs and then deletes the members that are no longer desired. Fields that other writers set are left
+//! alone, and a pass that finds nothing to do writes nothing. Members carry the labels and annotations of Go's
+//! wrangler, so either library can take over from the other.
 //!
 //! ```no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -43,7 +44,6 @@ mod readiness;
 mod report;
 mod server;
 mod set;
-mod typed;
 
 pub use builder::Apply;
 pub use cache::{CacheFailure, CacheSource, CachedObject, ObjectCache};

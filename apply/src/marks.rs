@@ -1,8 +1,9 @@
-//! The labels and annotations that apply stores. Go's wrangler reads and writes all but the last four.
+//! The keys of the labels and annotations ("marks") that apply stores on objects, and how the last-applied record
+//! truncates long strings. Go's wrangler reads and writes all the keys but the last four.
 
 use std::borrow::Cow;
 
-/// Starts the key of each.
+/// The prefix of every key below.
 pub(crate) const MARK_PREFIX: &str = "objectset.rio.cattle.io/";
 /// The label by which the members of a set are found.
 #[doc(alias = "LabelHash")]
@@ -22,26 +23,26 @@ pub const OWNER_NAME_ANNOTATION: &str = "objectset.rio.cattle.io/owner-name";
 /// The annotation that holds the owner's namespace.
 #[doc(alias = "LabelNamespace")]
 pub const OWNER_NAMESPACE_ANNOTATION: &str = "objectset.rio.cattle.io/owner-namespace";
-/// The annotation that records what was last desired, so that a field which leaves it can be removed.
+/// The annotation that records the last desired object, so that apply can remove a field that is no longer desired.
 #[doc(alias = "LabelApplied")]
 pub const APPLIED_ANNOTATION: &str = "objectset.rio.cattle.io/applied";
 /// The annotation on a child whose stored form differs from what was sent, as after a mutating webhook.
 ///
-/// It maps each such field to digests of the desired and the stored value, and never covers a Secret's values.
-/// Remove it to have apply send those fields again.
+/// It maps each such field to digests of the desired and the stored value, and never covers a Secret's values. Remove
+/// the annotation to make apply send those fields again.
 pub const ALTERED_ANNOTATION: &str = "objectset.rio.cattle.io/altered";
-/// With the set's hash appended, the annotation on an owner that lists kinds which no cache shows.
+/// The prefix of the owner's annotation that lists where else to search for members. The set's hash follows it.
 pub const KINDS_ANNOTATION_PREFIX: &str = "objectset.rio.cattle.io/kinds-";
 /// The annotation that holds a member's stage, such as `2` or `teardown-0`. Members are deleted in reverse stage order.
 pub const STAGE_ANNOTATION: &str = "objectset.rio.cattle.io/stage";
-/// The annotation on a child whose owner is in another cluster. It names that cluster, the child's home, by the UID of its
-/// Namespace `kube-system`, or by the owner's UID if apply may not read that Namespace.
+/// The annotation on a child whose owner is in another cluster, the child's *home*. It holds the UID of that cluster's
+/// Namespace `kube-system`, or the owner's UID if apply may not read that Namespace.
 pub const HOME_ANNOTATION: &str = "objectset.rio.cattle.io/home";
 
 const LONGEST_RECORDED: usize = 64;
 
-/// A string as the record keeps it. As in Go, each byte of a split character becomes a replacement character.
-pub(crate) fn cut(text: &str) -> Cow<'_, str> {
+/// Truncates a string for the record. As in Go, each byte of a split character becomes a replacement character.
+pub(crate) fn truncate(text: &str) -> Cow<'_, str> {
     if text.len() <= LONGEST_RECORDED {
         return text.into();
     }
@@ -49,7 +50,7 @@ pub(crate) fn cut(text: &str) -> Cow<'_, str> {
     (text[..whole].to_owned() + &"\u{fffd}".repeat(LONGEST_RECORDED - whole)).into()
 }
 
-/// Whether `recorded` may be the record of `text`.
-pub(crate) fn agrees(recorded: &str, text: &str) -> bool {
-    recorded == text || recorded == cut(text)
+/// Whether `recorded` is `text`, either whole or truncated.
+pub(crate) fn is_recorded_as(recorded: &str, text: &str) -> bool {
+    recorded == text || recorded == truncate(text)
 }

@@ -1,8 +1,8 @@
-//! A [mockall](https://docs.rs/mockall) mock that answers for an [`Apply`](crate::Apply), with no server and no runtime.
+//! A [mockall](https://docs.rs/mockall) mock of [`Apply`](crate::Apply), for unit tests with no server and no runtime.
 //!
-//! `Apply::from(mock)` has the whole builder chain. Each operation goes to the mock's method of the same name, with the
-//! [`Target`] that the chain has built. As in a real pass, injectors run first, and a set with no name or an object that
-//! could not be added is an error. Expectations are checked when the last copy of the `Apply` is dropped.
+//! `Apply::from(mock)` supports every builder method. Each operation calls the mock's method of the same name, with the
+//! [`Target`] that the builder describes. As in a real pass, injectors run first, and a set with no name or an object
+//! that could not be added is an error. Expectations are checked when the last copy of the `Apply` is dropped.
 //!
 //! ```
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -85,8 +85,8 @@ impl Target {
         self.0.forced_namespace.as_deref().or(self.0.default_namespace.as_deref())
     }
 
-    /// The kinds given to `with_kind` and `with_gvk`. A mock does not look at what `with_cache_types` is given, which may
-    /// be a mock too.
+    /// The kinds given to `with_kind` and `with_gvk`. A mock does not look at what `with_cache_types` is given, which
+    /// may be a mock too.
     pub fn kinds(&self) -> impl Iterator<Item = &GroupVersionKind> {
         self.0.declared().map(|(gvk, _)| gvk)
     }
@@ -116,7 +116,7 @@ pub fn report(changes: impl IntoIterator<Item = Change>) -> Report {
     plan(changes).into_report()
 }
 
-/// The report of a pass that changed nothing, found these objects `unready`, and `held` those back.
+/// The report of a pass that changed nothing, found the `unready` objects, and did not write the `held` ones.
 pub fn waiting(
     unready: impl IntoIterator<Item = (ObjectId, Readiness)>,
     held: impl IntoIterator<Item = ObjectId>,

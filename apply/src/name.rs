@@ -1,4 +1,4 @@
-//! Builds names as Go's wrangler does, so that a port finds the objects that the original named.
+//! Builds object names as Go's wrangler does, so that an operator ported from Go finds its existing objects.
 //!
 //! Lengths are in bytes. A cut that would split a character is made before it.
 

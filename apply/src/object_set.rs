@@ -1,4 +1,6 @@
-use std::{any::Any, borrow::Cow, fmt, sync::Arc};
+//! [`ObjectSet`]: the desired objects that a caller hands to apply, with their stages and readiness rules.
+
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use kube::{
     Resource,
@@ -6,14 +8,14 @@ use kube::{
     core::{GroupVersionKind, TypeMeta},
 };
 use remuda_rest::{DecodeError, Key};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
     Error, READY_WHEN_ANNOTATION, ReadyRule, Result,
     dependency::Dependency,
     json,
-    kind::split_api_version,
+    kind::{self, set_type, split_api_version},
     other_tools::chart_hooks::{ChartHook, Phase},
     readiness,
 };
@@ -25,25 +27,25 @@ use crate::{
 #[derive(Clone, Default)]
 pub struct ObjectSet {
     entries: Vec<Entry>,
-    /// How often `then` was called.
+    /// How many times `then` has been called.
     part: u32,
     /// The first object that could not be added, and why.
-    fault: Option<(String, String)>,
+    error: Option<(String, String)>,
 }
 
-/// An object is kept as text, which is cheap to make and to recognise on the next pass.
+/// One desired object. It is kept as JSON text, which is cheap to produce and to fingerprint.
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub gvk: GroupVersionKind,
     pub key: Key,
     pub json: Arc<[u8]>,
-    /// Whether a create leaves out null fields, as kubectl does for a manifest. The server would store some as blanks.
+    /// Whether a create leaves out null fields, as kubectl does for a manifest. The server would store some as zeros.
     pub creates_without_nulls: bool,
-    /// How often `then` was called before it was added.
+    /// How many times `then` was called before the object was added.
     pub part: u32,
-    /// When it is written within its part, if it is a chart's hook.
+    /// When the object is written within its part. Only a chart's hook has another phase than `Main`.
     pub phase: Phase,
-    /// What its annotation says, if it was loaded.
+    /// The objects that its `depends-on` annotation names, if the object was loaded from a manifest.
     pub dependencies: Option<Arc<[Dependency]>>,
     pub rule: Option<Arc<ReadyRule>>,
 }
@@ -51,9 +53,9 @@ pub(crate) struct Entry {
 /// Whether any of the entries may have to wait for another.
 pub(crate) fn are_staged(entries: &[Entry]) -> bool {
     let mut installed = entries.iter().filter(|entry| entry.phase.is_installed());
-    let first = installed.clone().next().map(Entry::turn);
+    let first = installed.clone().next().map(Entry::stage_key);
     let has_parts = entries.iter().any(|entry| entry.dependencies.is_some() || entry.part != entries[0].part);
-    has_parts || installed.any(|entry| Some(entry.turn()) != first)
+    has_parts || installed.any(|entry| Some(entry.stage_key()) != first)
 }
 
 impl ObjectSet {
@@ -72,7 +74,7 @@ impl ObjectSet {
 
     /// Adds a typed object, or a [`DynamicObject`] that has its `apiVersion` and `kind`.
     pub fn add<K: Resource<DynamicType: 'static> + Serialize>(&mut self, object: &K) -> &mut Self {
-        self.add_judged(object, None)
+        self.add_with_rule(object, None)
     }
 
     /// The set with `object` added, which is ready when `rule` says so.
@@ -82,24 +84,24 @@ impl ObjectSet {
         object: &K,
         rule: ReadyRule,
     ) -> Self {
-        self.add_judged(object, Some(Arc::new(rule)));
+        self.add_with_rule(object, Some(Arc::new(rule)));
         self
     }
 
-    fn add_judged<K: Resource<DynamicType: 'static> + Serialize>(
+    fn add_with_rule<K: Resource<DynamicType: 'static> + Serialize>(
         &mut self,
         object: &K,
         rule: Option<Arc<ReadyRule>>,
     ) -> &mut Self {
         match Entry::of(object) {
             Ok(entry) => self.push(Entry { part: self.part, rule, ..entry }),
-            Err(fault) => self.fault = self.fault.take().or(Some(fault)),
+            Err(error) => self.error = self.error.take().or(Some(error)),
         }
         self
     }
 
-    /// Begins a new stage. What is added from here on is written only while all that came before is
-    /// [ready](crate::Readiness), and until then is neither written nor pruned.
+    /// Begins a new stage. Objects that are added from here on are written only while all earlier ones are
+    /// [ready](crate::Readiness). Until then they are neither written nor pruned.
     ///
     /// ```
     /// # use k8s_openapi::api::{apps::v1::{Deployment, StatefulSet}, batch::v1::Job};
@@ -119,13 +121,13 @@ impl ObjectSet {
         are_staged(&self.entries)
     }
 
-    /// Adds the objects of `other`. Its first stage joins the present one, and its others follow.
+    /// Adds the objects of `other`. Its first stage joins this set's current stage, and its other stages follow.
     pub fn append(&mut self, other: Self) -> &mut Self {
         let first = self.part;
         let moved = |entry: Entry| Entry { part: first.saturating_add(entry.part), ..entry };
         self.entries.extend(other.entries.into_iter().map(moved));
         self.part = first.saturating_add(other.part);
-        self.fault = self.fault.take().or(other.fault);
+        self.error = self.error.take().or(other.error);
         self
     }
 
@@ -136,7 +138,7 @@ impl ObjectSet {
 
     /// Whether nothing was added.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.fault.is_none()
+        self.entries.is_empty() && self.error.is_none()
     }
 
     /// The kind and key of each object, in the order of adding.
@@ -150,6 +152,17 @@ impl ObjectSet {
         self.entries()?.iter().map(|entry| dynamic(&entry.parse()?, &entry.gvk)).collect()
     }
 
+    /// Copies of the objects of kind `K`, in the order of adding.
+    pub fn objects_of<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> Result<Vec<K>> {
+        self.entries()?.iter().filter(|entry| entry.is_a::<K>()).map(Entry::decode).collect()
+    }
+
+    /// A copy of the `K` with this name that was added last, whatever its namespace.
+    pub fn get<K: Resource<DynamicType = ()> + DeserializeOwned>(&self, name: &str) -> Result<Option<K>> {
+        let found = self.entries()?.iter().rfind(|entry| entry.is_a::<K>() && entry.key.name() == name);
+        found.map(Entry::decode).transpose()
+    }
+
     pub(crate) fn push(&mut self, entry: Entry) {
         self.entries.push(entry);
     }
@@ -159,7 +172,7 @@ impl ObjectSet {
     }
 
     pub(crate) fn entries(&self) -> Result<&[Entry]> {
-        match &self.fault {
+        match &self.error {
             Some((object, problem)) => Err(Error::invalid(object, problem)),
             None => Ok(&self.entries),
         }
@@ -189,20 +202,18 @@ impl fmt::Debug for ObjectSet {
 }
 
 impl Entry {
+    /// The error is a description of the object, and what is wrong with it.
     pub fn of<K: Resource<DynamicType: 'static> + Serialize>(object: &K) -> Result<Self, (String, String)> {
         let key = Key::of(object);
-        let fault = |problem: &str| (format!("object {:?}", key.as_str()), problem.to_owned());
-        let json = json::to_bytes(object).map_err(|_| fault("it cannot be written as JSON"))?;
-        let gvk = match (&() as &dyn Any).downcast_ref::<K::DynamicType>() {
-            Some(typed) => GroupVersionKind::gvk(&K::group(typed), &K::version(typed), &K::kind(typed)),
-            None => {
-                let types: TypeMeta = serde_json::from_slice(&json).unwrap_or_default();
-                let (group, version) = split_api_version(&types.api_version);
-                GroupVersionKind::gvk(group, version, &types.kind)
-            }
-        };
+        let error = |problem: &str| (format!("object {:?}", key.as_str()), problem.to_owned());
+        let json = json::to_bytes(object).map_err(|_| error("it cannot be written as JSON"))?;
+        let gvk = kind::of_type::<K>().unwrap_or_else(|| {
+            let types: TypeMeta = serde_json::from_slice(&json).unwrap_or_default();
+            let (group, version) = split_api_version(&types.api_version);
+            GroupVersionKind::gvk(group, version, &types.kind)
+        });
         if gvk.version.is_empty() || gvk.kind.is_empty() {
-            return Err(fault("it needs an apiVersion and a kind"));
+            return Err(error("it needs an apiVersion and a kind"));
         }
         if key.name().is_empty() {
             let problem = "it has no metadata.name, by which the next pass would find it";
@@ -225,19 +236,32 @@ impl Entry {
         })
     }
 
-    /// An entry with a lower turn is in an earlier stage.
-    pub fn turn(&self) -> (u32, Phase) {
+    /// An entry with a lower key is in an earlier stage.
+    pub fn stage_key(&self) -> (u32, Phase) {
         (self.part, self.phase)
     }
 
-    /// What a create sends for `desired`, which was made from this entry.
+    /// The body of a create request for `desired`, which was made from this entry.
     pub fn to_create<'a>(&self, desired: &'a Value) -> Cow<'a, Value> {
         if self.creates_without_nulls { Cow::Owned(without_nulls(desired)) } else { Cow::Borrowed(desired) }
     }
 
+    pub fn invalid(&self, problem: impl ToString) -> Error {
+        Error::invalid(format_args!("{} {}", self.gvk.kind, self.key), problem)
+    }
+
+    fn is_a<K: Resource<DynamicType = ()>>(&self) -> bool {
+        self.gvk.group == K::group(&())
+            && self.gvk.version == K::version(&())
+            && self.gvk.kind == K::kind(&())
+    }
+
+    fn decode<K: DeserializeOwned>(&self) -> Result<K> {
+        remuda_rest::decode_object(&self.json).map_err(|error| self.invalid(error))
+    }
+
     pub fn parse(&self) -> Result<Value> {
-        let mut object: Value = remuda_rest::decode(&self.json)
-            .map_err(|error| Error::invalid(format_args!("{} {}", self.gvk.kind, self.key), error))?;
+        let mut object: Value = remuda_rest::decode(&self.json).map_err(|error| self.invalid(error))?;
         if object["kind"] != self.gvk.kind
             || object["apiVersion"].as_str().map(split_api_version)
                 != Some((&self.gvk.group, &self.gvk.version))
@@ -259,14 +283,7 @@ fn without_nulls(value: &Value) -> Value {
     }
 }
 
-fn set_type(object: &mut Value, gvk: &GroupVersionKind) {
-    json::edit(object, &[], |fields| {
-        fields.insert("apiVersion".into(), gvk.api_version().into());
-        fields.insert("kind".into(), (&*gvk.kind).into());
-    });
-}
-
-/// `object` as users get it. Items of lists come without their kind, so it is filled in.
+/// Converts `object` for a user's code. Items of lists come without their kind, so the kind is filled in.
 pub(crate) fn dynamic(object: &Value, gvk: &GroupVersionKind) -> Result<DynamicObject> {
     let mut typed = object.clone();
     set_type(&mut typed, gvk);

@@ -1,4 +1,5 @@
-//! What one pass is about: the set, and each desired child in its place. No I/O.
+//! The inputs that all steps of a pass share: the [`Set`] that is being applied, and each desired object as a
+//! [`Child`]. [`Set::desired`] builds the JSON that a child should have in the cluster. This module does no I/O.
 
 use std::sync::Arc;
 
@@ -10,62 +11,75 @@ use crate::{
     STAGE_ANNOTATION,
     diff::SERVER_METADATA,
     format::{
-        identity::{Identity, Standing},
+        identity::{Identity, Ownership},
         owner::Owner,
         record, secret,
         stage::Stage,
     },
     json,
-    kind::{GroupKind, JOB, JOB_TTL, Kinded, SECRET, SERVICE},
+    kind::{CRD, GroupKind, JOB, JOB_TTL, SECRET, SERVICE},
     memory::Memory,
     object_set::Entry,
     options::{KindRules, Options},
     other_tools::{chart_hooks::ChartHook, keep_marks},
 };
 
-/// What a pass is for.
+/// Which operation of `Apply` a pass carries out.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Goal {
+pub(crate) enum PassMode {
     Apply,
     DryRun,
-    /// Only readiness is wanted.
+    /// Only check readiness, and write nothing.
     Inspect,
-    /// The owner is being deleted, and gets further members for that time.
+    /// Add the objects, such as a backup Job, that must run while the owner is being deleted.
     Teardown,
-    /// The owner is being deleted or is gone, and its members are to be deleted, released or counted.
+    /// Delete, release or list the members of an owner that is being deleted or is gone.
     CleanUp,
 }
 
+/// The set that a pass works on: its options, its identity and its owner.
 pub(crate) struct Set<'a> {
     pub options: &'a Options,
-    /// What all the sets of the process share.
+    /// The memory that all copies of one `Apply` share.
     pub shared: &'a Memory,
     pub identity: Identity,
     pub owner: Option<Arc<Owner>>,
-    pub goal: Goal,
+    pub mode: PassMode,
 }
 
+/// A desired object whose kind and namespace have been resolved.
 pub(crate) struct Child {
     pub id: ObjectId,
     pub entry: Entry,
-    /// Its place in the set's memory.
-    pub slot: u64,
-    /// An owner reference is asked for, and can reach the owner from here.
+    /// A hash of the child's kind and key, under which the set's memory knows it.
+    pub memory_key: u64,
+    /// The child gets an owner reference: the options ask for one, and the child is able to have one.
     pub referenced: bool,
-    /// The server does not serve its kind yet, but the set has the CRD.
-    pub awaits_crd: bool,
-    /// The server does not serve its kind yet, and an earlier stage may install it. Its plural and scope are guessed.
-    pub awaits_kind: bool,
-    /// It is written once the children with a lower number are ready.
+    pub availability: Availability,
+    /// The child is written once all children with a lower stage are ready.
     pub stage: u32,
+}
+
+/// Whether the API server serves a child's kind yet.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Availability {
+    Served,
+    /// The kind is not served yet, but the set has its CRD.
+    AfterCrd,
+    /// The kind is not served yet, and an earlier stage may install it. Its plural and scope are guessed.
+    AfterEarlierStage,
 }
 
 impl Child {
     pub fn kind(&self) -> GroupKind<'_> {
-        self.id.resource.group_kind()
+        self.id.kind()
     }
 
-    /// What to tell the user, if the child is a Job that does not get the TTL that it asks for.
+    pub fn is_crd_of(&self, child: &Child) -> bool {
+        self.kind() == CRD && self.id.key.name() == crd_name(&child.id.resource)
+    }
+
+    /// The warning for a Job that asks for a TTL, which apply leaves out.
     pub fn ttl_warning(&self) -> Option<String> {
         let has_ttl = self.kind() == JOB && !self.entry.parse().ok()?["spec"][JOB_TTL].is_null();
         has_ttl.then(|| {
@@ -75,7 +89,7 @@ impl Child {
 }
 
 impl<'a> Set<'a> {
-    pub fn new(options: &'a Options, shared: &'a Memory, goal: Goal) -> Result<Self> {
+    pub fn new(options: &'a Options, shared: &'a Memory, mode: PassMode) -> Result<Self> {
         let owner = options.owner.as_ref().map(|owner| (owner.id.resource.gvk(), &owner.id.key));
         if options.set_id.is_none() && owner.is_none() {
             return Err(Error::Unnamed);
@@ -87,22 +101,22 @@ impl<'a> Set<'a> {
         let id = options.set_id.as_deref().unwrap_or_default();
         let identity = Identity::new(id, owner.as_ref().map(|(gvk, key)| (gvk, *key)));
         let identity = identity.formerly(options.rules.former_ids.clone());
-        Ok(Self { options, shared, identity, owner: options.owner.clone(), goal })
+        Ok(Self { options, shared, identity, owner: options.owner.clone(), mode })
     }
 
     pub fn is_dry_run(&self) -> bool {
-        self.goal == Goal::DryRun
+        self.mode == PassMode::DryRun
     }
 
-    pub fn judges_last_stage(&self) -> bool {
-        self.options.judges_last_stage || self.goal == Goal::Teardown
+    pub fn checks_last_stage(&self) -> bool {
+        self.options.checks_last_stage || self.mode == PassMode::Teardown
     }
 
     pub fn deletes_in_order(&self) -> bool {
-        self.options.ordered_deletion && self.goal == Goal::CleanUp
+        self.options.ordered_deletion && self.mode == PassMode::CleanUp
     }
 
-    /// Where a child goes that names no namespace.
+    /// The namespace for a child that names none.
     pub fn default_namespace(&self) -> &str {
         let referent = self.owner.as_ref().filter(|_| self.options.reference.is_some());
         (self.options.forced_namespace.as_deref())
@@ -111,24 +125,24 @@ impl<'a> Set<'a> {
             .unwrap_or("default")
     }
 
-    /// The stage that is to be noted on the child.
-    pub fn noted_stage(&self, child: &Child) -> Stage {
-        Stage { is_teardown: self.goal == Goal::Teardown, number: child.stage }
+    /// The stage to store in the child's annotation.
+    pub fn stage_of(&self, child: &Child) -> Stage {
+        Stage { is_teardown: self.mode == PassMode::Teardown, number: child.stage }
     }
 
     pub fn rules_for(&self, child: &Child) -> &'a KindRules {
         self.options.rules_for(child.kind())
     }
 
-    pub fn standing(&self, id: &ObjectId, live: &Value) -> Standing {
-        self.identity.standing(id, live, record::read(live).as_ref())
+    pub fn ownership(&self, id: &ObjectId, live: &Value) -> Ownership {
+        self.identity.ownership(id, live, record::read(live).as_ref())
     }
 
     pub fn has_member(&self, id: &ObjectId, live: &Value) -> bool {
-        self.standing(id, live) == Standing::Member
+        self.ownership(id, live) == Ownership::Member
     }
 
-    /// The child as it is to be stored, without its record.
+    /// The object that the child should be in the cluster, without the last-applied record.
     pub fn desired(&self, child: &Child, live: Option<&Value>) -> Result<Value> {
         let mut object = child.entry.parse()?;
         // The object may be a copy of a live one.
@@ -142,12 +156,10 @@ impl<'a> Set<'a> {
         });
         json::edit(&mut object, &["metadata", "annotations"], |annotations| {
             annotations.retain(|key, _| {
-                key != APPLIED_ANNOTATION
-                    && key != ALTERED_ANNOTATION
-                    && key != STAGE_ANNOTATION
+                ![APPLIED_ANNOTATION, ALTERED_ANNOTATION, STAGE_ANNOTATION].contains(&&**key)
                     && !key.starts_with(KINDS_ANNOTATION_PREFIX)
             });
-            if let Some(stage) = self.noted_stage(child).text() {
+            if let Some(stage) = self.stage_of(child).text() {
                 annotations.insert(STAGE_ANNOTATION.into(), stage.into());
             }
         });
@@ -157,14 +169,15 @@ impl<'a> Set<'a> {
                 live.into_iter().for_each(|live| keep_generated_values(&mut object, live));
             }
             SERVICE => drop_unassigned(&mut object),
-            // A finished Job is the only evidence that it has run. If its TTL removed it, the next pass would run it again.
+            // A finished Job is the only evidence that it has run. If its TTL removed it, the next pass would run it
+            // again.
             JOB if !object["spec"][JOB_TTL].is_null() => {
                 drop(json::edit(&mut object, &["spec"], |spec| spec.remove(JOB_TTL)))
             }
             _ => {}
         }
-        self.identity.stamp(&mut object);
-        // A reference would have the garbage collector delete what a mark protects.
+        self.identity.mark_as_member(&mut object);
+        // With an owner reference, the garbage collector would delete an object that a keep mark protects.
         if child.referenced && keep_marks::find(&object).or_else(|| keep_marks::find(live?)).is_none() {
             self.add_reference(&mut object);
         }
@@ -180,19 +193,18 @@ impl<'a> Set<'a> {
                 "apiVersion": api.api_version, "kind": api.kind, "name": owner.id.key.name(), "uid": owner.uid,
                 "controller": flags.controller, "blockOwnerDeletion": flags.block,
             }));
-            json::edit(object, &["metadata"], |meta| {
-                meta.insert("ownerReferences".into(), references.into())
-            });
+            json::set(object, &["metadata"], "ownerReferences", references);
         }
     }
 }
 
-/// The name of the CRD that defines a kind, if one does.
+/// The name that the kind's CRD has, if the kind is a custom one.
 pub(crate) fn crd_name(resource: &ResourceType) -> String {
     format!("{}.{}", resource.api().plural, resource.api().group)
 }
 
-/// A chart generates a password once by making its Secret a hook for the install. Each render has another, which must not count.
+/// Keeps the live values of a Secret that is an install-only hook. Charts generate a password that way, and every
+/// render has a different one.
 fn keep_generated_values(secret: &mut Value, live: &Value) {
     if ChartHook::of(secret).is_some_and(|hook| hook.is_only_for_install()) {
         for (key, value) in secret.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
@@ -201,7 +213,7 @@ fn keep_generated_values(secret: &mut Value, live: &Value) {
     }
 }
 
-/// In these fields of a Service, zero asks the server to choose.
+/// Removes the zeros by which a Service asks the server to choose an address or a port.
 fn drop_unassigned(service: &mut Value) {
     let Some(Value::Object(spec)) = service.get_mut("spec") else { return };
     spec.retain(|field, value| field != "clusterIP" || *value != "");

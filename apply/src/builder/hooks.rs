@@ -1,4 +1,4 @@
-//! Setting hooks, and running the injectors.
+//! The builder methods of `Apply` that take a user's callbacks, and the code that runs the injectors.
 
 use std::sync::Arc;
 
@@ -14,8 +14,7 @@ use crate::{
 };
 
 impl Apply {
-    /// Has `patcher` send the patches for a kind. A dry run does not call it.
-    #[must_use]
+    /// Makes apply call `patcher` to send the patches for a kind. A dry run does not call it.
     #[doc(alias = "WithPatcher")]
     pub fn with_patcher<F, Fut>(&self, gvk: GroupVersionKind, patcher: F) -> Self
     where
@@ -25,10 +24,9 @@ impl Apply {
         self.with_kind_rules(gvk, |rules| rules.patcher = Some(hook(patcher)))
     }
 
-    /// Has `reconciler` decide about each update of a kind, in place of the rule for replacing.
+    /// Makes apply ask `reconciler` about each update of a kind, in place of the built-in rule for replacing.
     ///
-    /// It is not asked when only apply's own marks change, nor in a dry run.
-    #[must_use]
+    /// It is not asked when only apply's own labels and annotations change, nor in a dry run.
     #[doc(alias = "WithReconciler")]
     pub fn with_reconciler<F, Fut>(&self, gvk: GroupVersionKind, reconciler: F) -> Self
     where
@@ -38,8 +36,7 @@ impl Apply {
         self.with_kind_rules(gvk, |rules| rules.reconciler = Some(hook(reconciler)))
     }
 
-    /// Has `factory` supply a filled cache for each kind that has none. Every kind is then accepted.
-    #[must_use]
+    /// Makes apply call `factory` for a filled cache of each kind that has none. Every kind is then accepted.
     #[doc(alias = "WithCacheTypeFactory")]
     pub fn with_cache_type_factory<F, Fut>(&self, factory: F) -> Self
     where
@@ -52,17 +49,12 @@ impl Apply {
 
     /// The caches that the factory of [`Apply::with_cache_type_factory`] has supplied so far, the oldest first.
     pub fn supplied_caches(&self) -> Vec<Arc<dyn ObjectCache>> {
-        self.options
-            .rules
-            .cache_factory
-            .as_ref()
-            .map(|factory| factory.supplied.lock().clone())
-            .unwrap_or_default()
+        let factory = self.options.rules.cache_factory.as_ref();
+        factory.map(|factory| factory.supplied.lock().clone()).unwrap_or_default()
     }
 
-    /// Has `injector` rewrite the desired objects. Those that it adds become members like any other, of the
-    /// first stage unless they are copies.
-    #[must_use]
+    /// Lets `injector` rewrite the desired objects. Objects that it adds become members like any other. They are in the
+    /// first stage, unless they are copies of an object in another stage.
     #[doc(alias = "WithInjector")]
     pub fn with_injector(
         &self,
@@ -72,13 +64,12 @@ impl Apply {
     }
 
     /// Runs a registered injector after the others. A pass fails if none has this name.
-    #[must_use]
     #[doc(alias = "WithInjectorName")]
     pub fn with_injector_name(&self, name: &str) -> Self {
         self.with_rules(|rules| rules.injector_names.push(name.to_owned()))
     }
 
-    /// Names an injector, for every builder that stems from the same [`Apply::new`].
+    /// Registers an injector under a name, for every builder that derives from the same [`Apply::new`].
     pub fn register_injector(
         &self,
         name: &str,
@@ -87,7 +78,7 @@ impl Apply {
         self.shared.injectors.lock().insert(name.to_owned(), Arc::new(injector));
     }
 
-    /// What the injectors make of `desired`, if there are any.
+    /// Runs the injectors on `desired`. `None` if there are no injectors.
     pub(super) fn inject(&self, desired: &ObjectSet) -> Result<Option<ObjectSet>> {
         if self.options.rules.injectors.is_empty() && self.options.rules.injector_names.is_empty() {
             return Ok(None);

@@ -1,4 +1,4 @@
-//! An [`Apply`] whose operations a mock answers.
+//! Builds an [`Apply`] from a mock, and prepares the arguments that its operations pass to the mock.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use crate::{
     ObjectSet, Result,
     mock::{MockApply, Target},
     options::Options,
-    set::{Goal, Set},
+    set::{PassMode, Set},
 };
 
 impl From<MockApply> for Apply {
@@ -20,13 +20,13 @@ impl From<MockApply> for Apply {
 }
 
 impl Apply {
-    /// Fails as a pass would, if the set has no name.
+    /// Describes the set for the mock. Like a real pass, it fails if the set has no id and no owner.
     pub(super) fn target(&self) -> Result<Target> {
-        Set::new(&self.options, &self.shared.memory, Goal::CleanUp)?;
+        Set::new(&self.options, &self.shared.memory, PassMode::CleanUp)?;
         Ok(Target(self.options.clone()))
     }
 
-    /// What a pass would be given.
+    /// Runs the injectors, and like a real pass fails if an object could not be added.
     pub(super) fn checked(&self, desired: &ObjectSet) -> Result<ObjectSet> {
         let desired = self.inject(desired)?.unwrap_or_else(|| desired.clone());
         desired.entries()?;

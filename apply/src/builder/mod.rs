@@ -1,17 +1,15 @@
-//! [`Apply`], the crate's face: its options, its hooks, and what can be done with it.
+//! [`Apply`], the crate's entry point, and the builder methods that set its options. `operations` runs the passes.
 
-#[allow(missing_docs, reason = "only `__private` exports it")]
-mod demands;
 mod hooks;
 #[cfg(feature = "mock")]
 mod mocked;
 mod operations;
 mod origins;
-mod stages;
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod requirements;
 
 use std::{any::type_name, collections::HashMap, fmt, sync::Arc, time::Duration};
 
-pub use demands::{ExtraRead, KindRequirements, Requirements, requirements};
 pub use hooks::{cache_provider, with_cache_lender, with_cache_provider};
 use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
 use k8s_openapi::ClusterResourceScope;
@@ -21,10 +19,11 @@ use kube::{
 };
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, Rest, Scope};
+pub use requirements::{ExtraRead, KindRequirements, Requirements, requirements};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Adoption, CacheSource, ObjectCache, ObjectId,
+    Adoption, CacheSource, ObjectCache, ObjectId, ReadyRule,
     format::owner::Owner,
     kind::Kinded,
     memory::Memory,
@@ -36,6 +35,7 @@ use crate::{
 ///
 /// Copies are cheap, and share what earlier passes learnt. Options that name a kind match it in any version.
 #[derive(Clone)]
+#[must_use = "each `with_` method returns a changed copy, and leaves the original as it is"]
 pub struct Apply {
     shared: Arc<Shared>,
     options: Options,
@@ -78,68 +78,59 @@ impl Apply {
     }
 
     /// Names the set. Together with the owner, this decides which objects are its members.
-    #[must_use]
     #[doc(alias = "WithSetID")]
     pub fn with_set_id(&self, id: &str) -> Self {
         self.with(|options| options.set_id = non_empty(id))
     }
 
-    /// Names the ids that the set had before. Their members are relabelled if they are desired, and pruned if not.
-    #[must_use]
+    /// Names the set's previous ids. Members under those ids are relabelled if they are desired, and pruned if not.
     pub fn with_former_set_ids(&self, ids: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.with_rules(|rules| rules.former_ids = ids.into_iter().map(Into::into).collect())
     }
 
-    /// Says that the owner is in another cluster than the children. It is read there, and no child can refer to it.
+    /// Reads the owner through `rest`, in another cluster than the children. Children then get no owner reference.
     ///
-    /// Each child names that cluster in its [`HOME_ANNOTATION`](crate::HOME_ANNOTATION), so that an owner of the same name
-    /// in a third cluster leaves it alone.
-    #[must_use]
+    /// Each child names that cluster in its [`HOME_ANNOTATION`](crate::HOME_ANNOTATION), so that an owner of the same
+    /// name in a third cluster leaves it alone.
     pub fn with_owner_cluster(&self, rest: Rest) -> Self {
         self.with_rules(|rules| rules.owner_cluster = Some(rest))
     }
 
-    /// Takes over the children whose [`HOME_ANNOTATION`](crate::HOME_ANNOTATION) is one of `homes`, as after the owner's
-    /// cluster was restored into a new one. They get the new home if they are desired, and are pruned if not.
-    #[must_use]
+    /// Takes over the children whose [`HOME_ANNOTATION`](crate::HOME_ANNOTATION) is one of `homes`, as after the
+    /// owner's cluster was restored into a new one. They get the new home if they are desired, and are pruned if not.
     pub fn with_former_homes(&self, homes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.with_rules(|rules| rules.former_homes = homes.into_iter().map(Into::into).collect())
     }
 
     /// Sets the owner. That alone adds no owner reference.
-    #[must_use]
     #[doc(alias = "WithOwner")]
     pub fn with_owner<K: Resource<DynamicType = (), Scope: Scope>>(&self, owner: &K) -> Self {
         self.with_dynamic_owner(owner, ResourceType::of::<K>())
     }
 
     /// Sets an owner whose kind is known only at run time.
-    #[must_use]
     pub fn with_dynamic_owner(&self, owner: &impl Resource, resource: ResourceType) -> Self {
         let id = ObjectId { resource, key: Key::of(owner) };
         self.with(|options| options.owner = Some(Arc::new(Owner::new(id, Some(owner.meta())))))
     }
 
     /// Sets an owner that need not exist. It is read from the server if a pass needs more than its name.
-    #[must_use]
     #[doc(alias = "WithOwnerKey")]
     pub fn with_owner_key(&self, key: Key, resource: ResourceType) -> Self {
         self.with(|options| options.owner = Some(Arc::new(Owner::new(ObjectId { resource, key }, None))))
     }
 
-    /// Gives children a reference to the owner, with these flags, so that they are deleted with it.
+    /// Gives children an owner reference with these flags, so that they are deleted with the owner.
     ///
-    /// A namespaced owner can be referred to only from its namespace, which is then where children that name
-    /// none go. A CRD gets no reference, and neither does a child that is marked to be kept, as by the
+    /// A namespaced owner can be referred to only from its own namespace, so a child that names no namespace goes
+    /// there. A CRD gets no reference, and neither does a child that is marked to be kept, as by the
     /// [`PRUNE_LABEL`](crate::PRUNE_LABEL).
-    #[must_use]
     #[doc(alias = "WithSetOwnerReference")]
     pub fn with_set_owner_reference(&self, controller: bool, block: bool) -> Self {
         self.with(|options| options.reference = Some(ReferenceFlags { controller, block }))
     }
 
     /// Declares a kind, which is read from this cache and pruned even when none of it is desired.
-    #[must_use]
     #[doc(alias = "WithCacheTypes")]
     pub fn with_cache_types(&self, source: &(impl CacheSource + ?Sized)) -> Self {
         #[cfg(feature = "mock")]
@@ -154,16 +145,14 @@ impl Apply {
     }
 
     /// Declares a kind, which is pruned even when none of it is desired. With no cache, each pass lists it.
-    #[must_use]
     #[doc(alias = "WithGVK")]
     pub fn with_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.declared = true)
     }
 
     /// Declares `K`, as [`Apply::with_gvk`] does.
-    #[must_use]
     pub fn with_kind<K: Resource<DynamicType = ()>>(&self) -> Self {
-        // `Resource` puts no bound on its scope, so the name is all there is to go by.
+        // `Resource` puts no bound on its scope, so the scope can be told only by its type's name.
         let is_namespaced = type_name::<K::Scope>() != type_name::<ClusterResourceScope>();
         let resource = ResourceType::new(ApiResource::erase::<K>(&()), is_namespaced);
         self.with_kind_rules(resource.gvk(), |rules| {
@@ -174,16 +163,14 @@ impl Apply {
 
     /// Accepts kinds that are not declared, and lists them from the server.
     ///
-    /// They are still pruned after they leave the set: they are noted on the owner, or without one, the first pass of a
-    /// process looks for members in every kind.
-    #[must_use]
+    /// Such kinds are still pruned after they leave the set, because an annotation on the owner lists them. Without an
+    /// owner, the first pass of a process searches every kind for members.
     #[doc(alias = "WithDynamicLookup")]
     pub fn with_dynamic_lookup(&self) -> Self {
         self.with(|options| options.dynamic_lookup = true)
     }
 
     /// Refuses kinds that are not declared. This is the default.
-    #[must_use]
     #[doc(alias = "WithStrictCaching")]
     pub fn with_strict_caching(&self) -> Self {
         self.with(|options| options.dynamic_lookup = false)
@@ -192,53 +179,45 @@ impl Apply {
     /// Sets the namespace of children that name none, in place of `default`.
     ///
     /// With owner references, the namespace of the owner comes first.
-    #[must_use]
     #[doc(alias = "WithDefaultNamespace")]
     pub fn with_default_namespace(&self, namespace: &str) -> Self {
         self.with(|options| options.default_namespace = non_empty(namespace))
     }
 
     /// Sets the namespace of children that name none, whatever the owner's or the restricted namespace is.
-    #[must_use]
     pub fn with_forced_default_namespace(&self, namespace: &str) -> Self {
         self.with(|options| options.forced_namespace = non_empty(namespace))
     }
 
     /// Prunes namespaced kinds only in this namespace. Children may still be written elsewhere.
-    #[must_use]
     #[doc(alias = "WithListerNamespace")]
     pub fn with_lister_namespace(&self, namespace: &str) -> Self {
         self.with(|options| options.lister_namespace = non_empty(namespace))
     }
 
     /// Refuses children in any other namespace.
-    #[must_use]
     pub fn with_restrict_namespace(&self, namespace: &str) -> Self {
         self.with(|options| options.only_namespace = non_empty(namespace))
     }
 
     /// Refuses cluster-scoped children, and prunes none.
-    #[must_use]
     #[doc(alias = "WithRestrictClusterScoped")]
     pub fn with_restrict_cluster_scoped(&self) -> Self {
         self.with(|options| options.only_namespaced = true)
     }
 
     /// Says which existing objects may be taken into the set.
-    #[must_use]
     pub fn with_adoption(&self, adoption: Adoption) -> Self {
         self.with_rules(|rules| rules.adoption = adoption)
     }
 
     /// Deletes nothing, neither to prune nor to replace.
-    #[must_use]
     #[doc(alias = "WithNoDelete")]
     pub fn with_no_delete(&self) -> Self {
         self.with_rules(|rules| rules.no_delete = true)
     }
 
     /// Deletes nothing of this kind.
-    #[must_use]
     #[doc(alias = "WithNoDeleteGVK")]
     pub fn with_no_delete_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.no_delete = true)
@@ -246,43 +225,37 @@ impl Apply {
 
     /// Deletes and recreates an object of this kind when the server will not change a field of it.
     ///
-    /// Deployments, DaemonSets, StatefulSets, Jobs, Services, Secrets and role bindings are replaced without this. Replacing
-    /// a claim or a custom resource destroys the data that it stands for.
-    #[must_use]
+    /// Deployments, DaemonSets, StatefulSets, Jobs, Services, Secrets and role bindings are replaced without this.
+    /// Replacing a PersistentVolumeClaim or a custom resource destroys the data that it stands for.
     pub fn with_replace_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.replace = true)
     }
 
-    /// For the kind CustomResourceDefinition or Namespace: deletes such a member even if other people's objects are lost
-    /// with it. By default it stays while it holds any.
-    #[must_use]
+    /// For the kind CustomResourceDefinition or Namespace: deletes such a member even if other people's objects are
+    /// lost with it. By default it stays while it holds any.
     pub fn with_delete_contents_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.delete_contents = true)
     }
 
     /// Lets the server drop the fields that it does not know, with a warning. By default such an object fails.
-    #[must_use]
     pub fn with_unknown_fields_allowed(&self) -> Self {
         self.with_rules(|rules| rules.allow_unknown_fields = true)
     }
 
-    /// Removes no field for having left the desired object. The record is still written.
-    #[must_use]
+    /// Keeps the fields that were applied before and are no longer desired. The last-applied record is still written.
     #[doc(alias = "WithIgnorePreviousApplied")]
     pub fn with_ignore_previous_applied(&self) -> Self {
         self.with_rules(|rules| rules.ignore_record = true)
     }
 
-    /// Runs `patch` over the recorded, desired and live forms of one object, or of all of a kind, before they
-    /// are compared. It is skipped for a form on which it fails, and has no effect on what is created.
-    #[must_use]
+    /// Runs `patch` over the recorded, desired and live versions of one object, or of all of a kind, before they are
+    /// compared. It is skipped for a version on which it fails, and has no effect on what is created.
     #[doc(alias = "WithDiffPatch")]
     pub fn with_diff_patch(&self, gvk: GroupVersionKind, key: Option<Key>, patch: Patch) -> Self {
         self.with_kind_rules(gvk, |rules| rules.diff_patches.push((key, patch)))
     }
 
     /// Sets a field, such as `["spec", "replicas"]`, only when creating an object of this kind.
-    #[must_use]
     pub fn with_ignored_field<'a>(
         &self,
         gvk: GroupVersionKind,
@@ -292,22 +265,36 @@ impl Apply {
         self.with_diff_patch(gvk, None, Patch(vec![PatchOperation::Remove(remove)]))
     }
 
-    /// After a burst of 10, makes the passes of one set wait to be `interval` apart. The empty set never waits.
-    #[must_use]
+    /// Checks the readiness of the last or only stage too, so that [`Report::is_ready`](crate::Report::is_ready) covers
+    /// every object.
+    pub fn with_readiness(&self) -> Self {
+        self.with(|options| options.checks_last_stage = true)
+    }
+
+    /// Uses `rule` for the readiness of this kind, unless an object [has its own](crate::ObjectSet::with_ready_rule).
+    pub fn with_ready_rule(&self, gvk: GroupVersionKind, rule: ReadyRule) -> Self {
+        self.with_kind_rules(gvk, |rules| rules.ready = Some(rule))
+    }
+
+    /// Makes [`Apply::clean_up`] delete the stages in reverse, leaving none to the garbage collector. A stage is
+    /// deleted once the next one is gone, so repeat the call until [`Report::is_ready`](crate::Report::is_ready).
+    pub fn with_ordered_deletion(&self) -> Self {
+        self.with(|options| options.ordered_deletion = true)
+    }
+
+    /// After a burst of 10, keeps the passes of one set `interval` apart. A pass with no desired objects never waits.
     #[doc(alias = "WithRateLimiting")]
     pub fn with_rate_limiting(&self, interval: Duration) -> Self {
         self.with_rules(|rules| rules.pass_interval = Some(interval))
     }
 
     /// Ends a pass when `token` is cancelled. Dropping its future does the same.
-    #[must_use]
     #[doc(alias = "WithContext")]
     pub fn with_cancellation(&self, token: CancellationToken) -> Self {
         self.with_rules(|rules| rules.cancellation = Some(token))
     }
 
     /// Names the writer in `managedFields`, in place of the executable's name.
-    #[must_use]
     pub fn with_field_manager(&self, name: &str) -> Self {
         self.with_rules(|rules| rules.field_manager = Some(name.to_owned()))
     }

@@ -1,4 +1,4 @@
-//! What can be done with an [`Apply`].
+//! The operations of [`Apply`], such as `apply`, `dry_run` and `clean_up`. Each sets up a [`Pass`] and runs it.
 
 use futures::future::BoxFuture;
 use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
@@ -11,13 +11,13 @@ use crate::{
     format::identity::Identity,
     kind::resolve_any_version,
     object_set::{Entry, dynamic},
-    pass::{self, Work},
+    pass::{Operation, Pass},
     plan::{
         children::are_all_referenced,
-        removal::{self, Member},
+        removal::{self, LiveMember},
     },
     server::Server,
-    set::{Goal, Set},
+    set::{PassMode, Set},
 };
 
 /// Returns the answer of the mock, if the `Apply` was made from one.
@@ -34,11 +34,12 @@ impl Apply {
     /// Makes the set match `desired`.
     ///
     /// A failure on one object does not stop the others, but nothing is pruned unless all of them succeed. With
-    /// [stages](ObjectSet::then) it goes as far as they are ready, and the [report](Report::is_complete) says what waits.
+    /// [stages](ObjectSet::then) it goes as far as they are ready, and the [report](Report::is_complete) says what
+    /// waits.
     #[doc(alias = "ApplyObjects")]
     pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
         ask_mock!(self, apply(&self.target()?, &self.checked(desired)?));
-        self.converge(Goal::Apply, desired).await.map(Plan::into_report)
+        self.converge(PassMode::Apply, desired).await.map(Plan::into_report)
     }
 
     /// Tells what [`Apply::apply`] would do to the children, or how it would fail, and changes nothing.
@@ -48,7 +49,7 @@ impl Apply {
     #[doc(alias = "DryRun")]
     pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
         ask_mock!(self, dry_run(&self.target()?, &self.checked(desired)?));
-        self.converge(Goal::DryRun, desired).await
+        self.converge(PassMode::DryRun, desired).await
     }
 
     /// Adds `teardown` to the members of an owner that is being deleted, and tells how ready it is. It prunes nothing.
@@ -56,30 +57,31 @@ impl Apply {
     /// Unlike other passes, it writes a chart's hooks for deletion.
     pub async fn tear_down(&self, teardown: &ObjectSet) -> Result<Report> {
         ask_mock!(self, tear_down(&self.target()?, &self.checked(teardown)?));
-        self.converge(Goal::Teardown, teardown).await.map(Plan::into_report)
+        self.converge(PassMode::Teardown, teardown).await.map(Plan::into_report)
     }
 
-    /// Judges the objects that [`Apply::apply`] would judge, as they are, and writes none.
+    /// Checks readiness as [`Apply::apply`] would, but writes nothing.
     pub async fn inspect(&self, desired: &ObjectSet) -> Result<Report> {
         ask_mock!(self, inspect(&self.target()?, &self.checked(desired)?));
-        self.converge(Goal::Inspect, desired).await.map(Plan::into_report)
+        self.converge(PassMode::Inspect, desired).await.map(Plan::into_report)
     }
 
-    /// Whether the owner's namespace is being deleted. It takes no more rights than applying does.
+    /// Whether the owner's namespace is being deleted. It needs no more permissions than applying does.
     pub async fn is_owners_namespace_terminating(&self) -> Result<bool> {
         ask_mock!(self, is_owners_namespace_terminating(&self.target()?));
-        self.cancellable(self.server(true).is_owners_namespace_terminating(&self.set(Goal::CleanUp)?)).await
+        let Pass { server, set } = self.pass(PassMode::CleanUp)?;
+        self.cancellable(server.is_owners_namespace_terminating(&set)).await
     }
 
     /// Deletes the members, for an owner that is being deleted or is gone.
     ///
-    /// Those that an orphaning delete released stay, and so do those that are protected from pruning, and a CRD that
-    /// other objects still use. While the owner is still being deleted, those that refer to it are left to the
-    /// garbage collector.
+    /// Members that an orphaning delete released stay, and so do those that are protected from pruning, and a CRD that
+    /// still has objects. While the owner is terminating, members with a reference to it are left to the garbage
+    /// collector.
     pub async fn clean_up(&self) -> Result<Report> {
         ask_mock!(self, clean_up(&self.target()?));
         let orphaning = self.options.owner.as_ref().is_some_and(|owner| owner.orphaning);
-        self.let_go(if orphaning { Work::Release } else { Work::Converge(&[]) }).await
+        self.remove_members(if orphaning { Operation::Release } else { Operation::Converge(&[]) }).await
     }
 
     /// Takes the set's label and the owner reference off each member, so that nothing deletes it later.
@@ -87,26 +89,25 @@ impl Apply {
     /// The annotations stay. If the set desires such an object again, it takes it back.
     pub async fn release(&self) -> Result<Report> {
         ask_mock!(self, release(&self.target()?));
-        self.let_go(Work::Release).await
+        self.remove_members(Operation::Release).await
     }
 
     /// The members that the set has now.
     pub async fn members(&self) -> Result<Vec<ObjectId>> {
         ask_mock!(self, members(&self.target()?));
-        let members =
-            self.cancellable(pass::members(self.server(false), &mut self.set(Goal::CleanUp)?)).await?;
+        let members = self.cancellable(self.pass(PassMode::CleanUp)?.members()).await?;
         Ok(members.into_iter().map(|member| member.id).collect())
     }
 
     /// Whether any member has lost the owner reference that it was given, as an orphaning delete does.
     pub async fn was_orphaned(&self) -> Result<bool> {
         ask_mock!(self, was_orphaned(&self.target()?));
-        let mut set = self.set(Goal::CleanUp)?;
-        let members = self.cancellable(pass::members(self.server(false), &mut set)).await?;
-        Ok(members.iter().any(|member| removal::was_orphaned(&set, &member.live)))
+        let mut pass = self.pass(PassMode::CleanUp)?;
+        let members = self.cancellable(pass.members()).await?;
+        Ok(members.iter().any(|member| removal::was_orphaned(&pass.set, &member.live)))
     }
 
-    /// Whether the garbage collector would leave any of `desired` behind, for want of an owner reference.
+    /// Whether any of `desired` would get no owner reference, so that the garbage collector would leave it behind.
     pub async fn needs_finalizer(&self, desired: &ObjectSet) -> Result<bool> {
         ask_mock!(self, needs_finalizer(&self.target()?, &self.checked(desired)?));
         let injected = self.inject(desired)?;
@@ -114,7 +115,7 @@ impl Apply {
         if entries.is_empty() || are_all_referenced(&self.options, entries) {
             return Ok(false);
         }
-        self.cancellable(pass::has_unreferenced(self.server(false), &self.set(Goal::Apply)?, entries)).await
+        self.cancellable(self.pass(PassMode::Apply)?.has_unreferenced(entries)).await
     }
 
     /// The owner that `child`'s annotations name, or `None` if the server says that it does not exist.
@@ -126,7 +127,7 @@ impl Apply {
         let (gvk, key) = Membership::of(child.meta()).and_then(|set| set.owner).ok_or(Error::NoOwner)?;
         let mut caches = self.caches().filter(|_| self.options.rules.owner_cluster.is_none());
         let cache = caches.find(|cache| cache.is_complete() && cache.resource_type().gvk() == gvk);
-        // Only a hit counts: a cache may be unfilled, or behind.
+        // Only a cache hit is trusted, because a cache may be unfilled or behind.
         if let Some(json) = cache.and_then(|cache| cache.get(&key).ok()??.json().ok()) {
             return json.decode().ok().map(|owner| dynamic(&owner, &gvk)).transpose();
         }
@@ -154,42 +155,41 @@ impl Apply {
         self.cancellable(async {
             let server = self.server(false);
             let owner = locate(server.of_owner().rest, &gvk, &key).await?;
-            // Read first: if a new owner takes the child after we found none, the delete's precondition fails.
+            // Read the child first: if a new owner then adopts it, the delete's precondition fails.
             let id = locate(server.rest, &entry.gvk, &entry.key).await?;
             let Some(live) = server.fetch(&id).await? else { return Ok(false) };
             if server.of_owner().fetch(&owner).await?.is_some() {
                 return Ok(false);
             }
             let ownerless = self.with_owner_key(owner.key, owner.resource);
-            let set =
-                Set { identity: Identity::new(&set_id, Some((&gvk, &key))), ..ownerless.set(Goal::CleanUp)? };
-            pass::purge(server, set, Member { id, live }).await
+            let mut pass = ownerless.pass(PassMode::CleanUp)?;
+            pass.set.identity = Identity::new(&set_id, Some((&gvk, &key)));
+            pass.purge(LiveMember { id, live }).await
         })
         .await
     }
 
-    fn set(&self, goal: Goal) -> Result<Set<'_>> {
-        Set::new(&self.options, &self.shared.memory, goal)
+    fn pass(&self, mode: PassMode) -> Result<Pass<'_>> {
+        let set = Set::new(&self.options, &self.shared.memory, mode)?;
+        Ok(Pass { server: self.server(set.is_dry_run()), set })
     }
 
     fn server(&self, dry_run: bool) -> Server<'_> {
         Server::new(&self.shared.connection, &self.options, dry_run)
     }
 
-    fn converge<'a>(&'a self, goal: Goal, desired: &'a ObjectSet) -> BoxFuture<'a, Result<Plan>> {
+    fn converge<'a>(&'a self, mode: PassMode, desired: &'a ObjectSet) -> BoxFuture<'a, Result<Plan>> {
         Box::pin(async move {
-            let set = self.set(goal)?;
+            let pass = self.pass(mode)?;
             let injected = self.inject(desired)?;
             let entries = injected.as_ref().unwrap_or(desired).entries()?;
-            self.cancellable(pass::run(self.server(set.is_dry_run()), set, Work::Converge(entries))).await
+            self.cancellable(pass.run(Operation::Converge(entries))).await
         })
     }
 
-    fn let_go<'a>(&'a self, work: Work<'a>) -> BoxFuture<'a, Result<Report>> {
+    fn remove_members<'a>(&'a self, operation: Operation<'a>) -> BoxFuture<'a, Result<Report>> {
         Box::pin(async move {
-            self.cancellable(pass::run(self.server(false), self.set(Goal::CleanUp)?, work))
-                .await
-                .map(Plan::into_report)
+            self.cancellable(self.pass(PassMode::CleanUp)?.run(operation)).await.map(Plan::into_report)
         })
     }
 

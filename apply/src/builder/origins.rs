@@ -1,19 +1,19 @@
-//! Carries each object's stage and rule through the injectors, which may rename, copy, add and drop objects.
+//! Preserves each object's stage and readiness rule while a user's injectors rename, copy, add and drop objects.
 
 use kube::{ResourceExt, api::DynamicObject};
 
 use crate::{
-    DEPENDS_ON_ANNOTATION, Error, ObjectSet, Result, dependency,
+    DEPENDS_ON_ANNOTATION, ObjectSet, Result, dependency,
     object_set::{Entry, are_staged},
 };
 
-/// Holds an object's position among the entries, while the injectors have it. It is never stored.
+/// A temporary annotation with the object's index in the original set. It is removed after the injectors have run.
 const ORIGIN: &str = "objectset.rio.cattle.io/origin";
 
 pub(super) struct Origins<'a>(&'a [Entry]);
 
 impl<'a> Origins<'a> {
-    /// Marks `objects`, which were made of `entries`, if there is anything to carry.
+    /// Annotates `objects`, which were made from `entries`. `None` if there is no stage or rule to preserve.
     pub fn mark(entries: &'a [Entry], objects: &mut [DynamicObject]) -> Option<Self> {
         if !are_staged(entries) && entries.iter().all(|entry| entry.rule.is_none()) {
             return None;
@@ -28,22 +28,20 @@ impl<'a> Origins<'a> {
         let marks: Vec<_> =
             objects.iter_mut().map(|object| object.annotations_mut().remove(ORIGIN)).collect();
         let mut set: ObjectSet = objects.iter().collect();
-        // With a fault, an object has no entry, and the positions would not agree.
+        // Fail if an object could not be added, because the indexes below would then be shifted.
         set.entries()?;
         let first_part = self.0.iter().map(|entry| entry.part).min().unwrap_or_default();
         for ((entry, object), mark) in set.entries_mut().iter_mut().zip(&objects).zip(marks) {
-            // An injector may have replaced all the annotations.
+            // An injector may have replaced all the annotations, so fall back to matching by kind and key.
             let namesake =
                 || self.0.iter().rfind(|origin| origin.gvk == entry.gvk && origin.key == entry.key);
             let origin = mark.and_then(|at| self.0.get(at.parse::<usize>().ok()?)).or_else(namesake);
             entry.part = origin.map_or(first_part, |origin| origin.part);
             entry.rule = origin.and_then(|origin| origin.rule.clone());
             if let Some(loaded) = origin.and_then(|origin| origin.dependencies.clone()) {
-                // It may also have rewritten this one, to follow a change of names.
+                // An injector that renames objects may have rewritten `depends-on` too.
                 entry.dependencies = match object.annotations().get(DEPENDS_ON_ANNOTATION) {
-                    Some(text) => dependency::parse(Some(text)).map_err(|problem| {
-                        Error::invalid(format_args!("{} {}", entry.gvk.kind, entry.key), problem)
-                    })?,
+                    Some(text) => dependency::parse(Some(text)).map_err(|problem| entry.invalid(problem))?,
                     None => Some(loaded),
                 };
             }

@@ -1,15 +1,14 @@
-//! Tells a real difference from the way in which the server stores a value.
+//! Decides whether a live value equals a desired one, allowing for how the API server normalises what it stores.
 //!
-//! These tables hold the common cases of the `omitempty` fields, the quantities and the defaults of Kubernetes' Go types.
-//! One that is missing costs a child one more patch, which notes the
-//! stored form in an annotation. A wrong entry would hide drift, so a field whose zero has a meaning, such as
-//! `replicas` or `automountServiceAccountToken`, must never be here.
+//! The tables cover the common `omitempty` fields, quantities and defaults of Kubernetes' Go types. A missing entry
+//! costs a child one more patch, which writes the `altered` annotation. A wrong entry would hide drift, so a field
+//! whose zero has a meaning, such as `replicas` or `automountServiceAccountToken`, must never be listed.
 
 use serde_json::Value;
 
 use super::quantity;
 
-/// Maps whose keys are the user's, and so say nothing about the value.
+/// Maps whose keys the user chooses, so that a key's name says nothing about the type of its value.
 const TEXT_MAPS: [&str; 11] = [
     "annotations",
     "binaryData",
@@ -37,7 +36,7 @@ const QUANTITY_MAPS: [&str; 11] = [
     "requests",
 ];
 
-/// Whether the server shows `desired`, as field `name` of field `parent`, as `live`. Null stands for absent.
+/// Whether the server stores `desired` as `live`, in the field `name` inside `parent`. Null means absent.
 pub(super) fn is_stored_as(built_in: bool, parent: &str, name: &str, desired: &Value, live: &Value) -> bool {
     let typed = |parent: &str| built_in && parent != "selector" && !TEXT_MAPS.contains(&parent);
     match (desired, live) {
@@ -114,7 +113,7 @@ fn is_omitted(parent: &str, name: &str, value: &Value) -> bool {
 pub(super) fn is_default(name: &str, value: &Value) -> bool {
     match (name, value.as_str()) {
         ("metadata" | "resources" | "spec" | "strategy" | "updateStrategy", None) => {
-            crate::json::is_hollow(value)
+            crate::json::is_empty(value)
         }
         ("status", None) => {
             value.as_object().is_some_and(|status| status.len() == 1) && value["phase"] == "Pending"

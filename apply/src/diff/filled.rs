@@ -1,23 +1,24 @@
-//! The fields that the cluster, or a well-known injector, fills in when they are left blank.
+//! The fields that the cluster, or a well-known injector, fills in when they are left blank. The merge leaves such a
+//! value alone instead of resetting it on every pass.
 //!
-//! A field belongs here if an allocator, a controller of kube-controller-manager, an admission plugin that is on by default,
-//! an autoscaler or a CA injector writes it.
+//! A field belongs here if an allocator, a controller of kube-controller-manager, an admission plugin that is on by
+//! default, an autoscaler or a CA injector writes it.
 
 use serde_json::Value;
 
 use super::Difference;
 use crate::{json, kind::GroupKind};
 
-/// A line break in base64, which manifests put where a CA bundle was once required.
+/// A line break in base64. Manifests use it as a placeholder where a CA bundle was once required.
 const PLACEHOLDER_BUNDLE: &str = "Cg==";
 
 #[derive(PartialEq)]
 enum Filled {
-    /// The value is bound to the object for good, whoever chose it.
+    /// The value can never change once it is set, whoever set it.
     Once,
-    /// Somebody supplies a value whenever there is none.
+    /// Something supplies a value whenever the field is absent, empty or zero.
     WhileBlank,
-    /// The same, but only null is a blank, since the zero has a meaning.
+    /// Something supplies a value only while the field is absent, because its zero has a meaning.
     WhileNull,
 }
 
@@ -58,14 +59,14 @@ fn filled(kind: GroupKind<'_>, desired: &Value, path: &[&str]) -> Option<Filled>
 
 /// Whether the live value was filled in where nothing is desired, and so stays.
 ///
-/// A value that we set ourselves goes when it gives way to a blank, unless it is bound for good.
+/// If apply set the value itself and a blank is desired now, the value is removed, unless it can never change.
 pub(super) fn stays(kind: GroupKind<'_>, desired: &Value, difference: &Difference) -> bool {
     let Some(filled) = filled(kind, desired, &difference.path.fields()) else { return false };
     let is_blank = |value: &Option<Value>| match value {
         None | Some(Value::Null) => true,
-        Some(value) => filled != Filled::WhileNull && (json::is_blank(value) || value == PLACEHOLDER_BUNDLE),
+        Some(value) => filled != Filled::WhileNull && (json::is_zero(value) || value == PLACEHOLDER_BUNDLE),
     };
-    // With neither a desired nor a recorded value, the field is being displaced by another.
+    // With neither a desired nor a recorded value, the field is being removed because it excludes a desired one.
     let is_displaced = difference.desired.is_none() && difference.recorded.is_none();
     difference.live.is_some()
         && !is_displaced

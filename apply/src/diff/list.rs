@@ -1,17 +1,18 @@
-//! Merges a list item by item. Desired items take the desired order, and others keep their places.
+//! The three-way merge of a keyed list, such as `containers` or `env`, item by item. Desired items take the desired
+//! order, and items that other writers added keep their positions.
 
 use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
 use super::{
-    ListRule, Merge, Step,
+    ListRule, Merge, Segment,
     path::ItemKey,
-    shape::{Rule, Shape},
+    shape::{MergeRule, Shape},
 };
 
 impl<'a> Merge<'a, '_> {
-    /// The desired items must have keys, and no two the same.
+    /// Each desired item must have a key, and no two may have the same key.
     pub(super) fn list(
         &mut self,
         shape: &Shape,
@@ -19,16 +20,16 @@ impl<'a> Merge<'a, '_> {
         desired: &'a [Value],
         live: &mut Value,
     ) {
-        let (Rule::List(rule, item_shape), Value::Array(live)) = (shape.rule, live) else { return };
+        let (MergeRule::List(rule, item_shape), Value::Array(live)) = (shape.rule, live) else { return };
         let keyed =
             |items: &'a [Value]| items.iter().filter_map(move |item| Some((ItemKey::of(rule, item)?, item)));
         let record = record.and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-        // Of live items with one key the first stays, so it is the first that is compared.
+        // If several live items have one key, the first is kept. So compare with the first recorded one.
         let recorded: HashMap<_, _> = keyed(record).rev().collect();
         let wanted: Vec<_> = keyed(desired).collect();
         let ranks: HashMap<_, _> = wanted.iter().enumerate().map(|(rank, (key, _))| (key, rank)).collect();
 
-        // Each item that stays, with its rank among the desired ones.
+        // Each item that stays, with its position among the desired items if it is one of them.
         let mut items: Vec<(Option<usize>, Value)> = Vec::new();
         let mut present = HashSet::new();
         for mut item in live.drain(..) {
@@ -37,7 +38,7 @@ impl<'a> Merge<'a, '_> {
                 continue;
             };
             let (rank, old) = (ranks.get(&key).copied(), recorded.get(&key).copied());
-            self.path.push(Step::Item(key));
+            self.path.push(Segment::Item(key));
             match rank.filter(|rank| present.insert(*rank)) {
                 Some(rank) => {
                     if let (Value::Object(new), Value::Object(live)) = (wanted[rank].1, &mut item) {
@@ -65,7 +66,7 @@ impl<'a> Merge<'a, '_> {
         }
 
         for (rank, (key, item)) in wanted.iter().enumerate().filter(|(rank, _)| !present.contains(rank)) {
-            self.path.push(Step::Item(key.clone()));
+            self.path.push(Segment::Item(key.clone()));
             if self.differs(recorded.get(key).copied(), Some(item), None) {
                 let next = items.iter().position(|(other, _)| other.is_some_and(|other| other > rank));
                 items.insert(next.unwrap_or(items.len()), (Some(rank), (*item).clone()));
@@ -76,7 +77,7 @@ impl<'a> Merge<'a, '_> {
     }
 }
 
-/// Names of ports are unique, so one that has the name of ours is ours, with its number changed.
+/// Whether a live port has a desired port's name. Names are unique, so it is that port with a changed number.
 fn takes_our_name(rule: ListRule, item: &Value, desired: &[Value]) -> bool {
     let named = |port: &Value| port["name"] == item["name"];
     match rule {
@@ -87,7 +88,7 @@ fn takes_our_name(rule: ListRule, item: &Value, desired: &[Value]) -> bool {
     }
 }
 
-/// Sorts the ranked items within the places that they take.
+/// Sorts the desired items among the positions that they occupy, and moves no other item.
 fn sort_ranked(items: &mut [(Option<usize>, Value)]) {
     let mut places: Vec<_> = items.iter_mut().filter(|(rank, _)| rank.is_some()).collect();
     let mut ranked: Vec<_> = places.iter_mut().map(|place| std::mem::take(*place)).collect();

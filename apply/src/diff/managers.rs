@@ -1,11 +1,11 @@
-//! Who wrote which field of a live object, as its `managedFields` tell.
+//! Reads `managedFields` to tell which writer (field manager) owns which field of a live object.
 //!
-//! The server credits a value to the last manager that changed it, and a default to the manager whose request caused it.
-//! What admission or the server's allocators add is credited to nobody.
+//! The server credits a value to the last manager that changed it, and a default to the manager whose request caused
+//! it. A value that admission or one of the server's allocators adds has no manager.
 
 use serde_json::Value;
 
-use super::{Path, Step};
+use super::{Path, Segment};
 use crate::{
     APPLIED_ANNOTATION, HASH_LABEL,
     kind::{GroupKind, SECRET},
@@ -18,16 +18,16 @@ pub(crate) struct Manager<'a> {
     pub name: &'a str,
     time: Option<&'a str>,
     subresource: Option<&'a str>,
-    /// Its `fieldsV1`.
+    /// The manager's `fieldsV1`.
     pub fields: &'a Value,
-    /// Present if it is another tool that applies manifests, such as Helm.
+    /// The tool's name, if the manager is another tool that applies manifests, such as Helm.
     pub tool: Option<&'static str>,
-    /// It is this program, or applied the object before: Go's wrangler, or an executable of another name.
+    /// The manager counts as apply itself: it has this program's name, or it wrote apply's label or record.
     applies: bool,
 }
 
 impl<'a> Managers<'a> {
-    /// `us` is the name under which this pass writes.
+    /// `us` is the field manager name that this pass writes with.
     pub fn of(live: &'a Value, us: &str) -> Self {
         let entries = live["metadata"]["managedFields"].as_array().into_iter().flatten();
         let managers = entries.filter(|entry| entry["subresource"] != "status").map(|entry| {
@@ -48,9 +48,9 @@ impl<'a> Managers<'a> {
         Self(managers.collect())
     }
 
-    /// The same for an object that is being adopted, whose previous applier counts as us.
+    /// For an object that is being adopted: makes the tool that applied it before count as apply itself.
     ///
-    /// That is the tool which holds the most. Any other has only amended the object, as a person would.
+    /// That is the tool which owns the most fields. Any other tool is treated like a person who edited the object.
     pub fn adopting(mut self, kind: GroupKind<'_>) -> Self {
         for by_hand in
             self.0.iter_mut().filter(|manager| kind == SECRET && manager.name == known::KUBECTL_CREATE)
@@ -71,7 +71,7 @@ impl<'a> Managers<'a> {
         self.0.iter()
     }
 
-    /// The other writers that hold the field, or something in it.
+    /// The other writers that own the field at `path`, or something inside it.
     pub fn others(&self, path: &Path) -> impl Iterator<Item = &Manager<'a>> {
         self.0.iter().filter(move |manager| !manager.applies && manager.holds(path))
     }
@@ -80,13 +80,13 @@ impl<'a> Managers<'a> {
         self.others(path).next().is_some()
     }
 
-    /// Whether only an applier's requests have touched the field. That is assumed if the server keeps no account.
+    /// Whether only apply's own requests have set the field. True if the object has no `managedFields`.
     pub fn is_ours(&self, path: &Path) -> bool {
         self.0.is_empty() || !self.is_foreign(path) && self.0.iter().any(|manager| manager.holds(path))
     }
 
-    /// Who wrote the field. Nobody holds a removed field, so then it is the last writer that is not `us`.
-    pub fn rival(&self, path: &Path, us: &str) -> Option<String> {
+    /// The manager that most likely changed the field. A removed field has none, so the last other writer is named.
+    pub fn last_changer(&self, path: &Path, us: &str) -> Option<String> {
         let suspects = self.0.iter().filter_map(|manager| {
             let holds = manager.holds(path);
             let is_other = manager.name != us;
@@ -105,22 +105,22 @@ impl Manager<'_> {
         known::CONTROL_PLANE.contains(&self.name) && !self.scales()
     }
 
-    /// Whether it wrote through the `scale` subresource, as autoscalers do.
+    /// Whether the manager wrote through the `scale` subresource, as autoscalers do.
     pub fn scales(&self) -> bool {
         self.subresource == Some("scale")
     }
 }
 
-fn holds(fields: &Value, path: &[Step<'_>]) -> bool {
+fn holds(fields: &Value, path: &[Segment<'_>]) -> bool {
     let Value::Object(fields) = fields else { return false };
     match path {
         [] => true,
-        [Step::Field(name), rest @ ..] => match fields.get(&format!("f:{name}")) {
-            // An empty set stands for a value that is held whole.
+        [Segment::Field(name), rest @ ..] => match fields.get(&format!("f:{name}")) {
+            // An empty set means that the manager owns the whole value.
             Some(inner) => inner.as_object().is_some_and(|inner| inner.is_empty()) || holds(inner, rest),
             None => false,
         },
-        [Step::Item(key), rest @ ..] => fields.iter().any(|(name, inner)| {
+        [Segment::Item(key), rest @ ..] => fields.iter().any(|(name, inner)| {
             let item = name.get(2..).and_then(|json| serde_json::from_str::<Value>(json).ok());
             item.is_some_and(|item| key.names(&item)) && holds(inner, rest)
         }),

@@ -1,4 +1,4 @@
-//! The three-way merge: a pure function of the record, the desired object and the live one.
+//! The three-way merge: a pure function of the last-applied record, the desired object and the live object.
 //!
 //! A desired field is set. A recorded field that is no longer desired is removed. Any other field stays.
 
@@ -19,16 +19,16 @@ pub(crate) mod tests;
 use std::{borrow::Cow, sync::LazyLock};
 
 pub(crate) use managers::{Manager, Managers};
-pub(crate) use path::{Path, Step};
+pub(crate) use path::{Path, Segment};
 pub(crate) use quick::quick_match;
 pub(crate) use refresh::Transition;
 use serde_json::Value;
 pub(crate) use shape::outline;
 pub use shape::{ListRule, list_rule};
-use shape::{Rule, Shape};
+use shape::{MergeRule, Shape};
 
 use crate::{
-    json::{Object, is_hollow},
+    json::{Object, is_empty},
     kind::{GroupKind, is_built_in},
 };
 
@@ -47,9 +47,12 @@ pub(crate) const SERVER_METADATA: [&str; 8] = [
 /// The top-level fields that a patch cannot change.
 const UNPATCHABLE: [&str; 3] = ["apiVersion", "kind", "status"];
 
+/// The value of one field of the live object while it is merged. `None` if the field is absent.
+type Slot = Option<Value>;
+
 static EMPTY: LazyLock<Object> = LazyLock::new(Object::new);
 
-/// A field in which the live object is not as desired. For the order of a list, the values are its keys.
+/// A field in which the live object is not as desired. If a list's order differs, the values are lists of its keys.
 #[cfg_attr(test, derive(Debug))]
 pub(crate) struct Difference {
     pub path: Path,
@@ -59,17 +62,20 @@ pub(crate) struct Difference {
 }
 
 impl Difference {
-    /// Whether the live value is another than the recorded one, and not merely spelt differently.
+    /// Whether the live value differs from the recorded one by more than normalisation or truncation.
     pub fn has_drifted(&self, kind: GroupKind<'_>) -> bool {
         let (Some(recorded), Some(live)) = (&self.recorded, &self.live) else { return false };
         let names = self.path.fields();
         let name = names.last().copied().unwrap_or_default();
         let parent = names.iter().rev().nth(1).copied().unwrap_or_default();
         !equal::is_stored_as(is_built_in(kind.0), parent, name, recorded, live)
-            && recorded.as_str().zip(live.as_str()).is_none_or(|(old, now)| !crate::marks::agrees(old, now))
+            && recorded
+                .as_str()
+                .zip(live.as_str())
+                .is_none_or(|(old, now)| !crate::marks::is_recorded_as(old, now))
     }
 
-    /// Whether something that is desired here is missing altogether. A built-in kind leaves out many a zero by design.
+    /// Whether the live value lacks a desired field altogether. A zero that a built-in kind omits does not count.
     pub fn lacks_a_field(&self, kind: GroupKind<'_>) -> bool {
         fn lacks(desired: &Value, live: &Value, is_nothing: fn(&Value) -> bool) -> bool {
             match (desired, live) {
@@ -82,13 +88,13 @@ impl Difference {
                 _ => live.is_null() && !is_nothing(desired),
             }
         }
-        let is_nothing = if is_built_in(kind.0) { crate::json::is_blank } else { Value::is_null };
+        let is_nothing = if is_built_in(kind.0) { crate::json::is_zero } else { Value::is_null };
         let live = self.live.as_ref().unwrap_or(&Value::Null);
         self.desired.as_ref().is_some_and(|desired| lacks(desired, live, is_nothing))
     }
 }
 
-/// Brings `live` to the desired state, apart from differences that `tolerate` accepts. Returns those it changed.
+/// Changes `live` to the desired state, except where `tolerate` returns true. Returns the differences that it changed.
 pub(crate) fn merge(
     kind: GroupKind<'_>,
     record: Option<&Value>,
@@ -111,10 +117,11 @@ pub(crate) fn merge(
     merge.changed
 }
 
+/// The state of one merge as it walks the object. `path` is the field that it is at.
 struct Merge<'a, 'b> {
     kind: &'a str,
     built_in: bool,
-    path: Vec<Step<'a>>,
+    path: Vec<Segment<'a>>,
     tolerate: &'b mut dyn FnMut(&Difference) -> bool,
     changed: Vec<Difference>,
 }
@@ -122,7 +129,7 @@ struct Merge<'a, 'b> {
 impl<'a> Merge<'a, '_> {
     fn map(&mut self, shape: &Shape, record: Option<&'a Object>, desired: &'a Object, live: &mut Object) {
         let before = self.changed.len();
-        let is_plain = |name: &str| shape.rule != Rule::Selector || name != selector::EXPRESSIONS;
+        let is_plain = |name: &str| shape.rule != MergeRule::Selector || name != selector::EXPRESSIONS;
         for (name, value) in desired.iter().filter(|(name, _)| is_plain(name)) {
             let recorded = record.and_then(|record| record.get(name));
             self.field(name.into(), live, |merge, slot| {
@@ -134,17 +141,17 @@ impl<'a> Merge<'a, '_> {
         {
             self.field(name.into(), live, |merge, slot| merge.dropped(shape.field(name), recorded, slot));
         }
-        if shape.rule == Rule::Selector {
+        if shape.rule == MergeRule::Selector {
             self.selector(record, desired, live);
         }
         let changes = self.changed.len() > before;
         let displaced: Vec<String> = match shape.rule {
-            Rule::Union if changes => {
+            MergeRule::Union if changes => {
                 live.keys().filter(|name| !desired.contains_key(*name)).cloned().collect()
             }
-            Rule::Plain if self.built_in => {
-                let rivals = one_of::displaced(self.kind, self.names().1, record, desired, live, changes);
-                rivals.into_iter().map(str::to_owned).collect()
+            MergeRule::Plain if self.built_in => {
+                let excluded = one_of::displaced(self.kind, self.names().1, record, desired, live, changes);
+                excluded.into_iter().map(str::to_owned).collect()
             }
             _ => Vec::new(),
         };
@@ -161,7 +168,7 @@ impl<'a> Merge<'a, '_> {
                 let is_desired = desired.get(other).is_some_and(|map| !map[key].is_null());
                 let Some(Value::Object(map)) = live.get_mut(other) else { break };
                 if map.contains_key(key) && !is_desired {
-                    self.path.push(Step::Field(other.into()));
+                    self.path.push(Segment::Field(other.into()));
                     self.field(key.into(), map, |merge, slot| merge.set(None, None, slot));
                     self.path.pop();
                 }
@@ -169,15 +176,11 @@ impl<'a> Merge<'a, '_> {
         }
     }
 
-    fn field(
-        &mut self,
-        name: Cow<'a, str>,
-        live: &mut Object,
-        merge: impl FnOnce(&mut Self, &mut Option<Value>),
-    ) {
+    /// Calls `merge` for one field of `live`, unless a patch cannot change that field.
+    fn field(&mut self, name: Cow<'a, str>, live: &mut Object, merge: impl FnOnce(&mut Self, &mut Slot)) {
         let unpatchable = match &self.path[..] {
             [] => UNPATCHABLE.contains(&&*name),
-            [Step::Field(parent)] if parent == "metadata" => {
+            [Segment::Field(parent)] if parent == "metadata" => {
                 matches!(&*name, "name" | "namespace") || SERVER_METADATA.contains(&&*name)
             }
             _ => false,
@@ -186,7 +189,7 @@ impl<'a> Merge<'a, '_> {
             return;
         }
         let mut slot = live.get_mut(&*name).map(Value::take);
-        self.path.push(Step::Field(name.clone()));
+        self.path.push(Segment::Field(name.clone()));
         merge(self, &mut slot);
         self.path.pop();
         match (slot, live.get_mut(&*name)) {
@@ -196,28 +199,23 @@ impl<'a> Merge<'a, '_> {
         }
     }
 
-    fn value(
-        &mut self,
-        shape: &Shape,
-        recorded: Option<&'a Value>,
-        desired: &'a Value,
-        slot: &mut Option<Value>,
-    ) {
+    fn value(&mut self, shape: &Shape, recorded: Option<&'a Value>, desired: &'a Value, slot: &mut Slot) {
         let live = slot.as_ref().unwrap_or(&Value::Null);
         match desired {
             Value::Null if shape.is_shared() => {
                 recorded.into_iter().for_each(|old| self.dropped(shape, old, slot))
             }
             Value::Null => {
-                // Rust writes an unset field of a custom resource as null, which must not undo others for ever.
+                // Rust serializes `None` as null. In a custom resource a null removes the field once, not on every
+                // pass.
                 let settled = if self.built_in { self.is_unset(live) } else { recorded == Some(desired) };
                 if !settled && !live.is_null() {
                     self.set(recorded, Some(desired), slot);
                 }
             }
             Value::Object(map)
-                if shape.rule != Rule::Whole
-                    && (live.is_object() || live.is_null() && (shape.is_shared() || !is_hollow(desired))) =>
+                if shape.rule != MergeRule::Whole
+                    && (live.is_object() || live.is_null() && (shape.is_shared() || !is_empty(desired))) =>
             {
                 self.inside(slot, Value::Object(Object::new()), |merge, live| {
                     if let Value::Object(live) = live {
@@ -239,13 +237,8 @@ impl<'a> Merge<'a, '_> {
         }
     }
 
-    /// Merges into a map or list that may be missing, and is then made only if something is put in it.
-    fn inside(
-        &mut self,
-        slot: &mut Option<Value>,
-        mut empty: Value,
-        merge: impl FnOnce(&mut Self, &mut Value),
-    ) {
+    /// Merges into a map or list that may be missing. A missing one is created only if something is put in it.
+    fn inside(&mut self, slot: &mut Slot, mut empty: Value, merge: impl FnOnce(&mut Self, &mut Value)) {
         match slot {
             Some(live) if !live.is_null() => merge(self, live),
             _ => {
@@ -259,7 +252,7 @@ impl<'a> Merge<'a, '_> {
     }
 
     /// Handles a field that is recorded and no longer desired.
-    fn dropped(&mut self, shape: &Shape, recorded: &'a Value, slot: &mut Option<Value>) {
+    fn dropped(&mut self, shape: &Shape, recorded: &'a Value, slot: &mut Slot) {
         let Some(live) = slot else { return };
         let before = self.changed.len();
         match (recorded, &mut *live) {
@@ -270,31 +263,31 @@ impl<'a> Merge<'a, '_> {
             (Value::Array(_), Value::Array(_)) if shape.is_shared() => {
                 self.list(shape, Some(recorded), &[], live)
             }
-            // Go's typed objects put empty structs and this zero in the record, though their author set nothing.
-            (_, live) if is_hollow(recorded) && (!is_hollow(live) || self.is_unset(live)) => {}
+            // Go's typed objects record empty structs and a zero `targetPort` for fields that were never set.
+            (_, live) if is_empty(recorded) && (!is_empty(live) || self.is_unset(live)) => {}
             _ if self.built_in && self.names().1 == "targetPort" && *recorded == 0 => {}
             _ => return self.set(Some(recorded), None, slot),
         }
-        if self.changed.len() > before && is_hollow(live) {
+        if self.changed.len() > before && is_empty(live) {
             *slot = None;
         }
     }
 
-    /// Whether the server shows the current field like this when it is not set.
+    /// Whether `live` is the default that the server gives the current field.
     fn is_unset(&self, live: &Value) -> bool {
         self.built_in && equal::is_default(self.names().1, live)
     }
 
-    fn set(&mut self, recorded: Option<&Value>, desired: Option<&Value>, slot: &mut Option<Value>) {
+    fn set(&mut self, recorded: Option<&Value>, desired: Option<&Value>, slot: &mut Slot) {
         if self.differs(recorded, desired, slot.as_ref()) {
             *slot = desired.filter(|value| !value.is_null()).cloned();
         }
     }
 
-    /// Notes a difference at the current path, and tells whether it is to be changed.
+    /// Asks `tolerate` about a difference at the current path. If it must be changed, keeps it and returns true.
     fn differs(&mut self, recorded: Option<&Value>, desired: Option<&Value>, live: Option<&Value>) -> bool {
         let difference = Difference {
-            path: Path(self.path.iter().map(Step::to_static).collect()),
+            path: Path(self.path.iter().map(Segment::to_static).collect()),
             recorded: recorded.cloned(),
             desired: desired.cloned(),
             live: live.cloned(),
@@ -308,7 +301,7 @@ impl<'a> Merge<'a, '_> {
 
     /// The names of the enclosing field and the current one.
     fn names(&self) -> (&str, &str) {
-        let mut names = self.path.iter().rev().filter_map(Step::field);
+        let mut names = self.path.iter().rev().filter_map(Segment::field);
         let name = names.next().unwrap_or_default();
         (names.next().unwrap_or_default(), name)
     }

@@ -1,14 +1,15 @@
-//! The fields of built-in kinds that exclude each other, so that a desired one must displace its rivals.
+//! The fields of built-in kinds that exclude each other, such as `value` and `valueFrom`. When one is desired, the
+//! merge must remove the others from the live object, or the server would refuse the patch.
 //!
-//! Volumes, resource claims and update strategies are [unions](super::shape::Rule::Union), and whatever stands in a list
-//! that is replaced whole needs no entry. The tables follow the rules of the server's validation, which OpenAPI does not
-//! publish, and `transitions` in the tests holds those of the workloads and of Service against a real server.
+//! Volumes, resource claims and update strategies are handled as [unions](super::shape::MergeRule::Union) instead, and
+//! a list that is replaced whole needs no entry. The tables follow the server's validation, which OpenAPI does not
+//! publish. The `transitions` tests check the entries for workloads and Services against a real server.
 
 use serde_json::Value;
 
 use crate::json::Object;
 
-/// The names of a map or of its list, and fields in it of which at most one may be set.
+/// Each row has the names of a map or of its list, and the fields in that map of which at most one may be set.
 const EXCLUSIVE: &[(&[&str], &[&str])] = &[
     (&["env"], &["value", "valueFrom"]),
     (&["valueFrom"], &["configMapKeyRef", "fieldRef", "fileKeyRef", "resourceFieldRef", "secretKeyRef"]),
@@ -26,49 +27,34 @@ const EXCLUSIVE: &[(&[&str], &[&str])] = &[
     (&["spec"], &["allNodes", "nodeName", "nodeSelector", "perDeviceNodeSelection"]),
 ];
 
-/// Only in this kind is the last of [`EXCLUSIVE`] a choice. A Pod may have both a node's name and a selector.
+/// The last row of [`EXCLUSIVE`] holds only for this kind. A Pod may have both `nodeName` and `nodeSelector`.
 const CHOOSES_NODES: &str = "ResourceSlice";
 
-/// A field that may be set only while another, its discriminator, has one of some values.
-struct Member {
-    within: &'static [&'static str],
-    name: &'static str,
-    discriminator: &'static str,
-    values: &'static [&'static str],
-}
-
-const fn member(
-    within: &'static [&'static str],
-    name: &'static str,
-    discriminator: &'static str,
-    values: &'static [&'static str],
-) -> Member {
-    Member { within, name, discriminator, values }
-}
-
-const MEMBERS: &[Member] = &[
-    member(&["seccompProfile", "appArmorProfile"], "localhostProfile", "type", &["Localhost"]),
-    member(&["topologySpreadConstraints"], "minDomains", "whenUnsatisfiable", &["DoNotSchedule"]),
-    member(&["volumeMounts"], "recursiveReadOnly", "readOnly", &["true"]),
-    member(&["spec"], "hostnameOverride", "hostNetwork", &["false"]),
-    member(&["spec"], "hostnameOverride", "setHostnameAsFQDN", &["false"]),
-    member(&["spec"], "externalName", "type", &["ExternalName"]),
-    member(&["spec"], "loadBalancerClass", "type", &["LoadBalancer"]),
-    member(&["spec"], "loadBalancerSourceRanges", "type", &["LoadBalancer"]),
-    member(&["spec"], "allocateLoadBalancerNodePorts", "type", &["LoadBalancer"]),
-    member(&["spec"], "sessionAffinityConfig", "sessionAffinity", &["ClientIP"]),
-    member(&["spec"], "caBundle", "insecureSkipTLSVerify", &["false"]),
-    member(&["spec"], "limited", "type", &["Limited"]),
-    member(&["spec"], "exempt", "type", &["Exempt"]),
-    member(&["limitResponse"], "queuing", "type", &["Queue"]),
-    member(&["conversion"], "webhook", "strategy", &["Webhook"]),
-    member(&["parameters"], "namespace", "scope", &["Namespace"]),
+/// Fields that depend on a discriminator such as `type`. Each row has the names of a map or of its list, the field, its
+/// discriminator, and the values of the discriminator that allow the field.
+const DEPENDENT: &[(&[&str], &str, &str, &[&str])] = &[
+    (&["seccompProfile", "appArmorProfile"], "localhostProfile", "type", &["Localhost"]),
+    (&["topologySpreadConstraints"], "minDomains", "whenUnsatisfiable", &["DoNotSchedule"]),
+    (&["volumeMounts"], "recursiveReadOnly", "readOnly", &["true"]),
+    (&["spec"], "hostnameOverride", "hostNetwork", &["false"]),
+    (&["spec"], "hostnameOverride", "setHostnameAsFQDN", &["false"]),
+    (&["spec"], "externalName", "type", &["ExternalName"]),
+    (&["spec"], "loadBalancerClass", "type", &["LoadBalancer"]),
+    (&["spec"], "loadBalancerSourceRanges", "type", &["LoadBalancer"]),
+    (&["spec"], "allocateLoadBalancerNodePorts", "type", &["LoadBalancer"]),
+    (&["spec"], "sessionAffinityConfig", "sessionAffinity", &["ClientIP"]),
+    (&["spec"], "caBundle", "insecureSkipTLSVerify", &["false"]),
+    (&["spec"], "limited", "type", &["Limited"]),
+    (&["spec"], "exempt", "type", &["Exempt"]),
+    (&["limitResponse"], "queuing", "type", &["Queue"]),
+    (&["conversion"], "webhook", "strategy", &["Webhook"]),
+    (&["parameters"], "namespace", "scope", &["Namespace"]),
 ];
 
-/// The fields of `live` that are not desired, and cannot stand beside those that are. `within` names the map.
+/// The fields of `live` that are not desired, and that conflict with desired fields. `within` is the map's name.
 ///
-/// Both members of an exclusive pair cannot be stored, so that test is always made. A discriminator may be stored beside a
-/// member that it rules out, which is then displaced only if the map `changes` anyway.
+/// The server never stores two exclusive fields together, so those are always checked. It may store a dependent field
+/// that its discriminator rules out, so such a field is removed only if the map `changes` anyway.
 pub(super) fn displaced(
     kind: &str,
     within: &str,
@@ -85,27 +71,26 @@ pub(super) fn displaced(
             displaced.extend(*fields);
         }
     }
-    for member in MEMBERS.iter().filter(|member| changes && member.within.contains(&within)) {
-        let ruled_out = live.get(member.discriminator).is_some_and(|value| !member.allows(value));
-        // Left out, a discriminator is false, or has a value that allows none of these members.
-        let was_dropped = !live.contains_key(member.discriminator)
-            && record.is_some_and(|record| record.contains_key(member.discriminator));
-        if ruled_out && is_desired(member.discriminator) || was_dropped && !member.allows(&Value::Bool(false))
-        {
-            displaced.push(member.name);
-        } else if ruled_out && desired.get(member.name).is_some_and(|value| !crate::json::is_blank(value)) {
-            displaced.push(member.discriminator);
+    for &(_, field, discriminator, values) in
+        DEPENDENT.iter().filter(|row| changes && row.0.contains(&within))
+    {
+        let ruled_out = live.get(discriminator).is_some_and(|value| !allows(values, value));
+        // An absent discriminator is false, or defaults to a value that allows none of these fields.
+        let was_dropped = !live.contains_key(discriminator)
+            && record.is_some_and(|record| record.contains_key(discriminator));
+        if ruled_out && is_desired(discriminator) || was_dropped && !allows(values, &Value::Bool(false)) {
+            displaced.push(field);
+        } else if ruled_out && desired.get(field).is_some_and(|value| !crate::json::is_zero(value)) {
+            displaced.push(discriminator);
         }
     }
     displaced.retain(|name| !is_desired(name) && live.contains_key(*name));
     displaced
 }
 
-impl Member {
-    fn allows(&self, discriminator: &Value) -> bool {
-        match discriminator {
-            Value::Bool(flag) => self.values.contains(&if *flag { "true" } else { "false" }),
-            other => other.as_str().is_none_or(|text| text.is_empty() || self.values.contains(&text)),
-        }
+fn allows(values: &[&str], discriminator: &Value) -> bool {
+    match discriminator {
+        Value::Bool(flag) => values.contains(&if *flag { "true" } else { "false" }),
+        other => other.as_str().is_none_or(|text| text.is_empty() || values.contains(&text)),
     }
 }

@@ -1,20 +1,22 @@
+//! The path to a field of an object. A list item is addressed by its merge key and not by its index.
+
 use std::{borrow::Cow, fmt};
 
 use serde_json::Value;
 
 use super::ListRule;
 
-/// Where a field is. Displays as `spec.containers[app].image`.
+/// The path to a field. Displays as `spec.containers[app].image`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Path(pub Vec<Step<'static>>);
+pub(crate) struct Path(pub Vec<Segment<'static>>);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Step<'a> {
+pub(crate) enum Segment<'a> {
     Field(Cow<'a, str>),
     Item(ItemKey),
 }
 
-/// Tells an item from the others in its list.
+/// The merge key that identifies an item in its list, such as a container's name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ItemKey {
     rule: ListRule,
@@ -40,7 +42,7 @@ impl ItemKey {
     }
 }
 
-impl Step<'_> {
+impl Segment<'_> {
     pub fn field(&self) -> Option<&str> {
         match self {
             Self::Field(name) => Some(name),
@@ -48,10 +50,10 @@ impl Step<'_> {
         }
     }
 
-    pub fn to_static(&self) -> Step<'static> {
+    pub fn to_static(&self) -> Segment<'static> {
         match self {
-            Self::Field(name) => Step::Field(name.to_string().into()),
-            Self::Item(key) => Step::Item(key.clone()),
+            Self::Field(name) => Segment::Field(name.to_string().into()),
+            Self::Item(key) => Segment::Item(key.clone()),
         }
     }
 }
@@ -62,15 +64,15 @@ impl Path {
     }
 
     pub fn field(&self, name: &str) -> Self {
-        self.and(Step::Field(name.to_owned().into()))
+        self.and(Segment::Field(name.to_owned().into()))
     }
 
-    /// Where `item` is in the list at this path, if it has a key.
+    /// The path to `item` in the list at this path. `None` if the item has no key.
     pub fn item(&self, rule: ListRule, item: &Value) -> Option<Self> {
-        Some(self.and(Step::Item(ItemKey::of(rule, item)?)))
+        Some(self.and(Segment::Item(ItemKey::of(rule, item)?)))
     }
 
-    fn and(&self, step: Step<'static>) -> Self {
+    fn and(&self, step: Segment<'static>) -> Self {
         Self(self.0.iter().cloned().chain([step]).collect())
     }
 
@@ -85,22 +87,22 @@ impl Path {
     }
 
     pub fn is_item(&self) -> bool {
-        matches!(self.0.last(), Some(Step::Item(_)))
+        matches!(self.0.last(), Some(Segment::Item(_)))
     }
 
     pub fn get<'a>(&self, object: &'a Value) -> Option<&'a Value> {
         self.0.iter().try_fold(object, |value, step| match step {
-            Step::Field(name) => value.get(&**name),
-            Step::Item(key) => value.as_array()?.iter().find(|item| key.names(item)),
+            Segment::Field(name) => value.get(&**name),
+            Segment::Item(key) => value.as_array()?.iter().find(|item| key.names(item)),
         })
     }
 
     /// Sets or removes a field, if the map that holds it is there.
     pub fn set(&self, object: &mut Value, value: Option<Value>) {
-        let Some((Step::Field(name), way)) = self.0.split_last() else { return };
+        let Some((Segment::Field(name), way)) = self.0.split_last() else { return };
         let holder = way.iter().try_fold(object, |value, step| match step {
-            Step::Field(name) => value.get_mut(&**name),
-            Step::Item(key) => value.as_array_mut()?.iter_mut().find(|item| key.names(item)),
+            Segment::Field(name) => value.get_mut(&**name),
+            Segment::Item(key) => value.as_array_mut()?.iter_mut().find(|item| key.names(item)),
         });
         match (holder, value) {
             (Some(Value::Object(map)), Some(value)) => drop(map.insert(name.to_string(), value)),
@@ -109,9 +111,9 @@ impl Path {
         }
     }
 
-    /// The names of the fields on the way, without list items.
+    /// The names of the fields on the path, without the list items.
     pub fn fields(&self) -> Vec<&str> {
-        self.0.iter().filter_map(Step::field).collect()
+        self.0.iter().filter_map(Segment::field).collect()
     }
 }
 
@@ -120,9 +122,9 @@ impl fmt::Display for Path {
         let plain =
             |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
         self.0.iter().enumerate().try_for_each(|(at, step)| match step {
-            Step::Field(name) if plain(name) => write!(f, "{}{name}", if at == 0 { "" } else { "." }),
-            Step::Field(name) => write!(f, "[{}]", Value::from(&**name)),
-            Step::Item(key) => write!(f, "[{}]", key.text.replace(char::is_control, "?")),
+            Segment::Field(name) if plain(name) => write!(f, "{}{name}", if at == 0 { "" } else { "." }),
+            Segment::Field(name) => write!(f, "[{}]", Value::from(&**name)),
+            Segment::Item(key) => write!(f, "[{}]", key.text.replace(char::is_control, "?")),
         })
     }
 }

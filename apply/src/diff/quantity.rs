@@ -6,7 +6,7 @@ pub(super) fn same(a: &Value, b: &Value) -> bool {
     amount(a).is_some_and(|a| Some(a) == amount(b))
 }
 
-/// The same as [`nanos`], for a string or a number.
+/// Like [`nanos`], for a JSON string or number.
 pub(crate) fn amount(value: &Value) -> Option<i128> {
     match value {
         Value::String(text) => nanos(text),

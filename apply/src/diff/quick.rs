@@ -1,6 +1,7 @@
-//! Sees that a live object is as desired by reading its JSON once, with no tree built.
+//! A fast check that a live object already matches the desired one. It reads the live JSON once and builds no tree.
 //!
-//! It is a shortcut for the common case. Whatever is not plain, it leaves to the merge.
+//! It only ever answers "matches" or "not sure", and the three-way merge decides the rest. It is kept because a restart
+//! compares every child: without it, that takes at least a tenth more CPU.
 
 use std::fmt;
 
@@ -9,7 +10,7 @@ use serde_json::Value;
 
 use super::{
     UNPATCHABLE,
-    shape::{Rule, Shape},
+    shape::{MergeRule, Shape},
 };
 use crate::{
     APPLIED_ANNOTATION,
@@ -18,37 +19,45 @@ use crate::{
     other_tools::keep_marks,
 };
 
-/// What else a matching object holds. Each is empty if it is missing, or among the desired values.
+/// Values read from a matching object. Each is empty if the object lacks it, or if the desired object sets it.
 #[derive(Default)]
-pub(crate) struct Match<'j> {
+pub(crate) struct QuickMatch<'j> {
     pub uid: &'j str,
     pub version: &'j str,
     pub record: &'j str,
 }
 
-/// `Some` only if merging `desired` into `live` would change nothing, given a record of that same desire. The object
-/// is then not being deleted either, and has no mark of a set but the desired ones and the record.
-pub(crate) fn quick_match<'j>(kind: GroupKind<'_>, desired: &Value, live: &'j [u8]) -> Option<Match<'j>> {
-    let mut found = Match::default();
-    let expected = Expected { desired, shape: Shape::of(kind), place: Place::Object, found: &mut found };
+/// `Some` only if merging `desired` into `live` would change nothing, assuming that the record equals `desired`. The
+/// object then is not being deleted, and has no keep mark or `objectset` key besides the desired ones and the record.
+pub(crate) fn quick_match<'j>(
+    kind: GroupKind<'_>,
+    desired: &Value,
+    live: &'j [u8],
+) -> Option<QuickMatch<'j>> {
+    let mut found = QuickMatch::default();
+    let expected =
+        Expected { desired, shape: Shape::of(kind), position: Position::Object, found: &mut found };
     expected.deserialize(&mut serde_json::Deserializer::from_str(str::from_utf8(live).ok()?)).ok()?;
     Some(found)
 }
 
+/// Where a value is in the object, which decides what an undesired field there means.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Position {
     Object,
     Metadata,
     LabelsOrAnnotations,
-    /// Inside a value that is replaced whole, or a selector, where only the merge can judge what was added.
+    /// Inside a selector or a value that is replaced whole. Only the merge can tell whether an extra field matters.
     Whole,
     Elsewhere,
 }
 
-impl Place {
+impl Position {
     fn of_field(self, name: &str, shape: &Shape) -> Self {
         match (self, name) {
-            _ if self == Self::Whole || matches!(shape.rule, Rule::Whole | Rule::Selector) => Self::Whole,
+            _ if self == Self::Whole || matches!(shape.rule, MergeRule::Whole | MergeRule::Selector) => {
+                Self::Whole
+            }
             (Self::Object, "metadata") => Self::Metadata,
             (Self::Metadata, "labels" | "annotations") => Self::LabelsOrAnnotations,
             _ => Self::Elsewhere,
@@ -60,39 +69,41 @@ impl Place {
     }
 }
 
-/// Reads one value, and fails at the first doubt.
+/// A visitor that compares one live value with `desired`, and fails as soon as it is not sure that they match.
 struct Expected<'a, 'j> {
     desired: &'a Value,
     shape: &'a Shape,
-    place: Place,
-    found: &'a mut Match<'j>,
+    position: Position,
+    found: &'a mut QuickMatch<'j>,
 }
 
-fn doubt<E: de::Error>() -> E {
+fn not_sure<E: de::Error>() -> E {
     E::custom("")
 }
 
 fn check<E: de::Error>(holds: bool) -> Result<(), E> {
-    holds.then_some(()).ok_or_else(doubt)
+    holds.then_some(()).ok_or_else(not_sure)
 }
 
 impl<'j> Expected<'_, 'j> {
     /// Reads a field that is not desired.
     fn extra<A: MapAccess<'j>>(&mut self, name: &str, fields: &mut A) -> Result<(), A::Error> {
-        match (self.place, name) {
-            (Place::Whole, _) | (Place::Metadata, "deletionTimestamp") => return Err(doubt()),
-            (Place::Metadata, "uid") => self.found.uid = fields.next_value()?,
-            (Place::Metadata, "resourceVersion") => self.found.version = fields.next_value()?,
-            (Place::LabelsOrAnnotations, APPLIED_ANNOTATION) => self.found.record = fields.next_value()?,
-            (Place::LabelsOrAnnotations, _) if name.starts_with(MARK_PREFIX) || keep_marks::is_key(name) => {
-                return Err(doubt());
+        match (self.position, name) {
+            (Position::Whole, _) | (Position::Metadata, "deletionTimestamp") => return Err(not_sure()),
+            (Position::Metadata, "uid") => self.found.uid = fields.next_value()?,
+            (Position::Metadata, "resourceVersion") => self.found.version = fields.next_value()?,
+            (Position::LabelsOrAnnotations, APPLIED_ANNOTATION) => self.found.record = fields.next_value()?,
+            (Position::LabelsOrAnnotations, _)
+                if name.starts_with(MARK_PREFIX) || keep_marks::is_key(name) =>
+            {
+                return Err(not_sure());
             }
-            // Admission may have added it to a Job.
-            (Place::Elsewhere, JOB_TTL) => return Err(doubt()),
+            // Admission may have added the TTL to a Job, and then the merge has to remove it.
+            (Position::Elsewhere, JOB_TTL) => return Err(not_sure()),
             // With serde_json's `arbitrary_precision`, a number comes as a map with such a key.
-            _ if name.starts_with("$serde_json") => return Err(doubt()),
-            // Any other protocol makes it another port.
-            (Place::Elsewhere, "protocol") => check(fields.next_value::<&str>()? == "TCP")?,
+            _ if name.starts_with("$serde_json") => return Err(not_sure()),
+            // The protocol is part of a port's key, and defaults to TCP.
+            (Position::Elsewhere, "protocol") => check(fields.next_value::<&str>()? == "TCP")?,
             _ => drop(fields.next_value::<IgnoredAny>()?),
         }
         Ok(())
@@ -115,37 +126,34 @@ impl<'j> Visitor<'j> for Expected<'_, 'j> {
     }
 
     fn visit_map<A: MapAccess<'j>>(mut self, mut fields: A) -> Result<(), A::Error> {
-        let desired = self.desired.as_object().ok_or_else(doubt)?;
-        let place = self.place;
+        let desired = self.desired.as_object().ok_or_else(not_sure)?;
+        let position = self.position;
         let mut present = 0;
         while let Some(name) = fields.next_key::<&str>()? {
-            let Some(desired) = desired.get(name).filter(|_| !place.ignores(name)) else {
+            let Some(desired) = desired.get(name).filter(|_| !position.ignores(name)) else {
                 self.extra(name, &mut fields)?;
                 continue;
             };
             let shape = self.shape.field(name);
-            let place = place.of_field(name, shape);
-            fields.next_value_seed(Expected { desired, shape, place, found: self.found })?;
+            let position = position.of_field(name, shape);
+            fields.next_value_seed(Expected { desired, shape, position, found: self.found })?;
             present += usize::from(!desired.is_null());
         }
-        check(
-            present
-                == desired.iter().filter(|(name, value)| !value.is_null() && !place.ignores(name)).count(),
-        )
+        let required = desired.iter().filter(|(name, value)| !value.is_null() && !position.ignores(name));
+        check(present == required.count())
     }
 
     fn visit_seq<A: SeqAccess<'j>>(self, mut items: A) -> Result<(), A::Error> {
-        let desired = self.desired.as_array().ok_or_else(doubt)?;
-        let (shape, place) = match self.shape.rule {
-            Rule::List(_, item) if self.place != Place::Whole && self.shape.can_merge(desired) => {
-                (item, Place::Elsewhere)
+        let desired = self.desired.as_array().ok_or_else(not_sure)?;
+        let (shape, position) = match self.shape.rule {
+            MergeRule::List(_, item) if self.position != Position::Whole && self.shape.can_merge(desired) => {
+                (item, Position::Elsewhere)
             }
-            _ => (self.shape, Place::Whole),
+            _ => (self.shape, Position::Whole),
         };
         for desired in desired {
-            items
-                .next_element_seed(Expected { desired, shape, place, found: self.found })?
-                .ok_or_else(doubt)?;
+            let item = Expected { desired, shape, position, found: self.found };
+            check(items.next_element_seed(item)?.is_some())?;
         }
         check(items.next_element::<IgnoredAny>()?.is_none())
     }
@@ -202,7 +210,7 @@ mod tests {
             "spec": {"ports": [{"port": 80, "protocol": "TCP", "targetPort": 80}], "clusterIP": "10.0.0.1"},
         });
         let live = live.to_string();
-        let Match { uid, version, record } = quick_match(SERVICE, &desired, live.as_bytes()).unwrap();
+        let QuickMatch { uid, version, record } = quick_match(SERVICE, &desired, live.as_bytes()).unwrap();
         assert_eq!([uid, version, record], ["u", "7", "r"]);
     }
 

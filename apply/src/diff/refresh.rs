@@ -1,10 +1,10 @@
-//! Takes out of an object what the server derived from its old spec, so that the server derives it anew. No I/O.
+//! Removes the values that the server derived from an object's old spec, so that it derives them from the new spec.
 //!
-//! A merge leaves alone what was never desired, but some of that follows from what was: a pull policy from an image's tag,
-//! or a NetworkPolicy's types from its rules. Built-in kinds have few such fields, and they are all named here. For any
-//! other kind, only the server can tell a default from somebody's value; see [`Transition::possible_defaults`].
+//! The merge leaves alone a field that was never desired, but some such fields follow from desired ones: a pull policy
+//! from an image's tag, or a NetworkPolicy's types from its rules. This file lists them for the built-in kinds. For
+//! other kinds only the server can tell what is a default; see [`Transition::possible_defaults`].
 //!
-//! Nothing is refreshed unless what is desired has changed, and in a pod template only if that changes anyway.
+//! Nothing is removed unless the desired object has changed, and in a pod template only if that changes anyway.
 
 use serde_json::Value;
 
@@ -19,25 +19,25 @@ const NOT_SPEC: [&str; 4] = ["apiVersion", "kind", "metadata", "status"];
 
 const BY_NAME: ListRule = ListRule::ByField("name");
 
-/// One update of an object.
+/// The inputs of one update of an object.
 pub(crate) struct Transition<'a> {
     pub kind: GroupKind<'a>,
     pub record: Option<&'a Value>,
-    /// The record that the update leaves.
+    /// The last-applied record after the update. `record` is the one before it.
     pub next: &'a Value,
     pub desired: &'a Value,
     pub live: &'a Value,
     pub managers: &'a Managers<'a>,
-    /// The differences that stem from a change of what is desired, and not from drift or a takeover.
+    /// The differences that come from a change of the desired object, and not from drift or another writer.
     pub intended: &'a [&'a Difference],
 }
 
-/// A field to set, or without a value to remove.
-pub(crate) type Edit = (Path, Option<Value>);
+/// A field to set, or with `None` to remove.
+pub(crate) type FieldEdit = (Path, Option<Value>);
 
 impl Transition<'_> {
     /// The edits for a built-in kind.
-    pub fn edits(&self) -> Vec<Edit> {
+    pub fn edits(&self) -> Vec<FieldEdit> {
         let mut edits = Vec::new();
         match self.kind {
             ("", "PodTemplate") => self.pod_template(&["template"], &mut edits),
@@ -48,7 +48,7 @@ impl Transition<'_> {
             ("batch", "CronJob") => {
                 self.pod_template(&["spec", "jobTemplate", "spec", "template"], &mut edits)
             }
-            // A Job's template cannot change, so only a change of the identity itself may touch it.
+            // A Job's template is immutable, so it is touched only if the service account itself changes.
             JOB => self.mirrored_identity(&Path::of(&["spec", "template", "spec"]), &mut edits),
             _ => {}
         }
@@ -72,7 +72,7 @@ impl Transition<'_> {
             }
             ("apps", "StatefulSet") => {
                 let rolling = ["spec", "updateStrategy", "rollingUpdate"];
-                // The default block is there only if the type was left out too.
+                // The server adds the default block only if the strategy's type was left out too.
                 let is_default = self.live["spec"]["updateStrategy"]["rollingUpdate"]["partition"] == 0
                     && self.desired["spec"]["updateStrategy"]["rollingUpdate"].is_null()
                     && self.managers.is_ours(&Path::of(&rolling));
@@ -87,7 +87,7 @@ impl Transition<'_> {
             }
             ("networking.k8s.io", "NetworkPolicy") => {
                 let types = ["spec", "policyTypes"];
-                let has_egress = !json::is_hollow(&self.live["spec"]["egress"]);
+                let has_egress = !json::is_empty(&self.live["spec"]["egress"]);
                 let derived = if has_egress { &["Ingress", "Egress"][..] } else { &["Ingress"] };
                 let was_derived = self.live["spec"]["policyTypes"] == Value::from(derived);
                 let stale = was_derived && self.changes(&Path::of(&["spec", "egress"]))
@@ -108,8 +108,8 @@ impl Transition<'_> {
         edits
     }
 
-    /// Whether a Service is to have another address, which no patch can give it. The server puts `None` back if a patch
-    /// removes it, and drops the connection over some patches that set it.
+    /// Whether a Service's `clusterIP` must change, which no patch can do. The server puts `None` back if a patch
+    /// removes it, and drops the connection on some patches that set it.
     pub fn needs_another_address(&self) -> bool {
         let spec = &self.desired["spec"];
         let address = Path::of(&["spec", "clusterIP"]);
@@ -117,27 +117,27 @@ impl Transition<'_> {
         let asked_for_none = |record: &Value| {
             record["spec"]["clusterIP"] == "None" || record["spec"]["clusterIPs"][0] == "None"
         };
-        if self.kind != SERVICE || spec["type"] == "ExternalName" || self.live["spec"]["clusterIP"].is_null()
-        {
+        let current = &self.live["spec"]["clusterIP"];
+        if self.kind != SERVICE || spec["type"] == "ExternalName" || current.is_null() {
             return false;
         }
         if !self.is_undesired(&address) {
             return self.differs_at(&address);
         }
-        self.live["spec"]["clusterIP"] == "None"
+        current == "None"
             && self.is_undesired(&addresses)
             && (self.record.is_some_and(asked_for_none)
                 || self.managers.is_ours(&address) && self.changes(&Path::of(&["spec"])))
     }
 
-    fn pod_template(&self, template: &[&str], edits: &mut Vec<Edit>) {
+    fn pod_template(&self, template: &[&str], edits: &mut Vec<FieldEdit>) {
         let template = Path::of(template);
         let spec = template.field("spec");
         self.mirrored_identity(&spec, edits);
-        // A zero may be left out by the server, and a field that is removed may come back as a default.
+        // Removing a field or setting a zero may change nothing, so neither proves that the Pods roll.
         let rolls = self.intended.iter().any(|difference| {
             let surely_changes = match &difference.desired {
-                Some(desired) => !json::is_blank(desired),
+                Some(desired) => !json::is_zero(desired),
                 None => difference.path.is_item(),
             };
             surely_changes && difference.path.starts_with(&template)
@@ -166,8 +166,8 @@ impl Transition<'_> {
         }
     }
 
-    /// The server copies each of these two fields to the other, so one that is left behind undoes a change.
-    fn mirrored_identity(&self, pod: &Path, edits: &mut Vec<Edit>) {
+    /// The server mirrors `serviceAccountName` and `serviceAccount`, so changing only one of them would be undone.
+    fn mirrored_identity(&self, pod: &Path, edits: &mut Vec<FieldEdit>) {
         let fields = ["serviceAccountName", "serviceAccount"].map(|name| pod.field(name));
         if fields.iter().any(|path| self.differs_at(path)) {
             edits.extend(fields.map(|path| {
@@ -177,10 +177,10 @@ impl Transition<'_> {
         }
     }
 
-    /// The server keeps a Service's old policy if a patch removes it, so the default has to be spelt out.
-    fn family_policy(&self) -> Option<Edit> {
+    /// The server keeps a Service's old `ipFamilyPolicy` if a patch removes it, so the patch has to set the default.
+    fn family_policy(&self) -> Option<FieldEdit> {
         let policy = Path::of(&["spec", "ipFamilyPolicy"]);
-        let default = |spec: &Value| match spec["clusterIP"] == "None" && json::is_hollow(&spec["selector"]) {
+        let default = |spec: &Value| match spec["clusterIP"] == "None" && json::is_empty(&spec["selector"]) {
             true => "RequireDualStack",
             false => "SingleStack",
         };
@@ -192,16 +192,16 @@ impl Transition<'_> {
         (stale && has_families && self.is_undesired(&policy)).then(|| (policy, Some(wanted.into())))
     }
 
-    /// The server gives a Job one completion only if it has no parallelism, which a live one always has. So removing the
-    /// field would change it, and replace a Job that is already what a new one would be.
-    fn single_completion(&self) -> Option<Edit> {
+    /// The server defaults `completions` to 1 only if `parallelism` is unset, which it never is in a live Job. Removing
+    /// `completions` would therefore change it, and needlessly replace the Job.
+    fn single_completion(&self) -> Option<FieldEdit> {
         let [completions, parallelism] = ["completions", "parallelism"].map(|name| Path::of(&["spec", name]));
         let is_dropped = self.differs_at(&completions) && self.is_undesired(&completions);
         (is_dropped && self.is_undesired(&parallelism) && self.live["spec"]["completions"] == 1)
             .then(|| (completions, Some(1.into())))
     }
 
-    /// The ports that were allocated to a Service which now asks for none.
+    /// The node ports that were allocated to a Service which now asks for none.
     fn unwanted_node_ports(&self) -> Vec<Path> {
         let allocates = Path::of(&["spec", "allocateLoadBalancerNodePorts"]);
         let stops = allocates.get(self.desired) == Some(&Value::Bool(false)) && self.changes(&allocates);
@@ -210,30 +210,30 @@ impl Transition<'_> {
         node_ports.filter(|path| self.is_undesired(path) && !self.managers.is_foreign(path)).collect()
     }
 
-    /// Where the desired items of a keyed list are.
+    /// The paths of the desired items of a keyed list.
     fn items(&self, list: &Path, rule: ListRule) -> Vec<Path> {
         let items = list.get(self.desired).and_then(Value::as_array).into_iter().flatten();
         items.filter_map(|item| list.item(rule, item)).collect()
     }
 
     fn is_undesired(&self, path: &Path) -> bool {
-        path.get(self.desired).is_none_or(|value| json::is_hollow(value) || value == "")
+        path.get(self.desired).is_none_or(|value| json::is_empty(value) || value == "")
     }
 
     fn differs_at(&self, path: &Path) -> bool {
         self.intended.iter().any(|difference| difference.path.starts_with(path))
     }
 
-    /// Whether something else is desired at `path` than before, even if the live object already has it.
+    /// Whether the desired value at `path` has changed since the last write, even if the live object already has it.
     fn changes(&self, path: &Path) -> bool {
         let at = |object| path.get(object).unwrap_or(&Value::Null);
         self.differs_at(path)
-            || self.record.is_some_and(|record| !json::same_but_blanks(at(record), at(self.next)))
+            || self.record.is_some_and(|record| !json::same_ignoring_zeros(at(record), at(self.next)))
     }
 
-    /// For a kind that is not built in: the live fields that were not desired before, and that nobody else holds.
+    /// For a kind that is not built in: the live fields that were not desired before, and that no other writer owns.
     ///
-    /// Those that the server puts back unchanged when a dry run removes them are its defaults.
+    /// The caller removes them in a dry run. Those that the server puts back unchanged are defaults.
     pub fn possible_defaults(&self) -> Vec<Path> {
         let (Some(record), Some(live)) = (self.record, self.live.as_object()) else { return Vec::new() };
         let in_spec = |name: &&String| !NOT_SPEC.contains(&name.as_str());
@@ -246,22 +246,22 @@ impl Transition<'_> {
         });
         let mut found = Vec::new();
         for name in live.keys().filter(in_spec).filter(|_| changes) {
-            self.find_unclaimed(Path::of(&[name]), &record[name], &live[name], &mut found);
+            self.find_unowned(Path::of(&[name]), &record[name], &live[name], &mut found);
         }
         found
     }
 
-    fn find_unclaimed(&self, path: Path, recorded: &Value, live: &Value, found: &mut Vec<Path>) {
+    fn find_unowned(&self, path: Path, recorded: &Value, live: &Value, found: &mut Vec<Path>) {
         if recorded.is_null() && !self.managers.is_foreign(&path) {
             return found.push(path);
         }
         for (name, value) in live.as_object().into_iter().flatten() {
-            self.find_unclaimed(path.field(name), &recorded[name], value, found);
+            self.find_unowned(path.field(name), &recorded[name], value, found);
         }
     }
 
-    /// The edits that take `defaults` out of `target`, apart from what is now desired in them.
-    pub fn without_defaults(&self, defaults: &[Path], target: &Value) -> Vec<Edit> {
+    /// The edits that remove `defaults` from `target`, except for the parts of them that are now desired.
+    pub fn without_defaults(&self, defaults: &[Path], target: &Value) -> Vec<FieldEdit> {
         let mut left = target.clone();
         let mut edits = Vec::new();
         let mut open = defaults.to_vec();
@@ -272,7 +272,7 @@ impl Transition<'_> {
                 }
                 (None, Some(_)) => {
                     path.set(&mut left, None);
-                    // A map that held nothing but defaults goes with them.
+                    // A map that held only defaults is removed too.
                     let is_emptied =
                         |parent: &Path| parent.get(&left).is_some_and(|map| *map == json::empty());
                     open.extend(path.parent().filter(is_emptied));

@@ -1,8 +1,8 @@
 //! Merges the label selector of a webhook or an admission policy by label key.
 //!
-//! Platforms add terms to these selectors: AKS exempts its own namespaces, and puts its terms back when they are removed.
-//! `managedFields` credits a selector whole to its last writer, so only a term's key can tell whose the term is. A key is ours
-//! if we desire or have recorded a term for it, in `matchLabels` or in `matchExpressions`.
+//! Platforms add terms to these selectors: AKS exempts its own namespaces, and puts its terms back when they are
+//! removed. `managedFields` credits the whole selector to its last writer, so only a term's key can tell who owns the
+//! term. Apply owns a key if it desires or has recorded a term for it, in `matchLabels` or in `matchExpressions`.
 
 use serde_json::Value;
 
@@ -13,23 +13,19 @@ pub(super) const LABELS: &str = "matchLabels";
 pub(super) const EXPRESSIONS: &str = "matchExpressions";
 
 impl Merge<'_, '_> {
-    /// Gives each of our keys exactly the desired terms. The caller has merged our own `matchLabels`, as a shared map.
+    /// Gives each key that apply owns exactly the desired terms. The caller has already merged `matchLabels`.
     pub(super) fn selector(&mut self, record: Option<&Object>, desired: &Object, live: &mut Object) {
         let is_desired = |key: &str| keys(desired).any(|ours| ours == key);
-        let was_recorded = |key: &str| record.into_iter().flat_map(keys).any(|old| marks::agrees(old, key));
+        let was_recorded =
+            |key: &str| record.into_iter().flat_map(keys).any(|old| marks::is_recorded_as(old, key));
 
         self.field(EXPRESSIONS.into(), live, |merge, slot| {
             let recorded = record.and_then(|record| record.get(EXPRESSIONS));
             let wanted = desired.get(EXPRESSIONS);
             if let Some(malformed) = wanted.filter(|wanted| !wanted.is_array() && !wanted.is_null()) {
-                // It is sent as it is, so that the server says what is wrong with it.
-                if !equal::is_stored_as(
-                    true,
-                    "",
-                    EXPRESSIONS,
-                    malformed,
-                    slot.as_ref().unwrap_or(&Value::Null),
-                ) {
+                // Send the malformed value as it is, so that the server says what is wrong with it.
+                let live = slot.as_ref().unwrap_or(&Value::Null);
+                if !equal::is_stored_as(true, "", EXPRESSIONS, malformed, live) {
                     merge.set(recorded, wanted, slot);
                 }
                 return;
@@ -42,7 +38,7 @@ impl Merge<'_, '_> {
             }
         });
 
-        // Another writer may have put a label on a key for which we desire only expressions.
+        // Another writer may have added a label for a key for which only expressions are desired.
         self.field(LABELS.into(), live, |merge, slot| {
             let Some(Value::Object(labels)) = slot else { return };
             let is_desired_label =
@@ -73,7 +69,7 @@ fn list_of(terms: Vec<Value>) -> Option<Value> {
     (!terms.is_empty()).then(|| terms.into())
 }
 
-/// All terms of a selector must hold, so their order means nothing. The server leaves out an empty `values`.
+/// Whether `all` has each term of `some`, in any order. The server leaves out an empty `values`.
 fn includes(all: &[Value], some: &[Value]) -> bool {
-    some.iter().all(|term| all.iter().any(|other| crate::json::same_but_blanks(term, other)))
+    some.iter().all(|term| all.iter().any(|other| crate::json::same_ignoring_zeros(term, other)))
 }

@@ -1,4 +1,4 @@
-//! How each field of the built-in kinds merges. A test holds this against the server's OpenAPI documents.
+//! The merge strategy of each field of the built-in kinds. A test checks it against the server's OpenAPI documents.
 
 use foldhash::HashSet;
 use kube::core::GroupVersionKind;
@@ -10,7 +10,7 @@ use crate::kind::{GroupKind, Kinded};
 /// How the items of a list are matched with each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ListRule {
-    /// They are not: the list is replaced whole.
+    /// Items are not matched: the list is replaced whole.
     Whole,
     /// By the item itself, which is a string.
     ByValue,
@@ -31,26 +31,27 @@ pub enum ListRule {
 /// ```
 pub fn list_rule(gvk: &GroupVersionKind, path: &[&str]) -> ListRule {
     let shape = path.iter().fold(Shape::of(gvk.group_kind()), |shape, name| match shape.rule {
-        Rule::List(_, item) => item.field(name),
+        MergeRule::List(_, item) => item.field(name),
         _ => shape.field(name),
     });
     match shape.rule {
-        Rule::List(rule, _) => rule,
+        MergeRule::List(rule, _) => rule,
         _ => ListRule::Whole,
     }
 }
 
+/// How a value merges, and the shapes of those of its fields that do not merge in the plain way.
 #[derive(PartialEq)]
 pub(super) struct Shape {
-    pub rule: Rule,
+    pub rule: MergeRule,
     fields: &'static [(&'static str, &'static Shape)],
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Rule {
-    /// A map merges by key, and goes whole when it is dropped. A list is replaced.
+pub(super) enum MergeRule {
+    /// A map merges by key, and is removed whole when it is no longer desired. A list is replaced.
     Plain,
-    /// A map to which others add entries. Dropping it removes only ours.
+    /// A map to which other writers add entries. When it is no longer desired, only the recorded entries are removed.
     Shared,
     /// A map of alternatives. When it changes, only the desired keys stay.
     Union,
@@ -63,15 +64,15 @@ pub(super) enum Rule {
 }
 
 const fn plain(fields: &'static [(&'static str, &'static Shape)]) -> Shape {
-    Shape { rule: Rule::Plain, fields }
+    Shape { rule: MergeRule::Plain, fields }
 }
 
-const fn leaf(rule: Rule) -> Shape {
+const fn leaf(rule: MergeRule) -> Shape {
     Shape { rule, fields: &[] }
 }
 
 const fn list(rule: ListRule, item: &'static Shape) -> Shape {
-    leaf(Rule::List(rule, item))
+    leaf(MergeRule::List(rule, item))
 }
 
 const fn by(field: &'static str) -> Shape {
@@ -79,15 +80,15 @@ const fn by(field: &'static str) -> Shape {
 }
 
 const PLAIN: Shape = plain(&[]);
-const SHARED: Shape = leaf(Rule::Shared);
-const UNION: Shape = leaf(Rule::Union);
+const SHARED: Shape = leaf(MergeRule::Shared);
+const UNION: Shape = leaf(MergeRule::Union);
 const NAMED: Shape = by("name");
 const STRINGS: Shape = list(ListRule::ByValue, &PLAIN);
 
 const METADATA: (&str, &Shape) = (
     "metadata",
     &Shape {
-        rule: Rule::Shared,
+        rule: MergeRule::Shared,
         fields: &[
             ("labels", &SHARED),
             ("annotations", &SHARED),
@@ -100,14 +101,17 @@ const CONTAINERS: Shape = list(
     ListRule::ByField("name"),
     &plain(&[
         ("env", &NAMED),
-        ("resources", &Shape { rule: Rule::Shared, fields: &[("limits", &SHARED), ("requests", &SHARED)] }),
+        (
+            "resources",
+            &Shape { rule: MergeRule::Shared, fields: &[("limits", &SHARED), ("requests", &SHARED)] },
+        ),
         ("ports", &list(ListRule::ByPort("containerPort"), &PLAIN)),
         ("volumeMounts", &by("mountPath")),
         ("volumeDevices", &by("devicePath")),
     ]),
 );
 const VOLUME: Shape = Shape {
-    rule: Rule::Union,
+    rule: MergeRule::Union,
     fields: &[("ephemeral", &plain(&[("volumeClaimTemplate", &plain(&[METADATA]))]))],
 };
 const RESOURCE_CLAIMS: Shape = list(ListRule::ByField("name"), &UNION);
@@ -131,14 +135,14 @@ const JOB_SPEC: Shape =
 const JOB: Shape = plain(&[METADATA, ("spec", &JOB_SPEC)]);
 /// The server replaces the pull secrets whole, but platforms append theirs to the list.
 const SERVICE_ACCOUNT: Shape = plain(&[METADATA, ("secrets", &NAMED), ("imagePullSecrets", &NAMED)]);
-const SELECTOR: Shape = Shape { rule: Rule::Selector, fields: &[(selector::LABELS, &SHARED)] };
+const SELECTOR: Shape = Shape { rule: MergeRule::Selector, fields: &[(selector::LABELS, &SHARED)] };
 const MATCH_RESOURCES: Shape = plain(&[("namespaceSelector", &SELECTOR), ("objectSelector", &SELECTOR)]);
 const WEBHOOKS: Shape = list(
     ListRule::ByField("name"),
     &plain(&[("matchConditions", &NAMED), ("namespaceSelector", &SELECTOR), ("objectSelector", &SELECTOR)]),
 );
 
-/// A kind with metadata and one more field of note.
+/// The shape of a kind that has metadata and one more field with a special merge strategy.
 macro_rules! kind {
     ($name:literal: $shape:expr) => {{
         const KIND: Shape = plain(&[METADATA, ($name, &$shape)]);
@@ -168,7 +172,7 @@ impl Shape {
             ("", "ServiceAccount") => &SERVICE_ACCOUNT,
             ("", "Node") => kind!("spec" { "podCIDRs": STRINGS }),
             ("", "ComponentStatus") => kind!("conditions": by("type")),
-            ("policy", "PodDisruptionBudget") => kind!("spec" { "selector": leaf(Rule::Whole) }),
+            ("policy", "PodDisruptionBudget") => kind!("spec" { "selector": leaf(MergeRule::Whole) }),
             ("scheduling.k8s.io", "PodGroup") => kind!("spec" { "resourceClaims": RESOURCE_CLAIMS }),
             ("storage.k8s.io", "CSINode") => kind!("spec" { "drivers": NAMED }),
             ("resource.k8s.io", "ResourceClaimTemplate") => kind!("spec": plain(&[METADATA])),
@@ -192,43 +196,40 @@ impl Shape {
         self.fields.iter().find(|(known, _)| *known == name).map_or(&PLAIN, |(_, shape)| shape)
     }
 
-    /// Whether others may have entries of their own in it.
+    /// Whether other writers may have entries of their own in the value.
     pub fn is_shared(&self) -> bool {
-        matches!(self.rule, Rule::Shared | Rule::Selector | Rule::List(..))
+        matches!(self.rule, MergeRule::Shared | MergeRule::Selector | MergeRule::List(..))
     }
 
-    /// Whether this is a keyed list, and each of `items` has a key of its own.
+    /// Whether this is a keyed list, and each of `items` has a distinct key.
     pub fn can_merge(&self, items: &[Value]) -> bool {
-        let Rule::List(rule, _) = self.rule else { return false };
+        let MergeRule::List(rule, _) = self.rule else { return false };
         let mut seen = HashSet::default();
         items.iter().all(|item| ItemKey::of(rule, item).is_some_and(|key| seen.insert(key)))
     }
 
     fn outline(&self, value: &Value, key: Option<&str>) -> Value {
         match (value, self.rule) {
-            (_, Rule::Selector) => value.clone(),
-            (Value::Object(map), _) => Value::Object(
-                map.iter()
-                    .map(|(name, value)| {
-                        let is_key = key.is_some_and(|key| name == key || name == "protocol");
-                        (
-                            name.clone(),
-                            if is_key { value.clone() } else { self.field(name).outline(value, None) },
-                        )
-                    })
-                    .collect(),
-            ),
-            (Value::Array(items), Rule::List(ListRule::ByField(key) | ListRule::ByPort(key), item)) => {
+            (_, MergeRule::Selector) => value.clone(),
+            (Value::Object(map), _) => {
+                let is_key = |name: &str| key.is_some_and(|key| name == key || name == "protocol");
+                let outline = |(name, value): (&String, &Value)| match is_key(name) {
+                    true => (name.clone(), value.clone()),
+                    false => (name.clone(), self.field(name).outline(value, None)),
+                };
+                map.iter().map(outline).collect()
+            }
+            (Value::Array(items), MergeRule::List(ListRule::ByField(key) | ListRule::ByPort(key), item)) => {
                 items.iter().map(|value| item.outline(value, Some(key))).collect()
             }
-            (Value::Array(items), Rule::Plain) => items.iter().take(1).map(|_| "").collect(),
+            (Value::Array(items), MergeRule::Plain) => items.iter().take(1).map(|_| "").collect(),
             (Value::String(_), _) => "".into(),
             _ => value.clone(),
         }
     }
 }
 
-/// No more of a record than it takes to remove dropped fields: its metadata, field names and list keys.
+/// Reduces a record to what is needed to remove fields later: its metadata, field names and list keys.
 pub(crate) fn outline(kind: GroupKind<'_>, record: &Value) -> Value {
     let mut outline = Shape::of(kind).outline(record, None);
     for (name, value) in outline.as_object_mut().into_iter().flatten() {

@@ -1,29 +1,27 @@
-//! Looks through what a Namespace or a CRD holds, as far as the first object that must not be lost.
+//! Lists the objects in a Namespace, or of a CRD, before apply deletes it. `plan::contents` checks each object, and the
+//! listing stops at the first one that must not be lost.
 
 use futures::future::join_all;
 use kube::api::ListParams;
-use remuda_rest::ResourceType;
+use serde_json::Value;
 
 use crate::{
     KeepReason, Result,
-    kind::{CLAIM, CRD, Kinded},
+    kind::{CRD, Kinded, PVC},
     observe::{AT_ONCE, is_event},
-    plan::{
-        contents::{self, Contents},
-        removal::Member,
-    },
+    plan::contents::{self, Contents},
     server::Server,
 };
 
-/// Why `holder`, a Namespace or a CRD, must stay, if it must. A forbidden list is one such reason.
-pub(crate) async fn look_into(
+/// Why the Namespace or the CRD must be kept, if it must. A forbidden list is one such reason.
+pub(crate) async fn check_contents(
     server: Server<'_>,
-    holder: &Member,
+
     contents: &Contents<'_>,
 ) -> Result<Option<KeepReason>> {
-    let found = match holder.id.resource.group_kind() {
-        CRD => of_crd(server, holder, contents).await,
-        _ => in_namespace(server, holder.id.key.name(), contents).await,
+    let found = match contents.holder.id.kind() {
+        CRD => of_crd(server, contents).await,
+        _ => in_namespace(server, contents).await,
     };
     match found {
         Err(error) if error.request().is_some_and(|error| error.is_forbidden()) => {
@@ -33,45 +31,37 @@ pub(crate) async fn look_into(
     }
 }
 
-async fn of_crd(server: Server<'_>, crd: &Member, contents: &Contents<'_>) -> Result<Option<KeepReason>> {
-    let Some(kind) = contents::kind_of(&crd.live) else {
+async fn of_crd(server: Server<'_>, contents: &Contents<'_>) -> Result<Option<KeepReason>> {
+    let crd = &contents.holder.live;
+    let Some(kind) = contents::kind_of(crd) else {
         return Ok(Some(KeepReason::Unchecked("the CRD serves no version".to_owned())));
     };
-    match first_objection(server, &kind, None, contents, &[]).await {
-        Err(error) if error.is_not_served() && !contents::was_established(&crd.live) => Ok(None),
+    let reason_to_keep = |object: &Value| contents.reason_to_keep(&kind, object, &[]);
+    match server.find(&kind, None, ListParams::default(), reason_to_keep).await {
+        Err(error) if error.is_not_served() && !contents::was_established(crd) => Ok(None),
         other => other,
     }
 }
 
-async fn in_namespace(server: Server<'_>, name: &str, contents: &Contents<'_>) -> Result<Option<KeepReason>> {
+async fn in_namespace(server: Server<'_>, contents: &Contents<'_>) -> Result<Option<KeepReason>> {
+    let namespace = Some(contents.holder.id.key.name());
     let (mut kinds, mut silent_groups) = server.rest.watchable_kinds().await?;
     kinds.retain(|kind| kind.is_namespaced() && !is_event(kind));
-    kinds.sort_by_key(|kind| kind.group_kind() != CLAIM);
+    kinds.sort_by_key(|kind| kind.group_kind() != PVC);
     for batch in kinds.chunks(AT_ONCE) {
         let mut lists = Vec::new();
         for kind in batch {
-            lists.push(first_objection(server, kind, Some(name), contents, &kinds));
+            let reason_to_keep = |object: &Value| contents.reason_to_keep(kind, object, &kinds);
+            lists.push(server.find(kind, namespace, ListParams::default(), reason_to_keep));
         }
         for found in join_all(lists).await {
             match found {
                 Ok(None) => {}
-                // Its CRD has just been deleted, and its objects with it.
+                // The kind's CRD has just been deleted, and its objects with it.
                 Err(error) if error.is_not_served() => {}
                 other => return other,
             }
         }
     }
     silent_groups.pop().map_or(Ok(None), |(_, error)| Err(error.into()))
-}
-
-async fn first_objection(
-    server: Server<'_>,
-    kind: &ResourceType,
-    namespace: Option<&str>,
-    contents: &Contents<'_>,
-    listed: &[ResourceType],
-) -> Result<Option<KeepReason>> {
-    server
-        .find(kind, namespace, ListParams::default(), &mut |object| contents.objection(kind, object, listed))
-        .await
 }

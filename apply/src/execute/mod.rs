@@ -1,43 +1,43 @@
-//! Carries out a plan, and keeps account of what happened.
+//! Sends the writes and deletes that the planner chose, and collects the changes and failures for the report.
 //!
-//! A failure on one child stops no other, with one exception: a new webhook is not created, since it could block
-//! the retry. A dry run takes the same steps, with the server told to store nothing.
+//! A failure on one child does not stop the others, with one exception: a new webhook is then not created, since it
+//! could block the retry. A dry run takes the same steps, with the server's dry-run flag.
 
+mod after_write;
 mod contents;
 mod create;
-mod memo;
+mod dry_run_create;
 mod prune;
 mod remove;
 mod replace;
 mod stages;
 mod submit;
-mod trial;
 mod update;
 
 use std::sync::OnceLock;
 
-pub(crate) use contents::look_into;
+pub(crate) use contents::check_contents;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use remuda_rest::{Error as RequestError, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use self::{create::Prepared, stages::Latest};
+use self::{create::Prepared, stages::LatestState};
 use crate::{
     Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Reason, Report, Result, Warning, json,
     kind::{intercepts_requests, is_built_in},
     memory::SetMemory,
-    plan::{Step, room},
+    plan::{Step, capacity},
     server::{Server, decode, retries},
-    set::{Child, Set},
+    set::{Availability, Child, Set},
 };
 
 /// What a pass did, or in a dry run would do.
 #[derive(Default)]
 pub(crate) struct Outcome {
     done: Plan,
-    /// Requests that only read the executor add to these.
+    /// Behind a mutex, because methods that take the executor by `&self` add warnings.
     warnings: Mutex<Vec<Warning>>,
     pub failures: Vec<Error>,
 }
@@ -60,7 +60,8 @@ impl Outcome {
         done.waits.uncached.clear();
         done.waits.recheck_after = None;
         let mut done = if dry_run { Plan { waits: done.waits, ..Plan::default() } } else { done };
-        // A single failure is returned as it is if the report is empty. Members that the user asked to keep do not count.
+        // A single failure is returned as it is if the report is empty. Members that the user asked to keep do not
+        // count.
         done.waits.kept.retain(|kept| kept.reason.needs_attention());
         let done = done.into_report();
         match failures.len() {
@@ -70,24 +71,25 @@ impl Outcome {
     }
 }
 
+/// The state of one pass while it writes. Each file of this module adds the methods for one task.
 pub(crate) struct Executor<'a> {
     server: Server<'a>,
     set: &'a Set<'a>,
     children: &'a [Child],
     pub memory: &'a mut SetMemory,
     pub outcome: &'a mut Outcome,
-    /// The hashes of members that turned up although the search had not found them.
+    /// The hash labels of members that turned out to exist although the search had not found them.
     pub missed: Vec<String>,
-    /// Children created in this pass that the garbage collector would not take with the owner.
+    /// The children that this pass created without an owner reference.
     unreferenced: Vec<&'a Child>,
-    /// The children that lack only room, each with the server's refusal.
+    /// The children that were refused for lack of a port, an address or quota, each with the server's refusal.
     blocked: Vec<(&'a Child, RequestError)>,
-    /// The webhooks and the like that are created only if the failures before them can be mended by making room.
+    /// The webhooks and the like whose creation is put off until the earlier failures are resolved.
     interceptors: Vec<&'a Child>,
-    /// When the server was first found to be behind one of the set's CRDs.
+    /// When the server was first found to be using an old schema of one of the set's CRDs.
     lagging_since: OnceLock<Instant>,
-    /// By the children's slots. Present only if the pass judges readiness.
-    latest: Option<Mutex<HashMap<u64, Latest>>>,
+    /// The latest state of each child, by its `memory_key`. `None` if the pass checks no readiness.
+    latest: Option<Mutex<HashMap<u64, LatestState>>>,
     /// A stage has been held back.
     is_holding: bool,
 }
@@ -113,7 +115,7 @@ impl<'a> Executor<'a> {
             blocked: Vec::new(),
             interceptors: Vec::new(),
             lagging_since: OnceLock::new(),
-            latest: (has_stages || set.judges_last_stage()).then(Mutex::default),
+            latest: (has_stages || set.checks_last_stage()).then(Mutex::default),
             is_holding: false,
         }
     }
@@ -121,7 +123,7 @@ impl<'a> Executor<'a> {
     async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>) {
         let mut steps = steps.into_iter();
         let mut prepared = Vec::new();
-        // What has failed may be part of a webhook's server.
+        // A built-in object that failed may be part of a webhook's backend.
         let mut lacks_built_in = false;
         loop {
             if prepared.is_empty() {
@@ -129,41 +131,41 @@ impl<'a> Executor<'a> {
             }
             let Some((child, step)) = steps.next() else { return };
             let result = match step {
-                Step::Remember(memo) => {
-                    self.memory.remember(child.slot, memo);
+                Step::Remember(remembered) => {
+                    self.memory.remember(child.memory_key, remembered);
                     continue;
                 }
                 Step::Create if lacks_built_in && intercepts_requests(child.kind()) => {
                     prepared.pop();
-                    self.saw(child, || Latest::Unwritten);
+                    self.set_latest(child, || LatestState::Unwritten);
                     self.interceptors.push(child);
                     continue;
                 }
                 // Boxed, so that the many passes with nothing to write need not carry the state of a write.
-                step => Box::pin(self.take(child, step, prepared.pop().flatten())).await,
+                step => Box::pin(self.run_step(child, step, prepared.pop().flatten())).await,
             };
             if result.is_err() {
-                self.saw(child, || Latest::Unwritten);
+                self.set_latest(child, || LatestState::Unwritten);
                 lacks_built_in |= is_built_in(child.kind().0) && !intercepts_requests(child.kind());
             }
             match result {
                 Ok(()) => {}
-                Err(Error::Request(refusal)) if room::is_lacking(&refusal) => {
+                Err(Error::Request(refusal)) if capacity::lacks_capacity(&refusal) => {
                     self.blocked.push((child, refusal))
                 }
-                // That makes the rest pointless.
+                // With the owner gone, the remaining writes are pointless.
                 Err(gone @ Error::OwnerGone(_)) => return self.outcome.failures.push(gone),
                 Err(error) => self.outcome.failures.push(error),
             }
         }
     }
 
-    async fn take(&mut self, child: &'a Child, step: Step, prepared: Option<Prepared>) -> Result<()> {
-        if (child.awaits_crd || child.awaits_kind) && self.set.is_dry_run() {
+    async fn run_step(&mut self, child: &'a Child, step: Step, prepared: Option<Prepared>) -> Result<()> {
+        if child.availability != Availability::Served && self.set.is_dry_run() {
             let exists = matches!(step, Step::Update(_) | Step::Read { exists: true });
-            self.note(if exists { Action::Update } else { Action::Create }, &child.id, Vec::new());
+            self.report(if exists { Action::Update } else { Action::Create }, &child.id, Vec::new(), None);
             return Ok(());
-        } else if child.awaits_crd {
+        } else if child.availability == Availability::AfterCrd {
             self.await_crd(child).await?;
         }
         let live = match step {
@@ -176,7 +178,7 @@ impl<'a> Executor<'a> {
         self.write(child, live, prepared).await
     }
 
-    /// Creates or updates. If the server shows that `live` was out of date, reads it and starts again.
+    /// Creates or updates a child. If the server shows that `live` was out of date, reads the child and tries again.
     async fn write(
         &mut self,
         child: &'a Child,
@@ -187,7 +189,7 @@ impl<'a> Executor<'a> {
         loop {
             let result = match &live {
                 Some(live) => {
-                    self.saw(child, || Latest::Object(live.clone()));
+                    self.set_latest(child, || LatestState::Object(live.clone()));
                     Box::pin(self.update(child, live)).await
                 }
                 None => self.create(child, prepared.take()).await,
@@ -209,20 +211,10 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn note(&mut self, action: Action, object: &ObjectId, fields: Vec<FieldChange>) {
-        self.note_with_reason(action, object, fields, None);
-    }
-
-    fn note_with_reason(
-        &mut self,
-        action: Action,
-        object: &ObjectId,
-        fields: Vec<FieldChange>,
-        reason: Option<Reason>,
-    ) {
+    fn report(&mut self, action: Action, id: &ObjectId, fields: Vec<FieldChange>, reason: Option<Reason>) {
         if !self.set.is_dry_run() {
-            tracing::debug!(%action, %object, "applied");
+            tracing::debug!(%action, object = %id, "applied");
         }
-        self.outcome.done.changes.push(Change { action, object: object.clone(), fields, reason });
+        self.outcome.done.changes.push(Change { action, object: id.clone(), fields, reason });
     }
 }

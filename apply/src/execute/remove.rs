@@ -1,131 +1,135 @@
-//! Takes single members out of the set, also early if they are in a child's way.
+//! Deletes or releases single members of a set. It also deletes members early if a child needs their port or quota.
 
 use foldhash::HashSet;
+use kube::api::PropagationPolicy::{self, Background};
 use serde_json::Value;
 
-use super::{Executor, replace::Freeing};
+use super::{Executor, replace::CapacityWait};
 use crate::{
-    Action, Error, FieldChange, Reason, Result, json,
+    Action, Error, FieldChange, Reason, Result,
+    format::owner::Owner,
+    json,
     plan::{
         Step,
-        removal::{self, Member},
-        room::{Need, Room},
+        capacity::{EarlyDeletes, PlannedWrite},
+        removal::{self, LiveMember},
     },
-    server::{Edit, Edited, Propagation},
+    server::{Edit, EditResult},
 };
 
 impl Executor<'_> {
-    /// Ends the writing of children. A member that goes early to make room for one leaves `due`.
-    pub async fn finish_writes(&mut self, due: &mut Vec<Member>) -> Result<()> {
+    /// Runs after the last write: retries the blocked children, and forgets the children that are no longer desired. A
+    /// member that is deleted early is removed from `to_delete`.
+    pub async fn finish_writes(&mut self, to_delete: &mut Vec<LiveMember>) -> Result<()> {
         let lacks_room = !self.blocked.is_empty();
-        self.unblock(due).await;
+        self.unblock(to_delete).await;
         if lacks_room {
             let deletes = self.outcome.done.changes.iter().filter(|change| change.action == Action::Delete);
             let deleted: HashSet<_> = deletes.map(|change| &change.object).collect();
-            due.retain(|member| !deleted.contains(&member.id));
+            to_delete.retain(|member| !deleted.contains(&member.id));
         }
         if !self.set.deletes_in_order() {
-            let slots: HashSet<_> = self.children.iter().map(|child| child.slot).collect();
-            self.memory.children.retain(|slot, _| slots.contains(slot));
-            self.memory
-                .extras
-                .iter_mut()
-                .for_each(|extras| extras.replaced.retain(|slot, _| slots.contains(slot)));
+            let keys: HashSet<_> = self.children.iter().map(|child| child.memory_key).collect();
+            self.memory.children.retain(|key, _| keys.contains(key));
+            if let Some(extras) = &mut self.memory.extras {
+                extras.replaced.retain(|key, _| keys.contains(key));
+            }
         }
         if !self.unreferenced.is_empty() {
-            Box::pin(self.take_back_if_ownerless()).await?;
+            Box::pin(self.undo_creates_if_owner_gone()).await?;
             self.unreferenced.clear();
         }
         Ok(())
     }
 
-    /// Deletes an object unless it is to be spared, and tells whether it is gone or going.
+    /// Deletes a member unless it is protected. Returns whether it is gone or terminating.
     pub(super) async fn remove(
         &mut self,
-        member: &Member,
-        propagation: Propagation,
+        member: &LiveMember,
+        policy: PropagationPolicy,
         reason: Reason,
     ) -> Result<bool> {
-        let Member { id, live } = member;
+        let LiveMember { id, live } = member;
         let set = self.set;
-        let mut is_going = false;
-        let mut judge = |live: &Value| {
-            is_going = json::is_terminating(live);
-            removal::may_delete(set, id, live).then_some(Edit::Delete)
+        let mut is_terminating = false;
+        let mut choose = |live: &Value| {
+            is_terminating = json::is_terminating(live);
+            removal::may_delete(set, id, live).then(|| Edit::Delete(policy.clone()))
         };
-        let edited = self.server.with_propagation(propagation).edit(id, live, &mut judge).await?;
-        if edited == Edited::Done {
-            self.note_with_reason(Action::Delete, id, Vec::new(), Some(reason));
+        let edited = self.server.edit(id, live, &mut choose).await?;
+        if edited == EditResult::Done {
+            self.report(Action::Delete, id, Vec::new(), Some(reason));
         }
-        Ok(is_going || edited != Edited::Left)
+        Ok(is_terminating || edited != EditResult::Skipped)
     }
 
-    /// Takes the owner reference off `members`, which stay in the set.
-    pub async fn unreference(&mut self, members: Vec<Member>) {
+    /// Removes the owner reference from `members`, which stay in the set.
+    pub async fn unreference(&mut self, members: Vec<LiveMember>) {
         let set = self.set;
-        for Member { id, live } in members {
-            let mut judge = |live: &Value| {
+        for LiveMember { id, live } in members {
+            let mut choose = |live: &Value| {
                 set.has_member(&id, live).then(|| Edit::Patch(removal::unreference(set, &id, live)))
             };
-            match self.server.edit(&id, &live, &mut judge).await {
-                Ok(Edited::Done) => {
+            match self.server.edit(&id, &live, &mut choose).await {
+                Ok(EditResult::Done) => {
                     let old = Some(json::canonical(&live["metadata"]["ownerReferences"]));
                     let path = "metadata.ownerReferences".to_owned();
-                    self.note(Action::Update, &id, vec![FieldChange { path, old, new: None }]);
+                    self.report(Action::Update, &id, vec![FieldChange { path, old, new: None }], None);
                 }
                 other => self.outcome.failures.extend(other.err()),
             }
         }
     }
 
-    pub async fn release(&mut self, members: Vec<Member>) -> Result<()> {
+    /// Takes `members` out of the set, and leaves them in the cluster.
+    pub async fn release(&mut self, members: Vec<LiveMember>) -> Result<()> {
         let set = self.set;
-        for Member { id, live } in members {
-            let mut judge =
+        for LiveMember { id, live } in members {
+            let mut choose =
                 |live: &Value| set.has_member(&id, live).then(|| Edit::Patch(removal::release(set, live)));
-            if self.server.edit(&id, &live, &mut judge).await? == Edited::Done {
-                self.note(Action::Release, &id, Vec::new());
+            if self.server.edit(&id, &live, &mut choose).await? == EditResult::Done {
+                self.report(Action::Release, &id, Vec::new(), None);
             }
         }
         Ok(())
     }
 
-    /// Deletes the children that were just created out of the garbage collector's reach, if the owner has gone.
-    async fn take_back_if_ownerless(&mut self) -> Result<()> {
-        // An owner that was created again inherits the children.
-        let verdict = self
-            .server
-            .check_owner(self.set, |ours, now| !now.terminating || ours.terminating || now.orphaning)
-            .await;
-        if matches!(verdict, Err(Error::OwnerGone(_))) {
+    /// If the owner is gone, deletes the children that this pass created without a reference. Nothing else would.
+    async fn undo_creates_if_owner_gone(&mut self) -> Result<()> {
+        // An owner that was created again under the same name inherits the children.
+        let is_alive = |ours: &Owner, now: &Owner| !now.terminating || ours.terminating || now.orphaning;
+        let checked = self.server.check_owner(self.set, is_alive).await;
+        if matches!(checked, Err(Error::OwnerGone(_))) {
             for child in std::mem::take(&mut self.unreferenced) {
                 let Some(live) = self.server.fetch(&child.id).await? else { continue };
-                let member = Member { id: child.id.clone(), live };
-                // Nobody has had the time to put anything into a Namespace or a CRD that is this new.
-                self.remove(&member, Propagation::Background, Reason::OwnerDeleted).await?;
+                let member = LiveMember { id: child.id.clone(), live };
+                // A Namespace or a CRD that is this new has no contents to check.
+                self.remove(&member, Background, Reason::OwnerDeleted).await?;
             }
         }
-        verdict
+        checked
     }
 
-    /// Writes the children that lack room, for which members that are `due` may go early, and then what waited for them.
-    pub(super) async fn unblock(&mut self, due: &[Member]) {
+    /// Retries the blocked children, deleting from `to_delete` as needed, and then creates the webhooks that were put
+    /// off.
+    pub(super) async fn unblock(&mut self, to_delete: &[LiveMember]) {
         if !self.blocked.is_empty() {
-            let result = Box::pin(self.make_room(due)).await;
+            let result = Box::pin(self.make_room(to_delete)).await;
             self.outcome.failures.extend(result.err());
         }
         let interceptors = std::mem::take(&mut self.interceptors);
         if !self.outcome.failures.is_empty() {
             self.outcome.done.waits.held.extend(interceptors.iter().map(|child| child.id.clone()));
         } else if !interceptors.is_empty() {
-            Box::pin(self.write_all(interceptors.into_iter().map(|child| (child, Step::Create)).collect()))
-                .await;
+            let creates = interceptors.into_iter().map(|child| (child, Step::Create));
+            Box::pin(self.write_all(creates.collect())).await;
         }
     }
 
-    /// Writes the blocked children. Like pruning, this deletes nothing unless every child can then be written.
-    async fn make_room(&mut self, due: &[Member]) -> Result<()> {
-        let mut room = Room::new(due);
+    /// Deletes members early and writes the blocked children. Nothing is deleted unless every child can then be
+    /// written.
+    async fn make_room(&mut self, to_delete: &[LiveMember]) -> Result<()> {
+        let mut early = EarlyDeletes::new(to_delete);
         let mut steps = Vec::new();
         for (child, refusal) in std::mem::take(&mut self.blocked) {
             if !self.outcome.failures.is_empty() {
@@ -134,10 +138,11 @@ impl Executor<'_> {
             }
             let own = self.server.fetch(&child.id).await?;
             let action = if own.is_some() { Action::Update } else { Action::Create };
-            let need = Need { id: child.id.clone(), desired: self.set.desired(child, own.as_ref())?, own };
-            let earlier = room.going().len();
-            match self.trial(child, need, None, &mut room).await {
-                Ok(()) => steps.push((child, refusal, action, earlier..room.going().len())),
+            let desired = self.set.desired(child, own.as_ref())?;
+            let planned = PlannedWrite { id: child.id.clone(), desired: desired.clone(), own };
+            let earlier = early.selected().len();
+            match self.dry_run_create(child, planned, &desired, &mut early).await {
+                Ok(()) => steps.push((child, refusal, action, earlier..early.selected().len())),
                 Err(error) => self.outcome.failures.push(error),
             }
         }
@@ -147,16 +152,15 @@ impl Executor<'_> {
         }
 
         let mut has_deleted = false;
-        for (child, refusal, action, turn) in steps {
-            // Otherwise another child of this pass has given up what was lacking.
-            let room_made = turn.end > 0;
+        for (child, refusal, action, range) in steps {
+            // If no member is deleted, another child of this pass has given up what was lacking.
+            let room_made = range.end > 0;
             let changes = self.outcome.done.changes.len();
-            for at in &room.going()[turn] {
-                self.remove(&due[*at], Propagation::Background, Reason::MakesRoomFor(child.id.clone()))
-                    .await?;
+            for at in &early.selected()[range] {
+                self.remove(&to_delete[*at], Background, Reason::MakesRoomFor(child.id.clone())).await?;
             }
             match (self.set.is_dry_run(), room_made) {
-                (true, true) => self.note(action, &child.id, Vec::new()),
+                (true, true) => self.report(action, &child.id, Vec::new(), None),
                 (true, false) => return Err(refusal.into()),
                 (false, false) => {
                     let live = self.server.fetch(&child.id).await?;
@@ -164,11 +168,11 @@ impl Executor<'_> {
                 }
                 (false, true) => {
                     has_deleted |= self.outcome.done.changes.len() > changes;
-                    let freeing = Freeing::start(has_deleted);
+                    let wait = CapacityWait::start(has_deleted);
                     loop {
                         let live = self.server.fetch(&child.id).await?;
                         let result = self.write(child, live, None).await;
-                        if let Some(result) = freeing.settle(child, result).await {
+                        if let Some(result) = wait.finish_or_pause(child, result).await {
                             break result?;
                         }
                     }

@@ -1,31 +1,33 @@
-//! Sends a child's create or patch, so that the server drops no field unnoticed.
+//! Sends a child's create or patch with strict field validation, so that the server drops no field unnoticed. If the
+//! set has just changed the child's CRD, it retries until the server uses the new schema.
 
 use std::time::Duration;
 
 use remuda_rest::{Error as RequestError, RawObject};
-use serde_json::Value;
+
 use tokio::time::{Instant, sleep};
 
 use super::Executor;
 use crate::{
-    Change, Error, Result, Warning,
-    kind::{CRD, Kinded, NAMESPACE},
-    plan::schema,
+    Error, Result, Warning,
+    kind::{CRD, GroupKind, NAMESPACE},
+    plan::{removal, schema},
     server::{Body, Server},
-    set::{Child, crd_name},
+    set::Child,
 };
 
 /// How long a pass waits for the server to catch up with a CRD of the set, or with a delete.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
-/// How long after that an invalid object may still have been judged by the old schema.
-const DOUBT: Duration = Duration::from_secs(2);
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(10);
+/// For how long a validation error is retried after a CRD has changed, because the old schema may have caused it.
+const OLD_SCHEMA_GRACE: Duration = Duration::from_secs(2);
 pub(super) const POLL: Duration = Duration::from_millis(100);
 
 impl Executor<'_> {
-    /// Returns the stored object. `None` if a dry run cannot tell, since the object's namespace or schema is only planned.
+    /// Returns the stored object. `None` if a dry run cannot tell, since the object's namespace or schema is only
+    /// planned.
     pub(super) async fn submit(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         let stored = self.send_strictly(self.server, child, body).await?;
-        self.saw_answer(child, stored.as_ref());
+        self.set_latest_from(child, stored.as_ref());
         let texts = stored.iter().flat_map(RawObject::warnings).cloned();
         self.outcome.warnings.lock().extend(texts.map(|text| Warning { object: child.id.clone(), text }));
         child.ttl_warning().into_iter().for_each(|text| self.warn(child, text));
@@ -39,7 +41,7 @@ impl Executor<'_> {
         self.outcome.warnings.lock().push(Warning { object: child.id.clone(), text });
     }
 
-    /// Submits as a dry run, to learn about an object that is not the one wanted.
+    /// Sends the write as a dry run, even in a real pass, to learn what the server would do with it.
     pub(super) async fn probe(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         self.send_strictly(self.server.dry(), child, body).await
     }
@@ -50,6 +52,7 @@ impl Executor<'_> {
         child: &Child,
         body: Body<'_>,
     ) -> Result<Option<RawObject>> {
+        // Strict validation is given up only if every unknown field may be lost.
         let mut is_strict = true;
         loop {
             let target = if is_strict { server.strict() } else { server };
@@ -57,10 +60,12 @@ impl Executor<'_> {
                 Err(Error::Request(refusal)) => refusal,
                 other => return other.map(Some),
             };
+            // An unknown field is `pending` if the set's own CRD defines it, and otherwise `missing`.
             let unknown = refusal.unknown_fields();
-            let crd = self.desired_crd(child).filter(|_| !unknown.is_empty());
+            let crd = self.children.iter().find(|crd| !unknown.is_empty() && crd.is_crd_of(child));
+            let crd = crd.and_then(|crd| crd.entry.parse().ok());
             let version = &child.entry.gvk.version;
-            let (coming, missing): (Vec<_>, Vec<_>) = unknown
+            let (pending, missing): (Vec<_>, Vec<_>) = unknown
                 .into_iter()
                 .partition(|field| crd.as_ref().is_some_and(|crd| schema::defines(crd, version, field)));
 
@@ -73,13 +78,13 @@ impl Executor<'_> {
                 }
             }
             if self.set.is_dry_run()
-                && (!coming.is_empty() || missing.is_empty() && self.lacks_planned_home(child, &refusal))
+                && (!pending.is_empty() || missing.is_empty() && self.needs_planned_change(child, &refusal))
             {
                 return Ok(None);
             }
             let lagging_for = || self.lagging_since.get_or_init(Instant::now).elapsed();
-            if !coming.is_empty() {
-                if lagging_for() >= PATIENCE {
+            if !pending.is_empty() {
+                if lagging_for() >= MAX_WAIT {
                     return Err(Error::Pending { object: child.id.clone(), awaited: "its CRD's new schema" });
                 }
             } else if !missing.is_empty() {
@@ -88,41 +93,38 @@ impl Executor<'_> {
                 }
                 is_strict = false;
                 continue;
-            } else if !(refusal.is_invalid() && self.has_changed_crd_of(child) && lagging_for() < DOUBT) {
+            } else if !(refusal.is_invalid()
+                && self.has_changed_crd_of(child)
+                && lagging_for() < OLD_SCHEMA_GRACE)
+            {
                 return Err(refusal.into());
             }
             sleep(POLL).await;
         }
     }
 
-    fn desired_crd(&self, child: &Child) -> Option<Value> {
-        let name = crd_name(&child.id.resource);
-        self.children.iter().find(|crd| crd.kind() == CRD && crd.id.key.name() == name)?.entry.parse().ok()
+    /// Whether this pass has changed the child's Namespace or its CRD, whichever `kind` names.
+    fn has_changed_container_of(&self, child: &Child, kind: GroupKind<'_>) -> bool {
+        let mut changed = self.outcome.done.changes.iter().map(|change| &change.object);
+        changed.any(|object| object.kind() == kind && removal::contains(object, &child.id))
     }
 
     pub(super) fn has_changed_crd_of(&self, child: &Child) -> bool {
-        let changed = self.outcome.done.changes.iter().map(|change| &change.object);
-        changed
-            .filter(|object| object.resource.group_kind() == CRD)
-            .any(|crd| crd.key.name() == crd_name(&child.id.resource))
+        self.has_changed_container_of(child, CRD)
     }
 
-    /// Whether a dry run failed only for want of a namespace or a change of CRD that is in the plan.
-    fn lacks_planned_home(&self, child: &Child, refusal: &RequestError) -> bool {
-        let is_its_namespace = |change: &Change| {
-            change.object.resource.group_kind() == NAMESPACE
-                && Some(change.object.key.name()) == child.id.key.namespace()
-        };
-        refusal.is_not_found() && self.outcome.done.changes.iter().any(is_its_namespace)
+    /// Whether a dry run failed only because it did not really create the child's namespace or change its CRD.
+    fn needs_planned_change(&self, child: &Child, refusal: &RequestError) -> bool {
+        refusal.is_not_found() && self.has_changed_container_of(child, NAMESPACE)
             || refusal.is_invalid() && self.has_changed_crd_of(child)
     }
 
     /// Waits for the server to serve a kind whose CRD is in the set.
     pub(super) async fn await_crd(&self, child: &Child) -> Result<()> {
         let waited_in_vain = self.outcome.failures.iter().any(Error::is_pending);
-        let patience =
-            if self.has_changed_crd_of(child) && !waited_in_vain { PATIENCE } else { Duration::ZERO };
-        let deadline = Instant::now() + patience;
+        let max_wait =
+            if self.has_changed_crd_of(child) && !waited_in_vain { MAX_WAIT } else { Duration::ZERO };
+        let deadline = Instant::now() + max_wait;
         loop {
             match self.server.rest.resolve(&child.entry.gvk).await {
                 Err(error) if error.is_not_served() && Instant::now() < deadline => {}

@@ -1,9 +1,10 @@
-//! Updates a child that exists.
+//! Updates a child that exists: computes the patch, asks the user's reconciler or patcher if there is one, sends the
+//! patch, and falls back to replacing the child if a field is immutable.
 
 use remuda_rest::{Error as RequestError, RawObject, Verb};
 use serde_json::Value;
 
-use super::{Executor, memo::version_of};
+use super::{Executor, after_write::version_of};
 use crate::{
     Action, Error, FieldChange, PatchRequest, Patched, Reason, Reconciled, Result, STAGE_ANNOTATION, Update,
     diff::{Difference, Path},
@@ -12,58 +13,54 @@ use crate::{
     kind::SECRET,
     object_set::dynamic,
     plan::{
-        patch::{self, Approach, Comparison, Forms, compare, describe, is_mark, is_reference},
+        patch::{self, CompareOptions, Comparison, MergeInput, compare, describe, is_mark, is_reference},
         replace, stages,
     },
     server::{Body, decode, guarded},
     set::Child,
 };
 
-/// How the server took a patch.
-enum Sent {
+/// The result of sending a patch.
+enum PatchResult {
     /// The object as it is now stored, or null if a dry run cannot tell.
     Stored(Value),
-    NeedsReplacement(Reason),
+    /// The child has to be replaced instead.
+    Replace(Reason),
 }
 
 impl Executor<'_> {
     pub(super) async fn update(&mut self, child: &Child, live: &Value) -> Result<()> {
         let id = &child.id;
-        let (action, record) = patch::claim(self.set, child, live)?;
-        self.memory.forget_replaced(child.slot, Some(json::meta(live, "uid")));
+        let (action, record) = patch::check_ownership(self.set, child, live)?;
+        self.memory.forget_replaced(child.memory_key, Some(json::meta(live, "uid")));
         if self.set.is_dry_run() {
             self.show(child, live)?;
         }
         let desired = self.set.desired(child, Some(live))?;
-        let forms = Forms {
-            child,
-            record: record.as_ref(),
-            desired: &desired,
-            live,
-            adopts: action == Action::Adopt,
-        };
+        let adopts = action == Action::Adopt;
+        let input = MergeInput { child, record: record.as_ref(), desired: &desired, live, adopts };
         if stages::annotation_can_wait(self.set, child, self.children, live)
-            && self.lacks_only_its_stage(forms)
+            && self.lacks_only_its_stage(input)
         {
             self.remember(child, &desired, Some(version_of(live)));
             return Ok(());
         }
-        let (approach, comparison) = self.examine(forms).await?;
+        let (options, comparison) = self.examine(input).await?;
         let Comparison { patch, differences, dropped, needs_replacement, .. } = &comparison;
         let Some(patch) = patch else {
             let dropped = match self.is_recheck_due(child) {
                 true => self.just_dropped(dropped),
-                false => self.memory.children.get(&child.slot).and_then(|memo| memo.dropped),
+                false => self.memory.children.get(&child.memory_key).and_then(|known| known.dropped),
             };
             self.remember(child, &desired, Some(version_of(live))).dropped = dropped;
             return Ok(());
         };
-        // Putting back a reference that an orphaning delete removed would get the child deleted after all.
+        // Restoring an owner reference that an orphaning delete removed would get the child deleted after all.
         if differences.iter().any(|difference| is_reference(difference) && difference.live.is_none()) {
             self.server.confirm_owner(self.set).await?;
         }
         if let Some(first) = differences.first() {
-            self.hold_back(child, &desired, Some(&first.path)).await?;
+            self.throttle_repair(child, &desired, Some(&first.path)).await?;
         }
 
         let mut fields = describe(child, differences);
@@ -72,119 +69,124 @@ impl Executor<'_> {
         let has_reconciler = self.set.rules_for(child).reconciler.is_some();
         let verdict = match substantial {
             _ if *needs_replacement && !has_reconciler => Reconciled::Replace,
-            true => self.ask_reconciler(forms, &fields).await?,
+            true => self.ask_reconciler(input, &fields).await?,
             false => Reconciled::Patch,
         };
         let sent = match verdict {
-            Reconciled::Handled => return self.look_again(child).await,
+            Reconciled::Handled => return self.read_latest(child).await,
             Reconciled::Wait(awaited) => return Err(Error::Pending { object: id.clone(), awaited }),
-            Reconciled::Replace if has_reconciler => Sent::NeedsReplacement(Reason::Requested),
-            Reconciled::Replace => {
-                Sent::NeedsReplacement(Reason::Immutable(vec!["spec.clusterIP".to_owned()]))
-            }
-            Reconciled::Patch => self.send_or_retreat(forms, &approach, patch).await?,
+            Reconciled::Replace if has_reconciler => PatchResult::Replace(Reason::Requested),
+            Reconciled::Replace => PatchResult::Replace(Reason::Immutable(vec!["spec.clusterIP".to_owned()])),
+            Reconciled::Patch => self.send_with_fallbacks(input, &options, patch).await?,
         };
         let stored = match sent {
-            Sent::Stored(stored) => stored,
-            Sent::NeedsReplacement(reason) => return self.replace(forms, fields, reason).await,
+            PatchResult::Stored(stored) => stored,
+            PatchResult::Replace(reason) => return self.replace(input, fields, reason).await,
         };
-        if forms.adopts {
-            // The previous applier is credited with the defaults too, and the server has put those back.
+        if adopts {
+            // The previous tool was credited with the defaults too. The server has put those back, so do not report
+            // them.
             let is_back =
                 |it: &&Difference| it.desired.is_none() && it.path.get(&stored) == it.path.get(live);
             let back: Vec<_> = differences.iter().filter(is_back).map(|it| it.path.to_string()).collect();
             fields.retain(|field| !back.contains(&field.path));
         }
         // The server stores nothing if admission undoes the whole patch.
-        if self.set.is_dry_run()
-            || json::meta(&stored, "resourceVersion") != json::meta(live, "resourceVersion")
-        {
-            self.note(action, id, fields);
+        if self.set.is_dry_run() || version_of(&stored).1 != version_of(live).1 {
+            self.report(action, id, fields, None);
         }
-        if self.set.is_dry_run() { Ok(()) } else { self.wrote(child, &desired, stored).await }
+        if self.set.is_dry_run() { Ok(()) } else { self.after_write(child, &desired, stored).await }
     }
 
-    fn lacks_only_its_stage(&self, forms: Forms<'_>) -> bool {
-        let mut unstaged = forms.desired.clone();
+    fn lacks_only_its_stage(&self, input: MergeInput<'_>) -> bool {
+        let mut unstaged = input.desired.clone();
         json::set_annotation(&mut unstaged, STAGE_ANNOTATION, None);
-        let comparison = compare(self.set, Forms { desired: &unstaged, ..forms }, &Approach::default());
+        let comparison =
+            compare(self.set, MergeInput { desired: &unstaged, ..input }, &CompareOptions::default());
         comparison.patch.is_none() && comparison.dropped.is_empty()
     }
 
-    /// Compares, and asks the server by dry runs what only it can know.
-    async fn examine(&self, forms: Forms<'_>) -> Result<(Approach, Comparison)> {
-        let mut approach = Approach::default();
-        let mut comparison = compare(self.set, forms, &approach);
-        if !comparison.dropped.is_empty() && self.is_recheck_due(forms.child) {
-            approach.resent = self.now_accepted(forms, &comparison.dropped).await?;
+    /// Compares the child with the desired object, using dry runs to find the server's defaults and dropped fields.
+    async fn examine(&self, input: MergeInput<'_>) -> Result<(CompareOptions, Comparison)> {
+        let mut options = CompareOptions::default();
+        let mut comparison = compare(self.set, input, &options);
+        if !comparison.dropped.is_empty() && self.is_recheck_due(input.child) {
+            options.resent = self.now_accepted(input, &comparison.dropped).await?;
         }
         if !comparison.possible_defaults.is_empty() {
-            approach.defaults = self.defaults_among(forms, &comparison.possible_defaults).await?;
+            options.defaults = self.defaults_among(input, &comparison.possible_defaults).await?;
         }
-        if !approach.resent.is_empty() || !approach.defaults.is_empty() {
-            comparison = compare(self.set, forms, &approach);
+        if !options.resent.is_empty() || !options.defaults.is_empty() {
+            comparison = compare(self.set, input, &options);
         }
-        Ok((approach, comparison))
+        Ok((options, comparison))
     }
 
-    /// Which of the fields that the server once dropped it would now keep.
-    async fn now_accepted(&self, forms: Forms<'_>, dropped: &[Path]) -> Result<Vec<Path>> {
-        let all = Approach { resent: dropped.to_vec(), ..Approach::default() };
-        let Some(patch) = compare(self.set, forms, &all).patch else { return Ok(Vec::new()) };
-        let still_dropped = match self.try_patch(forms, patch).await? {
+    /// The fields among `dropped` that the server would now keep.
+    async fn now_accepted(&self, input: MergeInput<'_>, dropped: &[Path]) -> Result<Vec<Path>> {
+        let all = CompareOptions { resent: dropped.to_vec(), ..CompareOptions::default() };
+        let Some(patch) = compare(self.set, input, &all).patch else { return Ok(Vec::new()) };
+        let still_dropped = match self.try_patch(input, patch).await? {
             Some(Value::Null) => Vec::new(),
-            Some(stored) => patch::alterations(self.set, forms.child, forms.desired, stored).1,
+            Some(stored) => patch::alterations(self.set, input.child, input.desired, stored).1,
             None => return Ok(Vec::new()),
         };
         Ok(dropped.iter().filter(|path| !still_dropped.contains(path)).cloned().collect())
     }
 
-    /// Which of these fields the server puts back as they are, if they are removed.
-    async fn defaults_among(&self, forms: Forms<'_>, candidates: &[Path]) -> Result<Vec<Path>> {
-        let mut without = forms.live.clone();
+    /// The `candidates` that the server puts back unchanged if they are removed, which are therefore defaults.
+    async fn defaults_among(&self, input: MergeInput<'_>, candidates: &[Path]) -> Result<Vec<Path>> {
+        let mut without = input.live.clone();
         candidates.iter().for_each(|path| path.set(&mut without, None));
         let stored =
-            self.try_patch(forms, json::merge_patch(forms.live, &without)).await?.unwrap_or_default();
-        Ok(candidates.iter().filter(|path| path.get(&stored) == path.get(forms.live)).cloned().collect())
+            self.try_patch(input, json::merge_patch(input.live, &without)).await?.unwrap_or_default();
+        Ok(candidates.iter().filter(|path| path.get(&stored) == path.get(input.live)).cloned().collect())
     }
 
-    /// What the server would store. `None` if it would refuse.
-    async fn try_patch(&self, forms: Forms<'_>, patch: Value) -> Result<Option<Value>> {
-        match self.probe(forms.child, Body::Patch(&guarded(patch, forms.live))).await {
+    /// What the server would store for the patch. `None` if it would refuse the patch.
+    async fn try_patch(&self, input: MergeInput<'_>, patch: Value) -> Result<Option<Value>> {
+        match self.probe(input.child, Body::Patch(&guarded(patch, input.live))).await {
             Err(Error::Request(error)) if is_rejection(&error) => Ok(None),
-            other => parse(forms.child, other?).map(Some),
+            other => parse(input.child, other?).map(Some),
         }
     }
 
-    /// Whether it is unknown, or in doubt, that the server still drops what the child's note says it does.
+    /// Whether to check again that the server still drops the fields in the child's `altered` annotation.
     fn is_recheck_due(&self, child: &Child) -> bool {
-        let memo = self.memory.children.get(&child.slot).filter(|memo| memo.dropped.is_some());
-        memo.is_none_or(|memo| memo.is_recheck_due(|| self.has_changed_crd_of(child)))
+        let known = self.memory.children.get(&child.memory_key).filter(|known| known.dropped.is_some());
+        known.is_none_or(|known| known.is_recheck_due(|| self.has_changed_crd_of(child)))
     }
 
-    /// Sends the patch. If the server finds the result invalid, gives up what the patch does beyond a plain merge.
-    async fn send_or_retreat(&self, forms: Forms<'_>, approach: &Approach, patch: &Value) -> Result<Sent> {
-        // What another writer took over may clash with what is now desired, and what is derived anew may be immutable.
-        let firm = Approach { yields: false, ..approach.clone() };
-        let plain = Approach { refreshes: false, ..firm.clone() };
+    /// Sends the patch. If the server finds the result invalid, tries again with simpler patches, down to a plain
+    /// merge.
+    async fn send_with_fallbacks(
+        &self,
+        input: MergeInput<'_>,
+        options: &CompareOptions,
+        patch: &Value,
+    ) -> Result<PatchResult> {
+        // A field that another writer took over may conflict with the desired ones, and a derived field may be
+        // immutable.
+        let firm = CompareOptions { keeps_taken_over: false, ..options.clone() };
+        let plain = CompareOptions { resets_derived: false, ..firm.clone() };
         let mut patch = patch.clone();
-        let mut retreats = [firm, plain].into_iter();
+        let mut fallbacks = [firm, plain].into_iter();
         let mut denial: Option<RequestError> = None;
         loop {
-            let refusal = match self.send(forms.child, guarded(patch.clone(), forms.live)).await {
+            let refusal = match self.send(input.child, guarded(patch.clone(), input.live)).await {
                 Err(Error::Request(refusal)) if refusal.is_invalid() => refusal,
                 other => return other,
             };
-            let replaces = replace::is_called_for(self.set, forms.child, &refusal);
-            let mut others = retreats.by_ref().filter(|retreat| retreat.refreshes || !replaces);
+            let replaces = replace::should_replace(self.set, input.child, &refusal);
+            let mut others = fallbacks.by_ref().filter(|fallback| fallback.resets_derived || !replaces);
             let next = others
-                .find_map(|retreat| compare(self.set, forms, &retreat).patch.filter(|next| *next != patch));
+                .find_map(|fallback| compare(self.set, input, &fallback).patch.filter(|next| *next != patch));
             let Some(next) = next else {
                 return match denial {
                     // Admission denied an earlier form of the patch, and that is the cause to report.
                     Some(denial) => Err(denial.into()),
-                    None if replaces => Ok(Sent::NeedsReplacement(replace::reason(&refusal))),
-                    None => Err(self.explain_refusal(forms, refusal).await),
+                    None if replaces => Ok(PatchResult::Replace(replace::reason(&refusal))),
+                    None => Err(self.explain_refusal(input, refusal).await),
                 };
             };
             patch = next;
@@ -192,53 +194,45 @@ impl Executor<'_> {
         }
     }
 
-    async fn send(&self, child: &Child, patch: Value) -> Result<Sent> {
+    async fn send(&self, child: &Child, patch: Value) -> Result<PatchResult> {
         let Some(patcher) = self.set.rules_for(child).patcher.as_ref().filter(|_| !self.set.is_dry_run())
         else {
-            return parse(child, self.submit(child, Body::Patch(&patch)).await?).map(Sent::Stored);
+            return parse(child, self.submit(child, Body::Patch(&patch)).await?).map(PatchResult::Stored);
         };
         let failed = |cause| Error::Hook { hook: format!("the patcher of {}", child.id), cause };
         match patcher(PatchRequest { object: child.id.clone(), patch }).await {
             Ok(Patched::Done(stored)) => {
-                serde_json::to_value(stored).map(Sent::Stored).map_err(|error| failed(error.into()))
+                serde_json::to_value(stored).map(PatchResult::Stored).map_err(|error| failed(error.into()))
             }
-            Ok(Patched::Replace) => Ok(Sent::NeedsReplacement(Reason::Requested)),
+            Ok(Patched::Replace) => Ok(PatchResult::Replace(Reason::Requested)),
             Err(cause) => {
                 Err(cause.downcast::<RequestError>().map_or_else(failed, |error| Error::Request(*error)))
             }
         }
     }
 
+    /// Adds the live object to a dry run's plan.
     fn show(&mut self, child: &Child, live: &Value) -> Result<()> {
         let mut shown = live.clone();
         if child.kind() == SECRET {
             secret::blank(&mut shown);
         }
         let shown = dynamic(&shown, &child.entry.gvk)?;
-        // After a conflict, the same object comes by again at once.
+        // A retry after a conflict shows the same object again, so replace the earlier copy.
         self.outcome.done.objects.pop_if(|last| last.metadata.uid == shown.metadata.uid);
         self.outcome.done.objects.push(shown);
         Ok(())
     }
 
-    async fn ask_reconciler(&self, forms: Forms<'_>, fields: &[FieldChange]) -> Result<Reconciled> {
-        let Forms { child, record, desired, live, .. } = forms;
-        let Some(reconciler) =
-            self.set.rules_for(child).reconciler.as_ref().filter(|_| !self.set.is_dry_run())
-        else {
-            return Ok(Reconciled::Patch);
-        };
+    async fn ask_reconciler(&self, input: MergeInput<'_>, fields: &[FieldChange]) -> Result<Reconciled> {
+        let MergeInput { child, record, desired, live, .. } = input;
+        let reconciler = self.set.rules_for(child).reconciler.as_ref().filter(|_| !self.set.is_dry_run());
+        let Some(reconciler) = reconciler else { return Ok(Reconciled::Patch) };
         let gvk = &child.entry.gvk;
         let recorded = record.and_then(|record| dynamic(record, gvk).ok());
-        let update = Update {
-            live: dynamic(live, gvk)?,
-            recorded,
-            desired: dynamic(desired, gvk)?,
-            fields: fields.to_vec(),
-        };
-        reconciler(update)
-            .await
-            .map_err(|cause| Error::Hook { hook: format!("the reconciler of {}", child.id), cause })
+        let (live, desired) = (dynamic(live, gvk)?, dynamic(desired, gvk)?);
+        let failed = |cause| Error::Hook { hook: format!("the reconciler of {}", child.id), cause };
+        reconciler(Update { live, recorded, desired, fields: fields.to_vec() }).await.map_err(failed)
     }
 }
 
@@ -246,7 +240,7 @@ fn parse(child: &Child, stored: Option<RawObject>) -> Result<Value> {
     stored.map_or(Ok(Value::Null), |stored| decode(&stored, Verb::Patch, &child.id.resource))
 }
 
-/// Whether validation, admission or RBAC turned the request down, so that it would fare no better later.
+/// Whether validation, admission or RBAC refused the request, so that a retry would not help.
 pub(super) fn is_rejection(error: &RequestError) -> bool {
     error.status().is_some_and(|status| matches!(status.code, 400 | 403 | 422))
 }

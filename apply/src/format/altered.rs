@@ -1,4 +1,5 @@
-//! Remembers what the server made of our values, so that they are not sent again and again.
+//! The `altered` annotation, which lists the fields that the server stored with another value than apply sent, as after
+//! a mutating webhook. It keeps apply from sending the same patch on every pass.
 
 use std::collections::BTreeMap;
 
@@ -7,16 +8,17 @@ use sha2::{Digest, Sha256};
 
 use crate::{ALTERED_ANNOTATION, diff::Difference, json, marks};
 
-/// Fields that do not fit are sent again once after each restart.
+/// The annotation's size limit. Fields that do not fit are sent once more after each restart.
 pub(crate) const LONGEST_ANNOTATION: usize = 8 << 10;
 
 #[derive(Debug, Default)]
-pub(crate) struct Altered {
+pub(crate) struct AlteredFields {
+    /// For each field's path, the digests of the desired value and of the stored value.
     fields: BTreeMap<String, (String, String)>,
     length: usize,
 }
 
-impl Altered {
+impl AlteredFields {
     pub fn read(live: &Value) -> Self {
         let text = json::annotation(live, ALTERED_ANNOTATION).unwrap_or_default();
         Self { fields: serde_json::from_str(text).unwrap_or_default(), length: text.len() }
@@ -43,18 +45,18 @@ impl Altered {
         other.fields.iter().all(|(path, digests)| self.fields.get(path) == Some(digests))
     }
 
-    /// Whether the live value is what the server made of this very desired value.
+    /// Whether the live value is what the server stored for exactly this desired value.
     pub fn explains(&self, difference: &Difference) -> bool {
         self.entry(difference).is_some_and(|known| *known == digests(difference))
     }
 
-    /// Whether the live value is what the server made of some desired value.
+    /// Whether the live value is what the server stored for some desired value, perhaps an earlier one.
     pub fn has_stored(&self, difference: &Difference) -> bool {
         self.entry(difference).is_some_and(|(_, stored)| *stored == digest(difference.live.as_ref()))
     }
 
-    /// Whether we want what we wanted when the object was created. In a field that cannot be changed, a
-    /// difference is then the server's doing, even if no annotation says so.
+    /// Whether the desired value is the same as at the last write. In an immutable field, a difference then comes from
+    /// the server, even if the annotation does not list the field.
     pub fn was_asked_before(&self, difference: &Difference) -> bool {
         match (self.entry(difference), &difference.recorded, &difference.desired) {
             (Some((desired, _)), ..) => *desired == digest(difference.desired.as_ref()),
@@ -73,17 +75,17 @@ impl Altered {
 fn is_record_of(recorded: &Value, desired: &Value, live: &Value) -> bool {
     match (recorded, desired) {
         (Value::String(recorded), Value::String(desired)) => {
-            // The record may be cut. If it fits a different live value as well, the change lies past the cut.
+            // The record may be truncated. If it also matches a different live value, the change is in the lost part.
             let changed_past_cut =
-                live.as_str().is_some_and(|live| live != desired && marks::agrees(recorded, live));
-            marks::agrees(recorded, desired) && !changed_past_cut
+                live.as_str().is_some_and(|live| live != desired && marks::is_recorded_as(recorded, live));
+            marks::is_recorded_as(recorded, desired) && !changed_past_cut
         }
         (Value::Array(old), Value::Array(new)) => {
             old.len() == new.len() && (0..old.len()).all(|at| is_record_of(&old[at], &new[at], &live[at]))
         }
         (Value::Object(old), Value::Object(new)) => {
             new.iter().all(|(key, value)| is_record_of(&recorded[key], value, &live[key]))
-                && old.iter().all(|(key, value)| new.contains_key(key) || json::is_hollow(value))
+                && old.iter().all(|(key, value)| new.contains_key(key) || json::is_empty(value))
         }
         _ => recorded == desired,
     }

@@ -1,4 +1,4 @@
-//! Which set an object belongs to.
+//! The label and annotations that say which set an object belongs to: how they are written, hashed and recognised.
 
 use std::{borrow::Cow, fmt, sync::Arc};
 
@@ -10,16 +10,14 @@ use sha1::{Digest, Sha1};
 
 use crate::{
     HASH_LABEL, HOME_ANNOTATION, ID_ANNOTATION, OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION,
-    OWNER_NAMESPACE_ANNOTATION, ObjectId, json,
-    kind::{Kinded, split_api_version},
-    marks,
+    OWNER_NAMESPACE_ANNOTATION, ObjectId, json, kind::split_api_version, marks,
 };
 
-/// In the order in which they are hashed.
+/// The annotations that name a set, in the order in which they are hashed.
 const ANNOTATIONS: [&str; 4] =
     [ID_ANNOTATION, OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION];
 
-/// Names a set.
+/// The name of a set: its id and its owner.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Membership {
     /// The set's id. May be empty if there is an owner.
@@ -35,10 +33,10 @@ impl Membership {
         Self::read(ANNOTATIONS.map(|key| annotations.get(key).map_or("", String::as_str)))
     }
 
-    /// The same from the child's JSON, without decoding the rest of it.
+    /// Like [`Membership::of`], but reads the child's JSON without decoding the rest of it.
     pub fn of_json(json: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
-        struct Child<'a> {
+        struct Annotated<'a> {
             #[serde(borrow)]
             metadata: Metadata<'a>,
         }
@@ -59,7 +57,7 @@ impl Membership {
             #[serde(borrow, rename = "objectset.rio.cattle.io/owner-namespace")]
             namespace: Cow<'a, str>,
         }
-        let marks = serde_json::from_slice::<Child<'_>>(json).ok()?.metadata.annotations;
+        let marks = serde_json::from_slice::<Annotated<'_>>(json).ok()?.metadata.annotations;
         Self::read([&marks.id, &marks.gvk, &marks.name, &marks.namespace])
     }
 
@@ -97,33 +95,34 @@ impl fmt::Display for Membership {
     }
 }
 
-/// A set's marks, as they are stored.
+/// The values of the label and annotations that mark the members of one set.
 ///
-/// They spell out the owner's API version, which is no part of the set's identity. So a member may carry the marks of
-/// another version, or of a former id, and with them another hash.
+/// They include the owner's API version, although the set stays the same when that changes. So a member may be marked
+/// with another version, or with a former id, and then has another hash.
 #[derive(Hash)]
 pub(crate) struct Identity {
     pub hash: String,
+    /// The value for each of [`ANNOTATIONS`].
     values: [Option<String>; 4],
     former_ids: Arc<[String]>,
-    /// Present if the owner is in another cluster: the names under which a member may know that cluster. Members are given
-    /// the first.
+    /// If the owner is in another cluster, the accepted values of [`HOME_ANNOTATION`]. Apply writes the first.
     pub homes: Option<Vec<String>>,
 }
 
-/// What an object's marks say of it.
+/// Whether a live object belongs to the set, going by its label and annotations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Standing {
-    /// It has the set's label and annotations. Only such an object is ever pruned.
+pub(crate) enum Ownership {
+    /// The object has the set's label and annotations. Only such an object is ever pruned.
     Member,
-    /// It has the label or the annotations, and nothing speaks for another set.
-    Lapsed,
-    /// It has no set's label, or is a copy of a member.
-    Stranger,
+    /// The object has the set's label or its annotations but not both, and nothing points to another set.
+    PartlyMarked,
+    /// The object has no set's label, or is a copy of a member under another name.
+    Unmanaged,
+    /// The object has another set's label or annotations.
     OtherSet,
-    /// It has the set's marks, but was made for an owner of the same name in another cluster.
+    /// The object is marked as a member, but was made for an owner of the same name in another cluster.
     OtherHome,
-    /// It has the set's marks, and does not name the cluster of its owner. Only a set that desires it may take it for its own.
+    /// The object is marked as a member, but does not name its owner's cluster. It may be updated, but not pruned.
     UnknownHome,
 }
 
@@ -148,12 +147,12 @@ impl Identity {
         self.homes.as_ref()?.first().map(String::as_str)
     }
 
-    /// The id, and then the former ones.
+    /// The set's id, followed by its former ids.
     pub fn ids(&self) -> impl Iterator<Item = &str> {
         self.values[0].iter().chain(&*self.former_ids).map(String::as_str)
     }
 
-    /// The hashes that members have under a former id, or if their owner is named in one of these other versions.
+    /// The hashes that members have under a former id, or if they name the owner in one of these API versions.
     pub fn other_hashes(&self, versions: &[String]) -> Vec<String> {
         if versions.is_empty() && self.former_ids.is_empty() {
             return Vec::new();
@@ -168,7 +167,7 @@ impl Identity {
         all.filter(|hash| *hash != self.hash).collect()
     }
 
-    /// Whether the annotation at `position` may have this value on a member.
+    /// Whether a member may have the value `found` in the annotation at `position` of [`ANNOTATIONS`].
     fn allows(&self, position: usize, found: &str) -> bool {
         let ours = self.values[position].as_deref().unwrap_or_default();
         found == ours
@@ -181,11 +180,9 @@ impl Identity {
             }
     }
 
-    /// Marks `object` as a member, in place of any other set's marks.
-    pub fn stamp(&self, object: &mut Value) {
-        json::edit(object, &["metadata", "labels"], |labels| {
-            labels.insert(HASH_LABEL.into(), (&*self.hash).into())
-        });
+    /// Sets the label and annotations on `object`, replacing those of any other set.
+    pub fn mark_as_member(&self, object: &mut Value) {
+        json::set(object, &["metadata", "labels"], HASH_LABEL, &*self.hash);
         json::edit(object, &["metadata", "annotations"], |annotations| {
             let marks = ANNOTATIONS.into_iter().zip(self.values.iter().map(Option::as_deref));
             for (key, value) in marks.chain([(HOME_ANNOTATION, self.home())]) {
@@ -197,7 +194,8 @@ impl Identity {
         });
     }
 
-    pub fn standing(&self, id: &ObjectId, live: &Value, record: Option<&Value>) -> Standing {
+    /// Classifies `live`, whose last-applied record is `record`.
+    pub fn ownership(&self, id: &ObjectId, live: &Value, record: Option<&Value>) -> Ownership {
         let found = ANNOTATIONS.map(|key| json::annotation(live, key));
         let mut marks = found.iter().enumerate();
         let annotated = marks.clone().all(|(at, found)| self.allows(at, found.unwrap_or_default()));
@@ -206,20 +204,20 @@ impl Identity {
         let labelled = label.is_some_and(|label| {
             label == self.hash || annotated && label == hash_of(found.into_iter().flatten())
         });
-        let standing = match (labelled, annotated) {
-            (true, true) => Standing::Member,
-            (false, true) => Standing::Lapsed,
-            (true, false) if !contradicted => Standing::Lapsed,
-            _ if label.is_none() => return Standing::Stranger,
-            _ => return Standing::OtherSet,
+        let ownership = match (labelled, annotated) {
+            (true, true) => Ownership::Member,
+            (false, true) => Ownership::PartlyMarked,
+            (true, false) if !contradicted => Ownership::PartlyMarked,
+            _ if label.is_none() => return Ownership::Unmanaged,
+            _ => return Ownership::OtherSet,
         };
         if record.is_some_and(|record| !describes(record, id)) {
-            return Standing::Stranger;
+            return Ownership::Unmanaged;
         }
         match (json::annotation(live, HOME_ANNOTATION), &self.homes) {
-            (Some(home), ours) if !ours.iter().flatten().any(|ours| ours == home) => Standing::OtherHome,
-            (None, Some(_)) if standing == Standing::Member => Standing::UnknownHome,
-            _ => standing,
+            (Some(home), ours) if !ours.iter().flatten().any(|ours| ours == home) => Ownership::OtherHome,
+            (None, Some(_)) if ownership == Ownership::Member => Ownership::UnknownHome,
+            _ => ownership,
         }
     }
 }
@@ -233,7 +231,7 @@ fn group_kind_of(owner_gvk: &str) -> Option<(&str, &str)> {
     Some((split_api_version(api_version).0, kind))
 }
 
-/// The versions that a kind may have had before or after this one, by Kubernetes' way of naming them.
+/// The API versions that a kind may have had before or after this one, by Kubernetes' naming convention.
 pub(crate) fn versions_around(gvk: &GroupVersionKind) -> Vec<String> {
     const MOST_PREVIEWS: u32 = 8;
     if gvk.group.is_empty() {
@@ -252,17 +250,18 @@ pub(crate) fn versions_around(gvk: &GroupVersionKind) -> Vec<String> {
     versions
 }
 
-/// Whether `record` was written for this very object. Go cuts long names, and often leaves out the kind.
+/// Whether `record` was written for this object and not copied. Go truncates names, and often omits the kind.
 fn describes(record: &Value, id: &ObjectId) -> bool {
-    let (group, kind) = id.resource.group_kind();
-    let agrees = |recorded: &str, actual: &str| recorded.is_empty() || marks::agrees(recorded, actual);
+    let (group, kind) = id.kind();
+    let agrees =
+        |recorded: &str, actual: &str| recorded.is_empty() || marks::is_recorded_as(recorded, actual);
     agrees(json::meta(record, "name"), id.key.name())
         && id.key.namespace().is_none_or(|namespace| agrees(json::meta(record, "namespace"), namespace))
-        && agrees(record["kind"].as_str().unwrap_or_default(), kind)
+        && agrees(json::text(&record["kind"]), kind)
         && record["apiVersion"].as_str().is_none_or(|api_version| {
             let (recorded, _) = split_api_version(api_version);
-            // Deployments, DaemonSets and Ingresses were once written through "extensions". A long group is cut.
-            recorded == group || recorded == "extensions" || marks::agrees(api_version, group)
+            // Deployments, DaemonSets and Ingresses were once in "extensions". A long group is truncated.
+            recorded == group || recorded == "extensions" || marks::is_recorded_as(api_version, group)
         })
 }
 
@@ -284,7 +283,7 @@ mod tests {
             };
             let desired =
                 json!({"apiVersion": id("a").resource.api().api_version, "metadata": {"name": "w"}});
-            let record = crate::format::record::of(id("a").resource.group_kind(), &desired);
+            let record = crate::format::record::of(id("a").kind(), &desired);
             assert!(describes(&record, &id("a")) && !describes(&record, &id("b")), "{length}");
         }
     }
@@ -296,7 +295,8 @@ mod tests {
             let set = Membership { set_id: "a \"set\"".into(), owner };
             let mut object = json!({"metadata": {"annotations": {"other": "x"}}});
             assert_eq!(Membership::of_json(object.to_string().as_bytes()), None);
-            Identity::new(&set.set_id, set.owner.as_ref().map(|(gvk, key)| (gvk, key))).stamp(&mut object);
+            Identity::new(&set.set_id, set.owner.as_ref().map(|(gvk, key)| (gvk, key)))
+                .mark_as_member(&mut object);
             let meta = serde_json::from_value(object["metadata"].clone()).unwrap();
             for read in [Membership::of(&meta), Membership::of_json(object.to_string().as_bytes())] {
                 assert_eq!(read.as_ref(), Some(&set));

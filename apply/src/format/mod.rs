@@ -1,4 +1,5 @@
-//! The stored format: what apply keeps on children and owners. Every later release must read it as it is. No I/O.
+//! The labels and annotations that apply stores on children and owners. Every later release must be able to read them.
+//! This module does no I/O.
 
 pub(crate) mod altered;
 mod gzip;

@@ -1,4 +1,5 @@
-//! The owner of a set, and the note on it of where its members may be.
+//! The owner of a set, and its `kinds-<hash>` annotation. That annotation lists the kinds and namespaces which a later
+//! pass must search for members, and would not know of otherwise.
 
 use std::collections::BTreeSet;
 
@@ -8,22 +9,22 @@ use serde_json::Value;
 use super::identity::{Identity, versions_around};
 use crate::{
     KINDS_ANNOTATION_PREFIX, KindName, ObjectId, json,
-    kind::{Kinded, split_api_version},
+    kind::{self, Kinded},
 };
 
-/// The owner as it was at some time.
+/// A snapshot of the owner's metadata, which may be out of date.
 #[derive(Clone)]
 pub(crate) struct Owner {
     pub id: ObjectId,
-    /// Absent when only the key is known.
+    /// `None` if the caller gave only the owner's key.
     pub uid: Option<String>,
     pub terminating: bool,
-    /// It is being deleted, and its dependents are to stay.
+    /// The owner is being deleted with the policy `Orphan`, so its dependents stay.
     pub orphaning: bool,
-    /// It is being deleted, and the garbage collector deletes whatever refers to it.
+    /// The owner is being deleted with the policy `Foreground`, so the garbage collector deletes its dependents now.
     pub in_foreground: bool,
-    /// The hash and the annotation's value, for each set that has one.
-    notes: Vec<(String, String)>,
+    /// The hash and the value of each `kinds-<hash>` annotation.
+    kinds_annotations: Vec<(String, String)>,
 }
 
 impl Owner {
@@ -37,7 +38,7 @@ impl Owner {
             terminating,
             orphaning: terminating && finalizers.iter().any(|name| name == "orphan"),
             in_foreground: terminating && finalizers.iter().any(|name| name == "foregroundDeletion"),
-            notes: annotations
+            kinds_annotations: annotations
                 .filter_map(|(key, text)| {
                     Some((key.strip_prefix(KINDS_ANNOTATION_PREFIX)?.to_owned(), text.clone()))
                 })
@@ -45,38 +46,37 @@ impl Owner {
         }
     }
 
-    /// The places that are noted for the set, under any of its hashes.
-    pub fn places(&self, set: &Identity) -> BTreeSet<Place> {
-        let others = match self.notes.iter().any(|(hash, _)| *hash != set.hash) {
+    /// The locations that the owner's annotations list for the set, under any of the set's hashes.
+    pub fn locations(&self, set: &Identity) -> BTreeSet<SearchLocation> {
+        let others = match self.kinds_annotations.iter().any(|(hash, _)| *hash != set.hash) {
             true => set.other_hashes(&versions_around(&self.id.resource.gvk())),
             false => Vec::new(),
         };
-        let notes = self.notes.iter().filter(|(hash, _)| *hash == set.hash || others.contains(hash));
-        notes.flat_map(|(_, text)| text.split(',')).filter_map(Place::parse).collect()
+        let kinds_annotations =
+            self.kinds_annotations.iter().filter(|(hash, _)| *hash == set.hash || others.contains(hash));
+        kinds_annotations.flat_map(|(_, text)| text.split(',')).filter_map(SearchLocation::parse).collect()
     }
 }
 
 /// Whether `reference` is to an owner of this kind and name, whatever its UID.
 pub(crate) fn refers_to(reference: &Value, owner: &ObjectId) -> bool {
-    let (group, _) = split_api_version(reference["apiVersion"].as_str().unwrap_or_default());
-    (group, reference["kind"].as_str().unwrap_or_default()) == owner.resource.group_kind()
-        && reference["name"] == owner.key.name()
+    kind::of_json(reference) == owner.kind() && reference["name"] == owner.key.name()
 }
 
-/// Whether `live` has lost the reference that we gave it, which is how an orphaning delete leaves it.
+/// Whether `live` has lost the owner reference that its record shows. An orphaning delete does that.
 pub(crate) fn is_orphaned(owner: &ObjectId, live: &Value, record: Option<&Value>) -> bool {
     let refers = |object: &Value| json::owner_references(object).iter().any(|found| refers_to(found, owner));
     record.is_some_and(refers) && !refers(live)
 }
 
-/// A kind to search for members, and a namespace if the usual search does not reach it.
+/// A kind to search for members, with a namespace if the search would not cover that namespace anyway.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Place {
+pub(crate) struct SearchLocation {
     kind: [String; 3],
     pub namespace: Option<String>,
 }
 
-impl Place {
+impl SearchLocation {
     pub fn new(gvk: GroupVersionKind, namespace: Option<&str>) -> Self {
         Self { kind: [gvk.group, gvk.version, gvk.kind], namespace: namespace.map(str::to_owned) }
     }
@@ -91,17 +91,17 @@ impl Place {
     }
 
     /// The annotation's value, such as `Job.v1.batch,Secret.v1./prod`.
-    pub fn list(places: &BTreeSet<Self>) -> String {
-        let texts = places.iter().map(|place| match &place.namespace {
-            Some(namespace) => format!("{}/{namespace}", KindName(place.gvk())),
-            None => KindName(place.gvk()).to_string(),
+    pub fn list(locations: &BTreeSet<Self>) -> String {
+        let texts = locations.iter().map(|location| match &location.namespace {
+            Some(namespace) => format!("{}/{namespace}", KindName(location.gvk())),
+            None => KindName(location.gvk()).to_string(),
         });
         texts.collect::<Vec<_>>().join(",")
     }
 }
 
-impl Kinded for Place {
-    fn group_kind(&self) -> crate::kind::GroupKind<'_> {
+impl Kinded for SearchLocation {
+    fn group_kind(&self) -> kind::GroupKind<'_> {
         (&self.kind[0], &self.kind[2])
     }
 }

@@ -1,4 +1,5 @@
-//! The record of the last desired object, as Go's wrangler stores it.
+//! The last-applied record: an annotation that holds the object that was last desired, in the format of Go's wrangler
+//! (JSON, gzipped, in base64). Apply reads it to find the fields that are no longer desired.
 
 use std::borrow::Cow;
 
@@ -10,12 +11,12 @@ use super::{gzip, secret};
 use crate::{
     APPLIED_ANNOTATION, diff, json,
     kind::{GroupKind, SECRET},
-    marks::cut,
+    marks::truncate,
 };
 
-/// A record that unpacks to more is not read. The server takes no object of over 3 MiB.
+/// A record that decompresses to more than this is ignored. The server accepts no object of over 3 MiB.
 const LARGEST_UNPACKED: usize = 8 << 20;
-/// The fields of a list item that Go does not cut: `apiVersion`, `kind`, and the merge keys of the built-in kinds.
+/// The fields of a list item that Go does not truncate: `apiVersion`, `kind`, and the built-in kinds' merge keys.
 const SPARED_IN_ITEMS: [&str; 10] = [
     "apiVersion",
     "containerPort",
@@ -29,15 +30,15 @@ const SPARED_IN_ITEMS: [&str; 10] = [
     "type",
 ];
 
-/// The record of a stamped object.
+/// The record of `desired`, which must already have the set's label and annotations.
 pub(crate) fn of(kind: GroupKind<'_>, desired: &Value) -> Value {
-    // A tree has only string keys, so this cannot fail.
-    serde_json::to_value(Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
+    // A `Value` has only string keys, so serializing it cannot fail.
+    serde_json::to_value(Recorded(&without_secrets(kind, desired), RecordedAs::Object)).unwrap_or_default()
 }
 
-/// The same as JSON, which takes no copy of the object.
+/// The record of `desired` as JSON text. Unlike [`of`], it does not copy the object.
 fn json_of(kind: GroupKind<'_>, desired: &Value) -> Vec<u8> {
-    json::to_bytes(&Recorded(&without_secrets(kind, desired), Role::Object)).unwrap_or_default()
+    json::to_bytes(&Recorded(&without_secrets(kind, desired), RecordedAs::Object)).unwrap_or_default()
 }
 
 fn without_secrets<'a>(kind: GroupKind<'_>, desired: &'a Value) -> Cow<'a, Value> {
@@ -48,20 +49,21 @@ fn without_secrets<'a>(kind: GroupKind<'_>, desired: &'a Value) -> Cow<'a, Value
     desired
 }
 
-/// A value with its keys sorted and its long strings cut.
-struct Recorded<'a>(&'a Value, Role);
+/// Serializes a value with its keys sorted and its long strings truncated.
+struct Recorded<'a>(&'a Value, RecordedAs);
 
+/// Where a value is in the object, which decides whether it is truncated.
 #[derive(Clone, Copy)]
-enum Role {
+enum RecordedAs {
     Object,
     Metadata,
     Item,
     Field,
-    /// A field that tells its object from others, as the whole name tells a member from a copy of it.
+    /// A field that identifies an object or a list item, and so is never truncated.
     Name,
 }
 
-impl Role {
+impl RecordedAs {
     fn of_field(self, key: &str) -> Self {
         match (self, key) {
             (Self::Object, "metadata") => Self::Metadata,
@@ -76,37 +78,38 @@ impl Serialize for Recorded<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match (self.0, self.1) {
             (Value::Array(items), _) => {
-                serializer.collect_seq(items.iter().map(|item| Self(item, Role::Item)))
+                serializer.collect_seq(items.iter().map(|item| Self(item, RecordedAs::Item)))
             }
-            (Value::Object(map), role) => serializer
-                .collect_map(json::sorted(map).map(|(key, value)| (key, Self(value, role.of_field(key))))),
-            (Value::String(text), Role::Field) => serializer.serialize_str(&cut(text)),
+            (Value::Object(map), position) => serializer.collect_map(
+                json::sorted(map).map(|(key, value)| (key, Self(value, position.of_field(key)))),
+            ),
+            (Value::String(text), RecordedAs::Field) => serializer.serialize_str(&truncate(text)),
             (whole, _) => whole.serialize(serializer),
         }
     }
 }
 
-/// Whether `theirs` is what Go records for a typed object of which `ours` is the record: it has no kind, and has the empty
-/// structs and the zero `targetPort` that Go writes for what was never set.
-pub(crate) fn is_typed_form_of(theirs: &Value, ours: &Value) -> bool {
-    fn says_the_same(theirs: &Value, ours: &Value, ignored: &[&str]) -> bool {
-        match (theirs, ours) {
+/// Whether `from_go` is the record that Go writes for a typed object, where Remuda writes `ours`. Go's record has no
+/// kind, and has empty structs and a zero `targetPort` for fields that were never set.
+pub(crate) fn is_typed_form_of(from_go: &Value, ours: &Value) -> bool {
+    fn says_the_same(from_go: &Value, ours: &Value, ignored: &[&str]) -> bool {
+        match (from_go, ours) {
             (Value::Object(left), Value::Object(right)) => {
                 let names = left.keys().chain(right.keys());
                 names.filter(|name| !ignored.contains(&name.as_str())).all(|name| match &ours[name] {
                     Value::Null => {
-                        json::is_hollow(&theirs[name]) || name == "targetPort" && theirs[name] == 0
+                        json::is_empty(&from_go[name]) || name == "targetPort" && from_go[name] == 0
                     }
-                    ours => says_the_same(&theirs[name], ours, &[]),
+                    ours => says_the_same(&from_go[name], ours, &[]),
                 })
             }
             (Value::Array(left), Value::Array(right)) => {
                 left.len() == right.len() && left.iter().zip(right).all(|(a, b)| says_the_same(a, b, &[]))
             }
-            _ => theirs == ours,
+            _ => from_go == ours,
         }
     }
-    theirs["kind"].is_null() && says_the_same(theirs, ours, &["apiVersion", "kind", "status"])
+    from_go["kind"].is_null() && says_the_same(from_go, ours, &["apiVersion", "kind", "status"])
 }
 
 /// The record on `live`, if it has one that can be read.
@@ -114,11 +117,12 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
     decode(json::annotation(live, APPLIED_ANNOTATION)?)
 }
 
-/// Whether `text` is the record of `desired`, spelt as we spell it.
+/// Whether the annotation value `text` holds exactly the JSON that Remuda records for `desired`.
 ///
-/// Gzip ends with the checksum and the length of what it holds, so nothing is unpacked.
+/// Gzip ends with the checksum and the length of the uncompressed data. Comparing those needs no decompression, and
+/// gives the same answer whichever compressor wrote the record.
 pub(crate) fn is_of(kind: GroupKind<'_>, desired: &Value, text: &str) -> bool {
-    // Base64 can be read from any multiple of four, and twelve characters hold more than the trailer.
+    // Base64 can be decoded from any multiple of four, and twelve characters hold the whole trailer.
     let end = text.as_bytes().split_at(text.len().saturating_sub(12) / 4 * 4).1;
     STANDARD_NO_PAD.decode(end).is_ok_and(|end| end.ends_with(&gzip::trailer(&json_of(kind, desired))))
 }
@@ -134,26 +138,31 @@ fn unpack(text: &str) -> Option<Cow<'_, [u8]>> {
     gzip::unpack(&STANDARD_NO_PAD.decode(text).ok()?, LARGEST_UNPACKED).map(Cow::Owned)
 }
 
-/// The text of the fullest record of `desired` that takes at most `room` bytes.
-pub(crate) fn text_of(kind: GroupKind<'_>, desired: &Value, room: usize) -> String {
+/// The annotation value for `desired`, reduced as by [`fit`] if it would exceed `max_len` bytes.
+pub(crate) fn text_of(kind: GroupKind<'_>, desired: &Value, max_len: usize) -> String {
     Some(pack(&json_of(kind, desired)))
-        .filter(|text| text.len() <= room)
-        .unwrap_or_else(|| fit(kind, of(kind, desired), room).1)
+        .filter(|text| text.len() <= max_len)
+        .unwrap_or_else(|| fit(kind, of(kind, desired), max_len).1)
 }
 
-/// The fullest form of `record` that takes at most `room` bytes, and its text.
-pub(crate) fn fit(kind: GroupKind<'_>, record: Value, room: usize) -> (Value, String) {
+/// Reduces `record` until it encodes to at most `max_len` bytes: first to field names and list keys, and then to its
+/// metadata. Returns the reduced record and its annotation value.
+pub(crate) fn fit(kind: GroupKind<'_>, record: Value, max_len: usize) -> (Value, String) {
     let text = encode(&record);
-    if text.len() <= room {
+    if text.len() <= max_len {
         return (record, text);
     }
     let outline = diff::outline(kind, &record);
     let text = encode(&outline);
-    if text.len() <= room {
+    if text.len() <= max_len {
         return (outline, text);
     }
     let name = json::meta(&record, "name");
-    tracing::warn!(kind = kind.1, name, "too many fields to record; those that are dropped later will stay");
+    tracing::warn!(
+        kind = kind.1,
+        name,
+        "too many fields to record, so apply cannot remove any of them later"
+    );
     let mut least = outline;
     json::edit(&mut least, &[], |fields| {
         fields.retain(|key, _| matches!(&**key, "apiVersion" | "kind" | "metadata"))
@@ -217,6 +226,17 @@ mod tests {
     }
 
     #[test]
+    fn a_record_from_another_compressor_is_read_and_recognised() {
+        let desired = json!({"data": {"k": "again and again and again"}, "metadata": {"name": "s"}});
+        // One block with deflate's fixed codes, as earlier releases stored it.
+        let stored =
+            "H4sIAAAAAAAA/6tWSkksSVSyqlbKVrJSSkxPzMxTSMxLUUBjKdXqKOWmliTCFOcl5qYqWSkVK9XWAgCajKO7QgAAAA";
+        assert_ne!(text_of(("", "ConfigMap"), &desired, usize::MAX), stored);
+        assert!(is_of(("", "ConfigMap"), &desired, stored));
+        assert_eq!(decode(stored), Some(desired));
+    }
+
+    #[test]
     fn a_record_is_recognised_wherever_its_base64_ends() {
         let kind = ("", "ConfigMap");
         let desired = |size| json!({"metadata": {"name": "s"}, "data": (0..size).collect::<Vec<u32>>()});
@@ -248,9 +268,9 @@ mod tests {
         let noise = |n: usize| crate::name::hex(&n.to_string(), 32);
         let data: json::Object = (0..500).map(|n| (format!("k{n}"), noise(n).into())).collect();
         let record = json!({"metadata": {"name": "c"}, "data": data});
-        let fitted = |room| {
-            let (record, text) = fit(("", "ConfigMap"), record.clone(), room);
-            assert!(text.len() <= room && decode(&text).as_ref() == Some(&record));
+        let fitted = |max_len| {
+            let (record, text) = fit(("", "ConfigMap"), record.clone(), max_len);
+            assert!(text.len() <= max_len && decode(&text).as_ref() == Some(&record));
             record
         };
         assert_eq!(fitted(100_000), record);

@@ -1,4 +1,4 @@
-//! Keeps the values of Secrets out of records and plans.
+//! Keeps the values of Secrets out of last-applied records and dry-run plans, and normalises a Secret's `data`.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::Value;
@@ -8,7 +8,7 @@ use crate::{APPLIED_ANNOTATION, json, other_tools::managers::MANIFEST_ANNOTATION
 /// Annotations in which other tools repeat a Secret's values.
 const QUOTING_ANNOTATIONS: [&str; 3] = [MANIFEST_ANNOTATIONS[0], MANIFEST_ANNOTATIONS[1], APPLIED_ANNOTATION];
 
-/// The top-level fields that hold no value. Any other may be a misspelt `data`.
+/// The top-level fields that hold no secret value. Any other field may be a misspelt `data`.
 const PUBLIC_FIELDS: [&str; 5] = ["apiVersion", "kind", "metadata", "type", "immutable"];
 
 /// Whether the field at `path` of a Secret may hold one of its values.
@@ -49,9 +49,7 @@ pub(crate) fn fold(secret: &mut Value) -> Result<(), String> {
             return Err(format!("{field} is not a map"));
         }
     }
-    for value in
-        secret.get_mut("data").and_then(Value::as_object_mut).into_iter().flat_map(|map| map.values_mut())
-    {
+    for (_, value) in secret.get_mut("data").and_then(Value::as_object_mut).into_iter().flatten() {
         if let Value::String(text) = value {
             text.retain(|c| c != '\n' && c != '\r');
         }
@@ -65,7 +63,7 @@ pub(crate) fn fold(secret: &mut Value) -> Result<(), String> {
             Value::Null => Value::Null,
             _ => return Err(format!("stringData.{key} is not a string; put it in quotes")),
         };
-        json::edit(secret, &["data"], |data| data.insert(key, encoded));
+        json::set(secret, &["data"], &key, encoded);
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! A member's stage as it is stored, so that the order of deletion needs neither memory nor the spec.
+//! The annotation that stores a member's stage. With it, members can be deleted in reverse stage order even after a
+//! restart, or after the owner's spec has changed.
 
 use serde_json::Value;
 
@@ -6,7 +7,7 @@ use crate::{STAGE_ANNOTATION, json};
 
 const TEARDOWN: &str = "teardown-";
 
-/// Ordered as written, so a teardown comes after every other stage. The default is the first, which is not stored.
+/// Stages sort in the order of writing, so teardown stages come last. The default is the first, which is not stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Stage {
     pub is_teardown: bool,
@@ -14,7 +15,7 @@ pub(crate) struct Stage {
 }
 
 impl Stage {
-    /// A note that is missing or damaged counts as the first stage, whose members go last.
+    /// A missing or damaged annotation counts as the first stage, whose members are deleted last.
     pub fn read(live: &Value) -> Self {
         let text = json::annotation(live, STAGE_ANNOTATION).unwrap_or_default();
         let number = text.strip_prefix(TEARDOWN);

@@ -1,4 +1,4 @@
-//! Reads an object set from a file's contents.
+//! [`ObjectSet::load`]: reads YAML or JSON manifests into an object set, with the same result as `kubectl apply`.
 
 mod yaml;
 
@@ -12,38 +12,33 @@ use crate::{
 
 const LARGEST_INPUT: usize = 256 << 20;
 
-/// A fault in a manifest. It never quotes the text.
+/// An error in a manifest. It never quotes the manifest, which may hold a Secret.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("document {document}, line {line}: {problem}")]
 #[non_exhaustive]
 pub struct LoadError {
-    /// Counts from 1, and skips empty documents.
+    /// The number of the document, from 1. Empty documents are not counted.
     pub document: usize,
-    /// The line of the input, from 1: that of a fault in the text, or else where the document starts.
+    /// The line of the input, from 1: that of a syntax error, or else the line where the document starts.
     pub line: u64,
     /// What is wrong.
     pub problem: String,
 }
 
 struct Document {
-    /// Where it starts.
+    /// The line where the document starts.
     line: u64,
     value: Value,
 }
 
-/// A [`LoadError`] whose document is not yet counted.
-struct Fault {
-    line: u64,
-    problem: String,
-}
-
-impl Fault {
+impl LoadError {
+    /// An error in the first document. The caller corrects the number with [`LoadError::in_document`].
     fn new(line: u64, problem: impl Into<String>) -> Self {
-        Self { line, problem: problem.into() }
+        Self { document: 1, line, problem: problem.into() }
     }
 
-    fn in_document(self, document: usize) -> LoadError {
-        LoadError { document, line: self.line, problem: self.problem }
+    fn in_document(self, document: usize) -> Self {
+        Self { document, ..self }
     }
 }
 
@@ -53,7 +48,7 @@ impl ObjectSet {
     /// The text means what it means to `kubectl apply`, so `yes` is a boolean and `0644` is octal, or else it is
     /// refused. It may be UTF-8 or UTF-16, up to 256 MiB long, and 64 levels deep (128 for JSON).
     ///
-    /// Objects fall into stages by their [`DEPENDS_ON_ANNOTATION`], which may name any object of the set that is applied.
+    /// Objects are put into stages by their [`DEPENDS_ON_ANNOTATION`], which may name any object of the applied set.
     ///
     /// Input with no document is refused, since a failed template would otherwise prune the whole set. Write the
     /// empty set as `[]` or as an empty `List`.
@@ -67,37 +62,37 @@ impl ObjectSet {
     pub fn load(manifest: impl AsRef<[u8]>) -> Result<Self, LoadError> {
         let manifest = manifest.as_ref();
         if manifest.len() > LARGEST_INPUT {
-            return Err(Fault::new(1, "the input is over 256 MiB").in_document(1));
+            return Err(LoadError::new(1, "the input is over 256 MiB"));
         }
         let (text, _, malformed) = encoding_rs::UTF_8.decode(manifest);
         // kubectl reads line by line. Each of several joined files may start with a byte-order mark.
         let text: String =
             text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}'), "\n"]).collect();
         if malformed {
-            return Err(encoding_fault(&text));
+            return Err(encoding_error(&text));
         }
         let documents = read_documents(&text);
         if documents.is_empty() {
             let problem = "the input is empty or holds only comments; write [] for a set with no objects";
-            return Err(Fault::new(1, problem).in_document(1));
+            return Err(LoadError::new(1, problem));
         }
         let mut set = Self::new();
         let mut unfilled = None;
         for (number, document) in (1..).zip(documents) {
-            let Document { line, value } = document.map_err(|fault| fault.in_document(number))?;
-            // So a template's loop leaves a List when it has nothing to loop over.
+            let Document { line, value } = document.map_err(|error| error.in_document(number))?;
+            // A template whose loop had nothing to loop over produces a List with null items.
             if value.get("items").is_some_and(Value::is_null) {
                 let problem =
                     "its items are blank and there is no other object; write [] for a set with no objects";
-                unfilled.get_or_insert(Fault::new(line, problem).in_document(number));
+                unfilled.get_or_insert(LoadError::new(line, problem).in_document(number));
             }
-            set.add_document(value).map_err(|problem| Fault::new(line, problem).in_document(number))?;
+            set.add_document(value).map_err(|problem| LoadError::new(line, problem).in_document(number))?;
         }
         unfilled.filter(|_| set.is_empty()).map_or(Ok(set), Err)
     }
 
     fn add_document(&mut self, mut document: Value) -> Result<(), String> {
-        let kind = document["kind"].as_str().unwrap_or_default().to_owned();
+        let kind = json::text(&document["kind"]).to_owned();
         // A custom kind may end in "List" and have items too, but then it has a name.
         let listed =
             kind.strip_suffix("List").filter(|of| of.is_empty() || json::meta(&document, "name").is_empty());
@@ -130,10 +125,10 @@ impl ObjectSet {
         if !object.is_object() {
             return Err("it is not a Kubernetes object".to_owned());
         }
-        // Argo CD's hooks get a new name for each run. Here one object serves, and is replaced when it changes.
+        // Argo CD generates a new name for each run of a hook. Apply uses one fixed name, and replaces the object.
         if json::meta(&object, "name").is_empty() && ChartHook::of(&object).is_some() {
             let name = json::meta(&object, "generateName").trim_end_matches(['-', '.']).to_owned();
-            json::edit(&mut object, &["metadata"], |meta| meta.insert("name".into(), name.into()));
+            json::set(&mut object, &["metadata"], "name", name);
         }
         for (field, pointer) in
             [("apiVersion", "/apiVersion"), ("kind", "/kind"), ("metadata.name", "/metadata/name")]
@@ -150,13 +145,13 @@ impl ObjectSet {
         let checked: DynamicObject = remuda_rest::decode(&json).map_err(|error| error.to_string())?;
         let entry = Entry::of(&checked).map_err(|(_, problem)| problem)?;
         let dependencies = dependency::parse(json::annotation(&object, DEPENDS_ON_ANNOTATION))?;
-        // The typed metadata has lost any misspelt field, which the server must see in order to refuse it.
+        // Keep the original JSON: decoding has dropped any misspelt metadata field, which the server should refuse.
         self.push(Entry { json: json.into(), creates_without_nulls: true, dependencies, ..entry });
         Ok(())
     }
 }
 
-/// To kubectl a null annotation is an empty one, and any other null in the metadata is absent.
+/// Like kubectl, treats a null annotation as empty, and any other null in the metadata as absent.
 fn settle_null_metadata(metadata: &mut Value) {
     let Value::Object(fields) = metadata else { return };
     fields.retain(|_, value| !value.is_null());
@@ -182,21 +177,21 @@ fn make_whole_numbers_integers(value: &mut Value) {
     }
 }
 
-/// Points at the first replacement character of `text`, which the decoder put in place of bad bytes.
-fn encoding_fault(text: &str) -> LoadError {
+/// The error for invalid UTF-8. It points at the first replacement character that the decoder put into `text`.
+fn encoding_error(text: &str) -> LoadError {
     let end =
         text.find(char::REPLACEMENT_CHARACTER).map_or(text.len(), |start| text.ceil_char_boundary(start + 1));
     let line = text[..end].lines().count() as u64;
     let document = read_documents(&text[..end]).len().max(1);
-    Fault::new(line, "the text is not valid UTF-8; save the file as UTF-8").in_document(document)
+    LoadError::new(line, "the text is not valid UTF-8; save the file as UTF-8").in_document(document)
 }
 
-fn read_documents(text: &str) -> Vec<Result<Document, Fault>> {
+fn read_documents(text: &str) -> Vec<Result<Document, LoadError>> {
     json_documents(text).unwrap_or_else(|| yaml::documents(text))
 }
 
-/// JSON values that follow each other with no `---` between them are not YAML.
-fn json_documents(text: &str) -> Option<Vec<Result<Document, Fault>>> {
+/// Reads concatenated JSON values, which are not valid YAML. `None` if the text is not JSON.
+fn json_documents(text: &str) -> Option<Vec<Result<Document, LoadError>>> {
     let mut stream = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
     let mut documents = Vec::new();
     let mut line = 1;
@@ -213,7 +208,7 @@ fn json_documents(text: &str) -> Option<Vec<Result<Document, Fault>>> {
                 let line = line + (error.line() as u64).saturating_sub(1);
                 let message = error.to_string();
                 let problem = message.rsplit_once(" at line ").map_or(&*message, |(problem, _)| problem);
-                documents.push(Err(Fault::new(line, problem)));
+                documents.push(Err(LoadError::new(line, problem)));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Turns YAML into the JSON that kubectl would make of it.
 //!
-//! The library parses, follows aliases, enforces the limits and types the scalars. This file has the rules of
-//! kubectl's for which it has no option: how keys become strings, the order of merges, and a few spellings.
+//! serde-saphyr parses, follows aliases, enforces the limits and types the scalars. This file adds the rules of kubectl
+//! that the library has no option for: how keys become strings, the order of merges, and a few spellings.
 
 use std::{fmt, thread};
 
@@ -15,24 +15,24 @@ use serde_saphyr::{
     UserMessageFormatter,
 };
 
-use super::{Document, Fault, LARGEST_INPUT};
+use super::{Document, LARGEST_INPUT, LoadError};
 
 const DEEPEST_NESTING: usize = 64;
 const MOST_NODES: usize = 20_000_000;
 const MOST_REPEATED_NODES: usize = 200_000;
 const MOST_DOCUMENTS: usize = 1_000_000;
-/// The characters between two of [`Source::offsets`].
+/// The number of characters between two entries of [`YamlText::offsets`].
 const STRIDE: usize = 32;
-/// The library recurses. Unoptimized, it needs more for the deepest nesting than a thread has by default.
+/// The parser's stack size. It recurses, and a debug build needs more than the default for the deepest nesting.
 const STACK: usize = 32 << 20;
-/// Line breaks to kubectl, and text to the library.
+/// Characters that kubectl treats as line breaks, and the library as text.
 const OLD_LINE_BREAKS: [char; 3] = ['\u{85}', '\u{2028}', '\u{2029}'];
 const NO_BREAK_SPACE: char = '\u{a0}';
 
-/// The documents that are not empty, up to the first fault.
-pub(super) fn documents(text: &str) -> Vec<Result<Document, Fault>> {
+/// Parses the documents that are not empty, and stops at the first error.
+pub(super) fn documents(text: &str) -> Vec<Result<Document, LoadError>> {
     thread::scope(|scope| {
-        let failed = |problem: String| vec![Err(Fault::new(1, problem))];
+        let failed = |problem: String| vec![Err(LoadError::new(1, problem))];
         match thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || parse(text)) {
             Ok(parser) => parser.join().unwrap_or_else(|_| failed("the YAML parser panicked".to_owned())),
             Err(error) => failed(format!("cannot start a thread for the YAML parser: {error}")),
@@ -40,7 +40,7 @@ pub(super) fn documents(text: &str) -> Vec<Result<Document, Fault>> {
     })
 }
 
-fn parse(text: &str) -> Vec<Result<Document, Fault>> {
+fn parse(text: &str) -> Vec<Result<Document, LoadError>> {
     let options = serde_saphyr::options! {
         with_snippet: false,
         emit_comments: false,
@@ -59,11 +59,11 @@ fn parse(text: &str) -> Vec<Result<Document, Fault>> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    let source = Source::new(text);
+    let source = YamlText::new(text);
     let mut documents = Vec::new();
     let mut line = 1;
     for node in serde_saphyr::read_with_options::<_, Spanned<Node>>(&mut text.as_bytes(), options) {
-        let document = node.map_err(|error| source.syntax_fault(&error, line)).and_then(|node| {
+        let document = node.map_err(|error| source.syntax_error(&error, line)).and_then(|node| {
             line = node.referenced.line();
             Ok(Document { line, value: source.value(node)? })
         });
@@ -73,13 +73,13 @@ fn parse(text: &str) -> Vec<Result<Document, Fault>> {
         }
     }
     if let Some((line, _)) = (1..).zip(text.lines()).find(|(_, text)| text.contains(OLD_LINE_BREAKS)) {
-        // The fault takes the place of the document that it is in.
+        // The error replaces the document that contains the line.
         documents
-            .retain(|document| document.as_ref().map_or_else(|fault| fault.line, |read| read.line) <= line);
+            .retain(|document| document.as_ref().map_or_else(|error| error.line, |read| read.line) <= line);
         documents.pop();
         let problem =
             r"kubectl takes U+0085, U+2028 and U+2029 for line breaks; write \N, \L or \P in double quotes";
-        documents.push(Err(Fault::new(line, problem)));
+        documents.push(Err(LoadError::new(line, problem)));
     }
     documents
 }
@@ -92,13 +92,13 @@ enum Node {
     Mapping(Vec<(Spanned<Node>, Spanned<Node>)>),
 }
 
-struct Source<'a> {
+struct YamlText<'a> {
     text: &'a str,
-    /// Where every [`STRIDE`]th character starts, since the library counts in characters.
+    /// The byte offset of every [`STRIDE`]th character, since the library's positions count characters.
     offsets: Vec<usize>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> YamlText<'a> {
     fn new(text: &'a str) -> Self {
         Self { text, offsets: text.char_indices().step_by(STRIDE).map(|(offset, _)| offset).collect() }
     }
@@ -116,7 +116,7 @@ impl<'a> Source<'a> {
         &self.text[start..end]
     }
 
-    fn value(&self, node: Spanned<Node>) -> Result<Value, Fault> {
+    fn value(&self, node: Spanned<Node>) -> Result<Value, LoadError> {
         let line = node.defined.line();
         let spelling = self.spelling(&node);
         // No block scalar starts a line, and a plain one that does may run on into the next.
@@ -125,14 +125,15 @@ impl<'a> Source<'a> {
             Node::Sequence(items) => items.into_iter().map(|item| self.value(item)).collect(),
             Node::Mapping(entries) => self.mapping(entries).map(Value::Object),
             Node::Float(number) if number.is_finite() => Ok(number.into()),
-            // It overflows, as a commit's hash such as 12e45678 may.
+            // The number overflows, as a commit hash such as 12e45678 may. kubectl then keeps it as a string.
             Node::Float(_) if spelling.contains(|c: char| c.is_ascii_digit()) => Ok(spelling.into()),
             Node::Float(_) => {
-                Err(Fault::new(line, "JSON has no infinity and no NaN; put the text in quotes"))
+                Err(LoadError::new(line, "JSON has no infinity and no NaN; put the text in quotes"))
             }
             Node::Scalar(Value::Bool(_) | Value::Null) if has_mixed_case(spelling) => Ok(spelling.into()),
-            Node::Scalar(Value::String(text)) if text == spelling || starts_line => match doubt(spelling) {
-                Some(problem) => Err(Fault::new(line, problem)),
+            Node::Scalar(Value::String(text)) if text == spelling || starts_line => match ambiguity(spelling)
+            {
+                Some(problem) => Err(LoadError::new(line, problem)),
                 None => Ok(text.into()),
             },
             Node::Scalar(scalar) => Ok(scalar),
@@ -140,7 +141,7 @@ impl<'a> Source<'a> {
     }
 
     /// Entries take effect in order, so a merge overrides the keys above it, and not those below.
-    fn mapping(&self, entries: Vec<(Spanned<Node>, Spanned<Node>)>) -> Result<Map<String, Value>, Fault> {
+    fn mapping(&self, entries: Vec<(Spanned<Node>, Spanned<Node>)>) -> Result<Map<String, Value>, LoadError> {
         let mut mapping = Map::new();
         let mut written = foldhash::HashSet::default();
         for (key, value) in entries {
@@ -153,34 +154,39 @@ impl<'a> Source<'a> {
                 // Within one merge, the first source wins.
                 for source in sources.into_iter().rev() {
                     let Value::Object(source) = source else {
-                        return Err(Fault::new(line, "<< takes a mapping or a list of mappings"));
+                        return Err(LoadError::new(line, "<< takes a mapping or a list of mappings"));
                     };
                     mapping.extend(source);
                 }
                 continue;
             }
             let key = json_key(self.value(key)?)
-                .ok_or_else(|| Fault::new(line, "this key is not a string; put it in quotes"))?;
+                .ok_or_else(|| LoadError::new(line, "this key is not a string; put it in quotes"))?;
             if !written.insert(key.clone()) {
-                return Err(Fault::new(line, "duplicate key; remove one of the two, or add a missing ---"));
+                return Err(LoadError::new(
+                    line,
+                    "duplicate key; remove one of the two, or add a missing ---",
+                ));
             }
             mapping.insert(key, self.value(value)?);
         }
         Ok(mapping)
     }
 
-    fn syntax_fault(&self, error: &Error, fallback_line: u64) -> Fault {
+    fn syntax_error(&self, error: &Error, fallback_line: u64) -> LoadError {
         let line = error.location().map_or(fallback_line, |at| at.line());
         let problem = match error {
             // The library would quote the tag, which may be a password that starts with "!".
             Error::UnsupportedTag { .. } => "unknown tag; put text that starts with ! in quotes".into(),
             _ => UserMessageFormatter.format_message(error),
         };
-        // The parser stumbles only on the line after it, and an editor shows it as a space.
+        // The parser reports a no-break space only on the next line, and an editor shows it as a normal space.
         let mut near = (1..=line).zip(self.text.lines()).skip_while(|(number, _)| number + 1 < line);
         match near.find(|(_, text)| text.contains(NO_BREAK_SPACE)) {
-            Some((number, _)) => Fault::new(line, format!("{problem}; line {number} has a no-break space")),
-            None => Fault::new(line, problem),
+            Some((number, _)) => {
+                LoadError::new(line, format!("{problem}; line {number} has a no-break space"))
+            }
+            None => LoadError::new(line, problem),
         }
     }
 }
@@ -192,8 +198,8 @@ fn has_mixed_case(word: &str) -> bool {
         && word.bytes().any(|byte| byte.is_ascii_lowercase())
 }
 
-/// Why a string without quotes cannot be taken for one.
-fn doubt(plain: &str) -> Option<&'static str> {
+/// Why an unquoted string is refused, if kubectl or the author would take it for something else.
+fn ambiguity(plain: &str) -> Option<&'static str> {
     if plain.split_once(NO_BREAK_SPACE).is_some_and(|(word, _)| word.ends_with(':') && !word.contains(' ')) {
         return Some("a no-break space follows the colon; write a plain space, or put the text in quotes");
     }
@@ -219,7 +225,7 @@ fn json_key(key: Value) -> Option<String> {
         Value::Bool(flag) => Some(flag.to_string()),
         Value::Number(number) if number.is_i64() => Some(number.to_string()),
         Value::Number(number) => {
-            // Outside this range it prints an exponent, in a form of Go's own.
+            // Outside this range kubectl prints an exponent in Go's own format, so such a key is refused.
             let single = number.as_f64()? as f32;
             (single == 0.0 || (1e-4..1e6).contains(&single.abs())).then(|| single.to_string())
         }

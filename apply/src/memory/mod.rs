@@ -1,7 +1,8 @@
-//! What one pass leaves for the next. Losing it costs time, and what others had set on a child that is being replaced.
+//! What apply remembers in the process between the passes of a set, mostly to skip work. Losing it costs time, and the
+//! fields that other writers had set on a child that is just being replaced.
 
-mod fight;
 mod recheck;
+mod repair_backoff;
 
 use std::{
     collections::BTreeSet,
@@ -15,84 +16,89 @@ use remuda_rest::{RateLimit, ResourceType};
 use serde_json::Value;
 use tokio::time::Instant;
 
-pub(crate) use self::{fight::Fight, recheck::Recheck};
-use crate::{KeepReason, format::owner::Place};
+pub(crate) use self::{recheck::Recheck, repair_backoff::RepairBackoff};
+use crate::{KeepReason, format::owner::SearchLocation};
 
-/// Sets whose end we never hear of are forgotten once twice this many others have been applied.
+/// Bounds the memory: a set that is never cleaned up is forgotten once twice this many others have been applied.
 const SETS_IN_A_GENERATION: usize = 100_000;
 
-/// Locked for the length of a pass, so that the passes of one set take turns.
+/// Locked for the length of a pass, so that the passes of one set never overlap.
 pub(crate) type SetLock = Arc<tokio::sync::Mutex<SetMemory>>;
 
+/// The memory of all sets, which the copies of one `Apply` share.
 #[derive(Default)]
 pub(crate) struct Memory {
-    /// Randomly keyed, so that no input can be made to collide with another.
+    /// Randomly keyed, so that nobody can craft inputs that collide.
     hasher: RandomState,
     quick_hasher: foldhash::quality::RandomState,
     generations: Mutex<[HashMap<u64, SetLock>; 2]>,
     pub kinds_in_use: tokio::sync::Mutex<Option<Arc<KindsInUse>>>,
-    /// For each cache with a label selector, the sets that may have a member which it does not select.
+    /// For each cache with a label selector, the sets that may have a member which the selector does not match.
     pub uncovered: tokio::sync::Mutex<HashMap<u64, HashSet<u64>>>,
 }
 
-/// The kinds that had a member of any set.
+/// The result of a scan for the kinds that have a member of any set.
 pub(crate) struct KindsInUse {
     pub at: Instant,
-    /// Where those were searched that may not be listed in all namespaces.
-    pub home: Option<Arc<str>>,
+    /// The namespace in which a kind was searched if listing it in all namespaces was forbidden.
+    pub fallback: Option<Arc<str>>,
     pub kinds: Vec<ResourceType>,
-    /// Every kind answered.
+    /// No list failed during the scan.
     pub complete: bool,
 }
 
+/// What is remembered about one set.
 #[derive(Default, Clone)]
 pub(crate) struct SetMemory {
-    pub children: HashMap<u64, Memo>,
-    pub places: BTreeSet<Place>,
-    /// Every kind has been searched, so `places` misses none.
-    pub swept: bool,
+    /// By each child's `memory_key`.
+    pub children: HashMap<u64, ChildMemory>,
+    pub locations: BTreeSet<SearchLocation>,
+    /// Every kind has been scanned, so `locations` is complete.
+    pub is_scanned: bool,
     pub limit: Option<Arc<RateLimit>>,
-    /// Boxed, since few sets have any of it.
+    /// Boxed, since few sets need it.
     pub extras: Option<Box<Extras>>,
 }
 
 /// What only a few sets need to remember between passes.
 #[derive(Default, Clone)]
 pub(crate) struct Extras {
-    /// By UID, the Namespaces and CRDs that were kept for what they hold.
+    /// By UID, the Namespaces and CRDs that were not pruned because of their contents.
     pub kept: HashMap<String, (KeepReason, Recheck)>,
-    /// By slot, the objects that were deleted to be replaced, until their successors exist.
+    /// By the child's `memory_key`, each object that was deleted to be replaced, until its replacement exists.
     pub replaced: HashMap<u64, Value>,
-    /// By name, whether a StorageClass binds a claim only once a Pod uses it. `None` if the class could not be read.
+    /// By name, whether a StorageClass is `WaitForFirstConsumer`. `None` if the class could not be read.
     pub late_binding: HashMap<String, (Option<bool>, Recheck)>,
-    /// What the last pass had to warn of, so that each warning is logged once.
+    /// Fingerprints of the last pass's warnings, so that each warning is logged once.
     pub warned: HashSet<u64>,
 }
 
-/// Fingerprints of a child at the time when it last matched.
+/// What is remembered about one child.
 #[derive(Clone)]
-pub(crate) struct Memo {
-    /// Of the desired text, the options that bear on it, and the live UID and resourceVersion.
-    pub settled: Option<u64>,
+pub(crate) struct ChildMemory {
+    /// A fingerprint of the desired JSON, the options, and the live UID and resourceVersion when they last matched.
+    pub matched: Option<u64>,
     /// The [`Memory::digest`] of the desired value.
     pub desired: u64,
-    pub fight: Option<Box<Fight>>,
-    pub dropped: Option<Dropped>,
+    pub backoff: Option<Box<RepairBackoff>>,
+    pub dropped: Option<DroppedFields>,
 }
 
 /// The server is known to drop some of a child's desired fields.
 #[derive(Clone, Copy)]
-pub(crate) struct Dropped {
-    /// When to ask it again, if at all.
+pub(crate) struct DroppedFields {
+    /// When to check again whether the server still drops them, if ever.
     pub recheck: Option<Instant>,
 }
 
-impl Memo {
-    pub fn new(settled: Option<u64>, desired: u64) -> Self {
-        Self { settled, desired, fight: None, dropped: None }
+impl ChildMemory {
+    /// Counts a write of the child as a repair, if another writer has been undoing apply's changes.
+    pub fn count_write(&mut self) -> &mut Self {
+        self.backoff.iter_mut().for_each(|backoff| backoff.repaired());
+        self
     }
 
-    /// Whether the server drops fields, and may have stopped.
+    /// Whether the server drops fields of the child, and may have stopped because time has passed or the CRD changes.
     pub fn is_recheck_due(&self, crd_changes: impl FnOnce() -> bool) -> bool {
         self.dropped
             .is_some_and(|dropped| dropped.recheck.is_some_and(|due| due <= Instant::now()) || crd_changes())
@@ -104,23 +110,26 @@ impl SetMemory {
         self.extras.get_or_insert_default()
     }
 
-    /// Forgets the object that was deleted to replace the child, unless a cache still shows it as live, with `live_uid`.
-    pub fn forget_replaced(&mut self, slot: u64, live_uid: Option<&str>) {
+    pub fn replaced(&self, memory_key: u64) -> Option<&Value> {
+        self.extras.as_ref()?.replaced.get(&memory_key)
+    }
+
+    /// Forgets the object that was deleted to be replaced, unless a cache still shows it, under `live_uid`.
+    pub fn forget_replaced(&mut self, memory_key: u64, live_uid: Option<&str>) {
         if let Some(extras) = &mut self.extras {
-            extras
-                .replaced
-                .retain(|its, old| *its != slot || live_uid.is_some_and(|uid| old["metadata"]["uid"] == uid));
+            let is_live = |old: &Value| live_uid.is_some_and(|uid| old["metadata"]["uid"] == uid);
+            extras.replaced.retain(|key, old| *key != memory_key || is_live(old));
         }
     }
 
-    /// What is known of a fight and of dropped fields stays for as long as the same is desired.
-    pub fn remember(&mut self, slot: u64, new: Memo) -> &mut Memo {
-        let memo = self.children.entry(slot).or_insert_with(|| new.clone());
-        match memo.desired == new.desired {
-            true => memo.settled = new.settled,
-            false => *memo = new,
+    /// Stores `new`. The repair count and the dropped fields are kept if the desired object is unchanged.
+    pub fn remember(&mut self, memory_key: u64, new: ChildMemory) -> &mut ChildMemory {
+        let remembered = self.children.entry(memory_key).or_insert_with(|| new.clone());
+        match remembered.desired == new.desired {
+            true => remembered.matched = new.matched,
+            false => *remembered = new,
         }
-        memo
+        remembered
     }
 }
 
@@ -129,12 +138,12 @@ impl Memory {
         self.hasher.hash_one(value)
     }
 
-    /// Far quicker for a tree, and weaker. It serves where a collision only delays a write.
+    /// A faster and weaker hash than [`Memory::fingerprint`], for uses where a collision only delays a write.
     pub fn digest(&self, value: &Value) -> u64 {
         self.quick_hasher.hash_one(value)
     }
 
-    /// The memory of a set. A new one is kept only if `keep` says so.
+    /// The memory of a set. If the set is unknown, its new memory is stored only if `keep` is true.
     pub fn recall(&self, set: u64, keep: bool) -> SetLock {
         let [young, old] = &mut *self.generations.lock();
         if let Some(known) = young.get(&set) {
@@ -152,7 +161,7 @@ impl Memory {
         lock
     }
 
-    /// Keeps a set that [`Memory::recall`] was not told to keep.
+    /// Stores a memory that [`Memory::recall`] returned without storing it.
     pub fn keep(&self, set: u64, lock: &SetLock) {
         self.generations.lock()[0].entry(set).or_insert_with(|| lock.clone());
     }

@@ -1,4 +1,4 @@
-//! Spaces the requests by which apply looks again at something that no cache shows.
+//! Exponential backoff for polling something that no cache shows, such as the contents of a kept Namespace.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub(crate) struct Recheck {
 }
 
 impl Recheck {
-    /// The next look after one that was just taken. The delay doubles with each look that was due.
+    /// Schedules the next check after one that was just made. The delay doubles, unless that check was early.
     pub fn after(last: Option<Self>) -> Self {
         let delay = match last {
             Some(early) if !early.is_due() => return early,

@@ -1,7 +1,7 @@
-//! Decides whether a cache with a label selector shows all the members of a set.
+//! Decides whether a cache with a label selector shows all the members of a set, or the server must be asked instead.
 //!
-//! It does if each desired child has the labels, and no member is known to lack them. One list of metadata for each such cache
-//! finds the sets that had such a member before this process began.
+//! The cache is enough if every desired child matches the selector, and no member is known not to. One list of metadata
+//! for each such cache finds the sets that already had a non-matching member when this process started.
 
 use std::{
     collections::{BTreeMap, hash_map::Entry},
@@ -17,42 +17,41 @@ use kube::{
 use remuda_rest::{Key, RawObject, Representation};
 
 use super::Search;
-use crate::{CachedObject, HASH_LABEL, Membership, ObjectCache, Result, kind::Kinded, server::Head};
+use crate::{CachedObject, HASH_LABEL, Membership, ObjectCache, Result, kind::Kinded, server::MetadataOnly};
 
 fn labels_of(json: &[u8]) -> BTreeMap<String, String> {
-    remuda_rest::decode::<Head>(json).ok().and_then(|head| head.metadata.labels).unwrap_or_default()
+    remuda_rest::decode::<MetadataOnly>(json).ok().and_then(|head| head.metadata.labels).unwrap_or_default()
 }
 
 impl Search<'_> {
     pub(super) async fn is_covered(&self, cache: &dyn ObjectCache) -> Result<bool> {
-        // A parent may have been handed over in mid-deletion, and this is the last look for its children.
-        let is_last_look = self.set.owner.as_ref().is_some_and(|owner| owner.terminating);
-        let Some(selector) = cache.label_selector().filter(|_| !is_last_look) else {
+        // An owner's deletion may have begun under another process, and no later pass would find a missed member.
+        let is_terminating = self.set.owner.as_ref().is_some_and(|owner| owner.terminating);
+        let Some(selector) = cache.label_selector().filter(|_| !is_terminating) else {
             return Ok(cache.is_complete());
         };
-        // Held during the list, so that it is made once.
+        // The lock is held during the list, so that concurrent passes list only once.
         let mut all = self.set.shared.uncovered.lock().await;
-        let uncovered = match all.entry(self.name_of(cache, selector)) {
+        let uncovered = match all.entry(self.cache_key(cache, selector)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(room) => room.insert(self.find_uncovered(cache, selector).await?),
+            Entry::Vacant(vacant) => vacant.insert(self.find_uncovered(cache, selector).await?),
         };
         if !self.missed.is_empty() || !self.selects_children(cache, selector) {
-            uncovered.extend(self.set_names().next());
+            uncovered.extend(self.set_keys().next());
         }
-        Ok(!self.set_names().any(|name| uncovered.contains(&name)))
+        Ok(!self.set_keys().any(|name| uncovered.contains(&name)))
     }
 
-    /// Trusts the cache again if it selects all that is desired, and all the `members` that the server listed.
+    /// Trusts the cache again if its selector matches every child, and all the `members` that the server listed.
     pub(super) async fn review_coverage(&self, cache: &dyn ObjectCache, members: &[Arc<dyn CachedObject>]) {
         let Some(selector) = cache.label_selector() else { return };
+        let matches = |json: RawObject| selector.matches(&labels_of(json.as_bytes()));
         if self.selects_children(cache, selector)
-            && members
-                .iter()
-                .all(|member| member.json().is_ok_and(|json| selector.matches(&labels_of(json.as_bytes()))))
+            && members.iter().all(|member| member.json().is_ok_and(matches))
             && let Some(uncovered) =
-                self.set.shared.uncovered.lock().await.get_mut(&self.name_of(cache, selector))
+                self.set.shared.uncovered.lock().await.get_mut(&self.cache_key(cache, selector))
         {
-            for name in self.set_names() {
+            for name in self.set_keys() {
                 uncovered.remove(&name);
             }
         }
@@ -73,33 +72,33 @@ impl Search<'_> {
             None => vec![None],
         };
         let mut uncovered = HashSet::default();
-        let mut note = |item: RawObject| {
-            if let Ok(Head { metadata }) = item.decode()
+        let mut check = |item: RawObject| {
+            if let Ok(MetadataOnly { metadata }) = item.decode()
                 && !metadata.labels.as_ref().is_some_and(|labels| selector.matches(labels))
             {
                 let set = Membership::of(&metadata);
-                uncovered.extend(set.map(|set| self.set_name(&set.set_id, set.owner.as_ref())));
+                uncovered.extend(set.map(|set| self.set_key(&set.set_id, set.owner.as_ref())));
             }
             ControlFlow::Continue(())
         };
         for namespace in namespaces {
             let selection = ListParams::default().labels(HASH_LABEL);
-            self.server.each(resource, namespace, selection, Representation::Metadata, &mut note).await?;
+            self.server.each(resource, namespace, selection, Representation::Metadata, &mut check).await?;
         }
         Ok(uncovered)
     }
 
-    fn name_of(&self, cache: &dyn ObjectCache, selector: &Selector) -> u64 {
+    fn cache_key(&self, cache: &dyn ObjectCache, selector: &Selector) -> u64 {
         self.set.shared.fingerprint((cache.resource_type(), cache.namespaces(), selector.to_string()))
     }
 
-    /// The set under its id, and then under each former one.
-    fn set_names(&self) -> impl Iterator<Item = u64> {
+    /// The fingerprints of the set: under its id, and then under each former id.
+    fn set_keys(&self) -> impl Iterator<Item = u64> {
         let owner = self.set.owner.as_ref().map(|owner| (owner.id.resource.gvk(), owner.id.key.clone()));
-        self.set.identity.ids().map(move |id| self.set_name(id, owner.as_ref()))
+        self.set.identity.ids().map(move |id| self.set_key(id, owner.as_ref()))
     }
 
-    fn set_name(&self, id: &str, owner: Option<&(GroupVersionKind, Key)>) -> u64 {
+    fn set_key(&self, id: &str, owner: Option<&(GroupVersionKind, Key)>) -> u64 {
         self.set.shared.fingerprint((id, owner.map(|(gvk, key)| (gvk.group_kind(), key))))
     }
 }

@@ -1,16 +1,17 @@
-//! Reads what a plan needs: the desired kinds, the owner, and the members. It writes nothing.
+//! The first step of a pass. It reads what the planner needs: the API resources of the desired kinds, the owner, and
+//! the set's current members. It writes nothing.
 
 mod coverage;
+mod kind_scan;
 mod members;
-mod sweep;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub(crate) use kind_scan::scan_kinds;
 use kube::core::{ApiResource, GroupVersionKind};
-pub(crate) use members::{Search, is_plainly_empty};
+pub(crate) use members::{Search, is_empty_in_caches};
 use remuda_rest::{Key, ResourceType, Verb};
 use serde_json::Value;
-pub(crate) use sweep::sweep;
 
 use crate::{
     CachedObject, Error, KindName, ObjectCache, ObjectId, Result,
@@ -18,51 +19,39 @@ use crate::{
     kind::{self, CRD, GroupKind, Kinded},
     object_set::Entry,
     server::{Server, decode, json_of},
-    set::{Child, Set},
+    set::{Availability, Child, Set},
 };
 
-/// How many kinds are listed side by side, where every kind has to be.
+/// How many kinds are listed concurrently when every kind has to be listed.
 pub(crate) const AT_ONCE: usize = 8;
 
-/// There are very many events, and they expire by themselves.
+/// Events are never searched, because there are very many and they expire by themselves.
 pub(crate) fn is_event(kind: &ResourceType) -> bool {
     matches!(kind.group_kind(), ("" | "events.k8s.io", "Event"))
 }
 
-/// A kind that is desired.
-pub(crate) struct DesiredKind {
-    pub resource: ResourceType,
-    /// The server does not serve it yet, but the set has the CRD.
-    pub awaits_crd: bool,
-    /// The server does not serve it yet, and an earlier stage may install it. Its plural and scope are guessed.
-    pub awaits_kind: bool,
-}
+/// A desired kind, as discovery or the set's own CRD describes it.
+pub(crate) type DesiredKind = (ResourceType, Availability);
 
-impl DesiredKind {
-    pub fn served(resource: ResourceType) -> Self {
-        Self { resource, awaits_crd: false, awaits_kind: false }
-    }
-}
-
-/// What was found of one kind.
-pub(crate) struct Found {
+/// The result of searching one kind for the set's members.
+pub(crate) struct ObservedKind {
     pub resource: ResourceType,
     /// The objects with one of the set's hashes.
     pub labelled: BTreeMap<Key, Arc<dyn CachedObject>>,
-    /// Present if it shows every member in its namespaces.
+    /// The cache, if it shows every member in the namespaces that it watches.
     pub cache: Option<Arc<dyn ObjectCache>>,
     /// The namespaces that every pass searches, whatever it desires; `None` for all.
-    pub usual: Option<Vec<String>>,
+    pub always_searched: Option<Vec<String>>,
 }
 
-impl Kinded for Found {
+impl Kinded for ObservedKind {
     fn group_kind(&self) -> GroupKind<'_> {
         self.resource.group_kind()
     }
 }
 
-impl Found {
-    /// The object, if it is known to exist. Without a cache, only labelled ones are.
+impl ObservedKind {
+    /// The object, if it is known to exist. Without a cache, only objects with the set's label are known.
     pub fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>> {
         match (self.labelled.get(key), &self.cache) {
             (None, Some(cache)) if self.is_cached(key) => {
@@ -73,7 +62,7 @@ impl Found {
     }
 
     pub fn is_cached(&self, key: &Key) -> bool {
-        self.cache.as_ref().is_some_and(|cache| reaches(cache.namespaces(), key.namespace()))
+        self.cache.as_ref().is_some_and(|cache| covers(cache.namespaces(), key.namespace()))
     }
 
     pub fn id(&self, key: &Key) -> ObjectId {
@@ -85,14 +74,12 @@ impl Found {
     }
 }
 
-/// Whether a search of `namespaces` finds what is in `namespace`. `None` stands for all, and for the cluster's scope.
-pub(crate) fn reaches(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
-    namespaces
-        .zip(namespace)
-        .is_none_or(|(namespaces, namespace)| namespaces.iter().any(|known| known == namespace))
+/// Whether a search of `namespaces` (`None` for all) covers `namespace` (`None` for a cluster-scoped object).
+pub(crate) fn covers(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
+    namespaces.zip(namespace).is_none_or(|(all, wanted)| all.iter().any(|known| known == wanted))
 }
 
-/// Each desired kind once, in the order of first appearance.
+/// Resolves each desired kind once, in the order of first appearance.
 pub(crate) async fn kinds<'e>(
     server: Server<'_>,
     set: &Set<'_>,
@@ -119,15 +106,14 @@ async fn resolve(
     }
     let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
     if let Some(resource) = cached.filter(|resource| resource.api().version == gvk.version) {
-        return Ok(DesiredKind::served(resource.clone()));
+        return Ok((resource.clone(), Availability::Served));
     }
     match server.rest.resolve(gvk).await {
-        Ok(resource) => Ok(DesiredKind::served(resource)),
+        Ok(resource) => Ok((resource, Availability::Served)),
         Err(error) if error.is_not_served() => match defined_by(entries, gvk) {
-            Some(resource) => Ok(DesiredKind { resource, awaits_crd: true, awaits_kind: false }),
+            Some(resource) => Ok((resource, Availability::AfterCrd)),
             None if is_only_in_later_stages(entries, gvk) => {
-                let resource = ResourceType::new(ApiResource::from_gvk(gvk), true);
-                Ok(DesiredKind { resource, awaits_crd: false, awaits_kind: true })
+                Ok((ResourceType::new(ApiResource::from_gvk(gvk), true), Availability::AfterEarlierStage))
             }
             None => Err(error.into()),
         },
@@ -136,9 +122,9 @@ async fn resolve(
 }
 
 fn is_only_in_later_stages(entries: &[Entry], gvk: &GroupVersionKind) -> bool {
-    let first = entries.iter().map(Entry::turn).min();
+    let first = entries.iter().map(Entry::stage_key).min();
     let mut of_kind = entries.iter().filter(|entry| entry.gvk == *gvk);
-    of_kind.all(|entry| entry.dependencies.is_some() || Some(entry.turn()) != first)
+    of_kind.all(|entry| entry.dependencies.is_some() || Some(entry.stage_key()) != first)
 }
 
 /// The kind as a CRD among `entries` defines it.
@@ -152,14 +138,14 @@ fn defined_by(entries: &[Entry], gvk: &GroupVersionKind) -> Option<ResourceType>
     })
 }
 
-/// Completes the set with its owner and, if that is in another cluster, with the names of that cluster.
+/// Fills in the set's owner and, if the owner is in another cluster, the accepted values of the `home` annotation.
 pub(crate) async fn owner_and_home(server: Server<'_>, set: &mut Set<'_>, children: &[Child]) -> Result<()> {
     let rules = &set.options.rules;
     let Some(home) = rules.owner_cluster.as_ref().filter(|_| set.owner.is_some()) else {
         set.owner = owner(server, set, children, false).await?;
         return Ok(());
     };
-    // The owner's UID stands in for a cluster's id that may not be read. No other cluster has an owner with that UID.
+    // If the cluster's id may not be read, the owner's UID is used instead. No other cluster has that UID.
     let cluster = Box::pin(home.cluster_id()).await?;
     set.owner = owner(server, set, children, cluster.is_none()).await?;
     let ours = cluster.into_iter().chain(set.owner.as_ref().and_then(|owner| owner.uid.as_deref()));
@@ -167,7 +153,7 @@ pub(crate) async fn owner_and_home(server: Server<'_>, set: &mut Set<'_>, childr
     Ok(())
 }
 
-/// The set's owner. One of which only the key is known is read, if its UID or its notes are needed.
+/// The set's owner. If the caller gave only its key, it is read when its UID or its annotations are needed.
 async fn owner(
     server: Server<'_>,
     set: &Set<'_>,

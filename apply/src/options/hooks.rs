@@ -1,4 +1,5 @@
-//! The places at which users' code can step into a pass.
+//! The arguments and answers of the callbacks that a user can give to apply: patchers, reconcilers, injectors and cache
+//! factories.
 
 use std::sync::Arc;
 
@@ -31,9 +32,9 @@ pub enum Patched {
 /// An update that a reconciler is asked about. It has no `Debug`, since it may hold a Secret's values.
 #[non_exhaustive]
 pub struct Update {
-    /// The object as it is.
+    /// The live object.
     pub live: DynamicObject,
-    /// What was last desired, if that is recorded. Long strings are cut, and a Secret's values are empty.
+    /// The last desired object, if it is recorded. Long strings are truncated, and a Secret's values are empty.
     pub recorded: Option<DynamicObject>,
     /// What is desired now.
     pub desired: DynamicObject,
@@ -44,16 +45,17 @@ pub struct Update {
 /// A reconciler's answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reconciled {
-    /// Nothing more is to be done.
+    /// The reconciler has dealt with the update, so apply sends nothing.
     Handled,
     /// Send the patch.
     Patch,
     /// Delete the object and create it again.
     #[doc(alias = "ErrReplace")]
     Replace,
-    /// Not yet: the object waits for this, such as `"its last run to end"`.
+    /// Do not update yet. The text says what the object waits for, such as `"its last run to end"`.
     ///
-    /// It stays as it is, and is [`Error::Pending`] in the pass. So nothing is pruned, and the next pass asks again.
+    /// The object stays as it is, and the pass returns [`Error::Pending`]. Nothing is pruned, and the next pass asks
+    /// again.
     Wait(&'static str),
 }
 
@@ -62,7 +64,7 @@ pub(crate) type Injector = Arc<dyn Fn(&mut Vec<DynamicObject>) -> Result<(), Hoo
 
 pub(crate) struct CacheFactory {
     pub make: Hook<ResourceType, Arc<dyn ObjectCache>>,
-    /// The first cache that it gave for each kind.
+    /// The first cache that the factory returned for each kind.
     pub supplied: Mutex<Vec<Arc<dyn ObjectCache>>>,
 }
 

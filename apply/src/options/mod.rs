@@ -1,4 +1,4 @@
-//! The options of a pass, as data.
+//! The options that the `with_` methods of `Apply` set, as the data that a pass reads.
 
 mod hooks;
 
@@ -24,7 +24,7 @@ use crate::{
 #[derive(Clone, Default)]
 pub(crate) struct Options {
     pub rules: Arc<Rules>,
-    // What a handler sets for each parent is kept apart from the rules, which would be copied.
+    // A handler sets the fields below for each parent. They are outside `rules`, so that setting them is cheap.
     pub set_id: Option<Arc<str>>,
     pub owner: Option<Arc<Owner>>,
     pub reference: Option<ReferenceFlags>,
@@ -34,7 +34,7 @@ pub(crate) struct Options {
     pub only_namespace: Option<Arc<str>>,
     pub only_namespaced: bool,
     pub dynamic_lookup: bool,
-    pub judges_last_stage: bool,
+    pub checks_last_stage: bool,
     pub ordered_deletion: bool,
 }
 
@@ -44,6 +44,7 @@ pub(crate) struct ReferenceFlags {
     pub block: bool,
 }
 
+/// The options that rarely change, and that copies of an `Apply` share.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
     pub kinds: Vec<(GroupVersionKind, KindRules)>,
@@ -67,7 +68,7 @@ pub(crate) struct Rules {
 #[derive(Clone, Default)]
 pub(crate) struct KindRules {
     pub declared: bool,
-    /// What its Rust type says, if it was declared by that.
+    /// The kind's plural and scope, if it was declared by its Rust type.
     pub resource: Option<ResourceType>,
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub no_delete: bool,
@@ -85,9 +86,9 @@ pub enum Adoption {
     /// Fail.
     #[default]
     Never,
-    /// Take it into the set, unless it belongs to another.
+    /// Take the object into the set, unless it belongs to another set.
     Unlabelled,
-    /// Take it, even from another set, as Go's wrangler does.
+    /// Take the object, even from another set, as Go's wrangler does.
     Any,
 }
 
@@ -105,8 +106,8 @@ impl Options {
         self.dynamic_lookup || self.rules.cache_factory.is_some()
     }
 
-    /// Whether the kind is CRD, and a CRD may go only once apply has seen that it has no objects. So it can have no owner
-    /// reference, since the garbage collector would not look.
+    /// Whether the kind is CRD, and apply must check that a CRD has no objects before deleting it. Such a CRD gets no
+    /// owner reference, because the garbage collector would delete it without that check.
     pub fn guards_crd(&self, kind: GroupKind<'_>) -> bool {
         kind == CRD && !self.rules_for(kind).delete_contents
     }

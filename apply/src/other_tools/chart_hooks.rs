@@ -1,10 +1,10 @@
-//! The annotations by which a rendered chart says that an object is for one moment of a release's life.
+//! Reads the hook annotations of Helm and Argo CD, which say at which point of a release an object is applied.
 
 use serde_json::Value;
 
 use crate::json;
 
-/// When an object is written, relative to the other objects of its part of the set. A number is a hook's weight.
+/// When an object is written, relative to the others between the same two calls of `then`. A number is a hook's weight.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Before(i32),
@@ -23,7 +23,7 @@ type PhaseOfWeight = fn(i32) -> Phase;
 struct Tool {
     annotation: &'static str,
     weight: &'static str,
-    /// The first of these events that a hook names decides. An install comes first, since nothing else works without it.
+    /// The first of these events that a hook names decides its phase. Install events come first, so they always run.
     events: &'static [(&'static str, PhaseOfWeight)],
 }
 
@@ -53,7 +53,7 @@ const ARGO_CD: Tool = Tool {
     ],
 };
 
-/// An object's annotation that makes it a hook.
+/// The parsed hook annotation of one object.
 pub(crate) struct ChartHook<'a> {
     tool: &'static Tool,
     events: &'a str,
@@ -61,7 +61,7 @@ pub(crate) struct ChartHook<'a> {
 }
 
 impl<'a> ChartHook<'a> {
-    /// `annotation` looks up one of the object's. Helm's decides if it has both tools'.
+    /// `annotation` looks up an annotation of the object. If both tools' annotations are there, Helm's decides.
     pub fn find(annotation: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
         [&HELM, &ARGO_CD].into_iter().find_map(|tool| {
             let events = annotation(tool.annotation).filter(|events| !events.trim().is_empty())?;
@@ -83,7 +83,7 @@ impl<'a> ChartHook<'a> {
         found.map_or(Phase::Never, |(_, phase)| phase(self.weight))
     }
 
-    /// Whether Helm would write the object at the install, and at no upgrade.
+    /// Whether Helm would write the object at the install, and never at an upgrade.
     pub fn is_only_for_install(&self) -> bool {
         ["pre-install", "post-install"].iter().any(|event| self.names(event))
             && !["pre-upgrade", "post-upgrade"].iter().any(|event| self.names(event))

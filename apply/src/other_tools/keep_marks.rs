@@ -1,4 +1,4 @@
-//! The labels and annotations by which people tell a deployment tool not to delete an object.
+//! Keep marks: the labels and annotations that tell a deployment tool not to delete an object. Apply obeys them all.
 
 use serde_json::Value;
 
@@ -36,10 +36,11 @@ const MARKS: &[KeepMark] = marks![
     "client.lifecycle.config.k8s.io/deletion" = "detach",
 ];
 
-/// Names the mark that keeps `object`, if it has one.
+/// Describes the keep mark on `object`, if it has one.
 ///
-/// The tools differ in how strictly they read their marks. The most lenient reading deletes the least, so any mark may be a
-/// label or an annotation, and another tool's may be in any case and one item of a list. Our own is spelt exactly, as in Go.
+/// The tools differ in how strictly they read their marks, and the most lenient reading deletes the least. So any mark
+/// may be a label or an annotation, and another tool's value may be in any case or an item of a list. Remuda's own mark
+/// must match exactly, as in Go.
 pub(crate) fn find(object: &Value) -> Option<&'static str> {
     MARKS.iter().find_map(|mark| {
         let has_value = |text: &str| match mark.key {

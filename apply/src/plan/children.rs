@@ -1,4 +1,5 @@
-//! Turns the desired objects into children: each with its namespace and its turn.
+//! Turns the objects of an `ObjectSet` into [`Child`]ren: resolves each one's namespace, checks the set's restrictions,
+//! decides whether it gets an owner reference, and sorts them into the order of writing.
 
 use foldhash::HashSet;
 use kube::core::GroupVersionKind;
@@ -10,12 +11,12 @@ use crate::{
     object_set::Entry,
     observe::DesiredKind,
     options::Options,
-    set::{Child, Goal, Set},
+    set::{Child, PassMode, Set},
 };
 
 /// The children in the order of writing, and an error for each kind or object that is refused.
 ///
-/// Namespaces and CRDs come first, what intercepts requests last, and the other kinds in the order of `kinds`. Of two
+/// Namespaces and CRDs come first, webhooks and the like last, and the other kinds in the order of `kinds`. Of two
 /// entries for one object, the later wins.
 pub(crate) fn arrange(
     set: &Set<'_>,
@@ -32,60 +33,56 @@ pub(crate) fn arrange(
     }
     let mut children = Vec::with_capacity(entries.len());
     for entry in entries {
-        let Some(turn) = accepted.iter().position(|(gvk, _)| **gvk == entry.gvk) else { continue };
-        match place(set, entry, &accepted[turn].1) {
-            Ok(child) => children.push((turn, child)),
+        let Some(kind_index) = accepted.iter().position(|(gvk, _)| **gvk == entry.gvk) else { continue };
+        match resolve(set, entry, &accepted[kind_index].1) {
+            Ok(child) => children.push((kind_index, child)),
             Err(error) => refusals.push(error),
         }
     }
     let mut seen = HashSet::default();
     children.reverse();
-    children.retain(|(_, child)| seen.insert(child.slot));
-    children.sort_by_cached_key(|(turn, child)| (write_rank(child.kind()), *turn, child.id.key.clone()));
+    children.retain(|(_, child)| seen.insert(child.memory_key));
+    children.sort_by_cached_key(|(index, child)| (write_rank(child.kind()), *index, child.id.key.clone()));
     (children.into_iter().map(|(_, child)| child).collect(), refusals)
 }
 
-fn place(set: &Set<'_>, entry: &Entry, kind: &DesiredKind) -> Result<Child> {
+fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind) -> Result<Child> {
     let options = set.options;
     let referent = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
-    let namespace = kind
-        .resource
-        .is_namespaced()
-        .then(|| entry.key.namespace().unwrap_or_else(|| set.default_namespace()));
+    let namespace =
+        entry.key.namespace().or(Some(set.default_namespace())).filter(|_| resource.is_namespaced());
     let key = match namespace == entry.key.namespace() {
         true => entry.key.clone(),
         false => Key::new(namespace, entry.key.name()),
     };
-    let id = ObjectId { resource: kind.resource.clone(), key };
-    match (namespace, options.only_namespace.as_deref()) {
-        (None, _) if options.only_namespaced => Err(Error::ClusterScoped(id)),
-        (Some(actual), Some(allowed))
-            if actual != allowed && namespace != options.forced_namespace.as_deref() =>
-        {
-            Err(Error::CrossNamespace { object: id, allowed: allowed.to_owned() })
-        }
-        _ => {
-            let in_reach = |owner: &Key| owner.namespace().is_none() || owner.namespace() == namespace;
-            // In a foreground delete the garbage collector would take a teardown as fast as it is created.
-            let would_be_collected =
-                set.goal == Goal::Teardown && set.owner.as_ref().is_some_and(|owner| owner.in_foreground);
-            let referenced = options.rules.owner_cluster.is_none()
-                && referent.is_some_and(in_reach)
-                && !would_be_collected
-                && !options.guards_crd(kind.resource.group_kind());
-            let slot = set.shared.fingerprint((kind.resource.group_kind(), &id.key));
-            let DesiredKind { awaits_crd, awaits_kind, .. } = *kind;
-            Ok(Child { id, entry: entry.clone(), slot, referenced, awaits_crd, awaits_kind, stage: 0 })
-        }
+    let id = ObjectId { resource: resource.clone(), key };
+    if namespace.is_none() && options.only_namespaced {
+        return Err(Error::ClusterScoped(id));
     }
+    let is_restricted = namespace.is_some() && namespace != options.forced_namespace.as_deref();
+    if let Some(allowed) =
+        options.only_namespace.as_deref().filter(|only| is_restricted && namespace != Some(only))
+    {
+        return Err(Error::CrossNamespace { object: id, allowed: allowed.to_owned() });
+    }
+    let in_reach = |owner: &Key| owner.namespace().is_none() || owner.namespace() == namespace;
+    // In a foreground delete, the garbage collector would delete a teardown object as soon as it is created.
+    let would_be_collected =
+        set.mode == PassMode::Teardown && set.owner.as_ref().is_some_and(|owner| owner.in_foreground);
+    let referenced = options.rules.owner_cluster.is_none()
+        && referent.is_some_and(in_reach)
+        && !would_be_collected
+        && !options.guards_crd(id.kind());
+    let memory_key = set.shared.fingerprint((id.kind(), &id.key));
+    Ok(Child { id, entry: entry.clone(), memory_key, referenced, availability: *availability, stage: 0 })
 }
 
-/// Whether it is plain, with no request, that each of the `entries` that is not refused gets an owner reference.
+/// Whether the options alone show that every accepted entry gets an owner reference, so that no discovery is needed.
 pub(crate) fn are_all_referenced(options: &Options, entries: &[Entry]) -> bool {
-    let confined_to = |home: &str| {
+    let confined_to = |allowed: &str| {
         options.only_namespaced
-            && options.only_namespace.as_deref() == Some(home)
-            && options.forced_namespace.as_deref().is_none_or(|forced| forced == home)
+            && options.only_namespace.as_deref() == Some(allowed)
+            && options.forced_namespace.as_deref().is_none_or(|forced| forced == allowed)
     };
     let referent = options.owner.as_ref().filter(|_| options.reference.is_some());
     options.rules.owner_cluster.is_none()

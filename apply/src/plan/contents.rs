@@ -1,22 +1,23 @@
-//! Decides whether what a Namespace or a CRD holds forbids deleting it. The server deletes all of that along with it.
+//! Decides whether a Namespace or a CRD may be deleted. The server deletes every object in the Namespace, or of the
+//! CRD's kind, along with it, so apply keeps it if any of those objects must not be lost.
 
 use foldhash::HashSet;
 use remuda_rest::{Key, ResourceType};
 use serde_json::Value;
 
-use super::removal::{self, Member};
+use super::removal::{self, LiveMember};
 use crate::{
     HASH_LABEL, KeepReason, Membership, ObjectId, json,
     kind::{
-        self, CLAIM, CONFIG_MAP, CRD, GroupKind, Kinded, NAMESPACE, RBAC, SECRET, SERVICE_ACCOUNT,
-        holds_others, split_api_version,
+        self, CONFIG_MAP, CRD, GroupKind, Kinded, NAMESPACE, PVC, RBAC, SECRET, SERVICE_ACCOUNT,
+        contains_objects,
     },
     other_tools::keep_marks,
     readiness::true_condition,
-    set::{Child, Goal, Set},
+    set::{Child, PassMode, Set},
 };
 
-/// Kinds that hold nobody's data, and that controllers and platforms put into every Namespace unasked.
+/// Kinds that hold no user data, and that controllers and platforms create in every Namespace.
 const DISPOSABLE_KINDS: [GroupKind<'static>; 9] = [
     ("", "Endpoints"),
     ("", "LimitRange"),
@@ -33,10 +34,10 @@ const DISPOSABLE_KINDS: [GroupKind<'static>; 9] = [
 const DISPOSABLE_CONFIG_MAPS: [&str; 4] =
     ["istio-ca-crl", "istio-ca-root-cert", "kube-root-ca.crt", "openshift-service-ca.crt"];
 
-/// Whether apply must look into the member before it prunes it. A Namespace goes with a deleted owner whatever it holds.
+/// Whether the member's contents must be checked before pruning. A deleted owner's Namespace is deleted unchecked.
 pub(crate) fn needs_check(set: &Set<'_>, id: &ObjectId) -> bool {
-    match id.resource.group_kind() {
-        NAMESPACE => set.goal != Goal::CleanUp && !set.options.rules_for(NAMESPACE).delete_contents,
+    match id.kind() {
+        NAMESPACE => set.mode != PassMode::CleanUp && !set.options.rules_for(NAMESPACE).delete_contents,
         kind => set.options.guards_crd(kind),
     }
 }
@@ -52,37 +53,40 @@ pub(crate) fn was_established(crd: &Value) -> bool {
     true_condition(crd, "Established").is_some()
 }
 
-/// Judges the objects in one Namespace or of one CRD.
+/// Checks the objects in one Namespace, or of one CRD, one at a time.
 pub(crate) struct Contents<'a> {
     set: &'a Set<'a>,
     /// The Namespace or the CRD.
-    holder: &'a ObjectId,
+    pub holder: &'a LiveMember,
     /// The UIDs of the members that this pass deletes, along with their dependents.
-    going: HashSet<&'a str>,
-    /// `None` if the pass cannot tell which members have left the set.
+    pruned: HashSet<&'a str>,
+    /// The kind and key of each child. `None` if the pass cannot tell which members are no longer desired.
     desired: Option<HashSet<(GroupKind<'a>, &'a Key)>>,
 }
 
 impl<'a> Contents<'a> {
     pub fn new(
         set: &'a Set<'a>,
-        holder: &'a ObjectId,
+        holder: &'a LiveMember,
         children: Option<&'a [Child]>,
-        due: impl IntoIterator<Item = &'a Member>,
+        to_delete: impl IntoIterator<Item = &'a LiveMember>,
     ) -> Self {
-        // A Namespace or a CRD may yet be kept, so its dependents cannot count on its going.
+        // A Namespace or a CRD may still be kept, so its dependents are not sure to be deleted.
         let takes_dependents =
-            |member: &&Member| !holds_others(member.id.resource.group_kind()) && !is_orphaning(&member.live);
-        let going =
-            due.into_iter().filter(takes_dependents).map(|member| json::meta(&member.live, "uid")).collect();
+            |member: &&LiveMember| !contains_objects(member.id.kind()) && !is_orphaning(&member.live);
+        let pruned = to_delete
+            .into_iter()
+            .filter(takes_dependents)
+            .map(|member| json::meta(&member.live, "uid"))
+            .collect();
         let desired = children.map(|all| all.iter().map(|child| (child.kind(), &child.id.key)).collect());
-        Self { set, holder, going, desired }
+        Self { set, holder, pruned, desired }
     }
 
-    /// Why the Namespace or the CRD must stay for the sake of `object`, of which only the metadata is read.
+    /// Why the Namespace or the CRD must be kept because of `object`, of which only the metadata is read.
     ///
-    /// `listed` are all the kinds that are being looked through.
-    pub fn objection(
+    /// `listed` holds all the kinds whose objects are being checked.
+    pub fn reason_to_keep(
         &self,
         resource: &ResourceType,
         object: &Value,
@@ -91,10 +95,11 @@ impl<'a> Contents<'a> {
         let key = Key::new(object["metadata"]["namespace"].as_str(), json::meta(object, "name"));
         let id = ObjectId { resource: resource.clone(), key };
         let is_marked = keep_marks::find(object).is_some();
-        let may_be_lost = match self.set.options.rules_for(self.holder.resource.group_kind()).delete_contents
-        {
+        let may_be_lost = match self.set.options.rules_for(self.holder.id.kind()).delete_contents {
             true => !is_marked,
-            false => self.is_going(&id, object) || !is_marked && self.is_expendable(&id, object, listed),
+            false => {
+                self.is_deleted_anyway(&id, object) || !is_marked && self.is_expendable(&id, object, listed)
+            }
         };
         (!may_be_lost).then(|| match self.set.has_member(&id, object) {
             true => KeepReason::HoldsMember(id),
@@ -102,55 +107,55 @@ impl<'a> Contents<'a> {
         })
     }
 
-    /// Whether the object is on its way out, goes with a member that is, or its author has asked for that.
-    fn is_going(&self, id: &ObjectId, object: &Value) -> bool {
+    /// Whether the object is deleted anyway: it is terminating, its owners are being pruned, or it is being pruned.
+    fn is_deleted_anyway(&self, id: &ObjectId, object: &Value) -> bool {
         let lister = self.set.options.lister_namespace.as_deref();
         let has_left = |desired: &HashSet<_>| {
-            !desired.contains(&(id.resource.group_kind(), &id.key))
-                && lister.zip(id.key.namespace()).is_none_or(|(pruned, its)| pruned == its)
+            !desired.contains(&(id.kind(), &id.key))
+                && lister.zip(id.key.namespace()).is_none_or(|(searched, actual)| searched == actual)
                 && removal::may_delete(self.set, id, object)
         };
         let references = json::owner_references(object);
-        !references.is_empty() && references.iter().all(|reference| self.is_to_a_going_member(reference))
+        !references.is_empty() && references.iter().all(|reference| self.refers_to_pruned(reference))
             || json::is_terminating(object) && !is_orphaning(object)
             || self.desired.as_ref().is_some_and(has_left)
     }
 
-    fn is_to_a_going_member(&self, reference: &Value) -> bool {
-        self.going.contains(reference["uid"].as_str().unwrap_or_default())
+    fn refers_to_pruned(&self, reference: &Value) -> bool {
+        self.pruned.contains(json::text(&reference["uid"]))
     }
 
-    /// Whether nobody loses anything with an object that no set has, or its owner in the Namespace stands for it.
+    /// Whether the object is in no set, and either is disposable or has an owner in the Namespace that is checked too.
     fn is_expendable(&self, id: &ObjectId, object: &Value, listed: &[ResourceType]) -> bool {
-        // Endpoints copy a Service's labels, and ReplicaSets a Deployment's annotations, so one of the two proves nothing.
+        // Endpoints copy a Service's labels, and ReplicaSets a Deployment's annotations, so a member must have both.
         if json::label(object, HASH_LABEL).is_some() && Membership::of_tree(object).is_some() {
             return false;
         }
-        let kind = id.resource.group_kind();
-        let in_namespace = self.holder.resource.group_kind() != CRD;
-        // An owner in the Namespace is judged itself, and stands for its dependents. A claim is too precious for that.
-        let is_judged_by_owner = in_namespace && kind != CLAIM;
-        let lets_go = |reference: &Value| {
-            let (group, _) = split_api_version(reference["apiVersion"].as_str().unwrap_or_default());
-            let owner = (group, reference["kind"].as_str().unwrap_or_default());
-            self.is_to_a_going_member(reference)
-                || is_judged_by_owner
+        let kind = id.kind();
+        let in_namespace = self.holder.id.kind() != CRD;
+        // The check of an owner in the Namespace covers its dependents, except for PVCs, which hold data.
+        let is_checked_by_owner = in_namespace && kind != PVC;
+        let is_covered = |reference: &Value| {
+            let owner = kind::of_json(reference);
+            self.refers_to_pruned(reference)
+                || is_checked_by_owner
                     && !DISPOSABLE_KINDS.contains(&owner)
                     && listed.iter().any(|kind| kind.group_kind() == owner)
         };
         let references = json::owner_references(object);
-        !references.is_empty() && references.iter().all(lets_go) || in_namespace && is_disposable(id, object)
+        !references.is_empty() && references.iter().all(is_covered)
+            || in_namespace && is_disposable(id, object)
     }
 }
 
-/// Whether the object's dependents are to outlive it.
+/// Whether the object has the `orphan` finalizer, so that its dependents outlive it.
 fn is_orphaning(object: &Value) -> bool {
-    object["metadata"]["finalizers"].as_array().is_some_and(|all| all.iter().any(|name| name == "orphan"))
+    json::has_item(&object["metadata"]["finalizers"], "orphan")
 }
 
 fn is_disposable(id: &ObjectId, object: &Value) -> bool {
     let is_of_an_account = |reference: &Value| reference["kind"] == SERVICE_ACCOUNT.1;
-    match id.resource.group_kind() {
+    match id.kind() {
         CONFIG_MAP => DISPOSABLE_CONFIG_MAPS.contains(&id.key.name()),
         // A service account's token or pull secret.
         SECRET => {

@@ -1,4 +1,4 @@
-//! Decides what becomes of a rendered chart's hooks.
+//! Decides which Helm or Argo CD hooks in a rendered chart a pass applies, and in which order.
 
 use std::borrow::Cow;
 
@@ -7,16 +7,16 @@ use remuda_rest::{Key, ResourceType};
 use serde_json::Value;
 
 use crate::{
-    ObjectId, Warning,
-    kind::{CLAIM, CONFIG_MAP, CRD, GroupKind, NAMESPACE, RBAC, SECRET, SERVICE_ACCOUNT, VOLUME},
+    ObjectId, Warning, json,
+    kind::{CONFIG_MAP, CRD, GroupKind, NAMESPACE, PV, PVC, RBAC, SECRET, SERVICE_ACCOUNT},
     object_set::Entry,
     other_tools::chart_hooks::{ChartHook, Phase},
-    set::{Child, Goal, Set},
+    set::{Child, PassMode, Set},
 };
 
 /// The fields by which a Pod names what it needs in order to start. Each holds the name, or maps with a `name`.
 const POD_NEEDS: [(&str, GroupKind<'static>); 11] = [
-    ("claimName", CLAIM),
+    ("claimName", PVC),
     ("configMap", CONFIG_MAP),
     ("configMapKeyRef", CONFIG_MAP),
     ("configMapRef", CONFIG_MAP),
@@ -29,17 +29,17 @@ const POD_NEEDS: [(&str, GroupKind<'static>); 11] = [
     ("serviceAccountName", SERVICE_ACCOUNT),
 ];
 
-/// Kinds that do nothing by themselves, and that a hook may need without naming them.
+/// Passive kinds that a hook may need without naming them, so they are always written before the hook.
 const ALWAYS_FORWARD: [GroupKind<'static>; 6] = [
     CRD,
     NAMESPACE,
-    VOLUME,
+    PV,
     ("node.k8s.io", "RuntimeClass"),
     ("scheduling.k8s.io", "PriorityClass"),
     ("storage.k8s.io", "StorageClass"),
 ];
 
-/// The entries that the pass writes, and a warning for each hook that it leaves out.
+/// The entries that the pass writes, and a warning for each hook that it leaves out, such as a test.
 pub(crate) fn select<'e>(set: &Set<'_>, entries: &'e [Entry]) -> (Cow<'e, [Entry]>, Vec<Warning>) {
     if entries.iter().all(|entry| entry.phase.is_installed()) {
         return (entries.into(), Vec::new());
@@ -48,8 +48,8 @@ pub(crate) fn select<'e>(set: &Set<'_>, entries: &'e [Entry]) -> (Cow<'e, [Entry
     let mut warnings = Vec::new();
     for entry in entries {
         let phase = match entry.phase {
-            Phase::BeforeDeletion(weight) if set.goal == Goal::Teardown => Phase::Before(weight),
-            Phase::AfterDeletion(weight) if set.goal == Goal::Teardown => Phase::After(weight),
+            Phase::BeforeDeletion(weight) if set.mode == PassMode::Teardown => Phase::Before(weight),
+            Phase::AfterDeletion(weight) if set.mode == PassMode::Teardown => Phase::After(weight),
             phase => phase,
         };
         match phase.is_installed() {
@@ -60,7 +60,7 @@ pub(crate) fn select<'e>(set: &Set<'_>, entries: &'e [Entry]) -> (Cow<'e, [Entry
     (written.into(), warnings)
 }
 
-/// The hook's kind need be neither declared nor served, so its plural and scope are guessed.
+/// The warning for a hook that is not applied. Its kind may be unknown, so its plural and scope are guessed.
 fn left_out(set: &Set<'_>, entry: &Entry) -> Warning {
     let is_cluster_scoped = entry.gvk.kind.starts_with("Cluster");
     let resource = ResourceType::new(ApiResource::from_gvk(&entry.gvk), !is_cluster_scoped);
@@ -69,14 +69,13 @@ fn left_out(set: &Set<'_>, entry: &Entry) -> Warning {
     let hook = ChartHook::of(&object).map(|hook| hook.to_string()).unwrap_or_default();
     Warning {
         object: ObjectId { resource, key: Key::new(namespace, entry.key.name()) },
-        text: format!(
-            "it is not applied, since it is a hook for another moment than an install or an upgrade ({hook})"
-        ),
+        text: format!("it is not applied, since it is not an install or upgrade hook ({hook})"),
     }
 }
 
-/// Moves to the phase of an early hook what it cannot do without: [`ALWAYS_FORWARD`], what its Pods name, and with a
-/// ServiceAccount the roles. An upgrade hook counts on the last release for those, but here it also runs at the install.
+/// Moves what a pre-install or pre-upgrade hook needs into the hook's phase: [`ALWAYS_FORWARD`], the objects that its
+/// Pods name, and with a ServiceAccount the roles. Under Helm an upgrade hook finds those from the last release, but
+/// here it also runs at the install.
 pub(crate) fn bring_forward_what_hooks_need(children: &mut [Child]) {
     let hooks = children.iter().filter(|child| child.entry.phase < Phase::Main);
     let mut moves = Vec::new();
@@ -86,7 +85,7 @@ pub(crate) fn bring_forward_what_hooks_need(children: &mut [Child]) {
             other.id.key.namespace() == hook.id.key.namespace() && names(&object["spec"], other)
         };
         let candidates = children.iter().enumerate().filter(|(_, other)| {
-            other.entry.turn() == (hook.entry.part, Phase::Main) && other.entry.dependencies.is_none()
+            other.entry.stage_key() == (hook.entry.part, Phase::Main) && other.entry.dependencies.is_none()
         });
         let needs_roles =
             candidates.clone().any(|(_, other)| other.kind() == SERVICE_ACCOUNT && is_named(other));
@@ -100,23 +99,17 @@ pub(crate) fn bring_forward_what_hooks_need(children: &mut [Child]) {
     }
 }
 
+/// Whether a hook's `spec` refers to `other` in one of the fields of [`POD_NEEDS`].
 fn names(spec: &Value, other: &Child) -> bool {
     fn is_name(value: &Value, name: &str) -> bool {
-        value == name
-            || value["name"] == name
-            || value.as_array().is_some_and(|all| all.iter().any(|one| is_name(one, name)))
+        value == name || value["name"] == name || json::items(value).iter().any(|item| is_name(item, name))
     }
-    match spec {
-        Value::Array(items) => items.iter().any(|item| names(item, other)),
-        Value::Object(fields) => fields.iter().any(|(field, value)| {
-            POD_NEEDS.contains(&(field, other.kind())) && is_name(value, other.id.key.name())
-                || names(value, other)
-        }),
-        _ => false,
-    }
+    json::any_field(spec, &|field, value| {
+        POD_NEEDS.contains(&(field, other.kind())) && is_name(value, other.id.key.name())
+    })
 }
 
-/// The children, which are in order, without and with the hooks that come after all the others.
+/// Splits the sorted children into the main ones, and the post-install or post-upgrade hooks at the end.
 pub(crate) fn split_off_last(children: &[Child]) -> (&[Child], &[Child]) {
     let last_other = children.iter().rposition(|child| !matches!(child.entry.phase, Phase::After(_)));
     children.split_at(last_other.map_or(children.len(), |at| at + 1))

@@ -1,4 +1,5 @@
-//! Works out the patch for one child.
+//! Computes the merge patch for one existing child, and the create body for a new one. Around the three-way merge in
+//! `diff`, it handles adoption, ignored fields, fields that the server or another writer changed, and the record.
 
 use std::{borrow::Cow, collections::HashSet};
 
@@ -15,8 +16,8 @@ use crate::{
     diff::{self, Difference, Manager, Managers, Path, Transition},
     error::OLD_OBJECT,
     format::{
-        altered::{Altered, LONGEST_ANNOTATION},
-        identity::Standing,
+        altered::{AlteredFields, LONGEST_ANNOTATION},
+        identity::Ownership,
         record, secret,
     },
     json,
@@ -25,31 +26,31 @@ use crate::{
     set::{Child, Set},
 };
 
-/// The server's limit on the keys and values of an object's annotations.
+/// The server's limit on the total size of an object's annotations.
 const ALL_ANNOTATIONS: usize = 256 << 10;
 
-/// A child in the three forms that a merge takes.
+/// The three versions of a child that the merge takes: last applied, desired and live.
 #[derive(Clone, Copy)]
-pub(crate) struct Forms<'a> {
+pub(crate) struct MergeInput<'a> {
     pub child: &'a Child,
     pub record: Option<&'a Value>,
     pub desired: &'a Value,
     pub live: &'a Value,
-    /// The object is not a member yet.
+    /// The object is being adopted, so it is not a member yet.
     pub adopts: bool,
 }
 
-impl<'a> Forms<'a> {
+impl<'a> MergeInput<'a> {
     pub fn managers(&self, set: &Set<'_>) -> Managers<'a> {
         let managers = Managers::of(self.live, set.options.field_manager());
         if self.adopts { managers.adopting(self.child.kind()) } else { managers }
     }
 
-    /// The record that a merge goes by.
+    /// The record to merge with, if the options allow using one.
     fn base(&self, set: &Set<'_>) -> Option<Cow<'a, Value>> {
         let mut base = self.record.filter(|_| !set.options.rules.ignore_record).map(Cow::Borrowed);
         if let Some(base) = base.as_mut().filter(|_| self.child.kind() == SECRET) {
-            // Go records `stringData` as it is. A record that cannot be folded removes less.
+            // Go records `stringData` as it is. If it cannot be folded into `data`, the merge only removes less.
             secret::fold(base.to_mut()).ok();
         }
         base
@@ -58,81 +59,84 @@ impl<'a> Forms<'a> {
 
 /// What a comparison does beyond the plain merge.
 #[derive(Clone)]
-pub(crate) struct Approach {
+pub(crate) struct CompareOptions {
     /// A field that is no longer desired stays if another writer has taken it over.
-    pub yields: bool,
-    /// What the server derived from the old spec goes.
-    pub refreshes: bool,
-    /// The live fields that the server has shown to be defaults.
+    pub keeps_taken_over: bool,
+    /// Values that the server derived from the old spec are removed.
+    pub resets_derived: bool,
+    /// The live fields that a dry run has shown to be defaults.
     pub defaults: Vec<Path>,
-    /// The fields to send although they are noted as dropped.
+    /// The fields to send again although the `altered` annotation says that the server drops them.
     pub resent: Vec<Path>,
 }
 
-impl Default for Approach {
+impl Default for CompareOptions {
     fn default() -> Self {
-        Self { yields: true, refreshes: true, defaults: Vec::new(), resent: Vec::new() }
+        Self { keeps_taken_over: true, resets_derived: true, defaults: Vec::new(), resent: Vec::new() }
     }
 }
 
 pub(crate) struct Comparison {
-    /// Absent if there is nothing to write.
+    /// `None` if there is nothing to write.
     pub patch: Option<Value>,
     pub differences: Vec<Difference>,
     /// The desired fields that are not sent, since the server has dropped them before.
     pub dropped: Vec<Path>,
     pub possible_defaults: Vec<Path>,
-    /// The server would accept the patch, and not make the change.
+    /// The server would accept the patch but ignore the change, so the object has to be replaced.
     pub needs_replacement: bool,
 }
 
-/// Whether the set may write `live`, and the record to go by.
-pub(crate) fn claim(set: &Set<'_>, child: &Child, live: &Value) -> Result<(Action, Option<Value>)> {
+/// Fails unless the set may write `live`. Returns whether that is an update or an adoption, and the record to use.
+pub(crate) fn check_ownership(set: &Set<'_>, child: &Child, live: &Value) -> Result<(Action, Option<Value>)> {
     let object = || child.id.clone();
     let record = record::read(live);
-    let claim = match (set.identity.standing(&child.id, live, record.as_ref()), set.options.rules.adoption) {
-        (Standing::Member | Standing::Lapsed | Standing::UnknownHome, _) => (Action::Update, record),
-        (Standing::Stranger, Adoption::Never) => return Err(Error::NotAdopted(object())),
-        (Standing::Stranger, _) => (Action::Adopt, adoption::previous_record(child.kind(), live)),
-        (Standing::OtherSet | Standing::OtherHome, Adoption::Any) => (Action::Adopt, record),
-        (Standing::OtherHome, _) => {
+    let ownership = set.identity.ownership(&child.id, live, record.as_ref());
+    let update = match (ownership, set.options.rules.adoption) {
+        (Ownership::Member | Ownership::PartlyMarked | Ownership::UnknownHome, _) => (Action::Update, record),
+        (Ownership::Unmanaged, Adoption::Never) => return Err(Error::NotAdopted(object())),
+        (Ownership::Unmanaged, _) => (Action::Adopt, adoption::previous_record(child.kind(), live)),
+        (Ownership::OtherSet | Ownership::OtherHome, Adoption::Any) => (Action::Adopt, record),
+        (Ownership::OtherHome, _) => {
             let home = json::annotation(live, HOME_ANNOTATION).unwrap_or_default().to_owned();
             return Err(Error::OtherHome { object: object(), home });
         }
-        (Standing::OtherSet, _) => {
+        (Ownership::OtherSet, _) => {
             return Err(Error::OtherSet { object: object(), set: Membership::of_tree(live).map(Box::new) });
         }
     };
     match json::is_terminating(live) {
         true => Err(Error::Pending { object: object(), awaited: OLD_OBJECT }),
-        false => Ok(claim),
+        false => Ok(update),
     }
 }
 
-pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> Comparison {
-    let Forms { child, record, desired, live, adopts } = forms;
+/// Compares a child with the desired object, and computes the patch, including any new record.
+pub(crate) fn compare(set: &Set<'_>, input: MergeInput<'_>, options: &CompareOptions) -> Comparison {
+    let MergeInput { child, record, desired, live, adopts } = input;
     let kind = child.kind();
-    let base = forms.base(set);
-    let known = Altered::read(live);
-    let managers = forms.managers(set);
-    let sparing = base.as_deref().filter(|_| adopts && approach.yields);
-    let sparing = sparing.map(|base| adoption::sparing_others(&child.entry.gvk, base, desired, &managers));
-    let wanted = sparing.as_ref().unwrap_or(desired);
-    let mut still_altered = Altered::default();
+    let base = input.base(set);
+    let known = AlteredFields::read(live);
+    let managers = input.managers(set);
+    let protected = base.as_deref().filter(|_| adopts && options.keeps_taken_over);
+    let protected =
+        protected.map(|base| adoption::protect_shared_maps(&child.entry.gvk, base, desired, &managers));
+    let wanted = protected.as_ref().unwrap_or(desired);
+    let mut still_altered = AlteredFields::default();
     let mut dropped = Vec::new();
     let mut target = live.clone();
     let mut differences = merge(set, child, base.as_deref(), wanted, &mut target, &mut |difference| {
-        // Replacing a Job runs it again, so it must never follow from what admission did to the template.
+        // Replacing a Job runs it again, so a change that admission made to the template must never cause that.
         let frozen = kind == JOB && difference.path.fields().starts_with(&["spec", "template"]);
-        let explained = known.explains(difference) && !approach.resent.contains(&difference.path);
+        let explained = known.explains(difference) && !options.resent.contains(&difference.path);
         if explained || frozen && known.was_asked_before(difference) {
             still_altered.insert(difference);
             dropped.extend((!frozen && difference.lacks_a_field(kind)).then(|| difference.path.clone()));
             return true;
         }
-        approach.yields && is_taken_over(child, difference, &managers, &known)
+        options.keeps_taken_over && is_taken_over(child, difference, &managers, &known)
     });
-    set.identity.stamp(&mut target);
+    set.identity.mark_as_member(&mut target);
     if let Some(ttl) = injected_ttl(set, child, &target, &managers) {
         ttl.path.set(&mut target, None);
         differences.push(ttl);
@@ -141,7 +145,7 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
     let next = record::of(kind, desired);
     let mut possible_defaults = Vec::new();
     let mut needs_replacement = false;
-    if approach.refreshes && !set.options.rules.ignore_record {
+    if options.resets_derived && !set.options.rules.ignore_record {
         let is_intended = |difference: &&Difference| {
             !is_mark(difference) && !is_reference(difference) && !known.was_asked_before(difference)
         };
@@ -154,7 +158,7 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
             true => transition.edits(),
             false => {
                 possible_defaults.extend(transition.possible_defaults().into_iter().filter(is_visible));
-                transition.without_defaults(&approach.defaults, &target)
+                transition.without_defaults(&options.defaults, &target)
             }
         };
         let address = Path::of(&["spec", "clusterIP"]);
@@ -170,11 +174,11 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
     }
 
     let current = json::annotation(live, APPLIED_ANNOTATION).map_or(0, str::len);
-    // Go's spelling of the same record is not worth a write of its own.
-    let serves =
+    // A record that Go wrote for the same object is not worth a write of its own.
+    let is_equivalent =
         |record: &Value| *record == next || target == *live && record::is_typed_form_of(record, &next);
-    if !record.is_some_and(serves) || !differences.is_empty() && current > room(&target) {
-        let (next, text) = record::fit(child.kind(), next, room(&target));
+    if !record.is_some_and(is_equivalent) || !differences.is_empty() && current > record_space(&target) {
+        let (next, text) = record::fit(child.kind(), next, record_space(&target));
         if record != Some(&next) {
             json::set_annotation(&mut target, APPLIED_ANNOTATION, Some(text));
         }
@@ -186,32 +190,32 @@ pub(crate) fn compare(set: &Set<'_>, forms: Forms<'_>, approach: &Approach) -> C
     Comparison { patch, differences, dropped, possible_defaults, needs_replacement }
 }
 
-/// The TTL that admission gave a Job, which would have it run again. A TTL that another writer set stays.
+/// The TTL that admission added to a Job, which would make the Job run again. A TTL that another writer set stays.
 fn injected_ttl(set: &Set<'_>, child: &Child, job: &Value, managers: &Managers<'_>) -> Option<Difference> {
     let path = (child.kind() == JOB).then(|| Path::of(&["spec", JOB_TTL]))?;
     let live = path.get(&masked(set, child, job)).filter(|_| !managers.is_foreign(&path))?.clone();
     Some(Difference { path, recorded: None, desired: None, live: Some(live) })
 }
 
-/// The live object with all that is desired, and without what we no longer desire and nobody else has taken over.
-pub(super) fn merged(set: &Set<'_>, forms: Forms<'_>) -> Value {
-    let Forms { child, desired, live, .. } = forms;
-    let (known, managers) = (Altered::read(live), forms.managers(set));
+/// The live object after a plain merge, which keeps the fields that other writers have taken over.
+pub(super) fn merged(set: &Set<'_>, input: MergeInput<'_>) -> Value {
+    let MergeInput { child, desired, live, .. } = input;
+    let (known, managers) = (AlteredFields::read(live), input.managers(set));
     let mut merged = live.clone();
-    merge(set, child, forms.base(set).as_deref(), desired, &mut merged, &mut |difference| {
+    merge(set, child, input.base(set).as_deref(), desired, &mut merged, &mut |difference| {
         is_taken_over(child, difference, &managers, &known)
     });
     merged
 }
 
-/// The fields in which the server's answer to a write is not what was desired, and those of them that lack something.
+/// Compares the server's answer to a write with `desired`. Returns the altered fields, and the dropped ones among them.
 pub(crate) fn alterations(
     set: &Set<'_>,
     child: &Child,
     desired: &Value,
     mut stored: Value,
-) -> (Altered, Vec<Path>) {
-    let mut altered = Altered::default();
+) -> (AlteredFields, Vec<Path>) {
+    let mut altered = AlteredFields::default();
     let mut dropped = Vec::new();
     merge(set, child, Some(desired), desired, &mut stored, &mut |difference| {
         if !is_hidden(child, difference) {
@@ -223,7 +227,7 @@ pub(crate) fn alterations(
     (altered, dropped)
 }
 
-/// `object` as the diff patches let it be seen.
+/// `object` after the user's diff patches, which hide the fields that apply should ignore.
 pub(super) fn masked<'v>(set: &Set<'_>, child: &Child, object: &'v Value) -> Cow<'v, Value> {
     let mut object = Cow::Borrowed(object);
     for patch in diff_patches(set, child) {
@@ -237,7 +241,7 @@ pub(super) fn diff_patches<'a>(set: &Set<'a>, child: &'a Child) -> impl Iterator
     patches.filter(|(key, _)| key.as_ref().is_none_or(|key| *key == child.id.key)).map(|(_, patch)| patch)
 }
 
-/// Merges, leaving out what the diff patches hide.
+/// Runs the three-way merge, and ignores the differences that the diff patches hide.
 fn merge(
     set: &Set<'_>,
     child: &Child,
@@ -260,54 +264,57 @@ fn merge(
     })
 }
 
-/// Whether a field that we no longer desire has been given a value by another writer, whose it then is.
+/// Whether a field that is no longer desired has been changed by another writer, who then owns it.
 ///
-/// A map, a list or an item goes whole: it may still hold what we put there, and the rest may not stand alone.
-fn is_taken_over(child: &Child, difference: &Difference, managers: &Managers<'_>, known: &Altered) -> bool {
-    let is_let_go = difference.desired.as_ref().is_none_or(Value::is_null)
-        && difference
-            .recorded
-            .as_ref()
-            .is_some_and(|recorded| !recorded.is_object() && !recorded.is_array() && !recorded.is_null())
+/// Only a scalar can be taken over. A map, a list or an item may still hold apply's values, so it is removed whole.
+fn is_taken_over(
+    child: &Child,
+    difference: &Difference,
+    managers: &Managers<'_>,
+    known: &AlteredFields,
+) -> bool {
+    let recorded = difference.recorded.as_ref().unwrap_or(&Value::Null);
+    let is_undesired = difference.desired.as_ref().is_none_or(Value::is_null)
+        && !matches!(recorded, Value::Null | Value::Object(_) | Value::Array(_))
         && !difference.path.is_item()
         && !is_mark(difference);
-    // The record has none of a Secret's values to compare. Whoever created an adopted one holds its type.
+    // The record has no Secret values to compare. A manager that owns `type` created the Secret, and took nothing over.
     let has_changed = |other: &Manager<'_>| match is_hidden(child, difference) {
         true => !other.holds(&Path::of(&["type"])),
         false => other.scales() || difference.has_drifted(child.kind()),
     };
-    // Other code of this program writes under our name, and a restore credits everything to one writer. A number that
-    // has moved since the server stored it shows the other writer all the same.
-    let has_moved =
-        difference.recorded.as_ref().is_some_and(|recorded| recorded.is_number() && *recorded != 0)
-            && difference.has_drifted(child.kind())
-            && !known.has_stored(difference);
-    is_let_go
+    // Other code in this program may share apply's field manager, and a restore credits everything to one manager. A
+    // number that has changed since the server stored it still reveals another writer.
+    let has_moved = recorded.is_number()
+        && *recorded != 0
+        && difference.has_drifted(child.kind())
+        && !known.has_stored(difference);
+    is_undesired
         && (has_moved && !is_hidden(child, difference) || managers.others(&difference.path).any(has_changed))
 }
 
-/// The JSON that creates `desired`, with its record. `desired` ends as it began.
+/// The create body for `desired`, with its record. `desired` is only changed temporarily, to avoid a copy.
 pub(crate) fn with_record(child: &Child, desired: &mut Value) -> Box<RawValue> {
-    let text = record::text_of(child.kind(), desired, room(desired));
+    let text = record::text_of(child.kind(), desired, record_space(desired));
     body(child, desired, text)
 }
 
-/// The JSON that creates `object`, which has more than is `desired`, with the record of only what is.
+/// The create body for `object`, which may have more fields than `desired`, with the record of `desired`.
 pub(crate) fn with_record_of(child: &Child, desired: &Value, mut object: Value) -> Box<RawValue> {
-    let text = record::text_of(child.kind(), desired, room(&object));
+    let text = record::text_of(child.kind(), desired, record_space(&object));
     body(child, &mut object, text)
 }
 
 fn body(child: &Child, object: &mut Value, record: String) -> Box<RawValue> {
     json::set_annotation(object, APPLIED_ANNOTATION, Some(record));
-    // A tree has only string keys, so this cannot fail.
+    // A `Value` has only string keys, so serializing it cannot fail.
     let body = to_raw_value(&child.entry.to_create(object)).unwrap_or_default();
     json::set_annotation(object, APPLIED_ANNOTATION, None);
     body
 }
 
-/// How long the record on `object` may be.
-pub(super) fn room(object: &Value) -> usize {
+/// How many bytes the other annotations of `object` leave for the record.
+pub(super) fn record_space(object: &Value) -> usize {
     let others = object["metadata"]["annotations"].as_object().into_iter().flatten();
     let taken: usize = others
         .filter(|(key, _)| *key != APPLIED_ANNOTATION && *key != ALTERED_ANNOTATION)
@@ -321,7 +328,7 @@ fn is_hidden(child: &Child, difference: &Difference) -> bool {
     child.kind() == SECRET && secret::is_sensitive(&difference.path.fields())
 }
 
-/// Whether the difference is only in the label or annotations that name the set.
+/// Whether the difference is in the label or the annotations that apply itself maintains.
 pub(crate) fn is_mark(difference: &Difference) -> bool {
     match difference.path.fields()[..] {
         ["metadata", "labels", key] => key == HASH_LABEL,
@@ -336,17 +343,15 @@ pub(crate) fn is_reference(difference: &Difference) -> bool {
     difference.path.fields().starts_with(&["metadata", "ownerReferences"])
 }
 
+/// The differences as a report shows them, with a Secret's values hidden.
 pub(crate) fn describe(child: &Child, differences: &[Difference]) -> Vec<FieldChange> {
     let describe = |difference: &Difference| {
         let show = |value: &Option<Value>| {
             let value = value.as_ref().filter(|value| !value.is_null())?;
             Some(if is_hidden(child, difference) { "(hidden)".to_owned() } else { json::canonical(value) })
         };
-        FieldChange {
-            path: difference.path.to_string(),
-            old: show(&difference.live),
-            new: show(&difference.desired),
-        }
+        let path = difference.path.to_string();
+        FieldChange { path, old: show(&difference.live), new: show(&difference.desired) }
     };
     differences.iter().filter(|difference| !is_mark(difference)).map(describe).collect()
 }

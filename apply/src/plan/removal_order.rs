@@ -1,4 +1,4 @@
-//! Decides in what order members are deleted, and what a delete waits for.
+//! Decides in what order the undesired members of a set are deleted, and which deletes wait for which.
 
 use std::collections::BTreeMap;
 
@@ -6,112 +6,109 @@ use remuda_rest::Key;
 use serde_json::Value;
 
 use super::{
-    claims,
-    removal::{Member, holds},
+    pvcs,
+    removal::{LiveMember, contains},
 };
 use crate::{
     ObjectId, Readiness,
     format::stage::Stage,
     json,
     kind::{
-        CLAIM, CONFIG_MAP, CRD, Kinded, POD, RBAC, SECRET, SERVICE_ACCOUNT, VOLUME, holds_others,
+        CONFIG_MAP, CRD, Kinded, POD, PV, PVC, RBAC, SECRET, SERVICE_ACCOUNT, contains_objects,
         intercepts_requests, is_built_in,
     },
-    observe::Found,
+    observe::ObservedKind,
     set::{Set, crd_name},
 };
 
-/// The members among `due` in groups, each of which goes once the one before it is gone: the stages, the last one first.
+/// Sorts the members to delete into groups, by stage in reverse. A group is deleted once the one before it is gone.
 ///
-/// Within a stage, a custom resource goes ahead of what may be its operator. Whatever the stages say, nothing goes ahead of a
-/// member that keeps it from being gone.
-pub(crate) fn groups(set: &Set<'_>, mut due: Vec<Member>, kinds: &[Found]) -> Vec<Vec<Member>> {
-    due.retain(|member| set.has_member(&member.id, &member.live));
-    // In this order, each member's turn is settled before another member's depends on it.
-    due.sort_by_key(|member| {
-        let kind = member.id.resource.group_kind();
-        (holds_others(kind), kind == VOLUME, !intercepts_requests(kind))
+/// Within a stage, a custom resource is deleted before a workload that may be its operator. Whatever the stages say, a
+/// PVC, a volume, a Namespace or a CRD is never deleted before a member that would block its deletion.
+pub(crate) fn groups(
+    set: &Set<'_>,
+    mut to_delete: Vec<LiveMember>,
+    kinds: &[ObservedKind],
+) -> Vec<Vec<LiveMember>> {
+    to_delete.retain(|member| set.has_member(&member.id, &member.live));
+    // In this order, each member's rank is final before another member's rank depends on it.
+    to_delete.sort_by_key(|member| {
+        let kind = member.id.kind();
+        (contains_objects(kind), kind == PV, !intercepts_requests(kind))
     });
-    let has_workload = due.iter().any(|member| runs_pods(&member.id));
-    let roles: Vec<_> = due.iter().filter(|member| member.id.resource.group_kind().0 == RBAC).collect();
-    let goes_first = |member: &Member| has_workload && may_be_operated_by_the_set(&member.id, &roles, kinds);
-    let mut turns: Vec<_> =
-        due.iter().map(|member| (Stage::read(&member.live), goes_first(member))).collect();
-    for (at, Member { id, live }) in due.iter().enumerate() {
-        let kind = id.resource.group_kind();
-        let bound_to = &live["spec"]["claimRef"];
-        let keeps_it = |other: &Member| match kind {
-            CLAIM => claims::mounts(&other.id, &other.live, id),
-            VOLUME => {
-                other.id.resource.group_kind() == CLAIM
-                    && other.id.key
-                        == Key::new(
-                            bound_to["namespace"].as_str(),
-                            bound_to["name"].as_str().unwrap_or_default(),
-                        )
-            }
-            _ => holds(id, &other.id),
+    let has_workload = to_delete.iter().any(|member| runs_pods(&member.id));
+    let roles: Vec<_> = to_delete.iter().filter(|member| member.id.kind().0 == RBAC).collect();
+    let goes_first =
+        |member: &LiveMember| has_workload && may_be_operated_by_the_set(&member.id, &roles, kinds);
+    let mut ranks: Vec<_> =
+        to_delete.iter().map(|member| (Stage::read(&member.live), goes_first(member))).collect();
+    for (at, LiveMember { id, live }) in to_delete.iter().enumerate() {
+        let kind = id.kind();
+        let claim_ref = &live["spec"]["claimRef"];
+        let bound_to = || Key::new(claim_ref["namespace"].as_str(), json::text(&claim_ref["name"]));
+        let blocks_it = |other: &LiveMember| match kind {
+            PVC => pvcs::mounts(&other.id, &other.live, id),
+            PV => other.id.kind() == PVC && other.id.key == bound_to(),
+            _ => contains(id, &other.id),
         };
-        if matches!(kind, CLAIM | VOLUME) || holds_others(kind) {
-            let users = due.iter().zip(&turns).filter(|(other, _)| keeps_it(other));
-            turns[at] = users.map(|(_, turn)| *turn).fold(turns[at], Ord::min);
+        if matches!(kind, PVC | PV) || contains_objects(kind) {
+            let users = to_delete.iter().zip(&ranks).filter(|(other, _)| blocks_it(other));
+            ranks[at] = users.map(|(_, rank)| *rank).fold(ranks[at], Ord::min);
         }
     }
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for (turn, member) in turns.into_iter().zip(due) {
-        groups.entry(turn).or_default().push(member);
+    for (rank, member) in ranks.into_iter().zip(to_delete) {
+        groups.entry(rank).or_default().push(member);
     }
     groups.into_values().rev().collect()
 }
 
 fn runs_pods(id: &ObjectId) -> bool {
     matches!(
-        id.resource.group_kind(),
+        id.kind(),
         POD | ("", "ReplicationController")
             | ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet")
     )
 }
 
-/// Whether `id` is a custom resource whose CRD is a member too, or whose finalizers one of the `roles` lets somebody remove.
-fn may_be_operated_by_the_set(id: &ObjectId, roles: &[&Member], kinds: &[Found]) -> bool {
-    let (group, _) = id.resource.group_kind();
-    let has =
-        |list: &Value, wanted: &str| list.as_array().is_some_and(|all| all.iter().any(|item| item == wanted));
-    let mut rules = roles.iter().flat_map(|role| role.live["rules"].as_array().into_iter().flatten());
-    let has_crd = |crds: &Found| crds.labelled.contains_key(&Key::cluster(&crd_name(&id.resource)));
+/// Whether `id` is a custom resource whose CRD is a member too, or which one of the `roles` allows updating.
+fn may_be_operated_by_the_set(id: &ObjectId, roles: &[&LiveMember], kinds: &[ObservedKind]) -> bool {
+    let (group, _) = id.kind();
+    let mut rules = roles.iter().flat_map(|role| json::items(&role.live["rules"]));
+    let has_crd = |crds: &ObservedKind| crds.labelled.contains_key(&Key::cluster(&crd_name(&id.resource)));
     !is_built_in(group)
         && (kinds.iter().any(|kind| kind.group_kind() == CRD && has_crd(kind))
             || rules.any(|rule| {
-                has(&rule["apiGroups"], group)
-                    && ["update", "patch", "*"].iter().any(|verb| has(&rule["verbs"], verb))
+                json::has_item(&rule["apiGroups"], group)
+                    && ["update", "patch", "*"].iter().any(|verb| json::has_item(&rule["verbs"], verb))
             }))
 }
 
-/// When a member that is due is deleted.
+/// When an undesired member is deleted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(crate) enum DeleteTiming {
     Now,
-    /// A later pass deletes it.
+    /// A later pass deletes the member.
     Later,
-    /// It is a Namespace or a CRD, and a member in it has turned out to stay.
+    /// The member is a Namespace or a CRD, and contains a member that has turned out to stay.
     Never,
 }
 
-/// What has become of a member at its turn.
+/// The result of trying to delete a member.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pruned {
+pub(crate) enum Deletion {
     Gone,
-    /// It is deleted and still there, so the next group waits.
-    Lingers,
-    /// Its delete has failed, so it stays and the next group waits.
+    /// The member is deleted but still exists, so the next group waits.
+    Terminating,
+    /// The delete failed, so the member stays and the next group waits.
     Failed,
     Stays,
 }
 
-/// Goes through the [`groups`], and gives each member its turn from what has become of those before it.
+/// Tracks a pass through the [`groups`], and decides from the earlier deletes when each member may be deleted.
 #[derive(Default)]
-pub(crate) struct Pruning<'a> {
-    /// Some child is not ready, so the Pods of an older release may have to restart.
+pub(crate) struct PruneProgress<'a> {
+    /// Some child is not ready, so Pods of the previous version may have to restart with their old configuration.
     is_rolling_out: bool,
     group_waits: bool,
     next_group_waits: bool,
@@ -119,7 +116,7 @@ pub(crate) struct Pruning<'a> {
     staying: Vec<&'a ObjectId>,
 }
 
-impl<'a> Pruning<'a> {
+impl<'a> PruneProgress<'a> {
     pub fn new(is_rolling_out: bool, all_wait: bool) -> Self {
         Self { is_rolling_out, next_group_waits: all_wait, ..Self::default() }
     }
@@ -130,41 +127,42 @@ impl<'a> Pruning<'a> {
         self.group_waits
     }
 
-    pub fn turn(&mut self, Member { id, live }: &'a Member) -> Turn {
-        let kind = id.resource.group_kind();
-        let holds_any =
-            |others: &[&ObjectId]| holds_others(kind) && others.iter().any(|other| holds(id, other));
-        let is_needed_by_pods = matches!(kind, CLAIM | CONFIG_MAP | SECRET | SERVICE_ACCOUNT);
+    pub fn timing(&mut self, LiveMember { id, live }: &'a LiveMember) -> DeleteTiming {
+        let kind = id.kind();
+        let contains_any =
+            |others: &[&ObjectId]| contains_objects(kind) && others.iter().any(|other| contains(id, other));
+        let is_needed_by_pods = matches!(kind, PVC | CONFIG_MAP | SECRET | SERVICE_ACCOUNT);
         if json::is_terminating(live) {
-            Turn::Now
-        } else if holds_any(&self.staying) {
-            Turn::Never
-        } else if self.group_waits || self.is_rolling_out && is_needed_by_pods || holds_any(&self.postponed) {
+            DeleteTiming::Now
+        } else if contains_any(&self.staying) {
+            DeleteTiming::Never
+        } else if self.group_waits
+            || self.is_rolling_out && is_needed_by_pods
+            || contains_any(&self.postponed)
+        {
             self.postponed.push(id);
-            Turn::Later
+            DeleteTiming::Later
         } else {
-            Turn::Now
+            DeleteTiming::Now
         }
     }
 
-    /// `is_awaited` says whether the next group waits for this one at all.
-    pub fn record(&mut self, id: &'a ObjectId, pruned: Pruned, is_awaited: bool) {
-        self.next_group_waits |= is_awaited && matches!(pruned, Pruned::Lingers | Pruned::Failed);
-        if matches!(pruned, Pruned::Failed | Pruned::Stays) {
+    /// Records the result of a delete. `is_awaited` says whether the next group waits for this group at all.
+    pub fn record(&mut self, id: &'a ObjectId, pruned: Deletion, is_awaited: bool) {
+        self.next_group_waits |= is_awaited && matches!(pruned, Deletion::Terminating | Deletion::Failed);
+        if matches!(pruned, Deletion::Failed | Deletion::Stays) {
             self.postponed.pop_if(|last| *last == id);
             self.staying.push(id);
         }
     }
 }
 
-/// Whether the member would still be there after its delete, as far as a dry run can tell.
-pub(crate) fn would_linger(Member { id, live }: &Member) -> bool {
-    !json::is_hollow(&live["metadata"]["finalizers"])
-        || holds_others(id.resource.group_kind())
-        || has_pods(id, live)
+/// Predicts for a dry run whether the member would still exist right after its delete.
+pub(crate) fn would_outlast_delete(LiveMember { id, live }: &LiveMember) -> bool {
+    !json::is_empty(&live["metadata"]["finalizers"]) || contains_objects(id.kind()) || has_pods(id, live)
 }
 
-/// What a member that has been deleted is waiting for.
+/// Why a deleted member still exists.
 pub(crate) fn why_it_stays(live: &Value) -> Readiness {
     Readiness::InProgress(match live["metadata"]["finalizers"][0].as_str() {
         Some("foregroundDeletion") => "it is being deleted, after its dependents".to_owned(),
@@ -175,11 +173,12 @@ pub(crate) fn why_it_stays(live: &Value) -> Readiness {
 
 /// Whether a workload's controller has made Pods for it. After a background delete they would outlive it.
 ///
-/// A count that somebody else wrote stands for no Pods. A server with no controllers would never end a foreground delete.
+/// Only fields that the controller writes count, because a foreground delete never ends on a server with no
+/// controllers.
 pub(crate) fn has_pods(id: &ObjectId, live: &Value) -> bool {
-    let counts = |field: &str| !json::is_blank(&live["status"][field]);
+    let counts = |field: &str| !json::is_zero(&live["status"][field]);
     let has = |field: &str| !live["status"][field].is_null();
-    match id.resource.group_kind() {
+    match id.kind() {
         ("apps", "Deployment") => json::annotation(live, "deployment.kubernetes.io/revision").is_some(),
         ("apps", "StatefulSet") => counts("replicas") && has("collisionCount"),
         ("apps", "ReplicaSet") | ("", "ReplicationController") => counts("replicas"),

@@ -1,8 +1,9 @@
-//! Looks up the fields that the server calls unknown, which it writes as `spec.routes[0].weight`.
+//! Looks up a field that the server refused as unknown, such as `spec.routes[0].weight`, in an object or in a CRD's
+//! schema. That tells a misspelt field from one that the set's own CRD is about to add.
 
 use serde_json::Value;
 
-/// The names and the list positions on the way. A name with a dot in it cannot be told from two.
+/// Splits the path into names and list indexes. A name that contains a dot is mistaken for two names.
 fn steps(field: &str) -> impl Iterator<Item = &str> {
     field.split(['.', '[']).filter(|step| !step.is_empty())
 }
@@ -20,7 +21,7 @@ pub(crate) fn is_null(object: &Value, field: &str) -> bool {
     found.is_some_and(Value::is_null)
 }
 
-/// Whether a version of a CRD keeps the field.
+/// Whether the schema of this version of the CRD accepts the field.
 pub(crate) fn defines(crd: &Value, version: &str, field: &str) -> bool {
     let mut versions = crd["spec"]["versions"].as_array().into_iter().flatten();
     let Some(version) = versions.find(|found| found["name"] == version) else { return false };
@@ -30,13 +31,11 @@ pub(crate) fn defines(crd: &Value, version: &str, field: &str) -> bool {
             Some(_) => schema.get("items"),
             None => schema["properties"].get(step),
         };
-        match inner {
-            Some(inner) => schema = inner,
-            None => {
-                return schema["x-kubernetes-preserve-unknown-fields"] == true
-                    || !schema["additionalProperties"].is_null();
-            }
-        }
+        let Some(inner) = inner else {
+            return schema["x-kubernetes-preserve-unknown-fields"] == true
+                || !schema["additionalProperties"].is_null();
+        };
+        schema = inner;
     }
     true
 }

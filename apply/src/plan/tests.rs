@@ -8,18 +8,19 @@ use remuda_rest::{ErrorKind, Key, ResourceType};
 use serde_json::{Value, json};
 
 use super::{
-    Step, children, patch, quota,
-    removal::{self, Member},
-    room::{Need, Room},
+    Step,
+    capacity::{EarlyDeletes, PlannedWrite},
+    children, patch, quota,
+    removal::{self, LiveMember},
 };
 use crate::{
     CachedObject, Error, ObjectId, ObjectSet, PRUNE_LABEL,
     format::owner::Owner,
     memory::{Memory, SetMemory},
-    observe::{DesiredKind, Found},
+    observe::ObservedKind,
     options::{Options, ReferenceFlags},
     server::Listed,
-    set::{Child, Goal, Set},
+    set::{Availability, Child, PassMode, Set},
 };
 
 fn resource(kind: &str) -> ResourceType {
@@ -45,14 +46,14 @@ fn named(names: &[&str]) -> Vec<Value> {
 struct World {
     options: Options,
     shared: Memory,
-    goal: Goal,
+    mode: PassMode,
     live: Vec<Value>,
 }
 
 impl World {
     fn new() -> Self {
         let options = Options { set_id: Some("set".into()), ..Options::default() };
-        Self { options, shared: Memory::default(), goal: Goal::Apply, live: Vec::new() }
+        Self { options, shared: Memory::default(), mode: PassMode::Apply, live: Vec::new() }
     }
 
     fn owned(terminating: bool) -> Self {
@@ -67,14 +68,14 @@ impl World {
     }
 
     fn set(&self) -> Set<'_> {
-        Set::new(&self.options, &self.shared, self.goal).unwrap()
+        Set::new(&self.options, &self.shared, self.mode).unwrap()
     }
 
     fn arrange(&self, desired: &[Value]) -> (ObjectSet, Vec<Child>, Vec<Error>) {
         let objects = ObjectSet::load(json!(desired).to_string()).unwrap();
         let entries = objects.entries().unwrap();
         let kinds =
-            entries.iter().map(|entry| (&entry.gvk, Ok(DesiredKind::served(resource(&entry.gvk.kind)))));
+            entries.iter().map(|entry| (&entry.gvk, Ok((resource(&entry.gvk.kind), Availability::Served))));
         let (children, refusals) = children::arrange(&self.set(), entries, kinds.collect());
         (objects, children, refusals)
     }
@@ -93,13 +94,18 @@ impl World {
         self
     }
 
-    fn found(&self) -> Vec<Found> {
+    fn found(&self) -> Vec<ObservedKind> {
         let found = |kind: &str| {
             let listed = self.live.iter().filter(|live| live["kind"] == kind).map(|live| {
                 let listed = Listed::new(&resource(kind), live.to_string().into()).unwrap();
                 (listed.key().clone(), Arc::new(listed) as _)
             });
-            Found { resource: resource(kind), labelled: listed.collect(), cache: None, usual: None }
+            ObservedKind {
+                resource: resource(kind),
+                labelled: listed.collect(),
+                cache: None,
+                always_searched: None,
+            }
         };
         ["Namespace", "ConfigMap", "Service", "Node"].map(found).into()
     }
@@ -108,8 +114,8 @@ impl World {
         let (_, children, _) = self.arrange(desired);
         let steps = super::steps(&self.set(), memory, &children, &self.found()).unwrap();
         let describe = |(child, step): (&Child, Step)| match step {
-            Step::Remember(memo) => {
-                memory.remember(child.slot, memo);
+            Step::Remember(remembered) => {
+                memory.remember(child.memory_key, remembered);
                 format!("remember {}", child.id)
             }
             Step::Create => format!("create {}", child.id),
@@ -120,13 +126,14 @@ impl World {
         steps.into_iter().map(describe).collect()
     }
 
-    fn due(&self, desired: &[Value]) -> Vec<Member> {
+    fn to_delete(&self, desired: &[Value]) -> Vec<LiveMember> {
         let (objects, children, _) = self.arrange(desired);
-        removal::surplus(&self.set(), objects.entries().unwrap(), &children, &self.found()).due
+        removal::undesired_members(&self.set(), objects.entries().unwrap(), &children, &self.found())
+            .to_delete
     }
 
     fn due_names(&self, desired: &[Value]) -> Vec<String> {
-        self.due(desired).iter().map(|member| member.id.to_string()).collect()
+        self.to_delete(desired).iter().map(|member| member.id.to_string()).collect()
     }
 }
 
@@ -152,7 +159,7 @@ fn a_matching_child_is_read_once_and_then_needs_no_step_until_either_side_change
     );
     world.live[0]["metadata"]["resourceVersion"] = "2".into();
     assert_eq!(world.steps(memory, &desired), ["remember ConfigMap a/c"]);
-    world.goal = Goal::DryRun;
+    world.mode = PassMode::DryRun;
     assert_eq!(world.steps(memory, &desired), ["update ConfigMap a/c"]);
 }
 
@@ -196,12 +203,12 @@ fn a_terminating_owners_cleanup_leaves_what_refers_to_it_and_what_was_orphaned()
     let mut world =
         World::owned(true).with(&named(&["ConfigMap home/near", "ConfigMap home/orphan", "Node far"]));
     world.live[1]["metadata"]["ownerReferences"] = json!([]);
-    world.goal = Goal::CleanUp;
+    world.mode = PassMode::CleanUp;
     assert_eq!(world.due_names(&[]), ["Node far"]);
 }
 
-fn need(world: &World, desired: Value) -> Need {
-    Need { id: world.arrange(std::slice::from_ref(&desired)).1.remove(0).id, desired, own: None }
+fn planned(world: &World, desired: Value) -> PlannedWrite {
+    PlannedWrite { id: world.arrange(std::slice::from_ref(&desired)).1.remove(0).id, desired, own: None }
 }
 
 #[test]
@@ -211,39 +218,40 @@ fn a_node_port_is_given_to_one_child_and_only_where_it_would_be_valid() {
         object(&format!("Service a/{name}"), json!({"spec": {"type": kind, "ports": ports}}))
     };
     let world = World::new().with(&[service("idle", "NodePort", &[1]), service("old", "NodePort", &[2])]);
-    let due = world.due(&[]);
-    let ports_left = |room: &mut Room<'_>, desired| {
-        let need = need(&world, desired);
-        let left = room.reserve(&need).0.to_string().matches("nodePort").count();
-        room.admit(need);
+    let to_delete = world.to_delete(&[]);
+    let ports_left = |early: &mut EarlyDeletes<'_>, desired| {
+        let planned = planned(&world, desired);
+        let left = early.reserve(&planned).0.to_string().matches("nodePort").count();
+        early.admit(planned);
         left
     };
-    assert_eq!(ports_left(&mut Room::new(&due), service("new", "ClusterIP", &[2])), 1);
-    assert_eq!(ports_left(&mut Room::new(&due), service("new", "NodePort", &[2, 2])), 1);
-    let mut room = Room::new(&due);
-    assert_eq!(ports_left(&mut room, service("new", "NodePort", &[2])), 0);
-    assert_eq!(ports_left(&mut room, service("twin", "NodePort", &[2])), 1);
-    assert_eq!(room.going(), [1]);
+    assert_eq!(ports_left(&mut EarlyDeletes::new(&to_delete), service("new", "ClusterIP", &[2])), 1);
+    assert_eq!(ports_left(&mut EarlyDeletes::new(&to_delete), service("new", "NodePort", &[2, 2])), 1);
+    let mut early = EarlyDeletes::new(&to_delete);
+    assert_eq!(ports_left(&mut early, service("new", "NodePort", &[2])), 0);
+    assert_eq!(ports_left(&mut early, service("twin", "NodePort", &[2])), 1);
+    assert_eq!(early.selected(), [1]);
 }
 
 #[test]
 fn as_few_members_go_as_fit_each_child_into_every_quota() {
     let world = World::new().with(&named(&["Service a/one", "Service a/two", "Service elsewhere/three"]));
-    let due = world.due(&[]);
+    let to_delete = world.to_delete(&[]);
     let text = "forbidden: exceeded quota: q, requested: services=1, used: services=2, limited: services=2";
     let refusal = Status::failure(text, "Forbidden").with_code(403).boxed();
     let refusal = remuda_rest::Error::new("", ErrorKind::Refused(refusal));
-    let fits = |room: &mut Room<'_>, spec: Value, quotas: Option<&[Value]>| {
-        let need = need(&world, object("Service a/new", json!({"spec": spec})));
-        let fits = room.fit(&need, &quota::limits(&need.id.resource, &need.desired, &refusal, quotas));
-        room.admit(need);
-        fits.then(|| room.going().len())
+    let fits = |early: &mut EarlyDeletes<'_>, spec: Value, quotas: Option<&[Value]>| {
+        let planned = planned(&world, object("Service a/new", json!({"spec": spec})));
+        let fits =
+            early.fit(&planned, &quota::limits(&planned.id.resource, &planned.desired, &refusal, quotas));
+        early.admit(planned);
+        fits.then(|| early.selected().len())
     };
-    let mut room = Room::new(&due);
-    assert_eq!([(); 3].map(|()| fits(&mut room, json!({}), None)), [Some(1), Some(2), None]);
+    let mut early = EarlyDeletes::new(&to_delete);
+    assert_eq!([(); 3].map(|()| fits(&mut early, json!({}), None)), [Some(1), Some(2), None]);
 
     let balancers = |hard: &str| [json!({"status": {"hard": {"services.loadbalancers": hard}}})];
-    let balanced = |quotas| fits(&mut Room::new(&due), json!({"type": "LoadBalancer"}), quotas);
+    let balanced = |quotas| fits(&mut EarlyDeletes::new(&to_delete), json!({"type": "LoadBalancer"}), quotas);
     let (none, one) = (balancers("0"), balancers("1"));
     assert_eq!([balanced(Some(&one)), balanced(Some(&none)), balanced(None)], [Some(1), None, None]);
 }

@@ -1,4 +1,5 @@
-//! Walks over what an object has beyond the desired one.
+//! Filters the fields that an object has and the desired object lacks. Adoption and replacement use it to decide which
+//! of those fields to keep.
 
 use kube::core::GroupVersionKind;
 use serde_json::Value;
@@ -8,31 +9,31 @@ use crate::{
     json,
 };
 
-/// What becomes of a field, or of an item of a keyed list, that is not desired.
+/// What to do with a field, or an item of a keyed list, that is not desired.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Choice {
+pub(super) enum Retain {
     Keep,
     Drop,
-    /// The choice is made for each part of a map or a keyed list, and it goes if no part is left.
+    /// Decide separately for each entry of the map or keyed list, and drop it if no entry is left.
     EachPart,
 }
 
-/// Asks `choose` about the outermost parts of `object` that `desired` lacks or leaves blank.
-pub(super) fn sift(
+/// Calls `choose` for each outermost part of `object` that is absent or zero in `desired`, and applies the answer.
+pub(super) fn filter_undesired(
     gvk: &GroupVersionKind,
     path: &Path,
     object: &mut Value,
     desired: &Value,
-    choose: &mut dyn FnMut(&Path, &Value) -> Choice,
+    choose: &mut dyn FnMut(&Path, &Value) -> Retain,
 ) {
     let mut stays = |path: Path, value: &mut Value, desired: &Value| {
-        let is_desired = !json::is_blank(desired) || desired == value || desired.is_object();
-        let choice = if is_desired { Choice::EachPart } else { choose(&path, value) };
-        let was_empty = json::is_hollow(value);
-        if choice == Choice::EachPart {
-            sift(gvk, &path, value, desired, choose);
+        let is_desired = !json::is_zero(desired) || desired == value || desired.is_object();
+        let choice = if is_desired { Retain::EachPart } else { choose(&path, value) };
+        let was_empty = json::is_empty(value);
+        if choice == Retain::EachPart {
+            filter_undesired(gvk, &path, value, desired, choose);
         }
-        is_desired || choice != Choice::Drop && (was_empty || !json::is_hollow(value))
+        is_desired || choice != Retain::Drop && (was_empty || !json::is_empty(value))
     };
     match object {
         Value::Object(fields) => fields.retain(|name, value| stays(path.field(name), value, &desired[name])),

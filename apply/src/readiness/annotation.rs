@@ -1,18 +1,16 @@
-//! The annotation by which an object says when it is ready.
+//! Parses and evaluates the `ready-when` annotation, by which an object overrides the built-in readiness rules.
 
 use serde_json::Value;
 
 use super::{
     conditions::latest,
-    jsonpath::{Path, scalar},
-    status::{
-        conditions_are_behind, describe, is_stale, items, observed_generation, outdated, quote, text,
-        unobserved,
-    },
+    jsonpath::{JsonPath, scalar},
+    status::{conditions_are_behind, describe, is_stale, observed_generation, outdated, quote, unobserved},
     verdict::Readiness,
 };
+use crate::json::{items, text};
 
-/// Says when an object is ready, in place of the built-in rules. A [`ReadyRule`](crate::ReadyRule) outranks it.
+/// Says when an object is ready, in place of the built-in rules. A [`ReadyRule`](crate::ReadyRule) takes precedence.
 ///
 /// It takes the forms of `kubectl wait --for`: `create`, `condition=NAME[=VALUE]` and `jsonpath={.path}[=VALUE]`.
 ///
@@ -35,7 +33,7 @@ const QUOTES: [char; 2] = ['\'', '"'];
 pub(super) enum ReadyWhen<'a> {
     Exists,
     Condition { name: &'a str, value: &'a str },
-    Field { path: Path, value: Option<&'a str>, written: &'a str },
+    Field { path: JsonPath, value: Option<&'a str>, written: &'a str },
 }
 
 impl<'a> ReadyWhen<'a> {
@@ -55,7 +53,7 @@ impl<'a> ReadyWhen<'a> {
                 Ok(Self::Condition { name: unquote(name)?, value: unquote(value)? })
             }
             Some(("jsonpath", rest)) => {
-                let (path, rest) = Path::parse(rest.trim_start_matches(QUOTES))?;
+                let (path, rest) = JsonPath::parse(rest.trim_start_matches(QUOTES))?;
                 let value = match rest.trim_start_matches(QUOTES).trim_start() {
                     "" => None,
                     rest => Some(unquote(rest.strip_prefix('=').ok_or("only =VALUE may follow the path")?)?),
@@ -66,7 +64,7 @@ impl<'a> ReadyWhen<'a> {
         }
     }
 
-    pub fn judge(&self, object: &Value) -> Readiness {
+    pub fn evaluate(&self, object: &Value) -> Readiness {
         match self {
             Self::Exists => Readiness::Ready,
             Self::Condition { name, value } => {
@@ -103,8 +101,8 @@ fn condition(object: &Value, name: &str, value: &str) -> Readiness {
     }
 }
 
-/// The reason never has the value that was found, and has the rule only if that is about the status.
-fn field(object: &Value, path: &Path, value: Option<&str>, written: &str) -> Readiness {
+/// To keep Secrets out of it, the reason never quotes the value found, and quotes the rule only for a status path.
+fn field(object: &Value, path: &JsonPath, value: Option<&str>, written: &str) -> Readiness {
     let (found, passed) = path.find(object);
     let is_in_status = path.begins_with("status");
     if is_in_status && (conditions_are_behind(object) || passed.iter().any(|part| is_stale(object, part))) {

@@ -1,33 +1,32 @@
-//! Rules for the built-in kinds that run no Pods.
+//! Readiness rules for the built-in kinds that run no Pods.
 //!
-//! A kind with no rule here is ready without a status, since nothing promises it one. An Ingress may never get an
-//! address, a CronJob may not be due for a year, and a PodDisruptionBudget or a HorizontalPodAutoscaler often comes before
-//! the Pods that it is about.
+//! A kind with no rule here is ready at once, because it may never get a status. An Ingress may never get an address, a
+//! CronJob may not be due for a year, and a PodDisruptionBudget or a HorizontalPodAutoscaler often precedes its Pods.
 
 use serde_json::Value;
 
 use super::{
-    status::{condition, describe, explained, false_condition, is, items, text, true_condition},
+    status::{condition, describe, explained, false_condition, is, true_condition},
     verdict::Readiness,
 };
 use crate::{
-    json,
-    kind::{CLAIM, CRD, GroupKind, NAMESPACE, SERVICE, VOLUME, is_built_in},
+    json::{self, items, text},
+    kind::{CRD, GroupKind, NAMESPACE, PV, PVC, SERVICE, is_built_in},
 };
 
 /// `None` for a custom resource.
-pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
+pub(super) fn evaluate(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
     let phase = text(&object["status"]["phase"]);
     Some(match kind {
         SERVICE => service(object),
-        CLAIM => claim(object),
+        PVC => pvc(object),
         CRD => match false_condition(object, "NamesAccepted") {
             Some(clash) => Readiness::Failed(describe(clash)),
             None => once_true(object, "Established"),
         },
         NAMESPACE if phase == "Terminating" => Readiness::InProgress("it is being deleted".to_owned()),
-        VOLUME if phase == "Failed" => Readiness::Failed(explained("its phase is Failed", &object["status"])),
-        NAMESPACE | VOLUME => Readiness::Ready,
+        PV if phase == "Failed" => Readiness::Failed(explained("its phase is Failed", &object["status"])),
+        NAMESPACE | PV => Readiness::Ready,
         ("", "Node") => once_true(object, "Ready"),
         ("policy", "PodDisruptionBudget") => match false_condition(object, "DisruptionAllowed") {
             Some(broken) if broken["reason"] == "SyncFailed" => Readiness::InProgress(describe(broken)),
@@ -61,7 +60,7 @@ fn service(object: &Value) -> Readiness {
     }
 }
 
-fn claim(object: &Value) -> Readiness {
+fn pvc(object: &Value) -> Readiness {
     match text(&object["status"]["phase"]) {
         "Bound" => Readiness::Ready,
         "Lost" => Readiness::Failed("its volume is lost".to_owned()),
@@ -72,14 +71,14 @@ fn claim(object: &Value) -> Readiness {
     }
 }
 
-/// Only its StorageClass says `WaitForFirstConsumer`. The claim shows that it has a class, and that no binding has begun.
-pub(super) fn may_await_consumer(claim: &Value) -> bool {
+/// Whether a PVC has a StorageClass and its binding has not begun. The class may then be `WaitForFirstConsumer`.
+pub(super) fn may_await_consumer(pvc: &Value) -> bool {
     let has_begun = ["volume.kubernetes.io/selected-node", "volume.kubernetes.io/storage-provisioner"]
         .iter()
-        .any(|key| json::annotation(claim, key).is_some());
-    matches!(text(&claim["status"]["phase"]), "" | "Pending")
-        && !text(&claim["spec"]["storageClassName"]).is_empty()
-        && text(&claim["spec"]["volumeName"]).is_empty()
+        .any(|key| json::annotation(pvc, key).is_some());
+    matches!(text(&pvc["status"]["phase"]), "" | "Pending")
+        && !text(&pvc["spec"]["storageClassName"]).is_empty()
+        && text(&pvc["spec"]["volumeName"]).is_empty()
         && !has_begun
 }
 

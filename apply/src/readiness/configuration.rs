@@ -1,11 +1,12 @@
-//! Widely used kinds that only hold configuration. By default nothing writes a sign of readiness into their status.
+//! Widely used custom kinds that only hold configuration. No controller reports readiness for them, so apply does not
+//! wait for a status.
 
 use serde_json::Value;
 
 use super::words::has;
 use crate::kind::GroupKind;
 
-/// A group with those below it, and its kinds. `*` stands for all.
+/// An API group, which includes its subgroups, and its kinds. `*` stands for all kinds.
 const KINDS: [(&str, &str); 18] = [
     ("argoproj.io", "AppProject CronWorkflow"),
     ("autoscaling.k8s.io", "VerticalPodAutoscaler"),
@@ -33,7 +34,7 @@ const KINDS: [(&str, &str); 18] = [
     ("upbound.io", "ClusterProviderConfig ProviderConfig"),
 ];
 
-/// Whether the object is ready without a positive sign.
+/// Whether the object counts as ready although its status does not say so.
 pub(super) fn needs_no_status((group, kind): GroupKind<'_>, object: &Value) -> bool {
     let is_within =
         |parent| group.strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));

@@ -1,30 +1,31 @@
-//! Judges a custom resource. It is ready only on a positive sign, and any current negative sign outranks that.
+//! The readiness of a custom resource, guessed from the [signals](Signal) in its status. It is ready only if some
+//! signal says so, and no current signal says otherwise.
 
 use serde_json::Value;
 
 use super::{
     annotation::READY_WHEN_ANNOTATION,
     conditions, configuration, fields,
-    sign::Sign,
-    status::{conditions_are_behind, generation, items, unobserved},
+    signal::Signal,
+    status::{conditions_are_behind, generation, unobserved},
     verdict::Readiness,
     words::{ends_in, has, mentions},
 };
 use crate::{json, kind::GroupKind};
 
-pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Readiness {
+pub(super) fn evaluate(kind: GroupKind<'_>, object: &Value) -> Readiness {
     let status = &object["status"];
-    if json::is_hollow(status) {
+    if json::is_empty(status) {
         return Readiness::Ready;
     }
     if conditions_are_behind(object) || names_older_generation(object) {
         return unobserved(object);
     }
-    let signs = conditions::sign(object, status).into_iter().chain(nested(object));
-    match Sign::strongest(signs.chain(fields::signs(kind.1, object))) {
-        Some(Sign::Failed(reason)) => Readiness::Failed(reason),
-        Some(Sign::Negative(reason) | Sign::Doubt(reason)) => Readiness::InProgress(reason),
-        Some(Sign::Ready | Sign::Positive) => Readiness::Ready,
+    let signals = conditions::signal(object, status).into_iter().chain(nested(object));
+    match Signal::strongest(signals.chain(fields::signals(kind.1, object))) {
+        Some(Signal::Failed(reason)) => Readiness::Failed(reason),
+        Some(Signal::NotReady(reason) | Signal::Inconclusive(reason)) => Readiness::InProgress(reason),
+        Some(Signal::Ready | Signal::PartReady) => Readiness::Ready,
         None if configuration::needs_no_status(kind, object) => Readiness::Ready,
         None => Readiness::InProgress(format!(
             "its status has no known sign of readiness: name one in the annotation {READY_WHEN_ANNOTATION}"
@@ -41,23 +42,26 @@ fn names_older_generation(object: &Value) -> bool {
     })
 }
 
-/// The signs in conditions one level down, as in a route's `status.parents` or a Gateway's `status.listeners`.
+/// The signals in conditions one level down, as in a route's `status.parents` or a Gateway's `status.listeners`.
 ///
-/// Each speaks only for its part, so it shows neither that the whole object is ready nor that it has failed.
-fn nested(object: &Value) -> Vec<Sign> {
-    let mut signs = Vec::new();
-    for (name, value) in fields::entries(&object["status"]).filter(|(name, _)| fields::is_present(name)) {
-        let parts = std::iter::once(value).chain(items(value));
-        for part in parts.filter(|part| !items(&part["conditions"]).is_empty()) {
-            // One Gateway's consent does not make up for the silence of another.
-            let silence =
-                || has("parents ancestors", name).then(|| Sign::Doubt("Accepted is Unknown".to_owned()));
-            signs.extend(conditions::sign(object, part).or_else(silence).map(|sign| match sign {
-                Sign::Failed(why) | Sign::Negative(why) => Sign::Negative(format!("in status.{name}, {why}")),
-                Sign::Doubt(why) => Sign::Doubt(format!("in status.{name}, {why}")),
-                Sign::Ready | Sign::Positive => Sign::Positive,
+/// Each describes only its part, so it cannot show that the whole object is ready or has failed.
+fn nested(object: &Value) -> Vec<Signal> {
+    let mut signals = Vec::new();
+    for (name, value) in fields::entries(&object["status"]).filter(|(name, _)| fields::is_current(name)) {
+        let parts = std::iter::once(value).chain(json::items(value));
+        for part in parts.filter(|part| !json::items(&part["conditions"]).is_empty()) {
+            // Every Gateway must accept a route, so one that has not answered yet counts against it.
+            let silence = || {
+                has("parents ancestors", name).then(|| Signal::Inconclusive("Accepted is Unknown".to_owned()))
+            };
+            signals.extend(conditions::signal(object, part).or_else(silence).map(|signal| match signal {
+                Signal::Failed(why) | Signal::NotReady(why) => {
+                    Signal::NotReady(format!("in status.{name}, {why}"))
+                }
+                Signal::Inconclusive(why) => Signal::Inconclusive(format!("in status.{name}, {why}")),
+                Signal::Ready | Signal::PartReady => Signal::PartReady,
             }));
         }
     }
-    signs
+    signals
 }

@@ -1,14 +1,14 @@
-//! The signs in a custom resource's status apart from its conditions: phases, flags, errors and counts.
+//! Derives readiness [signals](Signal) from the phases, flags, errors and counts in a custom resource's status.
 
 use serde_json::Value;
 
 use super::{
     annotation::READY_WHEN_ANNOTATION,
-    sign::Sign,
-    status::{count, describe, items, quote, text, true_condition},
+    signal::Signal,
+    status::{count, describe, quote, true_condition},
     words::{Meaning, ends_in, has, meaning, mentions, split},
 };
-use crate::json;
+use crate::json::{self, items, text};
 
 /// The names of the fields that hold a phase, and the last words of such names as `lifecycleState`.
 const PHASES: &str = "phase state status health compliant";
@@ -17,63 +17,64 @@ const NOT_PRESENT: &str = "attempts backups conditions desired events history jo
     revisions runs spec target timestamps transitions versions";
 /// Words in the name of a field that is about the present although it says `last`, such as `lastOperation`.
 const PRESENT: &str = "operation reconcile reconciliation";
-/// The last words of kinds that run to an end, so that `Running` is not ready.
+/// The last words of kinds that run to completion, for which `Running` does not mean ready.
 const TASKS: &str = "backup build experiment job migration restore run snapshot task test workflow";
 
-/// Counts of replicas that are wanted. `spec.replicas` comes before them.
+/// The status fields that give the desired number of replicas. `spec.replicas` takes precedence.
 const WANTED: &str = "desiredReplicas desiredNumberScheduled replicas instances size";
-/// Counts that must reach the wanted one, and what they count.
+/// The status fields that must reach the desired number, and the word for what they count.
 const REACHED: [(&str, &str); 3] = [
     ("readyReplicas numberReady readyInstances availableInstances ready updatedReadyReplicas", "ready"),
     ("availableReplicas numberAvailable updatedAvailableReplicas", "available"),
     ("updatedReplicas updatedNumberScheduled", "updated"),
 ];
 
-/// The signs in the fields of the status, and in those of its parts.
-pub(super) fn signs(kind: &str, object: &Value) -> Vec<Sign> {
+/// The signals in the fields of the status, and in the maps and lists directly inside it.
+pub(super) fn signals(kind: &str, object: &Value) -> Vec<Signal> {
     let is_task = ends_in(kind, TASKS);
     // An error comes first, because it makes the most useful reason.
-    let mut signs: Vec<_> =
+    let mut signals: Vec<_> =
         entries(&object["status"]).filter_map(|(name, value)| error(name, value)).collect();
-    signs.extend(counts(&object["status"], object["spec"]["replicas"].as_i64()));
+    signals.extend(counts(&object["status"], object["spec"]["replicas"].as_i64()));
     for (name, value) in entries(&object["status"]) {
-        signs.extend(flag(name, value).or_else(|| fraction(name, value)));
+        signals.extend(flag(name, value).or_else(|| fraction(name, value)));
         if has("phase state status health", name) && value.is_string() {
-            signs.extend(own_phase(object, name, text(value), is_task));
-        } else if is_present(name) {
-            signs.extend(phase("status", name, value, is_task));
-            signs.extend(of_parts(name, value, is_task));
+            signals.extend(own_phase(object, name, text(value), is_task));
+        } else if is_current(name) {
+            signals.extend(phase("status", name, value, is_task));
+            signals.extend(of_parts(name, value, is_task));
         }
     }
     let running =
         true_condition(object, "Running").filter(|it| meaning(text(&it["reason"])) != Some(Meaning::Good));
-    signs.extend(running.filter(|_| is_task).map(|running| Sign::Doubt(describe(running))));
+    signals.extend(running.filter(|_| is_task).map(|running| Signal::Inconclusive(describe(running))));
     // Istio's analyzer reports here.
     if items(&object["status"]["validationMessages"]).iter().any(|message| message["level"] == "ERROR") {
-        signs.push(Sign::Negative("status.validationMessages has an error".to_owned()));
+        signals.push(Signal::NotReady("status.validationMessages has an error".to_owned()));
     }
-    signs
+    signals
 }
 
-/// The signs in a field of the status that is a part of the object, or a list or a map of parts.
-fn of_parts(name: &str, value: &Value, is_task: bool) -> Vec<Sign> {
-    let (path, mut signs) = (format!("status.{name}"), Vec::new());
+/// The signals in a status field that describes one component of the object, or a list or a map of components.
+fn of_parts(name: &str, value: &Value, is_task: bool) -> Vec<Signal> {
+    let (path, mut signals) = (format!("status.{name}"), Vec::new());
     // A task may end well although one of its steps failed.
-    let members = items(value).iter().chain(entries(value).map(|(_, member)| member)).filter(|_| !is_task);
-    for (place, part) in std::iter::once(value).chain(members).enumerate() {
-        for (field, value) in entries(part).filter(|(field, _)| is_present(field)) {
-            // A detail can show that something is wrong, but not that all is well.
-            let can_vouch = has(PHASES, field) && (place == 0 || ends_in(name, "status statuses"));
-            let sign = phase(&path, field, value, is_task);
-            signs.extend(sign.filter(|sign| can_vouch || !matches!(sign, Sign::Positive)));
+    let components = items(value).iter().chain(entries(value).map(|(_, member)| member)).filter(|_| !is_task);
+    for (index, part) in std::iter::once(value).chain(components).enumerate() {
+        for (field, value) in entries(part).filter(|(field, _)| is_current(field)) {
+            // Any nested field can show that something is wrong, but only a component's own phase shows that it is
+            // ready.
+            let can_vouch = has(PHASES, field) && (index == 0 || ends_in(name, "status statuses"));
+            let signal = phase(&path, field, value, is_task);
+            signals.extend(signal.filter(|signal| can_vouch || !matches!(signal, Signal::PartReady)));
         }
     }
-    signs.extend(error(&format!("{name}.error"), &value["error"]));
-    signs.extend(entries(value).filter_map(|(field, value)| fraction(field, value)));
-    signs
+    signals.extend(error(&format!("{name}.error"), &value["error"]));
+    signals.extend(entries(value).filter_map(|(field, value)| fraction(field, value)));
+    signals
 }
 
-pub(super) fn is_present(name: &str) -> bool {
+pub(super) fn is_current(name: &str) -> bool {
     !mentions(name, NOT_PRESENT) || mentions(name, PRESENT)
 }
 
@@ -81,7 +82,7 @@ pub(super) fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> 
     value.as_object().into_iter().flat_map(json::sorted)
 }
 
-/// A phase that is not in the tables is taken to be under way if it begins or ends like `Rebalancing`.
+/// An unknown phase counts as in progress if its first or last word ends in `ing`, as in `Rebalancing`.
 fn phase_meaning(phase: &str, is_task: bool) -> Option<Meaning> {
     let words = split(phase);
     let is_under_way = [words.first(), words.last()].into_iter().flatten().any(|word| word.ends_with("ing"));
@@ -92,69 +93,69 @@ fn phase_meaning(phase: &str, is_task: bool) -> Option<Meaning> {
     }
 }
 
-/// The phase of the object as a whole.
-fn own_phase(object: &Value, name: &str, phase: &str, is_task: bool) -> Option<Sign> {
+/// The signal in the phase of the object as a whole.
+fn own_phase(object: &Value, name: &str, phase: &str, is_task: bool) -> Option<Signal> {
     let reason = format!("its {name} is {}", quote(phase));
-    // A controller that also writes conditions mostly retries after what its phase calls an error.
+    // A controller that also writes conditions usually retries after the phase `Error`, so that is not final.
     let is_final = has("failed failure", phase)
         || has("error PartiallyFailed FailedValidation", phase)
             && items(&object["status"]["conditions"]).is_empty();
     Some(match phase_meaning(phase, is_task) {
-        _ if is_final => Sign::Failed(reason),
-        Some(Meaning::Bad | Meaning::Busy) => Sign::Negative(reason),
-        Some(Meaning::Good | Meaning::Running) => Sign::Ready,
-        Some(Meaning::Step) => return None,
+        _ if is_final => Signal::Failed(reason),
+        Some(Meaning::Bad | Meaning::Busy) => Signal::NotReady(reason),
+        Some(Meaning::Good | Meaning::Running) => Signal::Ready,
+        Some(Meaning::Milestone) => return None,
         None if phase.is_empty() => return None,
-        None => Sign::Doubt(format!(
+        None => Signal::Inconclusive(format!(
             "{reason}: if that means ready, say so in the annotation {READY_WHEN_ANNOTATION}"
         )),
     })
 }
 
-/// The phase of a part or an aspect of the object. A part may be stopped or busy while the whole is ready.
-fn phase(path: &str, name: &str, value: &Value, is_task: bool) -> Option<Sign> {
+/// The signal in the phase of a component. A component may be stopped while the whole object is ready.
+fn phase(path: &str, name: &str, value: &Value, is_task: bool) -> Option<Signal> {
     let phase = value.as_str().filter(|_| ends_in(name, PHASES))?;
     let reason = format!("{path}.{name} is {}", quote(phase));
     match phase_meaning(phase, is_task)? {
-        Meaning::Bad => Some(Sign::Negative(reason)),
+        Meaning::Bad => Some(Signal::NotReady(reason)),
         Meaning::Busy if mentions(phase, "disabled inactive paused stopped suspended unknown") => {
-            Some(Sign::Doubt(reason))
+            Some(Signal::Inconclusive(reason))
         }
-        Meaning::Busy => Some(Sign::Negative(reason)),
-        Meaning::Good | Meaning::Running => Some(Sign::Positive),
-        Meaning::Step => None,
+        Meaning::Busy => Some(Signal::NotReady(reason)),
+        Meaning::Good | Meaning::Running => Some(Signal::PartReady),
+        Meaning::Milestone => None,
     }
 }
 
 /// A field such as `readyToUse: false` or `paused: true`.
-fn flag(name: &str, value: &Value) -> Option<Sign> {
+fn flag(name: &str, value: &Value) -> Option<Signal> {
     let holds = value.as_bool().or_else(|| text(value).to_ascii_lowercase().parse().ok())?;
-    let is_telling = is_present(name) && (split(name).len() == 1 || mentions(name, "ready"));
+    let is_telling = is_current(name) && (split(name).len() == 1 || mentions(name, "ready"));
     match (meaning(name).filter(|_| is_telling)?, holds) {
-        (Meaning::Good, true) if has("ready readyToUse", name) => Some(Sign::Ready),
-        (Meaning::Good, true) => Some(Sign::Positive),
+        (Meaning::Good, true) if has("ready readyToUse", name) => Some(Signal::Ready),
+        (Meaning::Good, true) => Some(Signal::PartReady),
         (Meaning::Good, false) | (Meaning::Bad | Meaning::Busy, true) => {
-            Some(Sign::Negative(format!("status.{name} is {holds}")))
+            Some(Signal::NotReady(format!("status.{name} is {holds}")))
         }
         _ => None,
     }
 }
 
 /// A field such as `tasksReady: 2/3`.
-fn fraction(name: &str, value: &Value) -> Option<Sign> {
+fn fraction(name: &str, value: &Value) -> Option<Signal> {
     let (have, wanted) = text(value).split_once('/').filter(|_| mentions(name, "ready replicas"))?;
     let (have, wanted) = (have.parse::<u32>().ok()?, wanted.parse::<u32>().ok()?);
     match have < wanted {
-        true => Some(Sign::Negative(format!("{have} of {wanted} ready"))),
-        false => (wanted > 0).then_some(Sign::Positive),
+        true => Some(Signal::NotReady(format!("{have} of {wanted} ready"))),
+        false => (wanted > 0).then_some(Signal::PartReady),
     }
 }
 
-/// A field such as `error` or `failureMessage`. It is no failure, because controllers clear it when a retry succeeds.
-fn error(name: &str, value: &Value) -> Option<Sign> {
+/// A field such as `error` or `failureMessage`. It is not final, because controllers clear it when a retry succeeds.
+fn error(name: &str, value: &Value) -> Option<Signal> {
     let is_error =
         ends_in(name, "error errors") || has("errorMessage errorReason failureMessage failureReason", name);
-    if !is_error || value.is_number() || json::is_blank(value) {
+    if !is_error || value.is_number() || json::is_zero(value) {
         return None;
     }
     let first = items(value).first().unwrap_or(value);
@@ -162,21 +163,21 @@ fn error(name: &str, value: &Value) -> Option<Sign> {
         Some(message) => format!("status.{name} is set: {}", quote(message)),
         None => format!("status.{name} is set"),
     };
-    Some(if is_present(name) { Sign::Negative(reason) } else { Sign::Doubt(reason) })
+    Some(if is_current(name) { Signal::NotReady(reason) } else { Signal::Inconclusive(reason) })
 }
 
-fn counts(status: &Value, in_spec: Option<i64>) -> Vec<Sign> {
+fn counts(status: &Value, in_spec: Option<i64>) -> Vec<Signal> {
     let numbers = |names: &'static str| names.split(' ').filter_map(|name| status[name].as_i64());
     let Some(wanted) = in_spec.or_else(|| numbers(WANTED).next()) else {
         return Vec::new();
     };
-    let signs = REACHED.iter().filter_map(|(names, state)| match numbers(names).min()? {
-        have if have < wanted => Some(Sign::Negative(format!("{have} of {wanted} {state}"))),
+    let signals = REACHED.iter().filter_map(|(names, state)| match numbers(names).min()? {
+        have if have < wanted => Some(Signal::NotReady(format!("{have} of {wanted} {state}"))),
         have if *state == "updated" => {
-            (have < count(&status["replicas"])).then(|| Sign::Negative("old replicas are left".to_owned()))
+            (have < count(&status["replicas"])).then(|| Signal::NotReady("old replicas are left".to_owned()))
         }
-        // Before its controller has looked, every count of a status is 0.
-        _ => (wanted > 0 || in_spec.is_some()).then_some(Sign::Positive),
+        // Until the controller has seen the object, every count in the status is 0.
+        _ => (wanted > 0 || in_spec.is_some()).then_some(Signal::PartReady),
     });
-    signs.collect()
+    signals.collect()
 }

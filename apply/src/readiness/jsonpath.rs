@@ -1,23 +1,24 @@
-//! The part of kubectl's JSONPath that picks values: fields, indexes, slices, `*`, and filters with `==` or `!=`.
+//! A subset of kubectl's JSONPath for the `ready-when` annotation: fields, indexes, slices, `*`, and `==` or `!=`
+//! filters.
 
 use serde_json::Value;
 
-use super::status::items;
+use crate::json::items;
 
 type Parsed<'a, T> = Result<(T, &'a str), &'static str>;
 
-pub(super) struct Path(Vec<Step>);
+pub(super) struct JsonPath(Vec<JsonPathStep>);
 
-enum Step {
+enum JsonPathStep {
     Field(String),
     All,
-    /// From an index up to another or to the end. A negative one counts from the end.
+    /// The items from one index up to another, or to the end. A negative index counts from the end.
     Slice(isize, Option<isize>),
-    /// The items in which the path leads to a value: any, or one that is equal or unequal to the text.
-    Filter(Path, Option<(bool, String)>),
+    /// The items in which the path finds a value. With a test, the value must equal (`true`) or differ from the text.
+    Filter(JsonPath, Option<(bool, String)>),
 }
 
-impl Path {
+impl JsonPath {
     /// Reads a path from the start of `text`, and returns what follows it. As in kubectl, the braces and the first dot
     /// may be left out.
     pub fn parse(text: &str) -> Parsed<'_, Self> {
@@ -26,7 +27,7 @@ impl Path {
         let (first, rest) = name(start);
         let (Self(mut steps), mut rest) = Self::steps(rest, true)?;
         if !first.is_empty() {
-            steps.insert(0, Step::Field(first));
+            steps.insert(0, JsonPathStep::Field(first));
         }
         if inside.is_some() {
             rest = rest.trim_start().strip_prefix('}').ok_or("write one path between { and }")?;
@@ -40,7 +41,7 @@ impl Path {
             // kubectl takes `.[0]` for `[0]`.
             text = text.strip_prefix('.').filter(|rest| rest.starts_with('[')).unwrap_or(text);
             let (step, rest) = if let Some(rest) = text.strip_prefix(".*").or(text.strip_prefix("[*]")) {
-                (Step::All, rest)
+                (JsonPathStep::All, rest)
             } else if let Some(rest) = text.strip_prefix("[?(").filter(|_| may_filter) {
                 filter(rest)?
             } else if let Some(rest) = text.strip_prefix('[') {
@@ -48,7 +49,7 @@ impl Path {
             } else if let Some(rest) = text.strip_prefix('.') {
                 match name(rest) {
                     (name, _) if name.is_empty() => return Err("a field's name must follow each dot"),
-                    (name, rest) => (Step::Field(name), rest),
+                    (name, rest) => (JsonPathStep::Field(name), rest),
                 }
             } else {
                 return Ok((Self(steps), text));
@@ -59,10 +60,10 @@ impl Path {
     }
 
     pub fn begins_with(&self, field: &str) -> bool {
-        matches!(self.0.first(), Some(Step::Field(first)) if first == field)
+        matches!(self.0.first(), Some(JsonPathStep::Field(first)) if first == field)
     }
 
-    /// The values that the path leads to, and all that it reached on the way, those included.
+    /// Returns the values that the path selects, and every value that it passed through, including the selected ones.
     pub fn find<'a>(&self, root: &'a Value) -> (Vec<&'a Value>, Vec<&'a Value>) {
         let (mut found, mut passed) = (vec![root], Vec::new());
         for step in &self.0 {
@@ -73,7 +74,7 @@ impl Path {
     }
 }
 
-impl Step {
+impl JsonPathStep {
     fn pick<'a>(&self, value: &'a Value) -> Vec<&'a Value> {
         let list = items(value);
         match self {
@@ -101,7 +102,7 @@ pub(super) fn scalar(value: &Value) -> Option<String> {
     value.as_str().map(str::to_owned).or((value.is_number() || value.is_boolean()).then(|| value.to_string()))
 }
 
-/// A field's name, in which `\.` is a dot.
+/// Parses a field's name, in which `\.` is a dot.
 fn name(text: &str) -> (String, &str) {
     let (mut name, mut letters) = (String::new(), text.chars());
     loop {
@@ -116,34 +117,34 @@ fn name(text: &str) -> (String, &str) {
     }
 }
 
-/// Text between quotes, which may still have the backslashes that a shell needed.
+/// Parses text between quotes, which may still have the backslashes that a shell needed.
 fn quoted(text: &str) -> Option<(&str, &str)> {
     ["\"", "'", "\\\""].into_iter().find_map(|quote| text.strip_prefix(quote)?.split_once(quote))
 }
 
-/// What follows `[`.
-fn bracket(text: &str) -> Parsed<'_, Step> {
+/// Parses what follows `[`.
+fn bracket(text: &str) -> Parsed<'_, JsonPathStep> {
     const WANTED: &str = "write an index, a slice, *, a name in quotes or a filter between [ and ]";
     if let Some((name, rest)) = quoted(text) {
-        return Ok((Step::Field(name.replace("\\.", ".")), rest.strip_prefix(']').ok_or(WANTED)?));
+        return Ok((JsonPathStep::Field(name.replace("\\.", ".")), rest.strip_prefix(']').ok_or(WANTED)?));
     }
     let (inside, rest) = text.split_once(']').ok_or(WANTED)?;
     let index =
         |text: &str| (!text.is_empty()).then(|| text.trim().parse::<isize>()).transpose().or(Err(WANTED));
     let step = match inside.split_once(':') {
-        Some((from, to)) => Step::Slice(index(from)?.unwrap_or(0), index(to)?),
+        Some((from, to)) => JsonPathStep::Slice(index(from)?.unwrap_or(0), index(to)?),
         None => {
             let at = index(inside)?.ok_or(WANTED)?;
-            Step::Slice(at, (at != -1).then_some(at.saturating_add(1)))
+            JsonPathStep::Slice(at, (at != -1).then_some(at.saturating_add(1)))
         }
     };
     Ok((step, rest))
 }
 
-/// What follows `[?(`.
-fn filter(text: &str) -> Parsed<'_, Step> {
+/// Parses what follows `[?(`.
+fn filter(text: &str) -> Parsed<'_, JsonPathStep> {
     const WANTED: &str = r#"write a filter as [?(@.field=="value")], with == or != and one comparison"#;
-    let (path, rest) = Path::steps(text.trim_start().strip_prefix('@').ok_or(WANTED)?, false)?;
+    let (path, rest) = JsonPath::steps(text.trim_start().strip_prefix('@').ok_or(WANTED)?, false)?;
     let (test, rest) = match rest.trim_start().split_at_checked(2) {
         Some((operator @ ("==" | "!="), rest)) => {
             let rest = rest.trim_start();
@@ -153,5 +154,5 @@ fn filter(text: &str) -> Parsed<'_, Step> {
         }
         _ => (None, rest),
     };
-    Ok((Step::Filter(path, test), rest.trim_start().strip_prefix(")]").ok_or(WANTED)?))
+    Ok((JsonPathStep::Filter(path, test), rest.trim_start().strip_prefix(")]").ok_or(WANTED)?))
 }

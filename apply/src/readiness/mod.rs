@@ -1,9 +1,8 @@
-//! Whether an object is ready, as a pure function of what the server holds.
+//! Decides whether an object is ready, from its JSON alone. Apply uses the answer to let the next stage begin.
 //!
-//! The answer is safe as a gate: nothing is ready for having no status, or a status of an older generation, if a
-//! controller is due to write one. A reason is one short line. It is made of counts and of what the status says in its
-//! conditions, phases and errors, so it changes only when they do, and it never quotes a spec, a Secret or a
-//! container's output.
+//! If a controller is expected to write a status, an object with no status, or with one for an older generation, is not
+//! ready. A reason is one short line made of counts, conditions, phases and errors from the status. So it changes only
+//! when they do, and it never quotes a spec, a Secret or a container's output.
 
 mod annotation;
 mod builtin;
@@ -13,7 +12,7 @@ mod custom;
 mod fields;
 mod jsonpath;
 mod rule;
-mod sign;
+mod signal;
 mod status;
 mod verdict;
 mod words;
@@ -30,11 +29,11 @@ pub use verdict::Readiness;
 
 use crate::{
     json,
-    kind::{self, GroupKind, Kinded, split_api_version},
+    kind::{self, GroupKind, Kinded},
 };
 
 impl Readiness {
-    /// Judges a typed object, or a `DynamicObject` that has its `apiVersion` and `kind`.
+    /// The readiness of a typed object, or of a `DynamicObject` that has its `apiVersion` and `kind`.
     ///
     /// An object's [`READY_WHEN_ANNOTATION`] takes the place of the built-in rules.
     ///
@@ -61,22 +60,21 @@ impl Readiness {
         }
     }
 
-    /// Judges an object's JSON, as [`Readiness::of`] does.
+    /// Like [`Readiness::of`], for an object's JSON.
     pub fn of_json(object: &Value, has_status_subresource: bool) -> Self {
-        let (Some(api_version), Some(kind)) = (object["apiVersion"].as_str(), object["kind"].as_str()) else {
-            return Self::Failed("it needs an apiVersion and a kind".to_owned());
-        };
-        let (group, _) = split_api_version(api_version);
-        Self::of_kind((group, kind), object, has_status_subresource)
+        match object["apiVersion"].is_string() && object["kind"].is_string() {
+            true => Self::of_kind(kind::of_json(object), object, has_status_subresource),
+            false => Self::Failed("it needs an apiVersion and a kind".to_owned()),
+        }
     }
 
-    /// Judges JSON that may lack its kind, as an item of a list does.
+    /// Like [`Readiness::of`], for JSON that may lack its kind, as an item of a list does.
     pub(crate) fn of_kind(kind: GroupKind<'_>, object: &Value, has_status_subresource: bool) -> Self {
         if let Some(verdict) = status::terminating(object) {
             return verdict;
         }
-        match ready_when(object).map(|text| ReadyWhen::parse(text).map(|rule| rule.judge(object))) {
-            None if has_status_subresource && hinges_on_subresource(kind, object) => {
+        match ready_when(object).map(|text| ReadyWhen::parse(text).map(|rule| rule.evaluate(object))) {
+            None if has_status_subresource && depends_on_subresource(kind, object) => {
                 Self::InProgress(format!(
                     "it has no status yet: if it never gets one, annotate it with {READY_WHEN_ANNOTATION}=create"
                 ))
@@ -84,7 +82,7 @@ impl Readiness {
             None => by_built_in_rules(kind, object),
             Some(Err(error)) => Self::Failed(error),
             Some(Ok(Self::Ready)) => Self::Ready,
-            // The annotation cannot name a failure, and nobody should wait for a failed Job to complete.
+            // The annotation cannot describe a failure, so the built-in rules still detect one, such as a failed Job.
             Some(Ok(unmet)) => Some(by_built_in_rules(kind, object)).filter(Self::is_failed).unwrap_or(unmet),
         }
     }
@@ -92,9 +90,9 @@ impl Readiness {
 
 fn by_built_in_rules(kind: GroupKind<'_>, object: &Value) -> Readiness {
     status::outdated(object)
-        .or_else(|| workloads::judge(kind, object))
-        .or_else(|| builtin::judge(kind, object))
-        .unwrap_or_else(|| custom::judge(kind, object))
+        .or_else(|| workloads::evaluate(kind, object))
+        .or_else(|| builtin::evaluate(kind, object))
+        .unwrap_or_else(|| custom::evaluate(kind, object))
 }
 
 fn ready_when(object: &Value) -> Option<&str> {
@@ -106,17 +104,17 @@ pub(crate) fn check_annotation(text: &str) -> Result<(), String> {
     ReadyWhen::parse(text).map(drop)
 }
 
-/// Whether the verdict depends on the kind having a status subresource.
-pub(crate) fn hinges_on_subresource(kind: GroupKind<'_>, object: &Value) -> bool {
+/// Whether the object's readiness depends on whether its kind has a status subresource.
+pub(crate) fn depends_on_subresource(kind: GroupKind<'_>, object: &Value) -> bool {
     !kind::is_built_in(kind.0)
-        && json::is_hollow(&object["status"])
+        && json::is_empty(&object["status"])
         && ready_when(object).is_none()
         && !configuration::needs_no_status(kind, object)
 }
 
-/// Whether this is a claim that may be bound only once a Pod uses it, so that no Pod may wait for it.
+/// Whether the object is a PVC that may be bound only once a Pod uses it, so that no Pod may wait for it.
 pub(crate) fn may_await_consumer(kind: GroupKind<'_>, object: &Value) -> bool {
-    kind == kind::CLAIM
+    kind == kind::PVC
         && !json::is_terminating(object)
         && ready_when(object).is_none()
         && builtin::may_await_consumer(object)

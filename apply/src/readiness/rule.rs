@@ -1,4 +1,4 @@
-//! A user's own rule, in place of the built-in one.
+//! [`ReadyRule`]: a user's own readiness check, which replaces the built-in rules for a kind or an object.
 
 use std::{fmt, sync::Arc};
 
@@ -7,14 +7,14 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{status, verdict::Readiness};
-use crate::{json, kind};
+use crate::kind;
 
-type Judge = dyn Fn(&GroupVersionKind, &Value) -> Readiness + Send + Sync;
+type Evaluate = dyn Fn(&GroupVersionKind, &Value) -> Readiness + Send + Sync;
 
 /// Says when an object is ready, in place of [`Readiness::of`].
 ///
-/// The rule is not asked about an object that is being deleted, nor about one whose `status.observedGeneration` is
-/// behind. Those are in progress.
+/// The rule is not called for an object that is being deleted, or whose `status.observedGeneration` is behind. Such an
+/// object is in progress.
 ///
 /// ```
 /// use k8s_openapi::api::apps::v1::Deployment;
@@ -30,42 +30,45 @@ type Judge = dyn Fn(&GroupVersionKind, &Value) -> Readiness + Send + Sync;
 #[derive(Clone)]
 pub struct ReadyRule {
     kind: Option<GroupVersionKind>,
-    judge: Arc<Judge>,
+    evaluate: Arc<Evaluate>,
     checks_generation: bool,
 }
 
 impl ReadyRule {
-    /// Has `rule` judge the object, as a typed kind or a `DynamicObject`. One that does not decode has failed.
+    /// Calls `rule` with the object, as a typed kind or a `DynamicObject`. An object that does not decode has failed.
     ///
-    /// Its reasons go into conditions and logs, so they should hold no time and nothing secret.
+    /// The rule's reasons go into conditions and logs, so they should hold no timestamp and nothing secret.
     pub fn new<K: Resource<DynamicType: 'static> + DeserializeOwned>(
         rule: impl Fn(&K) -> Readiness + Send + Sync + 'static,
     ) -> Self {
-        let judge = move |gvk: &GroupVersionKind, object: &Value| match remuda_rest::decode_object::<K>(
-            with_type(object, gvk).as_bytes(),
-        ) {
-            Ok(object) => rule(&object),
-            Err(error) => Readiness::Failed(format!("its rule cannot read it: {error}")),
+        let evaluate = move |gvk: &GroupVersionKind, object: &Value| {
+            // Items of lists come without their kind.
+            let mut typed = object.clone();
+            kind::set_type(&mut typed, gvk);
+            match remuda_rest::decode_object::<K>(typed.to_string().as_bytes()) {
+                Ok(object) => rule(&object),
+                Err(error) => Readiness::Failed(format!("its rule cannot read it: {error}")),
+            }
         };
-        Self { kind: kind::of_type::<K>(), judge: Arc::new(judge), checks_generation: true }
+        Self { kind: kind::of_type::<K>(), evaluate: Arc::new(evaluate), checks_generation: true }
     }
 
     /// An object is ready once it exists, whatever its status says.
     pub fn exists() -> Self {
-        Self { kind: None, judge: Arc::new(|_, _| Readiness::Ready), checks_generation: false }
+        Self { kind: None, evaluate: Arc::new(|_, _| Readiness::Ready), checks_generation: false }
     }
 
-    /// Asks the rule also when `status.observedGeneration` is behind, for a controller that does not keep it up.
+    /// Calls the rule even if `status.observedGeneration` is behind, for a controller that does not update that field.
     #[must_use]
     pub fn for_any_generation(self) -> Self {
         Self { checks_generation: false, ..self }
     }
 
-    /// What the rule makes of a typed object, as in a test of the rule.
+    /// Evaluates the rule for a typed object, as in a unit test of the rule.
     pub fn readiness_of<K: Resource<DynamicType = ()> + Serialize>(&self, object: &K) -> Readiness {
         let gvk = GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&()));
         match serde_json::to_value(object) {
-            Ok(object) => self.judge(&gvk, &object),
+            Ok(object) => self.evaluate(&gvk, &object),
             Err(_) => Readiness::Failed("it cannot be written as JSON".to_owned()),
         }
     }
@@ -75,21 +78,11 @@ impl ReadyRule {
         self.kind.as_ref()
     }
 
-    pub(crate) fn judge(&self, gvk: &GroupVersionKind, object: &Value) -> Readiness {
+    pub(crate) fn evaluate(&self, gvk: &GroupVersionKind, object: &Value) -> Readiness {
         status::terminating(object)
             .or_else(|| status::outdated(object).filter(|_| self.checks_generation))
-            .unwrap_or_else(|| (self.judge)(gvk, object))
+            .unwrap_or_else(|| (self.evaluate)(gvk, object))
     }
-}
-
-/// Items of lists come without their kind.
-fn with_type(object: &Value, gvk: &GroupVersionKind) -> String {
-    let mut typed = object.clone();
-    json::edit(&mut typed, &[], |fields| {
-        fields.insert("apiVersion".into(), gvk.api_version().into());
-        fields.insert("kind".into(), (&*gvk.kind).into());
-    });
-    typed.to_string()
 }
 
 impl fmt::Debug for ReadyRule {

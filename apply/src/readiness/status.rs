@@ -1,32 +1,33 @@
-//! Reads what the statuses of all kinds have in common. A field of the wrong type counts as absent.
+//! Helpers for the readiness rules, to read conditions and generations and to word reasons. A field of the wrong type
+//! counts as absent.
 
 use serde_json::Value;
 
 use super::verdict::Readiness;
-use crate::json;
+use crate::json::{self, items, text};
 
-/// How many characters of another controller's words a reason quotes.
+/// How many characters of another controller's text a reason quotes.
 const MOST_QUOTED: usize = 200;
 
-/// The verdict on an object that is on its way out.
+/// `InProgress` if the object is being deleted.
 pub(super) fn terminating(object: &Value) -> Option<Readiness> {
     json::is_terminating(object).then(|| Readiness::InProgress("it is being deleted".to_owned()))
 }
 
-/// The verdict on an object whose status says that it is about an older generation.
+/// `InProgress` if `status.observedGeneration` is behind.
 pub(super) fn outdated(object: &Value) -> Option<Readiness> {
     is_stale(object, &object["status"]).then(|| unobserved(object))
 }
 
 pub(super) fn unobserved(object: &Value) -> Readiness {
-    Readiness::InProgress(unseen(object))
+    Readiness::InProgress(unobserved_reason(object))
 }
 
-pub(super) fn unseen(object: &Value) -> String {
+pub(super) fn unobserved_reason(object: &Value) -> String {
     format!("its controller has not seen generation {} yet", generation(object))
 }
 
-/// Whether only its conditions say which generation the status is about, and they all name an older one.
+/// Whether the status has no `observedGeneration`, and the newest one among its conditions is behind.
 pub(super) fn conditions_are_behind(object: &Value) -> bool {
     let newest = items(&object["status"]["conditions"]).iter().filter_map(observed_generation).max();
     observed_generation(&object["status"]).is_none()
@@ -48,17 +49,9 @@ pub(super) fn is_stale(object: &Value, part: &Value) -> bool {
     observed_generation(part).is_some_and(|observed| observed < generation(object))
 }
 
-/// A number that the server leaves out when it is 0.
+/// Reads a count, which the server leaves out when it is 0.
 pub(super) fn count(field: &Value) -> i64 {
     field.as_i64().unwrap_or_default().max(0)
-}
-
-pub(super) fn text(field: &Value) -> &str {
-    field.as_str().unwrap_or_default()
-}
-
-pub(super) fn items(field: &Value) -> &[Value] {
-    field.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub(super) fn condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
@@ -73,7 +66,7 @@ pub(super) fn false_condition<'a>(object: &'a Value, name: &str) -> Option<&'a V
     condition(object, name).filter(|condition| is(condition, false))
 }
 
-/// Whether the condition is `True`, or `False`. One that is `Unknown` is neither.
+/// Whether the condition's status is `expected`. `Unknown` is neither true nor false.
 pub(super) fn is(condition: &Value, expected: bool) -> bool {
     let status = &condition["status"];
     *status == expected || text(status).eq_ignore_ascii_case(if expected { "true" } else { "false" })
@@ -89,13 +82,13 @@ pub(super) fn describe(condition: &Value) -> String {
     explained(&format!("{} is {state}", quote(text(&condition["type"]))), condition)
 }
 
-/// `summary`, and then the reason and the message of `part`, as far as it has them.
+/// Joins `summary` with the `reason` and the `message` of `part`, leaving out any that is empty.
 pub(super) fn explained(summary: &str, part: &Value) -> String {
     let parts = [summary.to_owned(), quote(text(&part["reason"])), quote(text(&part["message"]))];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(": ")
 }
 
-/// Somebody else's words, on one line of bounded length.
+/// Puts another controller's text on one line of bounded length.
 pub(super) fn quote(words: &str) -> String {
     let words = words.split(|letter: char| letter.is_whitespace() || letter.is_control());
     let line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");

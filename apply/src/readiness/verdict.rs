@@ -1,15 +1,15 @@
-//! The three answers.
+//! [`Readiness`], the result of a readiness check: ready, in progress or failed.
 
 use std::fmt;
 
 /// Whether an object does its job yet. Displays as `ready`, or as the reason, such as `0 of 1 completed`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Readiness {
-    /// What depends on it can go ahead.
+    /// The object is ready, so what depends on it can go ahead.
     Ready,
-    /// It is not ready, and may become so with no help.
+    /// The object is not ready, and may become ready by itself.
     InProgress(String),
-    /// It is not ready, and somebody has to act.
+    /// The object is not ready, and somebody has to act.
     Failed(String),
 }
 
@@ -24,7 +24,7 @@ impl Readiness {
         matches!(self, Self::Failed(_))
     }
 
-    /// Why it is not ready.
+    /// Why the object is not ready.
     pub fn reason(&self) -> Option<&str> {
         match self {
             Self::Ready => None,

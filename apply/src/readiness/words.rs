@@ -1,14 +1,15 @@
-//! What the words of a status mean: those of condition types, reasons, phases and field names.
+//! Classifies the English words in condition types, reasons, phases and field names, so that the readiness of an
+//! unknown custom resource can be guessed from names such as `ProvisioningSucceeded`.
 
-/// What a name says about an object, if it holds.
+/// What a name says about an object, if its condition or flag is true.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Meaning {
     /// The object does its job.
     Good,
     /// The object is switched on. That is good as a phase, but a healthy object may also be idle.
     Running,
-    /// A step is done that is needed, but is not enough.
-    Step,
+    /// A necessary step is done, which is not enough for readiness.
+    Milestone,
     /// The controller is at work, or somebody has stopped it.
     Busy,
     /// Something is wrong.
@@ -25,7 +26,7 @@ const MEANINGS: [(Meaning, &str); 5] = [
     ),
     (Meaning::Running, "active enabled listening live online replicating running serving streaming"),
     (
-        Meaning::Step,
+        Meaning::Milestone,
         "approved created found initialized reachable registered resolved scheduled validated verified",
     ),
     (
@@ -44,10 +45,10 @@ const MEANINGS: [(Meaning, &str); 5] = [
     ),
 ];
 
-/// Words that turn the next known word round, as in `NotAllReady` and `NoErrors`.
+/// Words that negate the next known word, as in `NotAllReady` and `NoErrors`.
 const NEGATIONS: &str = "no non not without";
 
-/// Phrases that mean something else than their words do, and a word that means the same.
+/// Phrases that do not mean what their words do, each with a word to use instead. `news` has no meaning here.
 const PHRASES: [(&str, &str); 6] = [
     ("up to date", "uptodate"),
     ("out of date", "outdated"),
@@ -79,8 +80,8 @@ pub(super) fn split(name: &str) -> Vec<String> {
     spaced.split_whitespace().map(str::to_owned).collect()
 }
 
-/// The last known word decides, so `ProvisioningSucceeded` is good and `ReadyWithErrors` is bad. What follows `to` or
-/// `for` is only a goal, as in `WaitingForPodsReady`.
+/// The meaning of a name. The last known word decides, so `ProvisioningSucceeded` is good and `ReadyWithErrors` is bad.
+/// What follows `to` or `for` is only a goal, as in `WaitingForPodsReady`.
 pub(super) fn meaning(name: &str) -> Option<Meaning> {
     let words =
         PHRASES.iter().fold(split(name).join(" "), |words, (phrase, word)| words.replace(phrase, word));
@@ -95,7 +96,7 @@ pub(super) fn meaning(name: &str) -> Option<Meaning> {
             None => found,
             Some(meaning) if std::mem::take(&mut is_negated) => Some(negate(meaning)),
             // As in `ErrorsFound` and `PartiallyReady`.
-            Some(Meaning::Step) if found == Some(Meaning::Bad) => found,
+            Some(Meaning::Milestone) if found == Some(Meaning::Bad) => found,
             Some(_) if has(&words, "partially") => Some(Meaning::Bad),
             meaning => meaning,
         };
@@ -109,9 +110,9 @@ fn look_up(word: &str) -> Option<Meaning> {
 
 fn negate(meaning: Meaning) -> Meaning {
     match meaning {
-        Meaning::Good | Meaning::Step => Meaning::Bad,
+        Meaning::Good | Meaning::Milestone => Meaning::Bad,
         Meaning::Running => Meaning::Busy,
-        Meaning::Busy | Meaning::Bad => Meaning::Step,
+        Meaning::Busy | Meaning::Bad => Meaning::Milestone,
     }
 }
 

@@ -1,22 +1,24 @@
-//! Rules for Pods, and for the kinds that run them.
+//! Readiness rules for Pods, Jobs, and the workloads that run Pods, such as Deployments.
 
 use serde_json::Value;
 
 use super::{
     status::{
-        count, explained, false_condition, generation, items, observed_generation, quote, text,
-        true_condition, unobserved,
+        count, explained, false_condition, generation, observed_generation, quote, true_condition, unobserved,
     },
     verdict::Readiness,
 };
-use crate::kind::{GroupKind, JOB};
+use crate::{
+    json::{items, text},
+    kind::{GroupKind, JOB},
+};
 
-/// Why a container waits, where waiting longer is not likely to help.
-const HOPELESS: [&str; 3] = ["CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull"];
+/// The reasons for a waiting container that count as a failure, because waiting longer is unlikely to help.
+const FAILED_WAITS: [&str; 3] = ["CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull"];
 
 /// `None` for any other kind.
-pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
-    let lack = match kind {
+pub(super) fn evaluate(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
+    let shortfall = match kind {
         ("", "Pod") => return Some(pod(object)),
         JOB => return Some(job(object)),
         ("apps", "Deployment") => deployment(object),
@@ -25,9 +27,9 @@ pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
         ("apps", "ReplicaSet") | ("", "ReplicationController") => replica_set(object),
         _ => return None,
     };
-    Some(match lack {
-        Some(lack) => rollout(object, lack),
-        // Before its controller has looked, every count is 0, which may be just what is wanted.
+    Some(match shortfall {
+        Some(shortfall) => rollout(object, shortfall),
+        // Until the controller has seen the object, every count is 0, which could match a desired count of 0.
         None if observed_generation(&object["status"]).is_none() && generation(object) > 0 => {
             unobserved(object)
         }
@@ -35,20 +37,20 @@ pub(super) fn judge(kind: GroupKind<'_>, object: &Value) -> Option<Readiness> {
     })
 }
 
-/// The verdict on a workload that lacks something.
-fn rollout(object: &Value, mut lack: String) -> Readiness {
+/// The readiness of a workload whose rollout is incomplete. `shortfall` says what is missing.
+fn rollout(object: &Value, mut shortfall: String) -> Readiness {
     if object["spec"]["paused"] == true {
-        lack.push_str(", and it is paused");
+        shortfall.push_str(", and it is paused");
     }
-    // Its message names a Pod that could not be created, which has a new name each time.
+    // The message starts with the name of a Pod, which changes with each attempt, so that part is left out.
     if let Some(failure) = true_condition(object, "ReplicaFailure") {
         let message = text(&failure["message"]);
         let cause = message.split_once("\" is ").map_or(message, |(_, cause)| cause);
-        lack = format!("{lack}: {}: {}", quote(text(&failure["reason"])), quote(cause));
+        shortfall = format!("{shortfall}: {}: {}", quote(text(&failure["reason"])), quote(cause));
     }
     match is_past_deadline(object) {
-        true => Readiness::Failed(format!("ProgressDeadlineExceeded: {lack}")),
-        false => Readiness::InProgress(lack),
+        true => Readiness::Failed(format!("ProgressDeadlineExceeded: {shortfall}")),
+        false => Readiness::InProgress(shortfall),
     }
 }
 
@@ -99,9 +101,9 @@ fn stateful_set(object: &Value) -> Option<String> {
         0 => short(count(&status["readyReplicas"]), wanted, "ready"),
         _ => short(count(&status["availableReplicas"]), wanted, "available"),
     };
-    let lack = serving.or_else(|| left(count(&status["replicas"]) - wanted, "extra"));
-    if lack.is_some() || strategy["type"] == "OnDelete" {
-        return lack;
+    let shortfall = serving.or_else(|| left(count(&status["replicas"]) - wanted, "extra"));
+    if shortfall.is_some() || strategy["type"] == "OnDelete" {
+        return shortfall;
     }
     let partition = count(&strategy["rollingUpdate"]["partition"]);
     let is_rolling = partition == 0 && wanted > 0 && status["currentRevision"] != status["updateRevision"];
@@ -109,7 +111,7 @@ fn stateful_set(object: &Value) -> Option<String> {
         .or_else(|| is_rolling.then(|| "its new revision is not current yet".to_owned()))
 }
 
-/// One that fits no Node has all the Pods that it should have.
+/// A DaemonSet that matches no Node is ready.
 fn daemon_set(object: &Value) -> Option<String> {
     let status = &object["status"];
     let wanted = count(&status["desiredNumberScheduled"]);
@@ -122,7 +124,7 @@ fn daemon_set(object: &Value) -> Option<String> {
 }
 
 fn job(object: &Value) -> Readiness {
-    // `FailureTarget` comes first, while the last Pods are stopped.
+    // `FailureTarget` appears before `Failed`, while the last Pods are being stopped.
     if let Some(failure) =
         true_condition(object, "Failed").or_else(|| true_condition(object, "FailureTarget"))
     {
@@ -145,7 +147,7 @@ fn job(object: &Value) -> Readiness {
     Readiness::InProgress(reason)
 }
 
-/// A container's messages are left out: they hold times, and whatever the program printed.
+/// The reason omits the containers' messages, which hold timestamps and whatever the program printed.
 fn pod(object: &Value) -> Readiness {
     let status = &object["status"];
     let containers =
@@ -164,7 +166,7 @@ fn pod(object: &Value) -> Readiness {
     }
     let waiting = containers.clone().filter(|container| !waits_for(container).is_empty());
     let why = |container: &Value| format!("{} waits: {}", name(container), quote(waits_for(container)));
-    if let Some(container) = waiting.clone().find(|container| HOPELESS.contains(&waits_for(container))) {
+    if let Some(container) = waiting.clone().find(|container| FAILED_WAITS.contains(&waits_for(container))) {
         return Readiness::Failed(why(container));
     }
     let unscheduled = || false_condition(object, "PodScheduled").map(|it| explained("not scheduled", it));

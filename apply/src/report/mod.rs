@@ -1,4 +1,4 @@
-//! What a pass did, or would do.
+//! The results of a pass: the [`Report`] of what apply changed, and the [`Plan`] of what a dry run would change.
 
 mod reason;
 
@@ -8,32 +8,32 @@ use kube::api::DynamicObject;
 pub use reason::{KeepReason, Kept, Reason};
 use remuda_rest::{Key, ResourceType};
 
-use crate::Readiness;
+use crate::{Readiness, kind::GroupKind};
 
 /// Names an object. Displays as `Deployment.apps prod/web`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct ObjectId {
-    /// Its kind.
+    /// The object's kind.
     pub resource: ResourceType,
-    /// Its namespace and name.
+    /// The object's namespace and name.
     pub key: Key,
 }
 
-/// What is done to an object.
+/// What apply does to an object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Action {
-    /// It is created.
+    /// The object is created.
     Create,
-    /// It is patched.
+    /// The object is patched.
     Update,
-    /// It is patched, and so joins the set.
+    /// An existing object is patched, and so joins the set.
     Adopt,
-    /// It is deleted and created again, since a field that cannot be changed differs.
+    /// The object is deleted and created again, because an immutable field differs.
     Replace,
-    /// It is deleted.
+    /// The object is deleted.
     Delete,
-    /// It stays, and leaves the set.
+    /// The object stays in the cluster, and leaves the set.
     Release,
 }
 
@@ -41,11 +41,11 @@ pub enum Action {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Change {
-    /// What is done.
+    /// What apply does.
     pub action: Action,
-    /// To which object.
+    /// The object that changes.
     pub object: ObjectId,
-    /// The fields that differ, if the object is there before and after. Apply's own marks are left out.
+    /// The fields that differ, if the object exists before and after. Apply's own labels and annotations are left out.
     pub fields: Vec<FieldChange>,
     /// Why the object is deleted or replaced. The other actions have none.
     pub reason: Option<Reason>,
@@ -69,7 +69,7 @@ pub struct FieldChange {
 pub struct Warning {
     /// The object that was written.
     pub object: ObjectId,
-    /// What it says.
+    /// The warning's text.
     pub text: String,
 }
 
@@ -79,11 +79,11 @@ pub struct Warning {
 pub struct Unready {
     /// The object.
     pub object: ObjectId,
-    /// In progress or failed, and why.
+    /// Whether the object is in progress or has failed, and why.
     pub readiness: Readiness,
 }
 
-/// What a pass has left for a later one.
+/// The work that a pass has left for a later pass. The methods of [`Report`] describe the fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Waits {
     pub unready: Vec<Unready>,
@@ -100,8 +100,8 @@ pub(crate) struct Waits {
 pub struct Report {
     pub(crate) changes: Vec<Change>,
     pub(crate) warnings: Vec<Warning>,
-    /// Absent if nothing waits. Boxed, since an error holds a report.
-    pub(crate) waits: Option<Box<Waits>>,
+    /// Boxed to keep `Error`, which holds a report, small.
+    pub(crate) waits: Box<Waits>,
 }
 
 /// What a pass would do. Displays as a diff.
@@ -114,18 +114,6 @@ pub struct Plan {
 }
 
 impl Report {
-    fn waits(&self) -> &Waits {
-        static NONE: Waits = Waits {
-            unready: Vec::new(),
-            held: Vec::new(),
-            unpruned: Vec::new(),
-            uncached: Vec::new(),
-            kept: Vec::new(),
-            recheck_after: None,
-        };
-        self.waits.as_deref().unwrap_or(&NONE)
-    }
-
     /// The changes, in the order in which they were made.
     pub fn changes(&self) -> &[Change] {
         &self.changes
@@ -143,52 +131,52 @@ impl Report {
 
     /// Whether every stage is written, and every old member is pruned or [kept](Self::kept).
     pub fn is_complete(&self) -> bool {
-        self.waits().held.is_empty() && self.waits().unpruned.is_empty()
+        self.waits.held.is_empty() && self.waits.unpruned.is_empty()
     }
 
-    /// Whether the pass is complete, and all that it judged is ready. The last stage is judged only
-    /// [on request](crate::Apply::with_readiness).
+    /// Whether the pass is complete, and every object whose readiness it checked is ready. The last stage is checked
+    /// only [on request](crate::Apply::with_readiness).
     pub fn is_ready(&self) -> bool {
-        self.is_complete() && self.waits().unready.is_empty()
+        self.is_complete() && self.waits.unready.is_empty()
     }
 
-    /// The objects that were judged and are not ready, and the deleted members whose going the pass waits for.
+    /// The objects that were checked and are not ready, and the deleted members that must be gone before more is done.
     pub fn unready(&self) -> &[Unready] {
-        &self.waits().unready
+        &self.waits.unready
     }
 
-    /// The objects whose turn has not come, and which were left as they are.
+    /// The objects that were left untouched, because an earlier stage is not ready or has failed.
     pub fn held(&self) -> &[ObjectId] {
-        &self.waits().held
+        &self.waits.held
     }
 
-    /// The members that are no longer desired, and that a later pass deletes. A member waits until every stage is written
-    /// and the members of later stages are gone. One that Pods need in order to start also waits until the children are ready.
+    /// The members that are no longer desired, and that a later pass deletes. A member waits until every stage is
+    /// written and the members of later stages are gone. A member that Pods need in order to start also waits for
+    /// readiness.
     pub fn unpruned(&self) -> &[ObjectId] {
-        &self.waits().unpruned
+        &self.waits.unpruned
     }
 
     /// The members that are no longer desired, and that apply does not delete, each with the reason.
     pub fn kept(&self) -> &[Kept] {
-        &self.waits().kept
+        &self.waits.kept
     }
 
     /// When another pass may get further although no member has changed, as when a kept CRD has lost its last object.
     pub fn recheck_after(&self) -> Option<Duration> {
-        self.waits().recheck_after
+        self.waits.recheck_after
     }
 
-    /// The objects that were judged and that no cache holds. Whoever waits for a change of them must watch them.
+    /// The objects whose readiness was checked and that no cache holds. To hear of their changes, watch them.
     pub fn uncached(&self) -> &[ObjectId] {
-        &self.waits().uncached
+        &self.waits.uncached
     }
 }
 
 impl Plan {
-    /// What a pass that was no dry run did.
+    /// Converts the result of a pass that was not a dry run.
     pub(crate) fn into_report(self) -> Report {
-        let waits = (self.waits != Waits::default()).then(|| Box::new(self.waits));
-        Report { changes: self.changes, warnings: self.warnings, waits }
+        Report { changes: self.changes, warnings: self.warnings, waits: Box::new(self.waits) }
     }
 
     /// The changes, in the order in which they would be made.
@@ -211,12 +199,12 @@ impl Plan {
         &self.waits.unready
     }
 
-    /// The objects that would wait for those. Their changes are in the plan all the same.
+    /// The objects that would wait for the unready ones. The plan still lists their changes.
     pub fn held(&self) -> &[ObjectId] {
         &self.waits.held
     }
 
-    /// The members that the next pass would not delete yet. Their deletes are in the plan all the same.
+    /// The members that the next pass would not delete yet. The plan still lists their deletes.
     pub fn unpruned(&self) -> &[ObjectId] {
         &self.waits.unpruned
     }
@@ -232,11 +220,17 @@ impl Plan {
     }
 }
 
+impl ObjectId {
+    pub(crate) fn kind(&self) -> GroupKind<'_> {
+        (&self.resource.api().group, &self.resource.api().kind)
+    }
+}
+
 impl fmt::Display for ObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let api = self.resource.api();
-        let dot = if api.group.is_empty() { "" } else { "." };
-        write!(f, "{}{dot}{} {}", api.kind, api.group, self.key)
+        let (group, kind) = self.kind();
+        let dot = if group.is_empty() { "" } else { "." };
+        write!(f, "{kind}{dot}{group} {}", self.key)
     }
 }
 
@@ -274,10 +268,8 @@ impl fmt::Display for Unready {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.changes.iter().try_for_each(|change| writeln!(f, "{change}"))?;
-        self.kept()
-            .iter()
-            .filter(|kept| kept.reason.needs_attention())
-            .try_for_each(|kept| writeln!(f, "keep {kept}"))
+        let mut noteworthy = self.kept().iter().filter(|kept| kept.reason.needs_attention());
+        noteworthy.try_for_each(|kept| writeln!(f, "keep {kept}"))
     }
 }
 

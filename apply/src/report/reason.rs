@@ -1,4 +1,4 @@
-//! Why a member is deleted or replaced, and why one stays.
+//! The reasons that a report gives for deleting or replacing a member of a set, or for keeping one.
 
 use std::fmt;
 
@@ -8,9 +8,9 @@ use super::ObjectId;
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reason {
-    /// It has left the set.
+    /// The object is no longer desired.
     Undesired,
-    /// It has left the set, and goes early since this child needs what it holds.
+    /// The object is no longer desired, and is deleted early because this child needs its port, address or quota.
     MakesRoomFor(ObjectId),
     /// The set's owner is deleted.
     OwnerDeleted,
@@ -20,13 +20,14 @@ pub enum Reason {
     Requested,
 }
 
-/// A member that is no longer desired, and stays. Displays as `Namespace shop: it holds PersistentVolumeClaim shop/db, ...`.
+/// A member that is no longer desired, and stays. Displays as `Namespace shop: it holds PersistentVolumeClaim shop/db,
+/// ...`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Kept {
     /// The member.
     pub object: ObjectId,
-    /// Why it stays.
+    /// Why the member stays.
     pub reason: KeepReason,
 }
 
@@ -34,20 +35,20 @@ pub struct Kept {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum KeepReason {
-    /// This forbids it: a mark such as `its annotation helm.sh/resource-policy=keep`, or the no-delete option.
+    /// This protects the member: a mark such as `its annotation helm.sh/resource-policy=keep`, or the no-delete option.
     Protected(&'static str),
-    /// It is a Namespace or a CRD, and this member of the set stays in it.
+    /// The member is a Namespace or a CRD, and contains this member, which stays in the set.
     HoldsMember(ObjectId),
-    /// It is a Namespace or a CRD, and this object would be lost with it. There may be more.
+    /// The member is a Namespace or a CRD, and this object would be deleted with it. There may be more.
     HoldsOther(ObjectId),
-    /// It is a Namespace or a CRD, and this failure kept apply from seeing what is in it.
+    /// The member is a Namespace or a CRD, and this failure kept apply from listing its contents.
     Unchecked(String),
-    /// Its owner is in another cluster, and it does not say in which.
+    /// The member's owner is in another cluster, and the member does not say in which.
     UnknownHome,
 }
 
 impl KeepReason {
-    /// Whether the member stays although nothing in the set or the options asks for that, so that somebody should be told.
+    /// Whether somebody should be told, because nothing in the set or the options asks to keep the member.
     pub fn needs_attention(&self) -> bool {
         !matches!(self, Self::Protected(_) | Self::HoldsMember(_))
     }

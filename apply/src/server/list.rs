@@ -1,4 +1,4 @@
-//! Lists.
+//! The paginated list requests of a pass, which it makes for kinds that have no cache.
 
 use std::ops::ControlFlow;
 
@@ -17,12 +17,12 @@ const PAGE_SIZE: u32 = 500;
 
 /// An object of which only the metadata is read.
 #[derive(Deserialize)]
-pub(crate) struct Head {
+pub(crate) struct MetadataOnly {
     pub metadata: ObjectMeta,
 }
 
 impl Server<'_> {
-    /// The objects that `selection` finds, in one namespace or all. One may come twice.
+    /// The objects that match `selection`, in one namespace or all. An object may appear twice if the list restarts.
     pub async fn list(
         self,
         resource: &ResourceType,
@@ -38,24 +38,24 @@ impl Server<'_> {
         Ok(items)
     }
 
-    /// The first answer that `judge` gives for an object's metadata.
+    /// Lists only metadata, and returns the first `Some` that `test` gives for an object.
     pub async fn find<T: Send>(
         self,
         resource: &ResourceType,
         namespace: Option<&str>,
         selection: ListParams,
-        judge: &mut (dyn FnMut(&Value) -> Option<T> + Send),
+        mut test: impl FnMut(&Value) -> Option<T> + Send,
     ) -> Result<Option<T>> {
         let mut found = Ok(None);
         let mut look = |item| {
-            found = decode(&item, Verb::List, resource).map(|object| judge(&object));
+            found = decode(&item, Verb::List, resource).map(|object| test(&object));
             if matches!(found, Ok(None)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         self.each(resource, namespace, selection, Representation::Metadata, &mut look).await?;
         found
     }
 
-    /// Goes through a list without holding it all.
+    /// Calls `each` for every object, page by page, so that the whole list is never in memory.
     pub async fn each(
         self,
         resource: &ResourceType,
@@ -81,7 +81,7 @@ impl Server<'_> {
         }
     }
 
-    /// Whether the label selector may find anything.
+    /// Whether the label selector may match any object. It asks for one object only.
     pub async fn has_any(
         self,
         resource: &ResourceType,
@@ -99,7 +99,7 @@ impl Server<'_> {
     }
 }
 
-/// An object from a list, in the shape of one from a cache.
+/// A listed object, wrapped so that a pass can treat it like a cached one.
 pub(crate) struct Listed {
     key: Key,
     uid: String,
@@ -109,7 +109,7 @@ pub(crate) struct Listed {
 
 impl Listed {
     pub fn new(resource: &ResourceType, json: RawObject) -> Result<Self> {
-        let Head { metadata } = decode(&json, Verb::List, resource)?;
+        let MetadataOnly { metadata } = decode(&json, Verb::List, resource)?;
         Ok(Self {
             key: Key::new(metadata.namespace.as_deref(), metadata.name.as_deref().unwrap_or_default()),
             uid: metadata.uid.unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! The requests of a pass. Nothing here decides what is to be written.
+//! The requests that a pass sends to the API server. Nothing here decides what to write.
 
 mod list;
 mod own_rights;
@@ -6,8 +6,10 @@ mod owner;
 
 use std::ops::Range;
 
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions, ValidationDirective};
-pub(crate) use list::{Head, Listed};
+use kube::api::{
+    DeleteParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy, ValidationDirective,
+};
+pub(crate) use list::{Listed, MetadataOnly};
 use remuda_rest::{RawObject, ResourceType, Rest, Verb};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -17,7 +19,7 @@ use crate::{CachedObject, Error, ObjectId, Result, json, options::Options};
 /// The connection to the children's cluster.
 pub(crate) struct Connection {
     pub rest: Rest,
-    /// The same, but the server refuses a field that it does not know.
+    /// Like `rest`, but with strict field validation, so that the server refuses unknown fields.
     strict: Rest,
 }
 
@@ -27,22 +29,14 @@ impl Connection {
     }
 }
 
+/// Sends the requests of one pass, with its field manager and its dry-run flag.
 #[derive(Clone, Copy)]
 pub(crate) struct Server<'a> {
     pub rest: &'a Rest,
     options: &'a Options,
-    /// Whether writes are to store nothing.
+    /// Whether writes are dry runs.
     dry_run: bool,
-    propagation: Propagation,
     connection: &'a Connection,
-}
-
-/// The `propagationPolicy` of a delete. kube's own type is not `Copy`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Propagation {
-    Background,
-    Foreground,
-    Orphan,
 }
 
 #[derive(Clone, Copy)]
@@ -51,33 +45,33 @@ pub(crate) enum Body<'a> {
     Patch(&'a Value),
 }
 
-/// A write that holds only for the version of the object that it was chosen for.
+/// A write that succeeds only if the object still has the version for which the write was chosen.
 pub(crate) enum Edit {
-    Delete,
+    Delete(PropagationPolicy),
     Patch(Value),
 }
 
 /// How [`Server::edit`] ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Edited {
+pub(crate) enum EditResult {
     Done,
     /// The object was not there any more.
     Gone,
-    /// The object called for no edit, or another has taken its name.
-    Left,
+    /// The object needed no edit, or another object has taken its name.
+    Skipped,
 }
 
-/// One item for each time that a write may be tried again against a fresh read, before the conflict is returned.
+/// Yields one item for each retry that a write gets after a conflict.
 pub(crate) fn retries() -> Range<usize> {
     0..3
 }
 
 impl<'a> Server<'a> {
     pub fn new(connection: &'a Connection, options: &'a Options, dry_run: bool) -> Self {
-        Self { rest: &connection.rest, options, dry_run, propagation: Propagation::Background, connection }
+        Self { rest: &connection.rest, options, dry_run, connection }
     }
 
-    /// The same in the owner's cluster.
+    /// Sends requests to the owner's cluster, which may differ from the children's.
     pub fn of_owner(self) -> Self {
         Self { rest: self.options.rules.owner_cluster.as_ref().unwrap_or(self.rest), ..self }
     }
@@ -90,17 +84,10 @@ impl<'a> Server<'a> {
         Self { dry_run: true, ..self }
     }
 
-    pub fn with_propagation(self, propagation: Propagation) -> Self {
-        Self { propagation, ..self }
-    }
-
-    /// The object as the server has it now.
+    /// Reads the object from the API server. `None` if it does not exist.
     pub async fn fetch(self, id: &ObjectId) -> Result<Option<Value>> {
-        let found = self
-            .rest
-            .get_opt(&id.resource, &id.key)
-            .await
-            .map_err(|error| self.failed(&id.resource, error))?;
+        let found = self.rest.get_opt(&id.resource, &id.key).await;
+        let found = found.map_err(|error| self.failed(&id.resource, error))?;
         found.map(|raw| decode(&raw, Verb::Get, &id.resource)).transpose()
     }
 
@@ -119,18 +106,14 @@ impl<'a> Server<'a> {
         answer.map_err(|error| self.failed(&id.resource, error))
     }
 
-    /// Deletes the object only if it is still exactly as `live` shows it. False if it was gone already.
-    pub async fn delete(self, id: &ObjectId, live: &Value) -> Result<bool> {
+    /// Deletes the object only if it still has the UID and resourceVersion of `live`. False if it was gone already.
+    pub async fn delete(self, id: &ObjectId, live: &Value, policy: PropagationPolicy) -> Result<bool> {
         if self.dry_run {
             return Ok(true);
         }
         let [uid, resource_version] =
             ["uid", "resourceVersion"].map(|field| Some(json::meta(live, field).to_owned()));
-        let params = match self.propagation {
-            Propagation::Background => DeleteParams::background(),
-            Propagation::Foreground => DeleteParams::foreground(),
-            Propagation::Orphan => DeleteParams::orphan(),
-        };
+        let params = DeleteParams { propagation_policy: Some(policy), ..DeleteParams::default() };
         let params = params.preconditions(Preconditions { uid, resource_version });
         match self.rest.delete(&id.resource, &id.key, &params).await {
             Ok(_) => Ok(true),
@@ -139,37 +122,38 @@ impl<'a> Server<'a> {
         }
     }
 
-    /// Makes the edit that `choose` finds for `live`. After a conflict it chooses again, so an old copy can do no harm.
+    /// Makes the edit that `choose` returns for `live`. After a conflict, reads the object and calls `choose` again.
     pub async fn edit(
         self,
         id: &ObjectId,
         live: &Value,
         choose: &mut (dyn FnMut(&Value) -> Option<Edit> + Send),
-    ) -> Result<Edited> {
+    ) -> Result<EditResult> {
         let mut retries = retries();
         let mut current = None;
         loop {
             let live = current.as_ref().unwrap_or(live);
             let result = match choose(live) {
-                None => return Ok(Edited::Left),
-                Some(Edit::Delete) => self.delete(id, live).await,
+                None => return Ok(EditResult::Skipped),
+                Some(Edit::Delete(policy)) => self.delete(id, live, policy).await,
                 Some(Edit::Patch(patch)) => {
                     self.send(id, Body::Patch(&guarded(patch, live))).await.map(|_| true)
                 }
             };
             match result {
                 Err(error) if error.is_conflict() && retries.next().is_some() => {}
-                Err(Error::Request(error)) if error.is_not_found() => return Ok(Edited::Gone),
-                other => return Ok(if other? { Edited::Done } else { Edited::Gone }),
+                Err(Error::Request(error)) if error.is_not_found() => return Ok(EditResult::Gone),
+                other => return Ok(if other? { EditResult::Done } else { EditResult::Gone }),
             }
             match self.fetch(id).await? {
                 Some(now) if json::meta(&now, "uid") == json::meta(live, "uid") => current = Some(now),
-                Some(_) => return Ok(Edited::Left),
-                None => return Ok(Edited::Gone),
+                Some(_) => return Ok(EditResult::Skipped),
+                None => return Ok(EditResult::Gone),
             }
         }
     }
 
+    /// Converts an error. If the kind is not served, its discovery entry is out of date and is dropped.
     fn failed(self, resource: &ResourceType, error: remuda_rest::Error) -> Error {
         if error.is_not_served() {
             self.rest.forget(&resource.gvk());
@@ -178,11 +162,18 @@ impl<'a> Server<'a> {
     }
 }
 
-/// Makes `patch` fail unless the object is still as `live` shows it.
+/// Adds the resourceVersion of `live` to `patch`, so that the patch fails if the object has changed.
 pub(crate) fn guarded(mut patch: Value, live: &Value) -> Value {
-    let version = json::meta(live, "resourceVersion");
-    json::edit(&mut patch, &["metadata"], |meta| meta.insert("resourceVersion".into(), version.into()));
+    json::set(&mut patch, &["metadata"], "resourceVersion", json::meta(live, "resourceVersion"));
     patch
+}
+
+/// Turns a 403 into `None`, for a read that apply can do without.
+pub(crate) fn unless_forbidden<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Request(error)) if error.is_forbidden() => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 pub(crate) fn json_of(resource: &ResourceType, object: &dyn CachedObject) -> Result<RawObject> {

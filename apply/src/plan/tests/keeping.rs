@@ -9,8 +9,8 @@ use crate::{
         adoption,
         contents::Contents,
         removal,
-        removal_order::{self, Pruned, Pruning, Turn},
-        successor,
+        removal_order::{self, DeleteTiming, Deletion, PruneProgress},
+        replace,
     },
 };
 
@@ -21,8 +21,8 @@ fn owned_by(name: &str, kind: &str, uid: &str) -> Value {
 #[test]
 fn a_namespace_is_held_by_what_would_not_go_anyway() {
     let world = World::new().with(&named(&["Namespace a", "ConfigMap a/old"]));
-    let (set, due) = (world.set(), world.due(&[]));
-    let contents = Contents::new(&set, &due[1].id, Some(&[]), &due);
+    let (set, to_delete) = (world.set(), world.to_delete(&[]));
+    let contents = Contents::new(&set, &to_delete[1], Some(&[]), &to_delete);
     let listed = ["ConfigMap", "Pod", "ServiceAccount"].map(resource);
     let orphaning = json!({"metadata": {"deletionTimestamp": "t", "finalizers": ["orphan"]}});
     let cases = [
@@ -39,8 +39,9 @@ fn a_namespace_is_held_by_what_would_not_go_anyway() {
         (owned_by("PersistentVolumeClaim a/of-its-namespace", "Namespace", "Namespace a"), true),
     ];
     for (object, holds) in cases {
-        let objection = contents.objection(&resource(object["kind"].as_str().unwrap()), &object, &listed);
-        assert_eq!(objection.is_some(), holds, "{object}");
+        let reason_to_keep =
+            contents.reason_to_keep(&resource(object["kind"].as_str().unwrap()), &object, &listed);
+        assert_eq!(reason_to_keep.is_some(), holds, "{object}");
     }
 }
 
@@ -48,7 +49,7 @@ fn a_namespace_is_held_by_what_would_not_go_anyway() {
 fn each_member_that_stays_has_its_reason() {
     let marked = json!({"metadata": {"annotations": {"helm.sh/resource-policy": "keep"}}});
     let world = World::new().with(&[object("ConfigMap a/kept", marked), object("Namespace a", json!({}))]);
-    let kept = removal::surplus(&world.set(), &[], &[], &world.found()).kept;
+    let kept = removal::undesired_members(&world.set(), &[], &[], &world.found()).kept;
     let held = ObjectId { resource: resource("ConfigMap"), key: Key::namespaced("a", "kept") };
     let expected =
         [KeepReason::Protected("its annotation helm.sh/resource-policy=keep"), KeepReason::HoldsMember(held)];
@@ -58,15 +59,15 @@ fn each_member_that_stays_has_its_reason() {
 /// The groups of members that each have their stage, and their API group if that is not the core one.
 fn groups(members: &[(Value, &str, &str)]) -> Vec<Vec<String>> {
     let world = World::new();
-    let due = members.iter().map(|(object, stage, group)| {
+    let to_delete = members.iter().map(|(object, stage, group)| {
         let (_, children, _) = world.arrange(std::slice::from_ref(object));
         let mut live = world.set().desired(&children[0], None).unwrap();
         live["metadata"]["annotations"][STAGE_ANNOTATION] = (*stage).into();
         let gvk = GroupVersionKind::gvk(group, "v1", &children[0].entry.gvk.kind);
         let resource = ResourceType::new(ApiResource::from_gvk(&gvk), true);
-        removal::Member { id: ObjectId { resource, key: children[0].id.key.clone() }, live }
+        removal::LiveMember { id: ObjectId { resource, key: children[0].id.key.clone() }, live }
     });
-    let groups = removal_order::groups(&world.set(), due.collect(), &[]);
+    let groups = removal_order::groups(&world.set(), to_delete.collect(), &[]);
     groups.iter().map(|group| group.iter().map(|member| member.id.key.name().to_owned()).collect()).collect()
 }
 
@@ -99,16 +100,19 @@ fn a_custom_resource_goes_ahead_of_a_workload_only_if_that_may_operate_it() {
 #[test]
 fn a_rollout_postpones_what_pods_need_and_its_namespace_but_not_the_next_group() {
     let world = World::new().with(&named(&["ConfigMap a/c", "Service a/s", "Node n", "Namespace a"]));
-    let due = world.due(&[]);
-    let [map, service, node, namespace] = [0, 1, 2, 3].map(|at| &due[at]);
-    let mut pruning = Pruning::new(true, false);
-    assert!(!pruning.next_group());
-    assert_eq!([pruning.turn(map), pruning.turn(namespace)], [Turn::Later; 2]);
-    assert!(!pruning.next_group());
-    assert_eq!(pruning.turn(service), Turn::Now);
-    pruning.record(&service.id, Pruned::Failed, true);
-    assert!(pruning.next_group());
-    assert_eq!([pruning.turn(node), pruning.turn(namespace)], [Turn::Later, Turn::Never]);
+    let to_delete = world.to_delete(&[]);
+    let [map, service, node, namespace] = [0, 1, 2, 3].map(|at| &to_delete[at]);
+    let mut progress = PruneProgress::new(true, false);
+    assert!(!progress.next_group());
+    assert_eq!([progress.timing(map), progress.timing(namespace)], [DeleteTiming::Later; 2]);
+    assert!(!progress.next_group());
+    assert_eq!(progress.timing(service), DeleteTiming::Now);
+    progress.record(&service.id, Deletion::Failed, true);
+    assert!(progress.next_group());
+    assert_eq!(
+        [progress.timing(node), progress.timing(namespace)],
+        [DeleteTiming::Later, DeleteTiming::Never]
+    );
 }
 
 #[test]
@@ -133,7 +137,7 @@ fn only_the_tool_that_holds_the_most_is_the_previous_applier() {
 #[test]
 fn only_a_pod_that_a_stateful_set_would_adopt_counts_as_its_replica() {
     let db = object("StatefulSet a/db", json!({"spec": {"ordinals": {"start": 2}}}));
-    let replicas = |pod: Value| successor::replicas_to_keep(&db, &pod);
+    let replicas = |pod: Value| replace::replicas_to_keep(&db, &pod);
     let pods = named(&["Pod a/db-4", "Pod a/db-1", "Pod a/db-backup-4", "Pod a/db4"]);
     assert_eq!(pods.into_iter().map(replicas).collect::<Vec<_>>(), [Some(3), None, None, None]);
     assert_eq!(

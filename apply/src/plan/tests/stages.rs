@@ -3,9 +3,8 @@ use serde_json::{Value, json};
 use super::{World, named, object, resource};
 use crate::{
     DEPENDS_ON_ANNOTATION, Error, ObjectSet, Result, STAGE_ANNOTATION,
-    observe::DesiredKind,
-    plan::{children, claims::Mounted, removal_order, stages},
-    set::{Child, Goal},
+    plan::{children, pvcs::PvcUse, removal_order, stages},
+    set::{Availability, Child, PassMode},
 };
 
 fn after(name: &str, targets: &str) -> Value {
@@ -20,7 +19,8 @@ fn ordered(world: &World, parts: &[Value]) -> Result<Vec<Child>> {
         set = set.then();
     }
     let entries = set.entries()?;
-    let kinds = entries.iter().map(|entry| (&entry.gvk, Ok(DesiredKind::served(resource(&entry.gvk.kind)))));
+    let kinds =
+        entries.iter().map(|entry| (&entry.gvk, Ok((resource(&entry.gvk.kind), Availability::Served))));
     let (mut children, _) = children::arrange(&world.set(), entries, kinds.collect());
     stages::order(&world.set(), &mut children)?;
     Ok(children)
@@ -94,14 +94,14 @@ fn a_pending_claim_holds_back_all_but_what_mounts_it() {
         "PersistentVolumeClaim data",
         json!({"spec": {"storageClassName": "local"}, "status": {"phase": "Pending"}}),
     );
-    let holds_back = |mounted: &str| {
-        let volumes = json!([{"persistentVolumeClaim": {"claimName": mounted}}]);
+    let holds_back = |pvc_use: &str| {
+        let volumes = json!([{"persistentVolumeClaim": {"claimName": pvc_use}}]);
         let world = World::new();
         let children =
             ordered(&world, &[claim.clone(), object("Pod p", json!({"spec": {"volumes": volumes}}))])
                 .unwrap();
         assert!(stages::may_await_consumer(&world.set(), &children[0], &claim));
-        Mounted::of(&children[0], &children) != Mounted::ByALaterStage
+        PvcUse::of(&children[0], &children) != PvcUse::ByALaterStage
     };
     assert_eq!([holds_back("data"), holds_back("other")], [false, true]);
 }
@@ -118,9 +118,9 @@ fn deletion_goes_by_the_stages_on_the_members_with_the_teardown_first() {
     for (live, stage) in world.live.iter_mut().zip(["10", "2", "damaged", "teardown-0", "10"]) {
         live["metadata"]["annotations"][STAGE_ANNOTATION] = stage.into();
     }
-    world.goal = Goal::CleanUp;
+    world.mode = PassMode::CleanUp;
     world.options.ordered_deletion = true;
-    let stages = removal_order::groups(&world.set(), world.due(&[]), &world.found());
+    let stages = removal_order::groups(&world.set(), world.to_delete(&[]), &world.found());
     let keys: Vec<Vec<_>> =
         stages.iter().map(|stage| stage.iter().map(|member| member.id.key.as_str()).collect()).collect();
     assert_eq!(keys, [&["home/b"][..], &["home/c"], &["a/inside", "a"], &["home/a"]]);

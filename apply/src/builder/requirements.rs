@@ -1,4 +1,5 @@
-//! What the options say about the requests that a pass can make, from which an operator's roles are derived.
+//! Describes which requests an `Apply` can make with its options. `remuda-generic` derives an operator's RBAC rules
+//! from this description.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use remuda_rest::ResourceType;
 use super::Apply;
 use crate::{
     ObjectCache,
-    kind::{CLAIM, Kinded, STATEFUL_SET, holds_others},
+    kind::{Kinded, PVC, STATEFUL_SET, contains_objects},
     plan::replace::REPLACED_BY_DEFAULT,
 };
 
@@ -22,14 +23,14 @@ pub struct Requirements {
     pub forced_namespace: Option<String>,
     pub sets_reference: bool,
     pub blocks_owner: bool,
-    /// A declared kind is CRD, whose objects get no owner reference.
+    /// CRD is a declared kind, and CRDs get no owner reference.
     pub has_unreferenced_crds: bool,
 }
 
-/// The same for one declared kind.
+/// The requirements of one declared kind.
 pub struct KindRequirements {
     pub resource: ResourceType,
-    /// Only its name was given, so its plural and scope are guessed.
+    /// The kind was declared only by its name, so its plural and scope are guessed.
     pub is_guessed: bool,
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub needs_delete: bool,
@@ -40,11 +41,11 @@ pub struct KindRequirements {
 /// A read of another kind than the child's.
 #[derive(Clone, Copy)]
 pub enum ExtraRead {
-    /// Lists of every kind, to see what a Namespace or a CRD holds before it is deleted.
+    /// Lists of every kind, to check the contents of a Namespace or a CRD before it is deleted.
     Contents,
     /// A list of the Pods that a replaced StatefulSet has left.
     Pods,
-    /// A claim's StorageClass, which says when the claim is bound.
+    /// A read of a PVC's StorageClass, which says when the PVC is bound.
     StorageClass,
 }
 
@@ -57,11 +58,11 @@ pub fn requirements(apply: &Apply) -> Requirements {
         let is_pruned = !options.rules.no_delete && !rules.no_delete;
         let is_replaced = rules.replace || REPLACED_BY_DEFAULT.contains(&gvk.group_kind());
         let reads = match gvk.group_kind() {
-            kind if holds_others(kind) && is_pruned && (!rules.delete_contents || rules.replace) => {
+            kind if contains_objects(kind) && is_pruned && (!rules.delete_contents || rules.replace) => {
                 Some(ExtraRead::Contents)
             }
             STATEFUL_SET => Some(ExtraRead::Pods),
-            CLAIM => Some(ExtraRead::StorageClass),
+            PVC => Some(ExtraRead::StorageClass),
             _ => None,
         };
         KindRequirements {
@@ -69,7 +70,7 @@ pub fn requirements(apply: &Apply) -> Requirements {
             is_guessed: known.is_none(),
             resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
             cache: rules.cache.clone(),
-            // Where owner references are enforced, setting one takes the right to delete.
+            // Where admission enforces owner reference permissions, setting a reference needs the verb `delete`.
             needs_delete: is_pruned
                 || is_replaced
                 || rules.reconciler.is_some()

@@ -1,0 +1,108 @@
+//! Scans every kind in the cluster for members of a set that accepts any kind. This is needed only if the set has no
+//! owner, whose annotation would list the kinds.
+//!
+//! Each kind is first listed for a member of any set, and all sets in the process share that result for a minute. The
+//! few kinds that have one are then listed for this set. Later passes use the set's memory.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use remuda_rest::ResourceType;
+use tokio::time::Instant;
+
+use super::{AT_ONCE, is_event, members::selector};
+use crate::{
+    HASH_LABEL, Result,
+    format::owner::SearchLocation,
+    kind::Kinded,
+    memory::{KindsInUse, SetMemory},
+    server::Server,
+    set::{Child, PassMode, Set},
+};
+
+const SHARED_FOR: Duration = Duration::from_secs(60);
+
+/// Adds the kinds that have members to `memory.locations`, unless they are known in another way.
+pub(crate) async fn scan_kinds(
+    server: Server<'_>,
+    set: &Set<'_>,
+    children: &[Child],
+    memory: &mut SetMemory,
+) -> Result<()> {
+    let options = set.options;
+    // A deleted owner needs no scan: its finalizer has removed the children that could outlive it.
+    let is_on_owner =
+        set.owner.as_ref().is_some_and(|owner| owner.uid.is_some() || set.mode == PassMode::CleanUp);
+    if is_on_owner || memory.is_scanned || !options.accepts_any_kind() {
+        return Ok(());
+    }
+    // Where to list a kind that may not be listed in all namespaces.
+    let fallback = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
+    let fallback = fallback.or(options.default_namespace.as_deref());
+    let in_use = Box::pin(kinds_in_use(server, set, fallback)).await?;
+    let is_searched_anyway = |kind: &ResourceType| {
+        options.rules_for(kind.group_kind()).declared
+            || children.iter().any(|child| child.kind() == kind.group_kind())
+    };
+    let mut kinds = in_use.kinds.clone();
+    kinds.retain(|kind| !is_searched_anyway(kind) && (kind.is_namespaced() || !options.only_namespaced));
+    let (found, complete) = Box::pin(probe(server, kinds, &selector(set, &[]), fallback)).await;
+    memory.locations.extend(found.iter().map(|kind| SearchLocation::new(kind.gvk(), None)));
+    memory.is_scanned = in_use.complete && complete;
+    Ok(())
+}
+
+async fn kinds_in_use(server: Server<'_>, set: &Set<'_>, fallback: Option<&str>) -> Result<Arc<KindsInUse>> {
+    // The lock is held during the scan, so that sets which start together scan only once.
+    let mut shared = set.shared.kinds_in_use.lock().await;
+    let is_current =
+        |known: &&Arc<KindsInUse>| known.at.elapsed() < SHARED_FOR && known.fallback.as_deref() == fallback;
+    if let Some(known) = shared.as_ref().filter(is_current) {
+        return Ok(known.clone());
+    }
+    let (mut kinds, silent) = server.rest.watchable_kinds().await?;
+    for (_, error) in &silent {
+        tracing::warn!(%error, "an API group does not answer, so apply cannot prune its objects");
+    }
+    kinds.retain(|kind| !is_event(kind));
+    let (kinds, complete) = probe(server, kinds, HASH_LABEL, fallback).await;
+    let complete = complete && silent.is_empty();
+    let known = KindsInUse { at: Instant::now(), fallback: fallback.map(Arc::from), kinds, complete };
+    Ok(shared.insert(Arc::new(known)).clone())
+}
+
+/// The kinds in which `selector` matches an object, and whether every list succeeded.
+///
+/// A kind that apply may not list is skipped, since apply cannot have created an object of it either.
+async fn probe(
+    server: Server<'_>,
+    kinds: Vec<ResourceType>,
+    selector: &str,
+    fallback: Option<&str>,
+) -> (Vec<ResourceType>, bool) {
+    let ask = async |kind: &ResourceType| match server.has_any(kind, None, selector).await {
+        Err(error) if error.is_forbidden() && kind.is_namespaced() && fallback.is_some() => {
+            server.has_any(kind, fallback, selector).await
+        }
+        other => other,
+    };
+    let mut found = Vec::new();
+    let mut complete = true;
+    for batch in kinds.chunks(AT_ONCE) {
+        let mut lists = Vec::new();
+        for kind in batch {
+            lists.push(ask(kind));
+        }
+        for (kind, answer) in batch.iter().zip(join_all(lists).await) {
+            match answer {
+                Ok(any) => found.extend(any.then(|| kind.clone())),
+                Err(error) if error.is_forbidden() || error.is_not_served() => {}
+                Err(error) => {
+                    tracing::warn!(%error, "listing a kind failed, so apply cannot prune its objects");
+                    complete = false;
+                }
+            }
+        }
+    }
+    (found, complete)
+}
