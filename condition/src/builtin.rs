@@ -1,4 +1,4 @@
-//! The conditions of Kubernetes' own kinds.
+//! Implements `Shape` and `HasConditions` for the built-in kinds, in each Kubernetes version that has them.
 
 use k8s_openapi::{
     api::{self, apps::v1 as apps, core::v1 as core, flowcontrol::v1 as flowcontrol},
@@ -23,7 +23,7 @@ condition_shape!(
     }
 );
 
-/// Statuses with a condition struct of their own, and its roles beyond the usual five.
+/// For statuses that have their own condition struct. The braces list the struct's fields beyond the usual five.
 macro_rules! own_shape {
     ($($status:ty: $condition:ty { $($role:ident),* })+) => {$(
         condition_shape!($condition { type_, status, reason, message, last_transition_time, $($role),* });
@@ -31,7 +31,7 @@ macro_rules! own_shape {
     )+};
 }
 
-/// Statuses that hold `metav1.Condition`.
+/// For statuses that hold `metav1.Condition`.
 macro_rules! standard_shape {
     ($($status:ty,)+) => {$(
         has_conditions!($status { conditions: Condition });

@@ -1,15 +1,15 @@
+//! [`Cond`], which reads and sets one condition in a status, and decides when the condition's timestamps change.
+
 use std::{borrow::Cow, fmt};
 
 use jiff::Timestamp;
 
-use crate::{HasConditions, Shape, Status, list::says_the_same, valid};
-
-/// The reason of a failure for which none was given.
-pub(crate) const ERROR: &str = "Error";
+use crate::{HasConditions, Shape, Status, list::same_status_reason_and_message, sanitize};
 
 /// The name of a condition, through which that condition is read and set.
 ///
-/// The first entry of this type counts. Every setter first appends a missing one as `Unknown`.
+/// If the list has several entries of this type, the first is used. If it has none, every setter first appends one with
+/// the status `Unknown`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Cond(Cow<'static, str>);
 
@@ -24,12 +24,12 @@ impl Cond {
         &self.0
     }
 
-    /// The whole entry.
+    /// The condition's entry in the list, if it is present.
     pub fn get<'a, S: HasConditions>(&self, status: &'a S) -> Option<&'a S::Condition> {
         status.conditions().get(self.position(status)?)
     }
 
-    /// The status, if the condition is present and its text is one of the three.
+    /// The condition's status, if the condition is present and is `True`, `False` or `Unknown`.
     #[doc(alias = "GetStatus")]
     pub fn get_status(&self, status: &impl HasConditions) -> Option<Status> {
         Status::parse(self.get(status)?.status())
@@ -65,23 +65,23 @@ impl Cond {
         self.get(status).map(Shape::message).filter(|text| !text.is_empty())
     }
 
-    /// `lastUpdateTime`.
+    /// Reads `lastUpdateTime`.
     #[doc(alias = "GetLastUpdated")]
     pub fn get_last_updated(&self, status: &impl HasConditions) -> Option<Timestamp> {
         self.get(status)?.update_time()
     }
 
-    /// `lastTransitionTime`.
+    /// Reads `lastTransitionTime`.
     pub fn get_last_transition(&self, status: &impl HasConditions) -> Option<Timestamp> {
         self.get(status)?.transition_time()
     }
 
-    /// `observedGeneration`.
+    /// Reads `observedGeneration`.
     pub fn get_observed_generation(&self, status: &impl HasConditions) -> Option<i64> {
         self.get(status)?.observed_generation()
     }
 
-    /// Sets the status to a [`Status`] or a `bool`, and leaves reason and message.
+    /// Sets the status to a [`Status`] or a `bool`. The reason and the message stay.
     #[doc(alias("SetStatus", "SetStatusBool", "set_status_bool"))]
     pub fn set_status(&self, status: &mut impl HasConditions, value: impl Into<Status>) {
         write_status(self.entry(status), value.into());
@@ -111,13 +111,13 @@ impl Cond {
         self.entry(status);
     }
 
-    /// Sets the reason; the empty one clears it. This stamps no time.
+    /// Sets the reason; an empty string clears it. No timestamp changes.
     #[doc(alias = "Reason")]
     pub fn set_reason(&self, status: &mut impl HasConditions, reason: &str) {
         write_reason(self.entry(status), reason);
     }
 
-    /// Sets the message; the empty one clears it.
+    /// Sets the message; an empty string clears it.
     #[doc(alias = "Message")]
     pub fn set_message(&self, status: &mut impl HasConditions, message: &str) {
         write_message(self.entry(status), message);
@@ -137,7 +137,7 @@ impl Cond {
         self.entry(status).set_update_time(whole_seconds(time));
     }
 
-    /// Sets `observedGeneration`. This stamps no time.
+    /// Sets `observedGeneration`. No timestamp changes.
     pub fn set_observed_generation(&self, status: &mut impl HasConditions, generation: i64) {
         self.entry(status).set_observed_generation(generation);
     }
@@ -167,10 +167,7 @@ impl Cond {
     ) {
         match result {
             Ok(_) => self.set(status, true, reason, ""),
-            Err(error) => {
-                let reason = reason.filter(|reason| !reason.is_empty()).unwrap_or(ERROR);
-                self.set(status, false, Some(reason), &error.to_string());
-            }
+            Err(error) => self.set(status, false, failure_reason(reason), &error.to_string()),
         }
     }
 
@@ -185,11 +182,11 @@ impl Cond {
         self.get(status).is_some_and(|present| {
             let mut trial = vec![present.clone()];
             self.set_result(&mut trial, reason, result);
-            trial.iter().all(|wanted| says_the_same(present, wanted))
+            trial.iter().all(|wanted| same_status_reason_and_message(present, wanted))
         })
     }
 
-    /// Removes every entry of this type. An optional list that this empties becomes absent.
+    /// Removes every entry of this type. An optional list that is left empty becomes `None`.
     pub fn remove(&self, status: &mut impl HasConditions) {
         if self.position(status).is_some() {
             status.conditions_mut().retain(|condition| condition.type_() != self.name());
@@ -201,6 +198,7 @@ impl Cond {
         status.conditions().iter().position(|condition| condition.type_() == self.name())
     }
 
+    /// The condition's entry, which is appended as `Unknown` if it is missing.
     fn entry<'a, S: HasConditions>(&self, status: &'a mut S) -> &'a mut S::Condition {
         let position = self.position(status);
         let list = status.conditions_mut();
@@ -217,13 +215,18 @@ impl Cond {
     }
 }
 
+/// The reason to store for a failure: `Error`, unless the caller gave one.
+pub(crate) fn failure_reason(given: Option<&str>) -> Option<&str> {
+    given.filter(|reason| !reason.is_empty()).or(Some("Error"))
+}
+
 fn write_status(condition: &mut impl Shape, value: Status) {
     if condition.status() == value.as_str() {
         return;
     }
-    let has_stand_in = condition.requires_reason() && condition.reason() == valid::stand_in(condition);
+    let has_default_reason = condition.requires_reason() && condition.reason() == sanitize::default_reason(condition);
     condition.set_status(value.as_str());
-    if has_stand_in {
+    if has_default_reason {
         write_reason(condition, "");
     }
     let now = now();
@@ -232,17 +235,17 @@ fn write_status(condition: &mut impl Shape, value: Status) {
 }
 
 fn write_reason(condition: &mut impl Shape, reason: &str) {
-    let reason = valid::reason(condition, reason);
+    let reason = sanitize::reason(condition, reason);
     if condition.reason() != reason {
         condition.set_reason(&reason);
     }
 }
 
 fn write_message(condition: &mut impl Shape, message: &str) {
-    let message = valid::message(message);
+    let message = sanitize::message(message);
     if condition.message() != message {
         condition.set_message(&message);
-        // A shape without a message has not changed.
+        // A struct that has no message field ignores the write, and so keeps its update time.
         if condition.message() == message {
             condition.set_update_time(now());
         }
@@ -253,7 +256,7 @@ fn now() -> Timestamp {
     whole_seconds(Timestamp::now())
 }
 
-/// The server drops fractions, so a time that had one would differ from itself once read back.
+/// The API server drops fractions of a second, so a time that had one would look changed when it is read back.
 fn whole_seconds(time: Timestamp) -> Timestamp {
     Timestamp::from_second(time.as_second()).unwrap_or(time)
 }

@@ -1,4 +1,4 @@
-//! The types that a condition's fields may have.
+//! The Rust types that a condition struct's text and time fields may have, and how each is read and written.
 
 use std::fmt;
 
@@ -57,7 +57,7 @@ pub trait TextField {
     /// The text, empty if there is none.
     fn as_text(&self) -> &str;
 
-    /// The value for a text.
+    /// Makes the field's value from text.
     fn from_text(text: &str) -> Self;
 }
 
@@ -100,7 +100,7 @@ pub trait TimeField: Clone {
     /// The time, if the field holds one.
     fn to_time(&self) -> Option<Timestamp>;
 
-    /// The value for a time.
+    /// Makes the field's value from a time.
     fn from_time(time: Timestamp) -> Self;
 }
 

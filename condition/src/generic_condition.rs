@@ -1,7 +1,10 @@
+//! The condition struct of Go's wrangler library, for CRDs that a Go operator has written before.
+
 use serde::{Deserialize, Serialize};
 
 /// A condition as Go's wrangler stores it.
-// Times and the status are text because Go lets a controller store any text in them.
+// Times and the status are text because Go lets a controller store any text in them. The doc comments of this struct
+// become descriptions in users' CRDs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schemars", derive(schemars::JsonSchema))]
 #[serde(rename_all = "camelCase")]

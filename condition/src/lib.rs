@@ -33,7 +33,7 @@
 //! - Where the reason is a required field, as in `metav1.Condition`, it is kept acceptable to the server.
 //!   `disk not found` becomes `DiskNotFound`. With no reason, a condition `Ready` gets `Ready`, `NotReady` or
 //!   `ReadyUnknown`, following its status.
-//! - A field that the shape lacks is not written, and reads as absent.
+//! - A field that the condition's struct lacks is not written, and reads as absent.
 
 mod builtin;
 mod cond;
@@ -42,10 +42,10 @@ mod generic_condition;
 pub mod kstatus;
 mod list;
 mod reporter;
+mod sanitize;
 mod shape;
 #[cfg(test)]
 mod tests;
-mod valid;
 
 pub use cond::Cond;
 pub use field::{Status, TextField, TimeField};

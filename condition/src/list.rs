@@ -1,3 +1,5 @@
+//! Finds the list of conditions in a status, and keeps the timestamps of conditions that did not change.
+
 use crate::Shape;
 
 /// A status, or a bare list, that holds conditions. Implement it with [`has_conditions!`](crate::has_conditions).
@@ -14,11 +16,11 @@ pub trait HasConditions {
     /// The conditions; none if the list is absent.
     fn conditions(&self) -> &[Self::Condition];
 
-    /// The list, made if it is absent.
+    /// The list of conditions, which is created if it is absent.
     fn conditions_mut(&mut self) -> &mut Vec<Self::Condition>;
 
-    /// Makes an optional list absent if it is empty. Returns whether this value is itself an empty list.
-    #[doc(hidden)]
+    /// Sets an optional list to `None` if it is empty, after a condition was removed. Returns whether `self` is an
+    /// empty list, so that an `Option` around it can do the same. The macro implements this.
     fn drop_empty_list(&mut self) -> bool {
         false
     }
@@ -108,7 +110,7 @@ macro_rules! has_conditions {
     };
 }
 
-/// Gives the conditions in `new` their times from `old`, where nothing happened that would have stamped them.
+/// Copies the timestamps from `old` to each condition in `new` that has not changed.
 ///
 /// A status that was built afresh, or in which a condition was flipped and flipped back, then equals the old
 /// one and need not be written. Status handlers that report to a [`Cond`](crate::Cond) do this themselves.
@@ -124,12 +126,12 @@ pub fn settle<S: HasConditions>(old: &S, new: &mut S) {
         if old.status() == condition.status() {
             condition.copy_transition_time(old);
         }
-        if says_the_same(old, condition) {
+        if same_status_reason_and_message(old, condition) {
             condition.copy_update_time(old);
         }
     }
 }
 
-pub(crate) fn says_the_same<C: Shape>(one: &C, other: &C) -> bool {
+pub(crate) fn same_status_reason_and_message<C: Shape>(one: &C, other: &C) -> bool {
     one.status() == other.status() && one.reason() == other.reason() && one.message() == other.message()
 }

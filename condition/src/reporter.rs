@@ -1,6 +1,8 @@
+//! How a status handler's outcome (success, failure or waiting) is written into conditions.
+
 use jiff::Timestamp;
 
-use crate::{Cond, HasConditions, cond::ERROR};
+use crate::{Cond, HasConditions, cond::failure_reason};
 
 /// What a status handler reports its outcome to: a [`Cond`], a [`Negative`] one, a pair of those, or [`NoCondition`].
 ///
@@ -24,19 +26,19 @@ pub trait Reporter<S>: Send + Sync + 'static {
     /// Makes the condition `False`, with the reason `Error` unless one is given.
     fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str);
 
-    /// Says that nothing is wrong, and what is awaited. Unless overridden, it makes the condition `False`.
+    /// Reports that the handler is waiting, and for what. Unless overridden, this makes the condition `False`.
     fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
         self.failed(status, generation, reason, message);
     }
 
-    /// Makes the condition in `new` what it is in `old`, absent included. For outcomes that say nothing about
-    /// the object, such as a conflict or a skip.
+    /// Copies the condition from `old` to `new`, or removes it if `old` lacks it. This is for outcomes that say nothing
+    /// about the object, such as a conflict or a skip.
     fn keep(&self, old: &S, new: &mut S);
 
-    /// Stamps the condition's `lastUpdateTime`, if it is present: the status is about to be written.
+    /// Sets the condition's `lastUpdateTime`, if the condition is present. Called just before the status is written.
     fn touch(&self, status: &mut S);
 
-    /// Gives all conditions that did not change their old times back; see [`settle`](crate::settle).
+    /// Restores the old timestamps of all conditions that did not change; see [`settle`](crate::settle).
     fn settle(&self, old: &S, new: &mut S);
 }
 
@@ -52,14 +54,14 @@ impl<S> Reporter<S> for NoCondition {
     fn settle(&self, _: &S, _: &mut S) {}
 }
 
-/// As in Go, a `Cond` with the empty name reports nothing.
+/// As in Go's wrangler, a `Cond` with an empty name reports nothing.
 impl<S: HasConditions> Reporter<S> for Cond {
     fn succeeded(&self, status: &mut S, generation: Option<i64>) {
-        report(self, status, generation, None, Ok(()));
+        report(self, status, generation, true, None, "");
     }
 
     fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
-        report(self, status, generation, reason, Err(message));
+        report(self, status, generation, false, failure_reason(reason), message);
     }
 
     fn keep(&self, old: &S, new: &mut S) {
@@ -85,8 +87,8 @@ impl<S: HasConditions> Reporter<S> for Cond {
     }
 }
 
-/// A condition of negative polarity, such as `Failed` or `Stalled`: `True` after a failure, and `False` otherwise. While
-/// something is awaited, its reason and message say what.
+/// A condition of negative polarity, such as `Failed` or `Stalled`: `True` after a failure, and `False` otherwise.
+/// While the handler waits, the reason and the message say for what.
 ///
 /// ```
 /// use remuda_condition::{Cond, GenericCondition, Negative, Reporter};
@@ -99,42 +101,17 @@ impl<S: HasConditions> Reporter<S> for Cond {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Negative(pub Cond);
 
-impl Negative {
-    fn report(
-        &self,
-        status: &mut impl HasConditions,
-        generation: Option<i64>,
-        has_failed: bool,
-        reason: Option<&str>,
-        message: &str,
-    ) {
-        if self.0.name().is_empty() {
-            return;
-        }
-        self.0.set(status, has_failed, reason, message);
-        if let Some(generation) = generation {
-            self.0.set_observed_generation(status, generation);
-        }
-    }
-}
-
 impl<S: HasConditions> Reporter<S> for Negative {
     fn succeeded(&self, status: &mut S, generation: Option<i64>) {
-        self.report(status, generation, false, None, "");
+        report(&self.0, status, generation, false, None, "");
     }
 
     fn failed(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
-        self.report(
-            status,
-            generation,
-            true,
-            reason.filter(|reason| !reason.is_empty()).or(Some(ERROR)),
-            message,
-        );
+        report(&self.0, status, generation, true, failure_reason(reason), message);
     }
 
     fn waiting(&self, status: &mut S, generation: Option<i64>, reason: Option<&str>, message: &str) {
-        self.report(status, generation, false, reason, message);
+        report(&self.0, status, generation, false, reason, message);
     }
 
     fn keep(&self, old: &S, new: &mut S) {
@@ -183,17 +160,19 @@ impl<S, A: Reporter<S>, B: Reporter<S>> Reporter<S> for (A, B) {
     }
 }
 
+/// Sets the condition and its `observedGeneration`, unless the condition's name is empty.
 fn report(
     cond: &Cond,
     status: &mut impl HasConditions,
     generation: Option<i64>,
+    is_true: bool,
     reason: Option<&str>,
-    result: Result<(), &str>,
+    message: &str,
 ) {
     if cond.name().is_empty() {
         return;
     }
-    cond.set_result(status, reason, &result);
+    cond.set(status, is_true, reason, message);
     if let Some(generation) = generation {
         cond.set_observed_generation(status, generation);
     }

@@ -1,14 +1,17 @@
+//! [`Shape`], through which this crate reads and writes any condition struct, and the macro that implements it.
+
 use jiff::Timestamp;
 
 /// A struct that is one condition. Implement it with [`condition_shape!`](crate::condition_shape).
 ///
-/// These are bare accessors; the rules are in [`Cond`](crate::Cond). The defaults stand for a missing field.
+/// These are plain accessors, and [`Cond`](crate::Cond) decides when to call them. The default methods are for fields
+/// that the struct lacks.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not known as a condition",
     note = "name its fields: `condition_shape!({Self} {{ type_, status, reason, message, last_transition_time }});`"
 )]
 pub trait Shape: Clone {
-    /// Whether the server demands a well-formed reason.
+    /// Whether the API server requires a well-formed reason.
     fn requires_reason(&self) -> bool {
         false
     }
@@ -110,31 +113,26 @@ macro_rules! condition_shape {
             fn blank() -> Self {
                 $blank
             }
-            $($crate::__shape_role!($role, $($field)? $role);)+
+            $($crate::condition_shape!(@role $role, $($field)? $role);)+
         }
     };
-}
-
-/// The accessors of one role. The first name after the comma is the field.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __shape_role {
-    (type_, $field:ident $($_:ident)?) => { $crate::__shape_role!(@text $field type_ set_type); };
-    (status, $field:ident $($_:ident)?) => { $crate::__shape_role!(@text $field status set_status); };
-    (message, $field:ident $($_:ident)?) => { $crate::__shape_role!(@text $field message set_message); };
-    (reason, $field:ident $($_:ident)?) => {
-        $crate::__shape_role!(@text $field reason set_reason);
+    // The remaining rules are internal. `@role` makes the accessors of one role, for the first name after the comma.
+    (@role type_, $field:ident $($_:ident)?) => { $crate::condition_shape!(@text $field type_ set_type); };
+    (@role status, $field:ident $($_:ident)?) => { $crate::condition_shape!(@text $field status set_status); };
+    (@role message, $field:ident $($_:ident)?) => { $crate::condition_shape!(@text $field message set_message); };
+    (@role reason, $field:ident $($_:ident)?) => {
+        $crate::condition_shape!(@text $field reason set_reason);
         fn requires_reason(&self) -> bool {
             $crate::TextField::is_required(&self.$field)
         }
     };
-    (last_transition_time, $field:ident $($_:ident)?) => {
-        $crate::__shape_role!(@time $field transition_time set_transition_time copy_transition_time);
+    (@role last_transition_time, $field:ident $($_:ident)?) => {
+        $crate::condition_shape!(@time $field transition_time set_transition_time copy_transition_time);
     };
-    (last_update_time, $field:ident $($_:ident)?) => {
-        $crate::__shape_role!(@time $field update_time set_update_time copy_update_time);
+    (@role last_update_time, $field:ident $($_:ident)?) => {
+        $crate::condition_shape!(@time $field update_time set_update_time copy_update_time);
     };
-    (observed_generation, $field:ident $($_:ident)?) => {
+    (@role observed_generation, $field:ident $($_:ident)?) => {
         fn observed_generation(&self) -> ::core::option::Option<i64> {
             ::core::convert::From::from(self.$field)
         }
@@ -161,7 +159,7 @@ macro_rules! __shape_role {
             ::core::clone::Clone::clone_from(&mut self.$field, &from.$field);
         }
     };
-    ($role:ident, $($_:ident)+) => {
+    (@role $role:ident, $($_:ident)+) => {
         ::core::compile_error!(::core::concat!(
             "`", ::core::stringify!($role), "` is not a role; the roles are type_, status, reason, message, ",
             "last_transition_time, last_update_time and observed_generation, each with an optional `: field`",

@@ -1,4 +1,4 @@
-//! Keeps reasons and messages within what the server accepts of a `metav1.Condition`.
+//! Rewrites reasons and messages so that the API server accepts them in a `metav1.Condition`.
 
 use std::borrow::Cow;
 
@@ -7,6 +7,7 @@ use crate::{Shape, Status};
 const MESSAGE_LIMIT: usize = 32_768;
 const REASON_LIMIT: usize = 1024;
 
+/// Truncates a message that is too long.
 pub(crate) fn message(text: &str) -> Cow<'_, str> {
     const MARK: &str = "...";
     if text.len() <= MESSAGE_LIMIT {
@@ -15,19 +16,19 @@ pub(crate) fn message(text: &str) -> Cow<'_, str> {
     format!("{}{MARK}", &text[..text.floor_char_boundary(MESSAGE_LIMIT - MARK.len())]).into()
 }
 
-/// What to store as the reason of `condition`, whose status is already set.
+/// The reason to store for `text`. The status of `condition` must be set first, since the default reason depends on it.
 pub(crate) fn reason<'a>(condition: &impl Shape, text: &'a str) -> Cow<'a, str> {
-    if !condition.requires_reason() || is_reason(text) {
+    if !condition.requires_reason() || is_valid_reason(text) {
         return text.into();
     }
     let words = camel_case(text);
-    if words.is_empty() { stand_in(condition).into() } else { fit(words).into() }
+    if words.is_empty() { default_reason(condition).into() } else { into_valid_reason(words).into() }
 }
 
-/// The reason of a condition that needs one and was given none.
-pub(crate) fn stand_in(condition: &impl Shape) -> String {
+/// For a condition that requires a reason and was given none: `Ready`, `NotReady` or `ReadyUnknown`, by its status.
+pub(crate) fn default_reason(condition: &impl Shape) -> String {
     let name = camel_case(condition.type_().rsplit('/').next().unwrap_or_default());
-    fit(match Status::parse(condition.status()) {
+    into_valid_reason(match Status::parse(condition.status()) {
         Some(Status::True) => name,
         Some(Status::False) => format!("Not{name}"),
         _ => format!("{name}Unknown"),
@@ -35,7 +36,7 @@ pub(crate) fn stand_in(condition: &impl Shape) -> String {
 }
 
 /// The server's pattern is `^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$`.
-fn is_reason(text: &str) -> bool {
+fn is_valid_reason(text: &str) -> bool {
     text.len() <= REASON_LIMIT
         && text.starts_with(|c: char| c.is_ascii_alphabetic())
         && !text.ends_with([',', ':'])
@@ -47,7 +48,7 @@ fn camel_case(text: &str) -> String {
     words.map(|(initial, rest)| initial.to_ascii_uppercase() + rest).collect()
 }
 
-fn fit(mut alphanumeric: String) -> String {
+fn into_valid_reason(mut alphanumeric: String) -> String {
     if !alphanumeric.starts_with(|c: char| c.is_ascii_alphabetic()) {
         alphanumeric.insert_str(0, "Reason");
     }
