@@ -224,7 +224,8 @@ fn write_status(condition: &mut impl Shape, value: Status) {
     if condition.status() == value.as_str() {
         return;
     }
-    let has_default_reason = condition.requires_reason() && condition.reason() == sanitize::default_reason(condition);
+    let has_default_reason =
+        condition.requires_reason() && condition.reason() == sanitize::default_reason(condition);
     condition.set_status(value.as_str());
     if has_default_reason {
         write_reason(condition, "");

@@ -1,6 +1,6 @@
-//! The body of an answer, read against a deadline.
+//! [`BodyStream`], which reads the body of a successful response chunk by chunk, with a deadline.
 
-use std::{fmt, future::Future, pin::Pin, time::Duration};
+use std::{fmt, pin::Pin, time::Duration};
 
 use bytes::Bytes;
 use http::Response;
@@ -9,20 +9,23 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Error, ErrorKind, RawObject, Result,
-    connection::{Incoming, Pinged},
-    transport::{Action, LONGEST_TIMEOUT, connection},
+    action::Action,
+    transport::{Pinged, ResponseBody, connection_error},
 };
 
+/// Longer timeouts are cut to this, so that adding one to an `Instant` cannot overflow.
+pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
+
 /// A request that the server has accepted.
-pub(crate) enum Answer {
-    Begun(Response<Incoming>),
-    /// A watch whose headers something on the way holds back.
-    Held(Pin<Box<dyn Future<Output = Result<Response<Incoming>>> + Send>>),
+pub(crate) enum Accepted {
+    Response(Response<ResponseBody>),
+    /// A watch whose response headers a proxy is holding back.
+    Held(Pin<Box<dyn Future<Output = Result<Response<ResponseBody>>> + Send>>),
 }
 
 /// The body of a list or a watch, as it arrives.
 pub struct BodyStream {
-    pub(crate) answer: Answer,
+    pub(crate) response: Accepted,
     pub(crate) action: Action,
     pub(crate) deadline: Instant,
     pub(crate) allowed: Duration,
@@ -38,32 +41,33 @@ impl BodyStream {
 
     /// Whether this is a watch whose headers are still held back, as some proxies do until its first event.
     pub fn is_held(&self) -> bool {
-        matches!(self.answer, Answer::Held(_))
+        matches!(self.response, Accepted::Held(_))
     }
 
-    /// Whether pings reach the server, so that the body fails within 30 s if its connection goes silent.
+    /// Whether HTTP/2 pings reach the API server, so that the body fails within 30 s if its connection dies.
     pub fn is_pinged(&self) -> bool {
-        matches!(&self.answer, Answer::Begun(answer) if answer.extensions().get::<Pinged>().is_some())
+        matches!(&self.response, Accepted::Response(response) if response.extensions().get::<Pinged>().is_some())
     }
 
-    /// The next piece, or `None` at the end. Safe to cancel.
+    /// The next chunk, or `None` at the end. Safe to cancel.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
-        let piece = timeout_at(self.deadline, self.next_piece()).await;
-        piece.unwrap_or_else(|_| Err(self.fail(ErrorKind::TimedOut(self.allowed))))
+        let chunk = timeout_at(self.deadline, self.next_chunk()).await;
+        chunk.unwrap_or_else(|_| Err(self.fail(ErrorKind::TimedOut(self.allowed))))
     }
 
-    async fn next_piece(&mut self) -> Result<Option<Bytes>> {
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
-            match &mut self.answer {
-                Answer::Held(headers) => {
+            match &mut self.response {
+                Accepted::Held(headers) => {
                     let arrived = headers.await;
-                    // A future that has ended must not be polled again.
-                    self.answer = Answer::Begun(Response::new(Incoming::default()));
-                    self.answer = Answer::Begun(arrived?);
+                    // A finished future must not be polled again, even if it has failed.
+                    self.response = Accepted::Response(Response::new(ResponseBody::default()));
+                    self.response = Accepted::Response(arrived?);
                 }
-                Answer::Begun(answer) => {
-                    let Some(frame) = answer.body_mut().frame().await else { return Ok(None) };
-                    if let Ok(data) = frame.map_err(|error| self.fail(connection(&error)))?.into_data() {
+                Accepted::Response(response) => {
+                    let Some(frame) = response.body_mut().frame().await else { return Ok(None) };
+                    if let Ok(data) = frame.map_err(|error| self.fail(connection_error(&error)))?.into_data()
+                    {
                         return Ok(Some(data));
                     }
                 }
@@ -71,22 +75,15 @@ impl BodyStream {
         }
     }
 
-    pub(crate) async fn collect(self) -> Result<RawObject> {
-        let Self { answer, action, deadline, allowed, warnings } = self;
-        let whole = async {
-            let answer = match answer {
-                Answer::Begun(answer) => answer,
-                Answer::Held(headers) => headers.await?,
-            };
-            let body = answer.into_body().collect().await;
-            body.map(|body| body.to_bytes()).map_err(|error| action.fail(connection(&error)))
-        };
-        let bytes =
-            timeout_at(deadline, whole).await.map_err(|_| action.fail(ErrorKind::TimedOut(allowed)))??;
-        Ok(RawObject::answer(bytes, warnings))
+    pub(crate) async fn collect(mut self) -> Result<RawObject> {
+        let mut chunks = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            chunks.push(chunk);
+        }
+        Ok(RawObject::with_warnings(chunks.concat().into(), self.warnings))
     }
 
-    /// An error about this request.
+    /// Makes an error that names this request.
     pub fn fail(&self, kind: ErrorKind) -> Error {
         self.action.fail(kind)
     }

@@ -1,11 +1,12 @@
+//! [`Error`], the failure of a request to the API server, and the methods that tell its causes apart.
+
 use std::{fmt, time::Duration};
 
 use kube::core::Status;
 
 use crate::{
     DecodeError, Key, ResourceType, Verb,
-    denial::{Denial, DeniedBy, lines_to_hold},
-    redact,
+    refusal::{DeniedBy, advice, message},
 };
 
 /// The result of a request.
@@ -26,19 +27,19 @@ struct Failure {
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The server refused it.
+    /// The server refused the request with this `Status`.
     #[error("{}", if .0.message.is_empty() { &.0.reason } else { &.0.message })]
     Refused(Box<Status>),
     /// The server does not serve this kind.
     #[error("the server does not serve this kind; install its CRD, or check the API version")]
     NotServed,
-    /// No complete answer came in time. A write may or may not have happened.
+    /// No complete response came in time. A write may or may not have happened.
     #[error("no answer from the API server within {0:?}")]
     TimedOut(Duration),
     /// The connection failed. A write may or may not have happened.
     #[error("the connection to the API server failed: {0}")]
     Connection(String),
-    /// The answer does not fit the Rust type.
+    /// The response does not fit the Rust type.
     #[error(transparent)]
     Decode(#[from] DecodeError),
     /// The request or the client's configuration is malformed, so nothing was sent.
@@ -58,33 +59,16 @@ impl Error {
             Some(key) => format!("{verb} {resource} {key}"),
             None => format!("{verb} {resource}"),
         };
-        let mut error = Self::new(action, kind);
-        let denial = error.denial_text().and_then(Denial::parse);
-        error.0.advice = denial.map(|denial| format!("grant \"{}\"", denial.verb));
-        error
+        Self::new(action, kind).with_rbac_advice(advice::grant)
     }
 
-    fn denial_text(&self) -> Option<&str> {
-        self.status()
-            .filter(|status| DeniedBy::of(status) == Some(DeniedBy::Rbac))
-            .map(|status| &*status.message)
-    }
-
-    /// If RBAC refused, adds the line that declares what is missing. `home` is where such a line holds by default.
-    pub(crate) fn with_declaration(self, resource: &ResourceType, home: Option<&[String]>) -> Self {
-        let Some(text) = self.denial_text() else { return self };
-        let advice = match Denial::parse(text) {
-            Some(denial) => format!(
-                "declare it with `{}` and apply the manifests again, or grant \"{}\"",
-                denial.line(resource, home),
-                denial.verb
-            ),
-            None => match lines_to_hold(text).join(" ") {
-                lines if lines.is_empty() => return self,
-                lines => format!("to hold what it grants, declare `{lines}` and apply the manifests again"),
-            },
-        };
-        self.with_advice(advice)
+    /// If RBAC denied the request, adds the advice that `word` makes of the server's message.
+    pub(crate) fn with_rbac_advice(self, word: impl FnOnce(&str) -> Option<String>) -> Self {
+        let denial = self.status().filter(|status| DeniedBy::of(status) == Some(DeniedBy::Rbac));
+        match denial.and_then(|status| word(&status.message)) {
+            Some(advice) => self.with_advice(advice),
+            None => self,
+        }
     }
 
     pub(crate) fn with_advice(mut self, advice: String) -> Self {
@@ -129,7 +113,7 @@ impl Error {
         &self.0.kind
     }
 
-    /// The server's answer, if it refused. For Secrets, the values that it quotes are removed.
+    /// The server's `Status`, if it refused the request. For a Secret, any value that it quoted is removed.
     pub fn status(&self) -> Option<&Status> {
         match self.kind() {
             ErrorKind::Refused(status) => Some(status),
@@ -174,15 +158,15 @@ impl Error {
         self.status().is_some_and(Status::is_invalid)
     }
 
-    /// An admission webhook refused the request. It chooses the code and the causes, so they may read like the server's own.
+    /// An admission webhook refused the request. A webhook chooses the code and the causes, so they may look like the
+    /// API server's own.
     pub fn is_denied_by_webhook(&self) -> bool {
         self.status().and_then(DeniedBy::of) == Some(DeniedBy::Webhook)
     }
 
     /// The fields for which the server refused a write under strict validation, such as `spec.containers[0].imag`.
     pub fn unknown_fields(&self) -> Vec<String> {
-        let why = self.status().and_then(|status| status.message.split_once(redact::STRICT_REFUSAL));
-        why.map(|(_, fields)| redact::unknown_fields(fields)).unwrap_or_default()
+        self.status().and_then(|status| message::unknown_fields(&status.message)).unwrap_or_default()
     }
 
     /// The resourceVersion or continue token is too old.
@@ -190,7 +174,7 @@ impl Error {
         self.status().is_some_and(|status| status.code == 410)
     }
 
-    /// How long the server asked us to wait.
+    /// How long the server asked the client to wait before a retry.
     pub fn retry_after(&self) -> Option<Duration> {
         let seconds = self.status()?.details.as_ref()?.retry_after_seconds;
         (seconds > 0).then(|| Duration::from_secs(seconds.into()))
@@ -205,8 +189,21 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {
-    /// A conflict has the server's `Status` as its source, by which it is still known inside an `anyhow::Error`.
+    /// A conflict has the server's `Status` as its source, so that it can still be recognized inside an
+    /// `anyhow::Error`.
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.status().filter(|status| status.is_conflict()).map(|status| status as _)
     }
+}
+
+/// An error's text followed by that of each cause which it does not already include.
+pub fn describe_chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |error| error.source()).take(16) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
 }

@@ -1,6 +1,7 @@
-//! The API groups of Kubernetes itself, from 1.33 to 1.37. A test holds them against the server's discovery.
+//! Tells Kubernetes' built-in API groups, from 1.33 to 1.37, from those of CRDs. A test compares the list with the
+//! server's discovery.
 
-/// What stands before `.k8s.io` in the groups of the API server itself. Other such groups are those of CRDs.
+/// The built-in groups that end in `.k8s.io`, without that suffix. Any other group with the suffix belongs to CRDs.
 const GROUPS: [&str; 19] = [
     "admissionregistration",
     "apiextensions",
@@ -23,7 +24,7 @@ const GROUPS: [&str; 19] = [
     "storagemigration",
 ];
 
-/// Whether the API server itself serves the group, if need be behind a feature gate. The group of a CRD has a dot.
+/// Whether the API server itself serves the group, perhaps behind a feature gate. A CRD's group always contains a dot.
 pub fn is_built_in_group(group: &str) -> bool {
     !group.contains('.') || group.strip_suffix(".k8s.io").is_some_and(|name| GROUPS.contains(&name))
 }

@@ -1,3 +1,5 @@
+//! [`Key`], the namespace and name by which requests, caches and queues identify an object.
+
 use std::{fmt, str::FromStr, sync::Arc};
 
 use kube::Resource;

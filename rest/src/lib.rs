@@ -1,65 +1,62 @@
-//! The one way in which Remuda talks to the API server.
+//! The client through which Remuda makes every request to the API server.
 //!
-//! [`Rest`] wraps a [`kube::Client`] and adds what an unattended process needs: a deadline on every call,
-//! retries only where repeating is safe, an optional rate limit, and [`Error`]s that name the action and
-//! hold no Secret value. It reports each write to an observer, which is how caches show our own
-//! writes at once.
+//! [`Rest`] adds to kube's client what an unattended process needs: a deadline on every call, retries only where they are
+//! safe, an optional rate limit, and [`Error`]s that name the action and hold no Secret value. It reports each write to
+//! an observer, which is how caches show the program's own writes at once.
 
-mod agent;
-mod body;
-mod connection;
-mod denial;
-mod discovery;
-mod error;
-mod field_path;
+// The layers, lowest first. No module imports from a later layer.
+// Names of objects and kinds, and their JSON.
+mod decode;
 mod groups;
-mod impersonation;
-mod inline;
 mod key;
-mod kubeconfig;
-mod limiter;
-#[cfg(feature = "ring")]
-mod link;
 mod names;
-mod observer;
-mod proxy;
-mod raw;
-mod redact;
-mod refusal;
 mod resource;
+
+// Errors, and the server's refusals within them.
+mod error;
+mod refusal;
+
+// Reaching the server: settings, sockets and credentials.
+mod config;
+mod connection;
+mod transport;
+
+// The parts of one request.
+mod action;
+mod body;
+mod limiter;
+mod observer;
 mod retry;
+
+// `Rest` itself, and the readers of its lists and watches.
+mod client;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod stream;
-mod transport;
-mod verbs;
-mod warning;
 
 pub use body::BodyStream;
-pub use denial::DeniedBy;
-pub use error::{Error, ErrorKind, Result};
+pub use client::{Impersonation, Representation, Rest};
+pub use config::{InvalidKubeconfig, inline_config};
+pub use decode::{DecodeError, RawObject, decode, decode_object};
+pub use error::{Error, ErrorKind, Result, describe_chain};
 pub use groups::is_built_in_group;
-pub use impersonation::Impersonation;
-pub use inline::{InvalidKubeconfig, inline_config};
 pub use key::{Key, ParseKeyError};
 pub use limiter::RateLimit;
-pub use raw::{DecodeError, RawObject, decode, decode_object};
+pub use refusal::DeniedBy;
 pub use resource::{ResourceType, Scope, Verb};
-pub use transport::{Rest, describe_chain};
-pub use verbs::Representation;
 
 /// For Remuda's other crates only. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
     pub use crate::{
-        agent::program_name,
-        denial::{ExceededQuota, exceeded_quota, is_allocation_failure},
+        client::RestInternals,
+        connection::program_name,
         names::{is_dns_label, is_dns_subdomain},
         observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver},
+        refusal::message::{ExceededQuota, exceeded_quota, is_allocation_failure},
         resource::is_typed,
         retry::{doubled, retry_on_conflict},
         stream::{
             EventType, Frame, PageEnd, Pager, RawEvent, WatchEvents, only_annotations, without_managed_fields,
         },
-        transport::RestInternals,
     };
 }

@@ -1,3 +1,5 @@
+//! [`RateLimit`], a token bucket for requests and for anything else that must not happen too often.
+
 use std::{num::NonZeroU32, time::Duration};
 
 use parking_lot::Mutex;
@@ -32,7 +34,7 @@ impl RateLimit {
         (next - now).saturating_sub(self.interval * self.burst.get())
     }
 
-    /// Takes a token if one is there now.
+    /// Takes a token if one is available without waiting.
     pub fn try_acquire(&self) -> bool {
         let now = Instant::now();
         let mut full_at = self.full_at.lock();
@@ -52,7 +54,7 @@ impl RateLimit {
         }
     }
 
-    /// Whether the bucket is full, so that forgetting it changes nothing.
+    /// Whether the bucket is full, so that replacing it with a new one would change nothing.
     pub fn is_idle(&self) -> bool {
         self.full_at.lock().is_none_or(|at| at <= Instant::now())
     }

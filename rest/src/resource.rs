@@ -1,3 +1,5 @@
+//! [`ResourceType`] and [`Verb`], which say what kind a request is about and what it does.
+
 use std::{
     fmt,
     hash::{Hash, Hasher},
@@ -24,12 +26,13 @@ impl Scope for ClusterResourceScope {
     const NAMESPACED: bool = false;
 }
 
-/// A kind, with what it takes to address it. Cheap to clone; displays as `apps/v1 deployments`.
+/// A kind, with the group, version, plural and scope that its URLs need. Cheap to clone; displays as `apps/v1
+/// deployments`.
 #[derive(Debug, Clone, Eq)]
 pub struct ResourceType {
     api: Arc<ApiResource>,
     namespaced: bool,
-    /// Only advice depends on it, so it makes no two kinds differ.
+    /// Whether it was made from a Rust type. Only the advice in errors depends on this, so comparisons ignore it.
     typed: bool,
 }
 

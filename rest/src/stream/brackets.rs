@@ -1,4 +1,5 @@
-//! Finds the brackets of a JSON text that stand outside strings, 64 bytes at a time.
+//! Finds the brackets of a JSON text that are outside strings, 64 bytes at a time. This locates objects far faster than
+//! a parser.
 
 pub(super) const BLOCK: usize = 64;
 
@@ -10,7 +11,7 @@ pub(super) struct Brackets {
 }
 
 impl Brackets {
-    /// A bit for each bracket in the next bytes, of which there are 1 to 64.
+    /// Scans the next 1 to 64 bytes of the text. Bit `n` of the result is set if byte `n` is such a bracket.
     pub fn find(&mut self, bytes: &[u8]) -> u64 {
         let mut block = [b' '; BLOCK];
         match bytes.first_chunk() {
@@ -21,7 +22,7 @@ impl Brackets {
         if self.escaping || block.iter().fold(false, |found, byte| found | (*byte == b'\\')) {
             quotes &= !self.escaped(bits(&block, |byte| byte == b'\\'), bytes.len());
         }
-        // Each bit becomes the parity of the quotes up to it.
+        // Each bit becomes the parity of the quotes up to it, so it is set inside a string.
         let parity = [1, 2, 4, 8, 16, 32].into_iter().fold(quotes, |bits, shift| bits ^ (bits << shift));
         let strings = if self.in_string { !parity } else { parity };
         self.in_string = strings >> 63 == 1;
@@ -29,6 +30,7 @@ impl Brackets {
         bits(&block, |byte| (byte | 0x20 == b'{') | (byte | 0x20 == b'}')) & !strings
     }
 
+    /// A bit for each byte that a backslash escapes.
     fn escaped(&mut self, mut backslashes: u64, length: usize) -> u64 {
         let mut escaped = u64::from(std::mem::take(&mut self.escaping));
         backslashes &= !escaped;

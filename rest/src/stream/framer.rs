@@ -1,46 +1,47 @@
-//! Cuts a list or a watch into objects as its bytes arrive, so that neither is ever held whole.
+//! Splits the JSON of a list or a watch into objects as its bytes arrive, so that the whole response is never in
+//! memory. No I/O.
 
 use std::ops::Range;
 
 use super::brackets::{BLOCK, Brackets};
 
-/// The API server accepts 3 MiB, and etcd stores half of that.
+/// Far above any real object: the API server accepts 3 MiB, and etcd stores half of that.
 pub(super) const LARGEST_OBJECT: usize = 64 << 20;
 
-/// Nearly all of an object is in these fields, and nothing that is read from it as it arrives.
+/// The bulky fields. They hold nearly all of an object's bytes, and nothing that a cache reads when the object arrives.
 const BULK: [&[u8]; 5] =
     [b"\"spec\":", b"\"status\":", b"\"data\":", b"\"managedFields\":", b"\"annotations\":"];
 
 #[derive(Default)]
 pub(super) struct Framer {
-    /// In a list the objects are the items of the top-level array. In a watch they stand alone.
+    /// Whether the response is a list, whose objects are the items of an array. In a watch they are top-level values.
     list: bool,
     buffer: Vec<u8>,
     brackets: Brackets,
     /// How much of the buffer has been searched for brackets.
     searched: usize,
-    /// Where the last block starts, and its brackets that are yet to be taken.
+    /// Where the last searched block starts, and a bit for each of its brackets that is not handled yet.
     block: (usize, u64),
     depth: usize,
     in_items: bool,
     /// A list's JSON with no items.
     envelope: Vec<u8>,
-    /// The first byte that the envelope or the object in progress has yet to take.
+    /// The first byte that has gone neither into the envelope nor into a finished object.
     start: usize,
     in_object: bool,
-    /// The inside of each bulky field, counted from the object's start.
+    /// The contents of each bulky field, as offsets from the object's start.
     bulk: Vec<Range<usize>>,
     /// The depth at which the bulky field in progress ends.
     bulk_depth: Option<usize>,
-    /// The last field of the object that has brackets, counted from its start.
+    /// The object's last field that is a map or a list, as offsets from its start. In a watch event that is `object`.
     inner: Range<usize>,
     outline: Vec<u8>,
 }
 
-/// One object.
+/// One item of a list, or one watch event.
 pub struct Frame<'a> {
     pub json: &'a [u8],
-    /// The same with its bulky fields emptied, which is far quicker to parse.
+    /// `json` with its bulky fields, such as `spec`, emptied. It is far quicker to parse.
     pub outline: &'a [u8],
     /// For a watch event, the object in it.
     pub inner: &'a [u8],
@@ -51,8 +52,8 @@ impl Framer {
         Self { list, in_items: !list, ..Self::default() }
     }
 
-    /// Takes more bytes, once [`Framer::advance`] has run out. False if the object or envelope in progress has grown
-    /// past the limit.
+    /// Appends bytes. Call it once [`Framer::advance`] has returned `None`. Returns false if the current object or the
+    /// envelope is too large.
     #[must_use]
     pub fn feed(&mut self, chunk: &[u8]) -> bool {
         self.compact();
@@ -68,7 +69,7 @@ impl Framer {
         self.searched -= std::mem::take(&mut self.start);
     }
 
-    /// Moves on to `end`, past bytes that are in no object.
+    /// Skips to `end`, past bytes that belong to no object.
     fn pass(&mut self, end: usize) {
         if !self.in_items {
             self.envelope.extend_from_slice(&self.buffer[self.start..end]);
@@ -76,7 +77,7 @@ impl Framer {
         self.start = end;
     }
 
-    /// Frees what a burst or a large object took, before a wait that may be long.
+    /// Frees the memory that a burst or a large object took. Call it before a wait that may be long.
     pub fn relax(&mut self) {
         self.compact();
         if self.buffer.is_empty() {
@@ -84,7 +85,7 @@ impl Framer {
         }
     }
 
-    /// Finds the next whole object among the bytes fed so far; [`Framer::frame`] lends it.
+    /// Finds the next complete object among the bytes fed so far. Pass the range to [`Framer::frame`].
     pub fn advance(&mut self) -> Option<Range<usize>> {
         let object_depth = if self.list { 2 } else { 0 };
         loop {
@@ -112,7 +113,7 @@ impl Framer {
         }
     }
 
-    /// Takes a bracket inside an object, `at` bytes from its start.
+    /// Records a bracket inside an object, `at` bytes from the object's start.
     fn note_field(&mut self, at: usize, opens: bool, object_depth: usize) {
         if opens {
             if self.depth == object_depth + 2 {

@@ -1,6 +1,7 @@
-//! Finds a field of an object's metadata without parsing it. `managedFields` alone are half the work of decoding one.
+//! Cuts one field out of an object's metadata without parsing the JSON. This saves decoding: `managedFields` alone are
+//! half of that work.
 //!
-//! JSON with spaces between its fields, which no server sends us, is taken to have no such field.
+//! JSON with spaces between its fields, which the API server does not send, is treated as having no such field.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -16,7 +17,7 @@ pub fn without_managed_fields(json: &[u8]) -> Cow<'_, [u8]> {
     })
 }
 
-/// An object with just the annotations of this one, or else all of it.
+/// An object that has only the annotations of `json`. If none are found, it is `json` itself.
 pub fn only_annotations(json: &[u8]) -> Cow<'_, [u8]> {
     match find(json, b"\"annotations\":") {
         Some(field) => Cow::Owned([b"{\"metadata\":{", &json[field], b"}}"].concat()),
@@ -24,7 +25,7 @@ pub fn only_annotations(json: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// From the field's name to the end of its list or map.
+/// The range from the field's name to the end of its list or map.
 fn find(json: &[u8], field: &[u8]) -> Option<Range<usize>> {
     let is_value_of = |name: &[u8], at: usize| {
         json[..at].strip_suffix(name).is_some_and(|before| matches!(before.last(), Some(b'{' | b',')))

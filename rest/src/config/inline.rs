@@ -1,7 +1,7 @@
-//! Kubeconfigs that somebody else wrote, such as those in Secrets.
+//! Loads an untrusted kubeconfig, such as one from a Secret, without running a program or reading a file.
 //!
-//! The configuration is put together from the allowed fields alone, and never by kube's loader, which reads files and
-//! the environment. No error quotes the text.
+//! The `Config` is built from an allowlist of fields, and never by kube's loader, which reads files and the
+//! environment. No error quotes the kubeconfig, since it holds credentials.
 
 use http::{HeaderValue, Uri};
 use kube::{
@@ -11,15 +11,15 @@ use kube::{
 use serde::Serialize;
 use serde_json::Value;
 
-/// The most that a Secret holds.
+/// The size limit of a Secret.
 const LARGEST: usize = 1 << 20;
 
-/// `extensions` and `disable-compression` are harmless, and tools write them unasked.
+/// `extensions` and `disable-compression` are harmless, and some tools always write them.
 const CLUSTER_FIELDS: [&str; 5] =
     ["server", "tls-server-name", "certificate-authority-data", "disable-compression", "extensions"];
 const USER_FIELDS: [&str; 4] = ["token", "client-certificate-data", "client-key-data", "extensions"];
 
-/// The fields that an error may name. Any other key could be a value that has slipped.
+/// The fields that an error may name. Any other key could be a credential that bad indentation turned into a key.
 const REFUSED_FIELDS: [&str; 14] = [
     "as",
     "as-groups",
@@ -48,7 +48,7 @@ fn invalid(why: impl Into<String>) -> InvalidKubeconfig {
     InvalidKubeconfig(why.into())
 }
 
-/// The current context of a kubeconfig that is not trusted. It runs no program, and reads no file and no variable.
+/// Loads the current context of an untrusted kubeconfig. It runs no program, and reads no file or environment variable.
 ///
 /// Each cluster may have `server`, `tls-server-name` and `certificate-authority-data`, and each user `token`,
 /// `client-certificate-data` and `client-key-data`. The server must be `https`. The author still chooses the host.
@@ -68,7 +68,7 @@ pub fn inline_config(kubeconfig: &[u8]) -> Result<Config, InvalidKubeconfig> {
     let mut config = Config::new(server_of(cluster)?);
     config.tls_server_name = cluster.tls_server_name.clone().filter(|name| !name.is_empty());
     config.disable_compression = cluster.disable_compression.unwrap_or(false);
-    if let Some(data) = unwrapped(cluster.certificate_authority_data.as_deref()) {
+    if let Some(data) = without_whitespace(cluster.certificate_authority_data.as_deref()) {
         config.root_cert = Some(pem_blocks(&data, "CERTIFICATE", "certificate-authority-data")?);
     }
     if let Some(namespace) = context.namespace.as_ref().filter(|namespace| !namespace.is_empty()) {
@@ -84,7 +84,7 @@ pub fn inline_config(kubeconfig: &[u8]) -> Result<Config, InvalidKubeconfig> {
 
 fn text_of(bytes: &[u8]) -> Checked<String> {
     if bytes.len() > LARGEST {
-        return Err(invalid("it is larger than 1 MiB"));
+        return Err(invalid("the kubeconfig is larger than 1 MiB"));
     }
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = bytes.as_chunks();
@@ -96,20 +96,21 @@ fn text_of(bytes: &[u8]) -> Checked<String> {
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
     };
-    text.ok_or_else(|| invalid("it is not UTF-8, nor UTF-16 with a byte-order mark"))
+    text.ok_or_else(|| invalid("the kubeconfig is not UTF-8, nor UTF-16 with a byte-order mark"))
 }
 
-/// The parser's own message quotes its input.
+/// Keeps only the position of a parse error, since the parser's message quotes its input.
 fn unreadable(error: KubeconfigError) -> InvalidKubeconfig {
     let location = match error {
         KubeconfigError::Parse(error) => error.location(),
         _ => None,
     };
     let place = location.map(|at| format!(" at line {}, column {}", at.line(), at.column()));
-    invalid(format!("it is not a kubeconfig in YAML or JSON{}", place.unwrap_or_default()))
+    invalid(format!("the text is not a kubeconfig in YAML or JSON{}", place.unwrap_or_default()))
 }
 
-/// Goes by the serialized form, so that a field which kube learns later is refused too.
+/// Refuses any field outside `allowed`. It checks the serialized form, so that a field which kube adds later is refused
+/// too.
 fn allow_only(allowed: &[&str], entry: &impl Serialize, path: &str) -> Checked<()> {
     let entry = serde_json::to_value(entry).map_err(|_| invalid(format!("{path} cannot be read")))?;
     let mut fields = entry.as_object().into_iter().flatten();
@@ -136,9 +137,9 @@ fn is_blank(value: &Value) -> bool {
 
 fn current_context(file: &Kubeconfig) -> Checked<&Context> {
     let named = match (file.current_context.as_deref().unwrap_or_default(), &*file.contexts) {
-        (_, []) => return Err(invalid("it has no contexts")),
+        (_, []) => return Err(invalid("the kubeconfig has no contexts")),
         ("", [only]) => Some(only),
-        ("", _) => return Err(invalid("it has several contexts, and no current-context")),
+        ("", _) => return Err(invalid("the kubeconfig has several contexts, and no current-context")),
         (current, all) => all.iter().find(|named| named.name == current),
     };
     named
@@ -157,14 +158,14 @@ fn server_of(cluster: &Cluster) -> Checked<Uri> {
 }
 
 fn credentials_of(user: &Option<AuthInfo>) -> Checked<AuthInfo> {
-    // The secret fields show their text only when they are serialized.
+    // kube wraps the secret fields, and serializing is the only way to read them.
     let user = serde_json::to_value(user).unwrap_or_default();
     let token = user["token"].as_str().map(str::trim).filter(|token| !token.is_empty());
     if token.is_some_and(|token| HeaderValue::from_str(token).is_err()) {
         return Err(invalid("token has a line break or a control character"));
     }
-    let certificate = unwrapped(user["client-certificate-data"].as_str());
-    let key = unwrapped(user["client-key-data"].as_str());
+    let certificate = without_whitespace(user["client-certificate-data"].as_str());
+    let key = without_whitespace(user["client-key-data"].as_str());
     match (&certificate, &key) {
         (Some(certificate), Some(key)) => {
             pem_blocks(certificate, "CERTIFICATE", "client-certificate-data")?;
@@ -181,14 +182,14 @@ fn credentials_of(user: &Option<AuthInfo>) -> Checked<AuthInfo> {
     })
 }
 
-/// Base64 on one line, if there is any. kubectl takes it wrapped too.
-fn unwrapped(base64: Option<&str>) -> Option<String> {
+/// Joins base64 that is wrapped over several lines, as kubectl does. `None` if it is empty.
+fn without_whitespace(base64: Option<&str>) -> Option<String> {
     Some(base64?.split_whitespace().collect::<String>()).filter(|data| !data.is_empty())
 }
 
-/// The blocks whose label ends in `label`. There must be one.
+/// Decodes the PEM blocks whose label ends in `label`, and fails if there is none.
 fn pem_blocks(base64: &str, label: &str, field: &str) -> Checked<Vec<Vec<u8>>> {
-    // This is the one way to kube's decoder, which has to accept the data later.
+    // kube will decode this data later, and this detour is the only way to run the same base64 decoder.
     let holder = Cluster { certificate_authority_data: Some(base64.to_owned()), ..Cluster::default() };
     let decoded = ExecAuthCluster::try_from(&holder).ok().and_then(|held| held.certificate_authority_data);
     let blocks = decoded.and_then(|text| pem::parse_many(text).ok()).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Opens a connection: TCP, a proxy if there is one, and TLS.
+//! Opens a connection to the API server: TCP, then a proxy if there is one, then TLS.
 
 use std::{pin::Pin, sync::Arc, time::Duration};
 
@@ -23,12 +23,12 @@ use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 
 use super::paced::Paced;
 
-/// Keeps a gateway from forgetting a quiet connection.
+/// Keeps a NAT or a load balancer from dropping a quiet connection.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// Leads to the server's port. Its TLS, if it has any, is with a proxy.
-type Path = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Paced>>, BoxError>;
-pub(super) type Connector = TimeoutConnector<HttpsConnector<Path>>;
+/// Opens a byte stream to the server's port. Any TLS at this level is with a proxy, and not with the server.
+type Route = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Paced>>, BoxError>;
+pub(super) type Connector = TimeoutConnector<HttpsConnector<Route>>;
 pub(super) type Opening = Pin<Box<dyn Future<Output = Result<Stream, BoxError>> + Send>>;
 pub(super) type Stream = <Connector as Service<Uri>>::Response;
 
@@ -36,7 +36,7 @@ pub(super) fn open(connector: &Connector, server: &Uri) -> Opening {
     Box::pin(connector.clone().oneshot(server.clone()))
 }
 
-/// Runs the credential plugin, if there is one, for its client certificate.
+/// Builds the TLS settings. This runs the credential plugin, if there is one, to get its client certificate.
 pub(super) fn tls(config: &Config) -> kube::Result<ClientConfig> {
     // rustls panics if a build has two providers and none was chosen.
     if CryptoProvider::get_default().is_none() {
@@ -46,7 +46,7 @@ pub(super) fn tls(config: &Config) -> kube::Result<ClientConfig> {
     config.rustls_client_config()
 }
 
-/// One that offers only HTTP/1.1, and one that prefers HTTP/2.
+/// Returns a connector that offers only HTTP/1.1, and one that prefers HTTP/2.
 pub(super) fn connectors(config: &Config, tls: &ClientConfig) -> kube::Result<(Connector, Connector)> {
     let name: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
         Some(name) => Arc::new(FixedServerNameResolver::new(
@@ -57,10 +57,10 @@ pub(super) fn connectors(config: &Config, tls: &ClientConfig) -> kube::Result<(C
     };
     let offering = |protocols: &[&str]| {
         // A nap on a shared connection would delay every request on it.
-        let path = path(config, tls, protocols.is_empty());
+        let route = route(config, tls, protocols.is_empty());
         let mut tls = tls.clone();
         tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
-        let mut connector = TimeoutConnector::new(HttpsConnector::new(path, tls, false, name.clone()));
+        let mut connector = TimeoutConnector::new(HttpsConnector::new(route, tls, false, name.clone()));
         connector.set_connect_timeout(config.connect_timeout);
         connector.set_read_timeout(config.read_timeout);
         connector.set_write_timeout(config.write_timeout);
@@ -70,15 +70,15 @@ pub(super) fn connectors(config: &Config, tls: &ClientConfig) -> kube::Result<(C
     Ok((offering(&[]), offering(&["h2", "http/1.1"])))
 }
 
-/// The proxy, if it gets the requests themselves and not a `CONNECT`. As in Go, that is so for an `http://` server,
-/// since most proxies open tunnels only to the port of HTTPS.
+/// The proxy, if it must get the requests themselves and not a `CONNECT`. As in Go, that is the case for an `http://`
+/// server, since most proxies open tunnels only to the HTTPS port.
 pub(super) fn forwarding_proxy(config: &Config) -> Option<&Uri> {
     let proxy =
         config.proxy_url.as_ref().filter(|proxy| matches!(proxy.scheme_str(), Some("http" | "https")));
     proxy.filter(|_| config.cluster_url.scheme() == Some(&Scheme::HTTP))
 }
 
-fn path(config: &Config, tls: &ClientConfig, may_nap: bool) -> Path {
+fn route(config: &Config, tls: &ClientConfig, may_nap: bool) -> Route {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -90,19 +90,21 @@ fn path(config: &Config, tls: &ClientConfig, may_nap: bool) -> Path {
         TokioIo::new(socket)
     });
     match &config.proxy_url {
-        None => Path::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
+        None => Route::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from)),
         Some(proxy) if matches!(proxy.scheme_str(), Some("socks5" | "socks5h")) => {
             let socks = SocksV5::new(proxy.clone(), tcp);
-            Path::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from))
+            Route::new(socks.map_response(MaybeHttpsStream::Http).map_err(BoxError::from))
         }
         Some(proxy) if is_forwarded => {
             let proxy = proxy.clone();
-            Path::new(HttpsConnector::from((tcp, tls.clone())).map_request(move |_server: Uri| proxy.clone()))
+            Route::new(
+                HttpsConnector::from((tcp, tls.clone())).map_request(move |_server: Uri| proxy.clone()),
+            )
         }
         Some(proxy) => {
             let tunnel = Tunnel::new(proxy.clone(), HttpsConnector::from((tcp, tls.clone())));
             let tunnel = authorization(proxy).into_iter().fold(tunnel, Tunnel::with_auth);
-            Path::new(tunnel.map_err(BoxError::from))
+            Route::new(tunnel.map_err(BoxError::from))
         }
     }
 }

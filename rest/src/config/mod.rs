@@ -1,11 +1,15 @@
-//! Finds the cluster, and the proxy on the way to it.
+//! Loads the client's `Config` from the kubeconfig or the pod's service account, and chooses its proxy as kubectl does.
 
+mod inline;
+pub(crate) mod proxy;
+
+pub use inline::{InvalidKubeconfig, inline_config};
 use kube::{
     Config,
     config::{Cluster, Context, ExecAuthCluster, KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
-use crate::{Error, ErrorKind, Result, proxy};
+use crate::{Error, ErrorKind, Result};
 
 /// The current context of the kubeconfig, or else the pod's service account.
 pub(crate) async fn load() -> Result<Config> {
@@ -23,7 +27,7 @@ async fn current() -> Option<(Config, Cluster)> {
     let context = context.context.as_ref()?;
     let cluster = file.clusters.iter().find(|named| named.name == context.cluster)?.cluster.clone()?;
     let config = match Config::from_custom_kubeconfig(file.clone(), &KubeConfigOptions::default()).await {
-        // kube refuses proxy settings that kubectl takes, such as a `NO_PROXY` that starts with a comma.
+        // kube refuses proxy settings that kubectl accepts, such as a `NO_PROXY` that starts with a comma.
         Err(KubeconfigError::ParseNoProxy(_) | KubeconfigError::ParseProxyUrl(_)) => {
             without_proxy(&file, context, &cluster)?
         }
@@ -32,7 +36,7 @@ async fn current() -> Option<(Config, Cluster)> {
     Some((config, cluster))
 }
 
-/// What kube makes of a context, apart from the proxy. It has no way to be told to leave that out.
+/// Builds the `Config` that kube would, but without a proxy. kube's loader has no option to skip the proxy settings.
 fn without_proxy(file: &Kubeconfig, context: &Context, cluster: &Cluster) -> Option<Config> {
     let loaded = ExecAuthCluster::try_from(cluster).ok()?;
     let mut config = Config::new(cluster.server.as_ref()?.parse().ok()?);

@@ -1,6 +1,7 @@
-//! The HTTP/2 connections to one server: as few as its limit of streams allows.
+//! A pool of HTTP/2 connections to one server. It opens another only when those that it has are at the server's limit
+//! of streams.
 //!
-//! hyper's pool keeps only one, on which a request would wait for ever behind as many watches as the server takes.
+//! hyper's pool keeps only one connection, so once watches had taken all of its streams, a request would wait for ever.
 
 use std::{
     sync::{Arc, Weak},
@@ -16,35 +17,35 @@ use tower::BoxError;
 
 use super::{
     dial::{self, Connector, Opening},
-    session::{Session, Slot, was_not_read},
+    http2::{Http2Connection, StreamSlot, was_not_read},
 };
-use crate::{connection::Incoming, describe_chain};
+use crate::{describe_chain, transport::ResponseBody};
 
-/// An attempt to connect that has taken this long no longer keeps another from starting.
+/// If an attempt to connect has taken this long, a second one may start beside it.
 const SLOW_DIAL: Duration = Duration::from_secs(5);
-/// How often a request is sent that the server turns away unread.
-const MOST_OFFERS: u32 = 5;
+/// How often a request is sent if the server keeps turning it away without processing it.
+const MOST_ATTEMPTS: u32 = 5;
 
-pub(super) struct Pool {
+pub(super) struct Http2Pool {
     connector: Connector,
     server: Uri,
     runtime: Handle,
-    state: Mutex<State>,
+    state: Mutex<PoolState>,
 }
 
 #[derive(Default)]
-struct State {
-    /// Oldest first, so that the newer ones fall idle and are closed by the server.
-    sessions: Vec<Arc<Session>>,
+struct PoolState {
+    /// Oldest first. Requests prefer the oldest, so that the newer ones fall idle and are closed by the server.
+    connections: Vec<Arc<Http2Connection>>,
     /// The latest attempt to connect, and when it began.
-    dial: Option<(Instant, Dial)>,
+    dial: Option<(Instant, DialResult)>,
     lacks_http2: bool,
 }
 
-/// Holds a result once it has ended.
-type Dial = watch::Receiver<Option<Result<(), String>>>;
+/// `None` until the attempt has ended.
+type DialResult = watch::Receiver<Option<Result<(), String>>>;
 
-impl Pool {
+impl Http2Pool {
     pub fn new(connector: Connector, server: Uri, runtime: Handle) -> Self {
         Self { connector, server, runtime, state: Mutex::default() }
     }
@@ -54,23 +55,24 @@ impl Pool {
         self: &Arc<Self>,
         head: &Parts,
         body: Bytes,
-    ) -> Result<Option<Response<Incoming>>, BoxError> {
-        let mut offers = 1;
+    ) -> Result<Option<Response<ResponseBody>>, BoxError> {
+        let mut attempts = 1;
         loop {
             let Some(slot) = self.slot().await? else { return Ok(None) };
             match slot.send(head, body.clone()).await {
-                Err(error) if was_not_read(&error) && offers < MOST_OFFERS => offers += 1,
-                answer => return Ok(Some(answer?)),
+                Err(error) if was_not_read(&error) && attempts < MOST_ATTEMPTS => attempts += 1,
+                response => return Ok(Some(response?)),
             }
         }
     }
 
-    async fn slot(self: &Arc<Self>) -> Result<Option<Slot>, String> {
+    /// Reserves a stream, and connects first if none is free. `None` if the server does not speak HTTP/2.
+    async fn slot(self: &Arc<Self>) -> Result<Option<StreamSlot>, String> {
         loop {
             let mut dial = {
                 let mut state = self.state.lock();
-                state.sessions.retain(|session| !session.is_retired());
-                let slot = state.sessions.iter().find_map(Session::slot);
+                state.connections.retain(|connection| !connection.is_retired());
+                let slot = state.connections.iter().find_map(Http2Connection::slot);
                 if slot.is_some() || state.lacks_http2 {
                     return Ok(slot);
                 }
@@ -85,7 +87,7 @@ impl Pool {
         }
     }
 
-    fn dial(self: &Arc<Self>) -> Dial {
+    fn dial(self: &Arc<Self>) -> DialResult {
         let (report, dial) = watch::channel(None);
         let connecting = connect(dial::open(&self.connector, &self.server), Arc::downgrade(self));
         self.runtime.spawn(async move {
@@ -98,16 +100,16 @@ impl Pool {
     }
 }
 
-async fn connect(opening: Opening, pool: Weak<Pool>) -> Result<(), BoxError> {
+async fn connect(opening: Opening, pool: Weak<Http2Pool>) -> Result<(), BoxError> {
     let stream = opening.await?;
-    let session = match stream.connected().is_negotiated_h2() {
-        true => Some(Session::begin(TokioIo::new(stream)).await?),
+    let connection = match stream.connected().is_negotiated_h2() {
+        true => Some(Http2Connection::handshake(TokioIo::new(stream)).await?),
         false => None,
     };
     if let Some(pool) = pool.upgrade() {
         let mut state = pool.state.lock();
-        state.lacks_http2 |= session.is_none();
-        state.sessions.extend(session);
+        state.lacks_http2 |= connection.is_none();
+        state.connections.extend(connection);
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! Which proxy to use. A proxy's URL may hold a password, so no error quotes it.
+//! Chooses and parses the proxy through which the API server is reached. A proxy's URL may hold a password, so no error
+//! quotes it.
 
 use std::net::IpAddr;
 
@@ -6,8 +7,8 @@ use http::{Uri, uri::Scheme};
 
 const MALFORMED: &str = "the proxy's URL is malformed; percent-encode its user and password";
 
-/// Chooses as client-go does. The kubeconfig's `proxy-url` always holds. Otherwise the server's scheme picks the
-/// variable, and the server is reached directly if it is on loopback or in `NO_PROXY`.
+/// Chooses as client-go does. The kubeconfig's `proxy-url` always wins. Otherwise the server's scheme picks the
+/// environment variable, and no proxy is used if the server is on loopback or in `NO_PROXY`.
 pub(crate) fn choose(proxy_url: Option<String>, server: &Uri) -> Result<Option<Uri>, String> {
     let name = if server.scheme() == Some(&Scheme::HTTP) { "HTTP_PROXY" } else { "HTTPS_PROXY" };
     let from_environment =
@@ -28,7 +29,7 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
     let port = format!(":{port}");
     let address = ip_address(&host);
     let matches = |entry: &str| {
-        // An entry with another port keeps it, and so equals no host.
+        // An entry for another port keeps its suffix, and so matches no host.
         let name = entry.strip_suffix(&port).unwrap_or(entry);
         match address {
             Some(address) => ip_address(name) == Some(address) || is_in_range(address, entry) == Some(true),
@@ -52,18 +53,18 @@ fn ip_address(host: &str) -> Option<IpAddr> {
 fn is_in_range(address: IpAddr, cidr: &str) -> Option<bool> {
     let (network, prefix) = cidr.split_once('/')?;
     let common_bits = match (address, network.parse().ok()?) {
-        (IpAddr::V4(ours), IpAddr::V4(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
-        (IpAddr::V6(ours), IpAddr::V6(theirs)) => (ours.to_bits() ^ theirs.to_bits()).leading_zeros(),
+        (IpAddr::V4(address), IpAddr::V4(network)) => (address.to_bits() ^ network.to_bits()).leading_zeros(),
+        (IpAddr::V6(address), IpAddr::V6(network)) => (address.to_bits() ^ network.to_bits()).leading_zeros(),
         _ => return None,
     };
     Some(common_bits >= prefix.parse().ok()?)
 }
 
-/// A URL that kube can connect through. With no scheme it is `http`.
+/// Normalizes a proxy's URL so that kube can connect through it. The default scheme is `http`.
 pub(crate) fn parse(url: &str) -> Result<Uri, String> {
     let (scheme, rest) = url.trim().split_once("://").unwrap_or(("http", url.trim()));
     let (authority, beyond) = rest.split_once(['/', '?', '#']).unwrap_or((rest, ""));
-    // A part of the password would be taken for the host.
+    // With an unescaped `/`, `?` or `#` in the password, a part of the password would be taken for the host.
     if beyond.contains('@') {
         return Err(MALFORMED.to_owned());
     }

@@ -1,3 +1,8 @@
+//! Holds the API server's JSON, and decodes it with errors that name the field and never quote a value, which could be
+//! a Secret's.
+
+mod field_path;
+
 use std::{
     borrow::Cow,
     fmt,
@@ -7,10 +12,7 @@ use std::{
 use bytes::Bytes;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{
-    field_path::{offset_of, path_at_end, path_of},
-    redact,
-};
+use self::field_path::{offset_of, path_at_end, path_of};
 
 /// The server's JSON for an object or a list. `Debug` shows only the size.
 #[derive(Clone, PartialEq, Eq)]
@@ -20,7 +22,7 @@ pub struct RawObject {
 }
 
 impl RawObject {
-    pub(crate) fn answer(json: Bytes, warnings: Vec<String>) -> Self {
+    pub(crate) fn with_warnings(json: Bytes, warnings: Vec<String>) -> Self {
         Self { json, warnings }
     }
 
@@ -29,7 +31,7 @@ impl RawObject {
         &self.json
     }
 
-    /// The `Warning` headers of the answer that brought it. None quotes a Secret's value.
+    /// The `Warning` headers of the response that brought this JSON. None of them quotes a Secret's value.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
@@ -68,18 +70,18 @@ impl DecodeError {
 
     /// Describes a failure that serde reported for the field at `path`.
     pub fn new(path: impl fmt::Display, cause: &serde_json::Error) -> Self {
-        Self { path: path.to_string(), problem: redact::serde_message(cause) }
+        Self { path: path.to_string(), problem: without_values(cause) }
     }
 }
 
 /// Decodes JSON nested up to 128 levels deep. A panic in the type's own code is an error.
 ///
-/// `T` may borrow from `json`. It is compiled twice, so for a large type use [`decode_object`].
+/// `T` may borrow from `json`. Its deserializer is compiled twice, so for a large type use [`decode_object`].
 pub fn decode<'a, T: Deserialize<'a>>(json: &'a [u8]) -> Result<T, DecodeError> {
     match str::from_utf8(json) {
         Ok(text) => decode_text(text),
-        // Such bytes do no harm in a field that `T` passes over.
-        Err(_) => guarded(|| {
+        // Bytes that are not UTF-8 do no harm in a field that `T` skips.
+        Err(_) => catching_panics(|| {
             serde_json::from_slice(json)
                 .map_err(|cause| DecodeError::new(path_at_end(&json[..offset_of(json, &cause)]), &cause))
         }),
@@ -96,18 +98,37 @@ pub fn decode_object<K: DeserializeOwned>(json: &[u8]) -> Result<K, DecodeError>
 
 /// Takes text, since one UTF-8 check of the whole is faster than one for each string in it.
 fn decode_text<'a, T: Deserialize<'a>>(text: &'a str) -> Result<T, DecodeError> {
-    guarded(|| {
+    catching_panics(|| {
         serde_json::from_str(text).map_err(|cause| {
-            let misfits = |start| serde_json::from_str::<T>(start).is_err_and(|error| error.is_data());
-            DecodeError::new(path_of(text, &cause, &misfits), &cause)
+            let is_refused = |start| serde_json::from_str::<T>(start).is_err_and(|error| error.is_data());
+            DecodeError::new(path_of(text, &cause, &is_refused), &cause)
         })
     })
 }
 
-fn guarded<T>(decode: impl FnOnce() -> Result<T, DecodeError> + UnwindSafe) -> Result<T, DecodeError> {
+fn catching_panics<T>(
+    decode: impl FnOnce() -> Result<T, DecodeError> + UnwindSafe,
+) -> Result<T, DecodeError> {
     let panicked =
-        |_| Err(DecodeError { path: ".".to_owned(), problem: "its Deserialize panicked".to_owned() });
+        |_| Err(DecodeError { path: ".".to_owned(), problem: "the type's Deserialize panicked".to_owned() });
     catch_unwind(decode).unwrap_or_else(panicked)
+}
+
+/// serde's message, cut down to the parts that come from the type and not from the data.
+fn without_values(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    let text =
+        text.rsplit_once(" at line ").filter(|_| error.line() > 0).map_or(&*text, |(message, _)| message);
+    if !error.is_data() || text.starts_with("missing field") || text.starts_with("duplicate field") {
+        return text.to_owned();
+    }
+    let problem = ["invalid type", "invalid value", "invalid length", "unknown variant", "unknown field"]
+        .into_iter()
+        .find(|problem| text.starts_with(problem));
+    match (problem, text.rsplit_once(", expected ")) {
+        (Some(problem), Some((_, expected))) => format!("{problem}, expected {expected}"),
+        _ => problem.unwrap_or("invalid value").to_owned(),
+    }
 }
 
 #[cfg(test)]

@@ -1,27 +1,28 @@
-//! Names the field at which decoding failed, from how far the JSON was read.
+//! Finds the path of the field at which decoding failed, by scanning the JSON up to the error's position.
 //!
 //! Tracking the path while decoding would be slower, and would compile each type's deserializer once more.
 
 /// One level of nesting that is still open.
 enum Level<'a> {
-    /// An object, and the quoted key of the member in hand.
-    Member(Option<&'a [u8]>),
-    /// An array, and the index of the item in hand.
+    /// An object, and the quoted key of the current field.
+    Field(Option<&'a [u8]>),
+    /// An array, and the index of the current item.
     Item(usize),
 }
 
-/// The path of the value that caused `error`. `misfits` says whether the type already refuses a prefix of `text`.
+/// The path of the value that caused `error`. `is_refused` says whether decoding a prefix of `text` already fails on
+/// its data.
 pub(crate) fn path_of<'a>(
     text: &'a str,
     error: &serde_json::Error,
-    misfits: &dyn Fn(&'a str) -> bool,
+    is_refused: &dyn Fn(&'a str) -> bool,
 ) -> String {
     let read = text[..text.floor_char_boundary(offset_of(text.as_bytes(), error))].trim_ascii_end();
-    // A type that refuses a value after reading it, as `try_from` does, is reported one delimiter late.
-    let late = read.strip_suffix([',', '}', ']']).filter(|earlier| misfits(earlier));
+    // When a type refuses a value after reading it, as `try_from` does, serde reports the position one delimiter late.
+    let late = read.strip_suffix([',', '}', ']']).filter(|earlier| is_refused(earlier));
     let read = late.unwrap_or(read);
-    // A type that refuses an array before its first item refuses the array, not the item.
-    let before_array = read.strip_suffix('[').filter(|_| misfits(read));
+    // When a type refuses an array before its first item, the path is the array's and not the item's.
+    let before_array = read.strip_suffix('[').filter(|_| is_refused(read));
     path_at_end(before_array.unwrap_or(read).as_bytes())
 }
 
@@ -33,24 +34,24 @@ pub(crate) fn offset_of(json: &[u8], error: &serde_json::Error) -> usize {
     (lines_before.map(<[u8]>::len).sum::<usize>() + column).min(json.len())
 }
 
-/// The path of the value that is in hand, or has just ended, where `start` breaks off.
+/// The path of the last value that has begun in `start`, which is a prefix of a JSON text.
 pub(crate) fn path_at_end(start: &[u8]) -> String {
     let mut levels = Vec::new();
     let mut rest = start;
     while let Some(byte) = rest.first() {
         let (token, after) = rest.split_at(if *byte == b'"' { string_length(rest) } else { 1 });
         match (byte, levels.last_mut()) {
-            (b'{', _) => levels.push(Level::Member(None)),
+            (b'{', _) => levels.push(Level::Field(None)),
             (b'[', _) => levels.push(Level::Item(0)),
             (b'}' | b']', _) => drop(levels.pop()),
-            (b',', Some(Level::Member(key))) => *key = None,
+            (b',', Some(Level::Field(key))) => *key = None,
             (b',', Some(Level::Item(index))) => *index += 1,
-            (b'"', Some(Level::Member(key @ None))) => *key = Some(token),
+            (b'"', Some(Level::Field(key @ None))) => *key = Some(token),
             _ => {}
         }
         rest = after;
     }
-    spell(&levels)
+    format_path(&levels)
 }
 
 /// The length of the string that `json` starts with, quotes included.
@@ -66,13 +67,13 @@ fn string_length(json: &[u8]) -> usize {
     json.len()
 }
 
-fn spell(levels: &[Level<'_>]) -> String {
+fn format_path(levels: &[Level<'_>]) -> String {
     let mut path = String::new();
     for level in levels {
         match level {
             Level::Item(index) => path += &format!("[{index}]"),
-            Level::Member(None) => {}
-            Level::Member(Some(key)) => {
+            Level::Field(None) => {}
+            Level::Field(Some(key)) => {
                 path += if path.is_empty() { "" } else { "." };
                 path += serde_json::from_slice::<String>(key).as_deref().unwrap_or("?");
             }

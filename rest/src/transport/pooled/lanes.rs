@@ -26,7 +26,7 @@ use super::{
     MOST_HEADERS,
     dial::{self, Connector, Stream},
 };
-use crate::connection::Incoming;
+use crate::transport::ResponseBody;
 
 /// How long a connection waits for the next page.
 const IDLE: Duration = Duration::from_secs(2);
@@ -54,13 +54,13 @@ impl Lanes {
     }
 
     /// For a read only: it is sent again if a connection that was idle fails.
-    pub async fn get(self: &Arc<Self>, head: &Parts) -> Result<Response<Incoming>, BoxError> {
+    pub async fn get(self: &Arc<Self>, head: &Parts) -> Result<Response<ResponseBody>, BoxError> {
         let runtime = Handle::try_current()?.id();
         let idle = self.idle.lock().pop();
         if let Some((_, lane)) = idle.filter(|(_, lane)| lane.runtime == runtime)
-            && let Ok(answer) = self.ask(lane, head).await
+            && let Ok(response) = self.ask(lane, head).await
         {
-            return Ok(answer);
+            return Ok(response);
         }
         let stream = dial::open(&self.connector, &head.uri).await?;
         let (sender, connection) =
@@ -68,23 +68,23 @@ impl Lanes {
         self.ask(Lane { sender, driver: Driver(Some(Box::new(connection))), runtime }, head).await
     }
 
-    async fn ask(self: &Arc<Self>, mut lane: Lane, head: &Parts) -> Result<Response<Incoming>, BoxError> {
+    async fn ask(self: &Arc<Self>, mut lane: Lane, head: &Parts) -> Result<Response<ResponseBody>, BoxError> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().clone_from(&head.headers);
         request.headers_mut().entry(header::HOST).or_insert(host(&head.uri).try_into()?);
-        let answer = {
-            let mut answer = pin!(async {
+        let response = {
+            let mut response = pin!(async {
                 lane.sender.ready().await?;
                 lane.sender.send_request(request).await
             });
             poll_fn(|cx| {
                 lane.driver.turn(cx);
-                answer.as_mut().poll(cx)
+                response.as_mut().poll(cx)
             })
             .await?
         };
-        Ok(answer.map(|body| Incoming::new(Page { body, lane: Some(lane), lanes: self.clone() })))
+        Ok(response.map(|body| ResponseBody::new(Page { body, lane: Some(lane), lanes: self.clone() })))
     }
 
     fn keep(self: &Arc<Self>, lane: Lane) {

@@ -1,4 +1,4 @@
-//! The server's `Warning` headers, such as those about deprecated APIs.
+//! Reads the API server's `Warning` headers, such as those about deprecated APIs, and logs each warning once.
 
 use std::{
     collections::HashSet,
@@ -8,19 +8,22 @@ use std::{
 use http::{HeaderMap, header};
 use parking_lot::Mutex;
 
-use crate::{ResourceType, redact};
+use crate::{
+    ResourceType,
+    refusal::{message, redact},
+};
 
 /// Once this many different warnings have been logged, they are forgotten, and may each be logged again.
 const MOST_REMEMBERED: usize = 4096;
 
 /// The warnings that a connection has logged.
 #[derive(Default)]
-pub(crate) struct Logged {
+pub(crate) struct WarningLog {
     hasher: RandomState,
     seen: Mutex<HashSet<u64>>,
 }
 
-impl Logged {
+impl WarningLog {
     /// Logs `text`, unless it has been logged for this kind before.
     pub fn once(&self, resource: Option<&ResourceType>, text: &str) {
         let mut seen = self.seen.lock();
@@ -40,7 +43,7 @@ pub(crate) fn read(headers: &HeaderMap, about_a_secret: bool) -> Vec<String> {
     let texts = headers.get_all(header::WARNING).into_iter().filter_map(|value| {
         // The form is `299 - "text"`.
         let value = String::from_utf8_lossy(value.as_bytes());
-        let (text, _) = redact::unquote(&value[value.find('"')?..])?;
+        let (text, _) = message::unquote(&value[value.find('"')?..])?;
         Some(text)
     });
     texts.map(|text| if about_a_secret { redact::secret_warning(text) } else { text }).collect()

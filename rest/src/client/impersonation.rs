@@ -1,10 +1,12 @@
+//! [`Impersonation`], and the `Impersonate-*` headers with which a request acts as another user.
+
 use std::collections::BTreeMap;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::{Error, ErrorKind, Result};
 
-/// The identity that requests act as. The real identity needs the `impersonate` verb for each part.
+/// The identity that requests act as. The real identity needs the `impersonate` verb for each field that is set.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[doc(alias = "ImpersonationConfig")]
 pub struct Impersonation {
@@ -51,7 +53,7 @@ impl Impersonation {
     }
 }
 
-/// Header names lose their case on the way, so everything but lower-case letters and digits is escaped.
+/// Header names are case-insensitive, so everything but lower-case letters and digits is percent-encoded.
 fn extra_header(key: &str) -> String {
     let escape = |byte: u8| match byte {
         b'a'..=b'z' | b'0'..=b'9' => char::from(byte).to_string(),

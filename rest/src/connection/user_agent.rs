@@ -1,4 +1,4 @@
-//! How the program names itself to the server.
+//! The `User-Agent` header, from which the API server also takes the default field manager.
 
 use std::{env, sync::LazyLock};
 
@@ -7,7 +7,7 @@ use http::HeaderValue;
 /// The longest field manager that the server takes.
 const LONGEST_NAME: usize = 128;
 
-/// The executable's file name, as far as a field manager can hold it.
+/// The executable's file name, cut down to the characters and the length that a field manager may have.
 pub fn program_name() -> &'static str {
     static NAME: LazyLock<String> = LazyLock::new(|| {
         let path = env::current_exe().unwrap_or_default();
@@ -17,8 +17,8 @@ pub fn program_name() -> &'static str {
     if NAME.is_empty() { "remuda" } else { NAME.as_str() }
 }
 
-/// In client-go's form, where `v0.0.0` stands for a program whose version is not known. The server takes what comes
-/// before the first `/` as the field manager of a write that names none.
+/// Has client-go's format, in which `v0.0.0` stands for an unknown version. The server uses the part before the first
+/// `/` as the field manager of a write that names none.
 pub(crate) static USER_AGENT: LazyLock<HeaderValue> = LazyLock::new(|| {
     let name = program_name();
     let text = format!(

@@ -1,4 +1,5 @@
-//! Reads when a client certificate expires. kube does not pass on the expiry that a credential plugin prints.
+//! Reads the expiry date from a client certificate's DER, so that it can be renewed in time. kube does not pass on the
+//! expiry that a credential plugin prints.
 
 use k8s_openapi::jiff::Timestamp;
 use rustls::ClientConfig;

@@ -1,4 +1,4 @@
-//! Finds out what the server serves, asking only about the API groups in use.
+//! API discovery: finds out which kinds the server serves, and caches that. It asks only about the API groups in use.
 
 use std::{
     collections::HashMap,
@@ -15,38 +15,39 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Key, ResourceType, Rest, Result, Verb, verbs::checked};
+use crate::{Error, ErrorKind, Key, ResourceType, Rest, Result, Verb, action::checked};
 
-const ASK_AGAIN: Duration = Duration::from_secs(60);
+const CLUSTER_ID_RETRY: Duration = Duration::from_secs(60);
 
-/// What has been found out about the cluster.
+/// What a connection has learnt about its cluster.
 #[derive(Default)]
-pub(crate) struct Catalog {
-    /// The kinds of each group version asked about so far. A miss is never remembered, so new CRDs are found.
-    kinds: Mutex<HashMap<GroupVersion, Arc<[Served]>>>,
+pub(crate) struct DiscoveryCache {
+    /// The kinds of each group version asked about so far. A missing kind is asked for again, so new CRDs are found.
+    kinds: Mutex<HashMap<GroupVersion, Arc<[DiscoveredKind]>>>,
     cluster_id: OnceLock<String>,
     cluster_id_refused: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone)]
-struct Served {
+struct DiscoveredKind {
     resource: ResourceType,
     has_status: bool,
     is_watchable: bool,
 }
 
 impl Rest {
-    /// Whether both stem from one connection, and so surely reach the same cluster.
+    /// Whether both clients were cloned from the same one, and so certainly reach the same cluster.
     pub fn shares_connection_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.catalog, &other.catalog)
+        Arc::ptr_eq(&self.discovery, &other.discovery)
     }
 
-    /// The UID of the Namespace `kube-system`, which lives as long as its cluster. `None` if the caller may not read it.
+    /// Identifies the cluster by the UID of its Namespace `kube-system`. `None` if the caller may not read that.
     ///
     /// The server is asked once for each connection, and after a refusal at most once a minute.
     pub async fn cluster_id(&self) -> Result<Option<&str>> {
-        let Catalog { cluster_id, cluster_id_refused, .. } = &*self.catalog;
-        if cluster_id.get().is_none() && cluster_id_refused.lock().is_none_or(|at| at.elapsed() >= ASK_AGAIN)
+        let DiscoveryCache { cluster_id, cluster_id_refused, .. } = &*self.discovery;
+        if cluster_id.get().is_none()
+            && cluster_id_refused.lock().is_none_or(|at| at.elapsed() >= CLUSTER_ID_RETRY)
         {
             let resource = ResourceType::of::<Namespace>();
             let found = match self.get_opt(&resource, &Key::cluster("kube-system")).await {
@@ -71,7 +72,7 @@ impl Rest {
         found.ok_or_else(|| not_served(format_args!("{} {}", gvk.api_version(), gvk.kind)))
     }
 
-    /// Whether a kind has a `status` subresource. It is found, and remembered, as [`Rest::resolve`] does it.
+    /// Whether a kind has a `status` subresource. It uses the same cache as [`Rest::resolve`].
     pub async fn has_status_subresource(&self, resource: &ResourceType) -> Result<bool> {
         let wanted = resource.api();
         let version = GroupVersion::gv(&wanted.group, &wanted.version);
@@ -89,12 +90,13 @@ impl Rest {
         self.find_in_group(group, plural, |api| api.plural == plural).await
     }
 
-    /// Forgets what was found about the API version of `gvk`. Call it when a request finds the kind gone.
+    /// Drops the cached kinds of the API version of `gvk`. Call it when a request finds that the kind is gone.
     pub fn forget(&self, gvk: &GroupVersionKind) {
-        self.catalog.kinds.lock().remove(&GroupVersion::gv(&gvk.group, &gvk.version));
+        self.discovery.kinds.lock().remove(&GroupVersion::gv(&gvk.group, &gvk.version));
     }
 
-    /// Every kind that can be watched, in its most preferred version, and each group that did not answer, with its error.
+    /// Every kind that can be watched, in its most preferred version. Also returns each group whose discovery failed,
+    /// with the error.
     pub async fn watchable_kinds(&self) -> Result<(Vec<ResourceType>, Vec<(String, Error)>)> {
         let groups: APIGroupList = self.document("/apis").await?;
         let versions = groups.groups.iter().flat_map(versions_of);
@@ -106,7 +108,7 @@ impl Rest {
                 .await
                 .map_err(|error| errors.push((version.group.clone(), error)))
                 .unwrap_or_default();
-            for Served { resource, .. } in served.into_iter().filter(|served| served.is_watchable) {
+            for DiscoveredKind { resource, .. } in served.into_iter().filter(|served| served.is_watchable) {
                 if !kinds.iter().any(|known| {
                     known.api().group == version.group && known.api().kind == resource.api().kind
                 }) {
@@ -143,21 +145,21 @@ impl Rest {
         &self,
         version: &GroupVersion,
         wanted: impl Fn(&ApiResource) -> bool,
-    ) -> Result<Option<Served>> {
-        let pick = |kinds: &[Served]| kinds.iter().find(|kind| wanted(kind.resource.api())).cloned();
-        let known = self.catalog.kinds.lock().get(version).cloned();
+    ) -> Result<Option<DiscoveredKind>> {
+        let pick = |kinds: &[DiscoveredKind]| kinds.iter().find(|kind| wanted(kind.resource.api())).cloned();
+        let known = self.discovery.kinds.lock().get(version).cloned();
         if let Some(found) = known.as_deref().and_then(pick) {
             return Ok(Some(found));
         }
         let kinds: Arc<[_]> = self.resources(version).await?.into();
         if !kinds.is_empty() {
-            self.catalog.kinds.lock().insert(version.clone(), kinds.clone());
+            self.discovery.kinds.lock().insert(version.clone(), kinds.clone());
         }
         Ok(pick(&kinds))
     }
 
     /// The resources of a group version, without subresources. Empty if it is not served.
-    async fn resources(&self, version: &GroupVersion) -> Result<Vec<Served>> {
+    async fn resources(&self, version: &GroupVersion) -> Result<Vec<DiscoveredKind>> {
         let path = match &*version.group {
             "" => format!("/api/{}", segment(&version.version)?),
             group => format!("/apis/{}/{}", segment(group)?, segment(&version.version)?),
@@ -166,7 +168,7 @@ impl Rest {
             Err(error) if error.is_not_served() => return Ok(Vec::new()),
             other => other?.resources,
         };
-        let served = |found: &APIResource| Served {
+        let served = |found: &APIResource| DiscoveredKind {
             resource: resource_type(version, found),
             has_status: listed.iter().any(|other| other.name.strip_suffix("/status") == Some(&*found.name)),
             is_watchable: found.verbs.iter().any(|verb| verb == "watch"),
@@ -200,7 +202,7 @@ fn resource_type(version: &GroupVersion, resource: &APIResource) -> ResourceType
 }
 
 fn segment(text: &str) -> Result<&str> {
-    let invalid = || ErrorKind::Invalid("it is not a valid API group or version".to_owned());
+    let invalid = || ErrorKind::Invalid("that is not a valid API group or version".to_owned());
     checked(text).map_err(|_| Error::new(format_args!("look up {text:?}"), invalid()))
 }
 

@@ -1,0 +1,72 @@
+//! Names what a request does, for errors and metrics, and builds the request after checking the parts of its URL.
+
+use http::Request;
+use kube::{
+    Resource,
+    api::DynamicObject,
+    core::{Request as Builder, request::Error as BuildError},
+};
+
+use crate::{Error, ErrorKind, Key, ResourceType, Result, Verb};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Action {
+    pub verb: Verb,
+    /// `None` for discovery.
+    pub resource: Option<ResourceType>,
+    pub key: Option<Key>,
+}
+
+impl Action {
+    /// `request` gets kube's builder for the collection in `namespace`.
+    pub fn build(
+        verb: Verb,
+        resource: &ResourceType,
+        namespace: Option<&str>,
+        key: Option<&Key>,
+        request: impl FnOnce(Builder) -> Result<Request<Vec<u8>>, BuildError>,
+    ) -> Result<(Self, Request<Vec<u8>>)> {
+        let action = Self { verb, resource: Some(resource.clone()), key: key.cloned() };
+        match builder(verb, resource, namespace).and_then(request) {
+            Ok(request) => Ok((action, request)),
+            Err(BuildError::Validation(why)) => Err(action.fail(ErrorKind::Invalid(why))),
+            Err(other) => Err(action.fail(ErrorKind::Invalid(other.to_string()))),
+        }
+    }
+
+    pub fn writes_a_secret(&self) -> bool {
+        self.verb.is_write() && self.resource.as_ref().is_some_and(|resource| resource.is_core("Secret"))
+    }
+
+    pub fn fail(&self, kind: ErrorKind) -> Error {
+        match &self.resource {
+            Some(resource) => Error::request(self.verb, resource, self.key.as_ref(), kind),
+            None => Error::new("ask the API server what it serves", kind),
+        }
+    }
+}
+
+fn builder(verb: Verb, resource: &ResourceType, namespace: Option<&str>) -> Result<Builder, BuildError> {
+    let invalid = |why: &str| Err(BuildError::Validation(why.to_owned()));
+    if namespace.is_none() && resource.is_namespaced() && !matches!(verb, Verb::List | Verb::Watch) {
+        return invalid("the kind is namespaced, and no namespace was given");
+    }
+    if namespace.is_some() && !resource.is_namespaced() {
+        return invalid("the kind is cluster-scoped, but a namespace was given");
+    }
+    let api = resource.api();
+    let group = Some(&*api.group).filter(|group| !group.is_empty());
+    for segment in [namespace, group, Some(&api.version), Some(&api.plural)].into_iter().flatten() {
+        checked(segment)?;
+    }
+    Ok(Builder::new(DynamicObject::url_path(api, namespace)))
+}
+
+/// Refuses text that would not be exactly one segment of a URL's path.
+pub(crate) fn checked(segment: &str) -> Result<&str, BuildError> {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_');
+    if segment.starts_with(|c: char| c.is_ascii_alphanumeric()) && segment.bytes().all(plain) {
+        return Ok(segment);
+    }
+    Err(BuildError::Validation(format!("{segment:?} is not a valid namespace, API or subresource name")))
+}
