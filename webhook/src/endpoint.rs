@@ -1,10 +1,10 @@
-//! Where the API server finds the webhooks.
+//! [`Endpoint`], the Service or URL through which the API server calls the webhooks.
 
 use axum::http::Uri;
-use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClientConfig};
 use remuda_generic::Key;
 use remuda_rest::__private::{is_dns_label, is_dns_subdomain};
 use rustls::pki_types::ServerName;
+use serde_json::{Value, json};
 
 use crate::Error;
 
@@ -15,17 +15,17 @@ pub enum Endpoint {
     /// A Service in front of the replicas.
     #[non_exhaustive]
     Service {
-        /// The Service.
+        /// The Service's namespace and name.
         key: Key,
-        /// The Service's own port.
+        /// The Service's port, which need not be the port that the replicas listen on.
         port: u16,
     },
-    /// An address that the API server reaches by itself.
+    /// A URL, for an operator that runs outside the cluster.
     #[non_exhaustive]
     Url {
         /// The URL, with no slash at its end.
         url: String,
-        /// Its DNS name or IP address.
+        /// The URL's DNS name or IP address.
         host: String,
     },
 }
@@ -43,7 +43,7 @@ impl Endpoint {
 
     /// `https://HOST[:PORT][/PATH]`, with no user, query or fragment.
     pub fn url(text: &str) -> Result<Self, Error> {
-        // The text is not quoted, since a refused one may hold a password.
+        // The error does not quote the URL, which may hold a password.
         let invalid = || {
             let form = "https://HOST[:PORT][/PATH], with no user, query or fragment";
             Error::Invalid(format!("the webhooks' URL must have the form {form}"))
@@ -59,7 +59,7 @@ impl Endpoint {
         Ok(Self::Url { url: text.trim_end_matches('/').to_owned(), host })
     }
 
-    /// The name that the API server demands of the certificate.
+    /// The host name for which the API server verifies the certificate.
     pub(crate) fn host(&self) -> String {
         match self {
             Self::Service { key, .. } => {
@@ -76,20 +76,13 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn client_config(&self, webhook: &str) -> WebhookClientConfig {
+    /// The `clientConfig` of the webhook with this name. Admission and conversion webhooks share its format.
+    pub(crate) fn client_config(&self, webhook: &str) -> Value {
         match self {
-            Self::Service { key, port } => {
-                let service = ServiceReference {
-                    namespace: key.namespace().unwrap_or_default().to_owned(),
-                    name: key.name().to_owned(),
-                    port: Some((*port).into()),
-                    path: Some(format!("/{webhook}")),
-                };
-                WebhookClientConfig { service: Some(service), ..Default::default() }
-            }
-            Self::Url { url, .. } => {
-                WebhookClientConfig { url: Some(format!("{url}/{webhook}")), ..Default::default() }
-            }
+            Self::Service { key, port } => json!({"service": {
+                "namespace": key.namespace(), "name": key.name(), "port": port, "path": format!("/{webhook}"),
+            }}),
+            Self::Url { url, .. } => json!({"url": format!("{url}/{webhook}")}),
         }
     }
 }

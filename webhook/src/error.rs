@@ -1,8 +1,10 @@
+//! The errors of this crate, apart from an admission handler's [`Refusal`](crate::Refusal).
+
 use std::path::PathBuf;
 
 use remuda_generic::{ClientError, Key, apply};
 
-/// Why webhooks cannot be set up, kept up, or convert an object. It never holds a private key.
+/// Why webhooks cannot be set up or maintained, or cannot convert an object. It never holds a private key.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,7 +20,7 @@ pub enum Error {
     /// Mounted files hold no usable certificate.
     #[error("cannot use the certificate in {}: {cause}", .folder.display())]
     Files {
-        /// Their folder.
+        /// The folder that holds the files.
         folder: PathBuf,
         /// What is wrong.
         cause: String,
@@ -31,7 +33,7 @@ pub enum Error {
     Conversion(String),
     /// The webhook configurations could not be applied.
     #[error(transparent)]
-    Apply(Box<apply::Error>),
+    Apply(#[from] Box<apply::Error>),
     /// A request failed.
     #[error(transparent)]
     Client(#[from] ClientError),

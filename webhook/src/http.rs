@@ -1,7 +1,8 @@
-//! Serves reviews over TLS and HTTP/1.1.
+//! The HTTPS server that receives the API server's reviews, routes each to its webhook, and bounds their memory.
 //!
-//! The API server does not repeat a review whose connection broke, so a connection that it may use is not closed under
-//! it: an answer says that it is the last, and idle ones outlast the server's own 90 s.
+//! The API server does not retry a review whose connection broke. So this server never closes a connection that may be
+//! in use: it sends `Connection: close` with a response, and keeps idle connections for longer than the API server's 90
+//! s.
 
 use std::{
     collections::HashMap,
@@ -33,7 +34,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error, Webhooks,
-    admission::{self, Hook},
+    admission::{self, AdmissionHook},
     certificates::provider,
     conversion::{self, Conversions},
     metrics::{Metrics, Outcome, Series},
@@ -42,41 +43,42 @@ use crate::{
 
 const LIMITS: Limits =
     Limits { connections: 2048, headers: Duration::from_secs(120), lifetime: Duration::from_secs(900) };
-/// From this age a connection's next answer is its last. It then ends, by that or by idling, within its lifetime.
-const RETIREMENT: Duration = Duration::from_secs(600);
+/// A connection of this age is closed with its next response. So it ends, by that or by idling, before `LIMITS` cuts it
+/// off.
+const CLOSE_AFTER: Duration = Duration::from_secs(600);
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The longest that the API server waits for a webhook.
 const LONGEST_REVIEW: Duration = Duration::from_secs(30);
 const LONGEST_BODY: usize = 64 << 20;
-/// Bodies beyond this size share [`LONGEST_BODY`] bytes, and wait for their turn. Each connection can hold a smaller
-/// one, which makes as much again.
+/// Larger bodies share a budget of [`LONGEST_BODY`] bytes, and wait until there is room. Smaller ones need no permit:
+/// with one on every connection, they add up to the same amount.
 const LARGE_BODY: usize = LONGEST_BODY / LIMITS.connections;
-/// A review takes up to about this many times the size of its body.
+/// Handling a review takes up to about this many times the size of its body in memory.
 const MEMORY_FACTOR: usize = 10;
 
-/// An answer, which counts against the limit on all bodies until the client has taken it.
-struct Answer {
+/// A response body, which counts against the budget for large bodies until the client has read it.
+struct ResponseBody {
     json: Vec<u8>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl AsRef<[u8]> for Answer {
+impl AsRef<[u8]> for ResponseBody {
     fn as_ref(&self) -> &[u8] {
         &self.json
     }
 }
 
 enum Route {
-    Admit(Arc<Hook>),
+    Admit(Arc<AdmissionHook>),
     Convert(Conversions),
 }
 
 pub(crate) struct Routes {
     by_name: HashMap<String, (Route, Series)>,
-    /// A permit for each byte.
+    /// The budget for large bodies, with one permit for each byte.
     large_bodies: Arc<Semaphore>,
     /// Set at shutdown, so that the API server opens its next connection to another replica.
-    pub is_leaving: AtomicBool,
+    pub is_shutting_down: AtomicBool,
 }
 
 impl Routes {
@@ -92,33 +94,34 @@ impl Routes {
                 .map(|(name, route)| (name.to_owned(), (route, metrics.series(name))))
                 .collect(),
             large_bodies: Arc::new(Semaphore::new(LONGEST_BODY)),
-            is_leaving: AtomicBool::new(false),
+            is_shutting_down: AtomicBool::new(false),
         }
     }
 
     async fn respond(&self, request: Request, connected: Instant) -> Response {
-        // The API server keeps connections for each webhook, so its next one may reach a replica that has this one.
-        let is_elsewhere = !self.by_name.contains_key(webhook_of(request.uri()));
-        let mut response = match self.answer(request).await {
-            Ok(answer) => {
-                let json = Bytes::from_owner(answer);
+        // Only another release has this webhook. Closing the connection lets the API server's next call reach that
+        // release.
+        let is_unknown = !self.by_name.contains_key(webhook_of(request.uri()));
+        let mut response = match self.handle(request).await {
+            Ok(response) => {
+                let json = Bytes::from_owner(response);
                 ([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))], Body::from(json))
                     .into_response()
             }
             Err(status) => status.into_response(),
         };
-        if is_elsewhere || self.is_leaving.load(Ordering::Relaxed) || connected.elapsed() > RETIREMENT {
+        if is_unknown || self.is_shutting_down.load(Ordering::Relaxed) || connected.elapsed() > CLOSE_AFTER {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response
     }
 
-    async fn answer(&self, request: Request) -> Result<Answer, StatusCode> {
+    async fn handle(&self, request: Request) -> Result<ResponseBody, StatusCode> {
         let started = Instant::now();
         let (head, body) = request.into_parts();
         let name = webhook_of(&head.uri);
         let found = self.by_name.get(name);
-        if found.is_none() && !is_admission(name) {
+        if found.is_none() && !is_admission_name(name) {
             return Err(StatusCode::NOT_FOUND);
         }
         if head.method != Method::POST {
@@ -127,32 +130,32 @@ impl Routes {
         let (body, permit) =
             timeout(LONGEST_REVIEW, self.read(body)).await.or(Err(StatusCode::REQUEST_TIMEOUT))??;
         let Some((route, series)) = found else {
-            return self.hold(admission::review::answer_for_another_release(&body), permit);
+            return self.with_permit(admission::review::admit_unknown_webhook(&body), permit);
         };
-        let answer = match route {
+        let response = match route {
             Route::Admit(hook) => {
-                let patience = patience(&head.uri).saturating_sub(started.elapsed());
-                admission::review::answer(hook, &body, patience).await
+                let server_timeout = server_timeout(&head.uri).saturating_sub(started.elapsed());
+                admission::review::respond(hook, &body, server_timeout).await
             }
-            Route::Convert(conversions) => conversion::review::answer(conversions, &body),
+            Route::Convert(conversions) => conversion::review::respond(conversions, &body),
         };
-        series.count(answer.as_ref().map_or(Outcome::Failed, |(_, outcome)| *outcome), started.elapsed());
-        self.hold(answer.map(|(json, _)| json), permit)
+        series.count(response.as_ref().map_or(Outcome::Failed, |(_, outcome)| *outcome), started.elapsed());
+        self.with_permit(response.map(|(json, _)| json), permit)
     }
 
-    /// An answer that is larger than its review has allowed for needs a permit of its own.
-    fn hold(
+    /// Attaches the request's permit to the response. A response that outgrows that permit needs a larger one.
+    fn with_permit(
         &self,
         json: Option<Vec<u8>>,
         mut permit: Option<OwnedSemaphorePermit>,
-    ) -> Result<Answer, StatusCode> {
+    ) -> Result<ResponseBody, StatusCode> {
         let json = json.ok_or(StatusCode::BAD_REQUEST)?;
         let needed = json.len() / MEMORY_FACTOR;
         if needed > permit.as_ref().map_or(LARGE_BODY, OwnedSemaphorePermit::num_permits) {
             let larger = self.large_bodies.clone().try_acquire_many_owned(needed as u32);
             permit = Some(larger.or(Err(StatusCode::SERVICE_UNAVAILABLE))?);
         }
-        Ok(Answer { json, _permit: permit })
+        Ok(ResponseBody { json, _permit: permit })
     }
 
     async fn read(&self, body: Body) -> Result<(Bytes, Option<OwnedSemaphorePermit>), StatusCode> {
@@ -165,18 +168,18 @@ impl Routes {
     }
 }
 
-/// An endpoint's URL may have a path of its own.
+/// The webhook's name is the last segment of the path, since an endpoint's URL may have a path of its own.
 fn webhook_of(uri: &Uri) -> &str {
     uri.path().rsplit('/').next().unwrap_or_default()
 }
 
-/// Whether some release may have a webhook of this name.
-fn is_admission(name: &str) -> bool {
+/// Whether the name has the form of an admission webhook's, so that another release may have registered it.
+fn is_admission_name(name: &str) -> bool {
     name.split('.').count() > 3 && matches!(name.split(['.', '-']).next(), Some("default" | "validate"))
 }
 
-/// How long the API server says that it waits.
-fn patience(uri: &Uri) -> Duration {
+/// The API server's timeout, which it sends in the query.
+fn server_timeout(uri: &Uri) -> Duration {
     let seconds =
         uri.query().and_then(|query| query.strip_prefix("timeout=")?.strip_suffix('s')?.parse().ok());
     seconds.map_or(LONGEST_REVIEW, Duration::from_secs)
@@ -189,7 +192,7 @@ pub(crate) fn acceptor(certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAc
         .with_no_client_auth()
         .with_cert_resolver(certificate);
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    // The API server resumes no session.
+    // The API server does not resume TLS sessions.
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
 }

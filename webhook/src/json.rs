@@ -1,6 +1,7 @@
-//! Reads and edits JSON as text, because a `serde_json::Value` of many small maps takes 100 times the size of its text.
+//! Reads and edits JSON as text. Reviews can be large, and a `serde_json::Value` of many small maps takes 100 times the
+//! size of its text.
 //!
-//! Every input must be valid JSON. A field's name is its text between the quotes, with any escapes.
+//! Every input must be valid JSON. A field's name is given as it stands between the quotes, escapes included.
 
 use std::{array, borrow::Cow, iter};
 
@@ -14,7 +15,7 @@ pub(crate) fn is_object(json: &str) -> bool {
     json.starts_with('{')
 }
 
-/// The items of a list, or the names and the values of an object by turns.
+/// The items of a list, or the names and values of an object, alternating.
 fn parts(json: &str, opening: char) -> impl Iterator<Item = &str> {
     let mut rest = json.strip_prefix(opening).unwrap_or_default();
     iter::from_fn(move || {
@@ -25,12 +26,12 @@ fn parts(json: &str, opening: char) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Anything but a list has no items.
+/// The items of a list. Any other value has none.
 pub(crate) fn items(json: &str) -> impl Iterator<Item = &str> {
     parts(json, '[')
 }
 
-/// Anything but an object has no fields.
+/// The names and values of an object's fields. Any other value has none.
 pub(crate) fn fields(json: &str) -> impl Iterator<Item = (&str, &str)> {
     let mut parts = parts(json, '{');
     iter::from_fn(move || Some((parts.next()?.strip_prefix('"')?.strip_suffix('"')?, parts.next()?)))
@@ -38,10 +39,10 @@ pub(crate) fn fields(json: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// The value of a field, which is `null` if the field is absent.
 pub(crate) fn get<'a>(json: &'a str, name: &str) -> &'a str {
-    fields(json).find(|(its, _)| *its == name).map_or("null", |(_, value)| value)
+    fields(json).find(|(found, _)| *found == name).map_or("null", |(_, value)| value)
 }
 
-/// The text of a string. Any other value reads as an empty one.
+/// Decodes a JSON string. Any other value gives the empty string.
 pub(crate) fn text(json: &str) -> String {
     serde_json::from_str(json).unwrap_or_default()
 }
@@ -65,7 +66,7 @@ pub(crate) fn push(object: &mut String, name: &str, value: &str) {
     object.extend([separator(object), "\"", name, "\":", value, "}"]);
 }
 
-/// What must follow `unfinished` before another field or item.
+/// The comma, if one is needed before another field or item is appended to `unfinished`.
 pub(crate) fn separator(unfinished: &str) -> &'static str {
     if unfinished.ends_with(['{', '[']) { "" } else { "," }
 }
@@ -80,7 +81,7 @@ pub(crate) fn without(json: &str, names: &[&str]) -> String {
     object(fields(json).filter(|(name, _)| !names.contains(name)))
 }
 
-/// The fields by their canonical names. Of two with one name, the later one counts.
+/// The fields, sorted by their canonical names. Of two with the same name, the later one wins.
 pub(crate) fn sorted_fields(json: &str) -> Vec<(Cow<'_, str>, &str)> {
     let canonical =
         |name| if str::contains(name, '\\') { escaped(&unescaped(name)).into() } else { Cow::from(name) };
@@ -92,10 +93,10 @@ pub(crate) fn sorted_fields(json: &str) -> Vec<(Cow<'_, str>, &str)> {
 
 /// The value of one of the [`sorted_fields`].
 pub(crate) fn lookup<'a>(sorted: &[(Cow<'_, str>, &'a str)], name: &str) -> Option<&'a str> {
-    sorted.binary_search_by(|(its, _)| str::cmp(its, name)).ok().map(|at| sorted[at].1)
+    sorted.binary_search_by(|(found, _)| str::cmp(found, name)).ok().map(|at| sorted[at].1)
 }
 
-/// The one text that all equal values have: sorted, with no spaces and no needless escapes.
+/// The canonical form, in which equal values have equal text: sorted fields, no spaces and no needless escapes.
 pub(crate) fn canonical(json: &str) -> Result<String, String> {
     let mut out = String::with_capacity(json.len());
     write(&mut out, json, true, MOST_LEVELS).map(|()| out)
@@ -110,7 +111,7 @@ pub(crate) fn without_nulls(json: &str) -> Result<String, String> {
 fn write(out: &mut String, json: &str, keeps_nulls: bool, levels: usize) -> Result<(), String> {
     match json.bytes().next() {
         Some(b'{' | b'[') if levels == 0 => {
-            return Err(format!("it has over {MOST_LEVELS} levels of nesting"));
+            return Err(format!("the object has over {MOST_LEVELS} levels of nesting"));
         }
         Some(b'{') => {
             out.push('{');
@@ -138,16 +139,19 @@ fn write(out: &mut String, json: &str, keeps_nulls: bool, levels: usize) -> Resu
     Ok(())
 }
 
-/// Each name that any of these canonical objects has, in order, with its value in each.
+/// Walks canonical objects side by side. Yields each field name that any of them has, with its value in each.
 pub(crate) fn zip<const N: usize>(objects: [&str; N]) -> impl Iterator<Item = (&str, [Option<&str>; N])> {
     let mut all = objects.map(|object| fields(object).peekable());
     iter::from_fn(move || {
         let name = all.iter_mut().filter_map(|fields| Some(fields.peek()?.0)).min()?;
-        Some((name, array::from_fn(|at| all[at].next_if(|(its, _)| *its == name).map(|(_, value)| value))))
+        Some((
+            name,
+            array::from_fn(|at| all[at].next_if(|(found, _)| *found == name).map(|(_, value)| value)),
+        ))
     })
 }
 
-/// Merges two canonical objects. Where they disagree, `over` counts.
+/// Merges two canonical objects recursively. Where they disagree, `over` wins.
 pub(crate) fn join(under: &str, over: &str) -> String {
     if !is_object(under) || !is_object(over) {
         return over.to_owned();
@@ -158,7 +162,7 @@ pub(crate) fn join(under: &str, over: &str) -> String {
     }))
 }
 
-/// The values as trees, unless those would be large.
+/// Parses the values into `Value` trees, unless those would take too much memory.
 pub(crate) fn trees(values: [&str; 3]) -> Option<[Value; 3]> {
     // A map allocates room for eleven fields, and a list for four items.
     let cost = |byte| match byte {

@@ -1,4 +1,4 @@
-//! Admission and conversion webhooks, which make their own certificates and register themselves.
+//! Admission and conversion webhooks, which issue their own certificates and register themselves with the API server.
 //!
 //! ```no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;
@@ -27,18 +27,15 @@ mod endpoint;
 mod error;
 mod http;
 mod json;
-mod keeper;
+mod maintainer;
 mod merge;
 mod metrics;
-mod outline;
 mod registrar;
 mod registration;
 mod server;
 mod timings;
 mod webhooks;
 
-#[doc(hidden)]
-pub use admission::Defaulter;
 pub use admission::{Change, Operation, Refusal, Rule};
 pub use certificates::Certificates;
 #[cfg(feature = "proptest")]

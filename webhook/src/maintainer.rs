@@ -1,11 +1,12 @@
-//! Keeps the served certificate and the registration right, on every replica.
+//! The background loop on every replica that renews the serving certificate and repairs the webhooks' registration.
 //!
-//! A replica serves a certificate only after its CA has been in every `caBundle` for the overlap, and keeps the CA of
-//! the one that it serves in them. Only a replica that is starting has no choice.
+//! The order matters when the CA changes. A replica switches to a certificate only after its CA has been in every
+//! `caBundle` for [`Timings::overlap`], and keeps the CA of the certificate that it serves in those bundles. Only a
+//! replica that is starting serves a certificate at once, since it has no other.
 
 use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 use k8s_openapi::{
     api::core::v1::Secret, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
@@ -24,63 +25,50 @@ use tokio::{
 
 use crate::{
     Certificates, Error, Registration, Timings,
-    certificates::{Certificate, Identity, files::Files, secret::SharedSecret},
+    certificates::{Certificate, ServingCert, files::Files, secret::SharedSecret},
     registrar::Registrar,
 };
 
 const ATTEMPTS_AT_START: u32 = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-/// Watches bring each change. This is for a clock that jumps, and a watch that is not allowed.
-const LONGEST_REST: Duration = Duration::from_secs(300);
-/// So many passes may follow each other closely before they slow down, as in a fight with another writer.
+/// The longest wait between two passes. Watches report each change, so this only matters if the clock jumps or a watch
+/// is forbidden.
+const RESYNC: Duration = Duration::from_secs(300);
+/// After this many passes in quick succession, as in a fight with another writer, further passes are slowed down.
 const BURST: u32 = 20;
 
-/// The certificate for the next handshake.
-#[derive(Default)]
-pub(crate) struct Served(RwLock<Option<Arc<CertifiedKey>>>);
+/// Gives rustls the current certificate for each TLS handshake.
+#[derive(Debug, Default)]
+pub(crate) struct CertificateResolver(RwLock<Option<Arc<CertifiedKey>>>);
 
-impl ResolvesServerCert for Served {
+impl ResolvesServerCert for CertificateResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         self.0.read().clone()
     }
 }
 
-impl std::fmt::Debug for Served {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Served")
-    }
-}
-
-enum Source {
+enum CertificateSource {
     Secret(SharedSecret),
     Files(Files),
 }
 
-pub(crate) struct Keeper {
+pub(crate) struct Maintainer {
     rest: Rest,
-    source: Source,
+    source: CertificateSource,
     registrar: Registrar,
     overlap: Duration,
-    pub served: Arc<Served>,
+    pub resolver: Arc<CertificateResolver>,
     expiry: Gauge,
-    identity: Option<Identity>,
-    /// The source's CAs, and that of `identity`.
+    current: Option<ServingCert>,
+    /// The CAs that every `caBundle` must hold: those of the source, and the issuer of `current`.
     needed: BTreeSet<Certificate>,
-    /// The time until the source needs another look.
-    lasts: Duration,
+    /// The time until the certificate's source must be read again.
+    recheck_after: Duration,
 }
 
-/// What a start does, in this order.
-#[derive(Clone, Copy)]
-enum Step {
-    Certificate,
-    Publish,
-    Claim,
-}
-
-impl Keeper {
-    /// Gets a certificate, and has the registration that exists trust it.
+impl Maintainer {
+    /// Gets a certificate, and adds its CA to the `caBundle`s that already exist.
     pub async fn start(
         rest: Rest,
         registration: Registration,
@@ -89,8 +77,8 @@ impl Keeper {
     ) -> Result<Self, Error> {
         let host = registration.endpoint.host();
         let source = match registration.certificates.clone() {
-            Certificates::Files { folder } => Source::Files(Files::open(folder, host)),
-            Certificates::Secret { key } => Source::Secret(SharedSecret {
+            Certificates::Files { folder } => CertificateSource::Files(Files::open(folder, host)),
+            Certificates::Secret { key } => CertificateSource::Secret(SharedSecret {
                 key,
                 host,
                 owner: registration.name.clone(),
@@ -98,24 +86,24 @@ impl Keeper {
                 ca_lifetime: timings.ca_lifetime,
             }),
         };
-        let mut keeper = Self {
+        let mut maintainer = Self {
             registrar: Registrar::new(rest.clone(), registration, timings.overlap),
             rest,
             source,
             overlap: timings.overlap,
-            served: Arc::default(),
+            resolver: Arc::default(),
             expiry,
-            identity: None,
+            current: None,
             needed: BTreeSet::new(),
-            lasts: LONGEST_REST,
+            recheck_after: RESYNC,
         };
-        keeper.insist(Step::Certificate).await?;
-        keeper.insist(Step::Publish).await?;
-        // Replicas with another CA may be taking the requests, and the API servers may not know ours yet.
-        if keeper.registrar.has_spare_cas() && !keeper.needed.is_empty() {
+        maintainer.retry(|this| Box::pin(this.renew())).await?;
+        maintainer.retry(|this| Box::pin(this.registrar.publish(&this.needed))).await?;
+        // Replicas with another CA may be serving the requests. Give the API servers time to see this replica's CA.
+        if maintainer.registrar.has_spare_cas() && !maintainer.needed.is_empty() {
             sleep(timings.overlap / 5).await;
         }
-        Ok(keeper)
+        Ok(maintainer)
     }
 
     pub fn prepare(&self, crd: &mut CustomResourceDefinition) {
@@ -123,117 +111,111 @@ impl Keeper {
     }
 
     pub async fn register(&mut self) -> Result<(), Error> {
-        self.insist(Step::Claim).await
+        self.retry(|this| Box::pin(this.registrar.claim(&this.needed))).await
     }
 
     pub async fn run(mut self) -> Infallible {
         let changed = Arc::new(Notify::new());
         let mut objects = self.registrar.objects();
-        if let Source::Secret(secret) = &self.source {
+        if let CertificateSource::Secret(secret) = &self.source {
             objects.push((ResourceType::of::<Secret>(), secret.key.clone()));
         }
-        let watches: Vec<_> = objects
-            .into_iter()
-            .map(|(resource, key)| watch(self.rest.client().clone(), resource, key, changed.clone()))
-            .collect();
-        let (_, never) = tokio::join!(join_all(watches), self.keep(&changed));
-        never
+        let client = self.rest.client().clone();
+        let watches =
+            objects.into_iter().map(|(resource, key)| watch(client.clone(), resource, key, changed.clone()));
+        tokio::join!(join_all(watches), self.run_passes(&changed)).1
     }
 
-    async fn keep(&mut self, changed: &Notify) -> Infallible {
+    async fn run_passes(&mut self, changed: &Notify) -> Infallible {
         let mut failures = 0;
-        let mut in_a_row: u32 = 0;
+        let mut quick_passes: u32 = 0;
         loop {
-            // Trouble with the source must not keep the served certificate's CA out of the bundles.
+            // Even if the renewal fails, the bundles must keep the CA of the certificate that is being served.
             let renewed = self.renew().await;
             let maintained = self.registrar.maintain(&self.needed).await;
-            let mut rest = self.rest_time();
+            let mut wait = self.time_to_next_pass();
             match renewed.and(maintained) {
                 Ok(()) => failures = 0,
                 Err(error) => {
                     failures += 1;
-                    rest = rest.min(doubled(FIRST_PAUSE, failures)).min(LONGEST_PAUSE);
-                    // Another replica has usually made the same write.
-                    if failures > 3 || is_final(&error) {
-                        announce(format_args!("the webhooks go on with what they have: {error}"));
+                    wait = wait.min(LONGEST_PAUSE);
+                    if !is_permanent(&error) {
+                        wait = wait.min(doubled(FIRST_PAUSE, failures));
                     }
-                    if is_final(&error) {
-                        rest = self.rest_time().min(LONGEST_PAUSE);
+                    // The first few failures are usually conflicts with a replica that made the same write.
+                    if failures > 3 || is_permanent(&error) {
+                        announce(format_args!(
+                            "the webhooks keep their current certificate and registration: {error}"
+                        ));
                     }
                 }
             }
-            sleep(doubled(FIRST_PAUSE, in_a_row.saturating_sub(BURST)).min(self.overlap / 2)).await;
-            let resting = Instant::now();
+            sleep(doubled(FIRST_PAUSE, quick_passes.saturating_sub(BURST)).min(self.overlap / 2)).await;
+            let idle_since = Instant::now();
             tokio::select! {
                 () = changed.notified() => {}
                 () = self.source.changed() => {}
-                () = sleep(rest) => {}
+                () = sleep(wait) => {}
             }
-            in_a_row = if resting.elapsed() < FIRST_PAUSE { in_a_row.saturating_add(1) } else { 0 };
+            quick_passes =
+                if idle_since.elapsed() < FIRST_PAUSE { quick_passes.saturating_add(1) } else { 0 };
         }
     }
 
-    fn rest_time(&self) -> Duration {
-        let is_waiting =
-            self.registrar.has_rival() || self.registrar.has_spare_cas() && !self.needed.is_empty();
-        self.lasts.min(if is_waiting { self.overlap / 2 } else { LONGEST_REST })
+    fn time_to_next_pass(&self) -> Duration {
+        let is_in_transition =
+            self.registrar.sees_other_release() || self.registrar.has_spare_cas() && !self.needed.is_empty();
+        self.recheck_after.min(if is_in_transition { self.overlap / 2 } else { RESYNC })
     }
 
     async fn renew(&mut self) -> Result<(), Error> {
-        // This holds if the source fails.
-        self.lasts = LONGEST_REST;
+        // This value stays if reading the source fails.
+        self.recheck_after = RESYNC;
         let registrar = &self.registrar;
-        let (offered, mut needed, mut lasts) = match &self.source {
-            Source::Files(files) => {
-                let (identity, cas) = files.parse()?;
-                (identity, cas, LONGEST_REST)
+        let (offered, mut needed, mut recheck_after) = match &self.source {
+            CertificateSource::Files(files) => {
+                let (serving, cas) = files.parse()?;
+                (serving, cas, RESYNC)
             }
-            Source::Secret(secret) => {
+            CertificateSource::Secret(secret) => {
                 let contents =
-                    secret.renew(&self.rest, self.identity.as_ref(), |ca| registrar.is_trusted(ca)).await?;
-                let lasts = if contents.is_rotating() { self.overlap / 2 } else { contents.lasts() };
-                (contents.identity.clone(), contents.cas(), lasts)
+                    secret.renew(&self.rest, self.current.as_ref(), |ca| registrar.is_trusted(ca)).await?;
+                let recheck_after =
+                    if contents.is_rotating() { self.overlap / 2 } else { contents.until_renewal() };
+                (contents.serving.clone(), contents.cas(), recheck_after)
             }
         };
-        let may_switch = self.identity.as_ref().is_none_or(|served| {
+        let may_switch = self.current.as_ref().is_none_or(|served| {
             served.issuer == offered.issuer
                 || !served.is_valid()
                 || offered.issuer.as_ref().is_none_or(|ca| registrar.is_trusted(ca))
         });
         if may_switch {
-            *self.served.0.write() = Some(offered.certified.clone());
+            *self.resolver.0.write() = Some(offered.certified.clone());
             self.expiry.set(offered.leaf.not_after);
-            self.identity = Some(offered);
+            self.current = Some(offered);
         } else {
-            lasts = lasts.min(self.overlap / 2);
+            recheck_after = recheck_after.min(self.overlap / 2);
         }
-        needed.extend(self.identity.iter().filter_map(|served| served.issuer.clone()));
+        needed.extend(self.current.iter().filter_map(|served| served.issuer.clone()));
         self.needed = needed;
-        self.lasts = lasts;
+        self.recheck_after = recheck_after;
         Ok(())
     }
 
-    /// Replicas that start together get in each other's way, so a step is tried several times.
-    async fn insist(&mut self, step: Step) -> Result<(), Error> {
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let result = match step {
-                Step::Certificate => self.renew().await,
-                Step::Publish => self.registrar.publish(&self.needed).await,
-                Step::Claim => self.registrar.claim(&self.needed).await,
-            };
-            match result {
-                Err(error) if attempts < ATTEMPTS_AT_START && !is_final(&error) => {
-                    sleep(doubled(FIRST_PAUSE, attempts)).await;
-                }
+    /// Replicas that start together conflict with each other, so each step of the start is retried.
+    async fn retry(&mut self, step: fn(&mut Self) -> BoxFuture<'_, Result<(), Error>>) -> Result<(), Error> {
+        for attempt in 1..ATTEMPTS_AT_START {
+            match step(self).await {
+                Err(error) if !is_permanent(&error) => sleep(doubled(FIRST_PAUSE, attempt)).await,
                 ended => return ended,
             }
         }
+        step(self).await
     }
 }
 
-impl Source {
+impl CertificateSource {
     async fn changed(&mut self) {
         match self {
             Self::Files(files) => files.changed().await,
@@ -242,8 +224,8 @@ impl Source {
     }
 }
 
-/// Whether it takes somebody's action to end the error.
-fn is_final(error: &Error) -> bool {
+/// Whether a person must act to end the error, so that quick retries are useless.
+fn is_permanent(error: &Error) -> bool {
     match error {
         Error::Client(error) => error.is_forbidden() || error.is_invalid(),
         Error::Apply(_) => false,
@@ -251,7 +233,8 @@ fn is_final(error: &Error) -> bool {
     }
 }
 
-/// Each object has a factory of its own, so that the program's caches and their options play no part.
+/// Notifies `changed` whenever one object changes. It uses its own factory, so that the program's caches and their
+/// options have no effect on it.
 async fn watch(client: kube::Client, resource: ResourceType, key: Key, changed: Arc<Notify>) {
     let mut options = KindOptions::new().workers(1).fields(FieldSelector::default().named(key.name()));
     if let Some(namespace) = key.namespace() {

@@ -1,4 +1,8 @@
-//! Carries an edit of a typed object over to the JSON that it was decoded from.
+//! A three-way merge that applies an edit of a typed object to the JSON that the object was decoded from, so that
+//! fields which the Rust type lacks survive. Defaulting and conversion both use it.
+//!
+//! Small values are merged as `Value` trees, which is faster and pairs up list items better. Large ones would take too
+//! much memory as trees, so they are split as text until the parts are small.
 
 use std::{borrow::Cow, iter};
 
@@ -7,9 +11,9 @@ use serde_json::Value;
 
 use crate::json;
 
-/// `stored`, changed as `known` was changed into `edited`. `known` is what a type makes of `stored`.
+/// Applies to `stored` the edit that turned `known` into `edited`. `known` is `stored` decoded and encoded again.
 ///
-/// All three are canonical JSON, and so is the result. Large values are taken apart until their parts are small.
+/// All three are canonical JSON, and so is the result.
 pub(crate) fn carry_over(stored: &str, known: &str, edited: &str) -> String {
     if known == edited {
         stored.to_owned()
@@ -26,6 +30,7 @@ pub(crate) fn carry_over(stored: &str, known: &str, edited: &str) -> String {
     }
 }
 
+/// Merges one field, given as `[stored, known, edited]`. `None` leaves the field out.
 fn carry_over_field(values: [Option<&str>; 3]) -> Option<Cow<'_, str>> {
     match values {
         [Some(stored), Some(known), Some(edited)] if known == edited => Some(stored.into()),
@@ -39,7 +44,8 @@ fn carry_over_field(values: [Option<&str>; 3]) -> Option<Cow<'_, str>> {
     }
 }
 
-/// An edited item comes from the known item with its name or, if it has none, with its text or else its place.
+/// Merges a large list. An edited item is paired with the known item that has the same `name`. An item without a name
+/// is paired by equal text, or else by position.
 fn carry_over_items(stored: &str, known: &str, edited: &str) -> String {
     fn key(item: &str) -> &str {
         Some(json::get(item, "name")).filter(|name| *name != "null").unwrap_or(item)
@@ -79,7 +85,7 @@ pub(crate) fn carry_over_tree(stored: &Value, known: &Value, edited: Value) -> V
     merged
 }
 
-/// Takes out what only the type put there: its defaults, and its nulls for fields that are not set.
+/// Removes what only the Rust type added: its defaults, and its nulls for fields that are not set.
 fn drop_invented(merged: &mut Value, stored: &Value, known: &Value) {
     match merged {
         Value::Object(fields) => fields.retain(|field, value| match (stored.get(field), known.get(field)) {
@@ -90,7 +96,7 @@ fn drop_invented(merged: &mut Value, stored: &Value, known: &Value) {
             }
             _ => true,
         }),
-        // Only items that kept their place are known to have come from that place.
+        // An item can be compared with the stored one only if it has kept its position.
         Value::Array(items) if [stored, known].iter().all(|list| length(list) == Some(items.len())) => {
             for (at, item) in items.iter_mut().enumerate() {
                 if item.get("name") == known[at].get("name") {

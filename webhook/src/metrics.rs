@@ -1,4 +1,4 @@
-//! Requests and their time, by webhook and outcome.
+//! Prometheus metrics: the number and duration of reviews by webhook and outcome, and the certificate's expiry.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub(crate) struct Metrics {
     pub expiry: Gauge,
 }
 
-/// One webhook's series, in the order of [`Outcome`], so that a request looks nothing up.
+/// One webhook's series, in the order of [`Outcome`], so that counting a request needs no lookup by label.
 pub(crate) struct Series([(Counter, Histogram); 3]);
 
 impl Metrics {

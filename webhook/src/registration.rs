@@ -1,26 +1,35 @@
-//! What the cluster must hold for the webhooks, derived from the handlers with no I/O.
+//! Builds the webhook configurations and the CRDs' conversion settings from the handlers. No I/O: `registrar` writes
+//! them.
 
 use std::collections::BTreeSet;
 
 use k8s_openapi::{
-    api::admissionregistration::v1::{
-        MatchCondition, MutatingWebhook, MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
-        ValidatingWebhookConfiguration,
+    api::{
+        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
+        core::v1::Secret,
     },
-    apiextensions_apiserver::pkg::apis::apiextensions::v1 as crd,
-    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement, ObjectMeta},
+    apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+        CustomResourceConversion, CustomResourceDefinition,
+    },
+    apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement},
 };
-use remuda_generic::{ResourceType, Selector};
+use remuda_generic::{
+    Permission, ResourceType, Selector,
+    Verb::{Create, Get, List, Patch, Watch},
+};
 use remuda_rest::{__private::is_dns_subdomain, is_built_in_group};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use crate::{
     Certificates, Endpoint, Error, Webhooks,
-    admission::{Hook, Phase},
+    admission::{AdmissionHook, Phase},
 };
 
 /// The name and the path of the conversion webhook.
 pub(crate) const CONVERT: &str = "convert";
-/// No pod starts without the network and the nodes that these keep up.
+/// A webhook must not block writes here, because no pod can start without the nodes and the network that depend on
+/// them.
 const SYSTEM_NAMESPACES: [&str; 2] = ["kube-node-lease", "kube-system"];
 
 /// What a [`WebhookServer`](crate::WebhookServer) needs and keeps in the cluster, without the `caBundle`s.
@@ -29,23 +38,24 @@ const SYSTEM_NAMESPACES: [&str; 2] = ["kube-node-lease", "kube-system"];
 pub struct Registration {
     /// The name of both configurations.
     pub name: String,
-    /// The defaulters and those that conversions need, if there are any.
+    /// The configuration for the defaulters and for the conversions' mutating webhooks, if there are any.
     pub mutating: Option<MutatingWebhookConfiguration>,
-    /// The validators and those that conversions need, if there are any.
+    /// The configuration for the validators and for the conversions' validating webhooks, if there are any.
     pub validating: Option<ValidatingWebhookConfiguration>,
     /// The names of the CRDs whose objects are converted.
     pub converted: BTreeSet<String>,
     /// The `spec.conversion` of those CRDs.
-    pub conversion: crd::CustomResourceConversion,
+    pub conversion: CustomResourceConversion,
     /// Where the API server finds the webhooks.
     pub endpoint: Endpoint,
     /// Where the certificate comes from.
     pub certificates: Certificates,
 }
 
-/// What the operator needs in order to start, and so must be able to write while no replica answers.
+/// The namespaces and CRDs that webhooks must skip, because the operator cannot start unless they can be written while
+/// no replica answers.
 #[derive(Clone, Default)]
-pub(crate) struct Exempt {
+pub(crate) struct Exemptions {
     pub namespaces: BTreeSet<String>,
     pub crds: BTreeSet<String>,
 }
@@ -55,7 +65,7 @@ impl Registration {
         webhooks: &Webhooks,
         endpoint: &Endpoint,
         certificates: &Certificates,
-        mut exempt: Exempt,
+        mut exempt: Exemptions,
     ) -> Result<Self, Error> {
         let name = webhooks.name.clone();
         let hooks = webhooks.all_hooks(None);
@@ -70,40 +80,60 @@ impl Registration {
         exempt.namespaces.extend(own.chain(SYSTEM_NAMESPACES).map(str::to_owned));
         exempt.crds.extend(converted.iter().cloned());
 
-        let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
-        let of = |phase| hooks.iter().filter(move |hook| hook.phase == phase);
-        let defaulters =
-            of(Phase::Default).map(|hook| Ok(mutating(hook, validating(hook, endpoint, &exempt)?)));
-        let defaulters = defaulters.collect::<Result<Vec<_>, Error>>()?;
-        let validators = of(Phase::Validate).map(|hook| validating(hook, endpoint, &exempt));
-        let validators = validators.collect::<Result<Vec<_>, Error>>()?;
+        let configuration = |phase| {
+            let hooks = hooks.iter().filter(|hook| hook.phase == phase);
+            let entries = hooks.map(|hook| entry(hook, endpoint, &exempt)).collect::<Result<Vec<_>, _>>()?;
+            Ok::<_, Error>(
+                (!entries.is_empty()).then(|| json!({"metadata": {"name": name}, "webhooks": entries})),
+            )
+        };
+        let converter =
+            json!({"clientConfig": endpoint.client_config(CONVERT), "conversionReviewVersions": ["v1"]});
         Ok(Self {
-            mutating: (!defaulters.is_empty()).then(|| MutatingWebhookConfiguration {
-                metadata: metadata.clone(),
-                webhooks: Some(defaulters),
-            }),
-            validating: (!validators.is_empty())
-                .then_some(ValidatingWebhookConfiguration { metadata, webhooks: Some(validators) }),
+            mutating: configuration(Phase::Mutating)?.map(typed).transpose()?,
+            validating: configuration(Phase::Validating)?.map(typed).transpose()?,
             name,
             converted,
-            conversion: conversion(endpoint),
+            conversion: typed(json!({"strategy": "Webhook", "webhook": converter}))?,
             endpoint: endpoint.clone(),
             certificates: certificates.clone(),
         })
     }
+
+    /// The permissions that the server needs, except those on its two configurations, which have a separate role.
+    pub(crate) fn permissions(&self) -> Vec<Permission> {
+        let mut all = vec![
+            // RBAC cannot limit a list by label, or a create, to one name.
+            Permission::on::<MutatingWebhookConfiguration>([List]),
+            Permission::on::<ValidatingWebhookConfiguration>([List]),
+            Permission::on::<MutatingWebhookConfiguration>(self.mutating.as_ref().map(|_| Create)),
+            Permission::on::<ValidatingWebhookConfiguration>(self.validating.as_ref().map(|_| Create)),
+        ];
+        for name in &self.converted {
+            all.push(Permission::on::<CustomResourceDefinition>([Get, List, Watch, Patch]).named(name));
+            // For the dry run that checks the fields which a new object brings in its annotations.
+            let (plural, group) = name.split_once('.').unwrap_or_default();
+            all.push(Permission::on_resource(group, plural, [Create]).in_all_namespaces());
+        }
+        if let Some(key) = self.certificates.key() {
+            let secret = Permission::on::<Secret>([Get, List, Watch, Create, Patch]).named(key.name());
+            all.push(secret.in_namespace(key.namespace().unwrap_or_default()));
+        }
+        all
+    }
 }
 
-fn validating(hook: &Hook, endpoint: &Endpoint, exempt: &Exempt) -> Result<ValidatingWebhook, Error> {
+fn typed<T: DeserializeOwned>(json: Value) -> Result<T, Error> {
+    serde_json::from_value(json).map_err(|error| Error::Invalid(error.to_string()))
+}
+
+/// One item of a configuration's `webhooks`. A validating configuration drops `reinvocationPolicy` when it is decoded.
+fn entry(hook: &AdmissionHook, endpoint: &Endpoint, exempt: &Exemptions) -> Result<Value, Error> {
     let settings = &hook.settings;
     let api = settings.resource.api();
     let subresource = settings.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
-    let rule = RuleWithOperations {
-        api_groups: Some(vec![api.group.clone()]),
-        api_versions: Some(vec![api.version.clone()]),
-        resources: Some(vec![format!("{}{subresource}", api.plural)]),
-        operations: Some(settings.operations.iter().map(|one| format!("{one:?}").to_uppercase()).collect()),
-        scope: Some("*".to_owned()),
-    };
+    let operations: Vec<_> =
+        settings.operations.iter().map(|name| format!("{name:?}").to_uppercase()).collect();
     let mut namespaces = label_selector(&settings.namespaces)?;
     if may_lock_out(&settings.resource) {
         namespaces.match_expressions.get_or_insert_default().push(LabelSelectorRequirement {
@@ -112,47 +142,35 @@ fn validating(hook: &Hook, endpoint: &Endpoint, exempt: &Exempt) -> Result<Valid
             values: Some(exempt.namespaces.iter().cloned().collect()),
         });
     }
-    let spares_crds = api.group == "apiextensions.k8s.io" && !exempt.crds.is_empty();
-    let other_crds = MatchCondition {
-        name: "not-the-operators-own".to_owned(),
-        expression: format!("!(request.name in {})", serde_json::json!(exempt.crds)),
+    let condition = if api.group == "apiextensions.k8s.io" && !exempt.crds.is_empty() {
+        Some(("not-the-operators-own", format!("!(request.name in {})", json!(exempt.crds))))
+    } else {
+        settings.condition.map(|expression| ("is-needed", expression.to_owned()))
     };
-    let own_condition = settings
-        .condition
-        .map(|expression| MatchCondition { name: "is-needed".to_owned(), expression: expression.to_owned() });
-    Ok(ValidatingWebhook {
-        name: hook.name.clone(),
-        admission_review_versions: vec!["v1".to_owned()],
-        client_config: endpoint.client_config(&hook.name),
-        rules: Some(vec![rule]),
-        namespace_selector: Some(namespaces),
-        object_selector: Some(label_selector(&settings.objects)?),
-        match_conditions: spares_crds.then_some(other_crds).or(own_condition).map(|only| vec![only]),
-        match_policy: Some(if settings.is_exact { "Exact" } else { "Equivalent" }.to_owned()),
-        failure_policy: Some(if settings.fails_open { "Ignore" } else { "Fail" }.to_owned()),
-        side_effects: if settings.has_side_effects { "NoneOnDryRun" } else { "None" }.to_owned(),
-        timeout_seconds: settings.timeout.as_secs().try_into().ok(),
-    })
+    Ok(json!({
+        "name": hook.name,
+        "admissionReviewVersions": ["v1"],
+        "clientConfig": endpoint.client_config(&hook.name),
+        "rules": [{
+            "apiGroups": [api.group],
+            "apiVersions": [api.version],
+            "resources": [format!("{}{subresource}", api.plural)],
+            "operations": operations,
+            "scope": "*",
+        }],
+        "namespaceSelector": namespaces,
+        "objectSelector": label_selector(&settings.objects)?,
+        "matchConditions": condition.map(|(name, expression)| json!([{"name": name, "expression": expression}])),
+        "matchPolicy": if settings.is_exact { "Exact" } else { "Equivalent" },
+        "failurePolicy": if settings.fails_open { "Ignore" } else { "Fail" },
+        "sideEffects": if settings.has_side_effects { "NoneOnDryRun" } else { "None" },
+        "timeoutSeconds": settings.timeout.as_secs(),
+        "reinvocationPolicy": if settings.is_reinvoked { "IfNeeded" } else { "Never" },
+    }))
 }
 
-fn mutating(hook: &Hook, like: ValidatingWebhook) -> MutatingWebhook {
-    MutatingWebhook {
-        name: like.name,
-        admission_review_versions: like.admission_review_versions,
-        client_config: like.client_config,
-        rules: like.rules,
-        namespace_selector: like.namespace_selector,
-        object_selector: like.object_selector,
-        match_conditions: like.match_conditions,
-        match_policy: like.match_policy,
-        failure_policy: like.failure_policy,
-        side_effects: like.side_effects,
-        timeout_seconds: like.timeout_seconds,
-        reinvocation_policy: Some(if hook.settings.is_reinvoked { "IfNeeded" } else { "Never" }.to_owned()),
-    }
-}
-
-/// Whether starting a pod, or reaching it, may take a write of this kind in the pod's namespace.
+/// Whether a webhook on this kind could lock the operator out: starting or reaching its pod may need such a write in
+/// its namespace.
 fn may_lock_out(resource: &ResourceType) -> bool {
     is_built_in_group(&resource.api().group) && resource.is_namespaced() || resource.is_core("Namespace")
 }
@@ -164,19 +182,4 @@ fn label_selector(selector: &Selector) -> Result<LabelSelector, Error> {
     selector.match_labels.take_if(|labels| labels.is_empty());
     selector.match_expressions.take_if(|expressions| expressions.is_empty());
     Ok(selector)
-}
-
-fn conversion(endpoint: &Endpoint) -> crd::CustomResourceConversion {
-    let config = endpoint.client_config(CONVERT);
-    let service = config.service.map(|service| crd::ServiceReference {
-        namespace: service.namespace,
-        name: service.name,
-        port: service.port,
-        path: service.path,
-    });
-    let webhook = crd::WebhookConversion {
-        client_config: Some(crd::WebhookClientConfig { ca_bundle: None, service, url: config.url }),
-        conversion_review_versions: vec!["v1".to_owned()],
-    };
-    crd::CustomResourceConversion { strategy: "Webhook".to_owned(), webhook: Some(webhook) }
 }

@@ -1,7 +1,8 @@
-//! Runs webhooks as a part of an operator.
+//! [`WebhookServer`], which starts and stops the webhooks as a part of an operator.
 //!
-//! The start is: the certificate, the listener, the CRDs, the registration. The operator's caches follow. At shutdown
-//! everything goes on for the linger, and the listener closes last.
+//! At the start it gets a certificate, listens, installs the CRDs and registers the webhooks, in that order. Only then
+//! does the operator fill its caches. At shutdown it keeps serving for [`Timings::linger`], and the listener closes
+//! last.
 
 use std::{
     fmt,
@@ -24,13 +25,13 @@ use crate::{
     Certificates, Endpoint, Error, Registration, Timings, Webhooks,
     conversion::crd_name,
     http::{self, Routes},
-    keeper::Keeper,
+    maintainer::Maintainer,
     metrics::Metrics,
-    registration::Exempt,
+    registration::Exemptions,
 };
 
-/// Serves [`Webhooks`], and keeps their certificate and registration. Give it to
-/// [`Operator::webhooks`](remuda_operator::Operator::webhooks); until that runs it does nothing.
+/// Serves [`Webhooks`], and maintains their certificate and registration. It does nothing until you give it to
+/// [`Operator::webhooks`](remuda_operator::Operator::webhooks) and run the operator.
 #[must_use]
 pub struct WebhookServer {
     webhooks: Webhooks,
@@ -38,18 +39,18 @@ pub struct WebhookServer {
     certificates: Certificates,
     address: String,
     timings: Timings,
-    exempt: Exempt,
+    exempt: Exemptions,
     metrics: Metrics,
     stop: CancellationToken,
-    state: Mutex<State>,
+    state: Mutex<RunState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RunState {
     bound: Option<TcpListener>,
     serving: Option<AbortOnDropHandle<()>>,
-    /// There from the end of the start until the shutdown signal.
-    keeping: Option<(AbortOnDropHandle<std::convert::Infallible>, Arc<Routes>)>,
+    /// Present from the end of the start until the shutdown signal.
+    maintaining: Option<(AbortOnDropHandle<std::convert::Infallible>, Arc<Routes>)>,
 }
 
 impl WebhookServer {
@@ -61,19 +62,19 @@ impl WebhookServer {
             certificates,
             address: ":9443".to_owned(),
             timings: Timings::default(),
-            exempt: Exempt::default(),
+            exempt: Exemptions::default(),
             metrics: Metrics::new(),
             stop: CancellationToken::new(),
             state: Mutex::default(),
         }
     }
 
-    /// Listens on `HOST:PORT`, or `:PORT` for every interface. It is bound once there is a certificate to serve.
+    /// Listens on `HOST:PORT`, or `:PORT` for every interface. The port is bound once there is a certificate to serve.
     pub fn listen(self, address: &str) -> Self {
         Self { address: address.to_owned(), ..self }
     }
 
-    /// Serves a socket that is bound already, as one on a port that the system chose.
+    /// Serves on a socket that is already bound, such as one whose port the system chose.
     pub fn listener(mut self, listener: TcpListener) -> Self {
         self.state.get_mut().bound = Some(listener);
         self
@@ -86,43 +87,16 @@ impl WebhookServer {
 
     /// Keeps webhooks on built-in kinds out of a namespace that the operator needs in order to start.
     ///
-    /// Those of its Service, its Secret and its Lease are exempt without this, and so is `kube-system`.
+    /// The namespaces of the operator's Service, Secret and Lease are always exempt, and so is `kube-system`.
     pub fn exempt_namespace(mut self, namespace: &str) -> Self {
         self.exempt.namespaces.insert(namespace.to_owned());
         self
     }
 
-    /// What it will keep in the cluster. The operator adds its Lease's namespace and its CRDs to what is exempt.
+    /// The objects that the server will keep in the cluster. At the start, the namespace of the operator's Lease and
+    /// the operator's CRDs become exempt too.
     pub fn registration(&self) -> Result<Registration, Error> {
         Registration::new(&self.webhooks, &self.endpoint, &self.certificates, self.exempt.clone())
-    }
-
-    async fn launch(
-        &self,
-        rest: &Rest,
-        mut crds: Vec<CustomResourceDefinition>,
-        lease_namespace: Option<String>,
-    ) -> Result<Reinstall, OperatorError> {
-        self.timings.check()?;
-        self.webhooks.conversions.check(&crds)?;
-        let mut exempt = self.exempt.clone();
-        exempt.namespaces.extend(lease_namespace);
-        exempt.crds.extend(crds.iter().map(crd_name));
-        let registration = Registration::new(&self.webhooks, &self.endpoint, &self.certificates, exempt)?;
-
-        // Busy handlers must not use up the rate limit that a renewal needs.
-        let own = rest.independent()?;
-        let mut keeper = Keeper::start(own, registration, self.timings, self.metrics.expiry.clone()).await?;
-        let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics, &rest.independent()?));
-        let acceptor = http::acceptor(keeper.served.clone())?;
-        let serving = tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
-        self.state.lock().serving = Some(AbortOnDropHandle::new(serving));
-
-        crds.iter_mut().for_each(|crd| keeper.prepare(crd));
-        let reinstall = install_all(rest, crds).await?;
-        keeper.register().await?;
-        self.state.lock().keeping = Some((AbortOnDropHandle::new(tokio::spawn(keeper.run())), routes));
-        Ok(reinstall)
     }
 
     fn bind(&self) -> Result<tokio::net::TcpListener, OperatorError> {
@@ -134,10 +108,11 @@ impl WebhookServer {
         tokio::net::TcpListener::from_std(listener).map_err(failed)
     }
 
-    /// A replica that leaves writes nothing more, so that it undoes no upgrade and no uninstall. False if none ran.
-    fn leave(&self) -> bool {
-        let keeping = self.state.lock().keeping.take();
-        keeping.map(|(_, routes)| routes.is_leaving.store(true, Ordering::Relaxed)).is_some()
+    /// Stops maintaining the registration, so that a terminating replica cannot undo an upgrade or an uninstall.
+    /// Returns false if the server had not started, or was already shutting down.
+    fn begin_shutdown(&self) -> bool {
+        let maintaining = self.state.lock().maintaining.take();
+        maintaining.map(|(_, routes)| routes.is_shutting_down.store(true, Ordering::Relaxed)).is_some()
     }
 }
 
@@ -155,21 +130,61 @@ impl ServesWebhooks for WebhookServer {
         self.webhooks.conversions.check(crds)?;
         let bound = self.state.lock().bound.as_ref().and_then(|listener| listener.local_addr().ok());
         let address = bound.map_or_else(|| self.address.clone(), |address| address.to_string());
-        Ok(self.registration()?.outline(address, self.timings.linger))
+        let registration = self.registration()?;
+        Ok(Outline {
+            permissions: registration.permissions(),
+            name: registration.name,
+            address,
+            service: match registration.endpoint {
+                Endpoint::Service { key, port } => Some((key, port)),
+                Endpoint::Url { .. } => None,
+            },
+            folder: match registration.certificates {
+                Certificates::Files { folder } => Some(folder),
+                Certificates::Secret { .. } => None,
+            },
+            converted: registration.converted,
+            conversion: registration.conversion,
+            linger: self.timings.linger,
+        })
     }
 
     fn start<'a>(
         &'a self,
         rest: &'a Rest,
-        crds: Vec<CustomResourceDefinition>,
+        mut crds: Vec<CustomResourceDefinition>,
         lease_namespace: Option<String>,
     ) -> BoxFuture<'a, Result<Reinstall, OperatorError>> {
-        Box::pin(self.launch(rest, crds, lease_namespace))
+        Box::pin(async move {
+            self.timings.check()?;
+            self.webhooks.conversions.check(&crds)?;
+            let mut exempt = self.exempt.clone();
+            exempt.namespaces.extend(lease_namespace);
+            exempt.crds.extend(crds.iter().map(crd_name));
+            let registration = Registration::new(&self.webhooks, &self.endpoint, &self.certificates, exempt)?;
+
+            // Busy handlers must not use up the rate limit that a renewal needs.
+            let unlimited = rest.independent()?;
+            let mut maintainer =
+                Maintainer::start(unlimited, registration, self.timings, self.metrics.expiry.clone()).await?;
+            let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics, &rest.independent()?));
+            let acceptor = http::acceptor(maintainer.resolver.clone())?;
+            let serving =
+                tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
+            self.state.lock().serving = Some(AbortOnDropHandle::new(serving));
+
+            crds.iter_mut().for_each(|crd| maintainer.prepare(crd));
+            let reinstall = install_all(rest, crds).await?;
+            maintainer.register().await?;
+            self.state.lock().maintaining =
+                Some((AbortOnDropHandle::new(tokio::spawn(maintainer.run())), routes));
+            Ok(reinstall)
+        })
     }
 
     fn linger(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
-            if self.leave() {
+            if self.begin_shutdown() {
                 tokio::time::sleep(self.timings.linger).await;
             }
         })
@@ -177,7 +192,7 @@ impl ServesWebhooks for WebhookServer {
 
     fn stop(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {
-            self.leave();
+            self.begin_shutdown();
             self.stop.cancel();
             let serving = self.state.lock().serving.take();
             if let Some(serving) = serving {

@@ -1,4 +1,4 @@
-//! How long certificates last, and how long each handover takes.
+//! [`Timings`]: the lifetimes of certificates, and the waits during a CA rotation and a shutdown.
 
 use std::time::Duration;
 
@@ -6,16 +6,17 @@ use crate::Error;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The times that a [`WebhookServer`](crate::WebhookServer) goes by.
+/// The durations that a [`WebhookServer`](crate::WebhookServer) uses.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Timings {
     /// How long a certificate in the Secret is valid. It is renewed after two thirds. The default is 90 days.
     pub certificate_lifetime: Duration,
-    /// The same for its CA. The default is 3 years.
+    /// How long the CA is valid. It too is renewed after two thirds. The default is 3 years.
     pub ca_lifetime: Duration,
     /// How long a new CA is in every `caBundle` before it is used. The old one stays 30 times as long. The default is 10 s.
     pub overlap: Duration,
-    /// How long the operator goes on after its shutdown signal, until the Service has dropped it. The default is 5 s.
+    /// How long the operator keeps running after its shutdown signal, while the Service stops routing to it. The
+    /// default is 5 s.
     pub linger: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! The handlers and conversions of one operator.
+//! [`Webhooks`], the builder in which a program lists its defaulters, validators and conversions.
 
 use std::{any::TypeId, fmt, sync::Arc, time::Duration};
 
@@ -8,8 +8,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use crate::{
-    Change, Defaulter, Error, Refusal, Rule,
-    admission::{Handler, Hook, Phase, Settings, defaulter, validator},
+    Change, Error, Refusal, Rule,
+    admission::{AdmissionHook, Defaulter, Handler, Phase, RuleSettings, defaulter, validator},
     conversion::{Conversions, Spoke, guard},
 };
 
@@ -21,17 +21,17 @@ use crate::{
 #[must_use]
 pub struct Webhooks {
     pub(crate) name: String,
-    pub(crate) hooks: Vec<Arc<Hook>>,
+    pub(crate) hooks: Vec<Arc<AdmissionHook>>,
     pub(crate) conversions: Conversions,
 }
 
-/// What [`Webhooks::admit`] let through.
+/// An object that [`Webhooks::admit`] admitted.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Admitted<K> {
     /// The object with its defaults.
     pub object: K,
-    /// What the client would show.
+    /// The warnings that the client would get.
     pub warnings: Vec<String>,
 }
 
@@ -57,19 +57,20 @@ impl Webhooks {
         self.defaults_on(Rule::<K>::new(), defaults)
     }
 
-    /// [`defaults`](Self::defaults) for the requests that `rule` takes.
+    /// Like [`defaults`](Self::defaults), for the requests that `rule` matches.
     pub fn defaults_on<K, F>(self, rule: Rule<K>, defaults: F) -> Self
     where
         K: Serialize + DeserializeOwned + Send + 'static,
         F: AsyncFnOnce(&mut Change<K>) -> Result<(), Refusal>,
         F: for<'a> Defaulter<&'a mut Change<K>> + Clone + Send + Sync + 'static,
     {
-        self.add(Phase::Default, rule.settings, TypeId::of::<K>(), defaulter::<K, F>(defaults))
+        self.add(Phase::Mutating, rule.settings, TypeId::of::<K>(), defaulter::<K, F>(defaults))
     }
 
     /// Lets `validate` refuse a create or update of `K`, after all defaulting.
     ///
-    /// An update is not refused for a field that it leaves as it was, if `validate` says the same of the old object.
+    /// An update is not refused for a field that it leaves unchanged, if `validate` reports the same fault for the old
+    /// object.
     #[doc(alias = "WithValidator")]
     pub fn validate<K, F, Fut>(self, validate: F) -> Self
     where
@@ -80,20 +81,21 @@ impl Webhooks {
         self.validate_on(Rule::new(), validate)
     }
 
-    /// [`validate`](Self::validate) for the requests that `rule` takes.
+    /// Like [`validate`](Self::validate), for the requests that `rule` matches.
     pub fn validate_on<K, F, Fut>(self, rule: Rule<K>, validate: F) -> Self
     where
         K: DeserializeOwned + Send + 'static,
         F: FnOnce(Change<K>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Refusal>> + Send + 'static,
     {
-        self.add(Phase::Validate, rule.settings, TypeId::of::<K>(), validator(validate))
+        self.add(Phase::Validating, rule.settings, TypeId::of::<K>(), validator(validate))
     }
 
     /// Converts between a version and the kind's one hub version, by their `From` or `TryFrom`.
     ///
-    /// Those need not copy the metadata, and cannot change it. What they drop is kept in annotations for the way back.
-    /// This also registers admission webhooks, which protect those annotations and refuse an object that cannot be converted.
+    /// Those functions need not copy the metadata, and cannot change it. Fields that they drop are kept in annotations
+    /// for the way back. This also registers admission webhooks, which protect those annotations and refuse an object
+    /// that cannot be converted.
     pub fn convert<Version, Hub>(mut self) -> Self
     where
         Version: Kind + TryFrom<Hub, Error: fmt::Display>,
@@ -105,17 +107,17 @@ impl Webhooks {
 
     /// Runs the defaulters and then the validators of `K` as the API server would, but with no server. For unit tests.
     ///
-    /// It passes over those for subresources, and heeds no selector.
+    /// It skips the handlers for subresources, and ignores selectors.
     pub async fn admit<K: Serialize + DeserializeOwned + 'static>(
         &self,
         change: Change<K>,
     ) -> Result<Admitted<K>, Refusal> {
         let mut request = change.encode()?;
         let mut warnings = Vec::new();
-        for hook in self.of(Phase::Default).chain(self.of(Phase::Validate)) {
-            let is_asked =
+        for hook in self.of(Phase::Mutating).chain(self.of(Phase::Validating)) {
+            let matches =
                 hook.settings.subresource.is_none() && hook.settings.operations.contains(&request.operation);
-            if is_asked && hook.object == TypeId::of::<K>() {
+            if matches && hook.object_type == TypeId::of::<K>() {
                 let decision = hook.decide(&request, Duration::MAX).await;
                 let patch = decision.result?;
                 if !patch.is_empty() {
@@ -140,23 +142,22 @@ impl Webhooks {
 
     /// The admission webhooks, in the order of their calls. Those of the conversions come first, so that a defaulter sees
     /// the fields that a client of another version has left out. `rest` is needed only to serve them.
-    pub(crate) fn all_hooks(&self, rest: Option<&Rest>) -> Vec<Arc<Hook>> {
+    pub(crate) fn all_hooks(&self, rest: Option<&Rest>) -> Vec<Arc<AdmissionHook>> {
         [guard::hooks(&self.conversions, rest), self.hooks.clone()].concat()
     }
 
-    fn of(&self, phase: Phase) -> impl Iterator<Item = &Arc<Hook>> {
+    fn of(&self, phase: Phase) -> impl Iterator<Item = &Arc<AdmissionHook>> {
         self.hooks.iter().filter(move |hook| hook.phase == phase)
     }
 
-    /// A name depends only on the handlers of the same resource, so that releases agree on it.
-    fn add(mut self, phase: Phase, settings: Settings, object: TypeId, handler: Handler) -> Self {
+    /// Adds a handler. Its name depends only on the other handlers of the same resource, so that releases agree on it.
+    fn add(mut self, phase: Phase, settings: RuleSettings, object_type: TypeId, handler: Handler) -> Self {
         let (verb, resource) = (phase.verb(), settings.target());
-        let is_alike = |hook: &&Arc<Hook>| hook.name.split_once('.').is_some_and(|(_, its)| its == resource);
-        let name = match self.of(phase).filter(is_alike).count() {
+        let name = match self.of(phase).filter(|hook| hook.settings.target() == resource).count() {
             0 => format!("{verb}.{resource}"),
             earlier => format!("{verb}-{}.{resource}", earlier + 1),
         };
-        self.hooks.push(Arc::new(Hook { name, phase, settings, object, handler }));
+        self.hooks.push(Arc::new(AdmissionHook { name, phase, settings, object_type, handler }));
         self
     }
 }

@@ -1,7 +1,10 @@
-//! Where `remuda-webhook` joins an operator, so that this crate needs none of its libraries.
+//! The interface through which an operator runs the server of `remuda-webhook`, without depending on that crate or its
+//! libraries.
 //!
-//! The withdrawal of webhooks is here too, because a release that has given them up no longer links that crate.
+//! The code that deletes leftover webhook configurations is here too, because a release that has dropped its webhooks
+//! does not link that crate.
 
+mod live;
 mod role;
 mod withdraw;
 
@@ -11,6 +14,7 @@ use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceConversion, CustomResourceDefinition,
 };
+pub use live::LiveObject;
 use prometheus_client::registry::Registry;
 use remuda_generic::{CacheError, Key, Permission};
 use remuda_rest::Rest;
@@ -22,17 +26,17 @@ pub use withdraw::{CONTEST_EVERY, CONTESTED, DEFAULT_OVERLAP, REVISION, configur
 use crate::Error;
 pub use crate::crds::{Reinstall, install_all};
 
-/// What the manifests must know of the webhooks.
+/// What the printed manifests need to know about the webhooks.
 pub struct Outline {
     /// The name of both configurations.
     pub name: String,
-    /// All but the permissions on the configurations of that name, which have a role of their own.
+    /// The permissions that the webhooks need, except those on their two configurations, which have a separate role.
     pub permissions: Vec<Permission>,
-    /// What the server listens on.
+    /// The address that the server listens on.
     pub address: String,
-    /// The Service and its own port, unless the API server calls a URL.
+    /// The Service and its port, unless the API server calls a URL.
     pub service: Option<(Key, u16)>,
-    /// Where somebody else keeps the certificate.
+    /// The folder of the mounted certificate, if another tool issues it.
     pub folder: Option<PathBuf>,
     /// The names of the CRDs that get `conversion`.
     pub converted: BTreeSet<String>,
@@ -40,14 +44,15 @@ pub struct Outline {
     pub linger: Duration,
 }
 
+/// A webhook server, as an operator sees it. Only `remuda_webhook::WebhookServer` implements this.
 #[diagnostic::on_unimplemented(note = "pass a `remuda_webhook::WebhookServer`")]
 pub trait ServesWebhooks: Send + Sync + 'static {
     fn register_metrics(&self, registry: &mut Registry);
 
-    /// Whether a list may need this process in order to be answered.
+    /// Whether the server has a conversion webhook, which the API server may call to answer a list.
     fn converts(&self) -> bool;
 
-    /// Fails as `start` would, if the webhooks do not fit each other or `crds`.
+    /// Describes the webhooks for the manifests. Fails, as `start` would, if they do not fit each other or `crds`.
     fn outline(&self, crds: &[CustomResourceDefinition]) -> Result<Outline, Error>;
 
     /// Serves the webhooks, installs `crds`, and registers the webhooks.
@@ -65,10 +70,11 @@ pub trait ServesWebhooks: Send + Sync + 'static {
     fn stop(&self) -> BoxFuture<'_, ()>;
 }
 
+/// Installs CRDs for an operator that has no webhooks.
 pub(crate) type Installer =
     fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<Reinstall, Error>>;
 
-/// An operator's webhooks, if it has any.
+/// An operator's webhook server, if it has one.
 #[derive(Clone, Default)]
 pub(crate) struct Hosted(Option<Arc<dyn ServesWebhooks>>);
 
@@ -91,15 +97,17 @@ impl Hosted {
         }
     }
 
-    /// A Service sends webhooks only to ready pods. So a failing cache must not take them away, and neither must a
-    /// first list that may be waiting for our own conversion.
+    /// Whether the operator is unready because of `cache`. A Service routes webhook calls only to ready pods. So with
+    /// webhooks a failing cache does not count, and neither does a first list that may be waiting for this process's
+    /// conversion webhook.
     pub fn readiness_awaits(&self, cache: &CacheError) -> bool {
         self.0
             .as_ref()
             .is_none_or(|server| !server.converts() && matches!(cache, CacheError::NotFilled { .. }))
     }
 
-    /// All that comes before the caches.
+    /// Installs the CRDs, and starts the webhook server if there is one. The operator calls this before it fills its
+    /// caches.
     pub async fn install(
         &self,
         rest: &Rest,

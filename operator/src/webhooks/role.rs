@@ -17,7 +17,7 @@ use kube::{Resource, api::PostParams};
 use remuda_rest::{Error as ClientError, Key, RawObject, ResourceType, Rest};
 use serde::de::DeserializeOwned;
 
-/// Ends the role's name. Later releases look for it, so it must never change.
+/// The suffix of the role's name. Later releases look for it, so it must never change.
 pub(crate) const ROLE_SUFFIX: &str = ":webhooks";
 
 pub struct WebhookRole {
@@ -29,7 +29,7 @@ pub struct WebhookRole {
 
 /// The webhook roles that are bound to the caller. By default any user may ask for their own rules.
 pub async fn webhook_roles(rest: &Rest) -> Result<Vec<WebhookRole>, ClientError> {
-    // The API server demands a namespace, and answers with the cluster-wide rules too.
+    // The API server requires a namespace, and its response includes the cluster-wide rules.
     let spec = SelfSubjectRulesReviewSpec { namespace: Some("default".to_owned()) };
     let review = SelfSubjectRulesReview { spec, ..SelfSubjectRulesReview::default() };
     let reviews = ResourceType::of::<SelfSubjectRulesReview>();

@@ -9,26 +9,24 @@ use futures::future::try_join_all;
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
 };
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions},
-};
+use kube::api::{DeleteParams, Preconditions};
 use remuda_generic::__private::announce;
 use remuda_rest::{Error as ClientError, Key, ResourceType, Rest};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::role::{decode, webhook_roles};
+use super::{live::LiveObject, role::webhook_roles};
 
-/// The annotation with the digest of the registration that the object is part of.
+/// The annotation with the digest of a release's webhook settings. It marks the objects that Remuda registered.
 pub const REVISION: &str = "remuda-webhook/revision";
-/// The annotation by which another release asks whether that revision still has a replica.
+/// The annotation with which another release asks whether any replica of that revision is still running.
 pub const CONTESTED: &str = "remuda-webhook/contested";
-/// How long a replica has to object, unless the program says otherwise.
+/// How long a replica has to remove the `CONTESTED` mark, unless the program sets `Timings::overlap`.
 pub const DEFAULT_OVERLAP: Duration = Duration::from_secs(10);
 /// How often a registration is contested, as a multiple of the overlap.
 pub const CONTEST_EVERY: u32 = 6;
-/// For this many overlaps a withdrawal assumes that a rollout is under way, and so contests again as soon as a replica objects.
+/// For this many overlaps a withdrawal assumes that a rollout is in progress, and marks the configurations again as
+/// soon as the mark is removed.
 const LONGEST_ROLLOUT: u32 = 60;
 
 pub fn configurations_named(name: &str) -> Vec<(ResourceType, Key)> {
@@ -58,7 +56,8 @@ pub(crate) async fn withdraw_leftovers(rest: Rest, has_peers: bool) {
     }
 }
 
-/// Ends when the configurations called `name` are gone. It fails only for lack of a permission.
+/// Deletes the configurations called `name` once no replica serves them, and then returns. It fails only for lack of a
+/// permission.
 pub async fn withdraw(rest: &Rest, name: &str, overlap: Duration) -> Result<(), ClientError> {
     let started = Instant::now();
     let mut has_announced = false;
@@ -68,7 +67,7 @@ pub async fn withdraw(rest: &Rest, name: &str, overlap: Duration) -> Result<(), 
             Ok(Outcome::StillServed) => {
                 if !std::mem::replace(&mut has_announced, true) {
                     tracing::info!(
-                        "a replica still serves the webhooks {name}; they are withdrawn when it has stopped"
+                        "a replica still serves the webhooks {name}; their configurations are deleted once it has stopped"
                     );
                 }
                 if started.elapsed() > overlap * LONGEST_ROLLOUT {
@@ -91,46 +90,36 @@ enum Outcome {
     StillServed,
 }
 
+/// Marks the configurations as contested, and deletes them if they then stay unchanged for `overlap`.
 async fn contest(rest: &Rest, name: &str, overlap: Duration) -> Result<Outcome, ClientError> {
-    let key = Key::cluster(name);
-    let mut marked = Vec::new();
-    for (resource, mut live) in read(rest, name).await? {
-        if !live.annotations().contains_key(CONTESTED) {
-            let mark =
-                json!({"resourceVersion": live.resource_version(), "annotations": {CONTESTED: "none"}});
-            let patch = Patch::Merge(json!({"metadata": mark}));
-            live = decode(&rest.patch(&resource, &key, None, &patch, &PatchParams::default()).await?)?;
-        }
-        marked.push((resource, live.resource_version()));
+    let mut marked = read(rest, name).await?;
+    for live in marked.iter_mut().filter(|live| live.annotation(CONTESTED).is_none()) {
+        live.json = live.patch(rest, json!({"metadata": {"annotations": {CONTESTED: "none"}}}), None).await?;
     }
+    let is_unchanged = |live: &LiveObject| {
+        marked.iter().any(|old| old.resource == live.resource && old.version() == live.version())
+    };
     if marked.is_empty() {
         return Ok(Outcome::Gone);
     }
     let since = Instant::now();
     while since.elapsed() < overlap {
         sleep(overlap / 5).await;
-        let live = read(rest, name).await?;
-        if live.into_iter().any(|(resource, live)| !marked.contains(&(resource, live.resource_version()))) {
+        if !read(rest, name).await?.iter().all(is_unchanged) {
             return Ok(Outcome::StillServed);
         }
     }
-    for (resource, resource_version) in marked {
-        let unchanged = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
-        rest.delete(&resource, &key, &unchanged).await?;
+    for live in &marked {
+        let unchanged = Preconditions { resource_version: live.version(), uid: None };
+        rest.delete(&live.resource, &live.key, &DeleteParams::default().preconditions(unchanged)).await?;
     }
-    tracing::info!("withdrew the webhooks {name}, which no replica serves");
+    tracing::info!("deleted the webhook configurations {name}, which no replica serves");
     Ok(Outcome::Gone)
 }
 
-/// A configuration that no release of ours made is left out.
-async fn read(rest: &Rest, name: &str) -> Result<Vec<(ResourceType, DynamicObject)>, ClientError> {
-    let mut found = Vec::new();
-    for (resource, key) in configurations_named(name) {
-        let live: Option<DynamicObject> =
-            rest.get_opt(&resource, &key).await?.as_ref().map(decode).transpose()?;
-        found.extend(
-            live.filter(|live| live.annotations().contains_key(REVISION)).map(|live| (resource, live)),
-        );
-    }
+/// Leaves out a configuration without a revision, which Remuda did not register.
+async fn read(rest: &Rest, name: &str) -> Result<Vec<LiveObject>, ClientError> {
+    let mut found = LiveObject::read_all(rest, configurations_named(name)).await?;
+    found.retain(|live| live.annotation(REVISION).is_some());
     Ok(found)
 }

@@ -1,4 +1,4 @@
-//! What a handler is asked about.
+//! [`Change`], the typed admission request that a defaulter or a validator receives.
 
 use std::{
     fmt,
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::refusal::Refusal;
 
-/// What is being done to an object. A patch and an apply are a create or an update.
+/// The operation of an admission request. The API server reports a patch or an apply as a create or an update.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 #[allow(missing_docs)]
@@ -24,9 +24,9 @@ pub enum Operation {
     Connect,
 }
 
-/// A [`Change`] before it has a type. Its objects are slices of the review.
+/// A [`Change`] whose objects are still JSON. They are slices of the `AdmissionReview`'s body, and not copies.
 #[derive(Clone)]
-pub(crate) struct Request {
+pub(crate) struct RawChange {
     pub operation: Operation,
     pub object: Bytes,
     pub old: Option<Bytes>,
@@ -34,17 +34,19 @@ pub(crate) struct Request {
     pub dry_run: bool,
 }
 
+/// Collects the warnings of one handler call.
 pub(crate) type Warnings = Arc<Mutex<Vec<String>>>;
 
 /// A write that waits to be admitted. `Debug` shows neither object.
 pub struct Change<K> {
-    /// The object as it would be stored, or the one that is being deleted. Under `generateName`, a defaulter sees no name.
+    /// The object as it would be stored, or the object that is being deleted. With `generateName`, a defaulter sees no
+    /// name.
     pub object: K,
-    /// What is being done to it.
+    /// What the client is doing to the object.
     pub operation: Operation,
-    /// Who asks.
+    /// The user who made the request.
     pub user: UserInfo,
-    /// Nothing will be stored, so the handler must have no effect either.
+    /// Whether nothing will be stored. The handler must then have no side effects either.
     pub dry_run: bool,
     old_json: Option<Bytes>,
     old: OnceLock<Option<K>>,
@@ -75,12 +77,13 @@ impl<K: DeserializeOwned> Change<K> {
         Self { operation: Operation::Delete, ..Self::create(object) }
     }
 
-    /// The object before an update. It is also `None` if that does not fit `K`, so that such an object can be repaired.
+    /// The object before an update. It is also `None` if the old object does not decode as `K`, so that such an object
+    /// can be repaired.
     pub fn old(&self) -> Option<&K> {
         self.old.get_or_init(|| decode_object(self.old_json.as_ref()?).ok()).as_ref()
     }
 
-    /// Refuses an update that changes what `read` gives, which is the field at the path `field`.
+    /// Makes a field immutable: refuses an update that changes what `read` returns. `field` is the path for the error.
     pub fn keep<T: PartialEq + ?Sized>(&self, read: impl Fn(&K) -> &T, field: &str) -> Result<(), Refusal> {
         match self.old() {
             Some(old) if read(old) != read(&self.object) => Err(Refusal::immutable(field)),
@@ -88,18 +91,18 @@ impl<K: DeserializeOwned> Change<K> {
         }
     }
 
-    /// Has the client show `message`, whether or not the write is admitted.
+    /// Sends the client a warning, whether or not the write is admitted.
     pub fn warn(&self, message: impl fmt::Display) {
-        // It travels in a header.
+        // The API server passes a warning on in an HTTP header, which cannot hold control characters.
         let line = message.to_string().replace(char::is_control, " ");
         self.warnings.lock().push(line);
     }
 
-    pub(crate) fn decode(request: &Request, warnings: Warnings) -> Result<Self, Refusal> {
+    pub(crate) fn decode(request: &RawChange, warnings: Warnings) -> Result<Self, Refusal> {
         Ok(Self {
             object: decode_object(&request.object).map_err(Refusal::undecodable)?,
             operation: request.operation,
-            user: decode_object(&request.user).map_err(Refusal::broken)?,
+            user: decode_object(&request.user).map_err(Refusal::internal)?,
             dry_run: request.dry_run,
             old_json: request.old.clone(),
             old: OnceLock::new(),
@@ -109,8 +112,8 @@ impl<K: DeserializeOwned> Change<K> {
 }
 
 impl<K: Serialize + DeserializeOwned> Change<K> {
-    pub(crate) fn encode(&self) -> Result<Request, Refusal> {
-        Ok(Request {
+    pub(crate) fn encode(&self) -> Result<RawChange, Refusal> {
+        Ok(RawChange {
             operation: self.operation,
             object: encode(&self.object)?,
             old: self.old().map(encode).transpose()?,

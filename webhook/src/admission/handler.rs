@@ -1,17 +1,17 @@
-//! Makes untyped handlers of typed closures.
+//! Wraps a user's typed defaulter or validator as a [`Handler`], which takes JSON and returns a JSON Patch.
 
 use futures::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    change::{Change, Request, Warnings, encode},
-    patch::Patch,
+    change::{Change, RawChange, Warnings, encode},
+    patch::JsonPatch,
     refusal::Refusal,
 };
 
-/// Gives the patch for a request, which is empty if there is nothing to change.
+/// Returns the patch for a request. The patch is empty if there is nothing to change.
 pub(crate) type Handler =
-    Box<dyn Fn(Request, Warnings) -> BoxFuture<'static, Result<Patch, Refusal>> + Send + Sync>;
+    Box<dyn Fn(RawChange, Warnings) -> BoxFuture<'static, Result<JsonPatch, Refusal>> + Send + Sync>;
 
 /// Names the future of an async closure that borrows its argument, so that it can be required to be `Send`.
 pub trait Defaulter<Argument>: FnOnce(Argument) -> <Self as Defaulter<Argument>>::Future {
@@ -42,7 +42,7 @@ where
             let edited = encode(&change.object)?;
             drop(change);
             let text = str::from_utf8;
-            Patch::between(text(&request.object)?, text(&known)?, text(&edited)?)
+            JsonPatch::between(text(&request.object)?, text(&known)?, text(&edited)?)
         })
     })
 }
@@ -57,7 +57,7 @@ where
         let validate = validate.clone();
         Box::pin(async move {
             let change = Change::decode(&request, warnings)?;
-            validate(change).await.map(|()| Patch::default())
+            validate(change).await.map(|()| JsonPatch::default())
         })
     })
 }

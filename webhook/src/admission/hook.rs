@@ -1,4 +1,5 @@
-//! Runs one handler for one request, within its time, and forgives what was wrong before the request.
+//! Decides one admission request: runs the handler with a deadline, applies the failure policy, and ratchets, which
+//! means that an update is not refused for faults that the old object had too.
 
 use std::{any::TypeId, collections::HashSet, sync::Arc, time::Duration};
 
@@ -7,12 +8,12 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    change::{Request, Warnings},
+    change::{RawChange, Warnings},
     handler::Handler,
-    patch::Patch,
-    ratchet::Update,
+    patch::JsonPatch,
+    ratchet::UpdateDiff,
     refusal::{Cause, Reason, Refusal},
-    rule::Settings,
+    rule::RuleSettings,
 };
 use crate::metrics::Outcome;
 
@@ -21,54 +22,56 @@ const CACHE_MARGIN: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
-    Default,
-    Validate,
+    Mutating,
+    Validating,
 }
 
 impl Phase {
-    /// The start of a webhook's name.
+    /// The first part of a webhook's name.
     pub fn verb(self) -> &'static str {
-        if self == Self::Default { "default" } else { "validate" }
+        if self == Self::Mutating { "default" } else { "validate" }
     }
 }
 
-pub(crate) struct Hook {
-    /// Its name in the cluster, and its path.
+/// One admission webhook: a handler, and the rule for when the API server calls it.
+pub(crate) struct AdmissionHook {
+    /// The webhook's name in its configuration, which is also its URL path.
     pub name: String,
     pub phase: Phase,
-    pub settings: Settings,
-    pub object: TypeId,
+    pub settings: RuleSettings,
+    /// The Rust type that the handler takes, by which `Webhooks::admit` finds it.
+    pub object_type: TypeId,
     pub handler: Handler,
 }
 
 pub(crate) struct Decision {
-    pub result: Result<Patch, Refusal>,
+    pub result: Result<JsonPatch, Refusal>,
     pub warnings: Vec<String>,
     pub outcome: Outcome,
 }
 
-impl Hook {
+impl AdmissionHook {
     pub(super) fn is_for_secrets(&self) -> bool {
         self.settings.resource.is_core("Secret")
     }
 
-    /// `patience` is how long the API server waits.
-    pub async fn decide(self: &Arc<Self>, request: &Request, patience: Duration) -> Decision {
-        let deadline = Instant::now() + patience.min(self.settings.timeout) * 9 / 10;
+    /// `server_timeout` is how long the API server waits for the response.
+    pub async fn decide(self: &Arc<Self>, request: &RawChange, server_timeout: Duration) -> Decision {
+        let deadline = Instant::now() + server_timeout.min(self.settings.timeout) * 9 / 10;
         let (result, mut warnings) = self.call(request.clone(), deadline).await;
         let has_failed = result.as_ref().is_err_and(Refusal::is_failure);
         let result = match result {
-            // A default that is new to the object could make a validator refuse the release.
-            Ok(patch) if !patch.is_empty() && only_releases(request) => Ok(Patch::default()),
+            // A new default could make a validator refuse the removal of a finalizer, and so block a deletion.
+            Ok(patch) if !patch.is_empty() && only_removes_finalizers(request) => Ok(JsonPatch::default()),
             Ok(patch) => Ok(patch),
             Err(refusal) if has_failed => {
                 let failure = refusal.describe(self.is_for_secrets());
                 tracing::warn!(webhook = self.name, "{failure}");
-                let is_admitted = self.settings.fails_open || only_releases(request);
+                let is_admitted = self.settings.fails_open || only_removes_finalizers(request);
                 warnings.extend(is_admitted.then(|| format!("{} failed, and is ignored", self.name)));
-                if is_admitted { Ok(Patch::default()) } else { Err(refusal) }
+                if is_admitted { Ok(JsonPatch::default()) } else { Err(refusal) }
             }
-            Err(refusal) => self.ratchet(refusal, request, deadline).await.map(|()| Patch::default()),
+            Err(refusal) => self.ratchet(refusal, request, deadline).await.map(|()| JsonPatch::default()),
         };
         let outcome = match result {
             _ if has_failed => Outcome::Failed,
@@ -78,12 +81,12 @@ impl Hook {
         Decision { result, warnings, outcome }
     }
 
-    /// The handler has a task of its own, so that the answer is on time even if it blocks its thread.
+    /// Runs the handler in its own task, so that the response is on time even if the handler blocks its thread.
     async fn call(
         self: &Arc<Self>,
-        request: Request,
+        request: RawChange,
         deadline: Instant,
-    ) -> (Result<Patch, Refusal>, Vec<String>) {
+    ) -> (Result<JsonPatch, Refusal>, Vec<String>) {
         let hook = self.clone();
         let task = AbortOnDropHandle::new(tokio::spawn(once_filled(deadline - CACHE_MARGIN, move || {
             let warnings = Warnings::default();
@@ -95,41 +98,42 @@ impl Hook {
         })));
         let failure = match timeout_at(deadline, task).await {
             Ok(Ok(Ok(answer))) => return answer,
-            Ok(Ok(Err(cache))) => Refusal::broken(cache),
-            // The message may quote anything, so it is left to the panic hook.
-            Ok(Err(_)) => Refusal::broken("it panicked; the panic's message is on its standard error"),
-            Err(_) => Refusal::broken("it timed out"),
+            Ok(Ok(Err(cache))) => Refusal::internal(cache),
+            // A panic's message may quote a Secret, so only the panic hook prints it.
+            Ok(Err(_)) => Refusal::internal("it panicked; the panic's message is on its standard error"),
+            Err(_) => Refusal::internal("it timed out"),
         };
         (Err(failure), Vec::new())
     }
 
-    /// Takes out of `refusal` what the handler also says of the old object, about fields that are left as they were.
+    /// Removes from `refusal` each cause that the handler also reports for the old object, if the update leaves that
+    /// field unchanged. Returns `Ok` if no cause is left.
     async fn ratchet(
         self: &Arc<Self>,
         refusal: Refusal,
-        request: &Request,
+        request: &RawChange,
         deadline: Instant,
     ) -> Result<(), Refusal> {
-        let (Some(update), Some(old)) = (Update::of(request), &request.old) else { return Err(refusal) };
-        let only_releases = update.only_releases();
-        // A cause that quotes its value tells by itself whether that has changed.
-        let is_as_before = |cause: &Cause| cause.value.is_some() || update.leaves(&cause.field);
+        let (Some(update), Some(old)) = (UpdateDiff::of(request), &request.old) else { return Err(refusal) };
+        let only_removes_finalizers = update.only_removes_finalizers();
+        // A cause that quotes its value equals the old object's cause only if that value is unchanged.
+        let is_field_unchanged = |cause: &Cause| cause.value.is_some() || update.is_unchanged(&cause.field);
         let may_be_old = match &refusal.0 {
-            Reason::Fields(causes) => causes.iter().any(is_as_before),
-            Reason::Undecodable(_) => update.is_of_metadata(),
+            Reason::Fields(causes) => causes.iter().any(is_field_unchanged),
+            Reason::Undecodable(_) => update.changes_only_metadata(),
             _ => false,
         };
-        if !may_be_old && !only_releases {
+        if !may_be_old && !only_removes_finalizers {
             return Err(refusal);
         }
-        let unchanged = Request { object: old.clone(), dry_run: true, ..request.clone() };
+        let unchanged = RawChange { object: old.clone(), dry_run: true, ..request.clone() };
         let (Err(earlier), _) = self.call(unchanged, deadline).await else { return Err(refusal) };
         match (refusal.0, earlier.0) {
-            _ if only_releases => Ok(()),
+            _ if only_removes_finalizers => Ok(()),
             (Reason::Undecodable(_), Reason::Undecodable(_)) => Ok(()),
             (Reason::Fields(mut causes), Reason::Fields(earlier)) => {
                 let earlier: HashSet<_> = earlier.into_iter().collect();
-                causes.retain(|cause| !(earlier.contains(cause) && is_as_before(cause)));
+                causes.retain(|cause| !(earlier.contains(cause) && is_field_unchanged(cause)));
                 if causes.is_empty() { Ok(()) } else { Err(Refusal(Reason::Fields(causes))) }
             }
             (reason, _) => Err(Refusal(reason)),
@@ -137,6 +141,6 @@ impl Hook {
     }
 }
 
-fn only_releases(request: &Request) -> bool {
-    Update::of(request).is_some_and(|update| update.only_releases())
+fn only_removes_finalizers(request: &RawChange) -> bool {
+    UpdateDiff::of(request).is_some_and(|update| update.only_removes_finalizers())
 }

@@ -1,4 +1,5 @@
-//! Defaulting and validation: from a review to a typed handler, and from its result to an answer.
+//! Mutating and validating admission. `review` decodes an `AdmissionReview`, `hook` runs the user's handler on it, and
+//! `patch` or `refusal` describes the result.
 
 mod change;
 mod handler;
@@ -10,11 +11,10 @@ pub(crate) mod review;
 mod rule;
 
 pub use change::{Change, Operation};
-pub(crate) use change::{Request, Warnings};
-pub use handler::Defaulter;
-pub(crate) use handler::{Handler, defaulter, validator};
-pub(crate) use hook::{Hook, Phase};
-pub(crate) use patch::Patch;
+pub(crate) use change::{RawChange, Warnings};
+pub(crate) use handler::{Defaulter, Handler, defaulter, validator};
+pub(crate) use hook::{AdmissionHook, Phase};
+pub(crate) use patch::JsonPatch;
 pub use refusal::Refusal;
 pub use rule::Rule;
-pub(crate) use rule::Settings;
+pub(crate) use rule::RuleSettings;

@@ -1,4 +1,5 @@
-//! The JSON Patch for a defaulter's edit. It applies to the object as the server sent it, and holds only the edit.
+//! Builds the JSON Patch for a defaulter's edit. The patch applies to the object as the API server sent it, and leaves
+//! alone the fields that the Rust type lacks.
 
 use super::refusal::Refusal;
 use crate::{
@@ -8,14 +9,15 @@ use crate::{
 
 /// The text of a JSON Patch. The empty text changes nothing.
 #[derive(Default)]
-pub(crate) struct Patch(pub String);
+pub(crate) struct JsonPatch(pub String);
 
-impl Patch {
+impl JsonPatch {
     pub fn is_empty(&self) -> bool {
         matches!(&*self.0, "" | "[]")
     }
 
-    /// `known` is what the type made of `sent`, and `edited` what the defaulter made of that.
+    /// `sent` is the API server's JSON, `known` is that decoded and encoded again, and `edited` is the defaulter's
+    /// result.
     pub(super) fn between(sent: &str, known: &str, edited: &str) -> Result<Self, Refusal> {
         let mut patch = Self::default();
         if known == edited {
@@ -29,7 +31,7 @@ impl Patch {
             let changes = json_patch::diff(&sent, &carry_over_tree(&sent, &known, edited));
             return Ok(Self(serde_json::to_string(&changes)?));
         }
-        let canonical = |json: String| json::canonical(&json).map_err(Refusal::broken);
+        let canonical = |json: String| json::canonical(&json).map_err(Refusal::internal);
         let sent = canonical(sent)?;
         let merged = carry_over(&sent, &canonical(known)?, &canonical(edited)?);
         patch.diff("", &sent, &merged);
@@ -43,7 +45,8 @@ impl Patch {
         self.0.extend(value.map_or([r#""remove""#, "", "}]"], |value| [r#""add","value":"#, value, "}]"]));
     }
 
-    /// A list that differs is set whole, since an operation for each item could take many times its size.
+    /// Compares two objects as text, for those too large for `json_patch::diff`. A list that differs is replaced whole,
+    /// since an operation for each item could take many times the list's size.
     fn diff(&mut self, pointer: &str, from: &str, to: &str) {
         for (name, [from, to]) in json::zip([from, to]).filter(|(_, [from, to])| from != to) {
             let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));

@@ -1,4 +1,5 @@
-//! Compares the two sides of an update, to tell a fault that it brings from one that was there before.
+//! Compares the old and the new object of an update. Ratcheting uses this to tell a fault that the update introduces
+//! from one that the object already had.
 
 use std::{
     borrow::Cow,
@@ -8,52 +9,54 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::change::{Operation, Request};
+use super::change::{Operation, RawChange};
 use crate::json;
 
-/// What the server changes by itself, and the finalizers.
+/// The metadata that may differ in an update that only removes finalizers.
 const BOOKKEEPING: [&str; 4] = ["finalizers", "managedFields", "resourceVersion", "generation"];
-/// A list or an object with a longer text is indexed, since a refusal may name each of its parts.
+/// A longer list or object is parsed once and remembered, since a refusal may name each of its children.
 const LONGEST_UNINDEXED: usize = 1024;
 
-/// The sorted fields of an object, or the items of a list with no names.
-type Parts<'a> = Vec<(Cow<'a, str>, &'a str)>;
+/// The sorted fields of an object, or the items of a list with empty names.
+type Children<'a> = Vec<(Cow<'a, str>, &'a str)>;
 
-pub(super) struct Update<'a> {
+pub(super) struct UpdateDiff<'a> {
     old: &'a str,
     new: &'a str,
-    is_of_metadata: OnceLock<bool>,
-    /// By the address of the text.
-    indexes: Mutex<HashMap<usize, Parts<'a>>>,
+    changes_only_metadata: OnceLock<bool>,
+    /// The children of long values, keyed by the address of the value's text.
+    indexes: Mutex<HashMap<usize, Children<'a>>>,
 }
 
-impl<'a> Update<'a> {
-    pub fn of(request: &'a Request) -> Option<Self> {
+impl<'a> UpdateDiff<'a> {
+    /// `None` unless the request is an update of one JSON object to another.
+    pub fn of(request: &'a RawChange) -> Option<Self> {
         let old = request.old.as_ref().filter(|_| request.operation == Operation::Update)?;
         let object = |json: &'a [u8]| str::from_utf8(json).ok().filter(|json| json::is_object(json));
         let (old, new) = (object(old)?, object(&request.object)?);
-        Some(Self { old, new, is_of_metadata: OnceLock::new(), indexes: Mutex::default() })
+        Some(Self { old, new, changes_only_metadata: OnceLock::new(), indexes: Mutex::default() })
     }
 
-    /// Whether it changes nothing, or only takes finalizers off.
-    pub fn only_releases(&self) -> bool {
-        self.is_of_metadata() && {
+    /// Whether the update only removes finalizers, or changes nothing.
+    pub fn only_removes_finalizers(&self) -> bool {
+        self.changes_only_metadata() && {
             let [old, new] = [self.old, self.new].map(|object| json::get(object, "metadata"));
             let earlier: HashSet<_> = json::items(json::get(old, "finalizers")).collect();
             json::items(json::get(new, "finalizers")).all(|finalizer| earlier.contains(finalizer))
-                && same_but(old, new, &BOOKKEEPING)
+                && same_except(old, new, &BOOKKEEPING)
         }
     }
 
-    pub fn is_of_metadata(&self) -> bool {
-        *self.is_of_metadata.get_or_init(|| same_but(self.old, self.new, &["metadata"]))
+    pub fn changes_only_metadata(&self) -> bool {
+        *self.changes_only_metadata.get_or_init(|| same_except(self.old, self.new, &["metadata"]))
     }
 
-    /// Whether `field` has the same value on both sides, or none. The empty path is the whole object.
-    pub fn leaves(&self, field: &str) -> bool {
+    /// Whether `field` has the same value in both objects, or is absent from both. The empty path stands for everything
+    /// but the metadata.
+    pub fn is_unchanged(&self, field: &str) -> bool {
         let path = format!(".{}", field.trim_start_matches('.'));
         if path == "." {
-            return self.is_of_metadata();
+            return self.changes_only_metadata();
         }
         let [old, new] = [self.old, self.new].map(|object| self.find(object, &path).unwrap_or("null"));
         same(old, new)
@@ -61,7 +64,7 @@ impl<'a> Update<'a> {
 
     /// The value at a path of `.field` and `[key]` steps. A key may itself hold dots and brackets.
     fn find(&self, value: &'a str, path: &str) -> Option<&'a str> {
-        let step = |key: &str, rest: &str| self.find(self.part(value, key)?, rest);
+        let step = |key: &str, rest: &str| self.find(self.child(value, key)?, rest);
         if let Some(path) = path.strip_prefix('[') {
             return path.match_indices(']').find_map(|(end, _)| step(&path[..end], &path[end + 1..]));
         }
@@ -72,28 +75,28 @@ impl<'a> Update<'a> {
         (path.is_empty() && value != "null").then_some(value)
     }
 
-    fn part(&self, value: &'a str, key: &str) -> Option<&'a str> {
-        let parts = || match json::is_object(value) {
+    fn child(&self, value: &'a str, key: &str) -> Option<&'a str> {
+        let children = || match json::is_object(value) {
             true => json::sorted_fields(value),
             false => json::items(value).map(|item| (Cow::default(), item)).collect(),
         };
-        let pick = |parts: &Parts<'a>| match json::is_object(value) {
-            true => json::lookup(parts, &json::escaped(key)),
-            false => Some(parts.get(key.parse::<usize>().ok()?)?.1),
+        let pick = |children: &Children<'a>| match json::is_object(value) {
+            true => json::lookup(children, &json::escaped(key)),
+            false => Some(children.get(key.parse::<usize>().ok()?)?.1),
         };
         if value.len() <= LONGEST_UNINDEXED {
-            return pick(&parts());
+            return pick(&children());
         }
-        pick(self.indexes.lock().entry(value.as_ptr().addr()).or_insert_with(parts))
+        pick(self.indexes.lock().entry(value.as_ptr().addr()).or_insert_with(children))
     }
 }
 
 /// Whether two objects agree in all fields but `ignored`.
-fn same_but(a: &str, b: &str, ignored: &[&str]) -> bool {
+fn same_except(a: &str, b: &str, ignored: &[&str]) -> bool {
     same(&json::without(a, ignored), &json::without(b, ignored))
 }
 
-/// A null is no value. JSON that is nested too deeply is compared as it is written.
+/// Treats a null field as absent. JSON that is nested too deeply is compared as it is written.
 fn same(a: &str, b: &str) -> bool {
     a == b || json::without_nulls(a).is_ok_and(|a| json::without_nulls(b) == Ok(a))
 }

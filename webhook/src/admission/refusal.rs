@@ -1,4 +1,5 @@
-//! Why a write is not admitted, in the API server's own words.
+//! [`Refusal`], the error of an admission handler, and the `Status` that reports it in the wording of the API server's
+//! own validation.
 
 use std::fmt;
 
@@ -24,12 +25,13 @@ pub(super) enum Reason {
     Fields(Vec<Cause>),
     Denied(String),
     Undecodable(DecodeError),
-    /// The handler's own error, which may quote the object.
-    Failed(String),
-    /// A failure that quotes nothing.
-    Broken(String),
+    /// An error that the handler returned, which may quote the object.
+    Handler(String),
+    /// A failure in this crate, such as a timeout. Its text never quotes the object.
+    Internal(String),
 }
 
+/// One invalid field, like Kubernetes' `field.Error`.
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct Cause {
     pub field: String,
@@ -51,7 +53,7 @@ impl Cause {
 }
 
 impl Refusal {
-    /// `field` has a `value` that is wrong. For a Secret the value is left out.
+    /// `field` has an invalid `value`. For a Secret the value is left out of the message.
     pub fn invalid(field: impl Into<String>, value: impl Serialize, why: impl fmt::Display) -> Self {
         let value = serde_json::to_string(&value).ok();
         Self::field(field.into(), "FieldValueInvalid", "Invalid value", value, why)
@@ -62,17 +64,18 @@ impl Refusal {
         Self::field(field.into(), "FieldValueRequired", "Required value", None, why)
     }
 
-    /// `field` may not be set, or not like this.
+    /// `field` may not be set, or not to this value.
     pub fn forbidden(field: impl Into<String>, why: impl fmt::Display) -> Self {
         Self::field(field.into(), "FieldValueForbidden", "Forbidden", None, why)
     }
 
-    /// The request as such is not allowed, as for this user. The client gets a 403.
+    /// The whole request is not allowed, for example for this user. The client gets a 403.
     pub fn denied(why: impl fmt::Display) -> Self {
         Self(Reason::Denied(why.to_string()))
     }
 
-    /// Passes if all of `checks` did, and otherwise refuses with all their fields. One that names no field goes first.
+    /// Passes if all of `checks` passed, and otherwise refuses with all their fields. If a refusal names no field, it
+    /// is returned alone.
     pub fn all(checks: impl IntoIterator<Item = Result<(), Self>>) -> Result<(), Self> {
         let mut all = Vec::new();
         for refusal in checks.into_iter().filter_map(Result::err) {
@@ -111,13 +114,13 @@ impl Refusal {
         Self(Reason::Undecodable(error))
     }
 
-    pub(crate) fn broken(why: impl fmt::Display) -> Self {
-        Self(Reason::Broken(why.to_string()))
+    pub(crate) fn internal(why: impl fmt::Display) -> Self {
+        Self(Reason::Internal(why.to_string()))
     }
 
     /// Whether the webhook is at fault, and not the request.
     pub(super) fn is_failure(&self) -> bool {
-        matches!(self.0, Reason::Failed(_) | Reason::Broken(_))
+        matches!(self.0, Reason::Handler(_) | Reason::Internal(_))
     }
 
     fn causes(&self, is_secret: bool) -> Vec<StatusCause> {
@@ -129,7 +132,7 @@ impl Refusal {
         match &self.0 {
             Reason::Fields(causes) => {
                 let shown = causes.iter().take(MOST_CAUSES);
-                shown.map(|one| cause(&one.field, one.reason, one.message(is_secret))).collect()
+                shown.map(|fault| cause(&fault.field, fault.reason, fault.message(is_secret))).collect()
             }
             Reason::Undecodable(error) => {
                 vec![cause(error.path(), "FieldValueTypeInvalid", format!("Invalid value: {error}"))]
@@ -138,11 +141,12 @@ impl Refusal {
         }
     }
 
+    /// The message for the client and the log. With `is_secret`, it quotes no value.
     pub(super) fn describe(&self, is_secret: bool) -> String {
         match &self.0 {
             Reason::Denied(why) => why.clone(),
-            Reason::Failed(_) if is_secret => format!("the webhook failed: {WITHHELD}"),
-            Reason::Failed(why) | Reason::Broken(why) => format!("the webhook failed: {why}"),
+            Reason::Handler(_) if is_secret => format!("the webhook failed: {WITHHELD}"),
+            Reason::Handler(why) | Reason::Internal(why) => format!("the webhook failed: {why}"),
             Reason::Fields(_) | Reason::Undecodable(_) => {
                 let causes = self.causes(is_secret).into_iter();
                 let lines: Vec<_> =
@@ -156,7 +160,7 @@ impl Refusal {
         let why = self.describe(is_secret);
         match &self.0 {
             Reason::Denied(_) => Status::failure(&why, "Forbidden").with_code(403),
-            Reason::Failed(_) | Reason::Broken(_) => Status::failure(&why, "InternalError").with_code(500),
+            Reason::Handler(_) | Reason::Internal(_) => Status::failure(&why, "InternalError").with_code(500),
             Reason::Fields(_) | Reason::Undecodable(_) => {
                 let dot = if group.is_empty() { "" } else { "." };
                 let details = StatusDetails {
@@ -179,7 +183,7 @@ where
     HandlerError: From<E>,
 {
     fn from(error: E) -> Self {
-        Self(Reason::Failed(HandlerError::from(error).to_string()))
+        Self(Reason::Handler(HandlerError::from(error).to_string()))
     }
 }
 

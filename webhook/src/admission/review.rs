@@ -1,6 +1,7 @@
-//! `AdmissionReview` on the wire. Whatever has a UID gets an answer with that UID.
+//! Decodes an `AdmissionReview`, has the webhook decide it, and encodes the response. Even a malformed review gets a
+//! response with its UID, if it has one.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
@@ -9,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{
-    change::{Operation, Request},
-    hook::Hook,
+    change::{Operation, RawChange},
+    hook::AdmissionHook,
     refusal::Refusal,
 };
 use crate::metrics::Outcome;
@@ -21,19 +22,18 @@ struct Review<T> {
 }
 
 #[derive(Deserialize)]
-struct Identified {
+struct OnlyUid {
     uid: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Question<'a> {
-    #[serde(borrow)]
-    uid: Cow<'a, str>,
-    #[serde(borrow, default)]
-    name: Cow<'a, str>,
-    #[serde(borrow, default)]
-    kind: KindName<'a>,
+struct ReviewRequest<'a> {
+    uid: String,
+    #[serde(default)]
+    name: String,
+    #[serde(default)]
+    kind: GroupKind,
     operation: Operation,
     #[serde(borrow)]
     user_info: Option<&'a RawValue>,
@@ -46,24 +46,14 @@ struct Question<'a> {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct KindName<'a> {
-    #[serde(borrow)]
-    group: Cow<'a, str>,
-    #[serde(borrow)]
-    kind: Cow<'a, str>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Reply<'a> {
-    api_version: &'static str,
-    kind: &'static str,
-    response: Answer<'a>,
+struct GroupKind {
+    group: String,
+    kind: String,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Answer<'a> {
+struct ReviewResponse<'a> {
     uid: &'a str,
     allowed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,25 +66,24 @@ struct Answer<'a> {
     warnings: Vec<String>,
 }
 
-impl Answer<'_> {
+impl ReviewResponse<'_> {
     fn encode(self) -> Option<Vec<u8>> {
-        serde_json::to_vec(&Reply {
-            api_version: "admission.k8s.io/v1",
-            kind: "AdmissionReview",
-            response: self,
-        })
-        .ok()
+        let mut review =
+            br#"{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":"#.to_vec();
+        serde_json::to_writer(&mut review, &self).ok()?;
+        review.push(b'}');
+        Some(review)
     }
 }
 
-impl Question<'_> {
-    fn request(&self, body: &Bytes) -> Option<Request> {
+impl ReviewRequest<'_> {
+    fn request(&self, body: &Bytes) -> Option<RawChange> {
         let slice = |json: &RawValue| body.slice_ref(json.get().as_bytes());
         let (object, old) = match self.operation {
             Operation::Delete => (self.old_object?, None),
             _ => (self.object?, self.old_object),
         };
-        Some(Request {
+        Some(RawChange {
             operation: self.operation,
             object: slice(object),
             old: old.map(slice),
@@ -104,41 +93,46 @@ impl Question<'_> {
     }
 }
 
-/// `None` if `body` is no review.
-pub(crate) async fn answer(hook: &Arc<Hook>, body: &Bytes, patience: Duration) -> Option<(Vec<u8>, Outcome)> {
+/// The response, and its outcome for metrics. `None` if `body` is not a review.
+pub(crate) async fn respond(
+    hook: &Arc<AdmissionHook>,
+    body: &Bytes,
+    server_timeout: Duration,
+) -> Option<(Vec<u8>, Outcome)> {
     let review =
-        str::from_utf8(body).ok().and_then(|text| serde_json::from_str::<Review<Question>>(text).ok());
-    let Some((request, question)) =
+        str::from_utf8(body).ok().and_then(|text| serde_json::from_str::<Review<ReviewRequest>>(text).ok());
+    let Some((request, received)) =
         review.and_then(|review| Some((review.request.request(body)?, review.request)))
     else {
-        let status = Refusal::broken("the review is malformed").status("", "", "", false);
-        let answer = Answer { uid: &uid_of(body)?, status: Some(status), ..Answer::default() };
-        return Some((answer.encode()?, Outcome::Failed));
+        let status = Refusal::internal("the review is malformed").status("", "", "", false);
+        let response = ReviewResponse { uid: &uid_of(body)?, status: Some(status), ..Default::default() };
+        return Some((response.encode()?, Outcome::Failed));
     };
-    let decision = hook.decide(&request, patience).await;
-    let mut answer = Answer { uid: &question.uid, warnings: decision.warnings, ..Answer::default() };
-    answer.allowed = decision.result.is_ok();
+    let decision = hook.decide(&request, server_timeout).await;
+    let mut response =
+        ReviewResponse { uid: &received.uid, warnings: decision.warnings, ..Default::default() };
+    response.allowed = decision.result.is_ok();
     match decision.result {
         Ok(patch) if patch.is_empty() || request.operation == Operation::Delete => {}
         Ok(patch) => {
-            answer.patch_type = Some("JSONPatch");
-            answer.patch = Some(BASE64_STANDARD.encode(patch.0));
+            response.patch_type = Some("JSONPatch");
+            response.patch = Some(BASE64_STANDARD.encode(patch.0));
         }
         Err(refusal) => {
-            let KindName { group, kind } = &question.kind;
-            answer.status = Some(refusal.status(group, kind, &question.name, hook.is_for_secrets()));
+            let GroupKind { group, kind } = &received.kind;
+            response.status = Some(refusal.status(group, kind, &received.name, hook.is_for_secrets()));
         }
     }
-    Some((answer.encode()?, decision.outcome))
+    Some((response.encode()?, decision.outcome))
 }
 
-/// Admits a request for a webhook that only another release has, as this release does when it runs alone.
-pub(crate) fn answer_for_another_release(body: &Bytes) -> Option<Vec<u8>> {
-    let warning =
-        "a replica of another release answered, which lacks one of the registered webhooks".to_owned();
-    Answer { uid: &uid_of(body)?, allowed: true, warnings: vec![warning], ..Answer::default() }.encode()
+/// During a rollout, the API server may call a webhook that only the other release has. This admits the request, as
+/// would happen if this release ran alone.
+pub(crate) fn admit_unknown_webhook(body: &Bytes) -> Option<Vec<u8>> {
+    let warnings = vec!["skipped a webhook: the replica is of another release, which lacks it".to_owned()];
+    ReviewResponse { uid: &uid_of(body)?, allowed: true, warnings, ..Default::default() }.encode()
 }
 
 fn uid_of(body: &[u8]) -> Option<String> {
-    serde_json::from_slice::<Review<Identified>>(body).ok().map(|review| review.request.uid)
+    serde_json::from_slice::<Review<OnlyUid>>(body).ok().map(|review| review.request.uid)
 }

@@ -1,4 +1,4 @@
-//! Which requests a handler gets, and how it is called.
+//! [`Rule`], which says for which requests the API server calls a handler, and with what timeout and failure policy.
 
 use std::{fmt, marker::PhantomData, time::Duration};
 
@@ -7,15 +7,16 @@ use remuda_generic::{Kind, ResourceType, Selector};
 
 use super::change::Operation;
 
-/// Which requests a handler of `K` gets. At first those are all creates and updates, through any version.
+/// Which requests a handler of `K` gets. By default it gets all creates and updates, through any API version.
 #[must_use]
 pub struct Rule<K> {
-    pub(crate) settings: Settings,
+    pub(crate) settings: RuleSettings,
     object: PhantomData<fn(K)>,
 }
 
+/// The contents of a [`Rule`], without its type.
 #[derive(Debug, Clone)]
-pub(crate) struct Settings {
+pub(crate) struct RuleSettings {
     pub resource: ResourceType,
     pub subresource: Option<String>,
     pub operations: Vec<Operation>,
@@ -27,12 +28,12 @@ pub(crate) struct Settings {
     pub is_reinvoked: bool,
     /// Whether the webhook has `matchPolicy: Exact`, so that writes through the kind's other versions do not call it.
     pub is_exact: bool,
-    /// A CEL expression. The API server calls the webhook only if it holds.
+    /// A `matchConditions` expression in CEL. The API server calls the webhook only if it is true.
     pub condition: Option<&'static str>,
 }
 
-impl Settings {
-    /// The end of a webhook's name, such as `v1.pods-status.core`.
+impl RuleSettings {
+    /// The last part of a webhook's name, such as `v1.pods-status.core`.
     pub fn target(&self) -> String {
         let api = self.resource.api();
         let group = if api.group.is_empty() { "core" } else { &api.group };
@@ -67,19 +68,19 @@ impl<K> Rule<K> {
         Self::of(ResourceType::of::<Parent>(), Some(name.to_owned()))
     }
 
-    /// Takes these operations in place of creates and updates.
+    /// Matches these operations in place of creates and updates.
     pub fn operations(mut self, operations: impl IntoIterator<Item = Operation>) -> Self {
         self.settings.operations = operations.into_iter().collect();
         self
     }
 
-    /// Takes only objects in namespaces with these labels.
+    /// Matches only objects in namespaces with these labels.
     pub fn namespace_labels(mut self, selector: Selector) -> Self {
         self.settings.namespaces = selector;
         self
     }
 
-    /// Takes only objects that have these labels, before or after the change.
+    /// Matches only objects that have these labels, before or after the change.
     pub fn labels(mut self, selector: Selector) -> Self {
         self.settings.objects = selector;
         self
@@ -98,7 +99,7 @@ impl<K> Rule<K> {
         self
     }
 
-    /// Declares that the handler has effects, except in a [dry run](crate::Change::dry_run).
+    /// Declares that the handler has side effects, which it skips in a [dry run](crate::Change::dry_run).
     pub fn side_effects(mut self) -> Self {
         self.settings.has_side_effects = true;
         self
@@ -112,7 +113,7 @@ impl<K> Rule<K> {
     }
 
     fn of(resource: ResourceType, subresource: Option<String>) -> Self {
-        let settings = Settings {
+        let settings = RuleSettings {
             resource,
             subresource,
             operations: vec![Operation::Create, Operation::Update],

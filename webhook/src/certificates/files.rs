@@ -1,4 +1,5 @@
-//! Mounted certificate files. They are read by path each time, which follows the kubelet's swap of a symlink.
+//! Loads the serving certificate from mounted files, and polls them for changes. Each poll opens them by path, because
+//! the kubelet updates a mounted Secret by swapping a symlink.
 
 use std::{
     collections::BTreeSet,
@@ -9,7 +10,7 @@ use std::{
 
 use tokio::time::{Instant, sleep_until};
 
-use super::x509::{Certificate, Identity, date, now, without_bom};
+use super::x509::{Certificate, ServingCert, date, now, without_bom};
 use crate::Error;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -17,14 +18,14 @@ const POLL: Duration = Duration::from_millis(500);
 pub(crate) struct Files {
     folder: PathBuf,
     host: String,
-    text: Result<Text, String>,
-    /// The last poll. It is kept here, since the wait for a change is often cancelled.
-    polled: Option<Result<Text, String>>,
+    contents: Result<FileContents, String>,
+    /// What the last poll read. It is kept here, because `changed` is often cancelled between two polls.
+    polled: Option<Result<FileContents, String>>,
     next_poll: Instant,
 }
 
 #[derive(PartialEq)]
-struct Text {
+struct FileContents {
     chain: Vec<u8>,
     key: Vec<u8>,
     cas: Vec<u8>,
@@ -32,21 +33,21 @@ struct Text {
 
 impl Files {
     pub fn open(folder: PathBuf, host: String) -> Self {
-        Self { text: read(&folder), folder, host, polled: None, next_poll: Instant::now() + POLL }
+        Self { contents: read(&folder), folder, host, polled: None, next_poll: Instant::now() + POLL }
     }
 
-    /// The identity, and the CAs to publish.
-    pub fn parse(&self) -> Result<(Identity, BTreeSet<Certificate>), Error> {
+    /// Checks the files, and returns the serving certificate and the CAs for the `caBundle`s.
+    pub fn parse(&self) -> Result<(ServingCert, BTreeSet<Certificate>), Error> {
         let failed = |cause: &str| Error::Files { folder: self.folder.clone(), cause: cause.to_owned() };
-        let text = self.text.as_ref().map_err(|cause| failed(cause))?;
-        let cas = Certificate::all_in(&text.cas).filter(|cas| !cas.is_empty() || is_blank(&text.cas));
+        let contents = self.contents.as_ref().map_err(|cause| failed(cause))?;
+        let cas = Certificate::all_in(&contents.cas).filter(|cas| !cas.is_empty() || is_blank(&contents.cas));
         let cas = cas.ok_or_else(|| failed("ca.crt is damaged, or is not PEM"))?;
-        let identity = Identity::new(&text.chain, &text.key, &cas).map_err(failed)?;
-        if !identity.leaf.is_for(&self.host) {
+        let serving = ServingCert::new(&contents.chain, &contents.key, &cas).map_err(failed)?;
+        if !serving.leaf.is_for(&self.host) {
             return Err(failed(&format!("tls.crt is not for {}", self.host)));
         }
         for (name, certificate) in
-            [("tls.crt", Some(&identity.leaf)), ("the CA in ca.crt", identity.issuer.as_ref())]
+            [("tls.crt", Some(&serving.leaf)), ("the CA in ca.crt", serving.issuer.as_ref())]
         {
             if let Some(invalid) = certificate.filter(|certificate| !certificate.is_valid()) {
                 let fault = if now() < invalid.not_before { "is not valid yet" } else { "has expired" };
@@ -56,33 +57,33 @@ impl Files {
                 )));
             }
         }
-        Ok((identity, cas.into_iter().collect()))
+        Ok((serving, cas.into_iter().collect()))
     }
 
-    /// Waits until the files differ and have stood still for one poll, so that none is taken while it is written.
+    /// Waits until the files have changed and two polls in a row agree, so that a half-written file is never used.
     pub async fn changed(&mut self) {
         loop {
             sleep_until(self.next_poll).await;
             self.next_poll = Instant::now() + POLL;
-            let text = read(&self.folder);
-            if text != self.text && self.polled.as_ref() == Some(&text) {
-                self.text = text;
+            let contents = read(&self.folder);
+            if contents != self.contents && self.polled.as_ref() == Some(&contents) {
+                self.contents = contents;
                 return;
             }
-            self.polled = Some(text);
+            self.polled = Some(contents);
         }
     }
 }
 
-fn read(folder: &Path) -> Result<Text, String> {
+fn read(folder: &Path) -> Result<FileContents, String> {
     let file = |name: &str| match fs::read(folder.join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && name == "ca.crt" => Ok(Vec::new()),
         other => other.map_err(|error| format!("cannot read {name}: {error}")),
     };
-    Ok(Text { chain: file("tls.crt")?, key: file("tls.key")?, cas: file("ca.crt")? })
+    Ok(FileContents { chain: file("tls.crt")?, key: file("tls.key")?, cas: file("ca.crt")? })
 }
 
 /// Some issuers write an empty `ca.crt`.
-fn is_blank(text: &[u8]) -> bool {
-    without_bom(text).trim_ascii().is_empty()
+fn is_blank(contents: &[u8]) -> bool {
+    without_bom(contents).trim_ascii().is_empty()
 }

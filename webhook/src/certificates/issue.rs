@@ -1,4 +1,4 @@
-//! Makes a CA, and certificates with it. Keys are ECDSA P-256.
+//! Generates a self-signed CA, and issues serving certificates with it. Keys are ECDSA P-256.
 
 use std::time::Duration;
 
@@ -7,35 +7,36 @@ use rcgen::{
     KeyUsagePurpose, date_time_ymd,
 };
 
-use super::x509::{Certificate, Identity, now};
+use super::x509::{Certificate, ServingCert, now};
 use crate::Error;
 
-/// Certificates start this many seconds ago, for an API server whose clock is behind.
+/// Certificates are backdated by this many seconds, in case the API server's clock is behind.
 const BACKDATED: i64 = 3600;
 /// 200 years, in seconds. No date may pass the year 9999.
 const LATEST_RENEWAL: i64 = 200 * 365 * 86_400;
 
 #[derive(Clone)]
-pub(super) struct Authority {
+pub(super) struct Ca {
     pub certificate: Certificate,
     pub key_pem: String,
 }
 
-impl Authority {
-    pub fn generate(term: Term) -> Result<Self, Error> {
+impl Ca {
+    pub fn generate(validity: Validity) -> Result<Self, Error> {
         let key = KeyPair::generate().map_err(failed)?;
-        // Verifiers look for the issuer by name, so CAs that overlap need different ones.
-        let mut params = params(&format!("remuda-webhook-ca-{:016x}", fastrand::u64(..)), Vec::new(), term)?;
+        // TLS clients find the issuer by name, so two CAs in one bundle need different names.
+        let mut params =
+            params(&format!("remuda-webhook-ca-{:016x}", fastrand::u64(..)), Vec::new(), validity)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
         let certificate = Certificate::from_der(params.self_signed(&key).map_err(failed)?.der());
         Ok(Self {
-            certificate: certificate.ok_or_else(|| failed("it is malformed"))?,
+            certificate: certificate.ok_or_else(|| failed("the generated CA is malformed"))?,
             key_pem: key.serialize_pem(),
         })
     }
 
-    /// The one of `cas` whose key this is.
+    /// Finds the CA among `cas` that `key_pem` belongs to.
     pub fn find(cas: &[Certificate], key_pem: &[u8]) -> Option<Self> {
         let key_pem = str::from_utf8(key_pem).ok()?;
         let key = KeyPair::from_pem(key_pem).ok()?;
@@ -43,21 +44,21 @@ impl Authority {
         Some(Self { certificate: certificate.clone(), key_pem: key_pem.to_owned() })
     }
 
-    pub fn issue(&self, hosts: Vec<String>, term: Term) -> Result<Identity, Error> {
+    pub fn issue(&self, hosts: Vec<String>, validity: Validity) -> Result<ServingCert, Error> {
         let own_key = KeyPair::from_pem(&self.key_pem).map_err(|_| failed("the CA's key is malformed"))?;
         let issuer = Issuer::from_ca_cert_der(&self.certificate.der(), own_key).map_err(failed)?;
         let key = KeyPair::generate().map_err(failed)?;
-        let mut params = params("remuda-webhook", hosts, term)?;
+        let mut params = params("remuda-webhook", hosts, validity)?;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
         let leaf = params.signed_by(&key, &issuer).map_err(failed)?.pem();
         let cas = std::slice::from_ref(&self.certificate);
-        Identity::new(leaf.as_bytes(), key.serialize_pem().as_bytes(), cas).map_err(failed)
+        ServingCert::new(leaf.as_bytes(), key.serialize_pem().as_bytes(), cas).map_err(failed)
     }
 }
 
-/// When a third of its life is left. That depends on no setting, so all releases agree on it.
+/// The time at which a third of the certificate's life is left. No setting affects this, so all releases agree on it.
 pub(super) fn renewal_time(certificate: &Certificate) -> i64 {
     let span = certificate.not_after - certificate.not_before;
     certificate.not_after - if span > BACKDATED { span - BACKDATED } else { span } / 3
@@ -65,14 +66,17 @@ pub(super) fn renewal_time(certificate: &Certificate) -> i64 {
 
 /// When a certificate is issued, in seconds since 1970, and for how long.
 #[derive(Clone, Copy)]
-pub(super) struct Term {
+pub(super) struct Validity {
     start: i64,
     lifetime: Duration,
 }
 
-impl Term {
-    /// A `predecessor` that was not valid yet at the time `earliest` came from a clock that is ahead. The term then starts
-    /// at `earliest` and is due no sooner than `predecessor`, so that the replica with that clock does not replace it in turn.
+impl Validity {
+    /// The validity of a certificate that replaces `predecessor`. It normally starts now.
+    ///
+    /// `earliest` is the time by the slowest known clock. If `predecessor` was not valid yet by then, a replica with a
+    /// fast clock issued it. The new certificate then starts at `earliest` and is due for renewal no sooner than
+    /// `predecessor`, so that both replicas accept it.
     pub fn after(predecessor: Option<&Certificate>, earliest: i64, lifetime: Duration) -> Self {
         let Some(early) = predecessor.filter(|certificate| earliest < certificate.not_before) else {
             return Self { start: now(), lifetime };
@@ -82,12 +86,12 @@ impl Term {
     }
 }
 
-fn params(name: &str, hosts: Vec<String>, term: Term) -> Result<CertificateParams, Error> {
+fn params(name: &str, hosts: Vec<String>, validity: Validity) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::new(hosts).map_err(failed)?;
     params.distinguished_name.push(DnType::CommonName, name);
-    let start = date_time_ymd(1970, 1, 1) + Duration::from_secs(term.start.max(0).unsigned_abs());
+    let start = date_time_ymd(1970, 1, 1) + Duration::from_secs(validity.start.max(0).unsigned_abs());
     params.not_before = start - Duration::from_secs(BACKDATED.unsigned_abs());
-    params.not_after = start + term.lifetime;
+    params.not_after = start + validity.lifetime;
     Ok(params)
 }
 

@@ -1,4 +1,4 @@
-//! Where the serving certificate comes from.
+//! The two sources of the serving certificate: a Secret that the replicas manage, or mounted files.
 
 pub(crate) mod files;
 mod issue;
@@ -8,7 +8,7 @@ mod x509;
 use std::path::PathBuf;
 
 use remuda_generic::Key;
-pub(crate) use x509::{Certificate, Identity, provider};
+pub(crate) use x509::{Certificate, ServingCert, provider};
 
 use crate::{Error, endpoint::namespaced};
 
@@ -16,22 +16,23 @@ use crate::{Error, endpoint::namespaced};
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Certificates {
-    /// The replicas make and renew it, and share it in this Secret.
+    /// The replicas issue and renew the certificate, and share it in a Secret.
     #[non_exhaustive]
     Secret {
-        /// The Secret.
+        /// The Secret's namespace and name.
         key: Key,
     },
-    /// Somebody else keeps it in this folder.
+    /// Another tool, such as cert-manager, keeps the certificate in mounted files.
     #[non_exhaustive]
     Files {
-        /// The folder.
+        /// The folder that holds the files.
         folder: PathBuf,
     },
 }
 
 impl Certificates {
-    /// Makes and renews a CA and a certificate in the Secret `NAMESPACE/NAME`, which must be absent, empty or ours.
+    /// Issues and renews a CA and a certificate in the Secret `NAMESPACE/NAME`. The Secret must be absent, empty, or
+    /// written by these webhooks.
     pub fn secret(text: &str) -> Result<Self, Error> {
         let invalid = || Error::Invalid(format!("{text:?} names no Secret; write NAMESPACE/NAME"));
         Ok(Self::Secret { key: namespaced(text).ok_or_else(invalid)? })
@@ -39,7 +40,7 @@ impl Certificates {
 
     /// Reads `tls.crt`, `tls.key` and `ca.crt` in `folder`, and again when they change.
     ///
-    /// Without `ca.crt`, each `caBundle` is left to somebody else.
+    /// Without `ca.crt`, another tool must fill in each `caBundle`.
     pub fn files(folder: impl Into<PathBuf>) -> Self {
         Self::Files { folder: folder.into() }
     }

@@ -1,9 +1,12 @@
-//! The Secret in which replicas share their CA and certificate. Any of them may write; the resourceVersion picks one.
+//! Keeps the webhooks' CA and serving certificate in a Secret that all replicas share. Any replica may renew them, and
+//! the resourceVersion decides whose write wins.
 //!
-//! `tls.crt` and `tls.key` are what is to be served. `ca.key` belongs to the newest CA, and `ca.crt` holds that one and
-//! the issuer of `tls.crt`. Where the two differ, a rotation is under way: the newest CA signs once it is trusted.
+//! `tls.crt` and `tls.key` are served. `ca.key` is the key of the newest CA, and `ca.crt` holds that CA and the issuer
+//! of `tls.crt`. If those two differ, a rotation is in progress: the newest CA signs a certificate once the API servers
+//! trust it.
 //!
-//! Replicas' clocks may disagree. Each replaces what is not valid by its own, with a certificate that suits both clocks.
+//! Replicas' clocks may disagree. A replica replaces a certificate that is not valid by its own clock with one that is
+//! valid by both.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -16,16 +19,17 @@ use remuda_generic::__private::announce;
 use remuda_rest::{Error as ClientError, Key, ResourceType, Rest};
 
 use super::{
-    issue::{Authority, Term, renewal_time},
-    x509::{Certificate, Identity, date, now},
+    issue::{Ca, Validity, renewal_time},
+    x509::{Certificate, ServingCert, date, now},
 };
 use crate::Error;
 
-/// The annotation that says whose Secret it is.
+/// The annotation that names the `Webhooks` to which the Secret belongs.
 const OWNER: &str = "remuda-webhook/name";
-/// An apply ignores the version when it creates, and no Secret has this one. So it creates, or else conflicts.
+/// A resourceVersion that no Secret has. A server-side apply ignores the version when it creates, so with this one it
+/// either creates the Secret or conflicts.
 const ONLY_IF_ABSENT: &str = "1";
-/// A certificate keeps the hosts of its predecessor, which another release may need, up to this many.
+/// A new certificate keeps up to this many hosts of its predecessor, since another release may still need them.
 const MOST_HOSTS: usize = 16;
 
 pub(crate) struct SharedSecret {
@@ -36,51 +40,52 @@ pub(crate) struct SharedSecret {
     pub ca_lifetime: Duration,
 }
 
-pub(crate) struct Contents {
-    authority: Authority,
-    pub identity: Identity,
+pub(crate) struct SecretContents {
+    authority: Ca,
+    pub serving: ServingCert,
 }
 
-impl Contents {
+impl SecretContents {
     pub fn cas(&self) -> BTreeSet<Certificate> {
-        self.identity.issuer.iter().chain([&self.authority.certificate]).cloned().collect()
+        self.serving.issuer.iter().chain([&self.authority.certificate]).cloned().collect()
     }
 
-    /// The time until something is to be renewed.
-    pub fn lasts(&self) -> Duration {
-        let due = renewal_time(&self.identity.leaf).min(renewal_time(&self.authority.certificate));
+    /// The time until the certificate or the CA is due for renewal.
+    pub fn until_renewal(&self) -> Duration {
+        let due = renewal_time(&self.serving.leaf).min(renewal_time(&self.authority.certificate));
         Duration::from_secs((due - now()).max(0).unsigned_abs())
     }
 
     pub fn is_rotating(&self) -> bool {
-        self.identity.issuer.as_ref() != Some(&self.authority.certificate)
+        self.serving.issuer.as_ref() != Some(&self.authority.certificate)
     }
 }
 
 impl SharedSecret {
-    /// Reads the Secret, and writes it if anything in it is missing, damaged, due or not valid yet.
+    /// Reads the Secret, and rewrites it if anything in it is missing, damaged, due for renewal or not valid yet.
     pub async fn renew(
         &self,
         rest: &Rest,
-        served: Option<&Identity>,
+        served: Option<&ServingCert>,
         is_trusted: impl Fn(&Certificate) -> bool,
-    ) -> Result<Contents, Error> {
+    ) -> Result<SecretContents, Error> {
         let secret = self.read(rest).await?;
         let entry = |name: &str| {
             secret.data.as_ref().and_then(|data| data.get(name)).map_or(&[][..], |bytes| &bytes.0)
         };
         let cas = Certificate::all_in(entry("ca.crt")).unwrap_or_default();
-        let stored = Identity::new(entry("tls.crt"), entry("tls.key"), &cas).ok().filter(|_| !cas.is_empty());
+        let stored =
+            ServingCert::new(entry("tls.crt"), entry("tls.key"), &cas).ok().filter(|_| !cas.is_empty());
 
-        let found = Authority::find(&cas, entry("ca.key"));
+        let found = Ca::find(&cas, entry("ca.key"));
         let stored_ca = found.as_ref().map(|authority| &authority.certificate);
-        let stored_leaf = stored.as_ref().map(|identity| &identity.leaf);
-        // The API server's clock dates each write, so even a lone replica learns that its own clock is ahead.
+        let stored_leaf = stored.as_ref().map(|serving| &serving.leaf);
+        // The API server dates each write in `managedFields`, so even a lone replica can tell that its clock is ahead.
         let written =
             secret.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
         let earliest = written.map_or_else(now, |written| written.min(now()));
-        let ca_term = Term::after(stored_ca, earliest, self.ca_lifetime);
-        let leaf_term = Term::after(stored_leaf, earliest, self.leaf_lifetime);
+        let ca_validity = Validity::after(stored_ca, earliest, self.ca_lifetime);
+        let leaf_validity = Validity::after(stored_leaf, earliest, self.leaf_lifetime);
         let start = stored_ca.into_iter().chain(stored_leaf).map(|certificate| certificate.not_before).max();
         let future_start = start.filter(|start| earliest < *start);
 
@@ -89,26 +94,27 @@ impl SharedSecret {
         };
         let found = found.filter(|authority| is_current(&authority.certificate));
         let has_new_authority = found.is_none();
-        let authority = found.map_or_else(|| Authority::generate(ca_term), Ok)?;
+        let authority = found.map_or_else(|| Ca::generate(ca_validity), Ok)?;
 
-        // Until a new CA is trusted, replicas that start need the certificate that the others serve.
+        // Until the API servers trust a new CA, the Secret keeps the certificate in use, for replicas that start
+        // meanwhile.
         let earlier = stored.as_ref().or(served.filter(|_| has_new_authority));
-        let is_good = |identity: &&Identity| match &identity.issuer {
-            _ if !identity.leaf.is_for(&self.host) || !identity.is_valid() => false,
-            Some(issuer) if *issuer == authority.certificate => is_current(&identity.leaf),
+        let is_usable = |serving: &&ServingCert| match &serving.issuer {
+            _ if !serving.leaf.is_for(&self.host) || !serving.is_valid() => false,
+            Some(issuer) if *issuer == authority.certificate => is_current(&serving.leaf),
             Some(issuer) => {
-                identity.leaf.not_before.max(issuer.not_before) <= earliest
+                serving.leaf.not_before.max(issuer.not_before) <= earliest
                     && !is_trusted(&authority.certificate)
             }
             None => false,
         };
-        let identity = match earlier.filter(is_good) {
-            Some(identity) => identity.clone(),
-            None => authority.issue(self.hosts(earlier.or(served)), leaf_term)?,
+        let serving = match earlier.filter(is_usable) {
+            Some(serving) => serving.clone(),
+            None => authority.issue(self.hosts(earlier.or(served)), leaf_validity)?,
         };
 
-        let contents = Contents { authority, identity };
-        if has_new_authority || stored.is_none_or(|stored| stored.leaf != contents.identity.leaf) {
+        let contents = SecretContents { authority, serving };
+        if has_new_authority || stored.is_none_or(|stored| stored.leaf != contents.serving.leaf) {
             self.write(rest, &contents, secret.resource_version()).await?;
             let what = if has_new_authority { "CA" } else { "certificate" };
             tracing::info!("put a new {what} for the webhooks into the Secret {}", self.key);
@@ -123,9 +129,9 @@ impl SharedSecret {
         Ok(contents)
     }
 
-    fn hosts(&self, earlier: Option<&Identity>) -> Vec<String> {
+    fn hosts(&self, earlier: Option<&ServingCert>) -> Vec<String> {
         let others =
-            earlier.into_iter().flat_map(|identity| identity.leaf.hosts()).filter(|host| *host != self.host);
+            earlier.into_iter().flat_map(|serving| serving.leaf.hosts()).filter(|host| *host != self.host);
         std::iter::once(self.host.clone()).chain(others).take(MOST_HOSTS).collect()
     }
 
@@ -136,20 +142,25 @@ impl SharedSecret {
         };
         let secret: Secret = remuda_rest::decode_object(raw.as_bytes())
             .map_err(|error| ClientError::new(format_args!("read the Secret {}", self.key), error.into()))?;
-        let is_ours = match secret.annotations().get(OWNER) {
+        let is_owned = match secret.annotations().get(OWNER) {
             Some(owner) => *owner == self.owner,
             None => secret.data.iter().flatten().all(|(_, value)| value.0.is_empty()),
         };
-        if is_ours { Ok(secret) } else { Err(Error::ForeignSecret(self.key.clone())) }
+        if is_owned { Ok(secret) } else { Err(Error::ForeignSecret(self.key.clone())) }
     }
 
-    /// A server-side apply records no value, and a role can limit it to this one name.
-    async fn write(&self, rest: &Rest, contents: &Contents, version: Option<String>) -> Result<(), Error> {
+    /// Uses a server-side apply, which copies no value into an annotation, and which a role can limit to this one name.
+    async fn write(
+        &self,
+        rest: &Rest,
+        contents: &SecretContents,
+        version: Option<String>,
+    ) -> Result<(), Error> {
         let data = [
             ("ca.crt", Certificate::pem(&contents.cas())),
             ("ca.key", contents.authority.key_pem.clone().into_bytes()),
-            ("tls.crt", Certificate::pem([&contents.identity.leaf])),
-            ("tls.key", contents.identity.key_pem.clone()),
+            ("tls.crt", Certificate::pem([&contents.serving.leaf])),
+            ("tls.key", contents.serving.key_pem.clone()),
         ];
         let metadata = ObjectMeta {
             name: Some(self.key.name().to_owned()),

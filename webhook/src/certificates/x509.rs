@@ -1,4 +1,4 @@
-//! Certificates and keys as they are read. No error quotes its input, which may be a key.
+//! Parses and checks X.509 certificates and their keys. No error quotes its input, which may be a private key.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -12,7 +12,7 @@ use rustls::{
 };
 use x509_parser::{certificate::X509Certificate, extensions::GeneralName, parse_x509_certificate};
 
-/// The program's own choice if it has made one, and otherwise the one that Remuda's client uses.
+/// The rustls provider that the program has installed, or else ring, which Remuda's client uses.
 #[allow(deprecated, reason = "the other provider would bring a second cryptography library into the build")]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(ring::default_provider()))
@@ -23,11 +23,12 @@ pub(crate) fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
-/// A time in seconds since 1970, for a message.
+/// Converts seconds since 1970 to a time that a message can show.
 pub(super) fn date(seconds: i64) -> jiff::Timestamp {
     jiff::Timestamp::from_second(seconds).unwrap_or(jiff::Timestamp::MAX)
 }
 
+/// One certificate. Its times are seconds since 1970, and certificates sort from oldest to newest.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Certificate {
     pub not_before: i64,
@@ -43,22 +44,22 @@ impl Certificate {
         Some(Self { not_before, not_after, der: der.to_vec() })
     }
 
-    /// `None` if any of them is damaged.
+    /// All certificates in PEM text, or `None` if any of them is damaged.
     pub fn all_in(pem: &[u8]) -> Option<Vec<Self>> {
         CertificateDer::pem_slice_iter(without_bom(pem)).map(|der| Self::from_der(&der.ok()?)).collect()
     }
 
     pub fn pem<'a>(certificates: impl IntoIterator<Item = &'a Self>) -> Vec<u8> {
-        let blocks: Vec<_> = certificates.into_iter().map(|one| Pem::new("CERTIFICATE", &*one.der)).collect();
+        let blocks = certificates.into_iter().map(|certificate| Pem::new("CERTIFICATE", &*certificate.der));
         let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
-        blocks.iter().flat_map(|block| pem::encode_config(block, config).into_bytes()).collect()
+        blocks.flat_map(|block| pem::encode_config(&block, config).into_bytes()).collect()
     }
 
     pub fn der(&self) -> CertificateDer<'_> {
         CertificateDer::from(&*self.der)
     }
 
-    /// Whether it has started and not expired, by this replica's clock.
+    /// Whether the certificate is within its validity period, by this replica's clock.
     pub fn is_valid(&self) -> bool {
         (self.not_before..self.not_after).contains(&now())
     }
@@ -78,7 +79,7 @@ impl Certificate {
         both.is_some_and(|(parsed, name)| verify_server_name(&parsed, &name).is_ok())
     }
 
-    /// Its DNS names and IP addresses.
+    /// The DNS names and IP addresses among the subject alternative names.
     pub fn hosts(&self) -> Vec<String> {
         let Some(parsed) = self.parsed() else { return Vec::new() };
         let Ok(Some(names)) = parsed.subject_alternative_name() else { return Vec::new() };
@@ -100,15 +101,15 @@ impl Certificate {
 
 /// A certificate with its key, ready to be served.
 #[derive(Clone)]
-pub(crate) struct Identity {
+pub(crate) struct ServingCert {
     pub leaf: Certificate,
-    /// The CA that a `caBundle` needs for it, if that is ours to publish.
+    /// The CA that each `caBundle` needs for this certificate. `None` if another tool fills in the bundles.
     pub issuer: Option<Certificate>,
     pub key_pem: Vec<u8>,
     pub certified: Arc<CertifiedKey>,
 }
 
-impl Identity {
+impl ServingCert {
     /// Unless `cas` is empty, one of them must have signed the chain.
     pub fn new(chain_pem: &[u8], key_pem: &[u8], cas: &[Certificate]) -> Result<Self, &'static str> {
         let chain = Certificate::all_in(chain_pem).unwrap_or_default();
@@ -117,7 +118,7 @@ impl Identity {
             .map_err(|_| "tls.key holds no whole, unencrypted PEM key")?;
         let ders = chain.iter().map(|link| link.der().into_owned()).collect();
         let certified = CertifiedKey::from_der(ders, key, &provider())
-            .map_err(|_| "tls.key is not the key of tls.crt, or is of a sort that is not supported")?;
+            .map_err(|_| "tls.key is not the key of tls.crt, or its algorithm is not supported")?;
         // A CA that was renewed with its key may be there twice.
         let issuers = cas.iter().filter(|ca| chain.iter().any(|link| link == *ca || link.is_signed_by(ca)));
         let issuer = issuers.min_by_key(|ca| !ca.is_valid());

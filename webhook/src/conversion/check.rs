@@ -1,4 +1,4 @@
-//! A property test of a user's conversions.
+//! [`check_round_trips`], a property test with which users check that their conversion functions lose no field.
 
 use std::fmt;
 
@@ -8,13 +8,17 @@ use proptest::{
 };
 use remuda_generic::Kind;
 
-use super::{Spoke, annotations_of, body_of, metadata_of, remainder::Remainder, step, version::Version};
+use super::{
+    Spoke, annotations_of, body_of, convert_once, metadata_of, preserved::PreservedFields,
+    version::TypedVersion,
+};
 use crate::Error;
 
 /// Checks a pair of conversions on seeded samples. The error has the smallest failing object, and the fields at fault.
 ///
-/// An object of `versions` must come back from the hub by your functions alone, since handlers see only what the hub
-/// holds. One of `hubs` must come back with the help of the annotations. Neither function may fail or panic.
+/// An object from `versions` must survive a round trip through the hub by your functions alone, since handlers see only
+/// what the hub holds. An object from `hubs` may rely on the annotations that preserve fields. Neither function may
+/// fail or panic.
 ///
 /// It needs the feature `proptest`.
 pub fn check_round_trips<Other, Hub>(
@@ -30,18 +34,18 @@ where
         let metadata = metadata_of(object, annotations_of(object), &["managedFields"]);
         hub.convert(&metadata, &version.convert(&metadata, &body_of(object)?)?)
     })?;
-    check(hubs, &hub, |object| body_of(step(&step(object, &hub, &version)?, &version, &hub)?))
+    check(hubs, &hub, |object| body_of(convert_once(&convert_once(object, &hub, &version)?, &version, &hub)?))
 }
 
-/// `round_trip` gives the body that comes back.
+/// Checks that `round_trip` returns the body of each sample unchanged.
 fn check(
     objects: impl Strategy<Value: Kind>,
-    version: &Version,
+    version: &TypedVersion,
     round_trip: impl Fn(&str) -> Result<String, String>,
 ) -> Result<(), Error> {
     let compare = |object: String| {
         let returned = version.without_nulls(round_trip(&object)?);
-        let changed = Remainder::between(&version.without_nulls(body_of(object)?), &returned).paths();
+        let changed = PreservedFields::between(&version.without_nulls(body_of(object)?), &returned).paths();
         if changed.is_empty() { Ok(()) } else { Err(format!("it changes {}", changed.join(", "))) }
     };
     let config = Config { failure_persistence: None, ..Config::default() };

@@ -1,7 +1,9 @@
-//! The admission webhooks that come with a conversion. Each version has its own, and gets objects as its clients send them.
+//! The admission webhooks that a conversion adds for each API version. They see objects in the version that the client
+//! sent.
 //!
-//! The mutating one keeps a client from dropping or forging the fields of other versions, which travel in annotations.
-//! The validating ones refuse an object that another version could not show, since each list there would then fail.
+//! Fields that a version lacks are preserved in annotations. The mutating webhook keeps a client from dropping or
+//! forging those. The validating webhooks refuse an object that cannot be converted, since every list in the other
+//! version would then fail.
 
 use std::{any::TypeId, collections::BTreeMap, sync::Arc};
 
@@ -9,64 +11,64 @@ use kube::api::{DynamicObject, PostParams};
 use remuda_rest::{Error as ClientError, Rest};
 use serde_json::value::RawValue;
 
-use super::{Conversions, annotations_of, body_of, key_of, metadata_of, remainder, version::Version};
+use super::{Conversions, annotations_of, body_of, key_of, metadata_of, preserved, version::TypedVersion};
 use crate::{
     Refusal, Rule,
-    admission::{Handler, Hook, Patch, Phase, Request, Settings, Warnings},
+    admission::{AdmissionHook, Handler, JsonPatch, Phase, RawChange, RuleSettings, Warnings},
     json,
 };
 
-/// The API server evaluates these two, so an update of finalizers, labels or owners does not need a replica to be up.
-const TOUCHES_OUR_ANNOTATIONS: &str = "(oldObject == null || object.metadata.?annotations != oldObject.metadata.?annotations) \
+/// Two `matchConditions`. The API server evaluates them itself, so an update of finalizers, labels or owners works
+/// while no replica is up.
+const TOUCHES_PRESERVED_FIELDS: &str = "(oldObject == null || object.metadata.?annotations != oldObject.metadata.?annotations) \
     && [object, oldObject].exists(one, one != null \
     && one.metadata.?annotations.orValue({}).exists(key, key.startsWith('remuda-webhook/')))";
 const MAY_CHANGE_THE_SIZE: &str = "oldObject == null || object.metadata.generation != oldObject.metadata.generation \
     || object.metadata.?annotations != oldObject.metadata.?annotations || object.?status != oldObject.?status";
 
-/// The metadata that a dry run leaves out, since the server refuses it in a create or asks for more rights.
+/// The metadata that a dry run leaves out, since the API server refuses it in a create or requires more permissions.
 const NOT_IN_A_DRY_RUN: [&str; 4] = ["managedFields", "ownerReferences", "resourceVersion", "uid"];
 
 /// The API server says this when an error in one field keeps it from evaluating the CEL rules of the others.
 const RULES_SKIPPED: &str = "some validation rules were not checked";
 
-/// The hooks of every version. Without `rest` they can be registered, and not served.
-pub(crate) fn hooks(conversions: &Conversions, rest: Option<&Rest>) -> Vec<Arc<Hook>> {
+/// The webhooks for every version. Without `rest` they can be registered, but not served.
+pub(crate) fn hooks(conversions: &Conversions, rest: Option<&Rest>) -> Vec<Arc<AdmissionHook>> {
     let versions = conversions.0.iter().flat_map(|spoke| [&spoke.hub, &spoke.version]);
-    let versions: BTreeMap<_, _> = versions.map(|one| ((one.crd(), &one.api().version), one)).collect();
+    let versions: BTreeMap<_, _> =
+        versions.map(|version| ((version.crd(), &version.api().version), version)).collect();
     let mut hooks = Vec::new();
     for ((crd, name), own) in &versions {
-        let others = versions.iter().filter(|((its_crd, its_name), _)| its_crd == crd && its_name != name);
-        let guard = Arc::new(Guard {
+        let others =
+            versions.iter().filter(|((other_crd, other_name), _)| other_crd == crd && other_name != name);
+        let guard = Arc::new(ConversionGuard {
             conversions: conversions.clone(),
             own: (*own).clone(),
             others: others.map(|(_, other)| (*other).clone()).collect(),
             rest: rest.cloned(),
         });
-        hooks.push(guard.clone().hook(Phase::Default, None));
-        hooks.push(guard.clone().hook(Phase::Validate, None));
-        hooks.push(guard.hook(Phase::Validate, Some("status")));
+        hooks.push(guard.clone().hook(Phase::Mutating, None));
+        hooks.push(guard.clone().hook(Phase::Validating, None));
+        hooks.push(guard.hook(Phase::Validating, Some("status")));
     }
     hooks
 }
 
-/// Checks the writes through one version.
-struct Guard {
+/// Checks the writes that clients make through the version `own`.
+struct ConversionGuard {
     conversions: Conversions,
-    own: Version,
-    others: Vec<Version>,
+    own: TypedVersion,
+    others: Vec<TypedVersion>,
     rest: Option<Rest>,
 }
 
-impl Guard {
-    fn hook(self: Arc<Self>, phase: Phase, subresource: Option<&str>) -> Arc<Hook> {
-        let settings = Settings {
+impl ConversionGuard {
+    fn hook(self: Arc<Self>, phase: Phase, subresource: Option<&str>) -> Arc<AdmissionHook> {
+        let condition = if phase == Phase::Mutating { TOUCHES_PRESERVED_FIELDS } else { MAY_CHANGE_THE_SIZE };
+        let settings = RuleSettings {
             subresource: subresource.map(str::to_owned),
             is_exact: true,
-            condition: Some(if phase == Phase::Default {
-                TOUCHES_OUR_ANNOTATIONS
-            } else {
-                MAY_CHANGE_THE_SIZE
-            }),
+            condition: Some(condition),
             ..Rule::<DynamicObject>::dynamic(self.own.resource.clone()).settings
         };
         let name = format!("{}-conversion.{}", phase.verb(), settings.target());
@@ -74,23 +76,28 @@ impl Guard {
             let guard = self.clone();
             Box::pin(async move { guard.admit(phase, &request, &warnings).await })
         });
-        Arc::new(Hook { name, phase, settings, object: TypeId::of::<Self>(), handler })
+        Arc::new(AdmissionHook { name, phase, settings, object_type: TypeId::of::<Self>(), handler })
     }
 
-    async fn admit(&self, phase: Phase, request: &Request, warnings: &Warnings) -> Result<Patch, Refusal> {
+    async fn admit(
+        &self,
+        phase: Phase,
+        request: &RawChange,
+        warnings: &Warnings,
+    ) -> Result<JsonPatch, Refusal> {
         let object = str::from_utf8(&request.object)?;
         let old = request.old.as_deref().map(str::from_utf8).transpose()?;
-        let mut patch = Patch::default();
-        if phase == Phase::Validate {
+        let mut patch = JsonPatch::default();
+        if phase == Phase::Validating {
             return self.check_conversions(object, old, warnings).map(|()| patch);
         }
         let annotations = match old {
             Some(old) => self.annotations(object, old),
-            None => self.check_create(object).await?,
+            None => self.check_restored_fields(object).await?,
         };
         if json::sorted_fields(&annotations) != json::sorted_fields(annotations_of(object)) {
-            if old.is_some() && json::fields(annotations_of(object)).any(|(key, _)| self.is_ours(key)) {
-                let warning = "the annotations remuda-webhook/*-via-* hold fields of another version, and stay as they are";
+            if old.is_some() && json::fields(annotations_of(object)).any(|(key, _)| self.preserves(key)) {
+                let warning = "the annotations remuda-webhook/*-via-* hold fields of another version, and cannot be changed through this one";
                 warnings.lock().push(warning.to_owned());
             }
             patch.set("/metadata/annotations", Some(&annotations));
@@ -98,27 +105,31 @@ impl Guard {
         Ok(patch)
     }
 
-    fn is_ours(&self, key: &str) -> bool {
-        self.others.iter().any(|other| remainder::is_of(&other.api().version, key))
+    /// Whether the annotation `key` preserves fields of another version.
+    fn preserves(&self, key: &str) -> bool {
+        self.others.iter().any(|other| preserved::is_for(&other.api().version, key))
     }
 
-    /// The annotations of `object`, with those of `source` for the fields of other versions.
+    /// The annotations of `object`, but with the preserved fields of `source`.
     fn annotations(&self, object: &str, source: &str) -> String {
-        let clients = json::fields(annotations_of(object)).filter(|(key, _)| !self.is_ours(key));
-        json::object(clients.chain(json::fields(annotations_of(source)).filter(|(key, _)| self.is_ours(key))))
+        let from_client = json::fields(annotations_of(object)).filter(|(key, _)| !self.preserves(key));
+        json::object(
+            from_client.chain(json::fields(annotations_of(source)).filter(|(key, _)| self.preserves(key))),
+        )
     }
 
     fn with_annotations_of(&self, object: &str, source: &str) -> Result<String, Refusal> {
         let metadata = metadata_of(object, &self.annotations(object, source), &[]);
-        Ok(self.own.object(&metadata, &body_of(object).map_err(Refusal::broken)?))
+        Ok(self.own.object(&metadata, &body_of(object)?))
     }
 
-    /// An object that was broken already may be written, so that it can be repaired in steps.
+    /// Refuses an object that cannot be converted to every other version. If the old object could not be converted
+    /// either, this only warns, so that the object can be repaired in steps.
     fn check_conversions(&self, object: &str, old: Option<&str>, warnings: &Warnings) -> Result<(), Refusal> {
         for other in &self.others {
             let failure = |object| self.conversions.convert(object, &other.api().api_version).err();
             let Some(error) = failure(object) else { continue };
-            let why = format!("no list in {} can be read with this object: {error}", other.api().version);
+            let why = format!("this object would make every list in {} fail: {error}", other.api().version);
             if old.and_then(failure).is_none() {
                 return Err(Refusal::forbidden(".", why));
             }
@@ -127,20 +138,20 @@ impl Guard {
         Ok(())
     }
 
-    /// A restore from a backup brings fields of other versions, so the API server is asked whether each of those versions
-    /// accepts them. Gives the annotations to store.
-    async fn check_create(&self, sent: &str) -> Result<String, Refusal> {
+    /// Returns the annotations to store for a new object. One that is restored from a backup brings preserved fields,
+    /// so a dry run in each other version checks that its schema accepts them.
+    async fn check_restored_fields(&self, sent: &str) -> Result<String, Refusal> {
         let mut object = sent.to_owned();
         for other in &self.others {
             let api = other.api();
-            if json::fields(annotations_of(&object)).all(|(key, _)| !remainder::is_of(&api.version, key)) {
+            if json::fields(annotations_of(&object)).all(|(key, _)| !preserved::is_for(&api.version, key)) {
                 continue;
             }
             // The validating webhook refuses what cannot be converted.
             let Ok(converted) = self.conversions.convert(&object, &api.api_version) else { continue };
             let (status, mut faults) = self.dry_run(other, &converted).await?;
             if !faults.is_empty() {
-                // The fields that the client can see are for the client's own version to judge.
+                // Only faults in preserved fields count. The client's own version validates the visible fields.
                 let plain =
                     self.conversions.convert(&self.with_annotations_of(&object, "{}")?, &api.api_version)?;
                 let (_, visible) = self.dry_run(other, &plain).await?;
@@ -152,10 +163,10 @@ impl Guard {
                     format_args!("{} refuses what the annotations hold: {why}", api.version),
                 ))
             }))?;
-            // Where the server drops the status of a new object, the annotations must not bring one in.
-            let brought = json::without_nulls(json::get(&converted, "status")).map_err(Refusal::broken)?;
+            // If the API server drops the status of a new object, the annotations must not smuggle one in.
+            let brought = json::without_nulls(json::get(&converted, "status"))?;
             let dropped: &[&str] = if json::join(&status, &brought) == status { &[] } else { &["status"] };
-            // The annotations are made afresh, so that they hold nothing but what was checked.
+            // Converting back rebuilds the annotations, so that they hold only what was checked.
             let back =
                 self.conversions.convert(&json::without(&converted, dropped), &self.own.api().api_version)?;
             object = self.with_annotations_of(&object, &back)?;
@@ -163,33 +174,33 @@ impl Guard {
         Ok(self.annotations(sent, &object))
     }
 
-    /// The status that a create in `version` would store, and each field that it refuses with the reason.
+    /// Tries a create in `version`. Returns the status that would be stored, and each refused field with the reason.
     async fn dry_run(
         &self,
-        version: &Version,
+        version: &TypedVersion,
         object: &str,
     ) -> Result<(String, Vec<(String, String)>), Refusal> {
-        let rest = self.rest.as_ref().ok_or_else(|| Refusal::broken("it has no client"))?;
-        // With our annotations, the dry run would cause another.
-        let is_ours = |key| self.is_ours(key) || remainder::is_of(&self.own.api().version, key);
-        let annotations = json::object(json::fields(annotations_of(object)).filter(|(key, _)| !is_ours(key)));
+        let rest = self.rest.as_ref().ok_or_else(|| Refusal::internal("the webhook has no API client"))?;
+        // With preserved fields in its annotations, the dry run would trigger another dry run.
+        let preserves = |key| self.preserves(key) || preserved::is_for(&self.own.api().version, key);
+        let annotations =
+            json::object(json::fields(annotations_of(object)).filter(|(key, _)| !preserves(key)));
         let metadata = metadata_of(object, &annotations, &NOT_IN_A_DRY_RUN);
-        let trial =
-            RawValue::from_string(version.object(&metadata, &body_of(object).map_err(Refusal::broken)?))?;
+        let trial = RawValue::from_string(version.object(&metadata, &body_of(object)?))?;
         let params = PostParams { dry_run: true, field_manager: None };
         match rest.create(&version.resource, &key_of(object), &trial, &params).await {
             Ok(stored) => {
-                let status =
-                    json::get(stored.decode::<&RawValue>().map_err(Refusal::broken)?.get(), "status");
-                Ok((json::without_nulls(status).map_err(Refusal::broken)?, Vec::new()))
+                let status = json::get(stored.decode::<&RawValue>()?.get(), "status");
+                Ok((json::without_nulls(status)?, Vec::new()))
             }
-            // The server validates before it looks for the name. A version that is not served has no clients.
+            // The API server validates before it checks that the name is free. A version that is not served has no
+            // clients.
             Err(error) if error.is_already_exists() || error.is_not_served() => Ok(Default::default()),
             Err(error) if error.is_invalid() || error.is_denied_by_webhook() => {
                 Ok((String::new(), faults(&error)))
             }
             Err(error) => {
-                Err(Refusal::broken(format_args!("it cannot check the fields in the annotations: {error}")))
+                Err(Refusal::internal(format_args!("cannot check the fields in the annotations: {error}")))
             }
         }
     }

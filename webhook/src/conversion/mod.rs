@@ -1,13 +1,14 @@
-//! Converts objects through their kind's hub version, so that the way back restores all that the way there dropped.
+//! Converts custom resources between API versions, through each kind's hub version. Fields that the target version
+//! lacks are [preserved](preserved) in annotations, so a round trip loses nothing.
 //!
-//! An object is its metadata, which passes unchanged, and its *body*, which the user's functions convert. Both
-//! stay [text](crate::json) throughout.
+//! An object consists of its metadata, which passes unchanged, and its *body*, which the user's functions convert. Both
+//! are handled as [JSON text](crate::json) throughout.
 
 #[cfg(feature = "proptest")]
 mod check;
 pub(crate) mod guard;
 mod partial;
-mod remainder;
+mod preserved;
 pub(crate) mod review;
 mod version;
 
@@ -16,17 +17,17 @@ use std::{borrow::Cow, collections::BTreeSet, fmt};
 #[cfg(feature = "proptest")]
 pub use check::check_round_trips;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use remainder::Remainder;
+use preserved::PreservedFields;
 use remuda_generic::{Key, Kind};
-use version::Version;
+use version::TypedVersion;
 
 use crate::{Error, json};
 
-/// A version and its hub, each of which converts to the other.
+/// An API version other than the hub, with the conversions to and from the hub.
 #[derive(Clone)]
 pub(crate) struct Spoke {
-    version: Version,
-    hub: Version,
+    version: TypedVersion,
+    hub: TypedVersion,
 }
 
 impl Spoke {
@@ -35,10 +36,11 @@ impl Spoke {
         Other: Kind + TryFrom<Hub, Error: fmt::Display>,
         Hub: Kind + TryFrom<Other, Error: fmt::Display>,
     {
-        Self { version: Version::new::<Other, Hub>(), hub: Version::new::<Hub, Other>() }
+        Self { version: TypedVersion::new::<Other, Hub>(), hub: TypedVersion::new::<Hub, Other>() }
     }
 }
 
+/// All conversions of one operator.
 #[derive(Clone, Default)]
 pub(crate) struct Conversions(Vec<Spoke>);
 
@@ -52,7 +54,7 @@ impl Conversions {
         self.0.iter().map(|spoke| spoke.hub.crd()).collect()
     }
 
-    /// Whether each kind has one hub, and the CRDs of those kinds no version that cannot reach it.
+    /// Checks that each kind has one hub, and that every version which its CRD serves has a conversion.
     pub fn check(&self, crds: &[CustomResourceDefinition]) -> Result<(), Error> {
         for Spoke { version, hub } in &self.0 {
             let name = hub.crd();
@@ -76,6 +78,7 @@ impl Conversions {
         Ok(())
     }
 
+    /// Converts `object` to the `apiVersion` that is `wanted`.
     pub fn convert(&self, object: &str, wanted: &str) -> Result<String, Error> {
         let [present, kind] = ["apiVersion", "kind"].map(|field| json::text(json::get(object, field)));
         self.route(object, &kind, &present, wanted).map_err(|why| {
@@ -89,7 +92,7 @@ impl Conversions {
             return Ok(object.to_owned());
         }
         let spokes = || self.0.iter().filter(|spoke| spoke.hub.api().kind == kind);
-        // The hub has no spoke.
+        // `Ok(None)` for the hub itself.
         let spoke_of = |version: &str| match spokes().find(|spoke| spoke.version.api().api_version == version)
         {
             None if spokes().all(|spoke| spoke.hub.api().api_version != version) => {
@@ -99,10 +102,10 @@ impl Conversions {
         };
         let mut object = Cow::from(object);
         if let Some(spoke) = spoke_of(present)? {
-            object = step(&object, &spoke.version, &spoke.hub)?.into();
+            object = convert_once(&object, &spoke.version, &spoke.hub)?.into();
         }
         if let Some(spoke) = spoke_of(wanted)? {
-            object = step(&object, &spoke.hub, &spoke.version)?.into();
+            object = convert_once(&object, &spoke.hub, &spoke.version)?.into();
         }
         Ok(object.into_owned())
     }
@@ -115,13 +118,14 @@ pub(crate) fn crd_name(crd: &CustomResourceDefinition) -> String {
 fn key_of(object: &str) -> Key {
     let metadata = json::get(object, "metadata");
     let [namespace, name] = ["namespace", "name"].map(|field| json::text(json::get(metadata, field)));
-    Key::new(Some(&*namespace).filter(|namespace| !namespace.is_empty()), &name)
+    Key::new(Some(&namespace), &name)
 }
 
-/// Frees an owned `object` before it makes the canonical copy.
+/// The canonical JSON of everything but `apiVersion`, `kind` and `metadata`. An owned `object` is freed early, to lower
+/// the peak of memory.
 fn body_of(object: impl AsRef<str>) -> Result<String, String> {
     if !json::is_object(object.as_ref()) {
-        return Err("it is no object".to_owned());
+        return Err("the JSON is not an object".to_owned());
     }
     let body = json::without(object.as_ref(), &["apiVersion", "kind", "metadata"]);
     drop(object);
@@ -139,22 +143,25 @@ fn metadata_of(object: &str, annotations: &str, left_out: &[&str]) -> String {
     json::object(kept.chain((annotations != "{}").then_some(("annotations", annotations))))
 }
 
-fn step(object: &str, from: &Version, to: &Version) -> Result<String, String> {
+/// Converts between a spoke and the hub, in either direction. It restores the fields of `to` that an earlier conversion
+/// preserved, and preserves the fields of `from` that would not survive the way back.
+fn convert_once(object: &str, from: &TypedVersion, to: &TypedVersion) -> Result<String, String> {
     let mut annotations = json::canonical(annotations_of(object))?;
-    let earlier = Remainder::take(&mut annotations, &to.api().version, &from.api().version);
-    // `ObjectMeta` would hold the `managedFields` as a tree of small maps.
+    let earlier = PreservedFields::take(&mut annotations, &to.api().version, &from.api().version);
+    // Decoded into `ObjectMeta`, `managedFields` would become a tree of small maps that takes a lot of memory.
     let metadata = metadata_of(object, &annotations, &["managedFields"]);
     let body = from.without_nulls(body_of(object)?);
     let plain = to.without_nulls(from.convert(&metadata, &body)?);
-    // Anybody who can write the object can write the annotations, so they must not make the object unreadable.
-    let restored = earlier.map(|remainder| remainder.restore(&plain));
+    // Anybody who can write the object can write the annotations, so restored fields that break the conversion are
+    // dropped.
+    let restored = earlier.map(|preserved| preserved.restore(&plain));
     let attempt = restored.and_then(|restored| Some((to.convert(&metadata, &restored).ok()?, restored)));
     let (back, converted) = match attempt {
         Some(both) => both,
-        None => (to.convert(&metadata, &plain).map_err(|why| format!("there is no way back: {why}"))?, plain),
+        None => (to.convert(&metadata, &plain).map_err(|why| format!("cannot convert back: {why}"))?, plain),
     };
-    let remainder = Remainder::between(&body, &from.without_nulls(back));
+    let preserved = PreservedFields::between(&body, &from.without_nulls(back));
     drop(body);
-    remainder.put(&mut annotations, &from.api().version, &to.api().version)?;
+    preserved.put(&mut annotations, &from.api().version, &to.api().version)?;
     Ok(to.object(&metadata_of(object, &annotations, &[]), &converted))
 }

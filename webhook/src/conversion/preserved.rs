@@ -1,8 +1,9 @@
-//! What a conversion drops or alters, kept in annotations of the converted object until it is converted back.
+//! Preserves the fields that a conversion drops or alters, in annotations of the converted object, until it is
+//! converted back.
 //!
-//! Each is named `remuda-webhook/<version>-via-<other>.<share>`, and is JSON or the base64 of its zstd. A field's path
-//! alone picks its share. A server-side apply prunes in each manager's version, and keeps an annotation whole or not at
-//! all, so fields that shared one could not be removed singly.
+//! An annotation is named `remuda-webhook/<version>-via-<other>.<bucket>`, and holds JSON, or base64 of that JSON's
+//! zstd. The hash of a field's path picks one of 256 buckets. Fields are spread out because a server-side apply keeps
+//! or prunes an annotation as a whole, so fields in one annotation cannot be removed singly.
 
 use std::{borrow::Cow, collections::BTreeMap, io::Read};
 
@@ -12,20 +13,21 @@ use sha2::{Digest, Sha256};
 
 use crate::{json, merge::carry_over};
 
-/// The server's limit on the keys and values of all of an object's annotations.
+/// The API server's limit on the keys and values of all of an object's annotations.
 const ANNOTATIONS_LIMIT: usize = 256 * 1024;
+/// Longer JSON is compressed.
 const LONGEST_PLAIN: usize = 256;
-/// For all shares together.
-const LONGEST_UNPACKED: usize = 16 << 20;
+/// The limit on the decompressed size of all buckets together.
+const LONGEST_DECOMPRESSED: usize = 16 << 20;
 
-/// The fields in which a body differs from what a round trip makes of it, as two canonical JSON objects. A list that
-/// differs is there whole.
-pub(super) struct Remainder {
+/// The fields in which a body differs from the result of its round trip, as two canonical JSON objects. A list that
+/// differs is included whole.
+pub(super) struct PreservedFields {
     original: String,
     returned: String,
 }
 
-impl Remainder {
+impl PreservedFields {
     pub fn between(original: &str, returned: &str) -> Self {
         Self { original: differing(original, returned), returned: differing(returned, original) }
     }
@@ -43,31 +45,32 @@ impl Remainder {
         carry_over(&self.original, &self.returned, body)
     }
 
-    /// Takes the remainder of `version` out of the annotations of an object in the version `via`.
+    /// Removes the preserved fields of `version` from the annotations of an object in the version `via`, and returns
+    /// them.
     pub fn take(annotations: &mut String, version: &str, via: &str) -> Option<Self> {
         let prefix = prefix(version, via);
-        let mut budget = LONGEST_UNPACKED;
+        let mut budget = LONGEST_DECOMPRESSED;
         let texts = json::fields(annotations).filter(|(key, _)| key.starts_with(&prefix));
-        let shares = texts.filter_map(|(_, text)| Self::decode(json::text(text), &mut budget)).collect();
+        let buckets = texts.filter_map(|(_, text)| Self::decode(json::text(text), &mut budget)).collect();
         remove(annotations, &prefix);
-        Self::join(shares)
+        Self::join(buckets)
     }
 
-    /// Fails rather than lose anything.
+    /// Writes the fields into `annotations`. If they are too large, it fails rather than lose any.
     pub fn put(self, annotations: &mut String, version: &str, via: &str) -> Result<(), String> {
         let prefix = prefix(version, via);
-        // Any that were copied from the other version are out of date.
+        // Annotations that a client copied from the other version are out of date.
         remove(annotations, &prefix);
-        let shares = split(&self.original, &self.returned, "");
+        let buckets = split(&self.original, &self.returned, "");
         drop(self);
-        if shares.is_empty() {
+        if buckets.is_empty() {
             return Ok(());
         }
-        let mut unpacked = 0;
-        for (number, Self { original, returned }) in shares {
-            let share = format!(r#"{{"original":{original},"returned":{returned}}}"#);
-            unpacked += share.len();
-            json::push(annotations, &format!("{prefix}{number:02x}"), &json::quoted(&packed(share)));
+        let mut decompressed = 0;
+        for (number, Self { original, returned }) in buckets {
+            let bucket = format!(r#"{{"original":{original},"returned":{returned}}}"#);
+            decompressed += bucket.len();
+            json::push(annotations, &format!("{prefix}{number:02x}"), &json::quoted(&encode(bucket)));
         }
         let size: usize =
             json::fields(annotations).map(|(key, text)| key.len() + json::text(text).len()).sum();
@@ -76,42 +79,43 @@ impl Remainder {
                 "with the fields that {via} lacks, its annotations would take {size} bytes, and the limit is 256 KiB"
             ));
         }
-        if unpacked > LONGEST_UNPACKED {
+        if decompressed > LONGEST_DECOMPRESSED {
             return Err(format!(
-                "the fields that {via} lacks take {unpacked} bytes, and the limit is 16 MiB"
+                "the fields that {via} lacks take {decompressed} bytes, and the limit is 16 MiB"
             ));
         }
         Ok(())
     }
 
-    /// Joins by halves, so that no share is copied once for each of the others.
-    fn join(mut shares: Vec<Self>) -> Option<Self> {
-        if shares.len() < 2 {
-            return shares.pop();
+    /// Merges by halves, so that no bucket is copied once for each of the others.
+    fn join(mut buckets: Vec<Self>) -> Option<Self> {
+        if buckets.len() < 2 {
+            return buckets.pop();
         }
-        let later = Self::join(shares.split_off(shares.len() / 2))?;
-        let earlier = Self::join(shares)?;
+        let later = Self::join(buckets.split_off(buckets.len() / 2))?;
+        let earlier = Self::join(buckets)?;
         Some(Self {
             original: json::join(&earlier.original, &later.original),
             returned: json::join(&earlier.returned, &later.returned),
         })
     }
 
+    /// `None` if the annotation is damaged. `budget` is how many more bytes may be decompressed.
     fn decode(mut text: String, budget: &mut usize) -> Option<Self> {
         if !text.starts_with('{') {
-            let packed = BASE64_STANDARD.decode(text).ok()?;
+            let compressed = BASE64_STANDARD.decode(text).ok()?;
             let mut bytes = Vec::new();
-            let unpacking = zstd::Decoder::new(&*packed).ok()?.take(*budget as u64).read_to_end(&mut bytes);
+            let read = zstd::Decoder::new(&*compressed).ok()?.take(*budget as u64).read_to_end(&mut bytes);
             *budget -= bytes.len();
-            text = unpacking.ok().and_then(|_| String::from_utf8(bytes).ok())?;
+            text = read.ok().and_then(|_| String::from_utf8(bytes).ok())?;
         }
-        let share = serde_json::from_str::<&RawValue>(&text).ok()?.get();
-        let part = |name| json::canonical(json::get(share, name)).ok().filter(|part| json::is_object(part));
+        let bucket = serde_json::from_str::<&RawValue>(&text).ok()?.get();
+        let part = |name| json::canonical(json::get(bucket, name)).ok().filter(|part| json::is_object(part));
         Some(Self { original: part("original")?, returned: part("returned")? })
     }
 }
 
-impl Default for Remainder {
+impl Default for PreservedFields {
     fn default() -> Self {
         Self { original: "{}".to_owned(), returned: "{}".to_owned() }
     }
@@ -128,15 +132,15 @@ fn differing(own: &str, other: &str) -> String {
     }))
 }
 
-/// The shares of the fields below `path`.
-fn split(original: &str, returned: &str, path: &str) -> BTreeMap<u8, Remainder> {
-    let mut shares = BTreeMap::<u8, Remainder>::new();
+/// Sorts the fields below `path` into their buckets.
+fn split(original: &str, returned: &str, path: &str) -> BTreeMap<u8, PreservedFields> {
+    let mut buckets = BTreeMap::<u8, PreservedFields>::new();
     for (name, [original, returned]) in json::zip([original, returned]) {
         let path = format!("{path}/{}", json::unescaped(name));
         let mut add = |number, original: Option<&str>, returned: Option<&str>| {
-            let share = shares.entry(number).or_default();
-            original.inspect(|value| json::push(&mut share.original, name, value));
-            returned.inspect(|value| json::push(&mut share.returned, name, value));
+            let bucket = buckets.entry(number).or_default();
+            original.inspect(|value| json::push(&mut bucket.original, name, value));
+            returned.inspect(|value| json::push(&mut bucket.returned, name, value));
         };
         match original.filter(|original| json::is_object(original)) {
             Some(original) if returned.map_or(original != "{}", json::is_object) => {
@@ -147,11 +151,11 @@ fn split(original: &str, returned: &str, path: &str) -> BTreeMap<u8, Remainder> 
             _ => add(Sha256::digest(path)[0], original, returned),
         }
     }
-    shares
+    buckets
 }
 
 /// Whether the annotation `key` holds fields of `version`.
-pub(super) fn is_of(version: &str, key: &str) -> bool {
+pub(super) fn is_for(version: &str, key: &str) -> bool {
     let rest = key.strip_prefix("remuda-webhook/").and_then(|rest| rest.strip_prefix(version));
     rest.is_some_and(|rest| rest.starts_with("-via-"))
 }
@@ -160,7 +164,8 @@ fn prefix(version: &str, via: &str) -> String {
     format!("remuda-webhook/{version}-via-{via}.")
 }
 
-fn packed(json: String) -> String {
+/// The value of an annotation: the JSON, or its compressed form if that is shorter.
+fn encode(json: String) -> String {
     let compressed =
         (json.len() > LONGEST_PLAIN).then(|| zstd::bulk::compress(json.as_bytes(), 0).ok()).flatten();
     compressed

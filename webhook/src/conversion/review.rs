@@ -1,4 +1,4 @@
-//! `ConversionReview` on the wire.
+//! Decodes a `ConversionReview`, converts its objects one by one, and encodes the response.
 
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
@@ -6,17 +6,18 @@ use serde_json::{json, value::RawValue};
 use super::Conversions;
 use crate::{Error, json, metrics::Outcome};
 
-/// An answer may take four times the size of its review, and this much more. Compressed annotations could make it any size.
+/// A response may take four times the size of its request, and this much more. Compressed annotations could otherwise
+/// expand to any size.
 const MOST_GROWTH: usize = 16 << 20;
 
 #[derive(Deserialize)]
 struct Review<'a> {
     #[serde(borrow)]
-    request: Question<'a>,
+    request: ReviewRequest<'a>,
 }
 
 #[derive(Deserialize)]
-struct Question<'a> {
+struct ReviewRequest<'a> {
     uid: String,
     #[serde(default, rename = "desiredAPIVersion")]
     wanted: String,
@@ -24,17 +25,17 @@ struct Question<'a> {
     objects: Option<&'a RawValue>,
 }
 
-/// `None` if `body` is no review.
-pub(crate) fn answer(conversions: &Conversions, body: &[u8]) -> Option<(Vec<u8>, Outcome)> {
-    let question = serde_json::from_slice::<Review>(body).ok()?.request;
-    let uid = json::quoted(&question.uid);
+/// The response, and its outcome for metrics. `None` if `body` is not a review.
+pub(crate) fn respond(conversions: &Conversions, body: &[u8]) -> Option<(Vec<u8>, Outcome)> {
+    let request = serde_json::from_slice::<Review>(body).ok()?.request;
+    let uid = json::quoted(&request.uid);
     let mut reply = format!(
         r#"{{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{{"uid":{uid},"#
     );
     let head = reply.len();
     reply.push_str(r#""result":{"status":"Success"},"convertedObjects":["#);
-    let converted = json::items(question.objects.map_or("[]", RawValue::get)).try_for_each(|object| {
-        reply.extend([json::separator(&reply), &conversions.convert(object, &question.wanted)?]);
+    let converted = json::items(request.objects.map_or("[]", RawValue::get)).try_for_each(|object| {
+        reply.extend([json::separator(&reply), &conversions.convert(object, &request.wanted)?]);
         if reply.len() > body.len() * 4 + MOST_GROWTH {
             return Err(Error::Conversion(
                 "the converted objects are too large; list fewer at once".to_owned(),

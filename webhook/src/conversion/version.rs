@@ -1,4 +1,5 @@
-//! The typed part of a conversion: one version's way to another, on bodies in canonical JSON.
+//! Calls the user's conversion function for one API version: decodes JSON into the Rust type, converts it, and encodes
+//! the result.
 
 use std::{fmt, panic::catch_unwind};
 
@@ -10,13 +11,15 @@ use super::{body_of, partial};
 use crate::json;
 
 #[derive(Clone)]
-pub(super) struct Version {
+pub(super) struct TypedVersion {
     pub resource: ResourceType,
+    /// Converts an object of this version to the other version of its spoke.
     to_other: fn(String) -> Result<String, String>,
-    to_itself: fn(String) -> Option<String>,
+    /// Decodes an object of this version and encodes it again.
+    reencode: fn(String) -> Option<String>,
 }
 
-impl Version {
+impl TypedVersion {
     pub fn new<K: Kind, Other: Kind + TryFrom<K, Error: fmt::Display>>() -> Self {
         Self {
             resource: ResourceType::of::<K>(),
@@ -25,7 +28,7 @@ impl Version {
                 let other = Other::try_from(object).map_err(|error| error.to_string())?;
                 serde_json::to_string(&other).map_err(|error| error.to_string())
             },
-            to_itself: |object| serde_json::to_string(&partial::decode::<K>(object).ok()?).ok(),
+            reencode: |object| serde_json::to_string(&partial::decode::<K>(object).ok()?).ok(),
         }
     }
 
@@ -37,25 +40,24 @@ impl Version {
         format!("{}.{}", self.api().plural, self.api().group)
     }
 
-    /// What the user's function alone makes of `body`.
+    /// Converts `body` with the user's function alone, without preserving or restoring fields.
     pub fn convert(&self, metadata: &str, body: &str) -> Result<String, String> {
         let object = self.object(metadata, body);
         let to_other = self.to_other;
-        let converted = catch_unwind(move || to_other(object)).map_err(|_| {
-            "it panicked; the panic's message is on the webhook's standard error".to_owned()
-        })??;
+        let converted = catch_unwind(move || to_other(object))
+            .map_err(|_| "the conversion function panicked; see the webhook's standard error".to_owned())??;
         body_of(converted)
     }
 
-    /// Drops the fields that are null, unless the type can tell, as it can in free-form JSON. A server-side apply
-    /// leaves a null in place of a map or a list that it has emptied, and most types refuse that.
+    /// Drops null fields, unless that changes the decoded value, as it does in free-form JSON. A server-side apply
+    /// leaves a null in place of a map or a list that it has emptied, and most Rust types refuse that.
     pub fn without_nulls(&self, body: String) -> String {
         let stripped = body.contains(":null").then(|| json::without_nulls(&body).ok()).flatten();
-        let to_itself = self.to_itself;
+        let reencode = self.reencode;
         let typed = |body: &str| {
             let object = self.object("{}", body);
-            let text = catch_unwind(move || to_itself(object)).ok()??;
-            // A digest, so that the two results are not held at once.
+            let text = catch_unwind(move || reencode(object)).ok()??;
+            // Digests are compared, so that the two results are not in memory at once.
             Some(Sha256::digest(json::canonical(&text).ok()?))
         };
         let means_the_same =
@@ -63,6 +65,7 @@ impl Version {
         stripped.filter(means_the_same).unwrap_or(body)
     }
 
+    /// Assembles a whole object of this version.
     pub fn object(&self, metadata: &str, body: &str) -> String {
         let [api_version, kind] = [&self.api().api_version, &self.api().kind].map(|text| json::quoted(text));
         let head = [("apiVersion", &*api_version), ("kind", &*kind), ("metadata", metadata)];

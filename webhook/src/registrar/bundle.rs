@@ -1,7 +1,7 @@
-//! Decides what each `caBundle` holds. No I/O.
+//! Decides which CAs each `caBundle` holds. No I/O.
 //!
-//! A replica adds the CAs that it needs, and keeps those of others until they have been spare for a long time. So
-//! replicas that disagree do not fight, and none loses its trust to a replica that knows nothing of it.
+//! A replica adds the CAs that it needs. Any other CA in a bundle is *spare*: another replica may still serve a
+//! certificate from it, so it is dropped only after a long time. This keeps replicas with different CAs from fighting.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,18 +12,19 @@ use tokio::time::Instant;
 
 use crate::certificates::Certificate;
 
-/// Replicas that never live long enough to drop a CA must not grow the bundle for ever. The newest stay.
+/// The most spare CAs that are kept, newest first. Replicas that keep restarting would otherwise grow the bundle for
+/// ever.
 const MOST_SPARE: usize = 32;
 
 #[derive(Default)]
-pub(super) struct Trust {
+pub(super) struct CaBundles {
     /// Since when each needed CA has been seen in every bundle.
     published: BTreeMap<Certificate, Instant>,
-    /// Since when each other CA has been seen in any.
+    /// Since when each CA that this replica does not need has been seen in any bundle.
     spare: BTreeMap<Certificate, Instant>,
 }
 
-impl Trust {
+impl CaBundles {
     pub fn observe(&mut self, needed: &BTreeSet<Certificate>, bundles: &[BTreeSet<Certificate>]) {
         let since = |earlier: &BTreeMap<Certificate, Instant>, ca: &Certificate| {
             (ca.clone(), earlier.get(ca).copied().unwrap_or_else(Instant::now))
@@ -42,14 +43,14 @@ impl Trust {
         !self.spare.is_empty()
     }
 
-    /// Starts the wait before spare CAs are dropped afresh.
+    /// Restarts the wait before spare CAs are dropped.
     pub fn prolong(&mut self) {
         self.spare.values_mut().for_each(|since| *since = Instant::now());
     }
 
-    /// A replica that needs no CA leaves the bundle to somebody else.
+    /// The bundle in PEM. If no CA is `needed`, another tool manages the bundle, so no CA is dropped for its age.
     pub fn bundle(&self, needed: &BTreeSet<Certificate>, keep_spare: Duration) -> Vec<u8> {
-        // A CA that has expired by this clock stays as long, since the clock may be ahead of the API server's.
+        // An expired CA stays as long as any other, since this replica's clock may be ahead of the API server's.
         let spare =
             self.spare.iter().rev().filter(|(_, since)| needed.is_empty() || since.elapsed() < keep_spare);
         let all: BTreeSet<_> = spare.map(|(ca, _)| ca).take(MOST_SPARE).chain(needed).collect();

@@ -1,36 +1,40 @@
-//! Keeps the registration in the cluster.
+//! Writes the webhook configurations and the CRDs' conversion settings (together, the *registration*), and repairs
+//! them.
 //!
-//! A replica that starts writes its own. After that it repairs only its own, so releases that run side by side do not
-//! fight. One whose registration was replaced contests the other from time to time, and takes over only if no replica
-//! of the other answers. So the release that remains always ends up registered.
+//! A replica that starts writes its registration, annotated with a digest called the *revision*. After that it repairs
+//! only objects of its own revision, so releases that run side by side do not fight. A replica that finds another
+//! revision marks it as *contested* from time to time, and takes over only if no replica of that release removes the
+//! mark. So the release that remains always ends up registered.
 
+mod bundle;
 mod live;
-mod trust;
 
 use std::{collections::BTreeSet, time::Duration};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use bundle::CaBundles;
 use k8s_openapi::{
     ByteString,
     api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
     apiextensions_apiserver::pkg::apis::apiextensions::v1::{
         CustomResourceConversion, CustomResourceDefinition,
     },
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 use kube::ResourceExt;
-use live::Live;
+use live::{bundle_patch, bundles, contains};
 use remuda_generic::{Apply, Key, ObjectSet, ResourceType};
-use remuda_operator::__private::{CONTEST_EVERY, CONTESTED, REVISION, configurations_named, webhook_roles};
+use remuda_operator::__private::{
+    CONTEST_EVERY, CONTESTED, LiveObject, REVISION, configurations_named, webhook_roles,
+};
 use remuda_rest::Rest;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
-use trust::Trust;
 
 use crate::{Error, Registration, Timings, certificates::Certificate, conversion::crd_name};
 
-/// In overlaps: how long a spare CA stays. A contest prolongs that stay.
+/// How long a CA that this replica does not need stays in the bundles, as a multiple of the overlap. The time restarts
+/// whenever another release contests the registration.
 const KEEP_SPARE: u32 = 30;
 
 type Cas = BTreeSet<Certificate>;
@@ -41,11 +45,12 @@ pub(crate) struct Registrar {
     registration: Registration,
     revision: String,
     overlap: Duration,
-    trust: Trust,
-    /// The ClusterRole with which the configurations go at an uninstall. Only the printed manifests have one.
+    ca_bundles: CaBundles,
+    /// The ClusterRole that owns the configurations, so that an uninstall deletes them. Only the printed manifests have
+    /// one.
     owner: Option<OwnerReference>,
-    /// While another release's registration stands: its object's version, and since when that has been seen.
-    rival: Option<(serde_json::Value, Instant)>,
+    /// Set while another release is registered: its object's resourceVersion, and when that was first seen.
+    other_release: Option<(Option<String>, Instant)>,
     last_contest: Instant,
 }
 
@@ -65,9 +70,9 @@ impl Registrar {
             apply,
             registration,
             overlap,
-            trust: Trust::default(),
+            ca_bundles: CaBundles::default(),
             owner: None,
-            rival: None,
+            other_release: None,
             last_contest: Instant::now(),
         }
     }
@@ -80,20 +85,20 @@ impl Registrar {
         objects
     }
 
-    /// Whether every API server should know `ca` by now.
+    /// Whether `ca` has been in every bundle for so long that all API servers should trust it.
     pub fn is_trusted(&self, ca: &Certificate) -> bool {
-        self.trust.has_published(ca, self.overlap)
+        self.ca_bundles.has_published(ca, self.overlap)
     }
 
     pub fn has_spare_cas(&self) -> bool {
-        self.trust.has_spare()
+        self.ca_bundles.has_spare()
     }
 
-    pub fn has_rival(&self) -> bool {
-        self.rival.is_some()
+    pub fn sees_other_release(&self) -> bool {
+        self.other_release.is_some()
     }
 
-    /// Adds `needed` to the bundles that exist, whoever's they are.
+    /// Adds the `needed` CAs to the bundles that exist, whichever release wrote them.
     pub async fn publish(&mut self, needed: &Cas) -> Result<(), Error> {
         let live = self.read(needed).await?;
         self.add_cas(&live, needed).await
@@ -107,43 +112,47 @@ impl Registrar {
         }
     }
 
-    /// Makes the registration ours.
+    /// Writes this release's registration, in place of any other.
     pub async fn claim(&mut self, needed: &Cas) -> Result<(), Error> {
         self.find_owner().await?;
         if self.owner.is_none() {
             let name = &self.registration.name;
             tracing::warn!(
-                "this process does not run under its printed roles, so the webhook configurations {name} stay when it is \
-                 uninstalled; delete them then, or they refuse writes"
+                "this process does not run under its printed roles, so the webhook configurations {name} will stay \
+                 after an uninstall; delete them then, or they will keep refusing writes"
             );
         }
         let live = self.read(needed).await?;
-        self.write(&live, needed).await
+        self.write(&live, needed, false).await
     }
 
+    /// Repairs this release's registration, or contests that of another release.
     pub async fn maintain(&mut self, needed: &Cas) -> Result<(), Error> {
         let live = self.read(needed).await?;
-        let is_foreign = |one: &&Live| one.annotation(REVISION).is_some_and(|its| its != self.revision);
+        let is_foreign = |object: &&LiveObject| {
+            object.annotation(REVISION).is_some_and(|revision| revision != self.revision)
+        };
+        let mark = |value: Option<&str>| json!({"metadata": {"annotations": {CONTESTED: value}}});
         let Some(foreign) = live.iter().find(is_foreign) else {
-            self.rival = None;
-            if let Some(contested) = live.iter().find(|one| one.annotation(CONTESTED).is_some()) {
-                self.trust.prolong();
-                return contested.annotate(&self.rest, CONTESTED, None).await;
+            self.other_release = None;
+            if let Some(contested) = live.iter().find(|object| object.annotation(CONTESTED).is_some()) {
+                self.ca_bundles.prolong();
+                return self.patch(contested, mark(None)).await;
             }
-            return self.write(&live, needed).await;
+            return self.write(&live, needed, true).await;
         };
 
-        if self.rival.is_none() {
+        if self.other_release.is_none() {
             tracing::info!("another release has registered the webhooks {}", self.registration.name);
             self.last_contest = Instant::now();
         }
-        self.rival.take_if(|(version, _)| version != foreign.version());
-        let (_, since) = self.rival.get_or_insert_with(|| (foreign.version().clone(), Instant::now()));
-        let has_stood = since.elapsed() >= self.overlap;
+        self.other_release.take_if(|(version, _)| *version != foreign.version());
+        let (_, since) = self.other_release.get_or_insert_with(|| (foreign.version(), Instant::now()));
+        let is_unanswered = since.elapsed() >= self.overlap;
         match foreign.annotation(CONTESTED) {
-            Some(_) if has_stood => self.write(&live, needed).await,
+            Some(_) if is_unanswered => self.write(&live, needed, true).await,
             None if self.last_contest.elapsed() >= self.overlap * CONTEST_EVERY => {
-                foreign.annotate(&self.rest, CONTESTED, Some(&self.revision)).await?;
+                self.patch(foreign, mark(Some(&self.revision))).await?;
                 self.last_contest = Instant::now();
                 Ok(())
             }
@@ -151,63 +160,67 @@ impl Registrar {
         }
     }
 
-    /// A configuration of our name that no release of ours made is not read, and apply refuses to take it.
-    async fn read(&mut self, needed: &Cas) -> Result<Vec<Live>, Error> {
-        let mut live = Vec::new();
-        for (resource, key) in self.objects() {
-            live.extend(Live::read(&self.rest, resource, key).await?);
-        }
-        live.retain(
-            |one| if one.is_crd() { one.needs_conversion() } else { one.annotation(REVISION).is_some() },
-        );
-        self.trust.observe(needed, &live.iter().flat_map(Live::bundles).collect::<Vec<_>>());
+    /// Leaves out a configuration without a revision. Somebody else made it, and apply refuses to adopt it.
+    async fn read(&mut self, needed: &Cas) -> Result<Vec<LiveObject>, Error> {
+        let mut live = LiveObject::read_all(&self.rest, self.objects()).await?;
+        live.retain(|object| match object.is_crd() {
+            // A CRD with one version needs no conversion.
+            true => !object.json["spec"]["versions"][1].is_null(),
+            false => object.annotation(REVISION).is_some(),
+        });
+        self.ca_bundles.observe(needed, &live.iter().flat_map(bundles).collect::<Vec<_>>());
         Ok(live)
     }
 
-    async fn add_cas(&self, live: &[Live], needed: &Cas) -> Result<(), Error> {
-        let bundle = BASE64_STANDARD.encode(self.trust.bundle(needed, Duration::MAX));
-        for one in live {
-            if one.bundles().any(|cas| !cas.is_superset(needed)) {
-                one.set_bundle(&self.rest, &bundle).await?;
+    async fn add_cas(&self, live: &[LiveObject], needed: &Cas) -> Result<(), Error> {
+        let pem = self.ca_bundles.bundle(needed, Duration::MAX);
+        for object in live {
+            if bundles(object).any(|cas| !cas.is_superset(needed)) {
+                self.patch(object, bundle_patch(object, &pem)).await?;
             }
         }
         Ok(())
     }
 
-    /// Makes no request if `live` is right, so that it cannot undo what a starting release has written since the read.
-    async fn write(&mut self, live: &[Live], needed: &Cas) -> Result<(), Error> {
-        let mut conversion = json!({
+    /// Writes only what is wrong, so that it cannot undo what a starting release has written since `live` was read.
+    async fn write(&mut self, live: &[LiveObject], needed: &Cas, refresh_owner: bool) -> Result<(), Error> {
+        let mut desired = json!({
             "metadata": {"annotations": {REVISION: self.revision}},
             "spec": {"conversion": self.conversion(needed)},
         });
-        // A merge patch must take out the other way of being reached.
-        let config = &mut conversion["spec"]["conversion"]["webhook"]["clientConfig"];
+        // A client config has a URL or a Service, so the merge patch must remove the other one.
+        let config = &mut desired["spec"]["conversion"]["webhook"]["clientConfig"];
         let other = if config.get("url").is_some() { "service" } else { "url" };
-        config[other] = serde_json::Value::Null;
-        let (crds, configurations): (Vec<_>, Vec<_>) = live.iter().partition(|one| one.is_crd());
-        for crd in crds {
-            if !crd.has(&conversion) {
-                crd.patch(&self.rest, conversion.clone()).await?;
+        config[other] = Value::Null;
+        for crd in live {
+            if crd.is_crd() && !contains(&crd.json, &desired) {
+                self.patch(crd, desired.clone()).await?;
             }
         }
 
-        let failed = |error| Error::Apply(Box::new(error));
-        let desired = self.configurations(needed, None);
-        let objects = desired.objects().map_err(failed)?;
-        // Any owner will do, so that two Deployments with the same webhooks do not fight over it.
-        let is_owned = |live: &&Live| live.object["metadata"]["ownerReferences"][0].is_object();
-        let is_right = objects.len() == configurations.len()
-            && objects.iter().all(|object| configurations.iter().any(|live| live.has(&json!(object))))
-            && (self.owner.is_none() || configurations.iter().all(is_owned));
-        if !is_right {
-            // The role may have been created anew, and the garbage collector has then deleted the configurations.
-            self.find_owner().await?;
-            self.apply.apply(&self.configurations(needed, self.owner.as_ref())).await.map_err(failed)?;
+        let live: Vec<_> = live.iter().filter(|object| !object.is_crd()).map(|object| &object.json).collect();
+        let desired = self.configurations(needed, None).objects().map_err(Box::new)?;
+        // Any owner will do, so that two Deployments with the same webhooks do not fight over the reference.
+        let is_owned = |live: &&Value| live["metadata"]["ownerReferences"][0].is_object();
+        let is_current = desired.len() == live.len()
+            && desired.iter().all(|desired| live.iter().any(|live| contains(live, &json!(desired))))
+            && (self.owner.is_none() || live.iter().all(is_owned));
+        if !is_current {
+            // If the role was recreated with a new UID, the garbage collector has deleted the configurations.
+            if refresh_owner {
+                self.find_owner().await?;
+            }
+            self.apply.apply(&self.configurations(needed, self.owner.as_ref())).await.map_err(Box::new)?;
         }
         Ok(())
     }
 
-    /// An owner that has gone stays the owner, so that an uninstall leaves no configuration behind.
+    async fn patch(&self, object: &LiveObject, patch: Value) -> Result<(), Error> {
+        Ok(object.patch(&self.rest, patch, Some("remuda-webhook")).await.map(drop)?)
+    }
+
+    /// If the role is gone, the old reference stays, so that configurations written during an uninstall are collected
+    /// too.
     async fn find_owner(&mut self) -> Result<(), Error> {
         let roles = webhook_roles(&self.rest).await?;
         if let Some(role) = roles.into_iter().find(|role| role.webhooks == self.registration.name) {
@@ -217,7 +230,7 @@ impl Registrar {
     }
 
     fn bundle(&self, needed: &Cas) -> Option<ByteString> {
-        Some(self.trust.bundle(needed, self.overlap * KEEP_SPARE))
+        Some(self.ca_bundles.bundle(needed, self.overlap * KEEP_SPARE))
             .filter(|pem| !pem.is_empty())
             .map(ByteString)
     }
@@ -232,36 +245,36 @@ impl Registrar {
 
     fn configurations(&self, needed: &Cas, owner: Option<&OwnerReference>) -> ObjectSet {
         let bundle = self.bundle(needed);
+        let complete = |metadata: &mut ObjectMeta| {
+            metadata.annotations = Some([(REVISION.to_owned(), self.revision.clone())].into());
+            metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
+        };
         let mut desired = ObjectSet::new();
         if let Some(mut mutating) = self.registration.mutating.clone() {
-            mutating.annotations_mut().insert(REVISION.to_owned(), self.revision.clone());
-            mutating
-                .webhooks
-                .iter_mut()
-                .flatten()
-                .for_each(|one| one.client_config.ca_bundle.clone_from(&bundle));
-            mutating.metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
+            complete(&mut mutating.metadata);
+            for webhook in mutating.webhooks.iter_mut().flatten() {
+                webhook.client_config.ca_bundle.clone_from(&bundle);
+            }
             desired.add(&mutating);
         }
         if let Some(mut validating) = self.registration.validating.clone() {
-            validating.annotations_mut().insert(REVISION.to_owned(), self.revision.clone());
-            validating
-                .webhooks
-                .iter_mut()
-                .flatten()
-                .for_each(|one| one.client_config.ca_bundle.clone_from(&bundle));
-            validating.metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
+            complete(&mut validating.metadata);
+            for webhook in validating.webhooks.iter_mut().flatten() {
+                webhook.client_config.ca_bundle.clone_from(&bundle);
+            }
             desired.add(&validating);
         }
         desired
     }
 }
 
-/// Deletes the configurations of the [`Webhooks`](crate::Webhooks) called `name`, once no replica serves them, and ends when
-/// they are gone. An operator under its printed roles does this by itself when it has given up its webhooks.
+/// Deletes the configurations of the [`Webhooks`](crate::Webhooks) called `name` once no replica serves them, and
+/// returns when they are gone. An operator that runs under its printed roles does this by itself after a release has
+/// dropped its webhooks.
 ///
-/// A replica has the overlap of `timings` to object. A CRD keeps its conversion, since versions that differ would lose
-/// data without. It needs `get`, `patch` and `delete` on both configurations, and fails only for lack of those.
+/// A replica that still serves them has [`Timings::overlap`] to say so. A CRD keeps its conversion webhook, since its
+/// versions would otherwise lose data. The caller needs `get`, `patch` and `delete` on both configurations. Other
+/// failures of a request are retried.
 pub async fn withdraw(rest: &Rest, name: &str, timings: Timings) -> Result<(), Error> {
     timings.check()?;
     Ok(remuda_operator::__private::withdraw(rest, name, timings.overlap).await?)
