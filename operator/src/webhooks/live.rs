@@ -1,4 +1,5 @@
-//! Reads and patches the objects that register webhooks. `remuda-webhook` maintains them with this, and `withdraw` deletes them.
+//! Reads and patches the objects that register webhooks. `remuda-webhook` maintains them with this, and `withdraw`
+//! deletes them.
 
 use kube::api::{Patch, PatchParams};
 use remuda_rest::{Error as ClientError, Key, ResourceType, Rest};

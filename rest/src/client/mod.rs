@@ -132,8 +132,9 @@ impl Rest {
 
     /// Makes this client and its clones send later requests with the credentials in `config`. Open watches continue.
     ///
-    /// It fails and changes nothing if `config` has another server, CA or default namespace, if the server does not accept the
-    /// credentials, or if they lead to another cluster, as they may behind a gateway. The other settings in `config` are ignored.
+    /// It fails and changes nothing if `config` has another server, CA or default namespace, if the server does not
+    /// accept the credentials, or if they lead to another cluster, as they may behind a gateway. The other settings in
+    /// `config` are ignored.
     pub async fn replace_credentials(&self, config: Config) -> Result<()> {
         let fail = |kind: ErrorKind| Error::new("replace the credentials", kind);
         let invalid = |why: &str| fail(ErrorKind::Invalid(why.to_owned()));

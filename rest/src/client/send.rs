@@ -1,4 +1,5 @@
-//! Sends one call to the API server: waits for the rate limit, keeps the deadline, renews refused credentials, and retries where that is safe.
+//! Sends one call to the API server: waits for the rate limit, keeps the deadline, renews refused credentials, and
+//! retries where that is safe.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! What a `Rest` sends its requests through: a transport built from a `Config`, the program's own `kube::Client`, or nothing.
+//! What a `Rest` sends its requests through: a transport built from a `Config`, the program's own `kube::Client`, or
+//! nothing.
 
 mod renewal;
 mod user_agent;

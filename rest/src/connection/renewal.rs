@@ -146,7 +146,8 @@ impl RenewingTransport {
         Some(outcome)
     }
 
-    /// A `kube::Client` that always uses the current credentials. A refusal starts a renewal, but the request is not repeated.
+    /// A `kube::Client` that always uses the current credentials. A refusal starts a renewal, but the request is not
+    /// repeated.
     pub fn kube_client(self: &Arc<Self>) -> Client {
         let this = self.clone();
         let service = tower::service_fn(move |request| {

@@ -1,4 +1,5 @@
-//! Words the advice that follows an RBAC denial in an error: the `factory.needs(..)` line that declares the missing permission.
+//! Words the advice that follows an RBAC denial in an error: the `factory.needs(..)` line that declares the missing
+//! permission.
 //!
 //! The verb comes from the server's message, since it can differ from the request's: an apply that creates needs `create`.
 
@@ -21,7 +22,8 @@ pub(crate) fn grant(message: &str) -> Option<String> {
     RbacDenial::parse(message).map(|denial| format!("grant \"{}\"", denial.verb))
 }
 
-/// The advice for a request about `asked`. A declared permission holds in the namespaces `home` by default, or with `None` in all.
+/// The advice for a request about `asked`. A declared permission holds in the namespaces `home` by default, or with
+/// `None` in all.
 pub(crate) fn declare(message: &str, asked: &ResourceType, home: Option<&[String]>) -> Option<String> {
     let Some(RbacDenial { verb, group, resource, namespace }) = RbacDenial::parse(message) else {
         return declare_escalated(message);

@@ -25,7 +25,8 @@ pub(crate) struct LaterPage;
 #[derive(Clone)]
 pub(crate) struct Pinged;
 
-/// Uses kube's client, which alone knows the TLS library that the program chose. Also returns when the client certificate expires.
+/// Uses kube's client, which alone knows the TLS library that the program chose. Also returns when the client
+/// certificate expires.
 #[cfg(not(feature = "ring"))]
 pub(crate) fn build(config: kube::Config) -> kube::Result<(Transport, Option<k8s_openapi::jiff::Timestamp>)> {
     let client = kube::Client::try_from(config)?;

@@ -21,13 +21,13 @@ use rustls::{ClientConfig, crypto::CryptoProvider};
 use tokio::net::TcpStream;
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 
-use super::paced::Paced;
+use super::batching::BatchingSocket;
 
 /// Keeps a NAT or a load balancer from dropping a quiet connection.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Opens a byte stream to the server's port. Any TLS at this level is with a proxy, and not with the server.
-type Route = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<Paced>>, BoxError>;
+type Route = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<BatchingSocket>>, BoxError>;
 pub(super) type Connector = TimeoutConnector<HttpsConnector<Route>>;
 pub(super) type Opening = Pin<Box<dyn Future<Output = Result<Stream, BoxError>> + Send>>;
 pub(super) type Stream = <Connector as Service<Uri>>::Response;
@@ -56,7 +56,7 @@ pub(super) fn connectors(config: &Config, tls: &ClientConfig) -> kube::Result<(C
         None => Arc::new(DefaultServerNameResolver::default()),
     };
     let offering = |protocols: &[&str]| {
-        // A nap on a shared connection would delay every request on it.
+        // A pause on an HTTP/2 connection would delay every request that shares it.
         let route = route(config, tls, protocols.is_empty());
         let mut tls = tls.clone();
         tls.alpn_protocols = protocols.iter().map(|protocol| protocol.as_bytes().to_vec()).collect();
@@ -78,14 +78,14 @@ pub(super) fn forwarding_proxy(config: &Config) -> Option<&Uri> {
     proxy.filter(|_| config.cluster_url.scheme() == Some(&Scheme::HTTP))
 }
 
-fn route(config: &Config, tls: &ClientConfig, may_nap: bool) -> Route {
+fn route(config: &Config, tls: &ClientConfig, may_pause: bool) -> Route {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(TCP_KEEPALIVE));
     let is_forwarded = forwarding_proxy(config).is_some();
     let tcp = tcp.map_response(move |io: TokioIo<TcpStream>| {
-        let mut socket = Paced::new(io.into_inner(), may_nap);
+        let mut socket = BatchingSocket::new(io.into_inner(), may_pause);
         socket.is_forwarded = is_forwarded;
         TokioIo::new(socket)
     });

@@ -201,13 +201,13 @@ impl Body for StreamBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<kube::Result<Frame<Bytes>>>> {
-        let piece = ready!(self.data.poll_data(cx));
-        if let Some(Ok(data)) = &piece {
+        let frame = ready!(self.data.poll_data(cx));
+        if let Some(Ok(data)) = &frame {
             self.slot.owner.health.frames_received.fetch_add(1, Relaxed);
             drop(self.data.flow_control().release_capacity(data.len()));
         }
         Poll::Ready(
-            piece.map(|piece| piece.map(Frame::data).map_err(|error| kube::Error::Service(error.into()))),
+            frame.map(|frame| frame.map(Frame::data).map_err(|error| kube::Error::Service(error.into()))),
         )
     }
 }

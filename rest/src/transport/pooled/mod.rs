@@ -4,12 +4,12 @@
 //! Remuda manages its own connections because kube's client speaks only HTTP/1.1, in which each watch takes a whole
 //! connection.
 
+mod batching;
 mod certificate;
 mod dial;
 mod http2;
 mod http2_pool;
-mod lanes;
-mod paced;
+mod pages;
 
 use std::{error::Error, sync::Arc};
 
@@ -27,7 +27,7 @@ use kube::{
 use tokio::runtime::Handle;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
-use self::{dial::Connector, http2_pool::Http2Pool, lanes::Lanes};
+use self::{dial::Connector, http2_pool::Http2Pool, pages::PagePool};
 use super::{CLOSED_UNUSED, LaterPage, ResponseBody, Transport};
 use crate::describe_chain;
 
@@ -37,8 +37,8 @@ const MOST_HEADERS: usize = 4200;
 
 struct Routes {
     http2: Option<Arc<Http2Pool>>,
-    /// They write no full URL, which a forwarding proxy needs.
-    lanes: Option<Arc<Lanes>>,
+    /// `None` behind a forwarding proxy, which needs the full URL in each request.
+    pages: Option<Arc<PagePool>>,
     /// HTTP/1.1, on which a request has a connection to itself.
     http1: legacy::Client<Connector, Body>,
 }
@@ -58,7 +58,7 @@ pub(crate) fn build(mut config: Config) -> kube::Result<(Transport, Option<Times
     let routes = Arc::new(Routes {
         http2: may_try_http2(&config)
             .then(|| Arc::new(Http2Pool::new(http2, config.cluster_url.clone(), runtime))),
-        lanes: forwarding_proxy.is_none().then(|| Lanes::new(http1.clone())),
+        pages: forwarding_proxy.is_none().then(|| PagePool::new(http1.clone())),
         http1: legacy::Builder::new(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .http1_max_headers(MOST_HEADERS)
@@ -86,8 +86,8 @@ fn may_try_http2(config: &Config) -> bool {
 impl Routes {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<ResponseBody>, BoxError> {
         let (head, body) = request.into_parts();
-        if let Some(lanes) = self.lanes.as_ref().filter(|_| head.extensions.get::<LaterPage>().is_some()) {
-            return lanes.get(&head).await;
+        if let Some(pages) = self.pages.as_ref().filter(|_| head.extensions.get::<LaterPage>().is_some()) {
+            return pages.get(&head).await;
         }
         // An upgrade, as for `exec`, needs HTTP/1.1.
         let may_share = !head.headers.contains_key(header::CONNECTION);

@@ -1,6 +1,7 @@
-//! HTTP/1.1 connections for the pages of long lists, each driven by the task that reads from it.
+//! A pool of HTTP/1.1 connections for the later pages of a list. The task that reads a page also drives its connection.
 //!
-//! In hyper's pool a connection has a task of its own, which wakes another thread for every object that it hands over.
+//! In hyper's pool each connection has its own task, which wakes another thread for every object that it hands over.
+//! Avoiding that saves about a tenth of the CPU that filling a cache takes.
 
 use std::{
     future::poll_fn,
@@ -28,78 +29,84 @@ use super::{
 };
 use crate::transport::ResponseBody;
 
-/// How long a connection waits for the next page.
+/// How long an idle connection is kept for the next page.
 const IDLE: Duration = Duration::from_secs(2);
-/// It is also the limit on an answer's headers.
+/// The size of the read buffer, which also limits a response's headers.
 const BUFFER: usize = 64 << 10;
 
-pub(super) struct Lanes {
+pub(super) struct PagePool {
     connector: Connector,
-    idle: Mutex<Vec<(Instant, Lane)>>,
+    idle: Mutex<Vec<(Instant, PageConnection)>>,
 }
 
-struct Lane {
+struct PageConnection {
     sender: http1::SendRequest<Body>,
     driver: Driver,
-    /// Its socket and timers work only while this runtime lives.
+    /// The connection's socket and timers work only while this runtime lives.
     runtime: runtime::Id,
 }
 
-/// Empty once the connection has ended, which tells the request and its answer why.
+/// hyper's side of the connection. It is dropped once it has ended, which makes the request or its body fail with the
+/// cause.
 struct Driver(Option<Box<http1::Connection<Stream, Body>>>);
 
-impl Lanes {
+impl PagePool {
     pub fn new(connector: Connector) -> Arc<Self> {
         Arc::new(Self { connector, idle: Mutex::default() })
     }
 
-    /// For a read only: it is sent again if a connection that was idle fails.
+    /// Sends a GET. No other method is safe here, because the request is repeated if an idle connection turns out to be
+    /// dead.
     pub async fn get(self: &Arc<Self>, head: &Parts) -> Result<Response<ResponseBody>, BoxError> {
         let runtime = Handle::try_current()?.id();
         let idle = self.idle.lock().pop();
-        if let Some((_, lane)) = idle.filter(|(_, lane)| lane.runtime == runtime)
-            && let Ok(response) = self.ask(lane, head).await
+        if let Some((_, conn)) = idle.filter(|(_, conn)| conn.runtime == runtime)
+            && let Ok(response) = self.send(conn, head).await
         {
             return Ok(response);
         }
         let stream = dial::open(&self.connector, &head.uri).await?;
         let (sender, connection) =
             http1::Builder::new().max_buf_size(BUFFER).max_headers(MOST_HEADERS).handshake(stream).await?;
-        self.ask(Lane { sender, driver: Driver(Some(Box::new(connection))), runtime }, head).await
+        self.send(PageConnection { sender, driver: Driver(Some(Box::new(connection))), runtime }, head).await
     }
 
-    async fn ask(self: &Arc<Self>, mut lane: Lane, head: &Parts) -> Result<Response<ResponseBody>, BoxError> {
+    async fn send(
+        self: &Arc<Self>,
+        mut conn: PageConnection,
+        head: &Parts,
+    ) -> Result<Response<ResponseBody>, BoxError> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().clone_from(&head.headers);
         request.headers_mut().entry(header::HOST).or_insert(host(&head.uri).try_into()?);
         let response = {
             let mut response = pin!(async {
-                lane.sender.ready().await?;
-                lane.sender.send_request(request).await
+                conn.sender.ready().await?;
+                conn.sender.send_request(request).await
             });
             poll_fn(|cx| {
-                lane.driver.turn(cx);
+                conn.driver.drive(cx);
                 response.as_mut().poll(cx)
             })
             .await?
         };
-        Ok(response.map(|body| ResponseBody::new(Page { body, lane: Some(lane), lanes: self.clone() })))
+        Ok(response.map(|body| ResponseBody::new(PageBody { body, conn: Some(conn), pool: self.clone() })))
     }
 
-    fn keep(self: &Arc<Self>, lane: Lane) {
-        self.idle.lock().push((Instant::now(), lane));
-        let lanes = Arc::downgrade(self);
+    fn keep(self: &Arc<Self>, conn: PageConnection) {
+        self.idle.lock().push((Instant::now(), conn));
+        let pool = Arc::downgrade(self);
         tokio::spawn(async move {
             sleep(IDLE).await;
-            if let Some(lanes) = lanes.upgrade() {
-                lanes.idle.lock().retain(|(since, _)| since.elapsed() < IDLE);
+            if let Some(pool) = pool.upgrade() {
+                pool.idle.lock().retain(|(since, _)| since.elapsed() < IDLE);
             }
         });
     }
 }
 
-/// As hyper's pool writes it for the first page.
+/// The `Host` header, in the form in which hyper's pool sends it for a list's first page.
 fn host(server: &Uri) -> String {
     let name = server.host().unwrap_or_default();
     match (server.scheme_str(), server.port_u16()) {
@@ -109,18 +116,19 @@ fn host(server: &Uri) -> String {
 }
 
 impl Driver {
-    fn turn(&mut self, cx: &mut Context<'_>) {
+    fn drive(&mut self, cx: &mut Context<'_>) {
         self.0.take_if(|connection| Pin::new(connection).poll(cx).is_ready());
     }
 }
 
-struct Page {
+/// A response body that drives its connection, and returns it to the pool at the end.
+struct PageBody {
     body: hyper::body::Incoming,
-    lane: Option<Lane>,
-    lanes: Arc<Lanes>,
+    conn: Option<PageConnection>,
+    pool: Arc<PagePool>,
 }
 
-impl http_body::Body for Page {
+impl http_body::Body for PageBody {
     type Data = Bytes;
     type Error = kube::Error;
 
@@ -128,16 +136,16 @@ impl http_body::Body for Page {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<kube::Result<Frame<Bytes>>>> {
-        if let Some(lane) = &mut self.lane {
-            lane.driver.turn(cx);
+        if let Some(conn) = &mut self.conn {
+            conn.driver.drive(cx);
         }
-        let piece = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if piece.is_none()
-            && let Some(lane) = self.lane.take().filter(|lane| lane.driver.0.is_some())
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if frame.is_none()
+            && let Some(conn) = self.conn.take().filter(|conn| conn.driver.0.is_some())
         {
-            self.lanes.keep(lane);
+            self.pool.keep(conn);
         }
-        Poll::Ready(piece.map(|piece| piece.map_err(|error| kube::Error::Service(error.into()))))
+        Poll::Ready(frame.map(|frame| frame.map_err(|error| kube::Error::Service(error.into()))))
     }
 }
 
