@@ -1,22 +1,24 @@
-//! A further API server on an environment's etcd.
+//! An additional API server on an environment's etcd, whose connection to etcd a test can slow down or pause.
 
-use std::{fmt, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use tokio::sync::watch;
 
 use crate::{
     Result, TestEnv,
-    credentials::Access,
+    credentials::Kubeconfig,
     etcd_proxy::{self, Faults},
     port::Port,
     process::Process,
-    proxy::server::Server,
+    proxy_thread::ProxyThread,
+    support::debug_with,
 };
 
-/// A further kube-apiserver on the etcd of a [`TestEnv`], as in a highly available cluster. It stops when it is dropped.
+/// An additional kube-apiserver on the etcd of a [`TestEnv`], as in a highly available cluster. It stops when it is
+/// dropped.
 ///
-/// Its connection to etcd can be disturbed. The environment's own server is not affected, so a test can go on observing and
-/// writing there. Drop it before a [`restore`](TestEnv::restore).
+/// A test can disturb this server's connection to etcd. The environment's own server is not affected, so the test can
+/// go on reading and writing there. Drop this server before a [`restore`](TestEnv::restore).
 ///
 /// ```no_run
 /// # async fn example(env: &remuda_testenv::TestEnv) -> remuda_testenv::Result<()> {
@@ -31,48 +33,48 @@ use crate::{
 pub struct ApiServer {
     _process: Process,
     _port: Port,
-    _proxy: Server,
+    _proxy: ProxyThread,
     faults: watch::Sender<Faults>,
-    admin: Access,
+    admin: Kubeconfig,
 }
 
 impl TestEnv {
-    /// Starts a further API server with the same etcd, users and options, and waits until it serves.
+    /// Starts another API server with the same etcd, users and options, and waits until it serves.
     pub async fn add_apiserver(&self) -> Result<ApiServer> {
         let (faults, seen) = watch::channel(Faults::default());
-        let proxy = etcd_proxy::start(&self.plane.etcd, seen).await?;
+        let (proxy, proxy_address) = etcd_proxy::start(&self.plane.etcd, seen)?;
         let port = Port::reserve()?;
         let log = format!("kube-apiserver-{}", port.address.port());
-        let process = self.plane.start_apiserver(port.address, proxy.address, &log).await?;
+        let process = self.plane.start_apiserver(port.address, proxy_address, &log).await?;
         let admin = self.plane.admin_at(port.address)?;
         Ok(ApiServer { _process: process, _port: port, _proxy: proxy, faults, admin })
     }
 }
 
 impl ApiServer {
-    /// The configuration of a client of this server that may do anything. For another user, put its `cluster_url` into
-    /// that user's configuration.
+    /// The configuration of an admin client of this server. For another user, copy its `cluster_url` into that user's
+    /// configuration.
     pub fn config(&self) -> kube::Config {
         self.admin.config()
     }
 
-    /// A new client of this server that may do anything, tied to the current runtime.
+    /// A new admin client of this server, tied to the current runtime.
     pub fn client(&self) -> Result<kube::Client> {
         self.admin.client()
     }
 
-    /// A kubeconfig file for this server that may do anything.
+    /// An admin's kubeconfig file for this server.
     pub fn kubeconfig(&self) -> &Path {
-        self.admin.kubeconfig()
+        &self.admin.path
     }
 
-    /// Makes each answer and each event from etcd reach this server `delay` late. Zero ends the delay.
+    /// Delays each response and each event from etcd to this server by `delay`. Zero ends the delay.
     pub fn delay_etcd(&self, delay: Duration) {
         self.faults.send_modify(|faults| faults.delay = delay);
     }
 
-    /// Holds back etcd's events. This server's watch cache and all its watches stand still, while writes and consistent
-    /// reads go on.
+    /// Holds back etcd's events. This server's watch cache and all its watches stop advancing, while writes and
+    /// consistent reads still work.
     pub fn pause_watch_cache(&self) {
         self.faults.send_modify(|faults| faults.holds_events = true);
     }
@@ -83,8 +85,4 @@ impl ApiServer {
     }
 }
 
-impl fmt::Debug for ApiServer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ApiServer").field("kubeconfig", &self.kubeconfig()).finish_non_exhaustive()
-    }
-}
+debug_with!(ApiServer, kubeconfig());

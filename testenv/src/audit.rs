@@ -1,18 +1,20 @@
-//! Reads the API server's audit log.
+//! Reads the API server's audit log, to tell a test which requests a user has made.
 //!
-//! The server writes a request's entry before it ends the response, so a finished request is always there.
+//! The server writes a request's entry before it ends the response, so a finished request is always in the log.
 
 use std::{
     collections::{HashMap, HashSet},
     fs::File,
     io::{self, BufRead, BufReader, Seek, SeekFrom},
-    path::Path,
+    path::PathBuf,
 };
 
 use serde::Deserialize;
 use serde_json::json;
 
-/// The log's name, inside the sandbox.
+use crate::{Result, error::Context};
+
+/// The log's file name, inside the environment's folder.
 pub(crate) const LOG: &str = "audit.log";
 
 const DECISION: &str = "authorization.k8s.io/decision";
@@ -35,26 +37,27 @@ pub struct AuditedRequest {
     pub name: Option<String>,
     /// The path and the query.
     pub uri: String,
-    /// The answer's HTTP status.
+    /// The response's HTTP status.
     pub code: u16,
-    /// Whether it was refused for want of a permission, and not by a quota, a policy or a webhook.
+    /// Whether the request was refused because the user lacked a permission, and not by a quota, a policy or a webhook.
     pub lacked_permission: bool,
 }
 
 impl AuditedRequest {
-    /// Whether the request asked for a change, whatever came of it. The create of a token or access review does not.
+    /// Whether the request asked for a change, whether or not it succeeded. Creating a token review or an access review
+    /// does not count.
     pub fn is_write(&self) -> bool {
         matches!(self.verb.as_str(), "create" | "update" | "patch" | "delete" | "deletecollection")
             && !is_review_group(&self.group)
     }
 }
 
-/// Whether the API group is one of reviews, which are created to ask a question and are never stored.
+/// Whether the API group holds reviews, which are created to ask a question and are never stored.
 pub(crate) fn is_review_group(group: &str) -> bool {
     matches!(group, "authentication.k8s.io" | "authorization.k8s.io")
 }
 
-/// Records metadata, and never bodies, for everyone but `unrecorded`.
+/// An audit policy that records metadata, and never bodies, for every user except those in `unrecorded`.
 pub(crate) fn policy(unrecorded: &[&str]) -> String {
     json!({
         "apiVersion": "audit.k8s.io/v1",
@@ -65,18 +68,28 @@ pub(crate) fn policy(unrecorded: &[&str]) -> String {
     .to_string()
 }
 
-/// What has been read of the log so far.
+/// The requests that have been read from the log so far.
 #[derive(Default)]
 pub(crate) struct AuditLog {
+    path: PathBuf,
     offset: u64,
     by_user: HashMap<String, Vec<AuditedRequest>>,
-    /// Watches are logged when they start and again when they end.
+    /// The audit IDs of running watches. A watch is logged when it starts and again when it ends, but counts once.
     open_watches: HashSet<String>,
 }
 
 impl AuditLog {
-    pub(crate) fn requests_by(&mut self, log: &Path, user: &str) -> io::Result<Vec<AuditedRequest>> {
-        let mut reader = BufReader::new(File::open(log)?);
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path, ..Self::default() }
+    }
+
+    pub(crate) fn requests_by(&mut self, user: &str) -> Result<Vec<AuditedRequest>> {
+        self.read_new_lines().cannot("read the audit log")?;
+        Ok(self.by_user.get(user).cloned().unwrap_or_default())
+    }
+
+    fn read_new_lines(&mut self) -> io::Result<()> {
+        let mut reader = BufReader::new(File::open(&self.path)?);
         reader.seek(SeekFrom::Start(self.offset))?;
         let mut line = Vec::new();
         while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
@@ -84,18 +97,18 @@ impl AuditLog {
             self.record(serde_json::from_slice(&line)?);
             line.clear();
         }
-        Ok(self.by_user.get(user).cloned().unwrap_or_default())
+        Ok(())
     }
 
-    fn record(&mut self, event: Event) {
+    fn record(&mut self, event: AuditEvent) {
         if event.stage == "ResponseStarted" {
             self.open_watches.insert(event.id);
         } else if self.open_watches.remove(&event.id) {
             return;
         }
         let is_forbidden = event.annotations.get(DECISION).is_some_and(|decision| decision == "forbid");
-        let lacked_permission = is_forbidden || event.response_status.lacks_further_permission();
-        let Target { api_group: group, resource, subresource, namespace, name } = event.object_ref;
+        let lacked_permission = is_forbidden || event.response_status.lacks_secondary_permission();
+        let ObjectRef { api_group: group, resource, subresource, namespace, name } = event.object_ref;
         let (verb, uri, code) = (event.verb, event.uri, event.response_status.code);
         let request = AuditedRequest {
             verb,
@@ -114,28 +127,28 @@ impl AuditLog {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Event {
+struct AuditEvent {
     #[serde(rename = "auditID")]
     id: String,
     #[serde(rename = "requestURI")]
     uri: String,
     stage: String,
     verb: String,
-    user: Sender,
-    object_ref: Target,
-    response_status: Answer,
+    user: UserInfo,
+    object_ref: ObjectRef,
+    response_status: ResponseStatus,
     annotations: HashMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Sender {
+struct UserInfo {
     username: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Target {
+struct ObjectRef {
     api_group: String,
     resource: String,
     subresource: Option<String>,
@@ -145,14 +158,15 @@ struct Target {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Answer {
+struct ResponseStatus {
     code: u16,
     message: String,
 }
 
-impl Answer {
-    /// The server asks for more once it has read the body: to create by an update, to grant a role, or to set an owner.
-    fn lacks_further_permission(&self) -> bool {
+impl ResponseStatus {
+    /// Some permissions are checked only after the body is read, so the log's authorization decision does not show them:
+    /// those to create an object by an update, to grant a role, and to set an owner.
+    fn lacks_secondary_permission(&self) -> bool {
         let causes = ["User \"", "user \"", "cannot set blockOwnerDeletion", "cannot set an ownerRef"];
         let cause = self.message.split_once(" is forbidden: ").filter(|_| self.code == 403);
         cause.is_some_and(|(_, cause)| causes.iter().any(|start| cause.starts_with(start)))

@@ -1,8 +1,11 @@
+//! The options with which a test environment is started.
+
 use std::path::PathBuf;
 
-use crate::{KubernetesVersion, Result, TestEnv};
+use crate::KubernetesVersion;
 
-/// The last two take away what workloads leave: finished Jobs with a time to live, and the finalizers of claims.
+/// The last two clean up after workloads: they delete finished Jobs that have a time to live, and remove the finalizers
+/// of PersistentVolumeClaims.
 const WORKLOAD_CONTROLLERS: [&str; 9] = [
     "deployment",
     "replicaset",
@@ -15,11 +18,11 @@ const WORKLOAD_CONTROLLERS: [&str; 9] = [
     "pvc-protection",
 ];
 
-/// The options of a [`TestEnv`].
+/// The options of a [`TestEnv`](crate::TestEnv).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    kubernetes: Option<KubernetesVersion>,
+    pub(crate) kubernetes: Option<KubernetesVersion>,
     garbage_collector: bool,
     pub(crate) workloads: bool,
     controllers: Vec<String>,
@@ -43,19 +46,14 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// The version to run. The default is the one that `REMUDA_TESTENV_KUBERNETES` names, such as `1.33`, or else
-    /// 1.34. Once a version is chosen in either way, the start fails if `KUBEBUILDER_ASSETS` holds another.
+    /// The version to run. The default is the version that `REMUDA_TESTENV_KUBERNETES` names, such as `1.37`, or else
+    /// 1.34. If a version is chosen in either way and `KUBEBUILDER_ASSETS` holds another, the start fails.
     pub fn kubernetes(mut self, version: KubernetesVersion) -> Self {
         self.kubernetes = Some(version);
         self
     }
 
-    /// The version that the test or the environment variable asks for.
-    pub(crate) fn chosen_version(&self) -> Result<Option<KubernetesVersion>> {
-        self.kubernetes.map_or_else(KubernetesVersion::from_env, |version| Ok(Some(version)))
-    }
-
-    /// Runs kube-controller-manager's garbage collector and namespace controller. Off by default, and then
+    /// Runs kube-controller-manager's garbage collector and namespace controller. By default they are off, so
     /// dependents outlive their owners and deleted namespaces stay `Terminating`.
     pub fn garbage_collector(mut self, enabled: bool) -> Self {
         self.garbage_collector = enabled;
@@ -63,7 +61,8 @@ impl Builder {
     }
 
     /// Runs the controllers of Deployments, ReplicaSets, ReplicationControllers, StatefulSets, DaemonSets, Jobs and
-    /// CronJobs, and with them the garbage collector. Their Pods stay `Pending` until [`TestEnv::pods`] says otherwise.
+    /// CronJobs, and the garbage collector. Pods stay `Pending` until [`TestEnv::pods`](crate::TestEnv::pods) changes
+    /// them.
     pub fn workloads(mut self, enabled: bool) -> Self {
         self.workloads = enabled;
         self
@@ -79,15 +78,15 @@ impl Builder {
         self
     }
 
-    /// The controllers to run. With none, kube-controller-manager is not needed.
+    /// The controllers to run. If there are none, kube-controller-manager is not needed.
     pub(crate) fn controllers(&self) -> Vec<&str> {
         let collectors = ["garbagecollector", "namespace"].into_iter().filter(|_| self.collects_garbage());
         let workloads = WORKLOAD_CONTROLLERS.into_iter().filter(|_| self.workloads);
         collectors.chain(workloads).chain(self.controllers.iter().map(String::as_str)).collect()
     }
 
-    /// Whether the API server serves watches from memory, as it does by default. Turn it off to have
-    /// [`TestEnv::compact`] expire resource versions.
+    /// Whether the API server serves watches from memory, as it does by default. Turn this off to have
+    /// [`TestEnv::compact`](crate::TestEnv::compact) expire resource versions.
     pub fn watch_cache(mut self, enabled: bool) -> Self {
         self.watch_cache = enabled;
         self
@@ -99,15 +98,10 @@ impl Builder {
         self
     }
 
-    /// The folder inside which the environment makes its own, for etcd's data, logs and credentials.
-    /// The default is the system's temporary folder; `/dev/shm` keeps etcd off the disk.
+    /// The folder inside which the environment makes its own, for etcd's data, logs and credentials. The default is the
+    /// system's temporary folder. On Linux, `/dev/shm` keeps etcd off the disk.
     pub fn data_dir(mut self, parent: impl Into<PathBuf>) -> Self {
         self.data_dir = parent.into();
         self
-    }
-
-    /// Starts the servers, installing them first if need be, and waits until they serve.
-    pub async fn start(self) -> Result<TestEnv> {
-        TestEnv::launch(self).await
     }
 }

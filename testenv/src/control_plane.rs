@@ -1,6 +1,6 @@
-//! Configures, starts and stops the servers.
+//! Configures, starts and stops the processes of a test environment: etcd, kube-apiserver and kube-controller-manager.
 
-use std::{fs, net::SocketAddr, path::Path};
+use std::{fs, net::SocketAddr, path::Path, process::Command};
 
 use bytes::Bytes;
 use http::{Request, header::AUTHORIZATION};
@@ -11,52 +11,55 @@ use serde_json::json;
 use tokio::sync::Mutex;
 
 use crate::{
-    Builder, Result,
-    admin::{Admin, has_code, text},
+    Builder, KubernetesVersion, Result,
+    admin::{Admin, has_code, meta},
     audit,
-    credentials::{Access, Authority, Credential, random_hex},
-    error::{Context, blocking},
+    cleanup::{TempFolder, Watchdog},
+    credentials::{Authority, Credential, Kubeconfig},
+    error::Context,
     etcd::{self, Etcd},
-    folder::Folder,
     install::Binaries,
     port::Port,
-    process::{Process, Sandbox},
+    process::Process,
+    support::{blocking, random_hex},
 };
 
 const ADMIN: &str = "remuda-testenv";
 
 #[derive(Default)]
-struct Running {
+struct Servers {
     controller_manager: Option<Process>,
     apiserver: Option<Process>,
     etcd: Option<Process>,
 }
 
 pub(crate) struct ControlPlane {
-    running: Mutex<Running>,
-    sandbox: Sandbox,
+    running: Mutex<Servers>,
+    // Dropped before the folder, whose removal waits for the processes that this watchdog kills.
+    killer: Watchdog,
+    pub(crate) folder: TempFolder,
     pub(crate) options: Builder,
     binaries: Binaries,
     pub(crate) etcd: Etcd,
     port: Port,
     token: String,
     pub(crate) authority: Authority,
-    pub(crate) admin: Access,
+    pub(crate) admin: Kubeconfig,
 }
 
 impl ControlPlane {
     pub(crate) async fn start(options: Builder) -> Result<Self> {
         let runs_controllers = !options.controllers().is_empty();
-        let chosen = options.chosen_version()?;
+        let chosen = KubernetesVersion::chosen(options.kubernetes)?;
         let binaries =
             blocking(move || Binaries::locate(chosen.unwrap_or_default(), runs_controllers)).await?;
-        let sandbox = Sandbox::create_in(&options.data_dir)?;
+        let folder = TempFolder::create_in(&options.data_dir)?;
+        let killer = Watchdog::killer(&folder.path)?;
         let (port, authority, token) = (Port::reserve()?, Authority::generate()?, random_hex::<32>()?);
-        let admin =
-            Access::new(&sandbox.folder, port.address, &authority, Credential::Token(token.clone()), None)?;
-        let etcd = Etcd::prepare(&sandbox.folder)?;
+        let admin = Kubeconfig::new(&folder, port.address, &authority, Credential::token(&token), None)?;
+        let etcd = Etcd::prepare(&folder)?;
         let running = Mutex::default();
-        let plane = Self { running, sandbox, options, binaries, etcd, port, token, authority, admin };
+        let plane = Self { running, killer, folder, options, binaries, etcd, port, token, authority, admin };
         plane.write_apiserver_files()?;
         plane.start_missing().await?;
         if let Some(version) = chosen {
@@ -65,23 +68,23 @@ impl ControlPlane {
         Ok(plane)
     }
 
-    pub(crate) fn folder(&self) -> &Folder {
-        &self.sandbox.folder
+    pub(crate) fn kubeconfig_for(
+        &self,
+        credential: Credential,
+        namespace: Option<&str>,
+    ) -> Result<Kubeconfig> {
+        Kubeconfig::new(&self.folder, self.port.address, &self.authority, credential, namespace)
     }
 
-    pub(crate) fn access(&self, credential: Credential, namespace: Option<&str>) -> Result<Access> {
-        Access::new(self.folder(), self.port.address, &self.authority, credential, namespace)
+    pub(crate) fn admin_at(&self, server: SocketAddr) -> Result<Kubeconfig> {
+        Kubeconfig::new(&self.folder, server, &self.authority, Credential::token(&self.token), None)
     }
 
-    pub(crate) fn admin_at(&self, server: SocketAddr) -> Result<Access> {
-        Access::new(self.folder(), server, &self.authority, Credential::Token(self.token.clone()), None)
-    }
-
-    /// Starts whichever servers do not run.
+    /// Starts each server that is not running.
     pub(crate) async fn start_missing(&self) -> Result<()> {
         let mut running = self.running.lock().await;
         if running.etcd.is_none() {
-            let process = self.sandbox.spawn("etcd", &self.binaries.etcd, &self.etcd.args())?;
+            let process = self.spawn("etcd", "etcd", &self.binaries.etcd, &self.etcd.args())?;
             running.etcd = Some(process.ready(|| self.etcd.is_ready()).await?);
         }
         if running.apiserver.is_none() {
@@ -89,21 +92,19 @@ impl ControlPlane {
                 Some(self.start_apiserver(self.port.address, self.etcd.address(), "kube-apiserver").await?);
         }
         if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
-            let process = self.spawn_controller_manager()?;
-            running.controller_manager =
-                Some(if self.options.collects_garbage() { self.collecting(process).await? } else { process });
+            running.controller_manager = Some(self.await_collector(self.spawn_controller_manager()?).await?);
         }
         Ok(())
     }
 
-    /// The controller manager goes too: left running, it would back off for up to a minute.
+    /// Stops the controller manager too. Left running, it would back off for up to a minute.
     pub(crate) async fn stop_apiserver(&self) {
         let mut running = self.running.lock().await;
         running.controller_manager = None;
         running.apiserver = None;
     }
 
-    /// Makes the garbage collector see new kinds now. By itself it looks for them every 30 seconds.
+    /// Restarts the controller manager, so that the garbage collector sees new kinds at once and not within 30 seconds.
     pub(crate) async fn rediscover(&self) -> Result<()> {
         let mut running = self.running.lock().await;
         if running.controller_manager.take().is_some() {
@@ -119,17 +120,19 @@ impl ControlPlane {
 
     pub(crate) async fn save_data(&self, to: &Path) -> Result<()> {
         let running = self.running.lock().await;
-        let process = running.etcd.as_ref().ok_or("etcd is not running").cannot("take a snapshot")?;
-        // etcd may answer a write just before logging it, but logs it before it answers the next.
+        let etcd = running.etcd.as_ref().ok_or("etcd is not running").cannot("take a snapshot")?;
+        // etcd may acknowledge a write just before it logs that write, but logs it before it acknowledges the next.
         self.etcd.advance().await?;
-        let data = self.folder().path().join(etcd::DATA);
-        process.suspended(|| etcd::copy_data(&data, to).cannot("copy etcd's data"))
+        etcd.signal("STOP")?;
+        let copied = etcd::copy_data(&self.folder.path.join(etcd::DATA), to);
+        etcd.signal("CONT")?;
+        copied.cannot("copy etcd's data")
     }
 
     pub(crate) async fn restore_data(&self, from: &Path) -> Result<()> {
         let mut running = self.running.lock().await;
-        *running = Running::default();
-        let data = self.folder().path().join(etcd::DATA);
+        *running = Servers::default();
+        let data = self.folder.path.join(etcd::DATA);
         fs::remove_dir_all(&data)
             .and_then(|()| etcd::copy_data(from, &data))
             .cannot("replace etcd's data")?;
@@ -149,12 +152,12 @@ impl ControlPlane {
             ("tokens.csv", format!("{},{ADMIN},{ADMIN},system:masters\n", self.token)),
             ("audit-policy.json", audit::policy(&[ADMIN, "system:apiserver"])),
         ] {
-            self.folder().write(name, content)?;
+            self.folder.write(name, content)?;
         }
         Ok(())
     }
 
-    /// `log` names its log file.
+    /// Starts an API server that writes to `<log>.log`, and waits until it serves.
     pub(crate) async fn start_apiserver(
         &self,
         address: SocketAddr,
@@ -174,7 +177,7 @@ impl ControlPlane {
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=service-account.pub",
             "--service-account-signing-key-file=service-account.key",
-            // Nothing here makes the default ServiceAccount that this plugin demands of every Pod.
+            // This plugin demands a default ServiceAccount for every Pod, and no controller here creates one.
             "--disable-admission-plugins=ServiceAccount",
             "--allow-privileged=true",
             "--audit-policy-file=audit-policy.json",
@@ -191,7 +194,7 @@ impl ControlPlane {
         args.extend(Etcd::apiserver_args(etcd));
         args.extend_from_slice(&self.options.apiserver_args);
 
-        // kube's own client would log each unready answer as an error.
+        // Not a `kube::Client`, which would log each failed readiness probe as an error.
         let connector = self.admin.config().rustls_https_connector().cannot("make a client")?;
         let client = legacy::Client::builder(TokioExecutor::new()).build(connector);
         let answers = async |path: &str| {
@@ -201,7 +204,7 @@ impl ControlPlane {
             let Ok(request) = request else { return false };
             client.request(request).await.is_ok_and(|response| response.status().is_success())
         };
-        let process = self.sandbox.spawn_logging("kube-apiserver", log, &self.binaries.apiserver, &args)?;
+        let process = self.spawn("kube-apiserver", log, &self.binaries.apiserver, &args)?;
         process
             .ready(|| async { answers("/readyz").await && answers("/api/v1/namespaces/default").await })
             .await
@@ -209,28 +212,37 @@ impl ControlPlane {
 
     fn spawn_controller_manager(&self) -> Result<Process> {
         let args = [
-            &format!("--kubeconfig={}", self.admin.kubeconfig().display()),
+            &format!("--kubeconfig={}", self.admin.path.display()),
             &format!("--controllers={}", self.options.controllers().join(",")),
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
         ];
-        self.sandbox.spawn(
-            "kube-controller-manager",
-            &self.binaries.controller_manager,
-            &args.map(String::from),
-        )
+        let name = "kube-controller-manager";
+        self.spawn(name, name, &self.binaries.controller_manager, &args.map(String::from))
     }
 
-    /// Waits until the garbage collector has removed an object whose owner never existed.
-    async fn collecting(&self, controller_manager: Process) -> Result<Process> {
+    /// Starts a server in the environment's folder, with its output in `<log>.log`.
+    fn spawn(&self, name: &'static str, log: &str, program: &Path, args: &[String]) -> Result<Process> {
+        let mut command = Command::new(program);
+        // ETCD_*, KUBERNETES_* and proxy variables would reconfigure the servers.
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.args(args).current_dir(&self.folder.path).stdin(self.folder.keep_alive()?);
+        Process::spawn(name, &mut command, self.folder.path.join(format!("{log}.log")), &self.killer)
+    }
+
+    /// If the garbage collector is on, waits until it has deleted an object whose owner never existed.
+    async fn await_collector(&self, controller_manager: Process) -> Result<Process> {
+        if !self.options.collects_garbage() {
+            return Ok(controller_manager);
+        }
         const CONFIG_MAPS: &str = "/api/v1/namespaces/kube-system/configmaps";
         let owner = json!({ "apiVersion": "v1", "kind": "ConfigMap", "name": "absent", "uid": "absent" });
         let orphan = json!({ "metadata": { "generateName": "orphan-", "ownerReferences": [owner] } });
         let admin = Admin::new(&self.admin)?;
         let orphan = admin.post(CONFIG_MAPS, &orphan).await.cannot("probe the garbage collector")?;
-        let path = format!("{CONFIG_MAPS}/{}", text(&orphan["metadata"]["name"]));
+        let path = format!("{CONFIG_MAPS}/{}", meta(&orphan, "name"));
         controller_manager.ready(|| async { admin.get(&path).await.is_err_and(|e| has_code(&e, 404)) }).await
     }
 }

@@ -1,18 +1,20 @@
+//! Installs a CustomResourceDefinition, and waits until the API server serves its kind.
+
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use serde_json::Value;
 
 use crate::{
     Result,
-    admin::{Admin, has_code, segment, text},
+    admin::{Admin, has_code, items, segment, text},
     error::Context,
-    wait::{DEADLINE, Pause, within},
+    wait::{Backoff, DEADLINE, within},
 };
 
-/// The server holds each create for two seconds while a CRD has been established for less than five, to let
-/// its peers catch up. It has no peers here, so the time is set back to this.
+/// For five seconds after a CRD is established, the API server delays each create by two seconds, so that other API
+/// servers can catch up. Tests should not wait, so the time of the `Established` condition is set back to this date.
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
-/// Applies a CRD and waits until it is served. Returns whether it is new.
+/// Applies a CRD and waits until it is served. Returns whether the CRD is new.
 pub(crate) async fn install(admin: &Admin, crd: &CustomResourceDefinition) -> Result<bool> {
     let name = crd.metadata.name.as_deref().ok_or("it has no name").cannot("install a CRD")?;
     let action = format!("install the CRD {name}");
@@ -21,9 +23,9 @@ pub(crate) async fn install(admin: &Admin, crd: &CustomResourceDefinition) -> Re
     desired["status"] = Value::Null;
 
     within(DEADLINE, &format!("the CRD {name} to be served"), async {
-        let (mut new, mut pause) = (false, Pause::default());
+        let (mut new, mut backoff) = (false, Backoff::default());
         loop {
-            // Applied each time, since an earlier CRD of this name may still be on its way out.
+            // Applied on each attempt, because an earlier CRD of this name may still be terminating.
             let mut live = admin.apply(&path, &desired).await.cannot(&action)?;
             if let Some(names) = condition(&mut live, "NamesAccepted", "False") {
                 return Err(text(&names["message"])).cannot(&action);
@@ -41,7 +43,7 @@ pub(crate) async fn install(admin: &Admin, crd: &CustomResourceDefinition) -> Re
                 Some(_) if is_served(admin, &desired["spec"]).await => return Ok(new),
                 _ => {}
             }
-            pause.wait().await;
+            backoff.wait().await;
         }
     })
     .await?
@@ -55,13 +57,10 @@ fn condition<'a>(crd: &'a mut Value, type_: &str, status: &str) -> Option<&'a mu
 /// Whether every served version is in discovery and can be listed.
 async fn is_served(admin: &Admin, spec: &Value) -> bool {
     let plural = text(&spec["names"]["plural"]);
-    for version in
-        spec["versions"].as_array().into_iter().flatten().filter(|version| version["served"] == true)
-    {
+    for version in items(&spec["versions"]).filter(|version| version["served"] == true) {
         let path = format!("/apis/{}/{}", text(&spec["group"]), text(&version["name"]));
         let Ok(discovery) = admin.get(&path).await else { return false };
-        let listed =
-            discovery["resources"].as_array().into_iter().flatten().any(|kind| kind["name"] == plural);
+        let listed = items(&discovery["resources"]).any(|kind| kind["name"] == plural);
         if !listed || admin.get(&format!("{path}/{plural}?limit=1")).await.is_err() {
             return false;
         }

@@ -1,40 +1,27 @@
-//! Certificates, tokens, and the kubeconfigs that carry them.
+//! Generates the environment's certificates, and the kubeconfigs with which clients reach its servers.
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, KeyPair,
 };
-use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, pki_types::PrivateKeyDer, server::WebPkiClientVerifier,
-};
+use rustls::{RootCertStore, ServerConfig, pki_types::PrivateKeyDer, server::WebPkiClientVerifier};
 use serde_json::{Value, json};
-use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::{Result, error::Context, folder::Folder};
+use crate::{Result, cleanup::TempFolder, error::Context, support::random_hex};
 
-/// `N` bytes from the operating system's generator.
-pub(crate) fn random_hex<const N: usize>() -> Result<String> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).cannot("get random bytes")?;
-    Ok(hex::encode(bytes))
-}
-
-/// kube's default provider. With a second one in the build, rustls could not choose for kube and would panic.
+/// The same provider as kube's. With a second provider in the build, rustls could not choose one for kube, and would panic.
 #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum algorithms")]
-pub(crate) fn cryptography() -> Arc<rustls::crypto::CryptoProvider> {
+pub(crate) fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
 /// A certificate authority whose key stays in this process.
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
+/// A certificate that an [`Authority`] has signed, and its private key.
 pub(crate) struct Issued {
     pub(crate) certificate: Certificate,
     pub(crate) key: KeyPair,
@@ -56,45 +43,43 @@ impl Authority {
         self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth])
     }
 
-    /// A certificate for either end of a connection on loopback.
+    /// A certificate that is valid for both the server and the client of a loopback connection.
     pub(crate) fn peer(&self) -> Result<Issued> {
         self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth])
     }
 
-    /// Both ends of an HTTP/2 connection on which each side shows a certificate from this authority.
-    pub(crate) fn mutual_http2(&self) -> Result<(TlsAcceptor, TlsConnector)> {
+    /// The TLS settings of a proxy on loopback. With `is_mutual`, clients must present a certificate from this authority.
+    pub(crate) fn server_tls(&self, is_mutual: bool) -> Result<ServerConfig> {
         const ACTION: &str = "set up TLS";
-        let Issued { certificate, key } = self.peer()?;
-        let chain = vec![certificate.der().clone()];
-        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).cannot(ACTION)?;
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone().into(), cryptography());
-        let server =
-            ServerConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
-        let server = server.cannot(ACTION)?.with_client_cert_verifier(verifier.build().cannot(ACTION)?);
-        let mut server = server.with_single_cert(chain.clone(), key.clone_key()).cannot(ACTION)?;
-        let client =
-            ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
-        let client = client.cannot(ACTION)?.with_root_certificates(roots);
-        let mut client = client.with_client_auth_cert(chain, key).cannot(ACTION)?;
-        server.alpn_protocols = vec![b"h2".to_vec()];
-        client.alpn_protocols = vec![b"h2".to_vec()];
-        Ok((Arc::new(server).into(), Arc::new(client).into()))
+        let verifier = match is_mutual {
+            true => WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider()).build(),
+            false => Ok(WebPkiClientVerifier::no_client_auth()),
+        };
+        let Issued { certificate, key } = self.server()?;
+        let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
+        let tls =
+            ServerConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
+        let tls = tls.cannot(ACTION)?.with_client_cert_verifier(verifier.cannot(ACTION)?);
+        tls.with_single_cert(vec![certificate.der().clone()], key).cannot(ACTION)
     }
 
-    /// The configuration of a client of `server`, whose certificate is from this authority.
-    pub(crate) fn config(&self, server: SocketAddr, credential: &Credential) -> Result<kube::Config> {
+    /// The configuration of a client of `server`, which must present a certificate from this authority.
+    pub(crate) fn config(&self, server: SocketAddr, credential: Credential) -> Result<kube::Config> {
         let mut config =
             kube::Config::new(format!("https://{server}").parse().cannot("make the server's URL")?);
         config.root_cert = Some(vec![self.0.der().to_vec()]);
-        config.auth_info = serde_json::from_value(credential.user()).cannot("make a client configuration")?;
+        config.auth_info = serde_json::from_value(credential.0).cannot("make a client configuration")?;
         Ok(config)
     }
 
     pub(crate) fn client(&self, user: &str, group: Option<&str>) -> Result<Credential> {
         let issued = self.issue(subject(user, group), &[ExtendedKeyUsagePurpose::ClientAuth])?;
-        Ok(Credential::Certificate { certificate: issued.certificate.pem(), key: issued.key.serialize_pem() })
+        Ok(Credential(json!({
+            "client-certificate-data": STANDARD.encode(issued.certificate.pem()),
+            "client-key-data": STANDARD.encode(issued.key.serialize_pem()),
+        })))
     }
 
     fn issue(&self, mut params: CertificateParams, purposes: &[ExtendedKeyUsagePurpose]) -> Result<Issued> {
@@ -118,34 +103,25 @@ fn subject(name: &str, organization: Option<&str>) -> CertificateParams {
     params
 }
 
-pub(crate) enum Credential {
-    Token(String),
-    Certificate { certificate: String, key: String },
-}
+/// A token or a client certificate, in the form of a kubeconfig's `user`.
+pub(crate) struct Credential(Value);
 
 impl Credential {
-    /// The `user` of a kubeconfig.
-    fn user(&self) -> Value {
-        match self {
-            Self::Token(token) => json!({ "token": token }),
-            Self::Certificate { certificate, key } => json!({
-                "client-certificate-data": STANDARD.encode(certificate),
-                "client-key-data": STANDARD.encode(key),
-            }),
-        }
+    pub(crate) fn token(token: &str) -> Self {
+        Self(json!({ "token": token }))
     }
 }
 
-/// One identity's way to one server, both as a value and as a file.
+/// How one user reaches one server, both as a `kube::Config` and as a file.
 #[derive(Clone)]
-pub(crate) struct Access {
+pub(crate) struct Kubeconfig {
     config: kube::Config,
-    kubeconfig: PathBuf,
+    pub(crate) path: PathBuf,
 }
 
-impl Access {
+impl Kubeconfig {
     pub(crate) fn new(
-        folder: &Folder,
+        folder: &TempFolder,
         server: SocketAddr,
         authority: &Authority,
         credential: Credential,
@@ -160,17 +136,16 @@ impl Access {
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{ "name": "testenv", "cluster": cluster }],
-            "users": [{ "name": "testenv", "user": credential.user() }],
+            "users": [{ "name": "testenv", "user": credential.0 }],
             "contexts": [{ "name": "testenv", "context": context }],
             "current-context": "testenv",
         });
-        let kubeconfig =
-            folder.write(&format!("kubeconfig-{}", random_hex::<8>()?), format!("{document:#}\n"))?;
+        let path = folder.write(&format!("kubeconfig-{}", random_hex::<8>()?), format!("{document:#}\n"))?;
 
-        // Not loaded from the file, which would let HTTPS_PROXY divert it.
-        let mut config = authority.config(server, &credential)?;
+        // Not loaded from the file, because kube would then send the requests through any HTTPS_PROXY.
+        let mut config = authority.config(server, credential)?;
         config.default_namespace = namespace.to_owned();
-        Ok(Self { config, kubeconfig })
+        Ok(Self { config, path })
     }
 
     pub(crate) fn config(&self) -> kube::Config {
@@ -180,13 +155,18 @@ impl Access {
     pub(crate) fn client(&self) -> Result<kube::Client> {
         client(self.config())
     }
-
-    pub(crate) fn kubeconfig(&self) -> &Path {
-        &self.kubeconfig
-    }
 }
 
+/// Makes a client. Outside a runtime this returns an error, where kube would panic.
 pub(crate) fn client(config: kube::Config) -> Result<kube::Client> {
     tokio::runtime::Handle::try_current().cannot("make a client")?;
     kube::Client::try_from(config).cannot("make a client")
+}
+
+/// Makes the client with which a proxy forwards. Retries, deadlines and compression are left to the proxy's own clients.
+pub(crate) fn forwarding_client(mut config: kube::Config) -> Result<kube::Client> {
+    config.default_retry = false;
+    config.read_timeout = None;
+    config.disable_compression = true;
+    client(config)
 }

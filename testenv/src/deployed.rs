@@ -1,25 +1,21 @@
-//! Applies an operator's manifests, and compares its roles with the requests in the audit log.
+//! Applies an operator's manifests, and compares the roles in them with the requests that the operator then makes.
 
-use std::{
-    fmt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fmt, path::Path, sync::Arc};
 
-use k8s_openapi::api::rbac::v1::PolicyRule;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::{
     AuditedRequest, Result, TestEnv, User,
-    admin::{Admin, has_code, segment, text},
+    admin::{Admin, collection, has_code, items, meta, segment, text},
     audit::AuditLog,
     error::Context,
-    wait::{DEADLINE, Pause, within},
+    support::debug_with,
 };
 
 const ACTION: &str = "deploy the manifests";
-/// The server checks these while it handles a request with another verb, so the log does not show their use.
+/// The server checks these verbs while it handles a request with another verb, so the audit log does not show their
+/// use.
 const UNSEEN_VERBS: [&str; 4] = ["bind", "escalate", "impersonate", "use"];
 
 /// An operator's ServiceAccount with the roles of its manifests, from [`TestEnv::deploy`].
@@ -27,12 +23,11 @@ pub struct Deployed {
     user: User,
     grants: Vec<Grant>,
     audit: Arc<Mutex<AuditLog>>,
-    log: PathBuf,
-    /// How many requests the account had made before.
-    earlier: usize,
+    /// How many requests the ServiceAccount had made before it was deployed.
+    earlier_requests: usize,
 }
 
-/// One verb of a rule. It displays as `patch deployments.apps`, with its name and namespace if it has them.
+/// One verb of an RBAC rule. It displays as `patch deployments.apps`, followed by any name and namespace.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Grant {
@@ -42,26 +37,26 @@ pub struct Grant {
     pub group: String,
     /// The plural name with any subresource, such as `pods/log`.
     pub resource: String,
-    /// The one object that it is for.
+    /// The name of the object, if the rule is limited to named objects.
     pub name: Option<String>,
     /// The namespace of its Role. `None` for a ClusterRole.
     pub namespace: Option<String>,
 }
 
-/// How an operator's roles fit what it has done.
+/// How well an operator's roles match the requests that it has made.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RoleReview {
     /// The requests that lacked a permission, oldest first.
     pub refused: Vec<AuditedRequest>,
-    /// What is granted, and no request has used.
+    /// The permissions that no request has used.
     pub unused: Vec<Grant>,
 }
 
 impl TestEnv {
     /// Applies an operator's printed manifests, and waits until their CRDs are served and their roles are in force.
     ///
-    /// Namespaces that they lack are created. No pod runs: start the operator yourself, as the result's user.
+    /// Missing namespaces are created. No Pod runs, so start the operator yourself, as [`Deployed::user`].
     pub async fn deploy(&self, manifests: impl fmt::Display) -> Result<Deployed> {
         let yaml = manifests.to_string();
         let objects = serde_saphyr::from_multiple::<Value>(&yaml).map_err(|error| error.to_string());
@@ -71,7 +66,7 @@ impl TestEnv {
             return Err("they must have exactly one ServiceAccount").cannot(ACTION);
         };
 
-        let admin = self.requests()?;
+        let admin = self.admin_client()?;
         for object in &objects {
             match text(&object["kind"]) {
                 "CustomResourceDefinition" => {
@@ -80,84 +75,56 @@ impl TestEnv {
                 _ => apply(&admin, object).await?,
             }
         }
-        let metadata = &account["metadata"];
-        let user = self.service_account(text(&metadata["namespace"]), text(&metadata["name"])).await?;
-        let mut grants = Vec::new();
-        for role in of_kind("ClusterRole").chain(of_kind("Role")) {
-            grants.extend(grants_of(role)?);
+        let user = self.service_account(meta(account, "namespace"), meta(account, "name")).await?;
+        let grants: Vec<_> = of_kind("ClusterRole").chain(of_kind("Role")).flat_map(grants_of).collect();
+        // Each grant is checked, because an earlier role of the same name may still be in force with its old rules.
+        for grant in &grants {
+            let what = format!("{} to be allowed to {grant}", user.name());
+            admin.await_allowed(user.name(), grant.attributes(), &what).await?;
         }
-        await_force(&admin, &user, &grants).await?;
-        let earlier = self.requests_by(&user).await?.len();
-        let (audit, log) = self.audit();
-        Ok(Deployed { user, grants, audit, log, earlier })
+        let earlier_requests = self.requests_by(&user).await?.len();
+        Ok(Deployed { user, grants, audit: self.audit.clone(), earlier_requests })
     }
 }
 
-/// Each kind that an operator prints has a regular plural.
+/// Applies one object, after its namespace. The plural of every kind that an operator prints is the kind with an `s`.
 async fn apply(admin: &Admin, object: &Value) -> Result<()> {
-    let version = text(&object["apiVersion"]);
-    let kind = text(&object["kind"]);
-    let name = text(&object["metadata"]["name"]);
-    let mut path = format!("/{}/{version}", if version.contains('/') { "apis" } else { "api" });
-    if let Some(namespace) = object["metadata"]["namespace"].as_str() {
-        match admin.post("/api/v1/namespaces", &json!({"metadata": {"name": namespace}})).await {
-            Err(error) if !has_code(&error, 409) => return Err(error).cannot(ACTION),
-            _ => path += &format!("/namespaces/{}", segment(namespace)),
-        }
+    let (kind, name) = (text(&object["kind"]), meta(object, "name"));
+    let namespace = object["metadata"]["namespace"].as_str();
+    if let Some(namespace) = namespace
+        && let Err(error) = admin.post("/api/v1/namespaces", &json!({"metadata": {"name": namespace}})).await
+        && !has_code(&error, 409)
+    {
+        return Err(error).cannot(ACTION);
     }
-    path += &format!("/{}s/{}", segment(&kind.to_lowercase()), segment(name));
+    let plural = segment(&kind.to_lowercase()) + "s";
+    let path = format!("{}/{}", collection(text(&object["apiVersion"]), namespace, &plural), segment(name));
     admin.apply(&path, object).await.map(drop).cannot(format!("apply the {kind} {name}"))
 }
 
-fn grants_of(role: &Value) -> Result<Vec<Grant>> {
-    let rules: Option<Vec<PolicyRule>> = serde_json::from_value(role["rules"].clone()).cannot(ACTION)?;
+fn grants_of(role: &Value) -> Vec<Grant> {
     let namespace = role["metadata"]["namespace"].as_str().map(str::to_owned);
     let mut grants = Vec::new();
-    for rule in rules.into_iter().flatten() {
-        let mut names: Vec<_> = rule.resource_names.into_iter().flatten().map(Some).collect();
+    for rule in items(&role["rules"]) {
+        let mut names: Vec<_> = items(&rule["resourceNames"]).map(Value::as_str).collect();
         if names.is_empty() {
             names.push(None);
         }
-        for group in rule.api_groups.iter().flatten() {
-            for resource in rule.resources.iter().flatten() {
+        for group in items(&rule["apiGroups"]) {
+            for resource in items(&rule["resources"]) {
                 for name in &names {
-                    grants.extend(rule.verbs.iter().map(|verb| Grant {
-                        verb: verb.clone(),
-                        group: group.clone(),
-                        resource: resource.clone(),
-                        name: name.clone(),
+                    grants.extend(items(&rule["verbs"]).map(|verb| Grant {
+                        verb: text(verb).to_owned(),
+                        group: text(group).to_owned(),
+                        resource: text(resource).to_owned(),
+                        name: name.map(str::to_owned),
                         namespace: namespace.clone(),
                     }));
                 }
             }
         }
     }
-    Ok(grants)
-}
-
-/// Asks about each grant, since a role that was there before may be in force with its old rules.
-async fn await_force(admin: &Admin, user: &User, grants: &[Grant]) -> Result<()> {
-    for grant in grants {
-        let (resource, subresource) = grant.resource.split_once('/').unwrap_or((&grant.resource, ""));
-        let review = json!({"spec": {"user": user.name(), "resourceAttributes": {
-            "verb": grant.verb,
-            "group": grant.group,
-            "resource": resource,
-            "subresource": subresource,
-            "name": grant.name,
-            "namespace": grant.namespace,
-        }}});
-        let is_allowed = async {
-            let mut pause = Pause::default();
-            let reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-            while admin.post(reviews, &review).await.cannot(ACTION)?["status"]["allowed"] != true {
-                pause.wait().await;
-            }
-            Ok::<_, crate::Error>(())
-        };
-        within(DEADLINE, &format!("{} to be allowed to {grant}", user.name()), is_allowed).await??;
-    }
-    Ok(())
+    grants
 }
 
 impl Deployed {
@@ -178,36 +145,38 @@ impl Deployed {
 
     /// Compares the roles with the requests that the ServiceAccount has made since it was deployed.
     ///
-    /// What the log cannot show is never called unused: the `finalizers` subresource, `bind`, `escalate`, `impersonate`
-    /// and `use`.
+    /// Permissions whose use the audit log cannot show are never reported as unused: the `finalizers` subresource,
+    /// `bind`, `escalate`, `impersonate` and `use`.
     pub fn review(&self) -> Result<RoleReview> {
-        let requests =
-            self.audit.lock().requests_by(&self.log, self.user.name()).cannot("read the audit log")?;
+        let requests = self.audit.lock().requests_by(self.user.name())?;
         let (refused, allowed): (Vec<_>, Vec<_>) =
-            requests.into_iter().skip(self.earlier).partition(|request| request.lacked_permission);
-        let is_unused = |grant: &&Grant| grant.can_be_seen() && !allowed.iter().any(|one| grant.allows(one));
+            requests.into_iter().skip(self.earlier_requests).partition(|request| request.lacked_permission);
+        let is_unused = |grant: &&Grant| grant.is_audited() && !allowed.iter().any(|one| grant.allows(one));
         Ok(RoleReview { refused, unused: self.grants.iter().filter(is_unused).cloned().collect() })
     }
 }
 
-fn resource_of(request: &AuditedRequest) -> String {
-    match &request.subresource {
-        Some(subresource) => format!("{}/{subresource}", request.resource),
-        None => request.resource.clone(),
-    }
-}
-
 impl Grant {
-    fn can_be_seen(&self) -> bool {
+    /// The `resourceAttributes` of an access review that asks for this permission.
+    fn attributes(&self) -> Value {
+        let (resource, subresource) = self.resource.split_once('/').unwrap_or((&self.resource, ""));
+        json!({
+            "verb": self.verb, "group": self.group, "resource": resource, "subresource": subresource,
+            "name": self.name, "namespace": self.namespace,
+        })
+    }
+
+    fn is_audited(&self) -> bool {
         !self.resource.ends_with("/finalizers") && !UNSEEN_VERBS.contains(&&*self.verb)
     }
 
     fn allows(&self, request: &AuditedRequest) -> bool {
         let fits = |granted: &str, asked: &str| granted == asked || granted == "*";
-        // An update or an apply that creates the object needs both verbs.
+        let subresource = request.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
+        // An update or an apply that creates the object needs the verb `create` too.
         (fits(&self.verb, &request.verb) || self.verb == "create" && request.code == 201)
             && fits(&self.group, &request.group)
-            && fits(&self.resource, &resource_of(request))
+            && fits(&self.resource, &format!("{}{subresource}", request.resource))
             && (self.name.is_none() || self.name == request.name)
             && (self.namespace.is_none() || self.namespace == request.namespace)
     }
@@ -235,8 +204,4 @@ impl fmt::Display for RoleReview {
     }
 }
 
-impl fmt::Debug for Deployed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Deployed").field("user", &self.user).finish_non_exhaustive()
-    }
-}
+debug_with!(Deployed, user());

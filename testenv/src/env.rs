@@ -1,5 +1,6 @@
+//! [`TestEnv`], the entry point of this crate: a running control plane, and what a test can do with it.
+
 use std::{
-    fmt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -13,24 +14,24 @@ use serde_json::json;
 
 use crate::{
     AuditedRequest, Builder, Pods, Result, User,
-    admin::{Admin, segment, text},
+    admin::{Admin, collection, segment, text},
     audit::{self, AuditLog},
     control_plane::ControlPlane,
     crds,
-    credentials::{Credential, random_hex},
-    error::{Context, blocking},
-    node,
+    credentials::Credential,
+    error::Context,
+    support::{blocking, debug_with, random_hex},
 };
 
 /// A running etcd and kube-apiserver.
 ///
-/// It belongs to no runtime and no thread, so tests can share one through a static. Its processes and its
-/// folder go when it is dropped, or when this process ends in any way.
+/// It belongs to no runtime and no thread, so tests can share one through a static. Its processes and its folder are
+/// removed when it is dropped, or when this process ends in any way.
 #[doc(alias("Environment", "envtest"))]
 pub struct TestEnv {
     pub(crate) plane: ControlPlane,
-    audit: Arc<Mutex<AuditLog>>,
-    /// Shared by the explorer's runs that keep to their namespaces. Any other run holds it alone.
+    pub(crate) audit: Arc<Mutex<AuditLog>>,
+    /// Explorer runs that write only in their own namespace share this lock. Any other run holds it exclusively.
     #[cfg(feature = "explore")]
     pub(crate) exploring: tokio::sync::RwLock<()>,
 }
@@ -41,56 +42,57 @@ pub struct Snapshot {
     data: PathBuf,
 }
 
+impl Builder {
+    /// Starts the servers, installing them first if need be, and waits until they serve.
+    pub async fn start(self) -> Result<TestEnv> {
+        let plane = ControlPlane::start(self).await?;
+        Ok(TestEnv {
+            audit: Arc::new(AuditLog::new(plane.folder.path.join(audit::LOG)).into()),
+            plane,
+            #[cfg(feature = "explore")]
+            exploring: Default::default(),
+        })
+    }
+}
+
 impl TestEnv {
     /// Starts an environment with the default options.
     pub async fn start() -> Result<Self> {
         Self::builder().start().await
     }
 
-    /// Chooses options.
+    /// A builder, to start an environment with other options.
     pub fn builder() -> Builder {
         Builder::default()
     }
 
-    pub(crate) async fn launch(options: Builder) -> Result<Self> {
-        Ok(Self {
-            plane: ControlPlane::start(options).await?,
-            audit: Arc::default(),
-            #[cfg(feature = "explore")]
-            exploring: Default::default(),
-        })
-    }
-
-    /// The configuration of a client that may do anything.
+    /// The configuration of an admin client, which may do anything.
     pub fn config(&self) -> kube::Config {
         self.plane.admin.config()
     }
 
-    /// A new client that may do anything, tied to the current runtime.
+    /// A new admin client, tied to the current runtime.
     pub fn client(&self) -> Result<kube::Client> {
         self.plane.admin.client()
     }
 
-    /// A kubeconfig file that may do anything. The servers' logs are in the same folder.
+    /// An admin's kubeconfig file. The servers' logs are in the same folder.
     pub fn kubeconfig(&self) -> &Path {
-        self.plane.admin.kubeconfig()
+        &self.plane.admin.path
     }
 
     /// Creates a namespace and returns its name.
     pub async fn namespace(&self) -> Result<String> {
         let name = format!("test-{}", random_hex::<5>()?);
         let namespace = json!({ "metadata": { "name": name } });
-        Admin::new(&self.plane.admin)?
-            .post("/api/v1/namespaces", &namespace)
-            .await
-            .cannot("create a namespace")?;
+        self.admin_client()?.post("/api/v1/namespaces", &namespace).await.cannot("create a namespace")?;
         Ok(name)
     }
 
     /// Creates or updates CRDs, and waits until they are served. The garbage collector learns of them at once.
     pub async fn install_crds(&self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Result<()> {
         let crds: Vec<_> = crds.into_iter().collect();
-        let admin = Admin::new(&self.plane.admin)?;
+        let admin = self.admin_client()?;
         let new = futures::future::try_join_all(crds.iter().map(|crd| crds::install(&admin, crd))).await?;
         if new.contains(&true) {
             self.plane.rediscover().await?;
@@ -98,57 +100,59 @@ impl TestEnv {
         Ok(())
     }
 
-    /// The Pods in a namespace, to be made ready, succeed or fail.
+    /// The Pods in a namespace, which a test can make ready, succeed or fail.
     pub fn pods(&self, namespace: &str) -> Pods {
         Pods::new(self.plane.admin.clone(), Some(namespace))
     }
 
-    /// The same for the Pods of every namespace.
+    /// Like [`pods`](Self::pods), for the Pods of every namespace.
     pub fn all_pods(&self) -> Pods {
         Pods::new(self.plane.admin.clone(), None)
     }
 
-    /// Adds a ready Node, on which each DaemonSet then wants a Pod. No other workload needs one.
+    /// Adds a ready Node with no machine behind it, so that DaemonSets create a Pod. No other workload needs a Node.
     pub async fn add_node(&self, name: &str) -> Result<()> {
-        node::add(&Admin::new(&self.plane.admin)?, name).await
+        let (admin, action) = (self.admin_client()?, format!("add the Node {name}"));
+        let node = json!({
+            "metadata": { "name": name, "labels": { "kubernetes.io/hostname": name, "kubernetes.io/os": "linux" } },
+            "status": { "conditions": [{ "type": "Ready", "status": "True" }] },
+        });
+        let mut node = admin.post("/api/v1/nodes", &node).await.cannot(&action)?;
+        // Admission taints each new Node as not ready, and no controller here removes that taint.
+        node["spec"]["taints"] = json!([]);
+        admin.put(&format!("/api/v1/nodes/{}", segment(name)), &node).await.cannot(&action).map(drop)
     }
 
     /// A new user who may do what `rules` allow, in `namespace` or else everywhere.
     ///
     /// `name` gets a random suffix, so that tests on one server never share a user; see [`User::name`].
     pub async fn user(&self, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Result<User> {
-        let user = self.certified(name, None, namespace)?;
+        let user = self.user_with_certificate(name, None, namespace)?;
         user.grant(rules).await?;
         Ok(user)
     }
 
-    /// A new user who may do anything, and whose requests can be told from everyone else's.
+    /// A new user who may do anything, and whose requests the audit log records under the user's own name.
     pub async fn admin(&self, name: &str) -> Result<User> {
-        self.certified(name, Some("system:masters"), None)
+        self.user_with_certificate(name, Some("system:masters"), None)
     }
 
     /// The identity of an existing ServiceAccount, valid for a day.
     pub async fn service_account(&self, namespace: &str, name: &str) -> Result<User> {
         let path =
-            format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", segment(namespace), segment(name));
+            format!("{}/{}/token", collection("v1", Some(namespace), "serviceaccounts"), segment(name));
         let request = json!({ "spec": { "expirationSeconds": 24 * 60 * 60 } });
-        let answer = Admin::new(&self.plane.admin)?.post(&path, &request).await;
+        let answer = self.admin_client()?.post(&path, &request).await;
         let answer = answer.cannot(format!("get a token for the ServiceAccount {namespace}/{name}"))?;
-        let token = Credential::Token(text(&answer["status"]["token"]).to_owned());
+        let token = Credential::token(text(&answer["status"]["token"]));
         self.identity(format!("system:serviceaccount:{namespace}:{name}"), token, Some(namespace))
     }
 
-    /// Every request sent with this user's credentials that the server has answered, oldest first. A watch
-    /// counts once, from when it starts.
+    /// Every answered request that was sent with this user's credentials, oldest first. A watch is listed once, as soon
+    /// as it starts.
     pub async fn requests_by(&self, user: &User) -> Result<Vec<AuditedRequest>> {
-        let (audit, log) = self.audit();
-        let name = user.name.clone();
-        blocking(move || audit.lock().requests_by(&log, &name).cannot("read the audit log")).await
-    }
-
-    /// The reader of the audit log, and the log.
-    pub(crate) fn audit(&self) -> (Arc<Mutex<AuditLog>>, PathBuf) {
-        (self.audit.clone(), self.plane.folder().path().join(audit::LOG))
+        let (audit, name) = (self.audit.clone(), user.name.clone());
+        blocking(move || audit.lock().requests_by(&name)).await
     }
 
     /// Kills the API server, if it runs. Its connections break, and new ones are refused.
@@ -168,49 +172,50 @@ impl TestEnv {
         self.start_apiserver().await
     }
 
-    /// Copies etcd's data folder. Open connections and watches go on.
+    /// Copies etcd's data folder. Open connections and watches are not interrupted.
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let snapshot =
-            Snapshot { data: self.plane.folder().path().join(format!("snapshot-{}", random_hex::<8>()?)) };
+            Snapshot { data: self.plane.folder.path.join(format!("snapshot-{}", random_hex::<8>()?)) };
         self.plane.save_data(&snapshot.data).await?;
         Ok(snapshot)
     }
 
     /// Restarts the servers on a snapshot's data. Objects and resource versions go back to that moment.
     pub async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        if !snapshot.data.starts_with(self.plane.folder().path()) {
+        if !snapshot.data.starts_with(self.plane.folder.path) {
             return Err("it was taken of another environment").cannot("restore the snapshot");
         }
         self.plane.restore_data(&snapshot.data).await
     }
 
-    /// Makes etcd forget its history. Without the [watch cache](Builder::watch_cache), a watch or a paged list
-    /// from any earlier resource version then gets `410 Gone`.
+    /// Compacts etcd's history. Without the [watch cache](Builder::watch_cache), a watch or a paged list from any
+    /// earlier resource version then gets `410 Gone`.
     pub async fn compact(&self) -> Result<()> {
         self.plane.compact().await
     }
 
-    pub(crate) fn requests(&self) -> Result<Admin> {
+    pub(crate) fn admin_client(&self) -> Result<Admin> {
         Admin::new(&self.plane.admin)
     }
 
-    fn certified(&self, name: &str, group: Option<&str>, namespace: Option<&str>) -> Result<User> {
+    fn user_with_certificate(
+        &self,
+        name: &str,
+        group: Option<&str>,
+        namespace: Option<&str>,
+    ) -> Result<User> {
         let name = format!("{name}-{}", random_hex::<4>()?);
         let certificate = self.plane.authority.client(&name, group)?;
         self.identity(name, certificate, namespace)
     }
 
     fn identity(&self, name: String, credential: Credential, namespace: Option<&str>) -> Result<User> {
-        let access = self.plane.access(credential, namespace)?;
-        Ok(User { name, namespace: namespace.map(String::from), access, admin: self.plane.admin.clone() })
+        let kubeconfig = self.plane.kubeconfig_for(credential, namespace)?;
+        Ok(User { name, namespace: namespace.map(String::from), kubeconfig, admin: self.plane.admin.clone() })
     }
 }
 
-impl fmt::Debug for TestEnv {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TestEnv").field("kubeconfig", &self.kubeconfig()).finish_non_exhaustive()
-    }
-}
+debug_with!(TestEnv, kubeconfig());
 
 impl Drop for Snapshot {
     fn drop(&mut self) {

@@ -1,22 +1,37 @@
+//! The errors of this crate.
+
 use std::{path::PathBuf, process::ExitStatus, time::Duration};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why the test environment could not do what was asked. Each message includes its cause.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// There is no package to install for this operating system and processor.
+    /// The servers can be neither downloaded nor built for this operating system and processor.
     #[error(
-        "cannot install a control plane for {platform}: there is no package; set KUBEBUILDER_ASSETS to a \
-         folder that holds etcd and kube-apiserver, such as the one that `setup-envtest use -p path` prints"
+        "cannot install a control plane for {platform}: only Linux and macOS on x86-64 and Arm64 are supported; set \
+         KUBEBUILDER_ASSETS to a folder that holds etcd and kube-apiserver"
     )]
     UnsupportedPlatform {
         /// The operating system and the processor.
         platform: String,
+    },
+    /// A server has to be built from source, and Go is missing or too old.
+    #[error(
+        "cannot build {server} without Go {needed} or later on the PATH; install Go, or set KUBEBUILDER_ASSETS to a \
+         folder that holds etcd and kube-apiserver: {cause}"
+    )]
+    MissingGo {
+        /// The server and its version.
+        server: String,
+        /// The oldest version of Go that can build the server.
+        needed: String,
+        /// What happened when `go` was run.
+        cause: BoxError,
     },
     /// The folder that `KUBEBUILDER_ASSETS` names lacks a program.
     #[error("cannot find {}: put it there, or unset KUBEBUILDER_ASSETS to have it installed", path.display())]
@@ -33,9 +48,9 @@ pub enum Error {
         /// The package's file name.
         package: String,
         /// What went wrong.
-        cause: Cause,
+        cause: BoxError,
     },
-    /// A downloaded package is not the one that was pinned.
+    /// A downloaded package does not have its pinned checksum.
     #[error("cannot install {package}: its SHA-256 checksum is {actual}, not {expected}")]
     Checksum {
         /// The package's file name.
@@ -45,14 +60,14 @@ pub enum Error {
         /// The checksum of what arrived.
         actual: String,
     },
-    /// A server ended by itself.
+    /// A server exited by itself, or the Go build of a server failed.
     #[error("{program} ended with {status}; its log ends:\n{log}")]
     Exited {
-        /// The server's name.
+        /// The program's name.
         program: &'static str,
-        /// How it ended.
+        /// The program's exit status.
         status: ExitStatus,
-        /// The last lines of its log.
+        /// The lines of the program's output that show why.
         log: String,
     },
     /// A server kept running but did not begin to serve.
@@ -60,9 +75,9 @@ pub enum Error {
     NotReady {
         /// The server's name.
         program: &'static str,
-        /// How long it was given.
+        /// How long the environment waited.
         waited: Duration,
-        /// The last lines of its log.
+        /// The last lines of the server's log.
         log: String,
     },
     /// Something that was waited for did not happen.
@@ -79,24 +94,17 @@ pub enum Error {
         /// What was being done.
         action: String,
         /// What went wrong.
-        cause: Cause,
+        cause: BoxError,
     },
 }
 
-/// Names the action that a failure belongs to.
+/// Turns any error into [`Error::Failed`], which reads "cannot ACTION: CAUSE".
 pub(crate) trait Context<T> {
     fn cannot(self, action: impl Into<String>) -> Result<T>;
 }
 
-impl<T, E: Into<Cause>> Context<T> for Result<T, E> {
+impl<T, E: Into<BoxError>> Context<T> for Result<T, E> {
     fn cannot(self, action: impl Into<String>) -> Result<T> {
         self.map_err(|cause| Error::Failed { action: action.into(), cause: cause.into() })
     }
-}
-
-/// Runs file work off the async runtime's threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.cannot("finish a background task")?
 }

@@ -1,45 +1,50 @@
-//! etcd's arguments, its JSON gateway and its data folder.
+//! Everything that is specific to etcd: its arguments, calls to its JSON gateway, and copies of its data folder.
 
 use std::{fs, io, net::SocketAddr, path::Path};
 
 use http::{Request, header::CONTENT_TYPE};
+use kube::client::ConfigExt;
 use serde_json::{Value, json};
 
-use crate::{Result, credentials::Authority, error::Context, folder::Folder, port::Port};
+use crate::{Result, cleanup::TempFolder, credentials::Authority, error::Context, port::Port};
 
-/// The data folder, inside the sandbox.
+/// The name of etcd's data folder, inside the environment's folder.
 pub(crate) const DATA: &str = "etcd";
 
 const AUTHORITY: &str = "etcd-ca.crt";
 const CERTIFICATE: &str = "etcd.crt";
 const KEY: &str = "etcd.key";
 
-/// Both ports demand a certificate from an authority of etcd's own, so no credential for the API server opens them.
+/// etcd's ports and certificates. Both ports demand a certificate from etcd's own authority, so no credential for the
+/// API server opens them.
 pub(crate) struct Etcd {
     client: Port,
     peer: Port,
+    /// The configuration of a client of etcd's JSON gateway.
     gateway: kube::Config,
     pub(crate) authority: Authority,
 }
 
 impl Etcd {
     /// Reserves the ports, and writes the certificates into the servers' folder.
-    pub(crate) fn prepare(folder: &Folder) -> Result<Self> {
+    pub(crate) fn prepare(folder: &TempFolder) -> Result<Self> {
         let authority = Authority::generate()?;
-        // The gateway is a client of etcd itself, and shows the serving certificate. The API server shares it.
+        // The gateway is itself a client of etcd, and presents the serving certificate. The API server uses that one
+        // too.
         let issued = authority.peer()?;
         folder.write(AUTHORITY, authority.pem())?;
         folder.write(CERTIFICATE, issued.certificate.pem())?;
         folder.write(KEY, issued.key.serialize_pem())?;
 
         let client = Port::reserve()?;
-        let mut gateway = authority.config(client.address, &authority.client("gateway", None)?)?;
+        let mut gateway = authority.config(client.address, authority.client("gateway", None)?)?;
         gateway.read_timeout = Some(crate::wait::DEADLINE);
         Ok(Self { client, peer: Port::reserve()?, gateway, authority })
     }
 
-    fn url(&self) -> String {
-        format!("https://{}", self.client.address)
+    /// The TLS settings with which a proxy connects to etcd.
+    pub(crate) fn client_tls(&self) -> Result<rustls::ClientConfig> {
+        self.gateway.rustls_client_config().cannot("set up TLS")
     }
 
     pub(crate) fn address(&self) -> SocketAddr {
@@ -57,11 +62,12 @@ impl Etcd {
     }
 
     pub(crate) fn args(&self) -> Vec<String> {
-        let peer = format!("https://{}", self.peer.address);
+        let (client, peer) =
+            (format!("https://{}", self.client.address), format!("https://{}", self.peer.address));
         vec![
             format!("--data-dir={DATA}"),
-            format!("--listen-client-urls={}", self.url()),
-            format!("--advertise-client-urls={}", self.url()),
+            format!("--listen-client-urls={client}"),
+            format!("--advertise-client-urls={client}"),
             format!("--listen-peer-urls={peer}"),
             format!("--initial-advertise-peer-urls={peer}"),
             format!("--initial-cluster=default={peer}"),
@@ -74,7 +80,7 @@ impl Etcd {
             format!("--peer-cert-file={CERTIFICATE}"),
             format!("--peer-key-file={KEY}"),
             "--unsafe-no-fsync".into(),
-            // A lone member still waits out an election before it serves.
+            // Even a single member waits for an election timeout before it serves.
             "--heartbeat-interval=25".into(),
             "--election-timeout=125".into(),
             "--logger=zap".into(),
@@ -94,7 +100,7 @@ impl Etcd {
     }
 
     pub(crate) async fn compact(&self) -> Result<()> {
-        // A watch from version N needs revision N+1, so it takes two more to expire the newest version.
+        // A watch from version N needs revision N+1, so two more revisions are needed to expire the newest version.
         self.advance().await?;
         let revision = self.advance().await?;
         self.call("compaction", json!({ "revision": revision, "physical": true })).await.map(drop)
@@ -108,7 +114,7 @@ impl Etcd {
     }
 }
 
-/// Copies a data folder, without the empty log segments that etcd allocates ahead.
+/// Copies a data folder, without the empty log segments that etcd preallocates.
 pub(crate) fn copy_data(from: &Path, to: &Path) -> io::Result<()> {
     fs::create_dir(to)?;
     fs::set_permissions(to, fs::metadata(from)?.permissions())?;

@@ -1,9 +1,9 @@
-//! A proxy between an API server and etcd that delays answers and holds back events.
+//! A proxy between an API server and etcd, which can delay etcd's responses and hold back its watch events.
 //!
 //! The API server sends its watches and its other gRPC calls over one connection, so the proxy works on HTTP/2 streams.
-//! Like etcd, it demands a certificate from etcd's authority.
+//! Like etcd, the proxy demands a client certificate from etcd's authority.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use h2::{RecvStream, SendStream, client::SendRequest, server::SendResponse};
@@ -16,11 +16,9 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::{Result, etcd::Etcd, proxy::server::Server};
+use crate::{Result, error::BoxError, etcd::Etcd, proxy_thread::ProxyThread};
 
 const WATCH_CALL: &str = "/etcdserverpb.Watch/Watch";
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Faults {
@@ -28,11 +26,15 @@ pub(crate) struct Faults {
     pub holds_events: bool,
 }
 
-pub(crate) async fn start(etcd: &Etcd, faults: watch::Receiver<Faults>) -> Result<Server> {
-    let tls = etcd.authority.mutual_http2()?;
-    let address = etcd.address();
-    Server::start("etcd-proxy", move || Ok(move |stream| serve(stream, tls.clone(), address, faults.clone())))
-        .await
+/// Returns the proxy, and the address at which an API server reaches etcd through it.
+pub(crate) fn start(etcd: &Etcd, faults: watch::Receiver<Faults>) -> Result<(ProxyThread, SocketAddr)> {
+    let (mut server, mut client) = (etcd.authority.server_tls(true)?, etcd.client_tls()?);
+    server.alpn_protocols = vec![b"h2".to_vec()];
+    client.alpn_protocols = vec![b"h2".to_vec()];
+    let tls = (TlsAcceptor::from(Arc::new(server)), TlsConnector::from(Arc::new(client)));
+    let (thread, etcd) = (ProxyThread::start("etcd-proxy")?, etcd.address());
+    let address = thread.listen(move |stream| serve(stream, tls.clone(), etcd, faults.clone()))?;
+    Ok((thread, address))
 }
 
 async fn serve(
@@ -40,7 +42,7 @@ async fn serve(
     (acceptor, connector): (TlsAcceptor, TlsConnector),
     etcd: SocketAddr,
     faults: watch::Receiver<Faults>,
-) -> Result<(), Failure> {
+) -> Result<(), BoxError> {
     stream.set_nodelay(true)?;
     let mut calls = h2::server::handshake(acceptor.accept(stream).await?).await?;
     let to_etcd = TcpStream::connect(etcd).await?;
@@ -64,7 +66,7 @@ async fn forward(
     mut respond: SendResponse<Bytes>,
     sender: SendRequest<Bytes>,
     faults: watch::Receiver<Faults>,
-) -> Result<(), Failure> {
+) -> Result<(), BoxError> {
     let is_watch = request.uri().path() == WATCH_CALL;
     let (head, body) = request.into_parts();
     let (response, to_etcd) = sender.ready().await?.send_request(Request::from_parts(head, ()), false)?;
@@ -78,13 +80,14 @@ async fn forward(
     tokio::try_join!(copy(body, to_etcd, undisturbed, false), answer).map(drop)
 }
 
-/// Reads each frame as it comes, so that a stream that is held back does not use up the connection's window.
+/// Copies one direction of a call. Each frame is read as soon as it arrives, so that a stream that is held back does
+/// not use up the flow-control window of the whole connection.
 async fn copy(
     mut from: RecvStream,
     mut to: SendStream<Bytes>,
     mut faults: watch::Receiver<Faults>,
     is_watch: bool,
-) -> Result<(), Failure> {
+) -> Result<(), BoxError> {
     let (arrivals, mut arrived) = mpsc::unbounded_channel();
     let read = async move {
         while let Some(data) = from.data().await.transpose()? {
@@ -94,7 +97,7 @@ async fn copy(
         if let Some(trailers) = from.trailers().await? {
             arrivals.send((Instant::now(), Frame::trailers(trailers)))?;
         }
-        Ok::<_, Failure>(())
+        Ok::<_, BoxError>(())
     };
     let write = async {
         while let Some((at, frame)) = arrived.recv().await {

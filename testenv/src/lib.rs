@@ -20,15 +20,19 @@
 //!
 //! # Binaries
 //!
-//! `etcd`, `kube-apiserver` and `kube-controller-manager` come from the folder that `KUBEBUILDER_ASSETS`
-//! names. Without it, on x86-64 Linux, they are installed once from conda-forge into `remuda/testenv` in the
-//! user's cache folder. `REMUDA_TESTENV_CHANNEL` gives the URL of a mirror of that channel.
-//! [`Builder::kubernetes`], or else `REMUDA_TESTENV_KUBERNETES`, chooses the version.
+//! `etcd`, `kube-apiserver` and `kube-controller-manager` come from the folder that `KUBEBUILDER_ASSETS` names. Without
+//! that variable they are installed once, into `remuda/testenv` in the user's cache folder. [`Builder::kubernetes`], or
+//! else `REMUDA_TESTENV_KUBERNETES`, chooses the version.
+//!
+//! On x86-64 Linux, Kubernetes 1.33 and 1.34 are downloaded from conda-forge, or from the mirror whose URL is in
+//! `REMUDA_TESTENV_CHANNEL`. Kubernetes 1.37, and every version on macOS and on Arm, is built from source. That needs
+//! Go 1.26 or later, and takes minutes.
 
 mod admin;
 mod apiserver;
 mod audit;
 mod builder;
+mod cleanup;
 mod control_plane;
 mod crds;
 mod credentials;
@@ -39,13 +43,13 @@ mod etcd;
 mod etcd_proxy;
 #[cfg(feature = "explore")]
 pub mod explore;
-mod folder;
 mod install;
-mod node;
 mod pods;
 mod port;
 mod process;
 mod proxy;
+mod proxy_thread;
+mod support;
 mod user;
 mod version;
 mod wait;

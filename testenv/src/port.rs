@@ -1,14 +1,16 @@
+//! Reserves a loopback port for a server, so that tests which start servers at the same time do not collide.
+
 use std::net::{Ipv4Addr, SocketAddr};
 
 use tokio::net::TcpSocket;
 
 use crate::{Result, error::Context};
 
-/// A loopback port kept for one of our servers, across its restarts.
+/// A loopback port that stays reserved for one server, across the server's restarts.
 ///
-/// Linux gives a bound port to nobody who asks for a free one, yet lets a server that names it listen there,
-/// if both sockets have `SO_REUSEADDR` and ours does not listen. Other systems refuse that server, so there
-/// the port is only known to have been free.
+/// Linux never hands out a bound port as a free one. It still lets a server listen there, if both sockets have
+/// `SO_REUSEADDR` and the reserving socket does not listen. Other systems would refuse the server, so there the socket
+/// is closed, and the port is only known to have been free.
 pub(crate) struct Port {
     pub(crate) address: SocketAddr,
     _reservation: Option<TcpSocket>,

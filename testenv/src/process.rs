@@ -1,70 +1,19 @@
+//! A child process that writes to a log file and is killed when it is dropped: a server, Go, or an explored operator.
+
 use std::{
     fs::{self, File},
     os::unix::process::CommandExt,
-    path::{Path, PathBuf},
-    process::{Child, Command},
-    time::Duration,
+    path::PathBuf,
+    process::{Child, Command, ExitStatus},
+    time::{Duration, Instant},
 };
 
-use crate::{
-    Error, Result,
-    error::Context,
-    folder::{Folder, Watchdog},
-    wait::Pause,
-};
+use crate::{Error, Result, cleanup::Watchdog, error::Context, wait::Backoff};
 
 /// Generous, because a loaded machine may be starting several control planes at once.
 const START_DEADLINE: Duration = Duration::from_secs(180);
 const PROBE_DEADLINE: Duration = Duration::from_secs(10);
-const LOG_LINES: usize = 15;
 
-/// A folder and a process group for servers, neither of which outlives this value or this process.
-pub(crate) struct Sandbox {
-    // Dropped first: the folder waits for the processes that this kills.
-    killer: Watchdog,
-    pub(crate) folder: Folder,
-}
-
-impl Sandbox {
-    pub(crate) fn create_in(parent: &Path) -> Result<Self> {
-        let folder = Folder::create_in(parent)?;
-        Ok(Self { killer: Watchdog::spawn("kill -s KILL 0", folder.path())?, folder })
-    }
-
-    /// Starts a server whose working directory is the folder.
-    pub(crate) fn spawn(&self, name: &'static str, program: &Path, args: &[String]) -> Result<Process> {
-        self.spawn_logging(name, name, program, args)
-    }
-
-    /// The same, with the output in `<log>.log`.
-    pub(crate) fn spawn_logging(
-        &self,
-        name: &'static str,
-        log: &str,
-        program: &Path,
-        args: &[String],
-    ) -> Result<Process> {
-        let log = self.folder.path().join(format!("{log}.log"));
-        let spawn = || {
-            let output = File::create(&log)?;
-            Command::new(program)
-                .args(args)
-                // ETCD_*, KUBERNETES_* and proxy variables would reconfigure the servers.
-                .env_clear()
-                .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-                .current_dir(self.folder.path())
-                .stdin(self.folder.tenancy()?)
-                .stdout(output.try_clone()?)
-                .stderr(output)
-                .process_group(self.killer.process_group())
-                .spawn()
-        };
-        let child = spawn().cannot(format!("start {}", program.display()))?;
-        Ok(Process { name, child, log })
-    }
-}
-
-/// A running server, killed on drop.
 pub(crate) struct Process {
     name: &'static str,
     child: Child,
@@ -72,46 +21,53 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Polls `probe` until it holds, and fails at once if the server ends.
+    /// Starts `command` in the process group of `killer`, which kills it and its children if this process dies.
+    pub(crate) fn spawn(
+        name: &'static str,
+        command: &mut Command,
+        log: PathBuf,
+        killer: &Watchdog,
+    ) -> Result<Self> {
+        let child = File::create(&log).and_then(|output| {
+            command.stdout(output.try_clone()?).stderr(output).process_group(killer.process_group()).spawn()
+        });
+        Ok(Self { name, child: child.cannot(format!("start {}", command.get_program().display()))?, log })
+    }
+
+    /// `None` while the process runs.
+    pub(crate) fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
+        self.child.try_wait().cannot(format!("wait for {}", self.name))
+    }
+
+    /// Polls `probe` until it returns true. Fails at once if the process exits.
     pub(crate) async fn ready<F: Future<Output = bool>>(mut self, probe: impl Fn() -> F) -> Result<Self> {
-        let started = std::time::Instant::now();
-        let mut pause = Pause::default();
+        let (program, started, mut backoff) = (self.name, Instant::now(), Backoff::default());
+        let log = |process: &Self| process.log_tail(15).join("\n");
         while tokio::time::timeout(PROBE_DEADLINE, probe()).await != Ok(true) {
-            if let Some(status) = self.child.try_wait().cannot(format!("wait for {}", self.name))? {
-                return Err(Error::Exited { program: self.name, status, log: self.log_tail() });
+            if let Some(status) = self.exit_status()? {
+                return Err(Error::Exited { program, status, log: log(&self) });
             }
             if started.elapsed() > START_DEADLINE {
-                return Err(Error::NotReady {
-                    program: self.name,
-                    waited: START_DEADLINE,
-                    log: self.log_tail(),
-                });
+                return Err(Error::NotReady { program, waited: START_DEADLINE, log: log(&self) });
             }
-            pause.wait().await;
+            backoff.wait().await;
         }
         Ok(self)
     }
 
-    /// Runs `work` while the server is suspended.
-    pub(crate) fn suspended<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.signal("STOP")?;
-        let result = work();
-        self.signal("CONT")?;
-        result
-    }
-
-    fn signal(&self, signal: &str) -> Result<()> {
+    /// Sends a signal such as `STOP`.
+    pub(crate) fn signal(&self, signal: &str) -> Result<()> {
         let action = format!("send SIG{signal} to {}", self.name);
         let script = format!("kill -s {signal} {}", self.child.id());
         let status = Command::new("/bin/sh").args(["-c", &script]).status().cannot(&action)?;
         if status.success() { Ok(()) } else { Err(status.to_string()).cannot(action) }
     }
 
-    fn log_tail(&self) -> String {
+    /// The last `count` lines of the process's output.
+    pub(crate) fn log_tail(&self, count: usize) -> Vec<String> {
         let log = fs::read(&self.log).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log);
-        let lines: Vec<_> = log.lines().collect();
-        lines[lines.len().saturating_sub(LOG_LINES)..].join("\n")
+        let mut lines: Vec<_> = String::from_utf8_lossy(&log).lines().map(str::to_owned).collect();
+        lines.split_off(lines.len().saturating_sub(count))
     }
 }
 

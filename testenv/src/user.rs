@@ -1,14 +1,16 @@
-use std::{fmt, path::Path};
+//! A user of a test environment, with its credentials and its RBAC permissions.
+
+use std::path::Path;
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde_json::json;
 
 use crate::{
     Result,
-    admin::{Admin, segment},
-    credentials::{Access, random_hex},
+    admin::{Admin, collection},
+    credentials::Kubeconfig,
     error::Context,
-    wait::{DEADLINE, Pause, within},
+    support::{debug_with, random_hex},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -18,8 +20,8 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 pub struct User {
     pub(crate) name: String,
     pub(crate) namespace: Option<String>,
-    pub(crate) access: Access,
-    pub(crate) admin: Access,
+    pub(crate) kubeconfig: Kubeconfig,
+    pub(crate) admin: Kubeconfig,
 }
 
 impl User {
@@ -30,21 +32,21 @@ impl User {
 
     /// The configuration of a client that acts as this user.
     pub fn config(&self) -> kube::Config {
-        self.access.config()
+        self.kubeconfig.config()
     }
 
     /// A new client that acts as this user, tied to the current runtime.
     pub fn client(&self) -> Result<kube::Client> {
-        self.access.client()
+        self.kubeconfig.client()
     }
 
     /// A kubeconfig file that acts as this user.
     pub fn kubeconfig(&self) -> &Path {
-        self.access.kubeconfig()
+        &self.kubeconfig.path
     }
 
-    /// Adds permissions, and waits until they are in force. They hold in the user's namespace, or everywhere
-    /// if the user has none.
+    /// Adds permissions, and waits until they are in force. They apply in the user's namespace, or in the whole cluster
+    /// if the user has no namespace.
     pub async fn grant(&self, rules: Vec<PolicyRule>) -> Result<()> {
         if rules.is_empty() {
             return Ok(());
@@ -52,12 +54,10 @@ impl User {
         let action = format!("grant permissions to {}", self.name);
         let admin = Admin::new(&self.admin)?;
         let name = format!("testenv-{}", random_hex::<8>()?);
-        let (kind, path) = match &self.namespace {
-            Some(namespace) => ("Role", format!("/apis/{RBAC}/v1/namespaces/{}/role", segment(namespace))),
-            None => ("ClusterRole", format!("/apis/{RBAC}/v1/clusterrole")),
-        };
+        let kind = if self.namespace.is_some() { "Role" } else { "ClusterRole" };
+        let path = collection(&format!("{RBAC}/v1"), self.namespace.as_deref(), &kind.to_lowercase());
 
-        // One rule more, for a resource that does not exist: once it is in force, the whole role is.
+        // A marker rule for a resource that does not exist. Once the marker is in force, so is the whole role.
         let mut rules: Vec<_> = rules.iter().map(|rule| json!(rule)).collect();
         rules.push(json!({ "apiGroups": ["testenv.invalid"], "resources": [name], "verbs": ["get"] }));
         let role = json!({ "metadata": { "name": name }, "rules": rules });
@@ -70,21 +70,10 @@ impl User {
         admin.post(&format!("{path}bindings"), &binding).await.cannot(&action)?;
 
         let marker = json!({ "namespace": self.namespace, "group": "testenv.invalid", "resource": name, "verb": "get" });
-        let review = json!({ "spec": { "user": self.name, "resourceAttributes": marker } });
-        within(DEADLINE, &format!("the permissions of {} to be in force", self.name), async {
-            let mut pause = Pause::default();
-            let reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
-            while admin.post(reviews, &review).await.cannot(&action)?["status"]["allowed"] != true {
-                pause.wait().await;
-            }
-            Ok(())
-        })
-        .await?
+        admin
+            .await_allowed(&self.name, marker, &format!("the permissions of {} to be in force", self.name))
+            .await
     }
 }
 
-impl fmt::Debug for User {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("User").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+debug_with!(User, name());

@@ -1,4 +1,4 @@
-//! The choice of a Kubernetes version.
+//! The Kubernetes versions that a test environment can run, and how one is chosen.
 
 use std::{env, fmt, str::FromStr};
 
@@ -12,7 +12,7 @@ const VARIABLE: &str = "REMUDA_TESTENV_KUBERNETES";
 
 /// A version of Kubernetes that a [`TestEnv`](crate::TestEnv) can install. It is written as in `1.33`.
 ///
-/// It need not be the version that `k8s-openapi` is compiled for, so one build can be tested on each.
+/// It need not be the version that `k8s-openapi` is compiled for, so one build can be tested on every version.
 #[derive(Clone, Copy, Debug, Default, Eq, Hash, Ord, PartialEq, PartialOrd)]
 #[non_exhaustive]
 pub enum KubernetesVersion {
@@ -21,18 +21,23 @@ pub enum KubernetesVersion {
     /// Kubernetes 1.34.
     #[default]
     V1_34,
+    /// Kubernetes 1.37, with etcd 3.7. Both are built from source, which needs Go.
+    V1_37,
 }
 
 impl KubernetesVersion {
-    const ALL: &[Self] = &[Self::V1_33, Self::V1_34];
+    const ALL: &[Self] = &[Self::V1_33, Self::V1_34, Self::V1_37];
 
-    /// The version that `REMUDA_TESTENV_KUBERNETES` names, if it is set.
-    pub(crate) fn from_env() -> Result<Option<Self>> {
+    /// The version that the builder names, or else the one that `REMUDA_TESTENV_KUBERNETES` names, if any.
+    pub(crate) fn chosen(by_builder: Option<Self>) -> Result<Option<Self>> {
+        if by_builder.is_some() {
+            return Ok(by_builder);
+        }
         let named = env::var_os(VARIABLE).filter(|name| !name.is_empty());
         named.map(|name| name.to_string_lossy().parse().cannot(format!("use {VARIABLE}"))).transpose()
     }
 
-    /// Fails unless the server is of this version, which one from `KUBEBUILDER_ASSETS` need not be.
+    /// Fails unless the server has this version. A server from `KUBEBUILDER_ASSETS` may have another.
     pub(crate) async fn verify(self, admin: &Admin) -> Result<()> {
         let answer = admin.get("/version").await.cannot("read the server's version")?;
         let actual = text(&answer["gitVersion"]);
@@ -49,6 +54,7 @@ impl fmt::Display for KubernetesVersion {
         f.pad(match self {
             Self::V1_33 => "1.33",
             Self::V1_34 => "1.34",
+            Self::V1_37 => "1.37",
         })
     }
 }

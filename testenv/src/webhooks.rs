@@ -1,36 +1,36 @@
-//! Runs a user's webhooks for a test.
+//! Runs a user's admission and conversion webhooks on loopback, and registers them with the test's API server.
 
 use std::{net::TcpListener, time::Duration};
 
 use k8s_openapi::{
-    api::{
-        admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
-        core::v1::ConfigMap,
-    },
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-};
-use kube::{
-    Api,
-    api::{DeleteParams, ObjectMeta, PostParams},
+    api::core::v1::ConfigMap, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use remuda_generic::{Selector, SharedControllerFactory};
 use remuda_operator::Operator;
 use remuda_webhook::{Certificates, Change, Endpoint, Refusal, Rule, Timings, WebhookServer, Webhooks};
+use serde_json::{Value, json};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::{Result, TestEnv, error::Context, eventually};
+use crate::{
+    Result, TestEnv,
+    admin::{Admin, segment},
+    error::Context,
+    eventually,
+    support::debug_with,
+};
 
 const ACTION: &str = "run the webhooks";
-/// The label of the ConfigMap by which the server shows that it calls the webhooks. It is never stored.
+/// The label of the probe: a ConfigMap whose dry-run create shows whether the API server calls the webhooks.
 const PROBE: &str = "remuda-testenv/probe";
+const DRY_RUN: &str = "/api/v1/namespaces/default/configmaps?dryRun=All";
 const ARRIVED: &str = "the probe has passed both configurations";
 
-/// Webhooks that the API server calls. Dropping it leaves them registered and unreachable, as a crash does.
+/// Webhooks that the API server calls. Dropping this value leaves them registered and unreachable, as a crash would.
 #[must_use]
 pub struct RunningWebhooks {
-    client: kube::Client,
+    admin: Admin,
     name: String,
-    probe: ConfigMap,
+    probe: Value,
     shutdown: CancellationToken,
     operator: AbortOnDropHandle<Result<(), remuda_operator::Error>>,
 }
@@ -38,8 +38,8 @@ pub struct RunningWebhooks {
 impl TestEnv {
     /// Installs `crds`, runs `webhooks` and `factory` as an operator on loopback, and waits until the server calls them.
     ///
-    /// Tests that share a server need their own name for the webhooks, and their own kind or selector. It needs the
-    /// feature `webhook`.
+    /// Tests that share a server each need their own name for the webhooks, and their own kind or selector. This method
+    /// needs the feature `webhook`.
     pub async fn run_webhooks(
         &self,
         factory: &SharedControllerFactory,
@@ -61,13 +61,10 @@ impl TestEnv {
         let operator =
             Operator::new(factory).crds(crds).webhooks(server).run(shutdown.clone().cancelled_owned());
         let mut operator = AbortOnDropHandle::new(tokio::spawn(operator));
-        let client = self.client()?;
-        let labels = Some([(PROBE.to_owned(), namespace.clone())].into());
-        let metadata = ObjectMeta { name: Some(namespace), labels, ..ObjectMeta::default() };
-        let probe = ConfigMap { metadata, ..ConfigMap::default() };
-        let is_called = async || {
-            try_create(&client, &probe).await.err().filter(|error| error.to_string().contains(ARRIVED))
-        };
+        let admin = self.admin_client()?;
+        let probe = json!({ "metadata": { "name": namespace, "labels": { PROBE: namespace } } });
+        let is_called =
+            async || admin.post(DRY_RUN, &probe).await.err().filter(|e| e.to_string().contains(ARRIVED));
         tokio::select! {
             ended = &mut operator => {
                 ended.cannot(ACTION)?.cannot(ACTION)?;
@@ -75,16 +72,12 @@ impl TestEnv {
             }
             called = eventually("the server to call the webhooks", is_called) => drop(called?),
         }
-        Ok(RunningWebhooks { client, name, probe, shutdown, operator })
+        Ok(RunningWebhooks { admin, name, probe, shutdown, operator })
     }
 }
 
-async fn try_create(client: &kube::Client, probe: &ConfigMap) -> kube::Result<ConfigMap> {
-    let dry_run = PostParams { dry_run: true, field_manager: None };
-    Api::namespaced(client.clone(), "default").create(&dry_run, probe).await
-}
-
-/// The server takes in each configuration whole, so once it calls these it calls the user's too.
+/// Adds a mutating and a validating webhook for the probe. The API server loads each webhook configuration as a whole,
+/// so once it calls these two, it calls the user's webhooks too.
 fn with_probe(webhooks: Webhooks, id: &str) -> Result<Webhooks> {
     let selector = Selector::from_labels([(PROBE, id)]).cannot(ACTION)?;
     let mark = async |change: &mut Change<ConfigMap>| {
@@ -106,25 +99,14 @@ impl RunningWebhooks {
         let action = "stop the webhooks";
         self.shutdown.cancel();
         let ended = self.operator.await;
-        let params = DeleteParams::default();
-        Api::<MutatingWebhookConfiguration>::all(self.client.clone())
-            .delete(&self.name, &params)
-            .await
-            .cannot(action)?;
-        Api::<ValidatingWebhookConfiguration>::all(self.client.clone())
-            .delete(&self.name, &params)
-            .await
-            .cannot(action)?;
-        eventually("the server to forget the webhooks", async || {
-            try_create(&self.client, &self.probe).await.ok()
-        })
-        .await?;
+        for kind in ["mutating", "validating"] {
+            let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
+            self.admin.delete(&format!("{path}/{}", segment(&self.name)), &json!({})).await.cannot(action)?;
+        }
+        let is_admitted = async || self.admin.post(DRY_RUN, &self.probe).await.ok();
+        eventually("the server to forget the webhooks", is_admitted).await?;
         ended.cannot(action)?.cannot(action)
     }
 }
 
-impl std::fmt::Debug for RunningWebhooks {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("RunningWebhooks").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+debug_with!(RunningWebhooks, name);

@@ -1,7 +1,7 @@
-//! What the clean runs agree on at one step, and how another run differs from that. No I/O.
+//! Learns what the clean (fault-free) runs agree on after one step, and describes how another run differs. No I/O.
 //!
-//! A field that differs between clean runs varies by itself. It must still be there, name the same objects, and equal the
-//! other such fields that it always equalled, as the copy of a random password does.
+//! A field that differs between the clean runs is called varying. In another run it must still be present, refer to the
+//! same objects, and equal the other varying fields that it always equalled, as the copy of a random password does.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,25 +11,27 @@ const LONGEST_VALUE: usize = 60;
 /// Shorter values may be equal by chance.
 const SHORTEST_COPY: usize = 6;
 
+/// The expected state after one step. Objects are keyed by their label, as in [`State::objects`].
 #[derive(Default)]
 pub(super) struct Baseline {
-    objects: BTreeMap<String, Vec<Expected>>,
-    /// Sets of varying fields with one value, each as its object and path.
+    objects: BTreeMap<String, Vec<ExpectedObject>>,
+    /// Groups of varying fields that had the same value in each clean run. A field is its object's label and its path.
     copies: Vec<Vec<(String, String)>>,
+    /// The most often that any clean run created each object.
     creates: BTreeMap<String, usize>,
     deletes: BTreeMap<String, usize>,
 }
 
 #[derive(Default)]
-struct Expected {
-    fields: BTreeMap<String, Want>,
-    /// Under these, the clean runs differ in which fields there are.
+struct ExpectedObject {
+    fields: BTreeMap<String, ExpectedField>,
+    /// Path prefixes under which the clean runs have different sets of fields, so that extra fields are allowed.
     open: BTreeSet<String>,
 }
 
-enum Want {
+enum ExpectedField {
     Exactly(Field),
-    /// With the references in it, if those do not vary.
+    /// Holds the objects that the value refers to, if those are the same in every clean run.
     Varying(Option<Vec<String>>),
 }
 
@@ -48,8 +50,9 @@ impl Baseline {
             let paired: Vec<_> = groups.iter().map(|group| pair(groups[0], group, distance)).collect();
             for index in 0..sizes[0] {
                 let versions: Vec<&Fields> = paired.iter().map(|group| group[index]).collect();
-                let expected = Expected::learn(&versions);
-                let varying = expected.fields.iter().filter(|(_, want)| matches!(want, Want::Varying(_)));
+                let expected = ExpectedObject::learn(&versions);
+                let varying =
+                    expected.fields.iter().filter(|(_, want)| matches!(want, ExpectedField::Varying(_)));
                 for (path, _) in varying.filter(|_| sizes[0] == 1) {
                     let texts =
                         versions.iter().filter_map(|fields| fields.get(path)).map(|field| &*field.text);
@@ -130,7 +133,7 @@ impl Baseline {
     }
 }
 
-impl Expected {
+impl ExpectedObject {
     fn learn(versions: &[&Fields]) -> Self {
         let mut expected = Self::default();
         for path in versions.iter().flat_map(|fields| fields.keys()).collect::<BTreeSet<_>>() {
@@ -143,8 +146,10 @@ impl Expected {
             }
             let named = references(found[0]);
             let want = match found.iter().all(|field| field.text == found[0].text) {
-                true => Want::Exactly(found[0].clone()),
-                false => Want::Varying(found.iter().all(|field| references(field) == named).then_some(named)),
+                true => ExpectedField::Exactly(found[0].clone()),
+                false => ExpectedField::Varying(
+                    found.iter().all(|field| references(field) == named).then_some(named),
+                ),
             };
             expected.fields.insert(path.clone(), want);
         }
@@ -155,21 +160,22 @@ impl Expected {
         let mut lines = Vec::new();
         for (path, want) in &self.fields {
             lines.extend(match (want, found.get(path)) {
-                (Want::Exactly(clean), Some(here)) if clean.text == here.text => None,
-                (Want::Exactly(clean), Some(here)) if clean.is_secret || here.is_secret => {
+                (ExpectedField::Exactly(clean), Some(here)) if clean.text == here.text => None,
+                (ExpectedField::Exactly(clean), Some(here)) if clean.is_secret || here.is_secret => {
                     Some(format!("{path} differs (the values are hidden)"))
                 }
-                (Want::Exactly(clean), here) => {
+                (ExpectedField::Exactly(clean), here) => {
                     let skipped = here.map_or(0, |here| common_start(clean, here));
                     let here = here.map_or_else(|| "missing".to_owned(), |here| shown(here, skipped));
                     Some(format!("{path} is {here}, and {} in the clean run", shown(clean, skipped)))
                 }
-                (Want::Varying(_), None) => Some(format!("{path} is missing, and set in the clean run")),
-                (Want::Varying(Some(named)), Some(here)) if references(here) != *named => Some(format!(
-                    "{path} refers to {:?}, and to {named:?} in the clean run",
-                    references(here)
-                )),
-                (Want::Varying(_), Some(_)) => None,
+                (ExpectedField::Varying(_), None) => {
+                    Some(format!("{path} is missing, and set in the clean run"))
+                }
+                (ExpectedField::Varying(Some(named)), Some(here)) if references(here) != *named => Some(
+                    format!("{path} refers to {:?}, and to {named:?} in the clean run", references(here)),
+                ),
+                (ExpectedField::Varying(_), Some(_)) => None,
             });
         }
         for (path, here) in found.iter().filter(|(path, _)| !self.fields.contains_key(*path)) {
@@ -185,7 +191,7 @@ fn references(field: &Field) -> Vec<String> {
     field.text.split('«').skip(1).filter_map(|rest| Some(rest.split_once('»')?.0.to_owned())).collect()
 }
 
-/// How many letters to leave out of two long values, so that the place where they differ shows.
+/// How many leading characters to leave out of two long values, so that the place where they differ is shown.
 fn common_start(a: &Field, b: &Field) -> usize {
     let common = a.text.chars().zip(b.text.chars()).take_while(|(a, b)| a == b).count();
     if common < LONGEST_VALUE * 2 / 3 { 0 } else { common - LONGEST_VALUE / 3 }
@@ -207,7 +213,7 @@ fn distance(a: &Fields, b: &Fields) -> usize {
     missing(a, b) + missing(b, a)
 }
 
-/// Orders `found` like `wanted`, which is as long. The closest pairs are made first.
+/// Orders `found` to line up with `wanted`, which has the same length. The most similar pairs are matched first.
 fn pair<'f, W>(
     wanted: &[W],
     found: &'f [Fields],

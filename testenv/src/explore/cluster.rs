@@ -1,7 +1,7 @@
-//! What a scenario acts on. It tells its run where each step begins and ends, and goes on when the run says so.
+//! [`Cluster`], the handle through which a scenario acts. It signals the start and the end of each step to the run that
+//! drives the scenario, and waits until that run lets it continue.
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -14,8 +14,9 @@ use remuda_generic::{Kind, ResourceType};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::Outcome;
-use crate::admin::has_code;
+use crate::{admin::has_code, support::debug_with};
 
+/// A message from the scenario to its run. The run resumes the scenario through the sender.
 pub(super) enum Signal {
     Begin(String, oneshot::Sender<()>),
     End(oneshot::Sender<()>),
@@ -25,13 +26,13 @@ pub(super) enum Signal {
 /// One run's part of the cluster.
 ///
 /// Each [`create`](Self::create), [`update`](Self::update) and [`delete`](Self::delete) is a step, which returns once
-/// nothing more happens. [`step`](Self::step) makes one of anything else.
+/// the operator has nothing more to do. [`step`](Self::step) turns any other action into a step.
 #[derive(Clone)]
 pub struct Cluster {
     client: kube::Client,
     folder: PathBuf,
     signals: mpsc::UnboundedSender<Signal>,
-    /// Held during a step, so that a step within it is just a part of it.
+    /// Held during a step, so that a nested step is only a part of the outer one.
     turn: Arc<Semaphore>,
 }
 
@@ -40,7 +41,7 @@ impl Cluster {
         Self { client, folder, signals, turn: Arc::new(Semaphore::new(1)) }
     }
 
-    /// The same, for code that runs outside the scenario and so takes no steps.
+    /// A copy for code that runs outside the scenario, whose calls therefore do not count as steps.
     pub(super) fn without_steps(&self) -> Self {
         Self { turn: Arc::new(Semaphore::new(0)), ..self.clone() }
     }
@@ -50,22 +51,22 @@ impl Cluster {
         self.client.default_namespace()
     }
 
-    /// A folder that is empty when the run begins, and outlasts the operator's crashes.
+    /// A folder that is empty when the run begins, and survives the operator's crashes.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// A client that may do anything and meets no fault. What it writes is compared, and undone after the run.
+    /// An admin client that gets no faults. The objects that it writes are compared, and are undone after the run.
     pub fn client(&self) -> kube::Client {
         self.client.clone()
     }
 
-    /// Does `action` as one step. It should not wait for the operator, which may be down.
+    /// Does `action` as one step. The action should not wait for the operator, which may be down.
     pub async fn step<T>(&self, name: &str, action: impl Future<Output = Outcome<T>>) -> Outcome<T> {
         let Ok(_turn) = self.turn.try_acquire() else { return action.await };
         self.signal(|done| Signal::Begin(name.to_owned(), done)).await?;
         let outcome = action.await;
-        // A scenario may go on after a step's error. If it does not, the run ends without settling.
+        // A scenario may continue after a step's error. If it does not, the run ends without waiting to settle.
         if outcome.is_ok() {
             self.signal(Signal::End).await?;
         }
@@ -87,7 +88,7 @@ impl Cluster {
         self.step(&format!("create {} {name}", K::kind(&())), self.send(request)).await
     }
 
-    /// Reads an object, changes it and saves it. After a conflict it does so again.
+    /// Reads an object, changes it and saves it. After a conflict it starts over.
     pub async fn update<K: Kind>(&self, name: &str, change: impl Fn(&mut K)) -> Outcome {
         let kind = K::kind(&());
         let update = async {
@@ -112,7 +113,7 @@ impl Cluster {
         self.step(&format!("delete {} {name}", K::kind(&())), self.send(request)).await
     }
 
-    /// Reads an object from the server. This is no step.
+    /// Reads an object from the server. This is not a step.
     pub async fn get<K: Kind>(&self, name: &str) -> Outcome<Option<K>> {
         match self.client.request_text(self.requests::<K>(None).get(name, &GetParams::default())?).await {
             Err(error) if has_code(&error, 404) => Ok(None),
@@ -131,8 +132,4 @@ impl Cluster {
     }
 }
 
-impl fmt::Debug for Cluster {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Cluster").field("namespace", &self.namespace()).finish_non_exhaustive()
-    }
-}
+debug_with!(Cluster, namespace());

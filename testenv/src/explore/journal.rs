@@ -1,6 +1,7 @@
-//! What one run's gates have seen, across the operator's lives.
+//! The journal of one explorer run: the writes and watches that its interceptors have seen, across restarts of the
+//! operator. It also decides at which write the run's fault is injected.
 //!
-//! Creates and deletes are counted from the server's answers, whether or not the operator got them.
+//! Creates and deletes are counted from the server's responses, whether or not the operator received those.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,50 +15,52 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     Point, Write,
     names::Names,
+    request::{ObjectId, RequestTarget},
     secrets::Secrets,
-    target::{ObjectId, Target},
 };
-use crate::admin::{segment, text};
+use crate::admin::{items, meta, segment, text};
 
 pub(super) struct Journal {
     pub namespace: String,
+    /// The run's fault. `None` in a clean run.
     pub point: Option<Point>,
     pub names: Arc<Names>,
-    /// The resources of which a clean run saw objects only in its namespace. Other runs read just theirs, and are
-    /// spared each other's events.
+    /// The resources whose objects the first clean run saw only in its own namespace. Later runs list and watch these
+    /// only in their own namespace, which spares them each other's events.
     pub local: BTreeSet<String>,
     pub secrets: Arc<Secrets>,
     pub lag: watch::Sender<Lag>,
+    /// When the run last showed any activity.
+    pub changed_at: Mutex<Instant>,
     pub entries: Mutex<Entries>,
 }
 
-/// The events of `resource` that arrive in the present round are kept back.
+/// The state of a lag fault. Events of `resource` that arrive in the current round are held back until the next round.
 #[derive(Default)]
 pub(super) struct Lag {
     pub resource: Option<String>,
     pub round: u64,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Entries {
     pub step: usize,
-    pub has_struck: bool,
-    pub changed_at: Instant,
-    pub attempts: Vec<Attempt>,
-    pub touched: BTreeMap<ObjectId, Touched>,
+    pub is_fault_injected: bool,
+    pub attempts: Vec<WriteAttempt>,
+    pub written: BTreeMap<ObjectId, WrittenObject>,
     /// The resources that the operator has watched.
     pub watched: BTreeSet<String>,
-    /// For each resource that the operator has been shown, whether all were in the run's namespace.
+    /// For each resource of which the operator has received objects, whether all of those were in the run's namespace.
     pub shown: BTreeMap<String, bool>,
-    /// The resources that the scenario has written, each with the step.
-    pub acted_on: BTreeSet<(usize, String)>,
+    /// The resources that the scenario has written, each with the number of the step.
+    pub scenario_writes: BTreeSet<(usize, String)>,
     /// The paths of the Leases that the operator has created.
     pub leases: Vec<String>,
 }
 
 /// A write that the operator has sent.
 #[derive(Clone)]
-pub(super) struct Attempt {
+pub(super) struct WriteAttempt {
     pub step: usize,
     pub verb: &'static str,
     pub id: ObjectId,
@@ -66,143 +69,115 @@ pub(super) struct Attempt {
 
 /// An object that the operator or the scenario has written.
 #[derive(Clone, Default)]
-pub(super) struct Touched {
+pub(super) struct WrittenObject {
     pub collection: String,
     pub kind: String,
-    /// As it was before the run, if it is outside the run's namespace.
+    /// The object as it was before the run, if it is outside the run's namespace.
     pub original: Option<Value>,
     pub creates: usize,
     pub uids: BTreeSet<String>,
     version: String,
 }
 
-impl Touched {
+impl WrittenObject {
     pub fn path(&self, id: &ObjectId) -> String {
         format!("{}/{}", self.collection, segment(&id.name))
     }
 }
 
 impl Journal {
-    pub fn new(
-        namespace: String,
-        point: Option<Point>,
-        names: Arc<Names>,
-        local: BTreeSet<String>,
-        secrets: Arc<Secrets>,
-    ) -> Self {
-        let entries = Entries {
-            step: 0,
-            has_struck: false,
-            changed_at: Instant::now(),
-            attempts: Vec::new(),
-            touched: BTreeMap::new(),
-            watched: BTreeSet::new(),
-            shown: BTreeMap::new(),
-            acted_on: BTreeSet::new(),
-            leases: Vec::new(),
-        };
-        Self {
-            namespace,
-            point,
-            names,
-            local,
-            secrets,
-            lag: watch::Sender::default(),
-            entries: Mutex::new(entries),
-        }
-    }
-
     pub fn note_change(&self) {
-        self.entries.lock().changed_at = Instant::now();
+        *self.changed_at.lock() = Instant::now();
     }
 
     pub fn changed_at(&self) -> Instant {
-        self.entries.lock().changed_at
+        *self.changed_at.lock()
     }
 
-    /// Records a write of the operator. Returns the run's point if this is where it strikes.
-    pub fn attempt(&self, verb: &'static str, target: &Target) -> Option<&Point> {
+    /// Records a write of the operator. Returns the run's fault if it must be injected at this write.
+    pub fn attempt(&self, verb: &'static str, target: &RequestTarget) -> Option<&Point> {
         let mut entries = self.entries.lock();
         let step = entries.step;
-        entries.attempts.push(Attempt {
+        entries.attempts.push(WriteAttempt {
             step,
             verb,
             id: target.id.clone(),
             subresource: target.subresource.clone(),
         });
-        let point = self.point.as_ref().filter(|_| !entries.has_struck)?;
+        let point = self.point.as_ref().filter(|_| !entries.is_fault_injected)?;
         let wanted = point.write().filter(|write| write.step == step && write.verb == verb)?;
         if entries.writes(&self.namespace, &self.names).last() != Some(wanted) {
             return None;
         }
-        entries.has_struck = true;
-        entries.changed_at = Instant::now();
+        entries.is_fault_injected = true;
+        self.note_change();
         Some(point)
     }
 
-    /// Whether the object has to be read before it is written, so that it can be put back.
+    /// Whether the object has to be read before it is written, so that it can be restored after the run.
     pub fn needs_original(&self, id: &ObjectId) -> bool {
-        id.namespace != self.namespace && !self.entries.lock().touched.contains_key(id)
+        id.namespace != self.namespace && !self.entries.lock().written.contains_key(id)
     }
 
-    /// Of two writers that both read the object, the first one's is from before either write.
-    pub fn touch(&self, target: &Target, original: Option<Value>) {
-        self.entries.lock().touched.entry(target.id.clone()).or_insert_with(|| Touched {
+    /// Records an object's original state. If two writers have both read the object, the first read precedes both
+    /// writes, so that one is kept.
+    pub fn note_original(&self, target: &RequestTarget, original: Option<Value>) {
+        self.entries.lock().written.entry(target.id.clone()).or_insert_with(|| WrittenObject {
             collection: target.collection.clone(),
-            uids: original.iter().map(|object| text(&object["metadata"]["uid"]).to_owned()).collect(),
+            uids: original.iter().map(|object| meta(object, "uid").to_owned()).collect(),
             original,
-            ..Touched::default()
+            ..WrittenObject::default()
         });
     }
 
-    /// Records the server's answer to a write that it carried out.
-    pub fn landed(&self, target: &Target, is_created: bool, answer: &Value) {
-        let meta = &answer["metadata"];
+    /// Records the server's response to a successful write.
+    pub fn note_written(&self, target: &RequestTarget, is_created: bool, answer: &Value) {
         let mut id = target.id.clone();
         if id.name.ends_with('*') {
-            text(&meta["name"]).clone_into(&mut id.name);
+            meta(answer, "name").clone_into(&mut id.name);
         }
         let mut entries = self.entries.lock();
         if id.name.is_empty() {
-            if answer["items"].as_array().is_some_and(|deleted| !deleted.is_empty()) {
-                entries.changed_at = Instant::now();
+            if items(&answer["items"]).len() > 0 {
+                self.note_change();
             }
             return;
         }
-        let touched = entries.touched.entry(id).or_default();
-        touched.collection.clone_from(&target.collection);
+        let written = entries.written.entry(id).or_default();
+        written.collection.clone_from(&target.collection);
         if target.subresource.is_none() {
-            touched.creates += usize::from(is_created);
-            let uids = [&meta["uid"], &answer["details"]["uid"]];
-            touched.uids.extend(uids.into_iter().filter_map(Value::as_str).map(str::to_owned));
+            written.creates += usize::from(is_created);
+            let uids = [&answer["metadata"]["uid"], &answer["details"]["uid"]];
+            written.uids.extend(uids.into_iter().filter_map(Value::as_str).map(str::to_owned));
             if !matches!(text(&answer["kind"]), "Status" | "PartialObjectMetadata") {
-                text(&answer["kind"]).clone_into(&mut touched.kind);
+                text(&answer["kind"]).clone_into(&mut written.kind);
             }
         }
-        let version = text(&meta["resourceVersion"]);
-        if version.is_empty() || touched.version != version {
-            version.clone_into(&mut touched.version);
-            entries.changed_at = Instant::now();
+        let version = meta(answer, "resourceVersion");
+        if version.is_empty() || written.version != version {
+            version.clone_into(&mut written.version);
+            self.note_change();
         }
     }
 
-    /// Whether an object belongs to another test or run: it is, or is in, a namespace from
-    /// [`TestEnv::namespace`](crate::TestEnv::namespace) or named after one, and this run has not written there.
+    /// Whether an object must be hidden because it belongs to another test or run. It does if its namespace, or the
+    /// Namespace that it is, comes from [`TestEnv::namespace`](crate::TestEnv::namespace) or is named after one that
+    /// does, and this run has not written there.
     pub fn hides(&self, resource: &str, namespace: &str, name: &str) -> bool {
         let namespace = if resource == "namespaces" { name } else { namespace };
         let suffix = namespace.strip_prefix("test-").and_then(|rest| rest.get(..10)).unwrap_or_default();
         !suffix.is_empty()
             && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
             && !namespace.starts_with(&self.namespace)
-            && !self.entries.lock().touched.keys().any(|id| id.namespace == namespace)
+            && !self.entries.lock().written.keys().any(|id| id.namespace == namespace)
     }
 }
 
 impl Entries {
-    /// The operator's writes, as points name them.
+    /// The operator's writes, named as in a [`Point`].
     pub fn writes(&self, namespace: &str, names: &Names) -> Vec<Write> {
         let mut counts = BTreeMap::<Write, usize>::new();
-        let name = |attempt: &Attempt| {
+        let name = |attempt: &WriteAttempt| {
             let subresource = attempt.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
             let write = Write {
                 step: attempt.step,

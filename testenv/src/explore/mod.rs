@@ -3,49 +3,49 @@
 //! Start at [`TestEnv::explore`].
 //!
 //! ```text
-//! clean runs -> baseline and points -> a run for each point -> report
+//! clean runs -> baseline and fault points -> one run for each point -> report
 //! ```
 //!
-//! Each run has a new namespace. Every request of the operator and the scenario passes a gate, which strikes at the run's
-//! point and keeps a journal. The objects that the journal names are the run's world, which is compared and then removed.
+//! A clean run has no fault. Each run gets a new namespace. The requests of the operator and of the scenario pass
+//! through interceptors, which inject the run's fault and keep a journal. The objects that the journal lists are
+//! compared with the clean runs' after each step, and are removed when the run ends.
 
 mod baseline;
 mod cluster;
-mod gate;
+mod instance;
+mod interceptor;
 mod journal;
-mod life;
 mod names;
+mod objects;
 mod plan;
 mod point;
 mod report;
+mod request;
 mod run;
 mod secrets;
-mod setting;
 mod settle;
 mod state;
-mod target;
 mod watches;
-mod world;
 
 use std::{path::Path, process::Command, rc::Rc, time::Duration};
 
 pub use cluster::Cluster;
 use futures::future::LocalBoxFuture;
-use life::Operator;
+use instance::Operator;
 pub use point::{Point, Write};
 use remuda_generic::{Registration, SharedControllerFactory};
 pub use report::{ExploreError, Finding, Report};
 
-use crate::TestEnv;
+use crate::{TestEnv, support::debug_with};
 
-/// What a scenario, a step or a check returns. `?` makes it from any error.
+/// What a scenario, a step or a check returns. `?` converts any error.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 type Script<'a> = Box<dyn Fn(Cluster) -> LocalBoxFuture<'a, Outcome> + 'a>;
 
 /// What a registration function may return: nothing, a [`Registration`], or a `Result`.
 pub trait Registered {
-    /// The failure, if it is one.
+    /// The error, if the registration failed.
     fn into_outcome(self) -> Outcome;
 }
 
@@ -114,9 +114,10 @@ impl TestEnv {
         Exploration::new(self, operator, script(scenario), Duration::ZERO)
     }
 
-    /// Like [`explore`](Self::explore), for any program. `command` is given a kubeconfig, which `KUBECONFIG` names too.
+    /// Like [`explore`](Self::explore), for any program. `command` gets the path of a kubeconfig, which is also in
+    /// `KUBECONFIG`.
     ///
-    /// A crash kills the program and its children. One that exits after a fault is started again, as in a Pod.
+    /// A crash kills the program and its children. A program that exits after a fault is started again, as in a Pod.
     pub fn explore_program<'a>(
         &'a self,
         command: impl Fn(&Path, &Cluster) -> Command + 'a,
@@ -134,7 +135,7 @@ fn script<'a>(function: impl AsyncFn(&Cluster) -> Outcome + 'a) -> Script<'a> {
     })
 }
 
-/// An exploration and its options. Awaiting it gives a [`Report`], which is an error if anything was found.
+/// An exploration and its options. Awaiting it gives a [`Report`], or an error if any run failed.
 #[must_use = "an exploration does nothing until it is awaited"]
 pub struct Exploration<'a> {
     env: &'a TestEnv,
@@ -163,13 +164,15 @@ impl<'a> Exploration<'a> {
         }
     }
 
-    /// Adds a check for the end of each run, such as of state outside the cluster. An error or a panic fails the run.
+    /// Adds a check for the end of each run, for example of state outside the cluster. An error or a panic fails the
+    /// run.
     pub fn check(mut self, check: impl AsyncFn(&Cluster) -> Outcome + 'a) -> Self {
         self.checks.push(script(check));
         self
     }
 
-    /// Leaves a field of a kind, and all below it, out of the comparison: `ignore("Website", "status.attempts")`.
+    /// Leaves a field of a kind, and everything below it, out of the comparison: `ignore("Website",
+    /// "status.attempts")`.
     ///
     /// The path is written as a finding shows it, and `*` stands for any text. The path `*` ignores the whole kind.
     pub fn ignore(mut self, kind: &str, path: &str) -> Self {
@@ -179,7 +182,8 @@ impl<'a> Exploration<'a> {
 
     /// How long nothing must change before the operator counts as done. For a program the default is 1 s.
     ///
-    /// A factory tells when it is done, so it needs one only for timers of its own, such as a spawned task that sleeps.
+    /// A factory reports when it is done. It needs a quiet period only for timers that it does not know of, such as a
+    /// spawned task that sleeps.
     pub fn quiet_period(mut self, period: Duration) -> Self {
         self.quiet_period = period.min(LONGEST_WAIT);
         self
@@ -191,7 +195,7 @@ impl<'a> Exploration<'a> {
         self
     }
 
-    /// How many runs may go at once, if the clean run writes only in its namespace.
+    /// How many runs may execute at once. This applies only if the clean run writes in no namespace but its own.
     ///
     /// The default is 1 for a program or with a [check](Self::check), since the runs may then share a port or other
     /// state. Otherwise it is four for each core, up to 16.
@@ -207,7 +211,7 @@ impl<'a> Exploration<'a> {
     }
 }
 
-/// Longer waits are cut to this, so that adding one to the clock cannot overflow.
+/// Longer waits are shortened to this, so that adding a wait to the clock cannot overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
 impl<'a> IntoFuture for Exploration<'a> {
@@ -219,8 +223,4 @@ impl<'a> IntoFuture for Exploration<'a> {
     }
 }
 
-impl std::fmt::Debug for Exploration<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Exploration").field("only", &self.only).finish_non_exhaustive()
-    }
-}
+debug_with!(Exploration<'_>, only);

@@ -1,24 +1,29 @@
-//! Gives an object the same name in every run, though its own may hold the namespace, a digest or a random part. No I/O.
+//! Gives an object the same alias in every explorer run, although its name may contain the run's namespace, a digest or
+//! a random part. The varying parts are learned from the clean runs, and replaced by `*`. No I/O.
 
 use std::collections::BTreeSet;
 
-use super::target::ObjectId;
+use super::request::ObjectId;
 
 const SEPARATORS: [char; 3] = ['-', '.', ':'];
 
 #[derive(Default)]
 pub(super) struct Names {
-    /// The parts of names that every clean run had.
+    /// The parts of names, between separators, that occurred in every clean run.
     stable: BTreeSet<String>,
-    /// The names that varied, with `*` for each other part.
+    /// The names in the clean runs, with `*` for each part that is not stable.
     patterns: BTreeSet<String>,
 }
 
 impl Names {
-    /// Takes each clean run's namespace and objects.
+    /// Takes the namespace and the objects of each clean run.
     pub fn learn(runs: &[(&str, Vec<&ObjectId>)]) -> Self {
         let names_in = |(own, objects): &(&str, Vec<&ObjectId>)| -> Vec<String> {
-            objects.iter().flat_map(|id| [&id.namespace, &id.name]).map(|name| without(own, name)).collect()
+            objects
+                .iter()
+                .flat_map(|id| [&id.namespace, &id.name])
+                .map(|name| mask_namespace(own, name))
+                .collect()
         };
         let runs: Vec<_> = runs.iter().map(names_in).collect();
         let parts = runs.iter().map(|names| {
@@ -37,13 +42,13 @@ impl Names {
         name.split_inclusive(SEPARATORS).map(mask).collect()
     }
 
-    /// `own` is the run's namespace.
+    /// The pattern of `name` if a clean run had that pattern, or else the name itself. `own` is the run's namespace.
     pub fn alias(&self, own: &str, name: &str) -> String {
-        let name = without(own, name);
+        let name = mask_namespace(own, name);
         Some(self.pattern(&name)).filter(|pattern| self.patterns.contains(pattern)).unwrap_or(name)
     }
 
-    /// The alias, after that of the namespace if it is another than the run's.
+    /// The object's alias. Outside the run's namespace, the alias of the object's namespace comes first.
     pub fn key(&self, own: &str, id: &ObjectId) -> String {
         let name = if id.name.is_empty() { "*".to_owned() } else { self.alias(own, &id.name) };
         if id.namespace.is_empty() || id.namespace == own {
@@ -53,6 +58,7 @@ impl Names {
     }
 }
 
-pub(super) fn without(namespace: &str, text: &str) -> String {
+/// Replaces the run's namespace in `text` by a placeholder.
+pub(super) fn mask_namespace(namespace: &str, text: &str) -> String {
     text.replace(namespace, "<namespace>")
 }

@@ -1,4 +1,5 @@
-//! A whole exploration: the clean runs, the points that follow from them, and a run for each.
+//! Drives a whole exploration: makes the clean runs, derives the fault points from what they did, makes one run for
+//! each point, and collects the report.
 
 use std::{
     cell::Cell,
@@ -13,22 +14,22 @@ use tokio::time::{Instant, interval_at};
 use super::{
     Exploration, ExploreError, Finding, Point, Report,
     baseline::Baseline,
-    life::Operator,
+    instance::Operator,
     names::Names,
+    objects::ObjectClient,
     report::{replay_line, show},
-    setting::{Record, Setting, Stop},
-    target::ObjectId,
-    world::Server,
+    request::ObjectId,
+    run::{CompletedRun, Explorer, RunError},
 };
 
 const CLEAN_RUNS: usize = 3;
-/// No further point is begun after this many findings. One that never settled counts thrice, since it is slow.
-const MOST_FINDINGS: usize = 12;
-const MOST_LINES: usize = 8;
+/// No further run starts after this many findings. A run that never settled counts three times, because it is slow.
+const MAX_FINDINGS: usize = 12;
+const MAX_LINES: usize = 8;
 const LONGEST_LINE: usize = 400;
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
-/// How far the exploration is.
+/// The counts that the progress line shows.
 #[derive(Clone, Copy, Default)]
 struct Progress {
     points: Option<usize>,
@@ -37,9 +38,9 @@ struct Progress {
 }
 
 pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, ExploreError> {
-    let mut setting = Setting {
+    let mut explorer = Explorer {
         options,
-        server: Server::new(options.env)?,
+        server: ObjectClient::new(options.env)?,
         secrets: Arc::default(),
         names: Arc::default(),
         local: BTreeSet::new(),
@@ -62,7 +63,7 @@ pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, Explore
     };
     let report = tokio::select! {
         never = show_progress => never,
-        report = setting.explore(&progress) => report?,
+        report = explorer.explore(&progress) => report?,
     };
     if !report.findings.is_empty() {
         return Err(ExploreError::Found(Box::new(report)));
@@ -71,11 +72,11 @@ pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, Explore
     Ok(report)
 }
 
-impl Setting<'_, '_> {
+impl Explorer<'_, '_> {
     async fn explore(&mut self, progress: &Cell<Progress>) -> Result<Report, ExploreError> {
         let (clean, is_confined) = match self.learn().await {
             Ok(learned) => learned,
-            Err(Stop::Broken(error)) => return Err(error.into()),
+            Err(RunError::Broken(error)) => return Err(error.into()),
             Err(stop) => return Ok(Report { findings: vec![self.finding(None, stop)], ..Report::default() }),
         };
         let mut points = points_of(&clean, &self.names);
@@ -90,61 +91,68 @@ impl Setting<'_, '_> {
 
         let this = &*self;
         let weight = Cell::new(0);
-        let try_point = async |(index, point): (usize, &Point)| match weight.get() {
-            ..MOST_FINDINGS => (index, Some(this.run_in_turn(Some(point.clone()), is_confined).await)),
-            _ => (index, None),
+        let try_point = async |(index, point): (usize, &Point)| {
+            if weight.get() >= MAX_FINDINGS {
+                return (index, None);
+            }
+            let missed =
+                if point.write().is_some() { "no such write was sent" } else { "no event was kept back" };
+            let run = this.run_in_turn(Some(point.clone()), is_confined).await;
+            (
+                index,
+                Some(run.and_then(|run| {
+                    run.entries.is_fault_injected.then_some(()).ok_or(RunError::Unreached(missed))
+                })),
+            )
         };
-        let mut runs =
-            stream::iter(points.iter().enumerate()).map(try_point).buffer_unordered(self.width(is_confined));
+        let mut runs = stream::iter(points.iter().enumerate())
+            .map(try_point)
+            .buffer_unordered(self.parallelism(is_confined));
         let mut outcomes = BTreeMap::new();
         while let Some((index, outcome)) = runs.next().await {
             let added = match &outcome {
-                Some(Err(Stop::Failed(_))) => 1,
-                Some(Err(Stop::Unsettled(_))) => 3,
-                // The runs under way are let finish, so that they clean up.
-                Some(Err(Stop::Broken(_))) => MOST_FINDINGS,
+                Some(Err(RunError::Failed(_))) => 1,
+                Some(Err(RunError::Unsettled(_))) => 3,
+                // No further run starts. The runs in progress may finish, so that they clean up.
+                Some(Err(RunError::Broken(_))) => MAX_FINDINGS,
                 _ => 0,
             };
             weight.set(weight.get() + added);
             let Progress { points, done, failed } = progress.get();
             progress.set(Progress { points, done: done + 1, failed: failed + added.min(1) });
-            outcomes.insert(index, outcome.map(|outcome| outcome.map(|record| record.entries.has_struck)));
+            outcomes.insert(index, outcome);
         }
 
         let mut report = Report::default();
         for (point, outcome) in points.iter().cloned().zip(outcomes.into_values()) {
-            let missed =
-                if point.write().is_some() { "no such write was sent" } else { "no event was kept back" };
-            match outcome.map(|outcome| {
-                outcome.and_then(|has_struck| has_struck.then_some(()).ok_or(Stop::Unreached(missed)))
-            }) {
+            match outcome {
                 None => report.untried.push(point),
                 Some(Ok(())) => report.passed.push(point),
-                Some(Err(Stop::Unreached(why))) => {
+                Some(Err(RunError::Unreached(why))) => {
                     report.remarks.push(format!("{} ({why})", self.name_of(&point)));
                     report.unreached.push(point);
                 }
-                Some(Err(Stop::Broken(error))) => return Err(error.into()),
+                Some(Err(RunError::Broken(error))) => return Err(error.into()),
                 Some(Err(stop)) => report.findings.push(self.finding(Some(point), stop)),
             }
         }
         Ok(report)
     }
 
-    /// Makes the clean runs. Also tells whether they keep to their namespaces.
-    async fn learn(&mut self) -> Result<(Vec<Record>, bool), Stop> {
+    /// Makes the clean runs and learns the baselines. Also returns whether the runs write only in their own namespaces.
+    async fn learn(&mut self) -> Result<(Vec<CompletedRun>, bool), RunError> {
         let first = self.run_in_turn(None, false).await?;
-        let is_confined = first.entries.touched.keys().all(|id| id.namespace == first.namespace);
+        let is_confined = first.entries.written.keys().all(|id| id.namespace == first.namespace);
         let local = first.entries.shown.iter().filter(|(_, is_local)| is_confined && **is_local);
         self.local = local.map(|(resource, _)| resource.clone()).collect();
         let others = stream::iter(1..CLEAN_RUNS).map(|_| self.run_in_turn(None, is_confined));
-        let others: Vec<_> = others.buffered(self.width(is_confined)).collect().await;
+        let others: Vec<_> = others.buffered(self.parallelism(is_confined)).collect().await;
         let clean = [Ok(first)].into_iter().chain(others).collect::<Result<Vec<_>, _>>()?;
 
         let unlike = |details: Vec<String>| {
             let what =
                 "the clean runs differ from each other, so there is nothing to compare with:".to_owned();
-            Stop::Failed([what].into_iter().chain(details).collect())
+            RunError::Failed([what].into_iter().chain(details).collect())
         };
         let states = clean[0].snapshots.len();
         if clean.iter().any(|run| run.snapshots.len() != states) {
@@ -153,14 +161,16 @@ impl Setting<'_, '_> {
         let objects: Vec<_> = clean.iter().map(|run| (run.namespace.as_str(), objects_of(run))).collect();
         self.names = Arc::new(Names::learn(&objects));
         for index in 0..states {
-            let states = clean.iter().map(|run| Some(self.rules().state_of(run.snapshots[index].as_ref()?)));
+            let states =
+                clean.iter().map(|run| Some(self.normalizer().state_of(run.snapshots[index].as_ref()?)));
             let baseline = states.collect::<Option<Vec<_>>>().map(|states| Baseline::learn(&states));
             self.baselines.push(baseline.transpose().map_err(unlike)?);
         }
         Ok((clean, is_confined))
     }
 
-    fn width(&self, is_confined: bool) -> usize {
+    /// How many runs execute at once.
+    fn parallelism(&self, is_confined: bool) -> usize {
         let Exploration { operator, checks, parallel, .. } = self.options;
         let may_share_state = matches!(operator, Operator::Program(_)) || !checks.is_empty();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -172,7 +182,8 @@ impl Setting<'_, '_> {
         }
     }
 
-    async fn run_in_turn(&self, point: Option<Point>, is_confined: bool) -> Result<Record, Stop> {
+    /// A run that writes outside its namespace waits until no other run uses the environment.
+    async fn run_in_turn(&self, point: Option<Point>, is_confined: bool) -> Result<CompletedRun, RunError> {
         let turns = &self.options.env.exploring;
         let _turn =
             if is_confined { (Some(turns.read().await), None) } else { (None, Some(turns.write().await)) };
@@ -183,17 +194,17 @@ impl Setting<'_, '_> {
         self.secrets.redact_name(&point.to_string())
     }
 
-    fn finding(&self, point: Option<Point>, stop: Stop) -> Finding {
+    fn finding(&self, point: Option<Point>, stop: RunError) -> Finding {
         let all = match stop {
-            Stop::Failed(lines) | Stop::Unsettled(lines) => lines,
-            Stop::Unreached(why) => vec![why.to_owned()],
-            Stop::Broken(error) => vec![error.to_string()],
+            RunError::Failed(lines) | RunError::Unsettled(lines) => lines,
+            RunError::Unreached(why) => vec![why.to_owned()],
+            RunError::Broken(error) => vec![error.to_string()],
         };
-        // Cut after it is redacted, so that no part of a value is left.
+        // A line is shortened only after it is redacted, so that no part of a Secret's value is left.
         let shorten = |line: &String| self.secrets.redact(line).chars().take(LONGEST_LINE).collect();
-        let mut lines: Vec<String> = all.iter().take(MOST_LINES).map(shorten).collect();
-        if all.len() > MOST_LINES {
-            lines.push(format!("and {} more", all.len() - MOST_LINES));
+        let mut lines: Vec<String> = all.iter().take(MAX_LINES).map(shorten).collect();
+        if all.len() > MAX_LINES {
+            lines.push(format!("and {} more", all.len() - MAX_LINES));
         }
         let name = point.as_ref().map(|point| self.name_of(point));
         let replay = name.as_deref().map(replay_line);
@@ -201,12 +212,12 @@ impl Setting<'_, '_> {
     }
 }
 
-fn objects_of(run: &Record) -> Vec<&ObjectId> {
-    run.entries.touched.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.id)).collect()
+fn objects_of(run: &CompletedRun) -> Vec<&ObjectId> {
+    run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.id)).collect()
 }
 
-/// The faults at each write that any clean run made, in the order of their steps. Then the lags and the absences.
-fn points_of(clean: &[Record], names: &Names) -> Vec<Point> {
+/// The fault points: four for each write of any clean run, in the order of the steps, then the lags and the downtimes.
+fn points_of(clean: &[CompletedRun], names: &Names) -> Vec<Point> {
     let mut known = BTreeSet::new();
     let mut writes: Vec<_> = clean.iter().flat_map(|run| run.entries.writes(&run.namespace, names)).collect();
     writes.retain(|write| known.insert(write.clone()));
@@ -218,14 +229,14 @@ fn points_of(clean: &[Record], names: &Names) -> Vec<Point> {
     let watched: BTreeSet<_> = clean.iter().flat_map(|run| &run.entries.watched).collect();
     points
         .extend(watched.iter().map(|resource| Point::Lag { resource: (*resource).clone(), past_step: None }));
-    let Some(Record { entries, .. }) = clean.first() else { return points };
+    let Some(CompletedRun { entries, .. }) = clean.first() else { return points };
     let steps = entries.step;
-    for (step, resource) in &entries.acted_on {
+    for (step, resource) in &entries.scenario_writes {
         if (1..steps).contains(step) && watched.contains(resource) {
             points.push(Point::Lag { resource: resource.clone(), past_step: Some(*step) });
         }
     }
-    // Only across two steps does a state come and go unseen.
+    // Two steps of downtime let a state appear and disappear without the operator seeing it.
     points.extend((1..=steps).map(|first| Point::Down { first, last: first }));
     points.extend((1..steps).map(|first| Point::Down { first, last: first + 1 }));
     points

@@ -1,4 +1,5 @@
-//! Fault points, and their names. A name holds nothing that varies between runs, nor the order of different objects' writes.
+//! The faults that the explorer injects, and their names. A name must be the same in every run, so it depends neither
+//! on random parts of object names nor on the order of writes to different objects.
 
 use std::fmt;
 
@@ -6,48 +7,49 @@ use std::fmt;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Write {
-    /// The scenario's step that it follows, from 1. Step 0 is the operator's start.
+    /// The step of the scenario that caused the write, from 1. Step 0 is the operator's start.
     pub step: usize,
     /// `create`, `update`, `patch`, `delete` or `deletecollection`.
     pub verb: &'static str,
     /// Such as `secrets` or `deployments.apps/status`.
     pub resource: String,
-    /// The name, after the namespace unless that is the run's. `*` stands for a part that varies by itself.
+    /// The object's name, after its namespace unless that is the run's own. `*` stands for a part that varies between
+    /// runs.
     pub object: String,
     /// Counts the writes in this step with the same verb, resource and object, from 1.
     pub occurrence: usize,
 }
 
-/// A fault, and where it strikes. Its `Display` is its name.
+/// A fault, and the moment at which it is injected. `Display` gives the point's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Point {
     /// The operator dies before the write reaches the server, and starts again.
     CrashBefore(Write),
-    /// The operator dies when the write has landed, before it is answered, and starts again.
+    /// The operator dies after the write has taken effect but before the response arrives, and starts again.
     CrashAfter(Write),
     /// The write is refused with 409.
     Conflict(Write),
     /// The write is refused with 500.
     ServerError(Write),
-    /// A kind's watch events arrive only once the operator has done all that it can without them.
+    /// A kind's watch events are held back until the operator has done all that it can without them.
     Lag {
         /// Such as `deployments.apps`.
         resource: String,
-        /// The events of this step arrive after those of the next. With `None`, they lag within each step.
+        /// The events of this step arrive only after the next step. With `None`, events lag within each step.
         past_step: Option<usize>,
     },
     /// The operator is down during these steps, and starts after the last.
     Down {
-        /// The first step that it misses.
+        /// The first step that the operator misses.
         first: usize,
-        /// The last step that it misses.
+        /// The last step that the operator misses.
         last: usize,
     },
 }
 
 impl Point {
-    /// The write that the fault strikes.
+    /// The write at which the fault is injected, if it is that sort of fault.
     pub fn write(&self) -> Option<&Write> {
         match self {
             Self::CrashBefore(write)

@@ -1,4 +1,5 @@
-//! What an exploration found, as data and as text. The text holds no Secret value.
+//! The result of an exploration, as data and as text, with the command that replays a finding. The text holds no Secret
+//! value.
 
 use std::{fmt, io::Write as _, path::Path};
 
@@ -10,13 +11,13 @@ pub(super) const REPLAY_VARIABLE: &str = "REMUDA_EXPLORE_ONLY";
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Report {
-    /// The points whose fault struck and did no harm.
+    /// The points whose fault was injected and did no harm.
     pub passed: Vec<Point>,
     /// The runs that failed.
     pub findings: Vec<Finding>,
-    /// The points whose fault never struck, as when a write happens in some runs only.
+    /// The points whose fault was never injected, as when a write happens only in some runs.
     pub unreached: Vec<Point>,
-    /// The points that were left out, because there were findings enough.
+    /// The points that were skipped because there were already enough findings.
     pub untried: Vec<Point>,
     /// The name of each unreached point, with the reason.
     pub(super) remarks: Vec<String>,
@@ -26,7 +27,7 @@ pub struct Report {
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Finding {
-    /// `None` if it failed with no fault.
+    /// `None` if a clean run failed.
     pub point: Option<Point>,
     /// What went wrong, and then a line for each difference or cause.
     pub lines: Vec<String>,
@@ -35,23 +36,23 @@ pub struct Finding {
     pub(super) name: String,
 }
 
-/// Why an exploration did not pass. Its `Debug` is its `Display`, so that `?` and `unwrap` print it as it should be read.
+/// Why an exploration did not pass. `Debug` prints the same text as `Display`, so that `?` and `unwrap` stay readable.
 #[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum ExploreError {
     /// Some run failed.
     #[error("{0}")]
     Found(Box<Report>),
-    /// The point that was asked for is none of this scenario's.
+    /// The scenario has no point with the requested name.
     #[error("there is no point named `{wanted}`; the points are:\n  {}", known.join("\n  "))]
     UnknownPoint {
         /// The name that was given.
         wanted: String,
-        /// The names that there are.
+        /// The names of the scenario's points.
         known: Vec<String>,
     },
     /// The test environment failed.
-    #[error(transparent)]
+    #[error(forwarding)]
     Environment(#[from] crate::Error),
 }
 
@@ -91,13 +92,13 @@ macro_rules! debug_as_display {
 }
 debug_as_display!(Report, Finding, ExploreError);
 
-/// Writes past the test harness, which would keep the line back until the end.
+/// Writes straight to standard error, because the test harness would capture `eprintln!` until the test ends.
 pub(super) fn show(line: &str) {
     let test = test_name().map(|name| format!(" {name}")).unwrap_or_default();
     let _ = std::io::stderr().write_all(format!("explore{test}: {line}\n").as_bytes());
 }
 
-/// The harness names each test's thread after the test.
+/// The running test's name, which the test harness gives to the test's thread.
 fn test_name() -> Option<String> {
     std::thread::current()
         .name()

@@ -1,6 +1,12 @@
-//! One run: takes the scenario through its steps, keeps the operator alive or down, and judges each state that settles.
+//! Performs one run of an exploration. It takes the scenario through its steps, restarts the operator or keeps it down
+//! as the run's fault demands, waits for each step to settle, and compares the result with the clean runs'.
 
-use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    future::pending,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     sync::mpsc,
@@ -8,71 +14,119 @@ use tokio::{
 };
 
 use super::{
-    Cluster, Exploration, Point,
+    Cluster, Exploration, Point, Write,
+    baseline::Baseline,
     cluster::Signal,
-    gate::Gate,
-    journal::Journal,
-    life::{Life, caught},
-    names::without,
-    setting::{Record, Setting, Stop},
-    settle::{Look, Settler},
-    world::Snapshot,
+    instance::{Instance, caught},
+    interceptor::Interceptor,
+    journal::{Entries, Journal},
+    names::{Names, mask_namespace},
+    objects::{ObjectClient, RunSnapshot},
+    secrets::Secrets,
+    settle::{Activity, SettleDetector},
+    state::Normalizer,
 };
-use crate::{PodRule, Result, error::Context, folder::Folder};
+use crate::{Error, PodRule, Result, cleanup::TempFolder, error::Context};
 
 const POLL: Duration = Duration::from_millis(10);
-/// A run that differs gets this long to come right, in case something is at work that cannot be seen.
+/// A run that differs from the clean runs gets this long to converge, in case the explorer cannot see some work.
 const GRACE: Duration = Duration::from_secs(2);
-/// An operator that does not come to rest without a kind's events gets them after this many writes, or after a quarter
-/// of the patience.
-const MOST_LAGGING_WRITES: usize = 50;
-/// A step that takes longer while the operator is down or behind is taken to be waiting for it.
+/// If the operator does not settle while a kind's events are held back, it gets them after this many writes, or after a
+/// quarter of the patience.
+const MAX_LAGGING_WRITES: usize = 50;
+/// If a step takes longer than this while the operator is down or lagging, the step must be waiting for the operator.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
-const MOST_EXITS: usize = 5;
+const MAX_EXITS: usize = 5;
+
+/// What all runs of an exploration share.
+pub(super) struct Explorer<'s, 'a> {
+    pub options: &'s Exploration<'a>,
+    pub server: ObjectClient,
+    pub secrets: Arc<Secrets>,
+    pub names: Arc<Names>,
+    /// See [`Journal::local`].
+    pub local: BTreeSet<String>,
+    /// One each for the start, every step and the end. `None` where a handler keeps failing in the clean runs.
+    pub baselines: Vec<Option<Baseline>>,
+}
+
+/// Why a run ended early. The lines say what went wrong, and then give details.
+pub(super) enum RunError {
+    Failed(Vec<String>),
+    Unsettled(Vec<String>),
+    /// The run's fault could not be injected.
+    Unreached(&'static str),
+    /// The test environment failed.
+    Broken(Error),
+}
+
+impl From<Error> for RunError {
+    fn from(error: Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+pub(super) struct CompletedRun {
+    pub namespace: String,
+    pub entries: Entries,
+    /// In the order of [`Explorer::baselines`].
+    pub snapshots: Vec<Option<RunSnapshot>>,
+}
 
 struct Run<'s, 'a> {
-    setting: &'s Setting<'s, 'a>,
-    journal: &'s Journal,
-    new_gate: &'s dyn Fn() -> Arc<Gate>,
-    folder: &'s Folder,
+    explorer: &'s Explorer<'s, 'a>,
+    journal: &'s Arc<Journal>,
+    folder: &'s TempFolder,
     cluster: Cluster,
-    life: Option<Life>,
+    /// `None` while the operator is down.
+    instance: Option<Instance>,
     exits: usize,
-    /// By namespace.
+    /// The rules that keep Pods healthy, by namespace.
     pod_rules: BTreeMap<String, PodRule>,
-    snapshots: Vec<Option<Snapshot>>,
-    /// The place in the scenario, for messages.
-    place: String,
+    snapshots: Vec<Option<RunSnapshot>>,
+    /// The position in the scenario, such as "after step 2", for messages.
+    position: String,
     is_in_step: bool,
 }
 
-impl Setting<'_, '_> {
-    pub async fn run(&self, point: Option<Point>) -> Result<Record, Stop> {
+impl Explorer<'_, '_> {
+    pub fn normalizer(&self) -> Normalizer<'_> {
+        Normalizer {
+            names: &self.names,
+            ignored: &self.options.ignored,
+            secrets: &self.secrets,
+            api: &self.server,
+        }
+    }
+
+    pub async fn run(&self, point: Option<Point>) -> Result<CompletedRun, RunError> {
         let namespace = self.options.env.namespace().await?;
-        let journal = Arc::new(Journal::new(
-            namespace.clone(),
+        let journal = Arc::new(Journal {
+            namespace: namespace.clone(),
             point,
-            self.names.clone(),
-            self.local.clone(),
-            self.secrets.clone(),
-        ));
-        let folder = Folder::create_in(&std::env::temp_dir())?;
-        let files = folder.path().join("files");
+            names: self.names.clone(),
+            local: self.local.clone(),
+            secrets: self.secrets.clone(),
+            lag: Default::default(),
+            changed_at: Instant::now().into(),
+            entries: Default::default(),
+        });
+        let folder = TempFolder::create_in(&std::env::temp_dir())?;
+        let files = folder.path.join("files");
         std::fs::create_dir(&files).cannot("create the run's folder")?;
         let (sender, signals) = mpsc::unbounded_channel();
-        let scenarios_gate = Gate::new(journal.clone(), self.server.clone(), false);
-        let cluster = Cluster::new(scenarios_gate.client(), files, sender.clone());
+        let scenario_interceptor = Interceptor::new(journal.clone(), self.server.clone(), false);
+        let cluster = Cluster::new(scenario_interceptor.client(), files, sender.clone());
         let mut run = Run {
-            setting: self,
+            explorer: self,
             journal: &journal,
-            new_gate: &|| Gate::new(journal.clone(), self.server.clone(), true),
             folder: &folder,
             cluster: cluster.without_steps(),
-            life: None,
+            instance: None,
             exits: 0,
             pod_rules: BTreeMap::new(),
             snapshots: Vec::new(),
-            place: "at start-up".to_owned(),
+            position: "at start-up".to_owned(),
             is_in_step: false,
         };
 
@@ -82,7 +136,7 @@ impl Setting<'_, '_> {
         };
         let outcome = async {
             run.start().await?;
-            run.conclude(false).await?;
+            run.settle_and_compare(false).await?;
             tokio::select! {
                 never = scenario => never,
                 outcome = run.follow(signals) => outcome,
@@ -90,42 +144,43 @@ impl Setting<'_, '_> {
         };
         let outcome = outcome.await;
         run.kill().await?;
-        scenarios_gate.close().await;
+        scenario_interceptor.close().await;
         self.server.undo(&journal).await?;
         let entries = journal.entries.lock().clone();
-        outcome.map(|()| Record { namespace, entries, snapshots: run.snapshots })
+        outcome.map(|()| CompletedRun { namespace, entries, snapshots: run.snapshots })
     }
 }
 
-impl Run<'_, '_> {
+impl<'s> Run<'s, '_> {
     async fn start(&mut self) -> Result<()> {
-        let Exploration { operator, patience, .. } = self.setting.options;
-        self.life =
-            Some(Life::start(operator, (self.new_gate)(), &self.cluster, self.folder, *patience).await?);
+        let Exploration { operator, patience, .. } = self.explorer.options;
+        let interceptor = Interceptor::new(self.journal.clone(), self.explorer.server.clone(), true);
+        self.instance =
+            Some(Instance::start(operator, interceptor, &self.cluster, self.folder, *patience).await?);
         self.journal.note_change();
         Ok(())
     }
 
     async fn kill(&mut self) -> Result<()> {
-        if let Some(life) = self.life.take() {
-            life.kill().await?;
+        if let Some(instance) = self.instance.take() {
+            instance.kill().await?;
         }
-        // As if they had expired, so that the next life leads at once.
+        // The Leases are deleted as if they had expired, so that the next instance becomes the leader at once.
         let leases = std::mem::take(&mut self.journal.entries.lock().leases);
         for lease in leases {
-            self.setting.server.delete(&lease).await?;
+            self.explorer.server.delete(&lease).await?;
         }
         Ok(())
     }
 
-    /// Plays the kubelet: starts an operator that has died, and makes Pods healthy.
-    async fn tend(&mut self) -> Result<(), Stop> {
-        if let Some(life) = &mut self.life {
-            let has_crashed = life.gate.shut.is_cancelled();
-            let exit = life.exit().filter(|_| !has_crashed);
+    /// Does what a kubelet would: restarts an operator that has died, and keeps Pods healthy.
+    async fn supervise(&mut self) -> Result<(), RunError> {
+        if let Some(instance) = &mut self.instance {
+            let has_crashed = instance.interceptor.shut.is_cancelled();
+            let exit = instance.exit().filter(|_| !has_crashed);
             self.exits += usize::from(exit.is_some());
             match exit {
-                Some(why) if self.journal.point.is_none() || self.exits > MOST_EXITS => {
+                Some(why) if self.journal.point.is_none() || self.exits > MAX_EXITS => {
                     return Err(self.failed("the operator stopped", why));
                 }
                 None if !has_crashed => {}
@@ -136,50 +191,51 @@ impl Run<'_, '_> {
             }
         }
         let is_new =
-            |id: &&_| self.setting.server.is_workload(id) && !self.pod_rules.contains_key(&id.namespace);
+            |id: &&_| self.explorer.server.is_workload(id) && !self.pod_rules.contains_key(&id.namespace);
         let namespace =
-            self.journal.entries.lock().touched.keys().find(is_new).map(|id| id.namespace.clone());
+            self.journal.entries.lock().written.keys().find(is_new).map(|id| id.namespace.clone());
         if let Some(namespace) = namespace {
-            let rule = self.setting.options.env.pods(&namespace).keep_healthy().await?;
+            let rule = self.explorer.options.env.pods(&namespace).keep_healthy().await?;
             self.pod_rules.insert(namespace, rule);
         }
         Ok(())
     }
 
-    fn failed(&self, what: &str, details: Vec<String>) -> Stop {
-        Stop::Failed(self.headed(what, details))
+    fn failed(&self, what: &str, details: Vec<String>) -> RunError {
+        RunError::Failed(self.with_heading(what, details))
     }
 
-    fn headed(&self, what: &str, details: Vec<String>) -> Vec<String> {
-        let lines = [format!("{what} {}:", self.place)].into_iter().chain(details);
-        lines.map(|line| without(&self.journal.namespace, &line)).collect()
+    fn with_heading(&self, what: &str, details: Vec<String>) -> Vec<String> {
+        let lines = [format!("{what} {}:", self.position)].into_iter().chain(details);
+        lines.map(|line| mask_namespace(&self.journal.namespace, &line)).collect()
     }
 
     fn step(&self) -> usize {
         self.journal.entries.lock().step
     }
 
-    /// Whether the fault keeps the operator from the result of the last step that ended.
+    /// Whether the fault prevents the operator from seeing the result of the last step.
     fn is_absent(&self) -> bool {
-        let is_behind = matches!(self.journal.point, Some(Point::Lag { .. })) && self.is_keeping_back();
-        self.life.is_none() || is_behind
+        let is_behind = matches!(self.journal.point, Some(Point::Lag { .. })) && self.is_holding_back();
+        self.instance.is_none() || is_behind
     }
 
-    fn is_keeping_back(&self) -> bool {
-        let watches = self.life.iter().flat_map(|life| life.gate.watches.open());
-        watches.into_iter().any(|watch| watch.next_is_kept_back() == Some(true))
+    fn is_holding_back(&self) -> bool {
+        let watches = self.instance.iter().flat_map(|instance| instance.interceptor.watches.open());
+        watches.into_iter().any(|watch| watch.next_is_held_back() == Some(true))
     }
 
-    async fn follow(&mut self, mut signals: mpsc::UnboundedReceiver<Signal>) -> Result<(), Stop> {
-        const NEEDED: Stop = Stop::Unreached("the scenario cannot go on without the operator");
+    /// Handles the scenario's signals until the scenario ends.
+    async fn follow(&mut self, mut signals: mpsc::UnboundedReceiver<Signal>) -> Result<(), RunError> {
+        const NEEDED: RunError = RunError::Unreached("the scenario cannot go on without the operator");
         let mut heard = Instant::now();
         loop {
             let Ok(Some(signal)) = timeout(POLL, signals.recv()).await else {
-                self.tend().await?;
-                if heard.elapsed() > LONGEST_ABSENCE.min(self.setting.options.patience) && self.is_absent() {
+                self.supervise().await?;
+                if heard.elapsed() > LONGEST_ABSENCE.min(self.explorer.options.patience) && self.is_absent() {
                     return Err(NEEDED);
                 }
-                if heard.elapsed() > self.setting.options.patience {
+                if heard.elapsed() > self.explorer.options.patience {
                     return Err(self.unsettled("the scenario itself does not go on".to_owned()));
                 }
                 continue;
@@ -200,11 +256,11 @@ impl Run<'_, '_> {
                 }
                 Signal::Finished(Ok(())) => {
                     self.end_step().await?;
-                    if self.life.is_none() {
+                    if self.instance.is_none() {
                         self.start().await?;
                     }
-                    "at the end".clone_into(&mut self.place);
-                    return self.conclude(true).await;
+                    "at the end".clone_into(&mut self.position);
+                    return self.settle_and_compare(true).await;
                 }
             }
             heard = Instant::now();
@@ -214,7 +270,7 @@ impl Run<'_, '_> {
     async fn begin_step(&mut self, name: &str) -> Result<()> {
         let step = self.step() + 1;
         self.journal.entries.lock().step = step;
-        self.place = format!("after step {step} ({name})");
+        self.position = format!("after step {step} ({name})");
         self.is_in_step = true;
         match &self.journal.point {
             Some(Point::Down { first, .. }) if *first == step => self.kill().await?,
@@ -226,49 +282,50 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    async fn end_step(&mut self) -> Result<(), Stop> {
+    async fn end_step(&mut self) -> Result<(), RunError> {
         if !std::mem::take(&mut self.is_in_step) {
             return Ok(());
         }
         let step = self.step();
         match self.journal.point {
             Some(Point::Down { first, last }) if (first..=last).contains(&step) => {
-                self.settle(self.settler(), false).await?;
+                self.settle(self.detector(), false).await?;
                 if step < last {
                     self.snapshots.push(None);
                     return Ok(());
                 }
-                self.journal.entries.lock().has_struck = true;
+                self.journal.entries.lock().is_fault_injected = true;
                 self.start().await?;
             }
             Some(Point::Lag { past_step, .. }) if past_step == Some(step) => {
-                let mut settler = self.settler();
-                settler.tolerates_failures = true;
-                self.settle(settler, false).await?;
+                let mut detector = self.detector();
+                detector.tolerates_failures = true;
+                self.settle(detector, false).await?;
                 self.snapshots.push(None);
                 return Ok(());
             }
             _ => {}
         }
-        self.conclude(false).await
+        self.settle_and_compare(false).await
     }
 
-    /// Waits for rest, and compares the state with the clean runs'.
-    async fn conclude(&mut self, is_end: bool) -> Result<(), Stop> {
-        let setting = self.setting;
-        let baseline = setting.baselines.get(self.snapshots.len()).filter(|_| !is_end);
-        let baseline = baseline.or(setting.baselines.last().filter(|_| is_end)).and_then(Option::as_ref);
+    /// Waits for the run to settle, and compares its state with the clean runs'. At the end, also runs the user's
+    /// checks.
+    async fn settle_and_compare(&mut self, is_end: bool) -> Result<(), RunError> {
+        let explorer = self.explorer;
+        let baseline = explorer.baselines.get(self.snapshots.len()).filter(|_| !is_end);
+        let baseline = baseline.or(explorer.baselines.last().filter(|_| is_end)).and_then(Option::as_ref);
         let mut differs_since = None;
         loop {
-            let mut settler = self.settler();
-            settler.tolerates_failures = !is_end && baseline.is_none();
+            let mut detector = self.detector();
+            detector.tolerates_failures = !is_end && baseline.is_none();
             if differs_since.is_some() {
-                settler.horizon = settler.horizon.max(setting.options.patience / 2);
+                detector.horizon = detector.horizon.max(explorer.options.patience / 2);
             }
-            let snapshot = self.settle(settler, true).await?;
+            let snapshot = self.settle(detector, true).await?;
             let mut problem = None;
             if let Some((baseline, snapshot)) = baseline.zip(snapshot.as_ref()) {
-                let state = setting.rules().state_of(snapshot);
+                let state = explorer.normalizer().state_of(snapshot);
                 let mut lines = baseline.differences(&state);
                 if is_end || !lines.is_empty() {
                     lines.extend(baseline.excesses(&state));
@@ -284,7 +341,7 @@ impl Run<'_, '_> {
                 return Ok(());
             };
             if differs_since.get_or_insert_with(Instant::now).elapsed()
-                >= GRACE.max(setting.options.quiet_period)
+                >= GRACE.max(explorer.options.quiet_period)
             {
                 return Err(problem);
             }
@@ -292,19 +349,19 @@ impl Run<'_, '_> {
         }
     }
 
-    async fn check(&self) -> Result<(), Stop> {
-        for check in &self.setting.options.checks {
-            let outcome = timeout(self.setting.options.patience, caught(check(self.cluster.clone()))).await;
+    async fn check(&self) -> Result<(), RunError> {
+        for check in &self.explorer.options.checks {
+            let outcome = timeout(self.explorer.options.patience, caught(check(self.cluster.clone()))).await;
             let outcome = outcome.unwrap_or_else(|_| Err("it does not return".into()));
             outcome.map_err(|error| self.failed("the check failed", vec![error.to_string()]))?;
         }
         Ok(())
     }
 
-    fn unsettled(&self, why: String) -> Stop {
+    fn unsettled(&self, why: String) -> RunError {
         let mut lines = vec![why];
-        if let Some(life) = &self.life {
-            let errors = life.pending().into_iter().filter_map(|work| Some((work.what, work.error?)));
+        if let Some(instance) = &self.instance {
+            let errors = instance.pending().into_iter().filter_map(|work| Some((work.what, work.error?)));
             lines.extend(
                 errors.filter(|(_, error)| !error.is_empty()).map(|(what, error)| format!("{what}: {error}")),
             );
@@ -315,40 +372,41 @@ impl Run<'_, '_> {
         let hottest =
             writes.into_iter().filter(|write| write.step == step).max_by_key(|write| write.occurrence);
         if let Some(write) = hottest.filter(|write| write.occurrence > 3) {
-            lines.push(format!(
-                "{} {} {} was sent {} times",
-                write.verb, write.resource, write.object, write.occurrence
-            ));
+            let Write { verb, resource, object, occurrence, .. } = write;
+            lines.push(format!("{verb} {resource} {object} was sent {occurrence} times"));
         }
-        lines.extend(self.life.iter().flat_map(Life::last_words));
-        Stop::Unsettled(self.headed("the run never settles", lines))
-    }
-}
-
-impl<'s> Run<'s, '_> {
-    fn settler(&self) -> Settler<'s> {
-        let Exploration { quiet_period, patience, .. } = self.setting.options;
-        Settler::new(&self.setting.server, self.journal, *quiet_period, *patience)
+        lines.extend(self.instance.iter().flat_map(Instance::log_tail));
+        RunError::Unsettled(self.with_heading("the run never settles", lines))
     }
 
-    /// `None` if it stops short of rest: at a tolerated failure, or at events that it may not release.
-    async fn settle(&mut self, mut settler: Settler<'s>, releases: bool) -> Result<Option<Snapshot>, Stop> {
-        let longest_lag = self.setting.options.patience / 4 + settler.quiet_period;
+    fn detector(&self) -> SettleDetector<'s> {
+        let Exploration { quiet_period, patience, .. } = self.explorer.options;
+        SettleDetector::new(&self.explorer.server, self.journal, *quiet_period, *patience)
+    }
+
+    /// Waits for the run to settle, releasing held-back events if `releases` is set. Returns `None` if the run stops
+    /// short of settling: at a tolerated failure, or at events that may not be released.
+    async fn settle(
+        &mut self,
+        mut detector: SettleDetector<'s>,
+        releases: bool,
+    ) -> Result<Option<RunSnapshot>, RunError> {
+        let longest_lag = self.explorer.options.patience / 4 + detector.quiet_period;
         let mut lagging_since = None;
         loop {
-            self.tend().await?;
-            let look = settler.look(self.life.as_ref()).await?;
-            if self.is_keeping_back() {
-                self.journal.entries.lock().has_struck = true;
+            self.supervise().await?;
+            let activity = detector.activity(self.instance.as_ref()).await?;
+            if self.is_holding_back() {
+                self.journal.entries.lock().is_fault_injected = true;
                 let writes = self.journal.entries.lock().attempts.len();
                 let (since, earlier_writes) = *lagging_since.get_or_insert_with(|| (Instant::now(), writes));
                 let is_overdue =
-                    since.elapsed() > longest_lag || writes - earlier_writes > MOST_LAGGING_WRITES;
-                if is_overdue || !matches!(look, Look::Busy(_)) {
+                    since.elapsed() > longest_lag || writes - earlier_writes > MAX_LAGGING_WRITES;
+                if is_overdue || !matches!(activity, Activity::Busy(_)) {
                     if !releases {
                         return Ok(None);
                     }
-                    if Instant::now() > settler.deadline {
+                    if Instant::now() > detector.deadline {
                         return Err(self.unsettled("the lagging kind keeps changing".to_owned()));
                     }
                     self.journal.lag.send_modify(|lag| lag.round += 1);
@@ -357,11 +415,11 @@ impl<'s> Run<'s, '_> {
                     continue;
                 }
             }
-            match look {
-                Look::AtRest(snapshot) => return Ok(Some(snapshot)),
-                Look::Failing => return Ok(None),
-                Look::Busy(_) if Instant::now() < settler.deadline => sleep(POLL).await,
-                Look::Busy(why) | Look::Stuck(why) => return Err(self.unsettled(why)),
+            match activity {
+                Activity::Settled(snapshot) => return Ok(Some(snapshot)),
+                Activity::Failing => return Ok(None),
+                Activity::Busy(_) if Instant::now() < detector.deadline => sleep(POLL).await,
+                Activity::Busy(why) | Activity::Stuck(why) => return Err(self.unsettled(why)),
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Keeps the values of the Secrets that any run has met, and what may be digests of them, out of all text.
+//! Remembers the values of all Secrets that an exploration has seen, and removes them from its messages. Words that may
+//! be digests of those values are removed too.
 
 use std::collections::BTreeSet;
 
@@ -6,20 +7,19 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::admin::text;
+use crate::admin::{items, text};
 
-/// A shorter value is hidden only where it stands alone, since it is a part of many words.
+/// A shorter value is hidden only where it is a whole word, because it occurs inside many other words.
 const SHORTEST_PART: usize = 6;
 
 #[derive(Default)]
 pub(super) struct Secrets(Mutex<BTreeSet<String>>);
 
 impl Secrets {
-    /// Takes the values in the JSON of a Secret, or of a list or a watch event with some.
+    /// Remembers the values in the JSON of a Secret, of a list of Secrets, or of a Secret's watch event.
     pub fn note(&self, json: &[u8]) {
         let json = serde_json::from_slice::<Value>(json).unwrap_or_default();
-        let items = json["items"].as_array().into_iter().flatten();
-        items.chain([&json, &json["object"]]).for_each(|secret| self.note_object(secret));
+        items(&json["items"]).chain([&json, &json["object"]]).for_each(|secret| self.note_object(secret));
     }
 
     pub fn note_object(&self, secret: &Value) {
@@ -43,12 +43,13 @@ impl Secrets {
         self.0.lock().iter().any(|value| find(text, value).next().is_some())
     }
 
-    /// For a message. A value such as `1` is in any message by chance.
+    /// Redacts a message. Values under 4 bytes stay, because a value such as `1` occurs in any message by chance.
     pub fn redact(&self, text: &str) -> String {
         self.hide(text, 4)
     }
 
-    /// For the name of a point. A value such as a user's name is often that of an object too.
+    /// Redacts the name of a point. Values under 9 bytes stay, because a value such as a user name often names an
+    /// object too.
     pub fn redact_name(&self, text: &str) -> String {
         self.hide(text, 9)
     }
@@ -87,7 +88,7 @@ fn find<'a>(text: &'a str, value: &'a str) -> impl Iterator<Item = usize> + 'a {
     })
 }
 
-/// Hexadecimal, decimal, or a jumble of letters and digits.
+/// Whether a word could be a digest: a long enough run of hexadecimal digits, or of letters mixed with digits.
 pub(super) fn is_like_a_digest(word: &[u8]) -> bool {
     let has_digit = word.iter().any(u8::is_ascii_digit);
     let is_hex = word.iter().all(u8::is_ascii_hexdigit);

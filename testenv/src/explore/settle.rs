@@ -1,7 +1,8 @@
-//! Tells whether anything more will happen in a run.
+//! Detects when an explorer run has settled, so that its state can be compared.
 //!
-//! It is at rest when the operator has no request or key under way and no timer that is worth waiting for, Kubernetes is
-//! done with its objects, each watch has brought all that the server has, and nothing changed while that was checked.
+//! A run has settled when the operator has no request or key in progress and no timer worth waiting for, Kubernetes'
+//! controllers are done with the run's objects, each watch has caught up with the server, and nothing changed while all
+//! that was checked.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -11,49 +12,56 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
+    instance::Instance,
     journal::Journal,
-    life::Life,
+    objects::{ObjectClient, RunSnapshot, Unfinished},
     watches::Watch,
-    world::{Server, Snapshot, Unfinished},
 };
 use crate::Result;
 
-/// A timer that is further off is taken to be periodic.
+/// A timer that is further away than this is assumed to be periodic, and is not waited for.
 pub(super) const HORIZON: Duration = Duration::from_secs(10);
-/// So is one that has kept firing for this long, and changed nothing. A thread that stays busy is given as long.
-const FRUITLESS: Duration = Duration::from_secs(2);
+/// A timer that keeps firing for this long without changing anything is assumed to be periodic too. A busy thread is
+/// waited for just as long.
+const IDLE_LIMIT: Duration = Duration::from_secs(2);
 const SERVER_POLL: Duration = Duration::from_millis(25);
 const LONGEST_POLL: Duration = Duration::from_millis(250);
-/// How long one object is polled before all are read again.
+/// How long one unfinished object is polled before all objects are read again.
 const LONGEST_AWAIT: Duration = Duration::from_secs(1);
 
-pub(super) enum Look {
+/// What a run is doing. The strings say why the run has not settled.
+pub(super) enum Activity {
     Busy(String),
-    /// No waiting would help.
+    /// Waiting would not help.
     Stuck(String),
-    /// Only a key that keeps failing is left, which a later step may cure.
+    /// The only work left is a key that keeps failing, which a later step may fix.
     Failing,
-    AtRest(Snapshot),
+    Settled(RunSnapshot),
 }
 
-pub(super) struct Settler<'a> {
-    server: &'a Server,
+pub(super) struct SettleDetector<'a> {
+    server: &'a ObjectClient,
     journal: &'a Journal,
     pub quiet_period: Duration,
     pub horizon: Duration,
     pub deadline: Instant,
     pub tolerates_failures: bool,
-    /// The change that the next two fields count from.
+    /// The time of the run's last activity. The next two fields are reset when it changes.
     changed_at: Instant,
-    /// When each key was first seen to be due.
+    /// The first due time that was seen for each key.
     timers: HashMap<String, Instant>,
     computing_since: Option<Instant>,
-    /// The object that Kubernetes has yet to change, and when that was found.
+    /// The object that Kubernetes' controllers still have to change, and when that was noticed.
     awaited: Option<(Unfinished, Instant)>,
 }
 
-impl<'a> Settler<'a> {
-    pub fn new(server: &'a Server, journal: &'a Journal, quiet_period: Duration, patience: Duration) -> Self {
+impl<'a> SettleDetector<'a> {
+    pub fn new(
+        server: &'a ObjectClient,
+        journal: &'a Journal,
+        quiet_period: Duration,
+        patience: Duration,
+    ) -> Self {
         Self {
             server,
             journal,
@@ -68,29 +76,31 @@ impl<'a> Settler<'a> {
         }
     }
 
-    /// `life` is `None` while the operator is down.
-    pub async fn look(&mut self, life: Option<&Life>) -> Result<Look> {
+    /// Checks the run once. `instance` is `None` while the operator is down.
+    pub async fn activity(&mut self, instance: Option<&Instance>) -> Result<Activity> {
         let changed_at = self.journal.changed_at();
         if std::mem::replace(&mut self.changed_at, changed_at) != changed_at {
             self.timers.clear();
             self.computing_since = None;
         }
-        if let Some(look @ (Look::Busy(_) | Look::Stuck(_))) = life.and_then(|life| self.look_at(life)) {
-            return Ok(look);
+        if let Some(activity @ (Activity::Busy(_) | Activity::Stuck(_))) =
+            instance.and_then(|instance| self.operator_activity(instance))
+        {
+            return Ok(activity);
         }
         if let Some(why) = self.poll_awaited().await? {
-            return Ok(Look::Busy(why));
+            return Ok(Activity::Busy(why));
         }
         if changed_at.elapsed() < SERVER_POLL || self.journal.changed_at() != changed_at {
-            return Ok(Look::Busy("the objects keep changing".to_owned()));
+            return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
 
         let snapshot = self.server.snapshot(self.journal).await?;
-        if let Some(busy) = self.look_at_server(&snapshot, &[]).await? {
+        if let Some(busy) = self.server_activity(&snapshot, &[]).await? {
             return Ok(busy);
         }
-        // After the snapshot, so that the operator has heard of all that it shows.
-        let watches = life.map(|life| life.gate.watches.open()).unwrap_or_default();
+        // The watches are checked after the snapshot, so that the operator has received everything in the snapshot.
+        let watches = instance.map(|instance| instance.interceptor.watches.open()).unwrap_or_default();
         let list = async |watch: &Arc<Watch>| match snapshot.listed.get(&watch.target.scope()) {
             Some(listed) => Ok(listed.clone()),
             None => self.server.list_metadata(&watch.target.scope()).await,
@@ -100,29 +110,34 @@ impl<'a> Settler<'a> {
         for (watch, listed) in watches.iter().zip(lists) {
             let listed = watch.shown(listed);
             if !watch.has_reached(&listed) {
-                return Ok(Look::Busy(format!("the watch of {} is behind", watch.target.id.resource)));
+                return Ok(Activity::Busy(format!("the watch of {} is behind", watch.target.id.resource)));
             }
             watched.extend(listed);
         }
-        if let Some(busy) = self.look_at_server(&snapshot, &watched).await? {
+        if let Some(busy) = self.server_activity(&snapshot, &watched).await? {
             return Ok(busy);
         }
-        let look = life.and_then(|life| self.look_at(life));
+        let activity = instance.and_then(|instance| self.operator_activity(instance));
         if self.journal.changed_at() != changed_at {
-            return Ok(Look::Busy("the objects keep changing".to_owned()));
+            return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
-        Ok(look.unwrap_or(Look::AtRest(snapshot)))
+        Ok(activity.unwrap_or(Activity::Settled(snapshot)))
     }
 
-    async fn look_at_server(&mut self, snapshot: &Snapshot, watched: &[Value]) -> Result<Option<Look>> {
+    async fn server_activity(
+        &mut self,
+        snapshot: &RunSnapshot,
+        watched: &[Value],
+    ) -> Result<Option<Activity>> {
         let Some(mut unfinished) = self.server.unfinished(snapshot, watched).await? else { return Ok(None) };
         unfinished.why.insert_str(0, "Kubernetes is not done with ");
-        let busy = Look::Busy(unfinished.why.clone());
+        let busy = Activity::Busy(unfinished.why.clone());
         self.awaited = Some((unfinished, Instant::now()));
         Ok(Some(busy))
     }
 
-    /// Reads the one object that was unfinished, which is cheaper than reading all. Gives the reason if it still is.
+    /// Reads only the object that was unfinished, which is cheaper than reading all. Returns the reason if it is still
+    /// unfinished.
     async fn poll_awaited(&mut self) -> Result<Option<String>> {
         let Some((unfinished, since)) = self.awaited.take() else { return Ok(None) };
         sleep((since.elapsed() / 2).clamp(SERVER_POLL * 2, LONGEST_POLL)).await;
@@ -137,57 +152,60 @@ impl<'a> Settler<'a> {
         Ok(Some(why))
     }
 
-    /// `None` if the operator has nothing to do. Work moves from an event to a key to a request, and is sought in that order.
-    fn look_at(&mut self, life: &Life) -> Option<Look> {
-        let busy = |why: &str| Some(Look::Busy(why.to_owned()));
-        if life.gate.shut.is_cancelled() {
+    /// `None` if the operator has nothing to do. Work moves from an event to a key to a request, so it is looked for in
+    /// that order, and cannot be missed in transit.
+    fn operator_activity(&mut self, instance: &Instance) -> Option<Activity> {
+        let busy = |why: &str| Some(Activity::Busy(why.to_owned()));
+        if instance.interceptor.shut.is_cancelled() {
             return busy("the operator has crashed");
         }
-        if life.is_starting() {
+        if instance.is_starting() {
             return busy("the program has made no request");
         }
-        let watches = life.gate.watches.open();
-        if let Some(watch) = watches.iter().find(|watch| watch.next_is_kept_back() == Some(false)) {
+        let watches = instance.interceptor.watches.open();
+        if let Some(watch) = watches.iter().find(|watch| watch.next_is_held_back() == Some(false)) {
             return busy(&format!("the operator has yet to read its watch of {}", watch.target.id.resource));
         }
-        // A retry may be waiting for just the events that are kept back.
-        let is_lagging = watches.iter().any(|watch| watch.next_is_kept_back() == Some(true));
-        let pending = life.pending().into_iter().filter(|work| !is_lagging || work.due.is_none());
-        let urgency = |look: &Look| match look {
-            Look::Busy(_) => 0,
-            Look::Stuck(_) => 1,
+        // A key that waits for a retry may need exactly the events that are held back, so it is not waited for.
+        let is_lagging = watches.iter().any(|watch| watch.next_is_held_back() == Some(true));
+        let pending = instance.pending().into_iter().filter(|work| !is_lagging || work.due.is_none());
+        let urgency = |activity: &Activity| match activity {
+            Activity::Busy(_) => 0,
+            Activity::Stuck(_) => 1,
             _ => 2,
         };
-        let look = pending.filter_map(|work| self.judge(&work)).min_by_key(urgency);
-        if matches!(look, Some(Look::Busy(_))) {
-            return look;
+        let activity = pending.filter_map(|work| self.classify(&work)).min_by_key(urgency);
+        if matches!(activity, Some(Activity::Busy(_))) {
+            return activity;
         }
-        if !life.gate.unanswered.is_empty() {
+        if !instance.interceptor.unanswered.is_empty() {
             return busy("a request is under way");
         }
-        if life.is_computing() && self.computing_since.get_or_insert_with(Instant::now).elapsed() < FRUITLESS
+        if instance.is_computing()
+            && self.computing_since.get_or_insert_with(Instant::now).elapsed() < IDLE_LIMIT
         {
             return busy("a task is running");
         }
         if self.changed_at.elapsed() < self.quiet_period {
             return busy("the operator is never quiet for long enough");
         }
-        look
+        activity
     }
 
-    fn judge(&mut self, work: &Pending) -> Option<Look> {
+    /// `None` if this work is not worth waiting for.
+    fn classify(&mut self, work: &Pending) -> Option<Activity> {
         let what = &work.what;
-        let Some(due) = work.due else { return Some(Look::Busy(format!("{what} is not done"))) };
+        let Some(due) = work.due else { return Some(Activity::Busy(format!("{what} is not done"))) };
         let has_fired = *self.timers.entry(what.clone()).or_insert(due) != due;
-        let is_fruitless = has_fired && self.changed_at.elapsed() >= FRUITLESS;
+        let is_idle = has_fired && self.changed_at.elapsed() >= IDLE_LIMIT;
         let is_far = due > Instant::now() + self.horizon;
         let (why, is_stuck) = match &work.error {
-            Some(_) if self.tolerates_failures && (is_far || is_fruitless) => return Some(Look::Failing),
+            Some(_) if self.tolerates_failures && (is_far || is_idle) => return Some(Activity::Failing),
             Some(_) => (format!("{what} keeps failing"), has_fired && is_far),
             None if work.is_paced => (format!("{what} keeps writing"), is_far),
-            None if is_far || is_fruitless => return None,
+            None if is_far || is_idle => return None,
             None => (format!("{what} keeps asking to run again"), false),
         };
-        Some(if is_stuck || due > self.deadline { Look::Stuck(why) } else { Look::Busy(why) })
+        Some(if is_stuck || due > self.deadline { Activity::Stuck(why) } else { Activity::Busy(why) })
     }
 }

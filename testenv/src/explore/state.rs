@@ -1,7 +1,8 @@
-//! Turns a run's objects into fields that can be compared with another run's. No I/O.
+//! Normalizes the objects of an explorer run into fields that can be compared with another run's. No I/O.
 //!
-//! The namespace and times become placeholders. A UID or a varying name becomes a reference, which says what it names
-//! and whether that still exists. What only counts the writes that led here, such as a generation, is left out.
+//! The run's namespace and all times become placeholders. A UID or a varying name becomes a reference, which says which
+//! object it names and whether that object still exists. Fields that only count earlier writes, such as a generation,
+//! are left out.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,10 +16,10 @@ use remuda_generic::apply::{ALTERED_ANNOTATION, APPLIED_ANNOTATION};
 use serde_json::Value;
 
 use super::{
-    names::{Names, without},
+    names::{Names, mask_namespace},
+    objects::{ObjectClient, RunSnapshot},
+    request::ObjectId,
     secrets::{Secrets, is_like_a_digest},
-    target::ObjectId,
-    world::{Server, Snapshot},
 };
 use crate::admin::text;
 
@@ -29,6 +30,7 @@ static UID_OR_TIME: LazyLock<Option<Regex>> = LazyLock::new(|| {
     Regex::new(&format!("({uid})|{time}")).ok()
 });
 
+/// A field that the user has asked to leave out of the comparison.
 pub(super) struct Ignored {
     pub kind: String,
     pub path: String,
@@ -37,56 +39,60 @@ pub(super) struct Ignored {
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Field {
     pub text: String,
-    /// Whether it may tell something of a Secret's value.
+    /// Whether the text may reveal something of a Secret's value.
     pub is_secret: bool,
 }
 
-/// By path.
+/// An object's fields, by path.
 pub(super) type Fields = BTreeMap<String, Field>;
 
+/// A run's normalized objects, and how often each was created and deleted.
 #[derive(Default)]
 pub(super) struct State {
-    /// By resource and alias, which several objects may share.
+    /// Keyed by a label: the resource and the alias. Several objects may share a label.
     pub objects: BTreeMap<String, Vec<Fields>>,
     pub creates: BTreeMap<String, usize>,
     pub deletes: BTreeMap<String, usize>,
 }
 
-pub(super) struct Rules<'a> {
+pub(super) struct Normalizer<'a> {
     pub names: &'a Names,
     pub ignored: &'a [Ignored],
     pub secrets: &'a Secrets,
-    pub server: &'a Server,
+    pub api: &'a ObjectClient,
 }
 
-struct Reader<'a> {
-    rules: &'a Rules<'a>,
+/// Normalizes the objects of one snapshot.
+struct SnapshotReader<'a> {
+    normalizer: &'a Normalizer<'a>,
     namespace: &'a str,
     uids: HashMap<&'a str, String>,
-    /// The longest first, since one name may hold another.
+    /// Each varying name and the reference that replaces it. The longest comes first, since one name may contain
+    /// another.
     varying_names: Vec<(&'a str, String)>,
 }
 
-impl Rules<'_> {
-    pub fn state_of(&self, snapshot: &Snapshot) -> State {
-        let reader = Reader::new(self, snapshot);
+impl Normalizer<'_> {
+    pub fn state_of(&self, snapshot: &RunSnapshot) -> State {
+        let reader = SnapshotReader::new(self, snapshot);
         let live_uids = snapshot.live_uids();
         let mut state = State::default();
-        for (id, touched) in &snapshot.touched {
+        for (id, written) in &snapshot.written {
             let live = snapshot.live.get(id);
             let kind = live
-                .or(touched.original.as_ref())
-                .map_or(touched.kind.as_str(), |object| text(&object["kind"]));
+                .or(written.original.as_ref())
+                .map_or(written.kind.as_str(), |object| text(&object["kind"]));
             if self.ignores(kind, "") {
                 continue;
             }
             let label = reader.label(id);
-            let deletes = touched.uids.iter().filter(|uid| !live_uids.contains(uid.as_str())).count();
-            *state.creates.entry(label.clone()).or_default() += touched.creates;
+            let deletes = written.uids.iter().filter(|uid| !live_uids.contains(uid.as_str())).count();
+            *state.creates.entry(label.clone()).or_default() += written.creates;
             *state.deletes.entry(label.clone()).or_default() += deletes;
             let fields = live.map(|object| reader.fields_of(id, kind, object));
-            // An object from before the run counts only while it differs, since other runs may not touch it at all.
-            if fields != touched.original.as_ref().map(|object| reader.fields_of(id, kind, object)) {
+            // An object that existed before the run counts only while it is changed, since other runs may not write it
+            // at all.
+            if fields != written.original.as_ref().map(|object| reader.fields_of(id, kind, object)) {
                 state.objects.entry(label).or_default().push(fields.unwrap_or_default());
             }
         }
@@ -112,18 +118,18 @@ pub(super) fn covers(pattern: &str, path: &str) -> bool {
     }
 }
 
-impl<'a> Reader<'a> {
-    fn new(rules: &'a Rules<'a>, snapshot: &'a Snapshot) -> Self {
+impl<'a> SnapshotReader<'a> {
+    fn new(normalizer: &'a Normalizer<'a>, snapshot: &'a RunSnapshot) -> Self {
         let namespace = snapshot.namespace.as_str();
-        let mut reader = Self { rules, namespace, uids: HashMap::new(), varying_names: Vec::new() };
+        let mut reader = Self { normalizer, namespace, uids: HashMap::new(), varying_names: Vec::new() };
         let live_uids = snapshot.live_uids();
-        for (id, touched) in &snapshot.touched {
+        for (id, written) in &snapshot.written {
             let label = reader.label(id);
-            for uid in &touched.uids {
+            for uid in &written.uids {
                 let former = if live_uids.contains(uid.as_str()) { "" } else { "a deleted " };
                 reader.uids.insert(uid, format!("«UID of {former}{label}»"));
             }
-            let alias = rules.names.alias(namespace, &id.name);
+            let alias = normalizer.names.alias(namespace, &id.name);
             if alias.contains('*') && id.name.len() >= 5 {
                 let is_live = snapshot.live.keys().any(|live| live.name == id.name);
                 let former = if is_live { "" } else { "a deleted " };
@@ -135,14 +141,14 @@ impl<'a> Reader<'a> {
     }
 
     fn label(&self, id: &ObjectId) -> String {
-        format!("{} {}", id.resource, self.rules.names.key(self.namespace, id))
+        format!("{} {}", id.resource, self.normalizer.names.key(self.namespace, id))
     }
 
     fn fields_of(&self, id: &ObjectId, kind: &str, object: &Value) -> Fields {
         let mut leaves = Vec::new();
         flatten(String::new(), object, &mut leaves);
-        let is_workload = self.rules.server.is_workload(id);
-        let has_secrets = self.rules.secrets.exist();
+        let is_workload = self.normalizer.api.is_workload(id);
+        let has_secrets = self.normalizer.secrets.exist();
         let mut fields = Fields::new();
         for (path, value) in leaves {
             let annotation = path.strip_prefix("metadata.annotations.").unwrap_or_default();
@@ -173,9 +179,9 @@ impl<'a> Reader<'a> {
             };
             let is_secret = is_data
                 || (id.resource == "secrets" && !annotation.is_empty())
-                || (has_secrets && (self.rules.secrets.are_in(&raw) || may_be_a_digest(&path, &text)));
+                || (has_secrets && (self.normalizer.secrets.are_in(&raw) || may_be_a_digest(&path, &text)));
             let path = self.normalize(&path);
-            if !self.rules.ignores(kind, &path) {
+            if !self.normalizer.ignores(kind, &path) {
                 fields.insert(path, Field { text, is_secret });
             }
         }
@@ -187,11 +193,11 @@ impl<'a> Reader<'a> {
         for (name, reference) in &self.varying_names {
             text = text.replace(name, reference);
         }
-        text = without(self.namespace, &text);
+        text = mask_namespace(self.namespace, &text);
         let Some(pattern) = UID_OR_TIME.as_ref().filter(|_| text.len() >= 19 && text.contains('-')) else {
             return text;
         };
-        // Any other UUID stays. It may be the scenario's own, and if it varies, the clean runs show that.
+        // An unknown UUID stays. It may be a constant of the scenario, and if it varies, the clean runs show that.
         let replace = |found: &Captures<'_>| match found.get(1).map(|uid| uid.as_str()) {
             Some(uid) => self.uids.get(uid).map_or(uid, String::as_str).to_owned(),
             None => "<time>".to_owned(),
@@ -217,14 +223,14 @@ fn may_be_a_digest(path: &str, text: &str) -> bool {
         || text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric()).any(is_like_a_digest)
 }
 
-/// Whether it is a Unix time within a day of now, in seconds or any finer unit.
+/// Whether the text is a Unix time within a day of now, in seconds or any finer unit.
 fn is_about_now(text: &str) -> bool {
     let Ok(number) = text.parse::<f64>() else { return false };
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
     [1.0, 1e3, 1e6, 1e9].iter().any(|unit| (number / unit - now).abs() < 86_400.0)
 }
 
-/// A list whose order means nothing has its items under their names.
+/// Collects the leaves of `value` with their paths. In a list whose order has no meaning, items are keyed by name.
 fn flatten<'v>(path: String, value: &'v Value, leaves: &mut Vec<(String, &'v Value)>) {
     match value {
         _ if path == "metadata.managedFields" => {}

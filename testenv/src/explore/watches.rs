@@ -1,7 +1,8 @@
-//! Follows the lists and watches of one life: hides other runs' objects, keeps a lagging kind's events back, and knows
-//! how far each watch has come.
+//! Intercepts the lists and watches of one instance of the operator. It hides other runs' objects, holds back the
+//! events of a lagging kind, and tracks whether each watch has caught up with the server.
 //!
-//! An event counts as taken when its reader asks for the next. An informer does so once it has queued the event's keys.
+//! An event counts as consumed when the operator asks for the next one. An informer asks once it has queued the event's
+//! keys.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -20,24 +21,21 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
     journal::{Journal, Lag},
-    target::Target,
+    request::RequestTarget,
 };
-use crate::{
-    admin::text,
-    proxy::exchange::{Body, Failure},
-};
+use crate::{admin::meta, error::BoxError, proxy::exchange::Body};
 
-/// The objects that a reader has been told of, as of a version.
+/// The objects that a list and its watches have delivered, as of a resource version.
 #[derive(Clone, Default)]
-struct View {
+struct Delivered {
     version: u64,
-    /// The version of each, by UID.
+    /// The resource version of each object, by UID.
     objects: HashMap<String, u64>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Meta {
+struct ObjectMeta {
     namespace: String,
     name: String,
     uid: String,
@@ -46,15 +44,15 @@ struct Meta {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Head {
-    metadata: Meta,
+struct PartialObject {
+    metadata: ObjectMeta,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Event {
+struct WatchEvent {
     r#type: String,
-    object: Head,
+    object: PartialObject,
 }
 
 fn number(version: &str) -> u64 {
@@ -63,24 +61,24 @@ fn number(version: &str) -> u64 {
 
 pub(super) struct Watches {
     journal: Arc<Journal>,
-    /// Where the last list or watch of each scope ended, for the watch that goes on from there.
-    ended: Arc<Mutex<HashMap<String, View>>>,
+    /// Where the last list or watch of each collection and selector ended, for the watch that resumes from there.
+    ended: Arc<Mutex<HashMap<String, Delivered>>>,
     open: Mutex<Vec<Weak<Watch>>>,
 }
 
 pub(super) struct Watch {
-    pub target: Target,
+    pub target: RequestTarget,
     journal: Arc<Journal>,
-    ended: Arc<Mutex<HashMap<String, View>>>,
-    /// The version after which it brings changes.
+    ended: Arc<Mutex<HashMap<String, Delivered>>>,
+    /// The resource version that the watch started from.
     start: u64,
-    progress: Mutex<Progress>,
+    progress: Mutex<WatchProgress>,
 }
 
-struct Progress {
-    view: View,
-    /// For each event that has arrived and is not taken, the round of the lag in which it arrived.
-    untaken: VecDeque<u64>,
+struct WatchProgress {
+    delivered: Delivered,
+    /// The lag round in which each event arrived that the operator has not consumed yet.
+    unconsumed: VecDeque<u64>,
 }
 
 impl Watches {
@@ -94,40 +92,49 @@ impl Watches {
         open.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Notes a page of a list, and gives it back without other runs' objects.
-    pub fn listed(&self, target: &Target, page: Bytes) -> Bytes {
+    /// Records a page of a list, and returns the page without other runs' objects.
+    pub fn listed(&self, target: &RequestTarget, page: Bytes) -> Bytes {
         self.filter(target, &page).map_or(page, Bytes::from)
     }
 
-    fn filter(&self, target: &Target, page: &[u8]) -> Option<Vec<u8>> {
+    fn filter(&self, target: &RequestTarget, page: &[u8]) -> Option<Vec<u8>> {
         let mut list: HashMap<String, Box<RawValue>> = serde_json::from_slice(page).ok()?;
         let mut items: Vec<Box<RawValue>> = serde_json::from_str(list.get("items")?.get()).ok()?;
-        let meta: Meta = serde_json::from_str(list.get("metadata")?.get()).ok()?;
+        let meta: ObjectMeta = serde_json::from_str(list.get("metadata")?.get()).ok()?;
         let mut ended = self.ended.lock();
-        let view = ended.entry(target.scope()).or_default();
+        let delivered = ended.entry(target.scope()).or_default();
         if target.parameter("continue").is_none_or(str::is_empty) {
-            *view = View { version: number(&meta.resource_version), objects: HashMap::new() };
+            *delivered = Delivered { version: number(&meta.resource_version), objects: HashMap::new() };
         }
         items.retain(|item| {
-            let meta = serde_json::from_str::<Head>(item.get()).unwrap_or_default().metadata;
+            let meta = serde_json::from_str::<PartialObject>(item.get()).unwrap_or_default().metadata;
             let is_shown = !is_hidden(&self.journal, target, &meta.namespace, &meta.name);
-            view.objects.extend(is_shown.then(|| (meta.uid, number(&meta.resource_version))));
+            delivered.objects.extend(is_shown.then(|| (meta.uid, number(&meta.resource_version))));
             is_shown
         });
         list.insert("items".to_owned(), serde_json::value::to_raw_value(&items).ok()?);
         serde_json::to_vec(&list).ok()
     }
 
-    /// Must be called on the explorer's runtime, which then reads ahead of the operator.
-    pub fn follow(&self, target: &Target, events: kube::client::Body, shut: CancellationToken) -> Body {
+    /// Wraps the body of a watch. Call this on the explorer's runtime, which then reads events ahead of the operator.
+    pub fn follow(
+        &self,
+        target: &RequestTarget,
+        events: kube::client::Body,
+        shut: CancellationToken,
+    ) -> Body {
         let start = number(target.parameter("resourceVersion").unwrap_or_default());
-        let view = self.ended.lock().get(&target.scope()).filter(|view| view.version == start).cloned();
+        let delivered =
+            self.ended.lock().get(&target.scope()).filter(|delivered| delivered.version == start).cloned();
         let watch = Arc::new(Watch {
             target: target.clone(),
             journal: self.journal.clone(),
             ended: self.ended.clone(),
             start,
-            progress: Mutex::new(Progress { view: view.unwrap_or_default(), untaken: VecDeque::new() }),
+            progress: Mutex::new(WatchProgress {
+                delivered: delivered.unwrap_or_default(),
+                unconsumed: VecDeque::new(),
+            }),
         });
         self.open.lock().push(Arc::downgrade(&watch));
         self.journal.entries.lock().watched.insert(target.id.resource.clone());
@@ -137,25 +144,26 @@ impl Watches {
         let state = (watch, lines, shut, reader, false);
         let frames = stream::unfold(state, |(watch, mut lines, shut, reader, has_given)| async move {
             if has_given {
-                watch.progress.lock().untaken.pop_front();
+                watch.progress.lock().unconsumed.pop_front();
             }
             let (line, round) = lines.recv().await?;
             if let Some(round) = round {
                 let mut lag = watch.journal.lag.subscribe();
-                let _ = lag.wait_for(|lag| !watch.is_kept_back(lag, round)).await.map(drop);
+                let _ = lag.wait_for(|lag| !watch.is_held_back(lag, round)).await.map(drop);
                 watch.journal.note_change();
             }
             if shut.is_cancelled() {
                 std::future::pending::<()>().await;
             }
-            Some((Ok::<_, Failure>(Frame::data(line)), (watch, lines, shut, reader, round.is_some())))
+            Some((Ok::<_, BoxError>(Frame::data(line)), (watch, lines, shut, reader, round.is_some())))
         });
         StreamBody::new(frames).boxed_unsync()
     }
 }
 
-/// A request for one namespace gets all that is there. What is shown is noted.
-fn is_hidden(journal: &Journal, target: &Target, namespace: &str, name: &str) -> bool {
+/// Whether an object is hidden from the operator. A request for one namespace hides nothing. Objects that are not
+/// hidden are recorded in the journal.
+fn is_hidden(journal: &Journal, target: &RequestTarget, namespace: &str, name: &str) -> bool {
     let resource = &target.id.resource;
     let is_hidden = target.id.namespace.is_empty() && journal.hides(resource, namespace, name);
     // A bookmark has no name.
@@ -167,7 +175,8 @@ fn is_hidden(journal: &Journal, target: &Target, namespace: &str, name: &str) ->
 }
 
 impl Watch {
-    /// Sends each line with the round in which it arrived. A bookmark has none, since it is no change.
+    /// Sends each event's line with the lag round in which it arrived. A bookmark has no round, since it is not a
+    /// change.
     async fn read(
         self: Arc<Self>,
         mut events: kube::client::Body,
@@ -178,7 +187,7 @@ impl Watch {
             unfinished.extend_from_slice(&frame.into_data().unwrap_or_default());
             while let Some(end) = unfinished.iter().position(|byte| *byte == b'\n') {
                 let line = unfinished.split_to(end + 1).freeze();
-                let event = serde_json::from_slice::<Event>(&line).unwrap_or_default();
+                let event = serde_json::from_slice::<WatchEvent>(&line).unwrap_or_default();
                 let meta = &event.object.metadata;
                 if !is_hidden(&self.journal, &self.target, &meta.namespace, &meta.name) {
                     let round = self.note(event, &line);
@@ -188,7 +197,7 @@ impl Watch {
         }
     }
 
-    fn note(&self, event: Event, line: &[u8]) -> Option<u64> {
+    fn note(&self, event: WatchEvent, line: &[u8]) -> Option<u64> {
         if self.target.id.resource == "secrets" {
             self.journal.secrets.note(line);
         }
@@ -196,45 +205,40 @@ impl Watch {
         let meta = event.object.metadata;
         let version = number(&meta.resource_version);
         let mut progress = self.progress.lock();
-        progress.view.version = version;
+        progress.delivered.version = version;
         match event.r#type.as_str() {
-            "ADDED" | "MODIFIED" => progress.view.objects.insert(meta.uid, version),
-            "DELETED" => progress.view.objects.remove(&meta.uid),
+            "ADDED" | "MODIFIED" => progress.delivered.objects.insert(meta.uid, version),
+            "DELETED" => progress.delivered.objects.remove(&meta.uid),
             _ => return None,
         };
-        progress.untaken.push_back(round);
+        progress.unconsumed.push_back(round);
         Some(round)
     }
 
-    fn is_kept_back(&self, lag: &Lag, round: u64) -> bool {
+    fn is_held_back(&self, lag: &Lag, round: u64) -> bool {
         lag.round == round && lag.resource.as_ref() == Some(&self.target.id.resource)
     }
 
-    /// Whether the next event that is not taken is kept back. `None` if there is none.
-    pub fn next_is_kept_back(&self) -> Option<bool> {
-        let round = self.progress.lock().untaken.front().copied()?;
-        Some(self.is_kept_back(&self.journal.lag.borrow(), round))
+    /// Whether the next unconsumed event is held back. `None` if the operator has consumed every event.
+    pub fn next_is_held_back(&self) -> Option<bool> {
+        let round = self.progress.lock().unconsumed.front().copied()?;
+        Some(self.is_held_back(&self.journal.lag.borrow(), round))
     }
 
-    /// Those of a list's objects that the operator may see.
+    /// The objects of a list that the operator may see.
     pub fn shown(&self, mut listed: Vec<Value>) -> Vec<Value> {
         listed.retain(|object| {
-            let meta = &object["metadata"];
-            !is_hidden(&self.journal, &self.target, text(&meta["namespace"]), text(&meta["name"]))
+            !is_hidden(&self.journal, &self.target, meta(object, "namespace"), meta(object, "name"))
         });
         listed
     }
 
-    /// Whether every change that led to these objects has arrived.
+    /// Whether the watch has received every change that led to the listed objects.
     pub fn has_reached(&self, listed: &[Value]) -> bool {
-        let versions: HashMap<_, _> = listed
-            .iter()
-            .map(|object| {
-                (text(&object["metadata"]["uid"]), number(text(&object["metadata"]["resourceVersion"])))
-            })
-            .collect();
+        let version_of = |object| (meta(object, "uid"), number(meta(object, "resourceVersion")));
+        let versions: HashMap<_, _> = listed.iter().map(version_of).collect();
         let progress = self.progress.lock();
-        let told = &progress.view.objects;
+        let told = &progress.delivered.objects;
         told.keys().all(|uid| versions.contains_key(uid.as_str()))
             && versions.iter().all(|(uid, version)| *version <= self.start || told.get(*uid) >= Some(version))
     }
@@ -242,7 +246,7 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let view = std::mem::take(&mut self.progress.get_mut().view);
-        self.ended.lock().insert(self.target.scope(), view);
+        let delivered = std::mem::take(&mut self.progress.get_mut().delivered);
+        self.ended.lock().insert(self.target.scope(), delivered);
     }
 }

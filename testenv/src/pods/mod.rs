@@ -1,72 +1,73 @@
-//! Plays the kubelet's part toward Pods, as a test says. No container runs.
+//! Stands in for the kubelet: sets the status of Pods as a test asks. No container runs.
 //!
-//! Each write holds only for the version of the Pod that was read, so a Pod that has ended is never brought back.
+//! Each write is conditional on the resource version that was read, so a Pod that has finished is never revived.
 
 mod status;
 
 use std::{fmt, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 pub use status::PodState;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Result,
-    admin::{Admin, has_code, segment, text},
-    credentials::Access,
+    admin::{Admin, collection, has_code, items, meta, segment},
+    credentials::Kubeconfig,
     error::Context,
     wait::{DEADLINE, within},
 };
 
-/// How long a standing rule waits after a failure, as while the server restarts.
+/// How long a [`PodRule`] waits after a failed request, such as while the server restarts.
 const RETRY: Duration = Duration::from_millis(250);
 
-/// Some Pods, present and future, from [`TestEnv::pods`](crate::TestEnv::pods).
+/// A selection of Pods, including future ones, from [`TestEnv::pods`](crate::TestEnv::pods).
 #[derive(Clone)]
 #[must_use]
 pub struct Pods {
-    access: Access,
+    admin: Kubeconfig,
     namespace: Option<String>,
     selectors: Vec<String>,
     name: Option<String>,
 }
 
-/// A standing rule for Pods. It ends when it is dropped, or with the runtime that made it.
+/// A background task that keeps Pods in a state. It ends when it is dropped, or with the runtime that made it.
 #[derive(Debug)]
 #[must_use = "the rule ends when it is dropped"]
 pub struct PodRule {
     _task: AbortOnDropHandle<()>,
 }
 
-/// One look at the Pods.
+/// The result of listing the Pods once and updating them.
 struct Sweep {
     changed: Vec<String>,
-    /// Somebody else wrote a Pod first, so it has to be read again.
+    /// Another client changed or deleted a Pod first, so the Pods must be listed again.
     conflicted: bool,
+    /// The resource version of the list.
     version: String,
 }
 
 impl Pods {
-    pub(crate) fn new(access: Access, namespace: Option<&str>) -> Self {
-        Self { access, namespace: namespace.map(String::from), selectors: Vec::new(), name: None }
+    pub(crate) fn new(admin: Kubeconfig, namespace: Option<&str>) -> Self {
+        Self { admin, namespace: namespace.map(String::from), selectors: Vec::new(), name: None }
     }
 
-    /// Only those that also match a label selector, such as `app=web` or `job-name!=migrate`.
+    /// Narrows the selection to the Pods that match a label selector, such as `app=web` or `job-name!=migrate`.
     pub fn labelled(&self, selector: &str) -> Self {
         let mut narrowed = self.clone();
         narrowed.selectors.push(selector.to_owned());
         narrowed
     }
 
-    /// Only the one with this name.
+    /// Narrows the selection to the Pod with this name.
     pub fn named(&self, name: &str) -> Self {
         Self { name: Some(name.to_owned()), ..self.clone() }
     }
 
-    /// Waits up to 30 seconds for a Pod that has not ended and is not in `state`, and puts all that are so by then
-    /// into it. Returns their names.
+    /// Waits up to 30 seconds for a Pod that has not finished and is not in `state`. Then puts all such Pods into
+    /// `state`, and returns their names.
     pub async fn make(&self, state: PodState) -> Result<Vec<String>> {
-        let admin = Admin::new(&self.access)?;
+        let admin = Admin::new(&self.admin)?;
         within(DEADLINE, &format!("one of {self} to make {state:?}"), async {
             let mut changed = Vec::new();
             loop {
@@ -82,21 +83,21 @@ impl Pods {
         .await?
     }
 
-    /// From now on, puts each Pod that has not ended into `state`. No two rules should cover one Pod.
+    /// Keeps putting each Pod that has not finished into `state`. No two rules should cover the same Pod.
     pub async fn keep(&self, state: PodState) -> Result<PodRule> {
-        self.stand(Some(state)).await
+        self.start_rule(Some(state)).await
     }
 
-    /// From now on, all goes well: a Pod whose `restartPolicy` is `Always` becomes ready, and any other, such as a Job's,
+    /// Keeps the Pods healthy: a Pod whose `restartPolicy` is `Always` becomes ready, and any other, such as a Job's,
     /// succeeds.
     pub async fn keep_healthy(&self) -> Result<PodRule> {
-        self.stand(None).await
+        self.start_rule(None).await
     }
 
-    /// With no `state`, each Pod gets its healthy one.
-    async fn stand(&self, state: Option<PodState>) -> Result<PodRule> {
-        let admin = Admin::new(&self.access)?;
-        // So that a bad selector is the caller's error.
+    /// With no `state`, each Pod gets [its healthy state](PodState::healthy).
+    async fn start_rule(&self, state: Option<PodState>) -> Result<PodRule> {
+        let admin = Admin::new(&self.admin)?;
+        // The first sweep happens here, so that the caller gets the error for a bad selector.
         self.sweep(&admin, state).await?;
         let pods = self.clone();
         let task = tokio::spawn(async move {
@@ -117,14 +118,14 @@ impl Pods {
 
     async fn sweep(&self, admin: &Admin, state: Option<PodState>) -> Result<Sweep> {
         let list = admin.get(&self.path()).await.cannot(format!("list {self}"))?;
-        let version = text(&list["metadata"]["resourceVersion"]).to_owned();
+        let version = meta(&list, "resourceVersion").to_owned();
         let mut sweep = Sweep { changed: Vec::new(), conflicted: false, version };
-        for pod in list["items"].as_array().into_iter().flatten() {
-            let name = text(&pod["metadata"]["name"]);
+        for pod in items(&list["items"]) {
+            let name = meta(pod, "name");
             if self.name.as_ref().is_some_and(|wanted| wanted != name) {
                 continue;
             }
-            match tend(admin, pod, state.unwrap_or_else(|| PodState::healthy(pod))).await {
+            match update(admin, pod, state.unwrap_or_else(|| PodState::healthy(pod))).await {
                 Ok(is_changed) => sweep.changed.extend(is_changed.then(|| name.to_owned())),
                 Err(error) if has_code(&error, 404) || has_code(&error, 409) => sweep.conflicted = true,
                 Err(error) => return Err(error).cannot(format!("change the Pod {name}")),
@@ -139,32 +140,26 @@ impl Pods {
     }
 
     fn path(&self) -> String {
-        let place = self.namespace.as_ref().map(|name| format!("/namespaces/{}", segment(name)));
-        format!(
-            "/api/v1{}/pods?labelSelector={}",
-            place.unwrap_or_default(),
-            segment(&self.selectors.join(","))
-        )
+        let pods = collection("v1", self.namespace.as_deref(), "pods");
+        format!("{pods}?labelSelector={}", segment(&self.selectors.join(",")))
     }
 }
 
-/// Puts the Pod into `state`, and tells whether that changed it. One that is being deleted is let go instead.
-async fn tend(admin: &Admin, pod: &Value, state: PodState) -> kube::Result<bool> {
-    let meta = &pod["metadata"];
-    let namespace = segment(text(&meta["namespace"]));
-    let path = format!("/api/v1/namespaces/{namespace}/pods/{}", segment(text(&meta["name"])));
-    let present = PodState::of(pod);
-    let has_ended = present.is_some_and(PodState::is_final);
-    if meta["deletionTimestamp"].is_null() {
-        let is_due = !has_ended && present != Some(state);
-        if is_due {
+/// Puts the Pod into `state`, and returns whether that changed it. A terminating Pod is deleted for good instead.
+async fn update(admin: &Admin, pod: &Value, state: PodState) -> kube::Result<bool> {
+    let path =
+        format!("{}/{}", collection("v1", Some(meta(pod, "namespace")), "pods"), segment(meta(pod, "name")));
+    if pod["metadata"]["deletionTimestamp"].is_null() {
+        let needs_update = PodState::of(pod).is_none_or(|present| !present.is_final() && present != state);
+        if needs_update {
             admin.put(&format!("{path}/status"), &state.given_to(pod)).await?;
         }
-        return Ok(is_due);
+        return Ok(needs_update);
     }
-    // The server gives a grace period only to a Pod that names a Node, and then waits for that Node's word.
-    if meta["deletionGracePeriodSeconds"] != 0 {
-        admin.delete_now(&path, text(&meta["uid"])).await?;
+    // The server gives a grace period only to a Pod that names a Node, and then waits for that Node's kubelet.
+    if pod["metadata"]["deletionGracePeriodSeconds"] != 0 {
+        let options = json!({ "gracePeriodSeconds": 0, "preconditions": { "uid": meta(pod, "uid") } });
+        admin.delete(&path, &options).await?;
     }
     Ok(false)
 }

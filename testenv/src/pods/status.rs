@@ -1,42 +1,40 @@
-//! What a kubelet would report of a Pod. No I/O.
+//! The states that a test can give a Pod, and the status that a kubelet would report for each. No I/O.
 
 use serde_json::{Value, json};
 
-use crate::admin::text;
+use crate::admin::{has_condition, items, text};
 
-/// Controllers count `minReadySeconds` and a Job's backoff from the times in a Pod's status. From this one, both are over.
+/// Controllers count `minReadySeconds` and a Job's backoff from the times in a Pod's status. With this time, both have
+/// already elapsed.
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
-/// What a test can make of a Pod.
+/// A state that a test can put a Pod into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PodState {
-    /// It runs, and passes its readiness probes.
+    /// The Pod runs, and passes its readiness probes.
     Ready,
-    /// It runs, and fails its readiness probes.
+    /// The Pod runs, and fails its readiness probes.
     Unready,
-    /// Its containers exited with 0. This is final.
+    /// The Pod's containers exited with 0. This state is final.
     Succeeded,
-    /// Its containers exited with 1. This is final.
+    /// The Pod's containers exited with 1. This state is final.
     Failed,
 }
 
 impl PodState {
-    /// The state that the Pod was last given.
+    /// The Pod's present state. `None` while it is pending.
     pub(super) fn of(pod: &Value) -> Option<Self> {
-        let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
         match text(&pod["status"]["phase"]) {
             "Succeeded" => Some(Self::Succeeded),
             "Failed" => Some(Self::Failed),
-            "Running" if conditions.any(|it| it["type"] == "Ready" && it["status"] == "True") => {
-                Some(Self::Ready)
-            }
+            "Running" if has_condition(pod, "Ready") => Some(Self::Ready),
             "Running" => Some(Self::Unready),
             _ => None,
         }
     }
 
-    /// What becomes of the Pod when all goes well.
+    /// The state that the Pod reaches when nothing goes wrong.
     pub(super) fn healthy(pod: &Value) -> Self {
         if pod["spec"]["restartPolicy"] == "Always" { Self::Ready } else { Self::Succeeded }
     }
@@ -45,7 +43,7 @@ impl PodState {
         matches!(self, Self::Succeeded | Self::Failed)
     }
 
-    /// The Pod with this state as its status.
+    /// A copy of the Pod whose status shows this state.
     pub(super) fn given_to(self, pod: &Value) -> Value {
         let ended = |code: i32, reason: &str| json!({ "terminated": { "exitCode": code, "reason": reason, "startedAt": LONG_AGO, "finishedAt": LONG_AGO } });
         let (phase, state) = match self {
@@ -61,8 +59,7 @@ impl PodState {
                 "ready": is_ready, "started": !self.is_final(), "state": state,
             })
         };
-        let containers: Vec<_> =
-            pod["spec"]["containers"].as_array().into_iter().flatten().map(container).collect();
+        let containers: Vec<_> = items(&pod["spec"]["containers"]).map(container).collect();
 
         let mut changed = pod.clone();
         let status = &mut changed["status"];

@@ -1,7 +1,11 @@
-//! Carries one request to the server and its response back, through the faults that hit it.
+//! The fault proxy's request handler: forwards each request to the API server and streams the response back, applying
+//! the faults of the rules that match.
 
 use std::{
-    sync::{Arc, atomic::Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -9,57 +13,86 @@ use bytes::{Bytes, BytesMut};
 use futures::stream;
 use http::{HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::{Frame, Incoming};
+use hyper::{
+    body::{Frame, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use serde_json::json;
-use tokio::sync::mpsc;
+use sha2::{Digest, Sha256};
+use tokio::{net::TcpStream, sync::mpsc};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Fault, ProxiedRequest, opaque::Disguise, rules::OpenRequest, server::Shared};
+use super::{
+    Fault, ProxiedRequest,
+    history::History,
+    opaque::OpaqueVersions,
+    rules::{OpenRequest, Rules},
+};
+use crate::error::BoxError;
 
-/// Well above the 3 MB that the API server accepts, so that its own refusal gets through.
+/// Well above the 3 MB that the API server accepts, so that the client sees the API server's own refusal.
 const REQUEST_LIMIT: usize = 64 << 20;
-/// How many pieces of a response may wait behind a delay or a stall before the server is made to wait.
+/// How many chunks of a response may wait behind a delay or a stall before the proxy stops reading from the server.
 const BACKLOG: usize = 16_384;
 
-/// Any failure drops the client's connection.
-pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
-pub(crate) type Body = UnsyncBoxBody<Bytes, Failure>;
-/// A piece of a response, or its end, and when the server sent it.
-type Piece = (Instant, Option<Result<Bytes, Failure>>);
+pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
+/// When the server sent a chunk of a response, and the chunk. `None` marks the end of the response.
+type Chunk = (Instant, Option<Result<Bytes, BoxError>>);
 
+/// The state that the proxy's thread shares with the [`FaultProxy`](super::FaultProxy) that controls it.
 pub(super) struct Forwarder {
-    pub(super) shared: Arc<Shared>,
-    pub(super) upstream: kube::Client,
-    pub(super) disguise: Disguise,
+    pub upstream: kube::Client,
+    pub tls: TlsAcceptor,
+    /// The SHA-256 digest of the right `Authorization` header. The time to compare digests reveals nothing of the token.
+    pub authorization: [u8; 32],
+    pub rules: Rules,
+    pub history: Mutex<History>,
+    pub is_opaque: AtomicBool,
+    pub versions: OpaqueVersions,
 }
 
 impl Forwarder {
-    pub(super) async fn exchange(
+    /// Serves one client connection, until it ends or a rule cuts it.
+    pub(super) async fn serve(self: Arc<Self>, stream: TcpStream) -> Result<(), BoxError> {
+        stream.set_nodelay(true)?;
+        let stream = TokioIo::new(self.tls.accept(stream).await?);
+        let cut = CancellationToken::new();
+        let service = service_fn(|request| self.clone().exchange(request, cut.clone()));
+        tokio::select! {
+            biased;
+            () = cut.cancelled() => Ok(()),
+            ended = http1::Builder::new().serve_connection(stream, service) => Ok(ended?),
+        }
+    }
+
+    /// Handles one request. An error drops the client's connection.
+    async fn exchange(
         self: Arc<Self>,
         request: Request<Incoming>,
         connection: CancellationToken,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, BoxError> {
         let (mut head, body) = request.into_parts();
         let token = head.headers.remove(header::AUTHORIZATION);
-        if !token.is_some_and(|token| self.shared.authorizes(token.as_bytes())) {
+        if !token.is_some_and(|token| Sha256::digest(token.as_bytes())[..] == self.authorization) {
             return status(401, "the fault proxy's token is missing or wrong", None);
         }
         let mut body = Limited::new(body, REQUEST_LIMIT).collect().await?.to_bytes();
+        let header = |name| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
         let request = ProxiedRequest {
             method: head.method.clone(),
             path: head.uri.path().to_owned(),
             query: head.uri.query().unwrap_or_default().to_owned(),
-            user_agent: head
-                .headers
-                .get(header::USER_AGENT)
-                .map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned()),
-            is_metadata_only: head.headers.get(header::ACCEPT).is_some_and(|types| {
-                types.to_str().is_ok_and(|types| types.contains("as=PartialObjectMetadata"))
-            }),
+            user_agent: header(header::USER_AGENT).map(String::from),
+            is_metadata_only: header(header::ACCEPT)
+                .is_some_and(|it| it.contains("as=PartialObjectMetadata")),
             at: Instant::now(),
         };
-        self.shared.history.lock().record(request.clone());
-        let open = self.shared.rules.admit(request, connection);
+        self.history.lock().record(request.clone());
+        let open = self.rules.admit(request, connection);
 
         let mut replacement = None;
         let mut holds_headers = false;
@@ -80,44 +113,44 @@ impl Forwarder {
                 Fault::StatusAfterForwarding { code } => replacement = Some(code),
             }
         }
-        unstalled(&open).await;
+        await_stalls(&open).await;
 
-        let opaque = self.shared.opaque_versions.load(Ordering::SeqCst);
-        // Only the path and the query are taken from the client: the upstream's host is not its to choose.
+        let opaque = self.is_opaque.load(Ordering::SeqCst);
+        // Only the path and the query are taken from the client, which must not choose the upstream host.
         let mut target =
             Bytes::from(head.uri.path_and_query().map_or("/", |target| target.as_str()).to_owned());
         if opaque {
-            (target, body) = (self.disguise.reveal(&target), self.disguise.reveal(&body));
+            (target, body) = (self.versions.reveal(&target), self.versions.reveal(&body));
             head.headers.remove(header::ACCEPT_ENCODING);
         }
         head.uri = Uri::from_maybe_shared(target)?;
         head.headers.remove(header::HOST);
         remove_framing(&mut head.headers);
         let (mut head, body) = self.upstream.send(Request::from_parts(head, body.into())).await?.into_parts();
-        unstalled(&open).await;
+        await_stalls(&open).await;
 
         if let Some(code) = replacement {
             return status(code, INJECTED, None);
         }
         remove_framing(&mut head.headers);
-        let (pieces, mut backlog) = mpsc::channel(BACKLOG);
-        let reader = AbortOnDropHandle::new(tokio::spawn(self.read(body, opaque, pieces)));
+        let (chunks, mut backlog) = mpsc::channel(BACKLOG);
+        let reader = AbortOnDropHandle::new(tokio::spawn(self.read(body, opaque, chunks)));
         let first = if holds_headers { backlog.recv().await } else { None };
         let frames =
             stream::unfold((first, backlog, open, reader), |(first, mut backlog, open, reader)| async {
-                let (sent, piece) = match first {
+                let (sent, chunk) = match first {
                     Some(first) => first,
                     None => backlog.recv().await?,
                 };
-                due(&open, sent).await;
-                Some((piece?.map(Frame::data), (None, backlog, open, reader)))
+                await_delays(&open, sent).await;
+                Some((chunk?.map(Frame::data), (None, backlog, open, reader)))
             });
         Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
     }
 
-    /// Reads ahead of the client, so that each piece is timed from when the server sent it.
-    async fn read(self: Arc<Self>, mut body: kube::client::Body, opaque: bool, pieces: mpsc::Sender<Piece>) {
-        let send = async |piece| drop(pieces.send((Instant::now(), piece)).await);
+    /// Reads the response ahead of the client, so that each chunk's delay counts from when the server sent it.
+    async fn read(self: Arc<Self>, mut body: kube::client::Body, opaque: bool, chunks: mpsc::Sender<Chunk>) {
+        let send = async |chunk| drop(chunks.send((Instant::now(), chunk)).await);
         let mut unfinished_line = BytesMut::new();
         while let Some(frame) = body.frame().await {
             let data = match frame {
@@ -128,15 +161,15 @@ impl Forwarder {
                 send(Some(Ok(data))).await;
                 continue;
             }
-            // A version may be split between pieces, but never between lines.
+            // A resource version may be split between chunks, but never between lines.
             unfinished_line.extend_from_slice(&data);
             if let Some(after) = data.iter().rev().position(|&byte| byte == b'\n') {
                 let lines = unfinished_line.split_to(unfinished_line.len() - after);
-                send(Some(Ok(self.disguise.hide(&lines)))).await;
+                send(Some(Ok(self.versions.hide(&lines)))).await;
             }
         }
         if !unfinished_line.is_empty() {
-            send(Some(Ok(self.disguise.hide(&unfinished_line)))).await;
+            send(Some(Ok(self.versions.hide(&unfinished_line)))).await;
         }
         send(None).await;
     }
@@ -149,17 +182,18 @@ fn accepts_plain_json(accept: &HeaderValue) -> bool {
     accept.to_str().unwrap_or_default().split(',').any(|choice| matches!(choice.trim(), JSON | "*/*"))
 }
 
-/// Waits until a piece that the server sent at `sent` may be delivered.
-async fn due(open: &OpenRequest, sent: Instant) {
+/// Waits until a chunk that the server sent at `sent` may be delivered.
+async fn await_delays(open: &OpenRequest, sent: Instant) {
     for rule in open.rules() {
         if let Fault::DelayEvents(delay) = rule.fault() {
             let _ = tokio::time::timeout(delay.saturating_sub(sent.elapsed()), rule.removed()).await;
         }
     }
-    unstalled(open).await;
+    await_stalls(open).await;
 }
 
-async fn unstalled(open: &OpenRequest) {
+/// Waits until no `Stall` rule holds the request.
+async fn await_stalls(open: &OpenRequest) {
     while let Some(rule) =
         open.rules().into_iter().find(|rule| rule.fault() == Fault::Stall && !rule.is_removed())
     {
@@ -167,18 +201,19 @@ async fn unstalled(open: &OpenRequest) {
     }
 }
 
-/// These describe one connection, and hyper writes its own.
+/// Removes the headers that describe one connection. hyper writes its own.
 pub(crate) fn remove_framing(headers: &mut http::HeaderMap) {
     for name in [header::CONNECTION, header::CONTENT_LENGTH, header::TRANSFER_ENCODING] {
         headers.remove(name);
     }
 }
 
+/// A response with a Kubernetes `Status`, as the API server would send for this code.
 pub(crate) fn status(
     code: u16,
     message: &str,
     retry_after: Option<Duration>,
-) -> Result<Response<Body>, Failure> {
+) -> Result<Response<Body>, BoxError> {
     let reason = match code {
         400 => "BadRequest",
         401 => "Unauthorized",
@@ -207,5 +242,5 @@ pub(crate) fn status(
         body["details"] = json!({ "retryAfterSeconds": seconds });
         response = response.header(header::RETRY_AFTER, seconds);
     }
-    Ok(response.body(Full::from(body.to_string()).map_err(Failure::from).boxed_unsync())?)
+    Ok(response.body(Full::from(body.to_string()).map_err(BoxError::from).boxed_unsync())?)
 }

@@ -1,3 +1,5 @@
+//! The fault proxy's record of the requests that it has received, which tests count and inspect.
+
 use std::{
     collections::VecDeque,
     fs::File,
@@ -22,22 +24,22 @@ pub struct ProxiedRequest {
     pub path: String,
     /// The query as sent, without the `?`. Empty if there was none.
     pub query: String,
-    /// The first `User-Agent` header, which is the one that the server goes by.
+    /// The first `User-Agent` header, which is the one that the API server uses.
     pub user_agent: Option<String>,
-    /// Whether it asked for the objects' metadata alone.
+    /// Whether the request asked only for the objects' metadata.
     pub is_metadata_only: bool,
-    /// When it arrived.
+    /// When the request arrived.
     pub at: Instant,
 }
 
 impl ProxiedRequest {
-    /// Whether `matcher` chooses this request.
+    /// Whether this request matches `matcher`.
     pub fn matches(&self, matcher: &Match) -> bool {
         matcher.matches(&self.method, &self.path, &self.query)
     }
 }
 
-/// All requests so far. Older ones move to a file, so that memory is bounded and counts stay exact.
+/// All requests so far. The oldest move to a file, so that memory is bounded and counts stay exact.
 pub(super) struct History {
     recent: VecDeque<ProxiedRequest>,
     path: PathBuf,
@@ -104,7 +106,7 @@ mod tests {
     #[test]
     fn counts_stay_exact_past_what_memory_keeps() {
         let folder = tempfile::tempdir().unwrap();
-        let mut history = History::new(folder.path().join("older"));
+        let mut history = History::new(folder.path.join("older"));
         for index in 0..RECENT + 100 {
             let (method, query) =
                 if index % 2 == 0 { (Method::PUT, "") } else { (Method::GET, "watch=true") };

@@ -1,19 +1,21 @@
+//! Selects the requests that the fault proxy should break, hold or count.
+
 use http::Method;
 
 use crate::audit::is_review_group;
 
-/// Chooses requests, for a fault, a hold or a count.
+/// Selects requests, for a fault, a hold or a count.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Match {
-    kind: Kind,
+    kind: RequestKind,
     in_path: Vec<String>,
     in_query: Vec<String>,
     pub(super) times: usize,
 }
 
 #[derive(Clone, Debug)]
-enum Kind {
+enum RequestKind {
     Any,
     Watch,
     List,
@@ -24,27 +26,27 @@ enum Kind {
 impl Match {
     /// Every request.
     pub fn any() -> Self {
-        Self::of(Kind::Any)
+        Self::of(RequestKind::Any)
     }
 
     /// Watches.
     pub fn watch() -> Self {
-        Self::of(Kind::Watch)
+        Self::of(RequestKind::Watch)
     }
 
     /// Each page of a list; not watches, gets or discovery.
     pub fn list() -> Self {
-        Self::of(Kind::List)
+        Self::of(RequestKind::List)
     }
 
     /// POST, PUT, PATCH and DELETE, except the POST of a token or access review, which stores nothing.
     pub fn writes() -> Self {
-        Self::of(Kind::Writes)
+        Self::of(RequestKind::Writes)
     }
 
     /// Requests with this HTTP method.
     pub fn method(method: Method) -> Self {
-        Self::of(Kind::Method(method))
+        Self::of(RequestKind::Method(method))
     }
 
     /// Only requests whose path, as sent, also contains this text.
@@ -59,24 +61,24 @@ impl Match {
         self
     }
 
-    /// Makes a rule hit only this many requests, open ones included. Counts and holds ignore it.
+    /// Limits a rule to this many requests, including those that are already open. Counts and holds ignore the limit.
     pub fn times(mut self, times: usize) -> Self {
         self.times = times;
         self
     }
 
-    fn of(kind: Kind) -> Self {
+    fn of(kind: RequestKind) -> Self {
         Self { kind, in_path: Vec::new(), in_query: Vec::new(), times: usize::MAX }
     }
 
     pub(super) fn matches(&self, method: &Method, path: &str, query: &str) -> bool {
         let watches = || query.split('&').any(|pair| matches!(pair, "watch=true" | "watch=1"));
         let kind = match &self.kind {
-            Kind::Any => true,
-            Kind::Watch => method == Method::GET && watches(),
-            Kind::List => method == Method::GET && !watches() && is_collection(path),
-            Kind::Writes => !method.is_safe() && !path.split('/').nth(2).is_some_and(is_review_group),
-            Kind::Method(wanted) => method == wanted,
+            RequestKind::Any => true,
+            RequestKind::Watch => method == Method::GET && watches(),
+            RequestKind::List => method == Method::GET && !watches() && is_collection(path),
+            RequestKind::Writes => !method.is_safe() && !path.split('/').nth(2).is_some_and(is_review_group),
+            RequestKind::Method(wanted) => method == wanted,
         };
         kind && self.in_path.iter().all(|text| path.contains(text))
             && self.in_query.iter().all(|text| query.contains(text))

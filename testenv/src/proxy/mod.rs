@@ -1,14 +1,13 @@
-//! A loopback proxy that breaks chosen requests.
+//! The fault proxy: it stands between a client and the API server, records every request, and breaks those that a test
+//! selects.
 
 pub(crate) mod exchange;
 mod history;
 mod matcher;
 mod opaque;
 mod rules;
-pub(crate) mod server;
 
 use std::{
-    fmt,
     path::Path,
     sync::{Arc, atomic::Ordering},
 };
@@ -16,19 +15,23 @@ use std::{
 pub use history::ProxiedRequest;
 pub use matcher::Match;
 pub use rules::{Fault, Hold, Rule};
+use sha2::{Digest, Sha256};
 
-use self::server::{Server, Shared};
+use self::{exchange::Forwarder, history::History, opaque::OpaqueVersions};
 use crate::{
     Result,
-    credentials::{Access, Authority, Credential, random_hex},
-    folder::Folder,
+    cleanup::TempFolder,
+    credentials::{self, Authority, Credential, Kubeconfig},
+    error::Context,
+    proxy_thread::ProxyThread,
+    support::{debug_with, random_hex},
 };
 
 /// A proxy in front of an API server that records requests and injects faults.
 ///
-/// It serves HTTPS on loopback from a thread of its own, and forwards only requests that carry its random
-/// token, which [`config`](Self::config) and [`kubeconfig`](Self::kubeconfig) hold. While the server is down
-/// it drops connections. Dropping the proxy closes them all.
+/// The proxy serves HTTPS on loopback from its own thread. It forwards only requests that carry its random token, which
+/// [`config`](Self::config) and [`kubeconfig`](Self::kubeconfig) hold. While the API server is down, the proxy drops
+/// its clients' connections. Dropping the proxy closes every connection.
 ///
 /// ```no_run
 /// use remuda_testenv::{Fault, FaultProxy, Match, TestEnv};
@@ -43,85 +46,93 @@ use crate::{
 /// # }
 /// ```
 pub struct FaultProxy {
-    shared: Arc<Shared>,
-    access: Access,
-    _server: Server,
-    _folder: Folder,
+    forwarder: Arc<Forwarder>,
+    kubeconfig: Kubeconfig,
+    _thread: ProxyThread,
+    _folder: TempFolder,
 }
 
 impl FaultProxy {
-    /// Starts a proxy that forwards to the server in `upstream`, with the identity in it.
+    /// Starts a proxy that forwards to the server that `upstream` names, with the credentials in `upstream`.
     pub async fn start(upstream: kube::Config) -> Result<Self> {
         let namespace = upstream.default_namespace.clone();
-        Self::start_on(&namespace, move || crate::credentials::client(server::transparent(upstream))).await
+        Self::start_on(&namespace, || credentials::forwarding_client(upstream))
     }
 
-    /// `upstream` is called on the proxy's runtime.
-    pub(crate) async fn start_on(
-        namespace: &str,
-        upstream: impl FnOnce() -> Result<kube::Client> + Send + 'static,
-    ) -> Result<Self> {
-        let folder = Folder::create_in(&std::env::temp_dir())?;
+    /// `upstream` is called within the proxy's runtime, so that its client does not depend on the caller's runtime.
+    pub(crate) fn start_on(namespace: &str, upstream: impl FnOnce() -> Result<kube::Client>) -> Result<Self> {
+        let folder = TempFolder::create_in(&std::env::temp_dir())?;
         let (authority, token) = (Authority::generate()?, random_hex::<32>()?);
-        let shared = Arc::new(Shared::new(&token, folder.path().join("requests.log")));
-        let server = Server::forwarding(upstream, authority.server()?, shared.clone()).await?;
-        let access =
-            Access::new(&folder, server.address, &authority, Credential::Token(token), Some(namespace))?;
-        Ok(Self { shared, access, _server: server, _folder: folder })
+        let thread = ProxyThread::start("fault-proxy")?;
+        let upstream = {
+            let _runtime = thread.runtime.enter();
+            upstream()?
+        };
+        let forwarder = Arc::new(Forwarder {
+            upstream,
+            tls: Arc::new(authority.server_tls(false)?).into(),
+            authorization: Sha256::digest(format!("Bearer {token}")).into(),
+            rules: Default::default(),
+            history: History::new(folder.path.join("requests.log")).into(),
+            is_opaque: false.into(),
+            versions: OpaqueVersions::new().cannot("start the proxy")?,
+        });
+        let serving = forwarder.clone();
+        let address = thread.listen(move |stream| serving.clone().serve(stream))?;
+        let kubeconfig =
+            Kubeconfig::new(&folder, address, &authority, Credential::token(&token), Some(namespace))?;
+        Ok(Self { forwarder, kubeconfig, _thread: thread, _folder: folder })
     }
 
     /// The configuration of a client that goes through the proxy.
     pub fn config(&self) -> kube::Config {
-        self.access.config()
+        self.kubeconfig.config()
     }
 
     /// A new client that goes through the proxy, tied to the current runtime. Like any kube client, it
     /// retries 429, 503 and 504 by itself.
     pub fn client(&self) -> Result<kube::Client> {
-        self.access.client()
+        self.kubeconfig.client()
     }
 
     /// A kubeconfig file that goes through the proxy, for child processes.
     pub fn kubeconfig(&self) -> &Path {
-        self.access.kubeconfig()
+        &self.kubeconfig.path
     }
 
-    /// Applies a fault to matching requests until the rule is removed or used up. Dropping the rule keeps it.
+    /// Applies a fault to matching requests until the rule is removed or used up. Dropping the [`Rule`] does not remove
+    /// it.
     ///
-    /// A request meets the rules in the order of their injection, up to the first that answers or cuts it.
+    /// Rules apply to a request in the order of their injection, up to the first rule that answers or cuts the request.
     pub fn inject(&self, matcher: Match, fault: Fault) -> Rule {
-        self.shared.rules.inject(matcher, fault)
+        self.forwarder.rules.inject(matcher, fault)
     }
 
-    /// Keeps the next matching request from the server until it is released.
+    /// Holds back the next matching request until the hold is released.
     pub fn hold(&self, matcher: Match) -> Hold {
-        self.shared.rules.hold(matcher)
+        self.forwarder.rules.hold(matcher)
     }
 
     /// Removes every rule and releases every hold.
     pub fn clear(&self) {
-        self.shared.rules.clear();
+        self.forwarder.rules.clear();
     }
 
-    /// From now on, presents a server whose resource versions are neither numbers nor in any order. They are
-    /// translated both ways, in queries and JSON bodies.
+    /// From now on, rewrites resource versions so that they are neither numbers nor ordered. They are translated in
+    /// both directions, in queries and in JSON bodies.
     pub fn opaque_versions(&self) {
-        self.shared.opaque_versions.store(true, Ordering::SeqCst);
+        self.forwarder.is_opaque.store(true, Ordering::SeqCst);
     }
 
-    /// How many matching requests have arrived since the start, whatever became of them.
+    /// How many matching requests have arrived since the proxy started, whether or not they were forwarded.
     pub fn count(&self, matcher: Match) -> usize {
-        self.shared.history.lock().count(&matcher)
+        self.forwarder.history.lock().count(&matcher)
     }
 
     /// The latest 10,000 requests, oldest first.
     pub fn requests(&self) -> Vec<ProxiedRequest> {
-        self.shared.history.lock().recent()
+        self.forwarder.history.lock().recent()
     }
 }
 
-impl fmt::Debug for FaultProxy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FaultProxy").field("kubeconfig", &self.kubeconfig()).finish_non_exhaustive()
-    }
-}
+debug_with!(FaultProxy, kubeconfig());

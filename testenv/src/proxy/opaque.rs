@@ -1,16 +1,17 @@
-//! Disguises resource versions: `120` becomes `v-acb`, its digits reversed and spelt as letters.
+//! Makes resource versions opaque for the fault proxy's clients, to show that they neither parse nor compare them.
+//! `120` becomes `v-acb`: its digits are reversed and spelt as letters.
 //!
 //! Bodies are edited as text, because clients depend on the order of the server's fields.
 
 use bytes::Bytes;
 use regex::bytes::{Captures, Regex};
 
-pub(super) struct Disguise {
+pub(super) struct OpaqueVersions {
     numeric: Regex,
     disguised: Regex,
 }
 
-impl Disguise {
+impl OpaqueVersions {
     pub(super) fn new() -> Result<Self, regex::Error> {
         const FIELD: &str = r#""resourceVersion"\s*:\s*""#;
         const JSON_PATCH: &str = r#"/resourceVersion"\s*,\s*"value"\s*:\s*""#;
@@ -21,7 +22,7 @@ impl Disguise {
         })
     }
 
-    /// For what the server sends.
+    /// Makes the versions in a response opaque.
     pub(super) fn hide(&self, body: &[u8]) -> Bytes {
         let hidden = self.numeric.replace_all(body, |found: &Captures<'_>| {
             let letters: Vec<_> = found[2].iter().rev().map(|digit| digit - b'0' + b'a').collect();
@@ -30,7 +31,7 @@ impl Disguise {
         hidden.into_owned().into()
     }
 
-    /// For the URL or the body that the client sends.
+    /// Restores the versions in a request's URL or body.
     pub(super) fn reveal(&self, text: &[u8]) -> Bytes {
         let revealed = self.disguised.replace_all(text, |found: &Captures<'_>| {
             let digits: Vec<_> = found[2].iter().rev().map(|letter| letter - b'a' + b'0').collect();

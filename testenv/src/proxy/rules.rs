@@ -1,4 +1,4 @@
-//! Faults, and which requests they have hit.
+//! The faults that the fault proxy can inject, and the rules that decide which requests get them.
 
 use std::{
     sync::{Arc, Weak},
@@ -21,13 +21,13 @@ use crate::{
 pub enum Fault {
     /// Waits before forwarding the request.
     Delay(Duration),
-    /// Delivers each piece of the response body this long after the server sent it; the delays do not add up.
-    /// Also hits open requests. Removing the rule delivers what is waiting.
+    /// Delivers each chunk of the response body this long after the server sent it. The delays do not add up. Also hits
+    /// open requests. Removing the rule delivers the chunks that are waiting.
     DelayEvents(Duration),
     /// Drops the connection, without forwarding the request. Also hits open requests.
     Cut,
-    /// Keeps the connection open and forwards nothing, either way. Also hits open requests. Removing the rule
-    /// lets them go on; for a connection that stays dead, use [`Match::times`] and leave the rule in place.
+    /// Keeps the connection open, and forwards nothing in either direction. Also hits open requests. Removing the rule
+    /// resumes them. For a connection that stays dead, use [`Match::times`] and leave the rule in place.
     Stall,
     /// Keeps back the response's headers until its body begins or ends, as some ingress proxies do with a watch.
     HoldHeaders,
@@ -47,7 +47,7 @@ pub enum Fault {
     },
 }
 
-/// An injected fault.
+/// An injected fault. The rule is said to hit each request that it applies to.
 #[derive(Clone, Debug)]
 pub struct Rule(Arc<RuleState>);
 
@@ -71,7 +71,7 @@ impl Rule {
         self.0.removed.cancel();
     }
 
-    /// How many requests it has hit.
+    /// How many requests the rule has hit.
     pub fn hits(&self) -> usize {
         self.0.hits.borrow().count
     }
@@ -92,7 +92,7 @@ impl Rule {
         !self.is_removed() && self.hits() < self.0.matcher.times
     }
 
-    /// Returns whether the rule applied.
+    /// Applies the rule to a request if it matches, and returns whether it did.
     fn hit(&self, open: &OpenRequest) -> bool {
         if !self.is_active() || !open.request.matches(&self.0.matcher) || open.connection.is_cancelled() {
             return false;
@@ -109,7 +109,7 @@ impl Rule {
     }
 }
 
-/// One request kept from the server. Dropping the hold releases it.
+/// Holds back one request from the server. Dropping the hold releases the request.
 #[derive(Debug)]
 #[must_use = "dropping a hold releases it"]
 pub struct Hold(Rule);
@@ -117,20 +117,13 @@ pub struct Hold(Rule);
 impl Hold {
     /// Waits up to 30 seconds for the request to reach the proxy.
     pub async fn arrived(&self) -> Result<ProxiedRequest> {
-        let state = &self.0.0;
-        let mut hits = state.hits.subscribe();
-        within(DEADLINE, &format!("a request that fits {:?}", state.matcher), async {
-            loop {
-                if let Some(request) = hits.borrow_and_update().first.clone() {
-                    return Ok(request);
-                }
-                hits.changed().await.cannot("wait for the held request")?;
-            }
-        })
-        .await?
+        let (state, mut hits) = (&self.0.0, self.0.0.hits.subscribe());
+        let first = async { hits.wait_for(|hits| hits.first.is_some()).await.ok()?.first.clone() };
+        let first = within(DEADLINE, &format!("a request that fits {:?}", state.matcher), first).await?;
+        first.ok_or("the rule has ended").cannot("wait for the held request")
     }
 
-    /// Forwards the request, if its client still waits.
+    /// Forwards the request, if its client is still waiting.
     pub fn release(&self) {
         self.0.remove();
     }
@@ -150,7 +143,7 @@ pub(super) struct OpenRequest {
 }
 
 impl OpenRequest {
-    /// The rules that have hit it so far.
+    /// The rules that have hit this request so far.
     pub(super) fn rules(&self) -> Vec<Rule> {
         self.rules.lock().clone()
     }
@@ -159,7 +152,8 @@ impl OpenRequest {
 #[derive(Default)]
 pub(super) struct Rules(Mutex<Table>);
 
-/// Under one lock, so that a rule meets each request exactly once: as it arrives, or as an open one.
+/// Both lists share one lock, so that each rule is tried on each request exactly once: either when the request arrives,
+/// or when the rule is added while the request is open.
 #[derive(Default)]
 struct Table {
     rules: Vec<Rule>,
@@ -179,7 +173,7 @@ impl Rules {
         self.0.lock().rules.drain(..).for_each(|rule| rule.remove());
     }
 
-    /// Registers a new request, with the rules that hit it. Cancelling `connection` cuts it.
+    /// Registers a new request, and applies the rules that match. A `Cut` rule cancels `connection`.
     pub(super) fn admit(&self, request: ProxiedRequest, connection: CancellationToken) -> Arc<OpenRequest> {
         let open = Arc::new(OpenRequest { request, connection, rules: Mutex::default() });
         let mut table = self.0.lock();
@@ -203,7 +197,7 @@ impl Rules {
                 rule.hit(&open);
             }
         }
-        // A used-up rule stays while a request that it hit is open, so that `clear` can still release it.
+        // A used-up rule stays while a request that it hit is open, so that `clear` can still release that request.
         table.rules.retain(|rule| rule.is_active() || (!rule.is_removed() && Arc::strong_count(&rule.0) > 1));
         table.rules.push(rule.clone());
         rule

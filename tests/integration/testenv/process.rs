@@ -4,6 +4,7 @@
 
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Stdio,
 };
@@ -40,9 +41,20 @@ async fn act_as_child_with(builder: Builder, describe: impl AsyncFnOnce(&TestEnv
 
 /// Runs the current test as a child, with `temporary` as its temporary folder.
 fn command(temporary: &Path) -> Command {
+    let mut command = captured_command(temporary);
+    command.arg("--nocapture");
+    command
+}
+
+/// The same, with the child's test harness capturing what the test prints.
+fn captured_command(temporary: &Path) -> Command {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([&test, "--exact", "--nocapture"]).env(CHILD, "1").env("TMPDIR", temporary);
+    command
+        .args([&test, "--exact"])
+        .env_remove("RUST_TEST_NOCAPTURE")
+        .env(CHILD, "1")
+        .env("TMPDIR", temporary);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0);
     command
 }
@@ -151,6 +163,7 @@ async fn a_mirror_that_serves_something_else_is_refused() {
     let (temporary, cache) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let variables = [
         ("KUBEBUILDER_ASSETS", Path::new("")),
+        (VERSION, Path::new("1.34")),
         ("REMUDA_TESTENV_CHANNEL", Path::new(&mirror)),
         ("NO_PROXY", Path::new("127.0.0.1")),
         ("XDG_CACHE_HOME", cache.path()),
@@ -160,6 +173,50 @@ async fn a_mirror_that_serves_something_else_is_refused() {
     assert!(report.contains("etcd") && report.contains("checksum"), "{report}");
     let kept = fs::read_dir(cache.path().join("remuda/testenv/linux-64")).unwrap();
     assert_eq!(kept.map(|entry| entry.unwrap().file_name()).collect::<Vec<_>>(), ["lock"]);
+}
+
+/// The variables with which a child builds 1.37 into `cache`, and finds only the programs in `path`.
+fn building<'a>(cache: &'a Path, path: &'a Path) -> [(&'static str, &'a Path); 4] {
+    [
+        (VERSION, Path::new("1.37")),
+        ("KUBEBUILDER_ASSETS", Path::new("")),
+        ("XDG_CACHE_HOME", cache),
+        ("PATH", path),
+    ]
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_version_without_a_package_asks_for_go() {
+    act_as_child().await;
+    let [temporary, cache, path] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let (mut child, report) = spawn(temporary.path(), &building(cache.path(), path.path())).await;
+    child.wait().await.unwrap();
+    assert!(report.contains("without Go 1.26") && report.contains("KUBEBUILDER_ASSETS"), "{report}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_build_shows_progress_despite_output_capture_and_dies_with_its_process() {
+    act_as_child().await;
+    let [temporary, cache, path] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    let go = path.path().join("go");
+    let script = "#!/bin/sh\n[ $1 = list ] || { echo example.com/package; command -p sleep 600; }\n";
+    // Written by a child, because a file that is open for writing in this process may be busy when it is run.
+    let write = Command::new("sh").args(["-c", r#"printf %s "$1" >"$0""#]).arg(&go).arg(script).status();
+    assert!(write.await.unwrap().success());
+    fs::set_permissions(&go, fs::Permissions::from_mode(0o755)).unwrap();
+
+    // The second attempt gets as far as the first, so the first has left no lock and nothing that counts as installed.
+    for _ in 0..2 {
+        let mut command = captured_command(temporary.path());
+        let mut child =
+            command.envs(building(cache.path(), path.path())).stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let progress = "etcd: 0 modules downloaded, 1 packages compiled";
+        while !lines.next_line().await.unwrap().expect("a line of progress").contains(progress) {}
+        assert!(processes_in(cache.path()).iter().any(|command| command.contains("sleep")));
+        child.kill().await.unwrap();
+        eventually("the build to end", async || processes_in(cache.path()).is_empty().then_some(())).await;
+    }
 }
 
 async fn version_of(env: &TestEnv) -> String {
@@ -195,7 +252,7 @@ async fn the_builders_version_overrides_the_variable() {
 async fn an_unknown_version_is_refused_with_the_choices() {
     act_as_child().await;
     let report = report_with("1.3", Path::new("")).await;
-    assert!([VERSION, "\"1.3\"", "1.33, 1.34"].iter().all(|part| report.contains(part)), "{report}");
+    assert!([VERSION, "\"1.3\"", "1.33, 1.34, 1.37"].iter().all(|part| report.contains(part)), "{report}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -1,7 +1,9 @@
-//! Stands between one life of the operator, or the scenario, and the server.
+//! Intercepts the requests that one instance of the operator, or the scenario, sends to the API server. It injects the
+//! run's fault, and records writes in the run's journal.
 //!
-//! A request that has passed the gate is carried out and recorded on the explorer's runtime, so a crash cannot lose it. A
-//! gate that is shut passes nothing and answers nothing, so a dead life neither writes nor runs its error paths.
+//! A request that has been let through is sent and recorded on the explorer's runtime, so a crash of the operator
+//! cannot lose it. Once the interceptor is shut, it forwards nothing and answers nothing, so a crashed operator neither
+//! writes nor runs its error paths.
 
 use std::{collections::HashSet, future::pending, sync::Arc};
 
@@ -16,40 +18,43 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Point,
     journal::Journal,
-    target::{Target, name_in},
+    objects::ObjectClient,
+    request::{RequestTarget, name_in},
     watches::Watches,
-    world::Server,
 };
 use crate::{
-    admin::{segment, text},
-    proxy::exchange::{Body, Failure, remove_framing, status},
+    admin::{meta, segment},
+    error::BoxError,
+    proxy::exchange::{Body, remove_framing, status},
 };
 
 const REFUSED: &str = "refused by the explorer";
+const SHUT: &str = "the explorer has stopped this client";
 
-pub(super) struct Gate {
+pub(super) struct Interceptor {
     journal: Arc<Journal>,
-    server: Server,
-    /// The scenario's requests meet no fault.
-    is_operators: bool,
+    server: ObjectClient,
+    /// False for the scenario's interceptor, whose requests get no faults.
+    is_operator: bool,
     runtime: Handle,
+    /// Cancelled when the operator crashes.
     pub shut: CancellationToken,
     /// Requests that the server is working on.
     forwarded: TaskTracker,
-    /// Requests whose sender has yet to get the answer.
+    /// Requests whose sender has not yet received the response.
     pub unanswered: TaskTracker,
     pub watches: Watches,
-    /// Each method, path and answer so far. A program that polls repeats itself, which is no sign of work.
+    /// Each method, path and status so far. A program that polls repeats these, which does not count as activity.
     seen: Mutex<HashSet<(Method, String, StatusCode)>>,
 }
 
-impl Gate {
-    pub fn new(journal: Arc<Journal>, server: Server, is_operators: bool) -> Arc<Self> {
+impl Interceptor {
+    pub fn new(journal: Arc<Journal>, server: ObjectClient, is_operator: bool) -> Arc<Self> {
         Arc::new(Self {
             watches: Watches::new(journal.clone()),
             journal,
             server,
-            is_operators,
+            is_operator,
             runtime: Handle::current(),
             shut: CancellationToken::new(),
             forwarded: TaskTracker::new(),
@@ -60,8 +65,8 @@ impl Gate {
 
     /// A client that is tied to the current runtime.
     pub fn client(self: &Arc<Self>) -> kube::Client {
-        let gate = self.clone();
-        let service = tower::service_fn(move |request| gate.clone().exchange(request));
+        let interceptor = self.clone();
+        let service = tower::service_fn(move |request| interceptor.clone().exchange(request));
         kube::Client::new(service, &self.journal.namespace)
     }
 
@@ -69,7 +74,7 @@ impl Gate {
         !self.seen.lock().is_empty()
     }
 
-    /// Shuts the gate, and waits until all that has passed it has landed.
+    /// Shuts the interceptor, and waits until the server has answered every request that was let through.
     pub async fn close(&self) {
         self.shut.cancel();
         self.forwarded.close();
@@ -79,22 +84,22 @@ impl Gate {
     async fn exchange(
         self: Arc<Self>,
         request: Request<kube::client::Body>,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, BoxError> {
         let (mut head, body) = request.into_parts();
-        let is_local = |target: &Target| {
-            self.is_operators
-                && head.method == Method::GET
-                && self.journal.local.contains(&target.id.resource)
+        let is_local = |target: &RequestTarget| {
+            self.is_operator && head.method == Method::GET && self.journal.local.contains(&target.id.resource)
         };
-        if let Some(uri) =
-            Target::of(&head.uri).filter(is_local).and_then(|it| it.narrowed_to(&self.journal.namespace))
+        if let Some(uri) = RequestTarget::of(&head.uri)
+            .filter(is_local)
+            .and_then(|it| it.narrowed_to(&self.journal.namespace))
         {
             head.uri = uri;
         }
-        let target = Target::of(&head.uri);
-        let _unanswered = (!target.as_ref().is_some_and(Target::is_ignored)).then(|| self.unanswered.token());
+        let target = RequestTarget::of(&head.uri);
+        let _unanswered =
+            (!target.as_ref().is_some_and(RequestTarget::is_ignored)).then(|| self.unanswered.token());
         let body = body.collect_bytes().await?;
-        // Tracked before it looks whether the gate is shut, so `close` either stops it or waits for it.
+        // The task is tracked before it checks `shut`, so `close` either stops the request or waits for it.
         let answer = self.forwarded.spawn_on(self.clone().pass(head, target, body), &self.runtime).await;
         if self.shut.is_cancelled() {
             return pending().await;
@@ -105,11 +110,11 @@ impl Gate {
     async fn pass(
         self: Arc<Self>,
         mut head: Parts,
-        target: Option<Target>,
+        target: Option<RequestTarget>,
         body: Bytes,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, BoxError> {
         if self.shut.is_cancelled() {
-            return Err("the gate is shut".into());
+            return Err(SHUT.into());
         }
         head.headers.remove(header::ACCEPT_ENCODING);
         let Some(mut target) = target else {
@@ -125,11 +130,11 @@ impl Gate {
             self.journal.secrets.note(&body);
         }
         let write = verb.filter(|_| !target.is_ignored());
-        let point = write.filter(|_| self.is_operators).and_then(|verb| self.journal.attempt(verb, &target));
+        let point = write.filter(|_| self.is_operator).and_then(|verb| self.journal.attempt(verb, &target));
         match point {
             Some(Point::CrashBefore(_)) => {
                 self.shut.cancel();
-                return Err("the gate is shut".into());
+                return Err(SHUT.into());
             }
             Some(Point::CrashAfter(_)) => self.shut.cancel(),
             Some(Point::Conflict(_)) => return status(409, REFUSED, None),
@@ -142,10 +147,9 @@ impl Gate {
 
         let (head, answer) = self.send(head, body, !target.is_ignored()).await?;
         if target.is_watch() && head.status.is_success() {
-            let is_followed = self.is_operators && !target.is_ignored();
-            let events = match is_followed {
+            let events = match self.is_operator && !target.is_ignored() {
                 true => self.watches.follow(&target, answer, self.shut.clone()),
-                false => answer.map_err(Failure::from).boxed_unsync(),
+                false => answer.map_err(BoxError::from).boxed_unsync(),
             };
             return Ok(Response::from_parts(head, events));
         }
@@ -157,12 +161,12 @@ impl Gate {
         let is_created = head.status == StatusCode::CREATED;
         match (verb, write) {
             _ if !head.status.is_success() => {}
-            (_, Some(_)) => self.journal.landed(&target, is_created, &json()),
-            (Some(_), None) if target.is_lease() && is_created && self.is_operators => {
-                let path = format!("{}/{}", target.collection, segment(text(&json()["metadata"]["name"])));
+            (_, Some(_)) => self.journal.note_written(&target, is_created, &json()),
+            (Some(_), None) if target.is_lease() && is_created && self.is_operator => {
+                let path = format!("{}/{}", target.collection, segment(meta(&json(), "name")));
                 self.journal.entries.lock().leases.push(path);
             }
-            (None, _) if target.id.name.is_empty() && self.is_operators => {
+            (None, _) if target.id.name.is_empty() && self.is_operator => {
                 answer = self.watches.listed(&target, answer)
             }
             _ => {}
@@ -170,32 +174,34 @@ impl Gate {
         Ok(Response::from_parts(head, whole(answer)))
     }
 
-    async fn prepare(&self, target: &Target) -> Result<(), Failure> {
+    /// Before a write: records what the scenario writes, and reads the object if it must be restored after the run.
+    async fn prepare(&self, target: &RequestTarget) -> Result<(), BoxError> {
         let id = &target.id;
-        if !self.is_operators {
+        if !self.is_operator {
             let mut entries = self.journal.entries.lock();
             let step = entries.step;
-            entries.acted_on.insert((step, id.resource.clone()));
+            entries.scenario_writes.insert((step, id.resource.clone()));
         }
         if !id.name.is_empty() && !id.name.ends_with('*') && self.journal.needs_original(id) {
             let original = self.server.get(&format!("{}/{}", target.collection, segment(&id.name))).await?;
-            self.journal.touch(target, original);
+            self.journal.note_original(target, original);
         }
         Ok(())
     }
 
+    /// Sends a request to the server. With `is_activity`, a request of a new sort shows that the run has not settled.
     async fn send(
         &self,
         head: Parts,
         body: Bytes,
-        counts: bool,
-    ) -> Result<(http::response::Parts, kube::client::Body), Failure> {
+        is_activity: bool,
+    ) -> Result<(http::response::Parts, kube::client::Body), BoxError> {
         let method = head.method.clone();
         let path = head.uri.path().to_owned();
-        let client = if self.is_operators { &self.server.transparent } else { &self.server.client };
+        let client = if self.is_operator { &self.server.forwarding } else { &self.server.client };
         let (mut head, answer) = client.send(Request::from_parts(head, body.into())).await?.into_parts();
         remove_framing(&mut head.headers);
-        if self.seen.lock().insert((method, path, head.status)) && counts {
+        if self.seen.lock().insert((method, path, head.status)) && is_activity {
             self.journal.note_change();
         }
         Ok((head, answer))
@@ -203,10 +209,10 @@ impl Gate {
 }
 
 fn whole(body: Bytes) -> Body {
-    Full::new(body).map_err(Failure::from).boxed_unsync()
+    Full::new(body).map_err(BoxError::from).boxed_unsync()
 }
 
-/// The gate reads answers, and every client that asks for a binary form takes JSON too.
+/// Asks for JSON, because the interceptor reads responses. Every client that asks for a binary format accepts JSON too.
 fn accept_json(head: &mut Parts) {
     let Some(accept) = head.headers.get(header::ACCEPT).and_then(|accept| accept.to_str().ok()) else {
         return;

@@ -1,3 +1,5 @@
+//! Kills child processes and removes temporary folders, however this process ends.
+
 use std::{
     fs,
     io::{self, PipeWriter},
@@ -6,20 +8,25 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use crate::{Result, credentials::random_hex, error::Context};
+use crate::{Result, error::Context, support::random_hex};
 
-/// A shell that runs a script once every holder of its pipe has closed it or died.
+/// A shell that runs a script once every process that holds its pipe has closed the pipe or died.
 ///
-/// The kernel closes the pipe however a process ends, so this works where `Drop` does not: for statics, aborts
-/// and SIGKILL. The shell leads a process group of its own, out of reach of signals sent to ours.
+/// The kernel closes the pipe however a process ends, so this works where `Drop` does not: for statics, aborts and
+/// SIGKILL. The shell leads its own process group, so signals to this process's group do not reach it.
 pub(crate) struct Watchdog {
     shell: Child,
     pipe: Option<PipeWriter>,
 }
 
 impl Watchdog {
-    /// `argument` is the script's `$1`.
-    pub(crate) fn spawn(script: &str, argument: &Path) -> Result<Self> {
+    /// A watchdog that kills its own process group. `folder` only labels the shell in a list of processes.
+    pub(crate) fn killer(folder: &Path) -> Result<Self> {
+        Self::spawn("kill -s KILL 0", folder)
+    }
+
+    /// `argument` becomes the script's `$1`.
+    fn spawn(script: &str, argument: &Path) -> Result<Self> {
         let (reader, pipe) = io::pipe().cannot("open a pipe")?;
         let shell = Command::new("/bin/sh")
             .arg("-c")
@@ -48,25 +55,21 @@ impl Drop for Watchdog {
     }
 }
 
-/// A private folder that is removed once it is dropped or this process dies, and its tenants have ended.
-pub(crate) struct Folder {
-    path: PathBuf,
-    sweeper: Watchdog,
+/// A private folder. It is removed when it is dropped or this process dies, once the servers in it have ended.
+pub(crate) struct TempFolder {
+    pub(crate) path: PathBuf,
+    remover: Watchdog,
 }
 
-impl Folder {
+impl TempFolder {
     pub(crate) fn create_in(parent: &Path) -> Result<Self> {
         let action = || format!("create a folder in {}", parent.display());
         let parent = std::path::absolute(parent).cannot(action())?;
         let path = parent.join(format!("remuda-testenv-{}", random_hex::<12>()?));
-        // The sweeper comes first, so that there is no moment at which a kill would leave the folder.
-        let sweeper = Watchdog::spawn(r#"command -p rm -rf "$1""#, &path)?;
+        // The watchdog starts first, so that there is no moment at which a kill would leave the folder behind.
+        let remover = Watchdog::spawn(r#"command -p rm -rf "$1""#, &path)?;
         fs::DirBuilder::new().mode(0o700).create(&path).cannot(action())?;
-        Ok(Self { path, sweeper })
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        &self.path
+        Ok(Self { path, remover })
     }
 
     pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) -> Result<PathBuf> {
@@ -75,8 +78,9 @@ impl Folder {
         Ok(path)
     }
 
-    /// A standard input for a process that writes here. The folder is not removed while it is open.
-    pub(crate) fn tenancy(&self) -> io::Result<Stdio> {
-        self.sweeper.pipe.as_ref().map_or(Ok(Stdio::null()), |pipe| pipe.try_clone().map(Stdio::from))
+    /// A standard input for a child process that writes here. The folder is not removed while the child holds it open.
+    pub(crate) fn keep_alive(&self) -> Result<Stdio> {
+        let pipe = self.remover.pipe.as_ref().map(PipeWriter::try_clone).transpose().cannot("copy a pipe")?;
+        Ok(pipe.map_or_else(Stdio::null, Stdio::from))
     }
 }

@@ -1,13 +1,16 @@
-//! Reads what a request is about. No I/O.
+//! Parses an intercepted request to the API server: which resource and object it is for, and whether it is a watch or a
+//! write. No I/O.
 
 use http::{Method, Uri};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use crate::admin::{segment, text};
-use crate::audit::is_review_group;
+use crate::{
+    admin::{meta, segment},
+    audit::is_review_group,
+};
 
-/// An object, in whichever version. The namespace is empty for a cluster-scoped one.
+/// Identifies an object in any API version. The namespace is empty for a cluster-scoped object.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct ObjectId {
     /// As kubectl names it: `deployments.apps`.
@@ -17,7 +20,7 @@ pub(super) struct ObjectId {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Target {
+pub(super) struct RequestTarget {
     /// The name is empty for a collection.
     pub id: ObjectId,
     /// The path of the collection.
@@ -26,7 +29,7 @@ pub(super) struct Target {
     query: String,
 }
 
-impl Target {
+impl RequestTarget {
     /// `None` for a path that names no resource, such as discovery.
     pub fn of(uri: &Uri) -> Option<Self> {
         let segments: Vec<_> = uri.path().trim_matches('/').split('/').collect();
@@ -54,7 +57,7 @@ impl Target {
         })
     }
 
-    /// As it was sent, and so percent-encoded.
+    /// A query parameter as it was sent, and so percent-encoded.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
     }
@@ -67,7 +70,8 @@ impl Target {
         self.id.resource == "leases.coordination.k8s.io"
     }
 
-    /// Events and Leases are no part of a run's state, and a review stores nothing.
+    /// Whether the explorer ignores the request. Events and Leases are not part of a run's state, and a review stores
+    /// nothing.
     pub fn is_ignored(&self) -> bool {
         let resource = self.id.resource.as_str();
         self.is_lease()
@@ -91,7 +95,7 @@ impl Target {
         }
     }
 
-    /// The path and query of a list of the same objects.
+    /// The path and query of a list request that selects the same objects as this request.
     pub fn scope(&self) -> String {
         let selector = |name| self.parameter(name).unwrap_or_default();
         let fields = match self.id.name.as_str() {
@@ -104,7 +108,7 @@ impl Target {
         }
     }
 
-    /// The address of the same request in one namespace, if it is for a collection in all of them.
+    /// The URI of the same request for one namespace, if this request is for a collection in all namespaces.
     pub fn narrowed_to(&self, namespace: &str) -> Option<Uri> {
         let is_wide = self.id.namespace.is_empty() && self.id.name.is_empty();
         let (group, plural) = self.collection.rsplit_once('/').filter(|_| is_wide)?;
@@ -112,19 +116,19 @@ impl Target {
     }
 }
 
-/// The name in the body of a create. One that the server is to generate ends in `*`.
+/// The object's name in the body of a create. A name that the server will generate ends in `*`.
 pub(super) fn name_in(body: &[u8]) -> String {
     let json = serde_json::from_slice::<Value>(body).unwrap_or_default();
     // In protobuf an envelope's field 2 is the object, whose field 1 is the metadata.
     let metadata = body.strip_prefix(b"k8s\0").and_then(|envelope| field(field(envelope, 2)?, 1));
     let read = |name: &str, number| match metadata {
         Some(metadata) => String::from_utf8_lossy(field(metadata, number).unwrap_or_default()).into_owned(),
-        None => text(&json["metadata"][name]).to_owned(),
+        None => meta(&json, name).to_owned(),
     };
     Some(read("name", 1)).filter(|name| !name.is_empty()).unwrap_or_else(|| read("generateName", 2) + "*")
 }
 
-/// A field of a protobuf message, among those at its start that have a length.
+/// Finds a field among the length-delimited fields at the start of a protobuf message.
 fn field(mut message: &[u8], number: u8) -> Option<&[u8]> {
     loop {
         let (tag, rest) = message.split_first().filter(|(tag, _)| *tag & 0x87 == 2)?;

@@ -1,4 +1,5 @@
-//! The objects that a run has written: reading them, telling whether Kubernetes is done with them, and undoing them.
+//! The explorer's own requests about the objects that a run has written: it reads them, checks whether Kubernetes'
+//! controllers are done with them, and undoes them when the run ends.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -8,21 +9,21 @@ use remuda_generic::{apply::Readiness, rest::Rest};
 use serde_json::{Value, json};
 
 use super::{
-    journal::{Journal, Touched},
-    target::ObjectId,
+    journal::{Journal, WrittenObject},
+    request::ObjectId,
 };
 use crate::{
     Result, TestEnv,
-    admin::{has_code, segment, text},
+    admin::{collection, has_code, has_condition, items, meta, segment, text},
+    credentials::forwarding_client,
     error::Context,
-    proxy::server::transparent,
-    wait::{DEADLINE, Pause, within},
+    wait::{Backoff, DEADLINE, within},
 };
 
 const JSON: &str = "application/json";
 const METADATA: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
 
-/// The kinds whose status Kubernetes writes, if it runs workloads.
+/// The resources whose status Kubernetes' controllers write, if the environment runs workloads.
 const WORKLOADS: [&str; 7] = [
     "deployments.apps",
     "replicasets.apps",
@@ -33,42 +34,40 @@ const WORKLOADS: [&str; 7] = [
     "pods",
 ];
 
-/// The explorer's own way to the server.
+/// The explorer's clients of the API server, and which controllers the environment runs.
 #[derive(Clone)]
-pub(super) struct Server {
+pub(super) struct ObjectClient {
     pub client: kube::Client,
-    /// It leaves retries to the operator.
-    pub transparent: kube::Client,
+    /// Forwards the operator's requests, and leaves retries to the operator.
+    pub forwarding: kube::Client,
     discovery: Rest,
     collects_garbage: bool,
     pub runs_workloads: bool,
 }
 
-/// A run's world at one moment.
-pub(super) struct Snapshot {
+/// The objects that a run has written, as they are at one moment.
+pub(super) struct RunSnapshot {
     pub namespace: String,
-    pub touched: BTreeMap<ObjectId, Touched>,
+    pub written: BTreeMap<ObjectId, WrittenObject>,
     pub live: BTreeMap<ObjectId, Value>,
     /// The metadata of all objects in the collections that were read, by path.
     pub listed: BTreeMap<String, Vec<Value>>,
 }
 
-/// An object that one of Kubernetes' controllers has yet to change.
+/// An object that one of Kubernetes' controllers still has to change.
 pub(super) struct Unfinished {
     pub why: String,
-    /// The object with its path and version, if it is one of the run's own.
+    /// The object's ID, path and resource version, if the run has written it.
     pub at: Option<(ObjectId, String, Value)>,
 }
 
-impl Server {
+impl ObjectClient {
     pub fn new(env: &TestEnv) -> Result<Self> {
-        let mut config = env.config();
-        config.read_timeout = Some(DEADLINE * 2);
-        let client = crate::credentials::client(config)?;
+        let client = env.admin_client()?.0;
         Ok(Self {
             discovery: Rest::new(client.clone()),
             client,
-            transparent: crate::credentials::client(transparent(env.config()))?,
+            forwarding: forwarding_client(env.config())?,
             collects_garbage: env.plane.options.collects_garbage(),
             runs_workloads: env.plane.options.workloads,
         })
@@ -111,10 +110,10 @@ impl Server {
         Ok(list["items"].as_array_mut().map(std::mem::take).unwrap_or_default())
     }
 
-    pub async fn snapshot(&self, journal: &Journal) -> Result<Snapshot> {
-        let touched = journal.entries.lock().touched.clone();
+    pub async fn snapshot(&self, journal: &Journal) -> Result<RunSnapshot> {
+        let written = journal.entries.lock().written.clone();
         let collections: BTreeSet<_> =
-            touched.iter().map(|(id, it)| (&it.collection, &id.resource, &id.namespace)).collect();
+            written.iter().map(|(id, it)| (&it.collection, &id.resource, &id.namespace)).collect();
         let lists =
             futures::future::try_join_all(collections.iter().map(|(path, ..)| self.get(path))).await?;
         let mut live = BTreeMap::new();
@@ -125,9 +124,9 @@ impl Server {
             for mut object in list["items"].as_array_mut().map(std::mem::take).unwrap_or_default() {
                 object["metadata"]["managedFields"] = Value::Null;
                 listed.push(Value::from_iter([("metadata", object["metadata"].clone())]));
-                let name = text(&object["metadata"]["name"]).to_owned();
+                let name = meta(&object, "name").to_owned();
                 let id = ObjectId { resource: resource.clone(), namespace: namespace.clone(), name };
-                if !touched.contains_key(&id) {
+                if !written.contains_key(&id) {
                     continue;
                 }
                 if object["kind"].is_null() {
@@ -140,11 +139,12 @@ impl Server {
                 live.insert(id, object);
             }
         }
-        Ok(Snapshot { namespace: journal.namespace.clone(), touched, live, listed })
+        Ok(RunSnapshot { namespace: journal.namespace.clone(), written, live, listed })
     }
 
-    /// `watched` is the metadata of further objects, whose removal the operator would hear of.
-    pub async fn unfinished(&self, snapshot: &Snapshot, watched: &[Value]) -> Result<Option<Unfinished>> {
+    /// Finds an object that Kubernetes' controllers still have to change. `watched` is the metadata of other objects,
+    /// whose deletion the operator would see.
+    pub async fn unfinished(&self, snapshot: &RunSnapshot, watched: &[Value]) -> Result<Option<Unfinished>> {
         let all: Vec<_> = snapshot.live.values().chain(watched).collect();
         for (id, object) in &snapshot.live {
             let why = match self.is_rolling_out(id, object) {
@@ -154,21 +154,22 @@ impl Server {
                 }
             };
             if let Some(why) = why {
-                let path = snapshot.touched.get(id).map(|touched| touched.path(id));
+                let path = snapshot.written.get(id).map(|written| written.path(id));
                 let at = path.map(|path| (id.clone(), path, object["metadata"]["resourceVersion"].clone()));
                 return Ok(Some(Unfinished { why: format!("{} {}: {why}", id.resource, id.name), at }));
             }
         }
         for object in watched.iter().filter(|object| object["metadata"]["namespace"] == *snapshot.namespace) {
             if self.is_being_collected(object, &all).await? {
-                let why = format!("{} is being deleted", text(&object["metadata"]["name"]));
+                let why = format!("{} is being deleted", meta(object, "name"));
                 return Ok(Some(Unfinished { why, at: None }));
             }
         }
         Ok(None)
     }
 
-    /// Every Pod becomes healthy, so every workload that is not held back becomes ready.
+    /// Why a workload is not ready yet. Every Pod is made healthy, so every workload becomes ready unless it is held
+    /// back.
     pub fn is_rolling_out(&self, id: &ObjectId, object: &Value) -> Option<String> {
         let is_held_back = object["spec"]["paused"] == true
             || object["spec"]["suspend"] == true
@@ -183,13 +184,14 @@ impl Server {
         }
     }
 
+    /// Whether Kubernetes is about to delete the object, or to change its finalizers or owners.
     async fn is_being_collected(&self, object: &Value, all: &[&Value]) -> Result<bool> {
         let meta = &object["metadata"];
         if !self.collects_garbage {
             return Ok(false);
         }
         if !meta["deletionTimestamp"].is_null() {
-            // A dependent that somebody else's finalizer holds may hold its owner for good.
+            // A dependent with a third party's finalizer may block the deletion of its owner for ever.
             let is_blocked = all.iter().any(|other| {
                 !other["metadata"]["deletionTimestamp"].is_null()
                     && finalizers(other).any(|name| name != "foregroundDeletion")
@@ -205,7 +207,8 @@ impl Server {
                 object["kind"] == "Namespace" && !has_condition(object, "NamespaceFinalizersRemaining");
             return Ok(is_emptying || finalizers(object).any(is_kubernetes));
         }
-        // The collector deletes an object whose owners are all gone, and otherwise takes out the dangling references.
+        // The garbage collector deletes an object whose owners are all gone, and otherwise removes the dangling
+        // references.
         for owner in owners(object) {
             let is_known = all.iter().any(|other| other["metadata"]["uid"] == owner["uid"]);
             if !is_known && self.is_gone(owner, text(&meta["namespace"])).await? {
@@ -215,49 +218,44 @@ impl Server {
         Ok(false)
     }
 
-    /// False also for an owner that the collector cannot look up.
+    /// Whether an owner reference names a deleted object. False for an owner that the garbage collector cannot look up.
     async fn is_gone(&self, owner: &Value, namespace: &str) -> Result<bool> {
         let api_version = text(&owner["apiVersion"]);
         let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
         let gvk = GroupVersionKind::gvk(group, version, text(&owner["kind"]));
         let Ok(resource) = self.discovery.resolve(&gvk).await else { return Ok(false) };
-        let place = match (resource.is_namespaced(), namespace) {
-            (true, "") => return Ok(false),
-            (true, namespace) => format!("/namespaces/{namespace}"),
-            (false, _) => String::new(),
-        };
-        let root = if group.is_empty() { "api" } else { "apis" };
-        let path = format!(
-            "/{root}/{api_version}{place}/{}/{}",
-            resource.api().plural,
-            segment(text(&owner["name"]))
-        );
+        if resource.is_namespaced() && namespace.is_empty() {
+            return Ok(false);
+        }
+        let owners =
+            collection(api_version, resource.is_namespaced().then_some(namespace), &resource.api().plural);
+        let path = format!("{owners}/{}", segment(text(&owner["name"])));
         Ok(self.get(&path).await?.is_none_or(|live| live["metadata"]["uid"] != owner["uid"]))
     }
 
-    /// Removes what the run made, and puts back what it changed outside its namespace.
+    /// Deletes what the run created, and restores what it changed outside its namespace.
     pub async fn undo(&self, journal: &Journal) -> Result<()> {
-        let mut touched: Vec<_> = journal.entries.lock().touched.clone().into_iter().collect();
-        // What holds other objects goes after them.
-        touched.sort_by_key(|(id, _)| {
+        let mut written: Vec<_> = journal.entries.lock().written.clone().into_iter().collect();
+        // Namespaces and CRDs go last, because they contain other objects.
+        written.sort_by_key(|(id, _)| {
             id.resource == "namespaces" || id.resource.starts_with("customresourcedefinitions.")
         });
-        for (id, touched) in touched {
-            let path = touched.path(&id);
-            let mut pause = Pause::default();
+        for (id, written) in written {
+            let path = written.path(&id);
+            let mut backoff = Backoff::default();
             let mut failure = None;
             let what = format!("{path} to be as it was before the run");
             let undone = within(DEADLINE * 2, &what, async {
                 loop {
-                    let outcome = match &touched.original {
-                        Some(original) => self.put_back(&touched.collection, &path, original).await,
+                    let outcome = match &written.original {
+                        Some(original) => self.restore(&written.collection, &path, original).await,
                         None => self.remove(&id, &path).await,
                     };
                     match outcome {
                         Ok(true) => return,
                         outcome => failure = outcome.err(),
                     }
-                    pause.wait().await;
+                    backoff.wait().await;
                 }
             });
             undone.await.map_err(|timeout| failure.unwrap_or(timeout))?;
@@ -265,37 +263,36 @@ impl Server {
         Ok(())
     }
 
-    /// Returns whether it is gone.
+    /// Deletes an object, and returns whether it is gone.
     async fn remove(&self, id: &ObjectId, path: &str) -> Result<bool> {
         let Some(mut left) = self.delete(path).await? else { return Ok(true) };
         if left["metadata"]["deletionTimestamp"].is_null() {
             return Ok(true);
         }
         if id.resource == "namespaces" {
-            // The run's objects in it are gone already, and the namespace controller would take seconds to see that.
+            // The run's objects in the namespace are already gone, and the namespace controller would take seconds to
+            // see that.
             left["spec"]["finalizers"] = json!([]);
             self.send(Method::PUT, &format!("{path}/finalize"), JSON, Some(&left)).await?;
         }
-        self.send(Method::PATCH, path, JSON, Some(&json!({ "metadata": { "finalizers": null } }))).await?;
-        Ok(false)
+        self.remove_finalizers(path).await.map(|_| false)
     }
 
-    /// Returns whether it is back.
-    async fn put_back(&self, collection: &str, path: &str, original: &Value) -> Result<bool> {
+    async fn remove_finalizers(&self, path: &str) -> Result<Option<Value>> {
+        self.send(Method::PATCH, path, JSON, Some(&json!({ "metadata": { "finalizers": null } }))).await
+    }
+
+    /// Takes one step toward restoring an object, and returns whether the object is restored.
+    async fn restore(&self, collection: &str, path: &str, original: &Value) -> Result<bool> {
         let mut object = original.clone();
         object["metadata"]["uid"] = Value::Null;
         object["metadata"]["resourceVersion"] = Value::Null;
+        let differs = |live: &Value, field| meta(live, field) != meta(original, field);
         let saved = match self.get(path).await? {
             None => self.send(Method::POST, collection, JSON, Some(&object)).await?,
-            Some(live) if live["metadata"]["resourceVersion"] == original["metadata"]["resourceVersion"] => {
-                return Ok(true);
-            }
-            Some(live)
-                if live["metadata"]["deletionTimestamp"] != original["metadata"]["deletionTimestamp"] =>
-            {
-                self.send(Method::PATCH, path, JSON, Some(&json!({ "metadata": { "finalizers": null } })))
-                    .await?;
-                return Ok(false);
+            Some(live) if !differs(&live, "resourceVersion") => return Ok(true),
+            Some(live) if differs(&live, "deletionTimestamp") => {
+                return self.remove_finalizers(path).await.map(|_| false);
             }
             Some(live) => {
                 object["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
@@ -311,20 +308,15 @@ impl Server {
 }
 
 fn finalizers(object: &Value) -> impl Iterator<Item = &str> {
-    object["metadata"]["finalizers"].as_array().into_iter().flatten().map(text)
+    items(&object["metadata"]["finalizers"]).map(text)
 }
 
 fn owners(object: &Value) -> impl Iterator<Item = &Value> {
-    object["metadata"]["ownerReferences"].as_array().into_iter().flatten()
+    items(&object["metadata"]["ownerReferences"])
 }
 
-fn has_condition(object: &Value, name: &str) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|condition| condition["type"] == name && condition["status"] == "True")
-}
-
-impl Snapshot {
+impl RunSnapshot {
     pub fn live_uids(&self) -> HashSet<&str> {
-        self.live.values().map(|object| text(&object["metadata"]["uid"])).collect()
+        self.live.values().map(|object| meta(object, "uid")).collect()
     }
 }
