@@ -15,7 +15,10 @@ use std::{
 };
 
 use futures::{FutureExt, future::LocalBoxFuture};
-use remuda_generic::{__private::Pending, SharedControllerFactory};
+use remuda_generic::{
+    __private::{Pending, pending_work},
+    SharedControllerFactory,
+};
 use tokio::{runtime::Runtime, task::JoinHandle};
 
 use super::{Cluster, Outcome, interceptor::Interceptor};
@@ -115,7 +118,7 @@ impl Instance {
     /// The work that a factory still has to do. A program cannot report its work.
     pub fn pending(&self) -> Vec<Pending> {
         match &self.kind {
-            InstanceKind::Factory(HostedFactory { running: Ok((factory, _)), .. }) => factory.pending(),
+            InstanceKind::Factory(HostedFactory { running: Ok((factory, _)), .. }) => pending_work(factory),
             _ => Vec::new(),
         }
     }
