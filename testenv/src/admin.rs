@@ -15,7 +15,6 @@ use crate::{
 };
 
 /// A `kube::Client` dies with the runtime that made it, so the environment makes a new `Admin` for each operation.
-#[derive(Clone)]
 pub(crate) struct Admin(pub(crate) kube::Client);
 
 impl Admin {
@@ -74,13 +73,7 @@ impl Admin {
         std::pin::pin!(events).next().await.transpose().map(drop)
     }
 
-    pub(crate) async fn send(
-        &self,
-        method: Method,
-        path: &str,
-        media: &str,
-        body: Vec<u8>,
-    ) -> kube::Result<Value> {
+    async fn send(&self, method: Method, path: &str, media: &str, body: Vec<u8>) -> kube::Result<Value> {
         let request = Request::builder().method(method).uri(path).header(CONTENT_TYPE, media).body(body);
         self.0.request(request.map_err(kube::Error::HttpError)?).await
     }

@@ -41,7 +41,7 @@ pub(crate) struct ControlPlane {
     pub(crate) options: Builder,
     binaries: Binaries,
     pub(crate) etcd: Etcd,
-    port: Port,
+    pub(crate) port: Port,
     token: String,
     pub(crate) authority: Authority,
     pub(crate) admin: Kubeconfig,
@@ -68,14 +68,6 @@ impl ControlPlane {
         Ok(plane)
     }
 
-    pub(crate) fn kubeconfig_for(
-        &self,
-        credential: Credential,
-        namespace: Option<&str>,
-    ) -> Result<Kubeconfig> {
-        Kubeconfig::new(&self.folder, self.port.address, &self.authority, credential, namespace)
-    }
-
     pub(crate) fn admin_at(&self, server: SocketAddr) -> Result<Kubeconfig> {
         Kubeconfig::new(&self.folder, server, &self.authority, Credential::token(&self.token), None)
     }
@@ -88,8 +80,8 @@ impl ControlPlane {
             running.etcd = Some(process.ready(|| self.etcd.is_ready()).await?);
         }
         if running.apiserver.is_none() {
-            running.apiserver =
-                Some(self.start_apiserver(self.port.address, self.etcd.address(), "kube-apiserver").await?);
+            let process = self.start_apiserver(self.port.address, self.etcd.client.address, "kube-apiserver");
+            running.apiserver = Some(process.await?);
         }
         if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
             running.controller_manager = Some(self.await_collector(self.spawn_controller_manager()?).await?);

@@ -18,7 +18,7 @@ use crate::{
     audit::{self, AuditLog},
     control_plane::ControlPlane,
     crds,
-    credentials::Credential,
+    credentials::{Credential, Kubeconfig},
     error::Context,
     support::{blocking, debug_with, random_hex},
 };
@@ -127,14 +127,14 @@ impl TestEnv {
     ///
     /// `name` gets a random suffix, so that tests on one server never share a user; see [`User::name`].
     pub async fn user(&self, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Result<User> {
-        let user = self.user_with_certificate(name, None, namespace)?;
+        let user = self.new_user(name, None, namespace)?;
         user.grant(rules).await?;
         Ok(user)
     }
 
     /// A new user who may do anything, and whose requests the audit log records under the user's own name.
     pub async fn admin(&self, name: &str) -> Result<User> {
-        self.user_with_certificate(name, Some("system:masters"), None)
+        self.new_user(name, Some("system:masters"), None)
     }
 
     /// The identity of an existing ServiceAccount, valid for a day.
@@ -145,7 +145,7 @@ impl TestEnv {
         let answer = self.admin_client()?.post(&path, &request).await;
         let answer = answer.cannot(format!("get a token for the ServiceAccount {namespace}/{name}"))?;
         let token = Credential::token(text(&answer["status"]["token"]));
-        self.identity(format!("system:serviceaccount:{namespace}:{name}"), token, Some(namespace))
+        self.user_with(format!("system:serviceaccount:{namespace}:{name}"), token, Some(namespace))
     }
 
     /// Every answered request that was sent with this user's credentials, oldest first. A watch is listed once, as soon
@@ -182,7 +182,7 @@ impl TestEnv {
 
     /// Restarts the servers on a snapshot's data. Objects and resource versions go back to that moment.
     pub async fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        if !snapshot.data.starts_with(self.plane.folder.path) {
+        if !snapshot.data.starts_with(&self.plane.folder.path) {
             return Err("it was taken of another environment").cannot("restore the snapshot");
         }
         self.plane.restore_data(&snapshot.data).await
@@ -198,20 +198,16 @@ impl TestEnv {
         Admin::new(&self.plane.admin)
     }
 
-    fn user_with_certificate(
-        &self,
-        name: &str,
-        group: Option<&str>,
-        namespace: Option<&str>,
-    ) -> Result<User> {
+    fn new_user(&self, name: &str, group: Option<&str>, namespace: Option<&str>) -> Result<User> {
         let name = format!("{name}-{}", random_hex::<4>()?);
         let certificate = self.plane.authority.client(&name, group)?;
-        self.identity(name, certificate, namespace)
+        self.user_with(name, certificate, namespace)
     }
 
-    fn identity(&self, name: String, credential: Credential, namespace: Option<&str>) -> Result<User> {
-        let kubeconfig = self.plane.kubeconfig_for(credential, namespace)?;
-        Ok(User { name, namespace: namespace.map(String::from), kubeconfig, admin: self.plane.admin.clone() })
+    fn user_with(&self, name: String, credential: Credential, namespace: Option<&str>) -> Result<User> {
+        let ControlPlane { folder, port, authority, admin, .. } = &self.plane;
+        let kubeconfig = Kubeconfig::new(folder, port.address, authority, credential, namespace)?;
+        Ok(User { name, namespace: namespace.map(String::from), kubeconfig, admin: admin.clone() })
     }
 }
 

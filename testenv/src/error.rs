@@ -20,19 +20,6 @@ pub enum Error {
         /// The operating system and the processor.
         platform: String,
     },
-    /// A server has to be built from source, and Go is missing or too old.
-    #[error(
-        "cannot build {server} without Go {needed} or later on the PATH; install Go, or set KUBEBUILDER_ASSETS to a \
-         folder that holds etcd and kube-apiserver: {cause}"
-    )]
-    MissingGo {
-        /// The server and its version.
-        server: String,
-        /// The oldest version of Go that can build the server.
-        needed: String,
-        /// What happened when `go` was run.
-        cause: BoxError,
-    },
     /// The folder that `KUBEBUILDER_ASSETS` names lacks a program.
     #[error("cannot find {}: put it there, or unset KUBEBUILDER_ASSETS to have it installed", path.display())]
     MissingBinary {

@@ -2,11 +2,10 @@
 
 use std::{fs, io, net::SocketAddr, path::Path};
 
-use http::{Request, header::CONTENT_TYPE};
 use kube::client::ConfigExt;
 use serde_json::{Value, json};
 
-use crate::{Result, cleanup::TempFolder, credentials::Authority, error::Context, port::Port};
+use crate::{Result, admin::Admin, cleanup::TempFolder, credentials::Authority, error::Context, port::Port};
 
 /// The name of etcd's data folder, inside the environment's folder.
 pub(crate) const DATA: &str = "etcd";
@@ -18,7 +17,7 @@ const KEY: &str = "etcd.key";
 /// etcd's ports and certificates. Both ports demand a certificate from etcd's own authority, so no credential for the
 /// API server opens them.
 pub(crate) struct Etcd {
-    client: Port,
+    pub(crate) client: Port,
     peer: Port,
     /// The configuration of a client of etcd's JSON gateway.
     gateway: kube::Config,
@@ -45,10 +44,6 @@ impl Etcd {
     /// The TLS settings with which a proxy connects to etcd.
     pub(crate) fn client_tls(&self) -> Result<rustls::ClientConfig> {
         self.gateway.rustls_client_config().cannot("set up TLS")
-    }
-
-    pub(crate) fn address(&self) -> SocketAddr {
-        self.client.address
     }
 
     /// The arguments with which an API server reaches etcd at `address`, which may be a proxy's.
@@ -107,10 +102,8 @@ impl Etcd {
     }
 
     async fn call(&self, method: &str, body: Value) -> Result<Value> {
-        let action = format!("call etcd's {method}");
-        let request = Request::post(format!("/v3/kv/{method}")).header(CONTENT_TYPE, "application/json");
-        let request = request.body(body.to_string().into()).cannot(&action)?;
-        crate::credentials::client(self.gateway.clone())?.request(request).await.cannot(action)
+        let gateway = Admin(crate::credentials::client(self.gateway.clone())?);
+        gateway.post(&format!("/v3/kv/{method}"), &body).await.cannot(format!("call etcd's {method}"))
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) fn start(etcd: &Etcd, faults: watch::Receiver<Faults>) -> Result<(Pro
     server.alpn_protocols = vec![b"h2".to_vec()];
     client.alpn_protocols = vec![b"h2".to_vec()];
     let tls = (TlsAcceptor::from(Arc::new(server)), TlsConnector::from(Arc::new(client)));
-    let (thread, etcd) = (ProxyThread::start("etcd-proxy")?, etcd.address());
+    let (thread, etcd) = (ProxyThread::start("etcd-proxy")?, etcd.client.address);
     let address = thread.listen(move |stream| serve(stream, tls.clone(), etcd, faults.clone()))?;
     Ok((thread, address))
 }

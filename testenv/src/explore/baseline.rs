@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::state::{Field, Fields, State};
+use super::state::{Counts, Field, Fields, State};
 
 const LONGEST_VALUE: usize = 60;
 /// Shorter values may be equal by chance.
@@ -17,9 +17,8 @@ pub(super) struct Baseline {
     objects: BTreeMap<String, Vec<ExpectedObject>>,
     /// Groups of varying fields that had the same value in each clean run. A field is its object's label and its path.
     copies: Vec<Vec<(String, String)>>,
-    /// The most often that any clean run created each object.
-    creates: BTreeMap<String, usize>,
-    deletes: BTreeMap<String, usize>,
+    /// The highest counts of any clean run.
+    counts: Counts,
 }
 
 #[derive(Default)]
@@ -64,15 +63,9 @@ impl Baseline {
         values
             .retain(|texts, places| places.len() > 1 && texts.iter().all(|text| text.len() >= SHORTEST_COPY));
         baseline.copies = values.into_values().collect();
-        for run in runs {
-            for (most, counts) in
-                [(&mut baseline.creates, &run.creates), (&mut baseline.deletes, &run.deletes)]
-            {
-                for (label, count) in counts {
-                    let most = most.entry(label.clone()).or_default();
-                    *most = (*most).max(*count);
-                }
-            }
+        for (key, count) in runs.iter().flat_map(|run| &run.counts) {
+            let most = baseline.counts.entry(key.clone()).or_default();
+            *most = (*most).max(*count);
         }
         Ok(baseline)
     }
@@ -114,22 +107,12 @@ impl Baseline {
     /// The objects that were created or deleted more often than in any clean run.
     pub fn excesses(&self, state: &State) -> Vec<String> {
         let times = |count: usize| if count == 1 { "once".to_owned() } else { format!("{count} times") };
-        let mut lines = Vec::new();
-        for (verb, most, counts) in
-            [("created", &self.creates, &state.creates), ("deleted", &self.deletes, &state.deletes)]
-        {
-            for (label, count) in counts {
-                let most = most.get(label).copied().unwrap_or_default();
-                if *count > most {
-                    lines.push(format!(
-                        "{label}: {verb} {}, and {} in the clean run",
-                        times(*count),
-                        times(most)
-                    ));
-                }
-            }
-        }
-        lines
+        let excess = |(key @ (verb, label), &count): (&(&'static str, String), &usize)| {
+            let most = self.counts.get(key).copied().unwrap_or_default();
+            let (here, clean) = (times(count), times(most));
+            (count > most).then(|| format!("{label}: {verb} {here}, and {clean} in the clean run"))
+        };
+        state.counts.iter().filter_map(excess).collect()
     }
 }
 

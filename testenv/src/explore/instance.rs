@@ -49,7 +49,12 @@ pub(super) struct Instance {
 
 enum InstanceKind {
     Factory(HostedFactory),
-    Program(Box<Program>),
+    /// The killer is dropped before the proxy, so that no child process sees its connection break.
+    Program {
+        process: Process,
+        _killer: Watchdog,
+        _proxy: Box<FaultProxy>,
+    },
 }
 
 struct HostedFactory {
@@ -58,13 +63,6 @@ struct HostedFactory {
     running: Result<(SharedControllerFactory, JoinHandle<()>), String>,
     /// How many of the runtime's threads are not parked.
     busy_threads: Arc<AtomicIsize>,
-}
-
-struct Program {
-    process: Process,
-    // Dropped before the proxy, so that no child process sees its connection break.
-    _killer: Watchdog,
-    _proxy: FaultProxy,
 }
 
 /// Turns a panic in the user's code into an error.
@@ -89,7 +87,18 @@ impl Instance {
                 InstanceKind::Factory(HostedFactory::start(build, &interceptor, cluster, patience).await?)
             }
             Operator::Program(launch) => {
-                InstanceKind::Program(Program::start(launch, &interceptor, cluster, folder)?)
+                let proxy = FaultProxy::start_on(cluster.namespace(), || Ok(interceptor.client()))?;
+                let mut command = launch(proxy.kubeconfig(), cluster);
+                // These variables would send the program to another server.
+                for variable in
+                    ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "HTTPS_PROXY", "https_proxy"]
+                {
+                    command.env_remove(variable);
+                }
+                command.env("KUBECONFIG", proxy.kubeconfig()).stdin(Stdio::null());
+                let (killer, log) = (Watchdog::killer(&folder.path)?, folder.path.join("operator.log"));
+                let process = Process::spawn("the operator", &mut command, log, &killer)?;
+                InstanceKind::Program { process, _killer: killer, _proxy: Box::new(proxy) }
             }
         };
         Ok(Self { interceptor, kind })
@@ -102,8 +111,8 @@ impl Instance {
                 Err(error) => format!("it cannot start: {error}"),
                 Ok((_, run)) => run.is_finished().then_some("its factory has stopped")?.to_owned(),
             },
-            InstanceKind::Program(program) => {
-                format!("it ended with {}", program.process.exit_status().ok()??)
+            InstanceKind::Program { process, .. } => {
+                format!("it ended with {}", process.exit_status().ok()??)
             }
         };
         Some([reason].into_iter().chain(self.log_tail()).collect())
@@ -111,8 +120,8 @@ impl Instance {
 
     /// The last lines of a program's output.
     pub fn log_tail(&self) -> Vec<String> {
-        let InstanceKind::Program(program) = &self.kind else { return Vec::new() };
-        program.process.log_tail(5).iter().map(|line| format!("> {line}")).collect()
+        let InstanceKind::Program { process, .. } = &self.kind else { return Vec::new() };
+        process.log_tail(5).iter().map(|line| format!("> {line}")).collect()
     }
 
     /// The work that a factory still has to do. A program cannot report its work.
@@ -128,7 +137,7 @@ impl Instance {
     }
 
     pub fn is_starting(&self) -> bool {
-        matches!(self.kind, InstanceKind::Program(_)) && !self.interceptor.has_been_used()
+        matches!(self.kind, InstanceKind::Program { .. }) && !self.interceptor.has_been_used()
     }
 
     /// Stops the operator as a crash would. Once this returns, each of its writes has either taken effect or never
@@ -204,26 +213,5 @@ impl HostedFactory {
 impl Drop for HostedFactory {
     fn drop(&mut self) {
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
-    }
-}
-
-impl Program {
-    fn start(
-        launch: &Launch<'_>,
-        interceptor: &Arc<Interceptor>,
-        cluster: &Cluster,
-        folder: &TempFolder,
-    ) -> Result<Box<Self>> {
-        let proxy = FaultProxy::start_on(cluster.namespace(), || Ok(interceptor.client()))?;
-        let killer = Watchdog::killer(&folder.path)?;
-        let mut command = launch(proxy.kubeconfig(), cluster);
-        // These variables would send the program to another server.
-        for variable in ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT", "HTTPS_PROXY", "https_proxy"] {
-            command.env_remove(variable);
-        }
-        command.env("KUBECONFIG", proxy.kubeconfig()).stdin(Stdio::null());
-        let process =
-            Process::spawn("the operator", &mut command, folder.path.join("operator.log"), &killer)?;
-        Ok(Box::new(Self { process, _killer: killer, _proxy: proxy }))
     }
 }

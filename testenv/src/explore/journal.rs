@@ -63,8 +63,7 @@ pub(super) struct Entries {
 pub(super) struct WriteAttempt {
     pub step: usize,
     pub verb: &'static str,
-    pub id: ObjectId,
-    pub subresource: Option<String>,
+    pub target: RequestTarget,
 }
 
 /// An object that the operator or the scenario has written.
@@ -98,12 +97,7 @@ impl Journal {
     pub fn attempt(&self, verb: &'static str, target: &RequestTarget) -> Option<&Point> {
         let mut entries = self.entries.lock();
         let step = entries.step;
-        entries.attempts.push(WriteAttempt {
-            step,
-            verb,
-            id: target.id.clone(),
-            subresource: target.subresource.clone(),
-        });
+        entries.attempts.push(WriteAttempt { step, verb, target: target.clone() });
         let point = self.point.as_ref().filter(|_| !entries.is_fault_injected)?;
         let wanted = point.write().filter(|write| write.step == step && write.verb == verb)?;
         if entries.writes(&self.namespace, &self.names).last() != Some(wanted) {
@@ -177,15 +171,11 @@ impl Entries {
     /// The operator's writes, named as in a [`Point`].
     pub fn writes(&self, namespace: &str, names: &Names) -> Vec<Write> {
         let mut counts = BTreeMap::<Write, usize>::new();
-        let name = |attempt: &WriteAttempt| {
-            let subresource = attempt.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
-            let write = Write {
-                step: attempt.step,
-                verb: attempt.verb,
-                resource: format!("{}{subresource}", attempt.id.resource),
-                object: names.key(namespace, &attempt.id),
-                occurrence: 0,
-            };
+        let name = |WriteAttempt { step, verb, target }: &WriteAttempt| {
+            let subresource = target.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
+            let resource = format!("{}{subresource}", target.id.resource);
+            let object = names.key(namespace, &target.id);
+            let write = Write { step: *step, verb: *verb, resource, object, occurrence: 0 };
             let count = counts.entry(write.clone()).or_default();
             *count += 1;
             Write { occurrence: *count, ..write }

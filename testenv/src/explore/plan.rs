@@ -91,19 +91,11 @@ impl Explorer<'_, '_> {
 
         let this = &*self;
         let weight = Cell::new(0);
-        let try_point = async |(index, point): (usize, &Point)| {
-            if weight.get() >= MAX_FINDINGS {
-                return (index, None);
+        let try_point = async |(index, point): (usize, &Point)| match weight.get() {
+            ..MAX_FINDINGS => {
+                (index, Some(this.run_in_turn(Some(point.clone()), is_confined).await.map(drop)))
             }
-            let missed =
-                if point.write().is_some() { "no such write was sent" } else { "no event was kept back" };
-            let run = this.run_in_turn(Some(point.clone()), is_confined).await;
-            (
-                index,
-                Some(run.and_then(|run| {
-                    run.entries.is_fault_injected.then_some(()).ok_or(RunError::Unreached(missed))
-                })),
-            )
+            _ => (index, None),
         };
         let mut runs = stream::iter(points.iter().enumerate())
             .map(try_point)
@@ -213,7 +205,7 @@ impl Explorer<'_, '_> {
 }
 
 fn objects_of(run: &CompletedRun) -> Vec<&ObjectId> {
-    run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.id)).collect()
+    run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.target.id)).collect()
 }
 
 /// The fault points: four for each write of any clean run, in the order of the steps, then the lags and the downtimes.

@@ -52,7 +52,7 @@ pub enum ExploreError {
         known: Vec<String>,
     },
     /// The test environment failed.
-    #[error(forwarding)]
+    #[error(transparent)]
     Environment(#[from] crate::Error),
 }
 
@@ -70,13 +70,8 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.findings.iter().try_for_each(|finding| writeln!(f, "{finding}\n"))?;
         self.remarks.iter().try_for_each(|remark| writeln!(f, "not reached: {remark}"))?;
-        write!(
-            f,
-            "{} passed, {} failed, {} not reached",
-            self.passed.len(),
-            self.findings.len(),
-            self.unreached.len()
-        )?;
+        let (passed, failed, unreached) = (self.passed.len(), self.findings.len(), self.unreached.len());
+        write!(f, "{passed} passed, {failed} failed, {unreached} not reached")?;
         if self.untried.is_empty() { Ok(()) } else { write!(f, ", {} not tried", self.untried.len()) }
     }
 }

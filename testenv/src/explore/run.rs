@@ -147,7 +147,12 @@ impl Explorer<'_, '_> {
         scenario_interceptor.close().await;
         self.server.undo(&journal).await?;
         let entries = journal.entries.lock().clone();
-        outcome.map(|()| CompletedRun { namespace, entries, snapshots: run.snapshots })
+        outcome?;
+        match journal.point.as_ref().filter(|_| !entries.is_fault_injected).map(Point::write) {
+            Some(Some(_)) => Err(RunError::Unreached("no such write was sent")),
+            Some(None) => Err(RunError::Unreached("no event was kept back")),
+            None => Ok(CompletedRun { namespace, entries, snapshots: run.snapshots }),
+        }
     }
 }
 

@@ -46,13 +46,15 @@ pub(super) struct Field {
 /// An object's fields, by path.
 pub(super) type Fields = BTreeMap<String, Field>;
 
-/// A run's normalized objects, and how often each was created and deleted.
+/// How often objects were created and deleted, keyed by `"created"` or `"deleted"` and the object's label.
+pub(super) type Counts = BTreeMap<(&'static str, String), usize>;
+
+/// A run's normalized objects.
 #[derive(Default)]
 pub(super) struct State {
     /// Keyed by a label: the resource and the alias. Several objects may share a label.
     pub objects: BTreeMap<String, Vec<Fields>>,
-    pub creates: BTreeMap<String, usize>,
-    pub deletes: BTreeMap<String, usize>,
+    pub counts: Counts,
 }
 
 pub(super) struct Normalizer<'a> {
@@ -87,8 +89,8 @@ impl Normalizer<'_> {
             }
             let label = reader.label(id);
             let deletes = written.uids.iter().filter(|uid| !live_uids.contains(uid.as_str())).count();
-            *state.creates.entry(label.clone()).or_default() += written.creates;
-            *state.deletes.entry(label.clone()).or_default() += deletes;
+            *state.counts.entry(("created", label.clone())).or_default() += written.creates;
+            *state.counts.entry(("deleted", label.clone())).or_default() += deletes;
             let fields = live.map(|object| reader.fields_of(id, kind, object));
             // An object that existed before the run counts only while it is changed, since other runs may not write it
             // at all.

@@ -75,6 +75,7 @@ pub(super) struct Watch {
     progress: Mutex<WatchProgress>,
 }
 
+#[derive(Default)]
 struct WatchProgress {
     delivered: Delivered,
     /// The lag round in which each event arrived that the operator has not consumed yet.
@@ -126,15 +127,13 @@ impl Watches {
         let start = number(target.parameter("resourceVersion").unwrap_or_default());
         let delivered =
             self.ended.lock().get(&target.scope()).filter(|delivered| delivered.version == start).cloned();
+        let delivered = delivered.unwrap_or_default();
         let watch = Arc::new(Watch {
             target: target.clone(),
             journal: self.journal.clone(),
             ended: self.ended.clone(),
             start,
-            progress: Mutex::new(WatchProgress {
-                delivered: delivered.unwrap_or_default(),
-                unconsumed: VecDeque::new(),
-            }),
+            progress: Mutex::new(WatchProgress { delivered, ..Default::default() }),
         });
         self.open.lock().push(Arc::downgrade(&watch));
         self.journal.entries.lock().watched.insert(target.id.resource.clone());

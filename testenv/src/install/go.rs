@@ -16,6 +16,14 @@ use crate::{Error, Result, cleanup::Watchdog, error::Context, process::Process};
 /// Kubernetes reports the version that the linker writes into this package. Other programs lack it, and ignore the flags.
 const VERSION_PACKAGE: &str = "k8s.io/component-base/version";
 
+/// These override the user's settings. Removing a variable would not do, because Go falls back on its `go env` file.
+const SETTINGS: [(&str, &str); 4] = [
+    ("GOFLAGS", "-mod=readonly -buildvcs=false"),
+    ("GOWORK", "off"),
+    ("GO111MODULE", "on"),
+    ("CGO_ENABLED", "0"),
+];
+
 /// An operating system and a processor, as Go names them.
 #[derive(Clone, Copy)]
 pub(super) struct Platform {
@@ -47,24 +55,18 @@ impl Module<'_> {
         install_once(&cache.join(format!("{os}-{arch}")), &name, &programs, |scratch, lock| {
             fs::write(scratch.join("go.mod"), self.go_mod).cannot("write go.mod")?;
             fs::write(scratch.join("go.sum"), self.go_sum).cannot("write go.sum")?;
-            // Each variable is set and not removed, because Go would fall back on the user's `go env` file.
             let go = |args: &[&str]| {
                 let mut go = go();
                 go.args(args).current_dir(scratch).env("GOTMPDIR", scratch);
-                go.envs([
-                    ("GOFLAGS", "-mod=readonly -buildvcs=false"),
-                    ("GOWORK", "off"),
-                    ("GO111MODULE", "on"),
-                ]);
-                go.envs([("GOOS", os), ("GOARCH", arch), ("CGO_ENABLED", "0")]);
+                go.envs(SETTINGS).env("GOOS", os).env("GOARCH", arch);
                 go
             };
             // Reading go.mod fails if Go is too old for it and may not fetch a newer toolchain.
-            run(go(&["list", "-m"]), "Go", scratch, lock).map_err(|error| {
-                let needed =
-                    self.go_mod.lines().find_map(|line| line.strip_prefix("go ")).unwrap_or_default();
-                Error::MissingGo { server: name.clone(), needed: needed.to_owned(), cause: error.into() }
-            })?;
+            let needed = self.go_mod.lines().find_map(|line| line.strip_prefix("go ")).unwrap_or_default();
+            run(go(&["list", "-m"]), "Go", scratch, lock).cannot(format!(
+                "build {name} without Go {needed} or later on the PATH (install Go, or set KUBEBUILDER_ASSETS to a \
+                 folder that holds etcd and kube-apiserver)"
+            ))?;
             report(&format!("building {name} with Go, which takes minutes and happens only once"));
             self.programs.iter().try_for_each(|(program, package)| {
                 let output = format!("bin/{program}");

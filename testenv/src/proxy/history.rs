@@ -43,12 +43,12 @@ impl ProxiedRequest {
 pub(super) struct History {
     recent: VecDeque<ProxiedRequest>,
     path: PathBuf,
-    older: Option<File>,
+    older: File,
 }
 
 impl History {
-    pub(super) fn new(path: PathBuf) -> Self {
-        Self { recent: VecDeque::new(), path, older: None }
+    pub(super) fn new(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { recent: VecDeque::new(), older: File::create(&path)?, path })
     }
 
     pub(super) fn record(&mut self, request: ProxiedRequest) {
@@ -73,21 +73,14 @@ impl History {
     }
 
     fn move_oldest(&mut self) -> io::Result<()> {
-        let file = match &mut self.older {
-            Some(file) => file,
-            unopened => unopened.insert(File::create(&self.path)?),
-        };
         if let Some(ProxiedRequest { method, path, query, .. }) = self.recent.front() {
-            file.write_all(format!("{method} {path} {query}\n").as_bytes())?;
+            self.older.write_all(format!("{method} {path} {query}\n").as_bytes())?;
         }
         self.recent.pop_front();
         Ok(())
     }
 
     fn count_older(&self, matcher: &Match) -> io::Result<usize> {
-        if self.older.is_none() {
-            return Ok(0);
-        }
         let mut count = 0;
         for line in BufReader::new(File::open(&self.path)?).lines() {
             if let [method, path, query] = line?.splitn(3, ' ').collect::<Vec<_>>()[..] {
@@ -106,7 +99,7 @@ mod tests {
     #[test]
     fn counts_stay_exact_past_what_memory_keeps() {
         let folder = tempfile::tempdir().unwrap();
-        let mut history = History::new(folder.path.join("older"));
+        let mut history = History::new(folder.path().join("older")).unwrap();
         for index in 0..RECENT + 100 {
             let (method, query) =
                 if index % 2 == 0 { (Method::PUT, "") } else { (Method::GET, "watch=true") };

@@ -73,7 +73,7 @@ impl FaultProxy {
             tls: Arc::new(authority.server_tls(false)?).into(),
             authorization: Sha256::digest(format!("Bearer {token}")).into(),
             rules: Default::default(),
-            history: History::new(folder.path.join("requests.log")).into(),
+            history: History::new(folder.path.join("requests.log")).cannot("start the proxy")?.into(),
             is_opaque: false.into(),
             versions: OpaqueVersions::new().cannot("start the proxy")?,
         });
@@ -105,12 +105,13 @@ impl FaultProxy {
     ///
     /// Rules apply to a request in the order of their injection, up to the first rule that answers or cuts the request.
     pub fn inject(&self, matcher: Match, fault: Fault) -> Rule {
-        self.forwarder.rules.inject(matcher, fault)
+        let hits_open = matches!(fault, Fault::DelayEvents(_) | Fault::Cut | Fault::Stall);
+        self.forwarder.rules.add(matcher, fault, hits_open)
     }
 
     /// Holds back the next matching request until the hold is released.
     pub fn hold(&self, matcher: Match) -> Hold {
-        self.forwarder.rules.hold(matcher)
+        Hold(self.forwarder.rules.add(matcher.times(1), Fault::Stall, false))
     }
 
     /// Removes every rule and releases every hold.

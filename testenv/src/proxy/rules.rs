@@ -112,7 +112,7 @@ impl Rule {
 /// Holds back one request from the server. Dropping the hold releases the request.
 #[derive(Debug)]
 #[must_use = "dropping a hold releases it"]
-pub struct Hold(Rule);
+pub struct Hold(pub(super) Rule);
 
 impl Hold {
     /// Waits up to 30 seconds for the request to reach the proxy.
@@ -161,14 +161,6 @@ struct Table {
 }
 
 impl Rules {
-    pub(super) fn inject(&self, matcher: Match, fault: Fault) -> Rule {
-        self.add(matcher, fault, matches!(fault, Fault::DelayEvents(_) | Fault::Cut | Fault::Stall))
-    }
-
-    pub(super) fn hold(&self, matcher: Match) -> Hold {
-        Hold(self.add(matcher.times(1), Fault::Stall, false))
-    }
-
     pub(super) fn clear(&self) {
         self.0.lock().rules.drain(..).for_each(|rule| rule.remove());
     }
@@ -188,7 +180,8 @@ impl Rules {
         open
     }
 
-    fn add(&self, matcher: Match, fault: Fault, hits_open: bool) -> Rule {
+    /// Adds a rule. With `hits_open`, the rule also applies to the requests that are already open.
+    pub(super) fn add(&self, matcher: Match, fault: Fault, hits_open: bool) -> Rule {
         let (hits, removed) = Default::default();
         let rule = Rule(Arc::new(RuleState { matcher, fault, hits, removed }));
         let mut table = self.0.lock();
