@@ -44,8 +44,7 @@ impl TestEnv {
         let (faults, seen) = watch::channel(Faults::default());
         let (proxy, proxy_address) = etcd_proxy::start(&self.plane.etcd, seen)?;
         let port = Port::reserve()?;
-        let log = format!("kube-apiserver-{}", port.address.port());
-        let process = self.plane.start_apiserver(port.address, proxy_address, &log).await?;
+        let process = self.plane.start_apiserver(port.address, proxy_address).await?;
         let admin = self.plane.admin_at(port.address)?;
         Ok(ApiServer { _process: process, _port: port, _proxy: proxy, faults, admin })
     }

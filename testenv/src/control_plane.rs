@@ -76,12 +76,12 @@ impl ControlPlane {
     pub(crate) async fn start_missing(&self) -> Result<()> {
         let mut running = self.running.lock().await;
         if running.etcd.is_none() {
-            let process = self.spawn("etcd", "etcd", &self.binaries.etcd, &self.etcd.args())?;
+            let process = self.spawn("etcd", "", &self.binaries.etcd, &self.etcd.args())?;
             running.etcd = Some(process.ready(|| self.etcd.is_ready()).await?);
         }
         if running.apiserver.is_none() {
-            let process = self.start_apiserver(self.port.address, self.etcd.client.address, "kube-apiserver");
-            running.apiserver = Some(process.await?);
+            running.apiserver =
+                Some(self.start_apiserver(self.port.address, self.etcd.client.address).await?);
         }
         if !self.options.controllers().is_empty() && running.controller_manager.is_none() {
             running.controller_manager = Some(self.await_collector(self.spawn_controller_manager()?).await?);
@@ -133,7 +133,7 @@ impl ControlPlane {
     }
 
     fn write_apiserver_files(&self) -> Result<()> {
-        let serving = self.authority.server()?;
+        let serving = self.authority.loopback(false)?;
         let signing = rcgen::KeyPair::generate().cannot("generate a key")?;
         for (name, content) in [
             ("ca.crt", self.authority.pem()),
@@ -149,13 +149,8 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// Starts an API server that writes to `<log>.log`, and waits until it serves.
-    pub(crate) async fn start_apiserver(
-        &self,
-        address: SocketAddr,
-        etcd: SocketAddr,
-        log: &str,
-    ) -> Result<Process> {
+    /// Starts an API server, and waits until it serves.
+    pub(crate) async fn start_apiserver(&self, address: SocketAddr, etcd: SocketAddr) -> Result<Process> {
         let fixed = [
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
@@ -196,7 +191,9 @@ impl ControlPlane {
             let Ok(request) = request else { return false };
             client.request(request).await.is_ok_and(|response| response.status().is_success())
         };
-        let process = self.spawn("kube-apiserver", log, &self.binaries.apiserver, &args)?;
+        let suffix =
+            if address == self.port.address { String::new() } else { format!("-{}", address.port()) };
+        let process = self.spawn("kube-apiserver", &suffix, &self.binaries.apiserver, &args)?;
         process
             .ready(|| async { answers("/readyz").await && answers("/api/v1/namespaces/default").await })
             .await
@@ -211,17 +208,16 @@ impl ControlPlane {
             "--kube-api-qps=500",
             "--kube-api-burst=1000",
         ];
-        let name = "kube-controller-manager";
-        self.spawn(name, name, &self.binaries.controller_manager, &args.map(String::from))
+        self.spawn("kube-controller-manager", "", &self.binaries.controller_manager, &args.map(String::from))
     }
 
-    /// Starts a server in the environment's folder, with its output in `<log>.log`.
-    fn spawn(&self, name: &'static str, log: &str, program: &Path, args: &[String]) -> Result<Process> {
+    /// Starts a server in the environment's folder, with its output in `<name><suffix>.log`.
+    fn spawn(&self, name: &'static str, suffix: &str, program: &Path, args: &[String]) -> Result<Process> {
         let mut command = Command::new(program);
         // ETCD_*, KUBERNETES_* and proxy variables would reconfigure the servers.
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.args(args).current_dir(&self.folder.path).stdin(self.folder.keep_alive()?);
-        Process::spawn(name, &mut command, self.folder.path.join(format!("{log}.log")), &self.killer)
+        Process::spawn(name, &mut command, self.folder.path.join(format!("{name}{suffix}.log")), &self.killer)
     }
 
     /// If the garbage collector is on, waits until it has deleted an object whose owner never existed.

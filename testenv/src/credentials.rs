@@ -5,7 +5,8 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use rcgen::{
     BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    ExtendedKeyUsagePurpose::{self, ClientAuth, ServerAuth},
+    IsCa, KeyPair,
 };
 use rustls::{RootCertStore, ServerConfig, pki_types::PrivateKeyDer, server::WebPkiClientVerifier};
 use serde_json::{Value, json};
@@ -39,13 +40,11 @@ impl Authority {
         self.0.pem()
     }
 
-    pub(crate) fn server(&self) -> Result<Issued> {
-        self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth])
-    }
-
-    /// A certificate that is valid for both the server and the client of a loopback connection.
-    pub(crate) fn peer(&self) -> Result<Issued> {
-        self.issue(loopback()?, &[ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth])
+    /// A certificate for a server on loopback. With `is_also_client`, the certificate is valid for a client too.
+    pub(crate) fn loopback(&self, is_also_client: bool) -> Result<Issued> {
+        let params = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]);
+        let purposes: &[_] = if is_also_client { &[ServerAuth, ClientAuth] } else { &[ServerAuth] };
+        self.issue(params.cannot("name a certificate")?, purposes)
     }
 
     /// The TLS settings of a proxy on loopback. With `is_mutual`, clients must present a certificate from this authority.
@@ -57,7 +56,7 @@ impl Authority {
             true => WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider()).build(),
             false => Ok(WebPkiClientVerifier::no_client_auth()),
         };
-        let Issued { certificate, key } = self.server()?;
+        let Issued { certificate, key } = self.loopback(false)?;
         let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
         let tls =
             ServerConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
@@ -75,7 +74,7 @@ impl Authority {
     }
 
     pub(crate) fn client(&self, user: &str, group: Option<&str>) -> Result<Credential> {
-        let issued = self.issue(subject(user, group), &[ExtendedKeyUsagePurpose::ClientAuth])?;
+        let issued = self.issue(subject(user, group), &[ClientAuth])?;
         Ok(Credential(json!({
             "client-certificate-data": STANDARD.encode(issued.certificate.pem()),
             "client-key-data": STANDARD.encode(issued.key.serialize_pem()),
@@ -87,10 +86,6 @@ impl Authority {
         let key = KeyPair::generate().cannot("generate a key")?;
         Ok(Issued { certificate: params.signed_by(&key, &self.0).cannot("sign a certificate")?, key })
     }
-}
-
-fn loopback() -> Result<CertificateParams> {
-    CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).cannot("name a certificate")
 }
 
 fn subject(name: &str, organization: Option<&str>) -> CertificateParams {

@@ -30,7 +30,7 @@ impl Etcd {
         let authority = Authority::generate()?;
         // The gateway is itself a client of etcd, and presents the serving certificate. The API server uses that one
         // too.
-        let issued = authority.peer()?;
+        let issued = authority.loopback(true)?;
         folder.write(AUTHORITY, authority.pem())?;
         folder.write(CERTIFICATE, issued.certificate.pem())?;
         folder.write(KEY, issued.key.serialize_pem())?;

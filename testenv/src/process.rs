@@ -21,15 +21,10 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    /// Starts `command` in the process group of `killer`, which kills it and its children if this process dies.
-    pub(crate) fn spawn(
-        name: &'static str,
-        command: &mut Command,
-        log: PathBuf,
-        killer: &Watchdog,
-    ) -> Result<Self> {
+    /// Starts `command` in the process group of a watchdog, which kills it and its children if this process dies.
+    pub fn spawn(name: &'static str, command: &mut Command, log: PathBuf, group: &Watchdog) -> Result<Self> {
         let child = File::create(&log).and_then(|output| {
-            command.stdout(output.try_clone()?).stderr(output).process_group(killer.process_group()).spawn()
+            command.stdout(output.try_clone()?).stderr(output).process_group(group.process_group()).spawn()
         });
         Ok(Self { name, child: child.cannot(format!("start {}", command.get_program().display()))?, log })
     }

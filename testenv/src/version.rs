@@ -30,11 +30,9 @@ impl KubernetesVersion {
 
     /// The version that the builder names, or else the one that `REMUDA_TESTENV_KUBERNETES` names, if any.
     pub(crate) fn chosen(by_builder: Option<Self>) -> Result<Option<Self>> {
-        if by_builder.is_some() {
-            return Ok(by_builder);
-        }
         let named = env::var_os(VARIABLE).filter(|name| !name.is_empty());
-        named.map(|name| name.to_string_lossy().parse().cannot(format!("use {VARIABLE}"))).transpose()
+        let named = named.map(|name| name.to_string_lossy().parse().cannot(format!("use {VARIABLE}")));
+        by_builder.map(Ok).or(named).transpose()
     }
 
     /// Fails unless the server has this version. A server from `KUBEBUILDER_ASSETS` may have another.

@@ -197,14 +197,10 @@ fn distance(a: &Fields, b: &Fields) -> usize {
 }
 
 /// Orders `found` to line up with `wanted`, which has the same length. The most similar pairs are matched first.
-fn pair<'f, W>(
-    wanted: &[W],
-    found: &'f [Fields],
-    distance: impl Fn(&W, &Fields) -> usize,
-) -> Vec<&'f Fields> {
+fn pair<'f, W>(wanted: &[W], found: &'f [Fields], cost: impl Fn(&W, &Fields) -> usize) -> Vec<&'f Fields> {
     let mut candidates: Vec<_> =
         (0..wanted.len()).flat_map(|a| (0..found.len()).map(move |b| (a, b))).collect();
-    candidates.sort_by_cached_key(|(a, b)| distance(&wanted[*a], &found[*b]));
+    candidates.sort_by_cached_key(|(a, b)| cost(&wanted[*a], &found[*b]));
     let mut pairs = BTreeMap::new();
     let mut taken = BTreeSet::new();
     for (a, b) in candidates {

@@ -21,14 +21,8 @@ use remuda_generic::{
 };
 use tokio::{runtime::Runtime, task::JoinHandle};
 
-use super::{Cluster, Outcome, interceptor::Interceptor};
-use crate::{
-    FaultProxy, Result,
-    cleanup::{TempFolder, Watchdog},
-    error::Context,
-    process::Process,
-    support::blocking,
-};
+use super::{Cluster, Exploration, Outcome, interceptor::Interceptor};
+use crate::{FaultProxy, Result, cleanup::Watchdog, error::Context, process::Process, support::blocking};
 
 /// How long a crash waits for operator code that blocks its thread. That code's requests are dropped in any case.
 const LONGEST_BLOCK: Duration = Duration::from_secs(5);
@@ -76,16 +70,14 @@ pub(super) async fn caught<T>(work: impl Future<Output = Outcome<T>>) -> Outcome
 
 impl Instance {
     pub async fn start(
-        operator: &Operator<'_>,
+        options: &Exploration<'_>,
         interceptor: Arc<Interceptor>,
         cluster: &Cluster,
-        folder: &TempFolder,
-        patience: Duration,
     ) -> Result<Self> {
-        let kind = match operator {
-            Operator::Factory(build) => {
-                InstanceKind::Factory(HostedFactory::start(build, &interceptor, cluster, patience).await?)
-            }
+        let kind = match &options.operator {
+            Operator::Factory(build) => InstanceKind::Factory(
+                HostedFactory::start(build, &interceptor, cluster, options.patience).await?,
+            ),
             Operator::Program(launch) => {
                 let proxy = FaultProxy::start_on(cluster.namespace(), || Ok(interceptor.client()))?;
                 let mut command = launch(proxy.kubeconfig(), cluster);
@@ -96,7 +88,8 @@ impl Instance {
                     command.env_remove(variable);
                 }
                 command.env("KUBECONFIG", proxy.kubeconfig()).stdin(Stdio::null());
-                let (killer, log) = (Watchdog::killer(&folder.path)?, folder.path.join("operator.log"));
+                let log = proxy.kubeconfig().with_file_name("operator.log");
+                let killer = Watchdog::killer(cluster.folder())?;
                 let process = Process::spawn("the operator", &mut command, log, &killer)?;
                 InstanceKind::Program { process, _killer: killer, _proxy: Box::new(proxy) }
             }
@@ -187,11 +180,8 @@ impl HostedFactory {
             .build()
             .cannot("start the operator's runtime")?;
         let handle = runtime.handle().clone();
-        let mut hosted = Self {
-            runtime: Some(runtime),
-            running: Err("it did not return a factory".to_owned()),
-            busy_threads,
-        };
+        let running = Err("it did not return a factory".to_owned());
+        let mut hosted = Self { runtime: Some(runtime), running, busy_threads };
 
         let mut building = pin!(caught(async { build(interceptor.client(), cluster.clone()).await }));
         // Polled within the operator's runtime, so that the tasks that the user's code spawns end with this instance.

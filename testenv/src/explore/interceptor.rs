@@ -10,6 +10,7 @@ use std::{collections::HashSet, future::pending, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
 use http_body_util::{BodyExt, Full};
+use kube::client::Body as KubeBody;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::runtime::Handle;
@@ -25,7 +26,7 @@ use super::{
 use crate::{
     admin::{meta, segment},
     error::BoxError,
-    proxy::exchange::{Body, remove_framing, status},
+    proxy::exchange::{Body, Reply, remove_framing, status},
 };
 
 const REFUSED: &str = "refused by the explorer";
@@ -81,10 +82,7 @@ impl Interceptor {
         self.forwarded.wait().await;
     }
 
-    async fn exchange(
-        self: Arc<Self>,
-        request: Request<kube::client::Body>,
-    ) -> Result<Response<Body>, BoxError> {
+    async fn exchange(self: Arc<Self>, request: Request<KubeBody>) -> Reply {
         let (mut head, body) = request.into_parts();
         let is_local = |target: &RequestTarget| {
             self.is_operator && head.method == Method::GET && self.journal.local.contains(&target.id.resource)
@@ -107,18 +105,13 @@ impl Interceptor {
         answer?
     }
 
-    async fn pass(
-        self: Arc<Self>,
-        mut head: Parts,
-        target: Option<RequestTarget>,
-        body: Bytes,
-    ) -> Result<Response<Body>, BoxError> {
+    async fn pass(self: Arc<Self>, mut head: Parts, target: Option<RequestTarget>, body: Bytes) -> Reply {
         if self.shut.is_cancelled() {
             return Err(SHUT.into());
         }
         head.headers.remove(header::ACCEPT_ENCODING);
         let Some(mut target) = target else {
-            let (head, answer) = self.send(head, body, true).await?;
+            let (head, answer) = self.send(head, body, true).await?.into_parts();
             return Ok(Response::from_parts(head, whole(answer.collect_bytes().await?)));
         };
         accept_json(&mut head);
@@ -145,7 +138,7 @@ impl Interceptor {
             self.prepare(&target).await?;
         }
 
-        let (head, answer) = self.send(head, body, !target.is_ignored()).await?;
+        let (head, answer) = self.send(head, body, !target.is_ignored()).await?.into_parts();
         if target.is_watch() && head.status.is_success() {
             let events = match self.is_operator && !target.is_ignored() {
                 true => self.watches.follow(&target, answer, self.shut.clone()),
@@ -182,7 +175,9 @@ impl Interceptor {
             let step = entries.step;
             entries.scenario_writes.insert((step, id.resource.clone()));
         }
-        if !id.name.is_empty() && !id.name.ends_with('*') && self.journal.needs_original(id) {
+        let is_new =
+            id.namespace != self.journal.namespace && !self.journal.entries.lock().written.contains_key(id);
+        if is_new && !id.name.is_empty() && !id.name.ends_with('*') {
             let original = self.server.get(&format!("{}/{}", target.collection, segment(&id.name))).await?;
             self.journal.note_original(target, original);
         }
@@ -190,21 +185,16 @@ impl Interceptor {
     }
 
     /// Sends a request to the server. With `is_activity`, a request of a new sort shows that the run has not settled.
-    async fn send(
-        &self,
-        head: Parts,
-        body: Bytes,
-        is_activity: bool,
-    ) -> Result<(http::response::Parts, kube::client::Body), BoxError> {
+    async fn send(&self, head: Parts, body: Bytes, is_activity: bool) -> kube::Result<Response<KubeBody>> {
         let method = head.method.clone();
         let path = head.uri.path().to_owned();
         let client = if self.is_operator { &self.server.forwarding } else { &self.server.client };
-        let (mut head, answer) = client.send(Request::from_parts(head, body.into())).await?.into_parts();
-        remove_framing(&mut head.headers);
-        if self.seen.lock().insert((method, path, head.status)) && is_activity {
+        let mut response = client.send(Request::from_parts(head, body.into())).await?;
+        remove_framing(response.headers_mut());
+        if self.seen.lock().insert((method, path, response.status())) && is_activity {
             self.journal.note_change();
         }
-        Ok((head, answer))
+        Ok(response)
     }
 }
 

@@ -108,11 +108,6 @@ impl Journal {
         Some(point)
     }
 
-    /// Whether the object has to be read before it is written, so that it can be restored after the run.
-    pub fn needs_original(&self, id: &ObjectId) -> bool {
-        id.namespace != self.namespace && !self.entries.lock().written.contains_key(id)
-    }
-
     /// Records an object's original state. If two writers have both read the object, the first read precedes both
     /// writes, so that one is kept.
     pub fn note_original(&self, target: &RequestTarget, original: Option<Value>) {

@@ -78,18 +78,12 @@ impl ObjectClient {
     }
 
     /// `None` if the server has no such object.
-    async fn send(
-        &self,
-        method: Method,
-        path: &str,
-        accept: &str,
-        body: Option<&Value>,
-    ) -> Result<Option<Value>> {
+    async fn send(&self, method: Method, path: &str, accept: &str, body: &Value) -> Result<Option<Value>> {
         let action = format!("{method} {path}");
         let media = if method == Method::PATCH { "application/merge-patch+json" } else { JSON };
         let request = Request::builder().method(method).uri(path);
         let request = request.header(header::ACCEPT, accept).header(header::CONTENT_TYPE, media);
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
         match self.client.request(request.body(body).cannot(&action)?).await {
             Err(error) if has_code(&error, 404) => Ok(None),
             answer => answer.map(Some).cannot(action),
@@ -97,16 +91,16 @@ impl ObjectClient {
     }
 
     pub async fn get(&self, path: &str) -> Result<Option<Value>> {
-        self.send(Method::GET, path, JSON, None).await
+        self.send(Method::GET, path, JSON, &Value::Null).await
     }
 
     pub async fn delete(&self, path: &str) -> Result<Option<Value>> {
         let options = json!({ "gracePeriodSeconds": 0, "propagationPolicy": "Background" });
-        self.send(Method::DELETE, path, JSON, Some(&options)).await
+        self.send(Method::DELETE, path, JSON, &options).await
     }
 
     pub async fn list_metadata(&self, path: &str) -> Result<Vec<Value>> {
-        let mut list = self.send(Method::GET, path, METADATA, None).await?.unwrap_or_default();
+        let mut list = self.send(Method::GET, path, METADATA, &Value::Null).await?.unwrap_or_default();
         Ok(list["items"].as_array_mut().map(std::mem::take).unwrap_or_default())
     }
 
@@ -273,13 +267,13 @@ impl ObjectClient {
             // The run's objects in the namespace are already gone, and the namespace controller would take seconds to
             // see that.
             left["spec"]["finalizers"] = json!([]);
-            self.send(Method::PUT, &format!("{path}/finalize"), JSON, Some(&left)).await?;
+            self.send(Method::PUT, &format!("{path}/finalize"), JSON, &left).await?;
         }
         self.remove_finalizers(path).await.map(|_| false)
     }
 
     async fn remove_finalizers(&self, path: &str) -> Result<Option<Value>> {
-        self.send(Method::PATCH, path, JSON, Some(&json!({ "metadata": { "finalizers": null } }))).await
+        self.send(Method::PATCH, path, JSON, &json!({ "metadata": { "finalizers": null } })).await
     }
 
     /// Takes one step toward restoring an object, and returns whether the object is restored.
@@ -289,19 +283,19 @@ impl ObjectClient {
         object["metadata"]["resourceVersion"] = Value::Null;
         let differs = |live: &Value, field| meta(live, field) != meta(original, field);
         let saved = match self.get(path).await? {
-            None => self.send(Method::POST, collection, JSON, Some(&object)).await?,
+            None => self.send(Method::POST, collection, JSON, &object).await?,
             Some(live) if !differs(&live, "resourceVersion") => return Ok(true),
             Some(live) if differs(&live, "deletionTimestamp") => {
                 return self.remove_finalizers(path).await.map(|_| false);
             }
             Some(live) => {
                 object["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
-                self.send(Method::PUT, path, JSON, Some(&object)).await?
+                self.send(Method::PUT, path, JSON, &object).await?
             }
         };
         if let Some(mut saved) = saved.filter(|saved| saved["status"] != original["status"]) {
             saved["status"] = original["status"].clone();
-            self.send(Method::PUT, &format!("{path}/status"), JSON, Some(&saved)).await?;
+            self.send(Method::PUT, &format!("{path}/status"), JSON, &saved).await?;
         }
         Ok(true)
     }

@@ -45,9 +45,10 @@ impl RequestTarget {
         };
         let (plural, rest) = rest.split_first()?;
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let resource = group.map_or_else(|| (*plural).to_owned(), |group| format!("{plural}.{group}"));
         Some(Self {
             id: ObjectId {
-                resource: group.map_or_else(|| (*plural).to_owned(), |group| format!("{plural}.{group}")),
+                resource,
                 namespace: decoded(namespace),
                 name: decoded(rest.first().unwrap_or(&"")),
             },

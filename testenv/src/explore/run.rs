@@ -26,7 +26,7 @@ use super::{
     settle::{Activity, SettleDetector},
     state::Normalizer,
 };
-use crate::{Error, PodRule, Result, cleanup::TempFolder, error::Context};
+use crate::{Error, PodRule, Result, cleanup::TempFolder};
 
 const POLL: Duration = Duration::from_millis(10);
 /// A run that differs from the clean runs gets this long to converge, in case the explorer cannot see some work.
@@ -76,7 +76,6 @@ pub(super) struct CompletedRun {
 struct Run<'s, 'a> {
     explorer: &'s Explorer<'s, 'a>,
     journal: &'s Arc<Journal>,
-    folder: &'s TempFolder,
     cluster: Cluster,
     /// `None` while the operator is down.
     instance: Option<Instance>,
@@ -91,12 +90,8 @@ struct Run<'s, 'a> {
 
 impl Explorer<'_, '_> {
     pub fn normalizer(&self) -> Normalizer<'_> {
-        Normalizer {
-            names: &self.names,
-            ignored: &self.options.ignored,
-            secrets: &self.secrets,
-            api: &self.server,
-        }
+        let Self { names, secrets, server, options, .. } = self;
+        Normalizer { names, secrets, api: server, ignored: &options.ignored }
     }
 
     pub async fn run(&self, point: Option<Point>) -> Result<CompletedRun, RunError> {
@@ -112,15 +107,12 @@ impl Explorer<'_, '_> {
             entries: Default::default(),
         });
         let folder = TempFolder::create_in(&std::env::temp_dir())?;
-        let files = folder.path.join("files");
-        std::fs::create_dir(&files).cannot("create the run's folder")?;
         let (sender, signals) = mpsc::unbounded_channel();
         let scenario_interceptor = Interceptor::new(journal.clone(), self.server.clone(), false);
-        let cluster = Cluster::new(scenario_interceptor.client(), files, sender.clone());
+        let cluster = Cluster::new(scenario_interceptor.client(), folder.path.clone(), sender.clone());
         let mut run = Run {
             explorer: self,
             journal: &journal,
-            folder: &folder,
             cluster: cluster.without_steps(),
             instance: None,
             exits: 0,
@@ -158,10 +150,8 @@ impl Explorer<'_, '_> {
 
 impl<'s> Run<'s, '_> {
     async fn start(&mut self) -> Result<()> {
-        let Exploration { operator, patience, .. } = self.explorer.options;
         let interceptor = Interceptor::new(self.journal.clone(), self.explorer.server.clone(), true);
-        self.instance =
-            Some(Instance::start(operator, interceptor, &self.cluster, self.folder, *patience).await?);
+        self.instance = Some(Instance::start(self.explorer.options, interceptor, &self.cluster).await?);
         self.journal.note_change();
         Ok(())
     }
@@ -385,8 +375,7 @@ impl<'s> Run<'s, '_> {
     }
 
     fn detector(&self) -> SettleDetector<'s> {
-        let Exploration { quiet_period, patience, .. } = self.explorer.options;
-        SettleDetector::new(&self.explorer.server, self.journal, *quiet_period, *patience)
+        SettleDetector::new(&self.explorer.server, self.journal, self.explorer.options)
     }
 
     /// Waits for the run to settle, releasing held-back events if `releases` is set. Returns `None` if the run stops

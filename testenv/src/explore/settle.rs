@@ -12,6 +12,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
+    Exploration,
     instance::Instance,
     journal::Journal,
     objects::{ObjectClient, RunSnapshot, Unfinished},
@@ -56,18 +57,13 @@ pub(super) struct SettleDetector<'a> {
 }
 
 impl<'a> SettleDetector<'a> {
-    pub fn new(
-        server: &'a ObjectClient,
-        journal: &'a Journal,
-        quiet_period: Duration,
-        patience: Duration,
-    ) -> Self {
+    pub fn new(server: &'a ObjectClient, journal: &'a Journal, options: &Exploration<'_>) -> Self {
         Self {
             server,
             journal,
-            quiet_period,
+            quiet_period: options.quiet_period,
             horizon: HORIZON,
-            deadline: Instant::now() + patience + quiet_period,
+            deadline: Instant::now() + options.patience + options.quiet_period,
             tolerates_failures: false,
             changed_at: journal.changed_at(),
             timers: HashMap::new(),
@@ -96,7 +92,7 @@ impl<'a> SettleDetector<'a> {
         }
 
         let snapshot = self.server.snapshot(self.journal).await?;
-        if let Some(busy) = self.server_activity(&snapshot, &[]).await? {
+        if let Some(busy) = self.check_server(&snapshot, &[]).await? {
             return Ok(busy);
         }
         // The watches are checked after the snapshot, so that the operator has received everything in the snapshot.
@@ -114,7 +110,7 @@ impl<'a> SettleDetector<'a> {
             }
             watched.extend(listed);
         }
-        if let Some(busy) = self.server_activity(&snapshot, &watched).await? {
+        if let Some(busy) = self.check_server(&snapshot, &watched).await? {
             return Ok(busy);
         }
         let activity = instance.and_then(|instance| self.operator_activity(instance));
@@ -124,11 +120,7 @@ impl<'a> SettleDetector<'a> {
         Ok(activity.unwrap_or(Activity::Settled(snapshot)))
     }
 
-    async fn server_activity(
-        &mut self,
-        snapshot: &RunSnapshot,
-        watched: &[Value],
-    ) -> Result<Option<Activity>> {
+    async fn check_server(&mut self, snapshot: &RunSnapshot, watched: &[Value]) -> Result<Option<Activity>> {
         let Some(mut unfinished) = self.server.unfinished(snapshot, watched).await? else { return Ok(None) };
         unfinished.why.insert_str(0, "Kubernetes is not done with ");
         let busy = Activity::Busy(unfinished.why.clone());

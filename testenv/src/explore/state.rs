@@ -81,9 +81,8 @@ impl Normalizer<'_> {
         let mut state = State::default();
         for (id, written) in &snapshot.written {
             let live = snapshot.live.get(id);
-            let kind = live
-                .or(written.original.as_ref())
-                .map_or(written.kind.as_str(), |object| text(&object["kind"]));
+            let object = live.or(written.original.as_ref());
+            let kind = object.map_or(written.kind.as_str(), |object| text(&object["kind"]));
             if self.ignores(kind, "") {
                 continue;
             }
@@ -102,9 +101,7 @@ impl Normalizer<'_> {
     }
 
     fn ignores(&self, kind: &str, path: &str) -> bool {
-        self.ignored
-            .iter()
-            .any(|ignored| ignored.kind.eq_ignore_ascii_case(kind) && covers(&ignored.path, path))
+        self.ignored.iter().any(|field| field.kind.eq_ignore_ascii_case(kind) && covers(&field.path, path))
     }
 }
 

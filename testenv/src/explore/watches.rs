@@ -13,10 +13,11 @@ use bytes::{Bytes, BytesMut};
 use futures::stream;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
+use kube::client::Body as KubeBody;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
@@ -118,12 +119,7 @@ impl Watches {
     }
 
     /// Wraps the body of a watch. Call this on the explorer's runtime, which then reads events ahead of the operator.
-    pub fn follow(
-        &self,
-        target: &RequestTarget,
-        events: kube::client::Body,
-        shut: CancellationToken,
-    ) -> Body {
+    pub fn follow(&self, target: &RequestTarget, events: KubeBody, shut: CancellationToken) -> Body {
         let start = number(target.parameter("resourceVersion").unwrap_or_default());
         let delivered =
             self.ended.lock().get(&target.scope()).filter(|delivered| delivered.version == start).cloned();
@@ -176,11 +172,7 @@ fn is_hidden(journal: &Journal, target: &RequestTarget, namespace: &str, name: &
 impl Watch {
     /// Sends each event's line with the lag round in which it arrived. A bookmark has no round, since it is not a
     /// change.
-    async fn read(
-        self: Arc<Self>,
-        mut events: kube::client::Body,
-        lines: mpsc::UnboundedSender<(Bytes, Option<u64>)>,
-    ) {
+    async fn read(self: Arc<Self>, mut events: KubeBody, lines: UnboundedSender<(Bytes, Option<u64>)>) {
         let mut unfinished = BytesMut::new();
         while let Some(Ok(frame)) = events.frame().await {
             unfinished.extend_from_slice(&frame.into_data().unwrap_or_default());

@@ -43,12 +43,7 @@ pub(super) struct Module<'a> {
 
 impl Module<'_> {
     /// Returns the folder under `cache` that holds the programs, and builds them first if they are missing.
-    pub(super) fn install(
-        &self,
-        cache: &Path,
-        platform: Platform,
-        go: impl Fn() -> Command,
-    ) -> Result<PathBuf> {
+    pub fn install(&self, cache: &Path, platform: Platform, go: impl Fn() -> Command) -> Result<PathBuf> {
         let Platform { os, arch } = platform;
         let name = format!("{}-{}", self.name, self.version);
         let programs: Vec<_> = self.programs.iter().map(|(program, _)| *program).collect();

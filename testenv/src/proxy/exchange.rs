@@ -40,6 +40,8 @@ const REQUEST_LIMIT: usize = 64 << 20;
 const BACKLOG: usize = 16_384;
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;
+/// A response, or an error that drops the client's connection.
+pub(crate) type Reply = Result<Response<Body>, BoxError>;
 /// When the server sent a chunk of a response, and the chunk. `None` marks the end of the response.
 type Chunk = (Instant, Option<Result<Bytes, BoxError>>);
 
@@ -69,12 +71,7 @@ impl Forwarder {
         }
     }
 
-    /// Handles one request. An error drops the client's connection.
-    async fn exchange(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-        connection: CancellationToken,
-    ) -> Result<Response<Body>, BoxError> {
+    async fn exchange(self: Arc<Self>, request: Request<Incoming>, connection: CancellationToken) -> Reply {
         let (mut head, body) = request.into_parts();
         let token = head.headers.remove(header::AUTHORIZATION);
         if !token.is_some_and(|token| Sha256::digest(token.as_bytes())[..] == self.authorization) {
@@ -209,25 +206,16 @@ pub(crate) fn remove_framing(headers: &mut http::HeaderMap) {
 }
 
 /// A response with a Kubernetes `Status`, as the API server would send for this code.
-pub(crate) fn status(
-    code: u16,
-    message: &str,
-    retry_after: Option<Duration>,
-) -> Result<Response<Body>, BoxError> {
-    let reason = match code {
-        400 => "BadRequest",
-        401 => "Unauthorized",
-        403 => "Forbidden",
-        404 => "NotFound",
-        405 => "MethodNotAllowed",
-        406 => "NotAcceptable",
-        409 => "Conflict",
+pub(crate) fn status(code: u16, message: &str, retry_after: Option<Duration>) -> Reply {
+    let status = StatusCode::from_u16(code)?;
+    let reason: &str = match code {
+        400 | 401 | 403..=406 | 409 | 429 | 503 => {
+            &status.canonical_reason().unwrap_or_default().replace(' ', "")
+        }
         410 => "Expired",
         413 => "RequestEntityTooLarge",
         422 => "Invalid",
-        429 => "TooManyRequests",
         500 => "InternalError",
-        503 => "ServiceUnavailable",
         504 => "Timeout",
         _ => "",
     };
@@ -235,8 +223,7 @@ pub(crate) fn status(
         "apiVersion": "v1", "kind": "Status", "metadata": {},
         "status": "Failure", "code": code, "reason": reason, "message": message,
     });
-    let mut response =
-        Response::builder().status(StatusCode::from_u16(code)?).header(header::CONTENT_TYPE, JSON);
+    let mut response = Response::builder().status(status).header(header::CONTENT_TYPE, JSON);
     if let Some(wait) = retry_after {
         let seconds = wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0));
         body["details"] = json!({ "retryAfterSeconds": seconds });
