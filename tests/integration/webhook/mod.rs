@@ -5,6 +5,7 @@ mod certificates;
 mod conversion;
 mod hidden_fields;
 mod limits;
+#[cfg(target_os = "linux")]
 mod memory;
 mod registration;
 pub mod replicas;
