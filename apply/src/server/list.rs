@@ -22,7 +22,7 @@ pub(crate) struct MetadataOnly {
 }
 
 impl Server<'_> {
-    /// The objects that match `selection`, in one namespace or all. An object may appear twice if the list restarts.
+    /// The objects that match `selection`, in one namespace or all. An object may appear again if the list restarts.
     pub async fn list(
         self,
         resource: &ResourceType,

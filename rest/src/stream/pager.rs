@@ -60,6 +60,7 @@ impl<'a> Pager<'a> {
         let mut page = self.read_page(&mut item).await;
         if let Err(error) = &page
             && error.is_expired()
+            && self.expiries < PAGED_TRIES
             && self.params.continue_token.take().is_some()
         {
             if !self.may_change_version {
