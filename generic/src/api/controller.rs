@@ -11,9 +11,9 @@ use crate::{
     NonNamespacedClientInterface, Object, Registration, UpdateClient,
 };
 
-/// The calls of a controller that are the same in both scopes.
+/// The calls of a controller that are the same for namespaced and cluster-scoped kinds.
 ///
-/// A kind has one queue of keys and one chain of handlers, however many ask for its controller. For each key the
+/// A kind has one queue of keys and one chain of handlers, however many callers ask for its controller. For each key the
 /// handlers run in the order of registration. A failure does not stop the chain, and retries all of it.
 pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
     /// The kind's informer.
@@ -25,7 +25,8 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
     /// The kind's group, version and name.
     fn group_version_kind(&self) -> GroupVersionKind;
 
-    /// Appends a handler to the chain, and queues every cached key. [`ControllerExt::on_change`](crate::ControllerExt::on_change) takes a plain closure.
+    /// Appends a handler to the chain, and queues every cached key.
+    /// [`ControllerExt::on_change`](crate::ControllerExt::on_change) takes a plain closure.
     fn add_handler(&self, name: &str, handler: Handler<K>) -> Registration;
 
     /// Appends an untyped handler. It also sees objects that do not fit `K`.
@@ -50,15 +51,15 @@ pub trait ControllerMeta<K: Object>: CacheSource + Send + Sync {
     /// Queues every cached key, behind fresh changes.
     fn enqueue_all(&self);
 
-    /// The name that a remove or generating handler has in finalizers and on children.
+    /// A handler's name in finalizers and on children. A remote cluster's controller adds the cluster to it.
     #[doc(hidden)]
     fn stored_name(&self, handler: &str) -> String {
         handler.to_owned()
     }
 
-    /// Unregisters `part` together with the [`WatchedKind`](crate::WatchedKind) that this controller came from, if any.
+    /// If this controller came from a [`WatchedKind`](crate::WatchedKind), dropping that will unregister `part`.
     #[doc(hidden)]
-    fn own(&self, part: Registration) -> Registration {
+    fn bind_lifetime(&self, part: Registration) -> Registration {
         part
     }
 }
@@ -71,7 +72,7 @@ pub trait ControllerInterface<K: Object>: ControllerMeta<K> + ClientInterface<K>
     /// Queues an object's key after `delay`.
     fn enqueue_after(&self, namespace: &str, name: &str, delay: Duration);
 
-    /// The cache. The first call starts the kind's watch, so make it before the factory runs.
+    /// The cache. The first call starts the kind's watch. Call it before the factory runs, so that handlers wait for it.
     fn cache(&self) -> Arc<dyn CacheInterface<K>>;
 }
 
@@ -85,6 +86,6 @@ pub trait NonNamespacedControllerInterface<K: Object>:
     /// Queues an object's key after `delay`.
     fn enqueue_after(&self, name: &str, delay: Duration);
 
-    /// The cache. The first call starts the kind's watch, so make it before the factory runs.
+    /// The cache. The first call starts the kind's watch. Call it before the factory runs, so that handlers wait for it.
     fn cache(&self) -> Arc<dyn NonNamespacedCacheInterface<K>>;
 }

@@ -36,7 +36,8 @@ pub enum Event<K> {
     },
     /// The object was deleted, or left the cache's filter. This is its last known state.
     ///
-    /// An [`EventStream`] also has it for each object of a namespace that leaves. An event handler does not.
+    /// When a namespace stops being watched, an [`EventStream`] gets this for each of its objects. An event handler
+    /// does not.
     Deleted(Arc<K>),
 }
 
@@ -60,57 +61,57 @@ impl<K: Object> fmt::Debug for Event<K> {
     }
 }
 
-type Step = (Option<Arc<Entry>>, Option<Arc<Entry>>);
+type OldAndNew = (Option<Arc<Entry>>, Option<Arc<Entry>>);
 
-/// What a reader is told of the objects of a namespace that leaves.
+/// What a reader is told about the objects of a namespace that stops being watched.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Leaving {
-    /// It mirrors the cache, and so must lose them.
-    AsDeleted,
-    /// It acts on deletions, and that is none.
-    Untold,
+pub(super) enum OnNamespaceExit {
+    /// The reader mirrors the cache, so it must drop those objects too.
+    SendDeletes,
+    /// The reader acts on deletions, and those objects were not deleted.
+    SendNothing,
 }
 
 #[derive(Default)]
 struct Buffer {
-    steps: BTreeMap<u64, Step>,
+    changes: BTreeMap<u64, OldAndNew>,
     /// For each key, the position of its last buffered change, unless that is a delete.
-    open: HashMap<Key, u64>,
+    mergeable: HashMap<Key, u64>,
     pushed: u64,
     waker: Option<Waker>,
     closed: bool,
 }
 
 impl Buffer {
-    fn push(&mut self, change: &Change, leaving: Leaving) {
+    fn push(&mut self, change: &Change, on_exit: OnNamespaceExit) {
         let Some(key) = change.latest().map(|entry| entry.key()) else { return };
-        let earlier = self.open.remove(key).filter(|_| self.steps.len() >= EXACT_EVENTS);
-        if change.origin == Origin::LeftScope && leaving == Leaving::Untold {
+        let earlier = self.mergeable.remove(key).filter(|_| self.changes.len() >= EXACT_EVENTS);
+        if change.origin == Origin::LeftScope && on_exit == OnNamespaceExit::SendNothing {
             return;
         }
         let (place, old) =
-            earlier.and_then(|place| Some((place, self.steps.remove(&place)?.0))).unwrap_or_else(|| {
+            earlier.and_then(|place| Some((place, self.changes.remove(&place)?.0))).unwrap_or_else(|| {
                 self.pushed += 1;
                 (self.pushed, change.old.clone())
             });
         if change.new.is_some() {
-            self.open.insert(key.clone(), place);
+            self.mergeable.insert(key.clone(), place);
         }
         if old.is_some() || change.new.is_some() {
-            self.steps.insert(place, (old, change.new.clone()));
+            self.changes.insert(place, (old, change.new.clone()));
         }
         self.waker.take().into_iter().for_each(Waker::wake);
     }
 
-    fn pop(&mut self) -> Option<Step> {
-        let (place, step) = self.steps.pop_first()?;
-        if let Some(new) = step.1.as_ref().filter(|new| self.open.get(new.key()) == Some(&place)) {
-            self.open.remove(new.key());
+    fn pop(&mut self) -> Option<OldAndNew> {
+        let (place, change) = self.changes.pop_first()?;
+        if let Some(new) = change.1.as_ref().filter(|new| self.mergeable.get(new.key()) == Some(&place)) {
+            self.mergeable.remove(new.key());
         }
-        if self.steps.is_empty() {
-            self.open.shrink_to(64);
+        if self.changes.is_empty() {
+            self.mergeable.shrink_to(64);
         }
-        Some(step)
+        Some(change)
     }
 }
 
@@ -138,10 +139,10 @@ pub struct EventStream<K> {
 }
 
 impl<K: Object> EventStream<K> {
-    pub(super) fn new(informer: &Arc<SharedInformer>, leaving: Leaving) -> Self {
+    pub(super) fn new(informer: &Arc<SharedInformer>, on_exit: OnNamespaceExit) -> Self {
         let buffer = Arc::<Mutex<Buffer>>::default();
         let feed = Feed(buffer.clone());
-        let registration = informer.listen(move |change| feed.0.lock().push(change, leaving));
+        let registration = informer.listen(move |change| feed.0.lock().push(change, on_exit));
         Self {
             resource: informer.resource.clone(),
             buffer,
@@ -150,7 +151,7 @@ impl<K: Object> EventStream<K> {
         }
     }
 
-    fn decode(&mut self, (old, new): Step) -> Option<Event<K>> {
+    fn decode(&mut self, (old, new): OldAndNew) -> Option<Event<K>> {
         let old = old.and_then(|old| old.decode().ok().or_else(|| self.set_aside.remove(old.key())));
         let Some(entry) = new else { return old.map(Event::Deleted) };
         match (old, entry.decode()) {
@@ -171,12 +172,12 @@ impl<K: Object> Stream for EventStream<K> {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event<K>>> {
         loop {
             let mut buffer = self.buffer.lock();
-            let Some(step) = buffer.pop() else {
+            let Some(change) = buffer.pop() else {
                 buffer.waker = Some(context.waker().clone());
                 return if buffer.closed { Poll::Ready(None) } else { Poll::Pending };
             };
             drop(buffer);
-            if let Some(event) = self.decode(step) {
+            if let Some(event) = self.decode(change) {
                 return Poll::Ready(Some(event));
             }
         }

@@ -6,7 +6,7 @@ use futures::{FutureExt, StreamExt};
 use remuda_rest::{Key, ResourceType};
 use tokio_util::sync::CancellationToken;
 
-use super::events::Leaving;
+use super::events::OnNamespaceExit;
 use crate::{
     CacheError, CacheOf, Event, EventStream, Family, Object, Registration,
     api::Cache,
@@ -23,7 +23,7 @@ pub struct Informer<K> {
 
 impl<K: Object> Informer<K> {
     pub(crate) fn new(shared: Arc<SharedInformer>) -> Self {
-        shared.want();
+        shared.request_watch();
         Self { shared, object: PhantomData }
     }
 
@@ -40,7 +40,8 @@ impl<K: Object> Informer<K> {
         K::Scope::cache(Cache::new(self.shared.clone()))
     }
 
-    /// Whether the first list is complete. If the namespaces can change, those that fail or are slow do not count.
+    /// Whether the first list is complete. If the set of watched namespaces can change, those that fail or are slow do
+    /// not count.
     pub fn has_synced(&self) -> bool {
         let store = &self.shared.store;
         store.is_filled()
@@ -51,16 +52,17 @@ impl<K: Object> Informer<K> {
 
     /// Waits until the cache is filled and watching. After `timeout`, fails with the reason why it is not.
     pub async fn wait_for_sync(&self, timeout: Duration) -> Result<(), CacheError> {
-        drop(tokio::time::timeout(timeout, self.shared.settled()).await);
+        drop(tokio::time::timeout(timeout, self.shared.wait_for_first_lists()).await);
         self.shared.readiness()
     }
 
     /// The cached objects and each later change, as a stream.
     pub fn events(&self) -> EventStream<K> {
-        EventStream::new(&self.shared, Leaving::AsDeleted)
+        EventStream::new(&self.shared, OnNamespaceExit::SendDeletes)
     }
 
-    /// Calls `handler` for each of [`events`](Self::events), one at a time, but not for a namespace that leaves.
+    /// Calls `handler` for each of [`events`](Self::events), one at a time. A namespace that stops being watched
+    /// causes no call.
     ///
     /// It runs on the blocking pool of the factory's runtime, so it holds up nothing else even if it blocks. It
     /// runs while the caches do, so also on a standby replica. A panic loses only that event.
@@ -70,11 +72,11 @@ impl<K: Object> Informer<K> {
         F: FnOnce(Event<K>) -> Fut + Clone + Send + 'static,
         Fut: Future<Output = ()> + Send,
     {
-        let mut events = EventStream::<K>::new(&self.shared, Leaving::Untold);
+        let mut events = EventStream::<K>::new(&self.shared, OnNamespaceExit::SendNothing);
         let unregistered = CancellationToken::new();
         let unregister = unregistered.clone();
         let tasks = self.shared.context.caches.clone();
-        let set = tasks.clone();
+        let same_tasks = tasks.clone();
         let task = tasks.spawn_blocking(async move {
             while let Some(Some(event)) = unregistered.run_until_cancelled(events.next()).await {
                 // `run_until_cancelled` prefers an event that became ready at the same time as the cancellation.
@@ -87,10 +89,10 @@ impl<K: Object> Informer<K> {
                 if call.catch_unwind().await.is_err() {
                     report!(ERROR, key, { %key, }, "an event handler panicked");
                 }
-                set.checkpoint().await;
+                same_tasks.stop_if_cancelled().await;
             }
         });
-        self.shared.own(Registration::new(move || {
+        self.shared.bind_lifetime(Registration::new(move || {
             unregister.cancel();
             // A task that is running ends by itself after its current call.
             if !tasks.is_running() {

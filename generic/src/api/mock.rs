@@ -36,7 +36,7 @@ pub type MockClient<K> = MockController<K>;
 pub type MockNonNamespacedClient<K> = MockNonNamespacedController<K>;
 
 mockall::mock! {
-    /// One method of a group's `MockInterface`.
+    /// One method of the `MockInterface` that `api_group!` generates.
     pub Accessor<C: 'static> {
         pub fn controller(&self) -> C;
     }
@@ -46,7 +46,7 @@ mockall::mock! {
 pub type AccessorExpectation<C> = __mock_MockAccessor::__controller::Expectation<C>;
 
 macro_rules! mocks {
-    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)? $(, $narrowed:ident)?) => { pastey::paste! {
+    ($($prefix:ident)?; $($namespace:ident<$lifetime:lifetime>)? $(, $namespaced_only_method:ident)?) => { pastey::paste! {
         mockall::mock! {
             pub [<$($prefix)? Controller>]<K: Object> {}
 
@@ -145,7 +145,7 @@ macro_rules! mocks {
                 fn get_metadata(&self, $($namespace: &str,)? name: &str) -> Result<Option<ObjectMeta>, CacheError>;
                 fn list_metadata<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? selector: &Selector) -> Result<Vec<ObjectMeta>, CacheError>;
                 fn skipping_undecodable(&self) -> Arc<dyn [<$($prefix)? CacheInterface>]<K>>;
-                $(fn $narrowed(&self) -> Arc<dyn CacheInterface<K>>;)?
+                $(fn $namespaced_only_method(&self) -> Arc<dyn CacheInterface<K>>;)?
             }
         }
     }};

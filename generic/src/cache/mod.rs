@@ -18,8 +18,8 @@ pub(crate) use run::{
     in_event_handler, is_enqueue_local, wake_all,
 };
 pub(crate) use store::{
-    Change, ChangeKind, Entry, KnownChange, Listener, Listing, Moment, Origin, Partition, RequiredVersions,
-    Store, version_number,
+    Change, ChangeKind, Entry, KnownChange, Listener, Listing, LogicalTime, Origin, Partition,
+    RequiredVersions, Store, version_number,
 };
 pub(crate) use sync::{
     CacheProgress, CatchUp, CatchUpAction, CatchUpAnswer, Handover, PROMPT_DELIVERY, Reflector,

@@ -39,7 +39,7 @@ pub fn manage_cluster_finalizers<K: Kind>(
     members: ClusterHealthFn,
 ) {
     let informer = home.core.controller::<K>(&ResourceType::of::<K>()).shared.informer.clone();
-    informer.want();
+    informer.request_watch();
     let mut releaser = FinalizerRemover {
         informer,
         rest: home.rest().clone(),

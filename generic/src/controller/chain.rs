@@ -208,7 +208,7 @@ impl ChainRun<'_> {
     async fn call(&mut self, link: &ChainedHandler, input: &mut Input, is_last: bool) -> bool {
         let Self { informer, run, .. } = *self;
         let observer = run.observer.as_deref();
-        self.workers.checkpoint().await;
+        self.workers.stop_if_cancelled().await;
         let called = match (link.call)(run.key.clone(), input, is_last) {
             Ok(called) => called,
             Err(error) => {

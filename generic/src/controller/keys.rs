@@ -107,7 +107,7 @@ impl KeyState {
             && self.wakes.is_none()
             && self.departed.is_none()
             && self.subscriptions.is_empty()
-            && self.limiter.is_at_rest(now)
+            && self.limiter.can_be_forgotten(now)
     }
 }
 

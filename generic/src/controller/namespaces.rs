@@ -1,4 +1,4 @@
-//! How a controller treats its keys while namespaces enter and leave its scope, or cannot be read.
+//! How a controller treats its keys while namespaces enter and leave the set that it watches, or cannot be read.
 //!
 //! A key runs only while its namespace is readable. Otherwise a handler could mistake an unlisted object for a deleted
 //! one. A key that has to wait for its namespace is *parked*.

@@ -88,9 +88,9 @@ impl SharedController {
         }
     }
 
-    /// Unregisters `part` when the controller stops. The result unregisters it sooner.
-    fn own(&self, part: Registration) -> Registration {
-        let part = self.informer.own(part);
+    /// Takes over `part`, so that it is unregistered when the controller stops. The result unregisters it sooner.
+    fn bind_lifetime(&self, part: Registration) -> Registration {
+        let part = self.informer.bind_lifetime(part);
         if let Some(secondary) = &self.secondary {
             secondary.parts.lock().push(part.clone().guard());
             // The factory stops before its secondary controllers do, so either this call or `stop` drops the part.
@@ -128,7 +128,8 @@ impl SharedController {
         // The queue exists before the first worker does, so that `stop` always finds it and wakes the workers.
         self.queue();
         let handle = Arc::downgrade(&link);
-        let joined = link.hooks.as_ref().map(|hooks| self.own(hooks.joined(&self))).unwrap_or_default();
+        let joined =
+            link.hooks.as_ref().map(|hooks| self.bind_lifetime(hooks.joined(&self))).unwrap_or_default();
         let earlier = {
             let mut links = self.links.lock();
             let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
@@ -148,7 +149,7 @@ impl SharedController {
                 });
                 let controller = self.clone();
                 let workers = self.context.working.register(move || controller.spawn_workers());
-                self.own(listener.and(workers));
+                self.bind_lifetime(listener.and(workers));
             }
         }
         let controller = Arc::downgrade(&self);
@@ -243,7 +244,7 @@ impl SharedController {
     /// Queues the key after `delay`. A key that an object's change woke waits longer if it writes too often.
     pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
         let delay =
-            delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.limiter.hold(Instant::now())));
+            delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.limiter.write_delay(Instant::now())));
         state.expect(&trigger.cause, delay);
         self.queue().add_after(key, delay);
     }
@@ -291,7 +292,7 @@ impl SharedController {
     }
 
     pub fn wake_everything(&self) {
-        self.informer.want();
+        self.informer.request_watch();
         // Before the workers start, every key is still going to be queued.
         if !self.informer.context.working.is_open() {
             return;

@@ -1,9 +1,9 @@
 //! Slows down a key that keeps writing to the API server. A run that writes nothing is never delayed.
 //!
 //! There are two limits. First, any key gets a burst of runs that write, and then one a second. Second, a key whose
-//! writes keep waking it, directly or through other keys, is in a loop, and waits longer with each round or
-//! [lap](Lineage). A run counts as a lap only if it fails or writes nothing but its own status, since other writes may
-//! be real work in many steps.
+//! writes keep waking it, directly or through other keys, is in a loop, and waits longer with each *lap*, or round of
+//! writes. Each write carries a [`Lineage`], which counts the laps. A run counts as a lap only if it fails or writes
+//! nothing but its own status, since other writes may be real work in many steps.
 
 use std::time::Duration;
 
@@ -18,9 +18,8 @@ const BURST: u32 = 20;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A key that writes on every run is delayed after this many laps.
 const FREE_LAPS: u32 = 6;
-/// A key with runs in between that write nothing may be in an exchange with other keys that ends. It gets this many
-/// laps.
-const FREE_DIALOGUE_LAPS: u32 = 20;
+/// A key that writes on only some runs gets this many laps, since two keys may update each other a few times and stop.
+const FREE_SHARED_LAPS: u32 = 20;
 const FIRST_LAP_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_LAP_DELAY: Duration = Duration::from_secs(60);
 /// Laps are remembered for this long after a write, because the other keys of the loop are delayed too.
@@ -42,7 +41,7 @@ pub enum Slowdown {
 #[derive(Default)]
 pub(crate) struct RateLimiter {
     /// When the burst is available again in full.
-    rested_at: Option<Instant>,
+    burst_refilled_at: Option<Instant>,
     warned: bool,
     history: RunHistory,
     /// The laps in a row with no other run between them.
@@ -55,19 +54,20 @@ pub(crate) struct RateLimiter {
 impl RateLimiter {
     /// Counts a run that wrote. Returns true when the key is first delayed because of that.
     pub fn wrote(&mut self, now: Instant) -> bool {
-        let busy_until = self.rested_at.filter(|at| *at > now);
+        let busy_until = self.burst_refilled_at.filter(|at| *at > now);
         self.warned &= busy_until.is_some();
-        self.rested_at = Some((busy_until.unwrap_or(now) + INTERVAL).min(now + INTERVAL * (BURST + 1)));
-        !self.hold(now).is_zero() && !std::mem::replace(&mut self.warned, true)
+        self.burst_refilled_at =
+            Some((busy_until.unwrap_or(now) + INTERVAL).min(now + INTERVAL * (BURST + 1)));
+        !self.write_delay(now).is_zero() && !std::mem::replace(&mut self.warned, true)
     }
 
     /// How long a change must wait before it runs the key.
-    pub fn hold(&self, now: Instant) -> Duration {
-        self.rested_at
+    pub fn write_delay(&self, now: Instant) -> Duration {
+        self.burst_refilled_at
             .map_or(Duration::ZERO, |at| at.saturating_duration_since(now).saturating_sub(INTERVAL * BURST))
     }
 
-    /// Notes the start of a run. A run for a timer or a resync starts a new lineage, unless it retries a failure.
+    /// Notes the start of a run. A run that no change asked for starts a new lineage, unless it retries a failure.
     pub fn start(&mut self, cause: &Cause) -> RunHistory {
         let timed = matches!(cause, Cause::Backlog | Cause::Retry | Cause::Enqueued);
         if timed && !self.woken && !self.is_failing() {
@@ -82,8 +82,8 @@ impl RateLimiter {
         *failures = if failed { failures.saturating_add(1) } else { 0 };
         match writes {
             Writes::Nothing => self.streak = 0,
-            Writes::More if !failed => *lineage = Lineage::fresh(),
-            Writes::More | Writes::OwnStatus => {
+            Writes::OtherObjects if !failed => *lineage = Lineage::fresh(),
+            Writes::OtherObjects | Writes::OwnStatus => {
                 *lineage = lineage.next_lap();
                 self.streak = self.streak.saturating_add(1);
             }
@@ -120,7 +120,7 @@ impl RateLimiter {
         match self.loop_delay().filter(|_| !self.is_failing()) {
             Some(_) if self.streak > FREE_LAPS => Some(Slowdown::StatusLoop),
             Some(_) => Some(Slowdown::SharedLoop),
-            None => (!self.hold(Instant::now()).is_zero()).then_some(Slowdown::Writes),
+            None => (!self.write_delay(Instant::now()).is_zero()).then_some(Slowdown::Writes),
         }
     }
 
@@ -128,7 +128,7 @@ impl RateLimiter {
     pub fn loop_delay(&self) -> Option<Duration> {
         let laps = self.history.lineage.laps;
         let excess =
-            laps.min(self.streak).saturating_sub(FREE_LAPS).max(laps.saturating_sub(FREE_DIALOGUE_LAPS));
+            laps.min(self.streak).saturating_sub(FREE_LAPS).max(laps.saturating_sub(FREE_SHARED_LAPS));
         (excess > 0).then(|| doubled(FIRST_LAP_DELAY, excess).min(LONGEST_LAP_DELAY))
     }
 
@@ -142,15 +142,15 @@ impl RateLimiter {
         })
     }
 
-    pub fn is_at_rest(&self, now: Instant) -> bool {
+    pub fn can_be_forgotten(&self, now: Instant) -> bool {
         let memory = if self.history.lineage.laps > 1 { LAP_MEMORY } else { Duration::ZERO };
-        self.rested_at.is_none_or(|at| at + memory <= now)
+        self.burst_refilled_at.is_none_or(|at| at + memory <= now)
     }
 }
 
 impl RunHistory {
-    /// Whether the key has failed so often that its writes stopped waking other keys. Those keys must run when it
-    /// recovers.
+    /// Whether the key has failed so often that `loop_delay` may be suppressing the keys that its writes wake. Those
+    /// keys must run when it recovers.
     pub(super) fn is_long_failure(&self) -> bool {
         self.failures >= FREE_LAPS
     }
@@ -177,10 +177,10 @@ mod tests {
     fn a_burst_is_free_and_debt_does_not_pile_up() {
         let mut limiter = RateLimiter::default();
         let now = Instant::now();
-        assert!((0..BURST).all(|_| !limiter.wrote(now) && limiter.hold(now).is_zero()));
+        assert!((0..BURST).all(|_| !limiter.wrote(now) && limiter.write_delay(now).is_zero()));
         assert_eq!((0..1000).filter(|_| limiter.wrote(now)).count(), 1);
-        assert_eq!(limiter.hold(now), INTERVAL);
-        assert!(!limiter.is_at_rest(now) && limiter.is_at_rest(now + INTERVAL * (BURST + 1)));
+        assert_eq!(limiter.write_delay(now), INTERVAL);
+        assert!(!limiter.can_be_forgotten(now) && limiter.can_be_forgotten(now + INTERVAL * (BURST + 1)));
     }
 
     #[test]
@@ -199,7 +199,7 @@ mod tests {
         for length in [2, 50] {
             let mut ring: Vec<RateLimiter> = (0..length).map(|_| RateLimiter::default()).collect();
             let mut waker = None;
-            for lap in 1..=FREE_DIALOGUE_LAPS + 1 {
+            for lap in 1..=FREE_SHARED_LAPS + 1 {
                 for limiter in &mut ring {
                     limiter.wake(waker);
                     assert_eq!(limiter.loop_delay(), None, "in lap {lap}");

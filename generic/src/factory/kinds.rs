@@ -59,7 +59,7 @@ impl Drop for KindHandle {
 
 impl CacheSource for KindHandle {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {
-        self.controller.informer.want_if_served();
+        self.controller.informer.request_watch_if_served();
         self.controller.informer.clone()
     }
 }

@@ -16,8 +16,9 @@ impl SharedControllerFactory {
 
 /// The calls on which `remuda-operator` builds its election and its sharding.
 pub trait Leadership {
-    /// Asks `allows` before each handler or [leader's task](crate::When::Leading) starts, and before it resumes from an `await`.
-    /// The first `false` cancels them all, and ends the factory's `run`. `allows` must be quick. A factory takes one fence.
+    /// Asks `allows` before each handler or [leader's task](crate::When::Leading) starts, and before it resumes from an
+    /// `await`. The first `false` cancels them all, and ends the factory's `run`. `allows` must be quick. A factory
+    /// takes one fence.
     ///
     /// A timer that calls `abort` would not be enough: when a frozen process wakes, handlers may run before the timer.
     fn fence(&self, allows: impl Fn() -> bool + Send + Sync + 'static) -> Result<(), RunError>;
@@ -25,8 +26,8 @@ pub trait Leadership {
     /// Like `catch_up`, for only the writes that `handover` covers. A cache whose watch does not lag then needs no request.
     fn take_over<'a>(&'a self, handover: &'a Handover) -> BoxFuture<'a, Result<(), NotReady>>;
 
-    /// A record of all that the caches have shown so far, which includes all that was written through this factory. A factory
-    /// with a fence can still give it after its `run` has ended.
+    /// A record of all that the caches have shown so far, which includes all that was written through this factory. A
+    /// factory with a fence can still give it after its `run` has ended.
     fn handover(&self) -> BoxFuture<'_, Handover>;
 
     /// Waits until the factory has shut down or was aborted.

@@ -76,10 +76,10 @@ impl SharedControllerFactory {
     /// Waits, for as long as it takes, until every cache in use is filled and watching. Fails if the factory stops first.
     pub async fn ready(&self) -> Result<(), NotReady> {
         loop {
-            join_all(self.core.in_use().iter().map(|informer| informer.settled())).await;
+            join_all(self.core.in_use().iter().map(|informer| informer.wait_for_first_lists())).await;
             match self.readiness() {
                 Err(_) if !self.core.context.caches.is_cancelled() => {}
-                settled => return settled,
+                wait_for_first_lists => return wait_for_first_lists,
             }
             tokio::task::yield_now().await;
         }

@@ -91,15 +91,16 @@ impl Matcher {
     /// False if some API group did not answer.
     async fn refresh(&mut self, accepts: &(impl Fn(&GroupVersionKind) -> bool + Sync)) -> bool {
         let found = self.core.rest.watchable_kinds().await;
-        let Ok((served, silent)) = found.inspect_err(|error| announce(format_args!("{error} (retrying)")))
+        let Ok((served, failed_groups)) =
+            found.inspect_err(|error| announce(format_args!("{error} (retrying)")))
         else {
             return false;
         };
-        silent.iter().for_each(|(_, error)| tracing::debug!(%error, "an API group does not answer"));
-        let is_silent =
-            |resource: &ResourceType| silent.iter().any(|(group, _)| *group == resource.api().group);
+        failed_groups.iter().for_each(|(_, error)| tracing::debug!(%error, "an API group does not answer"));
+        let has_failed =
+            |resource: &ResourceType| failed_groups.iter().any(|(group, _)| *group == resource.api().group);
         for (_, Matched { handler, kind }) in
-            self.kinds.extract_if(|known, _| !is_silent(known) && !served.contains(known))
+            self.kinds.extract_if(|known, _| !has_failed(known) && !served.contains(known))
         {
             drop(handler);
             if !kind.controller.has_handlers() {
@@ -118,7 +119,7 @@ impl Matcher {
                 false
             })
         };
-        for resource in served.into_iter().filter(|resource| !is_silent(resource) && is_accepted(resource)) {
+        for resource in served.into_iter().filter(|resource| !has_failed(resource) && is_accepted(resource)) {
             let register = |resource: &ResourceType| {
                 let settings = self.core.context.options.settings_for(resource);
                 let kind = self.core.kinds.acquire(settings, Purpose::Temporary);
@@ -126,6 +127,6 @@ impl Matcher {
             };
             self.kinds.entry(resource).or_insert_with_key(register);
         }
-        silent.is_empty()
+        failed_groups.is_empty()
     }
 }

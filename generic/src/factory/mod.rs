@@ -63,8 +63,8 @@ pub(crate) struct Core {
     ran: AtomicBool,
     /// Taken at shutdown, after the handlers have finished and before the caches stop.
     last_handover: OnceLock<Handover>,
-    /// For an offline factory, the optional kinds whose handlers were registered as if the kind were served, each with any error
-    /// from that.
+    /// For an offline factory, the optional kinds whose handlers were registered as if the kind were served, each with
+    /// any error from that.
     pub assumed_kinds: Mutex<Vec<(ResourceType, Option<String>)>>,
     /// The permissions that the program has declared. `rbac` defines their type.
     pub declared: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -131,7 +131,8 @@ impl SharedControllerFactory {
 
     /// The controller of any kind, with or without a group crate.
     ///
-    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and [`KindOptions`](crate::KindOptions) of its own.
+    /// With `K` as `PartialObjectMeta<T>` it has a cache of its own that holds only metadata, and
+    /// [`KindOptions`](crate::KindOptions) of its own.
     #[doc(alias = "ForKind", alias = "ForObject")]
     pub fn controller<K: Kind>(&self) -> ControllerOf<K> {
         K::Scope::controller(self.core.controller(&ResourceType::of::<K>()))

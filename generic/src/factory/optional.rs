@@ -64,7 +64,7 @@ impl SharedControllerFactory {
         register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError>,
     ) -> Registration {
         let controller = self.core.controller::<K>(resource);
-        controller.shared.informer.want();
+        controller.shared.informer.request_watch();
         let outcome = guarded(|| register(&<K::Scope as Family>::controller::<K>(controller)));
         self.core.assumed_kinds.lock().push((resource.clone(), outcome.err().map(|error| error.to_string())));
         Registration::default()

@@ -85,7 +85,7 @@ impl SharedControllerFactory {
             let mut ticks = interval(period.clamp(Duration::from_millis(1), LONGEST_DELAY));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             while stop.run_until_cancelled(ticks.tick()).await.is_some() {
-                context.workers.checkpoint().await;
+                context.workers.stop_if_cancelled().await;
                 let span = tracing::info_span!(parent: None, "periodic", name);
                 if let Some(error) = failure_of(guarded_async(task.clone()).instrument(span).await) {
                     report!(ERROR, "factory", {}, "periodic task {name}: {error}");

@@ -43,7 +43,7 @@ impl<K: Object> TypedController<K> {
     fn register<T: Object>(&self, name: &str, handler: Handler<T>) -> Registration {
         match &self.owner {
             Some(owner) if owner.strong_count() == 0 => Registration::default(),
-            _ => self.own(self.shared.register(name, handler)),
+            _ => self.bind_lifetime(self.shared.register(name, handler)),
         }
     }
 
@@ -54,7 +54,7 @@ impl<K: Object> TypedController<K> {
 
 impl<K> CacheSource for TypedController<K> {
     fn object_cache(&self) -> Arc<dyn ObjectCache> {
-        self.shared.informer.want_if_served();
+        self.shared.informer.request_watch_if_served();
         self.shared.informer.clone()
     }
 }
@@ -95,12 +95,12 @@ impl<K: Object> ControllerMeta<K> for TypedController<K> {
     }
 
     fn enqueue_key(&self, key: Key) {
-        self.shared.informer.want();
+        self.shared.informer.request_watch();
         self.shared.enqueue(Some(key));
     }
 
     fn enqueue_key_after(&self, key: Key, delay: Duration) {
-        self.shared.informer.want();
+        self.shared.informer.request_watch();
         self.shared.wake_after(key, delay);
     }
 
@@ -113,7 +113,7 @@ impl<K: Object> ControllerMeta<K> for TypedController<K> {
         secondary.map_or_else(|| handler.to_owned(), |secondary| (secondary.rename)(handler))
     }
 
-    fn own(&self, part: Registration) -> Registration {
+    fn bind_lifetime(&self, part: Registration) -> Registration {
         let Some(owner) = &self.owner else { return part };
         let guard = part.clone().guard();
         if let Some(owner) = owner.upgrade() {

@@ -39,7 +39,7 @@ impl Core {
         let settings = self.context.options.cache_settings(resource, representation_of::<K>());
         let kind = self.kinds.acquire(settings, Purpose::Temporary);
         let shared = kind.controller.clone();
-        shared.informer.want();
+        shared.informer.request_watch();
         let handlers = Arc::<Handlers>::default();
         let client = self.client(&shared.informer);
         let controller = TypedController { shared, client, owner: Some(Arc::downgrade(&handlers)) };

@@ -50,8 +50,8 @@ impl<T: AsRef<str> + ?Sized> From<&T> for StatusHandlerOptions {
     }
 }
 
-/// Calls `handler` for each object with its status, and writes the status that it returns if that differs. It skips an object
-/// that is being deleted, unless `name` is a [`StatusHandlerOptions`] that asks for those.
+/// Calls `handler` for each object with its status, and writes the status that it returns if that differs. It skips an
+/// object that is being deleted, unless `name` is a [`StatusHandlerOptions`] that asks for those.
 ///
 /// On an error the old status stays, unless the error [carries one](HandlerError::with_status). `condition` turns
 /// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet" that

@@ -154,5 +154,5 @@ fn relate<T: Object, S: Object>(
             change.sides().for_each(|entry| resolve(entry));
         }
     });
-    owner.own(listener.and(source.own(retrying)))
+    owner.bind_lifetime(listener.and(source.bind_lifetime(retrying)))
 }

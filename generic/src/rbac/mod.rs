@@ -53,7 +53,7 @@ pub fn gather_needs(factory: &SharedControllerFactory, shared_parents: &[Resourc
         }
     }
     for resource in shared_parents {
-        kinds.keep(resource, Representation::Whole).informer.want();
+        kinds.keep(resource, Representation::Whole).informer.request_watch();
         let namespaces = namespaces_of(&context.options.settings_for(resource).namespaces);
         needs.add(Permission::on_type(resource, [Verb::Get, Verb::Update, Verb::Patch]).within(&namespaces));
         needs.add_events(resource, &namespaces);

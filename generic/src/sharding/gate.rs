@@ -41,7 +41,8 @@ pub(crate) struct ShardGate {
     state: Mutex<State>,
     /// Notified when the last running key of a closed bucket ends.
     pub drained: Notify,
-    /// By controller number. An inner lock is taken before that controller's `keys`, and no lock is taken under the outer one.
+    /// By controller number. An inner lock is taken before that controller's `keys`, and no lock is taken under the
+    /// outer one.
     pub(super) foreign: Mutex<HashMap<u64, Arc<Mutex<ForeignKeys>>>>,
     /// How long a key of another replica is remembered if it has no object.
     pub memory: Duration,

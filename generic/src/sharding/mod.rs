@@ -1,7 +1,8 @@
 //! The factory's half of sharding: it runs only the keys of the buckets that this replica holds.
 //!
-//! Each key falls into one of the fixed [`Buckets`]. `remuda-operator` decides through Leases which buckets this replica holds,
-//! and opens and closes them through a [`ShardControl`]. The `gate` then lets keys start or turns them away.
+//! Each key falls into one of the fixed [`Buckets`]. `remuda-operator` decides through Leases which buckets this
+//! replica holds, and opens and closes them through a [`ShardControl`]. The `gate` then lets keys start or turns them
+//! away.
 
 mod buckets;
 mod foreign_keys;

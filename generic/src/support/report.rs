@@ -66,7 +66,7 @@ pub(crate) struct Throttle(Mutex<Printed>);
 
 struct Printed {
     /// When the burst is available again in full.
-    rested_at: Option<Instant>,
+    burst_refilled_at: Option<Instant>,
     /// The hashes of the lines of the last [`REPEAT`]. The rate bounds their number.
     recent: Vec<(u64, Instant)>,
     left_out: u64,
@@ -74,7 +74,7 @@ struct Printed {
 
 impl Throttle {
     pub const fn new() -> Self {
-        Self(Mutex::new(Printed { rested_at: None, recent: Vec::new(), left_out: 0 }))
+        Self(Mutex::new(Printed { burst_refilled_at: None, recent: Vec::new(), left_out: 0 }))
     }
 
     pub fn print(&self, line: String) {
@@ -93,12 +93,13 @@ impl Throttle {
 
         let mut printed = self.0.lock();
         printed.recent.retain(|(_, at)| now < *at + REPEAT);
-        let rested_at = printed.rested_at.map_or(now, |at| at.max(now)) + INTERVAL;
-        if rested_at > now + INTERVAL * BURST || printed.recent.iter().any(|(seen, _)| *seen == hash) {
+        let burst_refilled_at = printed.burst_refilled_at.map_or(now, |at| at.max(now)) + INTERVAL;
+        if burst_refilled_at > now + INTERVAL * BURST || printed.recent.iter().any(|(seen, _)| *seen == hash)
+        {
             printed.left_out += 1;
             return None;
         }
-        printed.rested_at = Some(rested_at);
+        printed.burst_refilled_at = Some(burst_refilled_at);
         printed.recent.push((hash, now));
         Some(std::mem::take(&mut printed.left_out))
     }

@@ -11,7 +11,7 @@ pub use typed::Cache;
 
 use crate::{CacheError, HandlerError, Indexer, Object, Selector, cache::informer_of};
 
-/// The calls of a cache that are the same in both scopes.
+/// The calls of a cache that are the same for namespaced and cluster-scoped kinds.
 pub trait IndexedCache<K: Object>: CacheSource + Send + Sync {
     /// Adds an index, before or after start. [`CacheExt::add_indexer`] takes a plain closure.
     fn add_boxed_indexer(&self, name: &str, indexer: Indexer<K>) -> Result<(), CacheError>;

@@ -24,7 +24,7 @@ pub struct Cache<K> {
 
 impl<K: Object> Cache<K> {
     pub(crate) fn new(informer: Arc<SharedInformer>) -> Self {
-        informer.want();
+        informer.request_watch();
         Self { informer, skip_undecodable: false, skip_unreadable: false, object: PhantomData }
     }
 

@@ -14,8 +14,8 @@ use super::SharedInformer;
 use crate::{
     CacheError, ClientError,
     cache::{
-        CacheProgress, CatchUp, CatchUpAction, CatchUpAnswer, Handover, Moment, PROMPT_DELIVERY, Partition,
-        ReflectorEvent, RequiredVersions, Snapshot, version_number,
+        CacheProgress, CatchUp, CatchUpAction, CatchUpAnswer, Handover, LogicalTime, PROMPT_DELIVERY,
+        Partition, ReflectorEvent, RequiredVersions, Snapshot, version_number,
     },
     support::{Query, stable_hash},
 };
@@ -68,7 +68,7 @@ impl SharedInformer {
         self.context.options.timeouts.request.max(Duration::from_millis(10))
     }
 
-    async fn catch_up_partition(&self, partition: &Partition, handover: &Handover, asked: Moment) {
+    async fn catch_up_partition(&self, partition: &Partition, handover: &Handover, asked: LogicalTime) {
         let mut catch_up = CatchUp::new(handover, self.watch_id(partition), self.time_limit() / 2);
         let mut health = self.health.subscribe();
         let (mut request, mut answer) = (pending().boxed(), None);
@@ -106,7 +106,7 @@ impl SharedInformer {
         }
     }
 
-    fn progress_of(&self, partition: &Partition, asked: Moment) -> CacheProgress {
+    fn progress_of(&self, partition: &Partition, asked: LogicalTime) -> CacheProgress {
         // This lock comes first, because it waits for a commit that is about to make the partition readable.
         let versions = self.store.versions();
         let (reached, has_listed) = (versions.reached(partition), versions.has_listed(partition));

@@ -52,7 +52,7 @@ impl NamespaceWatch {
         self.informer.listen(move |_| notify.notify_one());
         let (informer, selector, list) = (self.informer.clone(), selector.clone(), selected.clone());
         let task = async move { keep_selecting(&informer, &selector, &list, &changed).await };
-        self.informer.own(self.informer.context.caches.spawn(task));
+        self.informer.bind_lifetime(self.informer.context.caches.spawn(task));
         selected
     }
 

@@ -1,4 +1,4 @@
-//! Starts and stops an informer's list-and-watch tasks as namespaces enter and leave its scope.
+//! Starts and stops an informer's list-and-watch tasks as namespaces enter and leave its *scope*, the set that it watches.
 //!
 //! Each namespace is a [`Partition`] of the store with its own task, and is readable once that task has listed it. The
 //! shared list of namespaces changes first, and each informer follows a moment later. So code that must agree with
@@ -112,13 +112,13 @@ impl SharedInformer {
                 let watch = NamespaceWatch::of(&self.context);
                 let list = watch.select(selector);
                 self.scope.watch.get_or_init(|| Arc::downgrade(&watch));
-                self.own(Registration::new(move || drop(watch)));
+                self.bind_lifetime(Registration::new(move || drop(watch)));
                 list
             }
         };
         let informer = Arc::downgrade(self);
         let list = self.scope.list.get_or_init(|| list);
-        self.own(list.follow(move || informer.upgrade().iter().for_each(Self::sync_partitions)));
+        self.bind_lifetime(list.follow(move || informer.upgrade().iter().for_each(Self::sync_partitions)));
         self.sync_partitions();
     }
 

@@ -110,7 +110,7 @@ impl SharedInformer {
         };
         let Some(key) = keys.first() else { return };
         let Some(partition) = &self.store.partition_of(key.namespace()) else { return };
-        let settled = match effect {
+        let wait_for_first_lists = match effect {
             WriteEffect::Saved(head, json) => match version_number(head.version()) {
                 Some(version) => {
                     let is_shown = self.store.versions().has_reached(partition, version);
@@ -122,7 +122,7 @@ impl SharedInformer {
             WriteEffect::Gone(_, uid) => self.store.record_delete(partition, key, uid),
             WriteEffect::Unknown(_) => false,
         };
-        if !settled {
+        if !wait_for_first_lists {
             self.read_again(partition, keys).await;
         }
     }

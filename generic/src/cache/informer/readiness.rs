@@ -1,5 +1,5 @@
 //! Whether an informer can answer a read, and whether it counts as ready. The two differ: a filled cache answers reads
-//! through an outage, although it is not ready.
+//! through an outage, although it is not ready. *Filled* means listed at least once, and *ready* means filled and watching.
 
 use std::{sync::atomic::Ordering, time::Duration};
 
@@ -38,7 +38,8 @@ impl SharedInformer {
         self.is_unserved() && self.store.len() > 0
     }
 
-    /// Whether reads of all namespaces can be answered. A filled cache answers through an outage, with the last that it knew.
+    /// Whether reads of all namespaces can be answered. A filled cache answers through an outage, with the last that it
+    /// knew.
     pub fn readable(&self) -> Result<(), CacheError> {
         match self.store.is_filled() && !self.is_stopped() && !self.may_hold_deleted_objects() {
             true => Ok(()),
@@ -88,7 +89,7 @@ impl SharedInformer {
     }
 
     /// Waits until the cache is filled and watching, or has stopped.
-    pub async fn settled(&self) {
+    pub async fn wait_for_first_lists(&self) {
         self.wait_until(|informer| {
             let is_ready = || informer.readiness().is_ok() && informer.scope.is_settled();
             informer.is_stopped() || informer.is_optional_and_absent() || is_ready()

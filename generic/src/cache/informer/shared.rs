@@ -1,8 +1,8 @@
 //! [`SharedInformer`]: one kind's store, with the tasks that keep it current. All readers and controllers of the kind
 //! share it.
 //!
-//! The informer makes no request until somebody [wants](SharedInformer::want) it and its factory has started. Once
-//! stopped, it never runs again.
+//! The informer makes no request until somebody [requests its watch](SharedInformer::request_watch) and its factory has
+//! started. Once stopped, it never runs again.
 
 use std::{
     collections::BTreeMap,
@@ -130,13 +130,13 @@ impl SharedInformer {
     }
 
     /// Asks for the list and the watch. They begin when the factory starts, or now if it has.
-    pub fn want(self: &Arc<Self>) {
+    pub fn request_watch(self: &Arc<Self>) {
         self.usage.lock().is_required = true;
-        self.want_if_served();
+        self.request_watch_if_served();
     }
 
     /// The same, for a reader that treats a kind that is not served as empty.
-    pub fn want_if_served(self: &Arc<Self>) {
+    pub fn request_watch_if_served(self: &Arc<Self>) {
         if std::mem::replace(&mut self.usage.lock().is_wanted, true) {
             return;
         }
@@ -153,14 +153,14 @@ impl SharedInformer {
         }
         self.start_reflectors();
         let tasks = &self.context.caches;
-        self.own(tasks.spawn(self.clone().keep_sweeping()));
+        self.bind_lifetime(tasks.spawn(self.clone().keep_sweeping()));
         if let Some(period) = self.settings.resync {
-            self.own(tasks.spawn(self.clone().keep_resyncing(period)));
+            self.bind_lifetime(tasks.spawn(self.clone().keep_resyncing(period)));
         }
     }
 
-    /// Unregisters `part` when the informer stops. The result unregisters it sooner.
-    pub fn own(self: &Arc<Self>, part: Registration) -> Registration {
+    /// Takes over `part`, so that it is unregistered when the informer stops. The result unregisters it sooner.
+    pub fn bind_lifetime(self: &Arc<Self>, part: Registration) -> Registration {
         let part = part.guard();
         let mut running = self.running.lock();
         let Some(running) = &mut *running else { return Registration::default() };
@@ -225,7 +225,7 @@ impl SharedInformer {
         if self.is_stopped() {
             self.store.close();
         }
-        self.want_if_served();
+        self.request_watch_if_served();
         Registration::new(move || {
             if let Some((informer, listener)) = informer.upgrade().zip(handle.upgrade()) {
                 informer.store.remove_listener(&listener);
@@ -239,9 +239,9 @@ impl SharedInformer {
         self: &Arc<Self>,
         listener: impl Fn(&Change) + Send + Sync + 'static,
     ) -> Registration {
-        self.want();
+        self.request_watch();
         let informer = self.clone();
-        self.own(self.context.working.register(move || informer.listen(listener)))
+        self.bind_lifetime(self.context.working.register(move || informer.listen(listener)))
     }
 
     pub fn is_stopped(&self) -> bool {

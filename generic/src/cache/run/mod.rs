@@ -130,7 +130,7 @@ pub(crate) enum Writes {
     #[default]
     Nothing,
     OwnStatus,
-    More,
+    OtherObjects,
 }
 
 impl Run {
@@ -247,7 +247,8 @@ impl Run {
             let own = *key == run.key && *resource == run.resource;
             let mut record = run.record.lock();
             record.saves += u32::from(own);
-            record.writes = record.writes.max(if own && status { Writes::OwnStatus } else { Writes::More });
+            record.writes =
+                record.writes.max(if own && status { Writes::OwnStatus } else { Writes::OtherObjects });
             drop(record);
             for stamp in stamps {
                 *run.written.lock().entry(stamp).or_insert(status) &= status;

@@ -146,7 +146,8 @@ impl ReadTracker {
         if subscribed.reads.is_empty() || change.origin != Origin::Live {
             return Vec::new();
         }
-        let indexed = change.touched.iter().map(|(index, value)| LookupKey::Index(index, value.as_deref()));
+        let indexed =
+            change.index_changes.iter().map(|(index, value)| LookupKey::Index(index, value.as_deref()));
         let lookup_keys = change.sides().flat_map(|entry| lookup_keys_of(entry)).chain(indexed);
         let mut lookup_keys: Vec<_> = lookup_keys.map(|lookup_key| self.hash(lookup_key)).collect();
         lookup_keys.sort_unstable();

@@ -41,7 +41,7 @@ pub(super) struct Index {
 }
 
 /// An index, and a value in it that a change affected. `None` means that any value may be affected.
-pub(crate) type Touched = (Arc<str>, Option<String>);
+pub(crate) type IndexChange = (Arc<str>, Option<String>);
 
 impl Postings {
     fn add(&mut self, value: &str, entry: &Arc<Entry>) {
@@ -59,28 +59,28 @@ impl Postings {
 }
 
 impl Index {
-    fn add(&mut self, entry: &Arc<Entry>, placement: Placement, touched: &mut Vec<Touched>) {
+    fn add(&mut self, entry: &Arc<Entry>, placement: Placement, index_changes: &mut Vec<IndexChange>) {
         match placement {
             Placement::Undecodable => {
                 self.undecodable.insert(ByKey(entry.clone()));
-                touched.push((self.name.clone(), None));
+                index_changes.push((self.name.clone(), None));
             }
             Placement::Under(values) if values.is_empty() => {}
             Placement::Under(values) => {
                 values.iter().for_each(|value| self.postings.add(value, entry));
-                touched.extend(values.iter().map(|value| (self.name.clone(), Some(value.clone()))));
+                index_changes.extend(values.iter().map(|value| (self.name.clone(), Some(value.clone()))));
                 self.placements.insert(entry.key().clone(), values.into());
             }
         }
     }
 
-    fn remove(&mut self, key: &Key, touched: &mut Vec<Touched>) {
+    fn remove(&mut self, key: &Key, index_changes: &mut Vec<IndexChange>) {
         if self.undecodable.remove(key.as_str()) {
-            touched.push((self.name.clone(), None));
+            index_changes.push((self.name.clone(), None));
         }
         for value in self.placements.remove(key).unwrap_or_default() {
             self.postings.remove(&value, key);
-            touched.push((self.name.clone(), Some(value)));
+            index_changes.push((self.name.clone(), Some(value)));
         }
     }
 }
@@ -99,14 +99,14 @@ impl Contents {
     }
 
     /// Replaces what is under `key`. A new entry comes with its placement in each of the users' indexes.
-    pub fn set(&mut self, key: &Key, new: Option<(&Arc<Entry>, Vec<Placement>)>) -> Vec<Touched> {
-        let mut touched = Vec::new();
+    pub fn set(&mut self, key: &Key, new: Option<(&Arc<Entry>, Vec<Placement>)>) -> Vec<IndexChange> {
+        let mut index_changes = Vec::new();
         let hash = self.hasher.hash_one(Name::from(key));
         if let Ok(held) = self.by_name.find_entry(hash, |entry| entry.key() == key) {
             let (old, _) = held.remove();
             self.in_order.remove(key.as_str());
             self.for_each_posting(&old, |postings, value| postings.remove(value, key));
-            self.indexes.iter_mut().for_each(|index| index.remove(key, &mut touched));
+            self.indexes.iter_mut().for_each(|index| index.remove(key, &mut index_changes));
         }
         if let Some((entry, placements)) = new {
             self.by_name
@@ -116,9 +116,9 @@ impl Contents {
             self.indexes
                 .iter_mut()
                 .zip(placements)
-                .for_each(|(index, placement)| index.add(entry, placement, &mut touched));
+                .for_each(|(index, placement)| index.add(entry, placement, &mut index_changes));
         }
-        touched
+        index_changes
     }
 
     fn for_each_posting(&mut self, entry: &Entry, mut change: impl FnMut(&mut Postings, &str)) {

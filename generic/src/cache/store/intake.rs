@@ -11,7 +11,7 @@ use remuda_rest::Key;
 use serde_json::Value;
 
 use super::{
-    Change, ChangeKind, Entry, KnownChange, Moment, Origin, Partition, RequiredVersions, Store, Writer,
+    Change, ChangeKind, Entry, KnownChange, LogicalTime, Origin, Partition, RequiredVersions, Store, Writer,
     body::Body, entry::ByKey, indexer::Placements, notify::Batch, partitions::PartitionState, version_number,
     versions::Versions,
 };
@@ -20,7 +20,7 @@ use crate::{Selector, support::Head};
 /// A list on its way in. Readers see nothing of it until it is committed.
 pub(crate) struct Listing {
     partition: Partition,
-    began: Moment,
+    began: LogicalTime,
     entries: Vec<Arc<Entry>>,
 }
 
@@ -231,8 +231,9 @@ impl Store {
         origin: Option<Origin>,
     ) {
         let mut changes = Vec::new();
-        let mut note =
-            |old, new, touched| changes.extend(origin.map(|origin| Change { old, new, origin, touched }));
+        let mut note = |old, new, index_changes| {
+            changes.extend(origin.map(|origin| Change { old, new, origin, index_changes }))
+        };
         let mut contents = self.contents.write();
         for (key, new) in steps {
             let new = new.filter(|entry| !writer.versions.has_tombstone(entry.uid()));
@@ -242,8 +243,8 @@ impl Store {
             }
             if let Some(new) = new.filter(|new| old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new))) {
                 old.iter().for_each(|old| new.succeed(old));
-                let touched = contents.set(&key, Some((&new, placements.take(&new))));
-                note(old, Some(new), touched);
+                let index_changes = contents.set(&key, Some((&new, placements.take(&new))));
+                note(old, Some(new), index_changes);
             }
         }
         drop(contents);

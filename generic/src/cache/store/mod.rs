@@ -1,9 +1,12 @@
 //! The objects of one kind, as the server's JSON, with their indexes. No I/O.
 //!
+//! The store has one *partition* for each watch: a single one for all namespaces, or one for each namespace. It is *filled*
+//! once every partition has been listed.
+//!
 //! Lists, watch events and our own writes all enter here, and reads never go back in time. Listeners are told of each
 //! visible change once, in order, after it has become visible.
 //!
-//! Locks are taken in this order: the writer, a list cache, the contents. No user's code runs under any of them, and no
+//! Locks are taken in this order: `writer`, one of `list_caches`, `contents`. No user's code runs under any of them, and no
 //! object is decoded into a user's type: indexers run before a change takes the lock, and listeners after.
 
 mod body;
@@ -41,7 +44,7 @@ use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 pub use versions::RequiredVersions;
 use versions::Versions;
-pub(crate) use versions::{ChangeKind, KnownChange, Moment, version_number};
+pub(crate) use versions::{ChangeKind, KnownChange, LogicalTime, version_number};
 
 use crate::{Selector, support::Name};
 
@@ -61,7 +64,7 @@ pub(crate) struct Store {
     partitions: Partitions,
     filtered: bool,
     shows_managed_fields: bool,
-    period: AtomicU16,
+    sweep_number: AtomicU16,
     /// The entries that are kept decoded. No other lock is taken under it.
     pinned: Mutex<Vec<Weak<Entry>>>,
     list_caches: list_cache::ListCaches,
@@ -170,13 +173,15 @@ impl Store {
         &self,
         entry: &Arc<Entry>,
     ) -> Result<Arc<K>, DecodeError> {
-        entry.read(self.period.load(Ordering::Relaxed), || self.pinned.lock().push(Arc::downgrade(entry)))
+        entry.read(self.sweep_number.load(Ordering::Relaxed), || {
+            self.pinned.lock().push(Arc::downgrade(entry))
+        })
     }
 
     /// Frees the decoded objects that nobody has read since the last sweep, and the records of our writes that the
     /// watch has passed.
     pub fn sweep(&self) {
-        let ended = self.period.fetch_add(1, Ordering::Relaxed);
+        let ended = self.sweep_number.fetch_add(1, Ordering::Relaxed);
         let mut pinned = std::mem::take(&mut *self.pinned.lock());
         pinned.retain(|entry| entry.upgrade().is_some_and(|entry| entry.expire_decoded(ended)));
         self.pinned.lock().append(&mut pinned);
@@ -188,7 +193,7 @@ impl Store {
     /// Tells `listener` of each present object, and then of each change.
     pub fn listen(&self, listener: Listener) {
         let writer = self.writer.lock();
-        self.notifier.add(listener, self.announced());
+        self.notifier.add(listener, self.visible_to_listeners());
         drop(writer);
         self.notifier.deliver();
     }
@@ -206,7 +211,7 @@ impl Store {
 
     /// Tells the listeners of every object again, a few at a time, each in the state that it has by then.
     pub async fn resync(&self) {
-        let all = self.announced();
+        let all = self.visible_to_listeners();
         for batch in all.chunks(RESYNC_BATCH) {
             {
                 let _writer = self.writer.lock();

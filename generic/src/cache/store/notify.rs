@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use remuda_rest::Key;
 use tokio::sync::Notify;
 
-use super::{Entry, contents::Touched};
+use super::{Entry, contents::IndexChange};
 
 /// A longer batch is assumed to concern every key, because searching it under the lock would take too long.
 const LONGEST_SEARCH: usize = 16;
@@ -21,7 +21,7 @@ pub(crate) struct Change {
     pub old: Option<Arc<Entry>>,
     pub new: Option<Arc<Entry>>,
     pub origin: Origin,
-    pub touched: Vec<Touched>,
+    pub index_changes: Vec<IndexChange>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub(super) enum Batch {
     Resync(Vec<Arc<Entry>>),
 }
 
-/// A batch, with the listeners at the time that it was queued. A later listener gets the result among its initial
+/// A batch, with the listeners at the time that it was queued. A listener that is added later starts from the changed
 /// objects.
 struct Delivery {
     batch: Batch,
@@ -171,7 +171,7 @@ impl Delivery {
         };
         for entry in entries {
             let old = (origin == Origin::Resync).then(|| entry.clone());
-            tell(&Change { old, new: Some(entry.clone()), origin, touched: Vec::new() });
+            tell(&Change { old, new: Some(entry.clone()), origin, index_changes: Vec::new() });
         }
     }
 }

@@ -124,7 +124,7 @@ impl Store {
     }
 
     /// The objects of which the listeners have heard.
-    pub(super) fn announced(&self) -> Vec<Arc<Entry>> {
+    pub(super) fn visible_to_listeners(&self) -> Vec<Arc<Entry>> {
         let mut all = self.all();
         if !self.is_filled() {
             let is_listed = |partition: Partition| {

@@ -27,11 +27,11 @@ pub(crate) fn version_number(version: &str) -> Option<u64> {
 
 /// A logical clock value, which orders lists against our own writes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment(u64);
+pub(crate) struct LogicalTime(u64);
 
 struct WriteMark {
     partition: Partition,
-    moment: Moment,
+    moment: LogicalTime,
     at: Instant,
 }
 
@@ -49,7 +49,7 @@ pub struct RequiredVersions {
 struct WatchProgress {
     reached: Option<u64>,
     /// When the last finished list began.
-    listed: Option<Moment>,
+    listed: Option<LogicalTime>,
     last_own_write: Option<KnownChange>,
     required: RequiredVersions,
 }
@@ -68,9 +68,9 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    pub fn now(&mut self) -> Moment {
+    pub fn now(&mut self) -> LogicalTime {
         self.clock += 1;
-        Moment(self.clock)
+        LogicalTime(self.clock)
     }
 
     fn mark(&mut self, partition: &Partition) -> WriteMark {
@@ -95,7 +95,7 @@ impl Versions {
         self.partitions.get(partition).is_some_and(|progress| progress.listed.is_some())
     }
 
-    pub fn has_listed_since(&self, partition: &Partition, moment: Moment) -> bool {
+    pub fn has_listed_since(&self, partition: &Partition, moment: LogicalTime) -> bool {
         self.partitions.get(partition).is_some_and(|progress| progress.listed > Some(moment))
     }
 
@@ -132,7 +132,7 @@ impl Versions {
 
     /// Whether we removed an object before `moment` at a version that is not known yet, and so is missing from
     /// `required`.
-    pub fn awaits_departure(&self, partition: &Partition, moment: Moment) -> bool {
+    pub fn awaits_departure(&self, partition: &Partition, moment: LogicalTime) -> bool {
         self.awaited.values().any(|mark| mark.partition == *partition && mark.moment < moment)
     }
 
@@ -218,7 +218,7 @@ impl Versions {
 
     /// Notes a finished list. It includes all that we wrote before it began, even on a restored server whose versions
     /// went back.
-    pub fn listed(&mut self, partition: &Partition, began: Moment, version: &str) {
+    pub fn listed(&mut self, partition: &Partition, began: LogicalTime, version: &str) {
         let reached = version_number(version);
         let Some(progress) = self.partitions.get_mut(partition) else { return };
         progress.reached = reached;

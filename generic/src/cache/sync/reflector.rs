@@ -35,7 +35,8 @@ const SAFE_GAP_BEHIND_PROXY: Duration = Duration::from_secs(4);
 /// A first list that has waited longer than this for its watch is too old to start handlers on.
 const OLDEST_LIST: Duration = Duration::from_secs(120);
 
-/// What the reflector is told. The first two are commands, which can come at any time. The others answer a [`ReflectorRequest`].
+/// What the reflector is told. The first two are commands, which can come at any time. The others answer a
+/// [`ReflectorRequest`].
 #[derive(Debug)]
 pub enum ReflectorEvent<'a> {
     RelistRequested,

@@ -1,4 +1,4 @@
-//! A resourceVersion that a reflector must reach soon, if possible without listing its objects again.
+//! The resourceVersion that a new leader or shard owner needs its cache to reach, if possible without a full list.
 //!
 //! The reflector has two cheap ways to get there:
 //!
@@ -12,8 +12,8 @@ const MOST_REPLAYS: u32 = 2;
 
 /// The summary of a consistent list of metadata.
 ///
-/// A watch that has passed `newest` has delivered each listed object in its listed state. If the watch also counts as
-/// many objects as the list, it has no others, so its cache equals what the server had at `version`.
+/// A watch that has passed `newest` has delivered each listed object in its listed state. If the cache also holds the
+/// same number of objects as the list, it has no others, so it equals what the server had at `version`.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Snapshot {
     /// The resourceVersion of the list.
@@ -27,13 +27,13 @@ pub struct Snapshot {
 pub(super) struct CatchUpTarget {
     version: u64,
     snapshot: Option<Snapshot>,
-    /// Whether the target was raised after the current watch was planned.
+    /// Whether the target was raised after the last call of `approach`.
     pub is_new: bool,
     /// The version at which the last replay began, and how many replays began there.
     replays: (u64, u32),
 }
 
-/// How the reflector goes on.
+/// How the reflector goes on. `Watch` means as usual, because no target is left to reach.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Approach {
     Watch,

@@ -56,8 +56,8 @@ impl Parents {
         }
     }
 
-    /// Starts a watch of the children's metadata, for a kind that has no informer. If apply reads the children from the user's
-    /// own `cache`, the parent is woken only once that cache shows the change.
+    /// Starts a watch of the children's metadata, for a kind that has no informer. If apply reads the children from the
+    /// user's own `cache`, the parent is woken only once that cache shows the change.
     pub fn watch_metadata(
         self,
         resource: &ResourceType,

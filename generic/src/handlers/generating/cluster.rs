@@ -7,19 +7,19 @@ use crate::support::{Head, Query};
 /// Whether two connections reach the same cluster. If the clusters' ids cannot be read, it looks for `parent` in both.
 /// `None` if the parent was deleted meanwhile.
 pub(crate) async fn is_shared(
-    parents: &Rest,
-    children: &Rest,
+    parent_client: &Rest,
+    child_client: &Rest,
     resource: &ResourceType,
     parent: &Key,
 ) -> Result<Option<bool>> {
-    if let Some(ours) = parents.cluster_id().await?
-        && let Some(theirs) = children.cluster_id().await?
+    if let Some(ours) = parent_client.cluster_id().await?
+        && let Some(theirs) = child_client.cluster_id().await?
     {
         return Ok(Some(ours == theirs));
     }
     // The parent's own cluster is asked last. If the parent is still there, it existed during the first request too.
-    let theirs = uid_of(children, resource, parent).await?;
-    let ours = Query::live_uid(parents, resource, parent).await?;
+    let theirs = uid_of(child_client, resource, parent).await?;
+    let ours = Query::live_uid(parent_client, resource, parent).await?;
     Ok(ours.map(|ours| Some(ours) == theirs))
 }
 

@@ -164,7 +164,8 @@ impl Generator {
         });
     }
 
-    /// Whether the parent still has the finalizer of a remove handler, in its own factory or in the one that runs this handler.
+    /// Whether the parent still has the finalizer of a remove handler, in its own factory or in the one that runs this
+    /// handler.
     pub fn awaits_remove_handlers(&self, parent: &impl Object) -> bool {
         let Some(controller) = self.controller() else { return false };
         let homes = controller.secondary.iter().map(|secondary| &secondary.home);

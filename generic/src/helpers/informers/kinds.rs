@@ -1,4 +1,4 @@
-//! The kinds that have informers by name.
+//! One accessor and one constructor for each common built-in kind, such as `pods()` and `new_pod_informer`.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use k8s_openapi::api::{
 
 use super::{KindInformer, SharedInformerFactory, StandaloneInformer};
 
-/// For each kind: its accessor, the name of the accessor's type, and Go's name for a twin that these serve as well.
+/// Declares each kind's accessor and its type. `and NAME` adds a search alias for Go's internal version of the same kind.
 macro_rules! accessors {
     ($($accessor:ident: $kind:ident as $informer:ident $(and $twin:ident)?,)+) => { pastey::paste! {
         $(

@@ -1,4 +1,4 @@
-//! What the write helpers need of a cache or a client, the same for both scopes.
+//! What the write helpers need of a cache or a client, whether its kind is namespaced or not.
 
 use std::sync::Arc;
 

@@ -61,7 +61,8 @@ struct Failures {
 }
 
 impl<T: QueueKey> Queue<T> {
-    /// A queue without metrics. [`SharedControllerFactory::queue`](crate::SharedControllerFactory::queue) makes one with them.
+    /// A queue without metrics. [`SharedControllerFactory::queue`](crate::SharedControllerFactory::queue) makes one
+    /// with them.
     pub fn new(backoff: Backoff) -> Self {
         Self::build(backoff, None)
     }
@@ -160,14 +161,14 @@ impl<T: QueueKey> Queue<T> {
         state.failures.retain(|key, _| !is_unwanted(key));
     }
 
-    /// A delay that has passed counts as ready, although only a free worker would notice.
+    /// Whether `key` is running, ready or delayed. A key whose delay is over counts as ready.
     pub(crate) fn position(&self, key: &T) -> Option<Position> {
         let state = self.0.state.lock();
         let delayed = |due| if due <= Instant::now() { Position::Ready(due) } else { Position::Delayed(due) };
         state.lanes.position(key).or_else(|| state.delays.due(key).map(delayed))
     }
 
-    /// Gives `key` up: resets its failure count, and counts a drop.
+    /// Notes that `key` is not retried again: resets its failure count, and adds to the metric `remuda_queue_drops`.
     pub fn give_up(&self, key: &T) {
         self.forget(key);
         self.0.metrics.iter().for_each(|metrics| _ = metrics.drops.inc());

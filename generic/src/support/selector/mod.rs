@@ -10,7 +10,7 @@ pub use fields::FieldSelector;
 pub use labels::Selector;
 pub(crate) use labels::{Requirement, Test, is_qualified_name};
 
-/// The key under which owners' UIDs stand among the labels. No label can have it.
+/// The store indexes an object's owner UIDs like labels with this key. No real label can have it.
 pub(crate) const OWNER_TAG: &str = "^";
 
 /// Text that cannot be, or be part of, a selector.

@@ -117,7 +117,7 @@ impl Tasks {
     }
 
     /// Never returns if the set is cancelled. An ordinary `await` notices that only when it has to wait.
-    pub async fn checkpoint(&self) {
+    pub async fn stop_if_cancelled(&self) {
         if !self.may_step() {
             pending::<()>().await;
         }
