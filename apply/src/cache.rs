@@ -37,7 +37,7 @@ pub trait ObjectCache: Any + Send + Sync {
     /// The namespaces that the cache watches; `None` for all. Apply searches others only if it puts a child there.
     fn namespaces(&self) -> Option<&[String]>;
 
-    /// A view to use for one search, if the cache's namespaces can change or are filled one by one.
+    /// This cache, narrowed to a fixed list of namespaces for one search. `None` means to use the cache as it is.
     #[doc(hidden)]
     fn view(self: Arc<Self>, reach: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
         let _ = reach;
@@ -78,7 +78,7 @@ pub struct SearchScope {
     pub namespaces: Vec<String>,
     /// The set should have no member in any other namespace.
     pub is_confined: bool,
-    /// The owner is being cleaned up, so no later pass will find a member that this search misses.
+    /// The set's owner is being deleted or is gone, so no later pass will find a member that this search misses.
     pub is_last_look: bool,
 }
 
@@ -88,7 +88,8 @@ pub trait CacheProvider: Send + Sync {
     fn provide(&self, resource: &ResourceType) -> Option<Box<dyn CacheSource + Send + Sync>>;
 }
 
-/// Supplies caches for kinds that the [`Apply`](crate::Apply) was given no cache for.
+/// Supplies caches for kinds that the [`Apply`](crate::Apply) was given no cache for. Unlike a user's cache factory, a
+/// lender is asked again for each search, may decline, and does not make apply accept undeclared kinds.
 pub trait CacheLender: Send + Sync {
     /// A cache for one search, or `None` to have the kind listed. `is_needed` means that the caller relies on its
     /// events.

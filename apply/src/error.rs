@@ -1,4 +1,4 @@
-//! The errors that a pass of apply can return, and the questions that a caller can ask about them.
+//! The errors that the operations of `Apply` can return, and the questions that a caller can ask about them.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Helpers to read, edit and compare Kubernetes objects as JSON trees. None depends on a map's iteration order.
+//! Helpers to read, edit and compare Kubernetes objects as JSON values. None depends on a map's iteration order.
 
 use serde::Serialize;
 use serde_json::{Map, Value};

@@ -1,10 +1,15 @@
 //! Makes a set of Kubernetes objects match a desired set.
 //!
-//! An [`Apply`] names a set by an id, an owner or both. The objects that you pass in are the set's *children*, and the
-//! objects in the cluster that carry the set's label are its *members*. Each call, or *pass*, creates what is missing,
-//! patches what differs and then deletes the members that are no longer desired. Fields that other writers set are left
-//! alone, and a pass that finds nothing to do writes nothing. Members carry the labels and annotations of Go's
-//! wrangler, so either library can take over from the other.
+//! Apply creates what is missing, patches what differs and then deletes (*prunes*) what is no longer desired. It does
+//! not change fields that other writers set, and writes nothing if nothing differs. It uses the labels and annotations
+//! of Go's wrangler, so either library can take over from the other. The crate uses these words:
+//!
+//! - A *set* is the objects that one [`Apply`] manages together. It is named by an id, an *owner* object or both.
+//! - The *desired* objects are those that you pass in, as an [`ObjectSet`]. Each is a *child* of the set.
+//! - A *member* is a live object that carries the set's [`HASH_LABEL`] and annotations, whether or not it is desired.
+//! - A *declared* kind is one named to the `Apply`, as by [`Apply::with_kind`]. It is pruned even if no child has it.
+//! - A *pass* is one call of [`Apply::apply`], or of another operation such as [`Apply::dry_run`].
+//! - The *record* is a member's [`APPLIED_ANNOTATION`], which holds the object as it was last desired.
 //!
 //! ```no_run
 //! use k8s_openapi::api::core::v1::ConfigMap;

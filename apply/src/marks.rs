@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 /// The prefix of every key below.
 pub(crate) const MARK_PREFIX: &str = "objectset.rio.cattle.io/";
-/// The label by which the members of a set are found.
+/// The label by which the members of a set are found. Its value is a hash of the set's id and owner.
 #[doc(alias = "LabelHash")]
 pub const HASH_LABEL: &str = "objectset.rio.cattle.io/hash";
 /// The label or annotation that, with the value `false`, keeps apply from deleting an object.
@@ -31,12 +31,13 @@ pub const APPLIED_ANNOTATION: &str = "objectset.rio.cattle.io/applied";
 /// It maps each such field to digests of the desired and the stored value, and never covers a Secret's values. Remove
 /// the annotation to make apply send those fields again.
 pub const ALTERED_ANNOTATION: &str = "objectset.rio.cattle.io/altered";
-/// The prefix of the owner's annotation that lists where else to search for members. The set's hash follows it.
+/// The prefix of the owner's annotation that lists further kinds and namespaces to search. The set's hash follows it.
 pub const KINDS_ANNOTATION_PREFIX: &str = "objectset.rio.cattle.io/kinds-";
 /// The annotation that holds a member's stage, such as `2` or `teardown-0`. Members are deleted in reverse stage order.
 pub const STAGE_ANNOTATION: &str = "objectset.rio.cattle.io/stage";
 /// The annotation on a child whose owner is in another cluster, the child's *home*. It holds the UID of that cluster's
-/// Namespace `kube-system`, or the owner's UID if apply may not read that Namespace.
+/// Namespace `kube-system`, or the owner's UID if apply may not read that Namespace. It keeps a same-named owner in a
+/// third cluster from changing or pruning the child.
 pub const HOME_ANNOTATION: &str = "objectset.rio.cattle.io/home";
 
 const LONGEST_RECORDED: usize = 64;

@@ -53,9 +53,9 @@ pub(crate) struct Entry {
 /// Whether any of the entries may have to wait for another.
 pub(crate) fn are_staged(entries: &[Entry]) -> bool {
     let mut installed = entries.iter().filter(|entry| entry.phase.is_installed());
-    let first = installed.clone().next().map(Entry::stage_key);
+    let first = installed.clone().next().map(Entry::part_and_phase);
     let has_parts = entries.iter().any(|entry| entry.dependencies.is_some() || entry.part != entries[0].part);
-    has_parts || installed.any(|entry| Some(entry.stage_key()) != first)
+    has_parts || installed.any(|entry| Some(entry.part_and_phase()) != first)
 }
 
 impl ObjectSet {
@@ -236,8 +236,8 @@ impl Entry {
         })
     }
 
-    /// An entry with a lower key is in an earlier stage.
-    pub fn stage_key(&self) -> (u32, Phase) {
+    /// Sorts entries by stage, before `depends-on` is considered: by `ObjectSet::then` call, and then by hook phase.
+    pub fn part_and_phase(&self) -> (u32, Phase) {
         (self.part, self.phase)
     }
 

@@ -1,4 +1,4 @@
-//! Runs one pass of apply over a set, by calling the steps of this pipeline:
+//! Runs one call of `apply` or of another operation (a *pass*), by calling the steps of this pipeline:
 //!
 //! ```text
 //! options + desired objects -> observe -> plan -> execute -> report
@@ -100,7 +100,7 @@ impl Pass<'_> {
             }
             plan::stages::order(set, &mut children)?;
         }
-        observe::owner_and_home(server, set, &children).await?;
+        observe::owner_and_its_cluster(server, set, &children).await?;
         let set = &self.set;
         let (mut kinds, failures) = self.find_members(memory, &children).await?;
         outcome.failures.extend(failures);
@@ -111,12 +111,18 @@ impl Pass<'_> {
         let (main, last_hooks) = plan::hooks::split_off_last(&children);
         let last_stage = executor.write_stages(main, &mut steps, &kinds).await;
 
-        if !executor.missed.is_empty() && executor.outcome.failures.is_empty() {
+        if !executor.missed_hashes.is_empty() && executor.outcome.failures.is_empty() {
             let locations = &executor.memory.locations;
-            let search = Search { server, set, children: &children, locations, missed: &executor.missed };
+            let search = Search {
+                server,
+                set,
+                children: &children,
+                locations,
+                missed_hashes: &executor.missed_hashes,
+            };
             (kinds, executor.outcome.failures) = Box::pin(search.run()).await;
         }
-        let UndesiredMembers { mut to_delete, kept, wrongly_referenced, unreadable } = match set.mode {
+        let UndesiredMembers { mut to_delete, kept, with_unwanted_reference, unreadable } = match set.mode {
             PassMode::Inspect | PassMode::Teardown => UndesiredMembers::default(),
             _ => removal::undesired_members(set, entries, &children, &kinds),
         };
@@ -125,8 +131,8 @@ impl Pass<'_> {
             Some(stage) => Box::pin(executor.check_stage(stage, &kinds)).await,
             None => true,
         };
-        if !wrongly_referenced.is_empty() {
-            Box::pin(executor.unreference(wrongly_referenced)).await;
+        if !with_unwanted_reference.is_empty() {
+            Box::pin(executor.unreference(with_unwanted_reference)).await;
         }
         // An ordered deletion does not know the stage of a member that it cannot read.
         if !set.deletes_in_order() || unreadable.is_empty() {
@@ -144,7 +150,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Finds the members, and stores on the owner any new location that later passes must search.
+    /// Finds the members. Adds any new kind or namespace to search to the owner's `kinds-<hash>` annotation.
     async fn find_members(
         &self,
         memory: &mut SetMemory,
@@ -152,21 +158,24 @@ impl Pass<'_> {
     ) -> Result<(Vec<ObservedKind>, Vec<Error>)> {
         let (server, set) = (self.server, &self.set);
         observe::scan_kinds(server, set, children, memory).await?;
-        let on_owner = set.owner.as_ref().map(|owner| owner.locations(&set.identity)).unwrap_or_default();
-        memory.locations.extend(on_owner.iter().cloned());
-        let found = Search { server, set, children, locations: &memory.locations, missed: &[] }.run().await;
+        let annotated_locations =
+            set.owner.as_ref().map(|owner| owner.locations(&set.identity)).unwrap_or_default();
+        memory.locations.extend(annotated_locations.iter().cloned());
+        let found =
+            Search { server, set, children, locations: &memory.locations, missed_hashes: &[] }.run().await;
         let needed = plan::locations(set, children, &found.0);
-        if needed.is_subset(&on_owner) {
+        if needed.is_subset(&annotated_locations) {
             return Ok(found);
         }
         memory.locations.extend(needed.iter().cloned());
-        let on_owner = Box::pin(server.annotate_owner(set, &needed)).await?;
-        if on_owner.is_subset(&memory.locations) {
+        let annotated_locations = Box::pin(server.annotate_owner(set, &needed)).await?;
+        if annotated_locations.is_subset(&memory.locations) {
             return Ok(found);
         }
         // The pass's copy of the owner was old, and the current one lists more locations.
-        memory.locations.extend(on_owner);
-        Ok(Box::pin(Search { server, set, children, locations: &memory.locations, missed: &[] }.run()).await)
+        memory.locations.extend(annotated_locations);
+        Ok(Box::pin(Search { server, set, children, locations: &memory.locations, missed_hashes: &[] }.run())
+            .await)
     }
 
     async fn release(&mut self, memory: &mut SetMemory, outcome: &mut Outcome) -> Result<()> {
@@ -177,7 +186,7 @@ impl Pass<'_> {
     /// Finds every member, and fails if any kind could not be searched.
     fn all_members<'f>(&'f mut self, memory: &'f mut SetMemory) -> BoxFuture<'f, Result<Vec<LiveMember>>> {
         Box::pin(async move {
-            observe::owner_and_home(self.server, &mut self.set, &[]).await?;
+            observe::owner_and_its_cluster(self.server, &mut self.set, &[]).await?;
             let (kinds, mut failures) = self.find_members(memory, &[]).await?;
             failures.pop().map_or_else(|| removal::members(&self.set, &kinds), Err)
         })
@@ -203,13 +212,13 @@ impl Pass<'_> {
             // A refused child is never created. But a failed discovery request may succeed later, so it is an error.
             let failure =
                 refusals.into_iter().find(|error| error.request().is_some() && !error.is_not_served());
-            failure.map_or(Ok(children.iter().any(|child| !child.referenced)), Err)
+            failure.map_or(Ok(children.iter().any(|child| !child.gets_owner_reference)), Err)
         })
     }
 
     /// Deletes one object whose owner is gone, unless a clean-up would keep it. Returns whether it was deleted.
     pub async fn purge(mut self, member: LiveMember) -> Result<bool> {
-        observe::owner_and_home(self.server, &mut self.set, &[]).await?;
+        observe::owner_and_its_cluster(self.server, &mut self.set, &[]).await?;
         let LiveMember { id, live } = &member;
         if !removal::may_delete(&self.set, id, live) {
             return Ok(false);

@@ -1,5 +1,5 @@
-//! The inputs that all steps of a pass share: the [`Set`] that is being applied, and each desired object as a
-//! [`Child`]. [`Set::desired`] builds the JSON that a child should have in the cluster. This module does no I/O.
+//! The inputs that all steps of one call of `apply` share: the [`Set`] that is being applied, and each desired object
+//! as a [`Child`]. [`Set::desired`] builds the JSON that a child should have in the cluster. This module does no I/O.
 
 use std::sync::Arc;
 
@@ -53,8 +53,8 @@ pub(crate) struct Child {
     pub entry: Entry,
     /// A hash of the child's kind and key, under which the set's memory knows it.
     pub memory_key: u64,
-    /// The child gets an owner reference: the options ask for one, and the child is able to have one.
-    pub referenced: bool,
+    /// The options ask for an ownerReference, and the child is able to have one.
+    pub gets_owner_reference: bool,
     pub availability: Availability,
     /// The child is written once all children with a lower stage are ready.
     pub stage: u32,
@@ -178,7 +178,9 @@ impl<'a> Set<'a> {
         }
         self.identity.mark_as_member(&mut object);
         // With an owner reference, the garbage collector would delete an object that a keep mark protects.
-        if child.referenced && keep_marks::find(&object).or_else(|| keep_marks::find(live?)).is_none() {
+        if child.gets_owner_reference
+            && keep_marks::find(&object).or_else(|| keep_marks::find(live?)).is_none()
+        {
             self.add_reference(&mut object);
         }
         Ok(object)

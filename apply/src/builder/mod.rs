@@ -163,7 +163,7 @@ impl Apply {
 
     /// Accepts kinds that are not declared, and lists them from the server.
     ///
-    /// Such kinds are still pruned after they leave the set, because an annotation on the owner lists them. Without an
+    /// Such kinds are still pruned once no child has them, because an annotation on the owner lists them. Without an
     /// owner, the first pass of a process searches every kind for members.
     #[doc(alias = "WithDynamicLookup")]
     pub fn with_dynamic_lookup(&self) -> Self {
@@ -276,7 +276,7 @@ impl Apply {
         self.with_kind_rules(gvk, |rules| rules.ready = Some(rule))
     }
 
-    /// Makes [`Apply::clean_up`] delete the stages in reverse, leaving none to the garbage collector. A stage is
+    /// Makes [`Apply::clean_up`] delete the stages in reverse, and not rely on the garbage collector. A stage is
     /// deleted once the next one is gone, so repeat the call until [`Report::is_ready`](crate::Report::is_ready).
     pub fn with_ordered_deletion(&self) -> Self {
         self.with(|options| options.ordered_deletion = true)

@@ -86,7 +86,7 @@ impl Apply {
 
     /// Takes the set's label and the owner reference off each member, so that nothing deletes it later.
     ///
-    /// The annotations stay. If the set desires such an object again, it takes it back.
+    /// The annotations stay. If such an object is desired again, apply takes it back into the set.
     pub async fn release(&self) -> Result<Report> {
         ask_mock!(self, release(&self.target()?));
         self.remove_members(Operation::Release).await

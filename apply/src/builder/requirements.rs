@@ -43,7 +43,7 @@ pub struct KindRequirements {
 pub enum ExtraRead {
     /// Lists of every kind, to check the contents of a Namespace or a CRD before it is deleted.
     Contents,
-    /// A list of the Pods that a replaced StatefulSet has left.
+    /// A list of the Pods that a replaced StatefulSet has orphaned.
     Pods,
     /// A read of a PVC's StorageClass, which says when the PVC is bound.
     StorageClass,

@@ -1,7 +1,7 @@
-//! A fast check that a live object already matches the desired one. It reads the live JSON once and builds no tree.
+//! A fast check that a live object already matches the desired one. It reads the live JSON once and builds no `Value`.
 //!
-//! It only ever answers "matches" or "not sure", and the three-way merge decides the rest. It is kept because a restart
-//! compares every child: without it, that takes at least a tenth more CPU.
+//! The check only ever answers "matches" or "not sure", and the three-way merge decides the rest. The check exists
+//! because a restart compares every desired object, which otherwise takes at least a tenth more CPU.
 
 use std::fmt;
 

@@ -1,5 +1,5 @@
-//! What apply does after it writes a child: it remembers the version that matches, annotates the fields that the server
-//! altered, and counts repairs so that it can back off from a conflict with another writer.
+//! What apply does after it writes an object: it remembers the resourceVersion that matches, annotates the fields that
+//! the server altered, and counts repairs so that it can back off from a conflict with another writer.
 
 use std::time::Duration;
 

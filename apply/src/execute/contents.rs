@@ -1,5 +1,5 @@
-//! Lists the objects in a Namespace, or of a CRD, before apply deletes it. `plan::contents` checks each object, and the
-//! listing stops at the first one that must not be lost.
+//! Lists the objects in a Namespace, or of a CRD's kind, before apply deletes the Namespace or the CRD.
+//! `plan::contents` checks each object, and the listing stops at the first one that must not be lost.
 
 use futures::future::join_all;
 use kube::api::ListParams;
@@ -45,8 +45,9 @@ async fn of_crd(server: Server<'_>, contents: &Contents<'_>) -> Result<Option<Ke
 
 async fn in_namespace(server: Server<'_>, contents: &Contents<'_>) -> Result<Option<KeepReason>> {
     let namespace = Some(contents.holder.id.key.name());
-    let (mut kinds, mut silent_groups) = server.rest.watchable_kinds().await?;
+    let (mut kinds, mut discovery_failures) = server.rest.watchable_kinds().await?;
     kinds.retain(|kind| kind.is_namespaced() && !is_event(kind));
+    // PVCs are listed first: they hold data, so a PVC is the most useful reason to report.
     kinds.sort_by_key(|kind| kind.group_kind() != PVC);
     for batch in kinds.chunks(AT_ONCE) {
         let mut lists = Vec::new();
@@ -63,5 +64,5 @@ async fn in_namespace(server: Server<'_>, contents: &Contents<'_>) -> Result<Opt
             }
         }
     }
-    silent_groups.pop().map_or(Ok(None), |(_, error)| Err(error.into()))
+    discovery_failures.pop().map_or(Ok(None), |(_, error)| Err(error.into()))
 }

@@ -1,4 +1,4 @@
-//! Creates the children that do not exist. A child that follows a replaced object inherits other writers' fields.
+//! Creates the desired objects that do not exist. A replacement inherits other writers' fields from the old object.
 
 use remuda_rest::{RawObject, Verb};
 use serde_json::{Value, json, value::RawValue};
@@ -66,8 +66,8 @@ impl<'a> Executor<'a> {
         let stored = self.submit(child, Body::Create(&body)).await?;
         self.report(Action::Create, &child.id, Vec::new(), None);
         let Some(stored) = stored.filter(|_| !self.set.is_dry_run()) else { return Ok(()) };
-        if !child.referenced {
-            self.unreferenced.push(child);
+        if !child.gets_owner_reference {
+            self.created_without_reference.push(child);
         }
         self.after_create(child, &desired, &stored).await
     }

@@ -1,5 +1,5 @@
-//! Checks by a dry-run create that a child could be created, before apply deletes anything to replace it or to make
-//! room for it.
+//! Checks by a dry-run create that a desired object could be created, before apply deletes anything to replace that
+//! object or to make room for it.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ use crate::{
         patch::with_record_of,
         quota,
     },
-    server::{Body, Listed, unless_forbidden},
+    server::{Body, ListedObject, unless_forbidden},
     set::Child,
 };
 
@@ -67,7 +67,7 @@ impl Executor<'_> {
             None => self.server.list(resource, child.id.key.namespace(), selection).await?,
         };
         let Some(holder) = found.pop() else { return Ok(()) };
-        let holder = Listed::new(resource, holder)?;
+        let holder = ListedObject::new(resource, holder)?;
         Err(Error::invalid(&child.id, format_args!("Service {} has its address {address}", holder.key())))
     }
 }

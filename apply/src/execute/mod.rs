@@ -1,6 +1,6 @@
 //! Sends the writes and deletes that the planner chose, and collects the changes and failures for the report.
 //!
-//! A failure on one child does not stop the others, with one exception: a new webhook is then not created, since it
+//! A failure on one object does not stop the others, with one exception: a new webhook is then not created, since it
 //! could block the retry. A dry run takes the same steps, with the server's dry-run flag.
 
 mod after_write;
@@ -78,10 +78,10 @@ pub(crate) struct Executor<'a> {
     children: &'a [Child],
     pub memory: &'a mut SetMemory,
     pub outcome: &'a mut Outcome,
-    /// The hash labels of members that turned out to exist although the search had not found them.
-    pub missed: Vec<String>,
+    /// The hash labels of members that a write ran into, although the search had not found them.
+    pub missed_hashes: Vec<String>,
     /// The children that this pass created without an owner reference.
-    unreferenced: Vec<&'a Child>,
+    created_without_reference: Vec<&'a Child>,
     /// The children that were refused for lack of a port, an address or quota, each with the server's refusal.
     blocked: Vec<(&'a Child, RequestError)>,
     /// The webhooks and the like whose creation is put off until the earlier failures are resolved.
@@ -110,8 +110,8 @@ impl<'a> Executor<'a> {
             children,
             memory,
             outcome,
-            missed: Vec::new(),
-            unreferenced: Vec::new(),
+            missed_hashes: Vec::new(),
+            created_without_reference: Vec::new(),
             blocked: Vec::new(),
             interceptors: Vec::new(),
             lagging_since: OnceLock::new(),
@@ -206,7 +206,7 @@ impl<'a> Executor<'a> {
             if let Some(live) =
                 live.as_ref().filter(|live| !was_known && self.set.has_member(&child.id, live))
             {
-                self.missed.extend(json::label(live, HASH_LABEL).map(str::to_owned));
+                self.missed_hashes.extend(json::label(live, HASH_LABEL).map(str::to_owned));
             }
         }
     }

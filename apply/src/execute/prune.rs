@@ -1,4 +1,4 @@
-//! Deletes the members of a set that are no longer desired, in the planned order, and reports those that stay.
+//! Deletes the set's live objects that are no longer desired, in the planned order, and reports those that stay.
 
 use std::time::Duration;
 
@@ -112,7 +112,7 @@ impl Executor<'_> {
 
     /// Why the member must be kept, if it is a Namespace or a CRD that contains somebody else's objects.
     ///
-    /// No cache shows those objects. So that a converged pass makes no request, it reuses the last result for a while.
+    /// No cache shows those objects. The last result is reused for a while, so that a converged pass makes no request.
     async fn reason_to_keep(
         &mut self,
         member: &LiveMember,

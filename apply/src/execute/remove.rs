@@ -1,4 +1,5 @@
-//! Deletes or releases single members of a set. It also deletes members early if a child needs their port or quota.
+//! Deletes single live objects of a set, or takes them out of the set. An undesired object is deleted early if a
+//! desired one needs its port or quota.
 
 use foldhash::HashSet;
 use kube::api::PropagationPolicy::{self, Background};
@@ -35,9 +36,9 @@ impl Executor<'_> {
                 extras.replaced.retain(|key, _| keys.contains(key));
             }
         }
-        if !self.unreferenced.is_empty() {
+        if !self.created_without_reference.is_empty() {
             Box::pin(self.undo_creates_if_owner_gone()).await?;
-            self.unreferenced.clear();
+            self.created_without_reference.clear();
         }
         Ok(())
     }
@@ -100,7 +101,7 @@ impl Executor<'_> {
         let is_alive = |ours: &Owner, now: &Owner| !now.terminating || ours.terminating || now.orphaning;
         let checked = self.server.check_owner(self.set, is_alive).await;
         if matches!(checked, Err(Error::OwnerGone(_))) {
-            for child in std::mem::take(&mut self.unreferenced) {
+            for child in std::mem::take(&mut self.created_without_reference) {
                 let Some(live) = self.server.fetch(&child.id).await? else { continue };
                 let member = LiveMember { id: child.id.clone(), live };
                 // A Namespace or a CRD that is this new has no contents to check.

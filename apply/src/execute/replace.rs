@@ -1,4 +1,4 @@
-//! Replaces a child whose change the server refuses as an update: checks by a dry run that the new object is valid,
+//! Replaces an object whose change the server refuses as an update: checks by a dry run that the new object is valid,
 //! deletes the old object, and creates the new one.
 
 use std::time::Duration;
@@ -165,7 +165,8 @@ impl Executor<'_> {
         refused.map_or_else(|| Ok(input.desired.clone()), |refusal| Err(refusal.into()))
     }
 
-    /// The `replicas` with which a new StatefulSet keeps all the Pods that an old one left. `None` if there are none.
+    /// The `replicas` with which a new StatefulSet keeps all the Pods orphaned by the old one. `None` if there are
+    /// none.
     pub(super) async fn replicas_of_orphans(&self, child: &Child, desired: &Value) -> Result<Option<i64>> {
         let Some(selector) = replace::pod_selector(desired) else { return Ok(None) };
         let mut replicas = None;

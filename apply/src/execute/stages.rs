@@ -1,4 +1,4 @@
-//! Writes a set's children stage by stage, and checks that each stage is ready before it writes the next.
+//! Writes the desired objects stage by stage, and checks that each stage is ready before writing the next.
 //!
 //! Nothing here sleeps. A pass stops at the first stage that is not ready, and reports what it is waiting for.
 

@@ -1,5 +1,5 @@
-//! Sends a child's create or patch with strict field validation, so that the server drops no field unnoticed. If the
-//! set has just changed the child's CRD, it retries until the server uses the new schema.
+//! Sends a create or a patch with strict field validation, so that the server drops no field unnoticed. If apply has
+//! just changed the object's CRD, the request is retried until the server uses the new schema.
 
 use std::time::Duration;
 

@@ -1,5 +1,5 @@
-//! Updates a child that exists: computes the patch, asks the user's reconciler or patcher if there is one, sends the
-//! patch, and falls back to replacing the child if a field is immutable.
+//! Updates a desired object that exists: computes the patch, asks the user's reconciler or patcher if there is one,
+//! sends the patch, and falls back to replacing the object if a field is immutable.
 
 use remuda_rest::{Error as RequestError, RawObject, Verb};
 use serde_json::Value;

@@ -61,7 +61,7 @@ impl Membership {
         Self::read([&marks.id, &marks.gvk, &marks.name, &marks.namespace])
     }
 
-    pub(crate) fn of_tree(object: &Value) -> Option<Self> {
+    pub(crate) fn of_value(object: &Value) -> Option<Self> {
         Self::read(ANNOTATIONS.map(|key| json::annotation(object, key).unwrap_or_default()))
     }
 
@@ -105,8 +105,8 @@ pub(crate) struct Identity {
     /// The value for each of [`ANNOTATIONS`].
     values: [Option<String>; 4],
     former_ids: Arc<[String]>,
-    /// If the owner is in another cluster, the accepted values of [`HOME_ANNOTATION`]. Apply writes the first.
-    pub homes: Option<Vec<String>>,
+    /// If the owner is in another cluster, the ids by which [`HOME_ANNOTATION`] may name it. Apply writes the first.
+    pub owner_cluster_ids: Option<Vec<String>>,
 }
 
 /// Whether a live object belongs to the set, going by its label and annotations.
@@ -135,7 +135,7 @@ impl Identity {
             owner.map(|(_, key)| key.namespace().unwrap_or_default().to_owned()),
         ];
         let hash = hash_of(values.iter().flatten().map(String::as_str));
-        Self { hash, values, former_ids: Arc::default(), homes: None }
+        Self { hash, values, former_ids: Arc::default(), owner_cluster_ids: None }
     }
 
     pub fn formerly(self, former_ids: Arc<[String]>) -> Self {
@@ -143,8 +143,8 @@ impl Identity {
     }
 
     /// The value of the members' [`HOME_ANNOTATION`].
-    pub fn home(&self) -> Option<&str> {
-        self.homes.as_ref()?.first().map(String::as_str)
+    pub fn owner_cluster_id(&self) -> Option<&str> {
+        self.owner_cluster_ids.as_ref()?.first().map(String::as_str)
     }
 
     /// The set's id, followed by its former ids.
@@ -185,7 +185,7 @@ impl Identity {
         json::set(object, &["metadata", "labels"], HASH_LABEL, &*self.hash);
         json::edit(object, &["metadata", "annotations"], |annotations| {
             let marks = ANNOTATIONS.into_iter().zip(self.values.iter().map(Option::as_deref));
-            for (key, value) in marks.chain([(HOME_ANNOTATION, self.home())]) {
+            for (key, value) in marks.chain([(HOME_ANNOTATION, self.owner_cluster_id())]) {
                 match value {
                     Some(value) => annotations.insert(key.into(), value.into()),
                     None => annotations.remove(key),
@@ -214,7 +214,7 @@ impl Identity {
         if record.is_some_and(|record| !describes(record, id)) {
             return Ownership::Unmanaged;
         }
-        match (json::annotation(live, HOME_ANNOTATION), &self.homes) {
+        match (json::annotation(live, HOME_ANNOTATION), &self.owner_cluster_ids) {
             (Some(home), ours) if !ours.iter().flatten().any(|ours| ours == home) => Ownership::OtherHome,
             (None, Some(_)) if ownership == Ownership::Member => Ownership::UnknownHome,
             _ => ownership,
@@ -231,8 +231,8 @@ fn group_kind_of(owner_gvk: &str) -> Option<(&str, &str)> {
     Some((split_api_version(api_version).0, kind))
 }
 
-/// The API versions that a kind may have had before or after this one, by Kubernetes' naming convention.
-pub(crate) fn versions_around(gvk: &GroupVersionKind) -> Vec<String> {
+/// Guesses the other API versions that a kind may have or have had: `v1alpha1`, `v1beta1`, `v2` and so on for `v1`.
+pub(crate) fn guess_other_versions(gvk: &GroupVersionKind) -> Vec<String> {
     const MOST_PREVIEWS: u32 = 8;
     if gvk.group.is_empty() {
         return Vec::new();

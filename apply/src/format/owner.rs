@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use kube::core::{GroupVersionKind, ObjectMeta};
 use serde_json::Value;
 
-use super::identity::{Identity, versions_around};
+use super::identity::{Identity, guess_other_versions};
 use crate::{
     KINDS_ANNOTATION_PREFIX, KindName, ObjectId, json,
     kind::{self, Kinded},
@@ -46,10 +46,10 @@ impl Owner {
         }
     }
 
-    /// The locations that the owner's annotations list for the set, under any of the set's hashes.
+    /// The kinds and namespaces that the owner's `kinds-<hash>` annotations list, under any hash that the set has had.
     pub fn locations(&self, set: &Identity) -> BTreeSet<SearchLocation> {
         let others = match self.kinds_annotations.iter().any(|(hash, _)| *hash != set.hash) {
-            true => set.other_hashes(&versions_around(&self.id.resource.gvk())),
+            true => set.other_hashes(&guess_other_versions(&self.id.resource.gvk())),
             false => Vec::new(),
         };
         let kinds_annotations =

@@ -1,5 +1,5 @@
-//! What apply remembers in the process between the passes of a set, mostly to skip work. Losing it costs time, and the
-//! fields that other writers had set on a child that is just being replaced.
+//! What the process remembers between calls of `apply` for one set, mostly to skip work. Losing this memory costs time,
+//! and the fields that other writers had set on an object that is just being replaced.
 
 mod recheck;
 mod repair_backoff;
@@ -34,14 +34,14 @@ pub(crate) struct Memory {
     generations: Mutex<[HashMap<u64, SetLock>; 2]>,
     pub kinds_in_use: tokio::sync::Mutex<Option<Arc<KindsInUse>>>,
     /// For each cache with a label selector, the sets that may have a member which the selector does not match.
-    pub uncovered: tokio::sync::Mutex<HashMap<u64, HashSet<u64>>>,
+    pub partly_cached_sets: tokio::sync::Mutex<HashMap<u64, HashSet<u64>>>,
 }
 
 /// The result of a scan for the kinds that have a member of any set.
 pub(crate) struct KindsInUse {
     pub at: Instant,
     /// The namespace in which a kind was searched if listing it in all namespaces was forbidden.
-    pub fallback: Option<Arc<str>>,
+    pub fallback_namespace: Option<Arc<str>>,
     pub kinds: Vec<ResourceType>,
     /// No list failed during the scan.
     pub complete: bool,

@@ -1,7 +1,7 @@
-//! Decides whether a cache with a label selector shows all the members of a set, or the server must be asked instead.
+//! Decides whether a cache with a label selector shows every live object of a set, or the API server must be asked.
 //!
-//! The cache is enough if every desired child matches the selector, and no member is known not to. One list of metadata
-//! for each such cache finds the sets that already had a non-matching member when this process started.
+//! The cache is enough if every desired object matches the selector, and no member is known not to match. One list of
+//! metadata for each such cache finds the sets that already had a non-matching member when this process started.
 
 use std::{
     collections::{BTreeMap, hash_map::Entry},
@@ -20,39 +20,46 @@ use super::Search;
 use crate::{CachedObject, HASH_LABEL, Membership, ObjectCache, Result, kind::Kinded, server::MetadataOnly};
 
 fn labels_of(json: &[u8]) -> BTreeMap<String, String> {
-    remuda_rest::decode::<MetadataOnly>(json).ok().and_then(|head| head.metadata.labels).unwrap_or_default()
+    remuda_rest::decode::<MetadataOnly>(json)
+        .ok()
+        .and_then(|object| object.metadata.labels)
+        .unwrap_or_default()
 }
 
 impl Search<'_> {
-    pub(super) async fn is_covered(&self, cache: &dyn ObjectCache) -> Result<bool> {
+    pub(super) async fn cache_shows_all_members(&self, cache: &dyn ObjectCache) -> Result<bool> {
         // An owner's deletion may have begun under another process, and no later pass would find a missed member.
         let is_terminating = self.set.owner.as_ref().is_some_and(|owner| owner.terminating);
         let Some(selector) = cache.label_selector().filter(|_| !is_terminating) else {
             return Ok(cache.is_complete());
         };
         // The lock is held during the list, so that concurrent passes list only once.
-        let mut all = self.set.shared.uncovered.lock().await;
-        let uncovered = match all.entry(self.cache_key(cache, selector)) {
+        let mut by_cache = self.set.shared.partly_cached_sets.lock().await;
+        let sets = match by_cache.entry(self.cache_key(cache, selector)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(vacant) => vacant.insert(self.find_uncovered(cache, selector).await?),
+            Entry::Vacant(vacant) => vacant.insert(self.find_partly_cached_sets(cache, selector).await?),
         };
-        if !self.missed.is_empty() || !self.selects_children(cache, selector) {
-            uncovered.extend(self.set_keys().next());
+        if !self.missed_hashes.is_empty() || !self.selects_children(cache, selector) {
+            sets.extend(self.set_keys().next());
         }
-        Ok(!self.set_keys().any(|name| uncovered.contains(&name)))
+        Ok(!self.set_keys().any(|set_key| sets.contains(&set_key)))
     }
 
     /// Trusts the cache again if its selector matches every child, and all the `members` that the server listed.
-    pub(super) async fn review_coverage(&self, cache: &dyn ObjectCache, members: &[Arc<dyn CachedObject>]) {
+    pub(super) async fn trust_cache_again_if_complete(
+        &self,
+        cache: &dyn ObjectCache,
+        members: &[Arc<dyn CachedObject>],
+    ) {
         let Some(selector) = cache.label_selector() else { return };
         let matches = |json: RawObject| selector.matches(&labels_of(json.as_bytes()));
         if self.selects_children(cache, selector)
             && members.iter().all(|member| member.json().is_ok_and(matches))
-            && let Some(uncovered) =
-                self.set.shared.uncovered.lock().await.get_mut(&self.cache_key(cache, selector))
+            && let Some(sets) =
+                self.set.shared.partly_cached_sets.lock().await.get_mut(&self.cache_key(cache, selector))
         {
-            for name in self.set_keys() {
-                uncovered.remove(&name);
+            for set_key in self.set_keys() {
+                sets.remove(&set_key);
             }
         }
     }
@@ -65,19 +72,23 @@ impl Search<'_> {
         })
     }
 
-    async fn find_uncovered(&self, cache: &dyn ObjectCache, selector: &Selector) -> Result<HashSet<u64>> {
+    async fn find_partly_cached_sets(
+        &self,
+        cache: &dyn ObjectCache,
+        selector: &Selector,
+    ) -> Result<HashSet<u64>> {
         let resource = cache.resource_type();
         let namespaces: Vec<_> = match cache.namespaces().filter(|_| resource.is_namespaced()) {
             Some(watched) => watched.iter().map(|namespace| Some(&**namespace)).collect(),
             None => vec![None],
         };
-        let mut uncovered = HashSet::default();
+        let mut sets = HashSet::default();
         let mut check = |item: RawObject| {
             if let Ok(MetadataOnly { metadata }) = item.decode()
                 && !metadata.labels.as_ref().is_some_and(|labels| selector.matches(labels))
             {
                 let set = Membership::of(&metadata);
-                uncovered.extend(set.map(|set| self.set_key(&set.set_id, set.owner.as_ref())));
+                sets.extend(set.map(|set| self.set_key(&set.set_id, set.owner.as_ref())));
             }
             ControlFlow::Continue(())
         };
@@ -85,7 +96,7 @@ impl Search<'_> {
             let selection = ListParams::default().labels(HASH_LABEL);
             self.server.each(resource, namespace, selection, Representation::Metadata, &mut check).await?;
         }
-        Ok(uncovered)
+        Ok(sets)
     }
 
     fn cache_key(&self, cache: &dyn ObjectCache, selector: &Selector) -> u64 {

@@ -1,8 +1,8 @@
-//! Scans every kind in the cluster for members of a set that accepts any kind. This is needed only if the set has no
-//! owner, whose annotation would list the kinds.
+//! Scans every kind in the cluster for objects with a set's hash label, if the set accepts undeclared kinds. The scan
+//! is needed only if the set has no owner, whose `kinds-<hash>` annotation would list the kinds.
 //!
 //! Each kind is first listed for a member of any set, and all sets in the process share that result for a minute. The
-//! few kinds that have one are then listed for this set. Later passes use the set's memory.
+//! few kinds that have a member are then listed for this set. Later passes reuse the result, from `SetMemory`.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,7 +22,7 @@ use crate::{
 
 const SHARED_FOR: Duration = Duration::from_secs(60);
 
-/// Adds the kinds that have members to `memory.locations`, unless they are known in another way.
+/// Adds the kinds that have members to `memory.locations`, unless the owner's annotation or an earlier scan has them.
 pub(crate) async fn scan_kinds(
     server: Server<'_>,
     set: &Set<'_>,
@@ -31,43 +31,53 @@ pub(crate) async fn scan_kinds(
 ) -> Result<()> {
     let options = set.options;
     // A deleted owner needs no scan: its finalizer has removed the children that could outlive it.
-    let is_on_owner =
+    let owner_lists_kinds =
         set.owner.as_ref().is_some_and(|owner| owner.uid.is_some() || set.mode == PassMode::CleanUp);
-    if is_on_owner || memory.is_scanned || !options.accepts_any_kind() {
+    if owner_lists_kinds || memory.is_scanned || !options.accepts_any_kind() {
         return Ok(());
     }
     // Where to list a kind that may not be listed in all namespaces.
-    let fallback = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
-    let fallback = fallback.or(options.default_namespace.as_deref());
-    let in_use = Box::pin(kinds_in_use(server, set, fallback)).await?;
+    let fallback_namespace = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
+    let fallback_namespace = fallback_namespace.or(options.default_namespace.as_deref());
+    let in_use = Box::pin(kinds_in_use(server, set, fallback_namespace)).await?;
     let is_searched_anyway = |kind: &ResourceType| {
         options.rules_for(kind.group_kind()).declared
             || children.iter().any(|child| child.kind() == kind.group_kind())
     };
     let mut kinds = in_use.kinds.clone();
     kinds.retain(|kind| !is_searched_anyway(kind) && (kind.is_namespaced() || !options.only_namespaced));
-    let (found, complete) = Box::pin(probe(server, kinds, &selector(set, &[]), fallback)).await;
+    let (found, complete) = Box::pin(probe(server, kinds, &selector(set, &[]), fallback_namespace)).await;
     memory.locations.extend(found.iter().map(|kind| SearchLocation::new(kind.gvk(), None)));
     memory.is_scanned = in_use.complete && complete;
     Ok(())
 }
 
-async fn kinds_in_use(server: Server<'_>, set: &Set<'_>, fallback: Option<&str>) -> Result<Arc<KindsInUse>> {
+async fn kinds_in_use(
+    server: Server<'_>,
+    set: &Set<'_>,
+    fallback_namespace: Option<&str>,
+) -> Result<Arc<KindsInUse>> {
     // The lock is held during the scan, so that sets which start together scan only once.
     let mut shared = set.shared.kinds_in_use.lock().await;
-    let is_current =
-        |known: &&Arc<KindsInUse>| known.at.elapsed() < SHARED_FOR && known.fallback.as_deref() == fallback;
+    let is_current = |known: &&Arc<KindsInUse>| {
+        known.at.elapsed() < SHARED_FOR && known.fallback_namespace.as_deref() == fallback_namespace
+    };
     if let Some(known) = shared.as_ref().filter(is_current) {
         return Ok(known.clone());
     }
-    let (mut kinds, silent) = server.rest.watchable_kinds().await?;
-    for (_, error) in &silent {
+    let (mut kinds, discovery_failures) = server.rest.watchable_kinds().await?;
+    for (_, error) in &discovery_failures {
         tracing::warn!(%error, "an API group does not answer, so apply cannot prune its objects");
     }
     kinds.retain(|kind| !is_event(kind));
-    let (kinds, complete) = probe(server, kinds, HASH_LABEL, fallback).await;
-    let complete = complete && silent.is_empty();
-    let known = KindsInUse { at: Instant::now(), fallback: fallback.map(Arc::from), kinds, complete };
+    let (kinds, complete) = probe(server, kinds, HASH_LABEL, fallback_namespace).await;
+    let complete = complete && discovery_failures.is_empty();
+    let known = KindsInUse {
+        at: Instant::now(),
+        fallback_namespace: fallback_namespace.map(Arc::from),
+        kinds,
+        complete,
+    };
     Ok(shared.insert(Arc::new(known)).clone())
 }
 
@@ -78,11 +88,11 @@ async fn probe(
     server: Server<'_>,
     kinds: Vec<ResourceType>,
     selector: &str,
-    fallback: Option<&str>,
+    fallback_namespace: Option<&str>,
 ) -> (Vec<ResourceType>, bool) {
     let ask = async |kind: &ResourceType| match server.has_any(kind, None, selector).await {
-        Err(error) if error.is_forbidden() && kind.is_namespaced() && fallback.is_some() => {
-            server.has_any(kind, fallback, selector).await
+        Err(error) if error.is_forbidden() && kind.is_namespaced() && fallback_namespace.is_some() => {
+            server.has_any(kind, fallback_namespace, selector).await
         }
         other => other,
     };

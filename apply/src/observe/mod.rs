@@ -1,5 +1,5 @@
-//! The first step of a pass. It reads what the planner needs: the API resources of the desired kinds, the owner, and
-//! the set's current members. It writes nothing.
+//! The first step of one call of `apply`. This step only reads what the planner needs: the API resources of the desired
+//! kinds, the set's owner, and the live objects that carry the set's hash label.
 
 mod coverage;
 mod kind_scan;
@@ -36,11 +36,11 @@ pub(crate) type DesiredKind = (ResourceType, Availability);
 /// The result of searching one kind for the set's members.
 pub(crate) struct ObservedKind {
     pub resource: ResourceType,
-    /// The objects with one of the set's hashes.
+    /// The objects with the set's hash label, or with the one that the set had under a former id or owner API version.
     pub labelled: BTreeMap<Key, Arc<dyn CachedObject>>,
     /// The cache, if it shows every member in the namespaces that it watches.
     pub cache: Option<Arc<dyn ObjectCache>>,
-    /// The namespaces that every pass searches, whatever it desires; `None` for all.
+    /// The namespaces that every pass searches, even if no child is in them; `None` for all.
     pub always_searched: Option<Vec<String>>,
 }
 
@@ -62,7 +62,7 @@ impl ObservedKind {
     }
 
     pub fn is_cached(&self, key: &Key) -> bool {
-        self.cache.as_ref().is_some_and(|cache| covers(cache.namespaces(), key.namespace()))
+        self.cache.as_ref().is_some_and(|cache| includes_namespace(cache.namespaces(), key.namespace()))
     }
 
     pub fn id(&self, key: &Key) -> ObjectId {
@@ -74,8 +74,8 @@ impl ObservedKind {
     }
 }
 
-/// Whether a search of `namespaces` (`None` for all) covers `namespace` (`None` for a cluster-scoped object).
-pub(crate) fn covers(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
+/// Whether `namespaces` (`None` for all) includes `namespace`. Always true for a cluster-scoped object (`None`).
+pub(crate) fn includes_namespace(namespaces: Option<&[String]>, namespace: Option<&str>) -> bool {
     namespaces.zip(namespace).is_none_or(|(all, wanted)| all.iter().any(|known| known == wanted))
 }
 
@@ -122,9 +122,10 @@ async fn resolve(
 }
 
 fn is_only_in_later_stages(entries: &[Entry], gvk: &GroupVersionKind) -> bool {
-    let first = entries.iter().map(Entry::stage_key).min();
+    let first = entries.iter().map(Entry::part_and_phase).min();
     let mut of_kind = entries.iter().filter(|entry| entry.gvk == *gvk);
-    of_kind.all(|entry| entry.dependencies.is_some() || Some(entry.stage_key()) != first)
+    // Stages are not assigned yet, so assume that an entry with `depends-on` comes in a stage after its targets.
+    of_kind.all(|entry| entry.dependencies.is_some() || Some(entry.part_and_phase()) != first)
 }
 
 /// The kind as a CRD among `entries` defines it.
@@ -138,39 +139,45 @@ fn defined_by(entries: &[Entry], gvk: &GroupVersionKind) -> Option<ResourceType>
     })
 }
 
-/// Fills in the set's owner and, if the owner is in another cluster, the accepted values of the `home` annotation.
-pub(crate) async fn owner_and_home(server: Server<'_>, set: &mut Set<'_>, children: &[Child]) -> Result<()> {
+/// Fills in the set's owner and, if the owner is in another cluster, the ids by which the `home` annotation may name
+/// that cluster. The annotation keeps a same-named owner in a third cluster from changing or pruning the members.
+pub(crate) async fn owner_and_its_cluster(
+    server: Server<'_>,
+    set: &mut Set<'_>,
+    children: &[Child],
+) -> Result<()> {
     let rules = &set.options.rules;
-    let Some(home) = rules.owner_cluster.as_ref().filter(|_| set.owner.is_some()) else {
+    let Some(owner_cluster) = rules.owner_cluster.as_ref().filter(|_| set.owner.is_some()) else {
         set.owner = owner(server, set, children, false).await?;
         return Ok(());
     };
-    // If the cluster's id may not be read, the owner's UID is used instead. No other cluster has that UID.
-    let cluster = Box::pin(home.cluster_id()).await?;
-    set.owner = owner(server, set, children, cluster.is_none()).await?;
-    let ours = cluster.into_iter().chain(set.owner.as_ref().and_then(|owner| owner.uid.as_deref()));
-    set.identity.homes = Some(ours.map(str::to_owned).chain(rules.former_homes.iter().cloned()).collect());
+    // If the cluster's id may not be read, the owner's UID identifies the cluster, since no other has that UID.
+    let cluster_id = Box::pin(owner_cluster.cluster_id()).await?;
+    set.owner = owner(server, set, children, cluster_id.is_none()).await?;
+    let current_ids = cluster_id.into_iter().chain(set.owner.as_ref().and_then(|owner| owner.uid.as_deref()));
+    set.identity.owner_cluster_ids =
+        Some(current_ids.map(str::to_owned).chain(rules.former_homes.iter().cloned()).collect());
     Ok(())
 }
 
-/// The set's owner. If the caller gave only its key, it is read when its UID or its annotations are needed.
+/// The set's owner. If the caller gave only the owner's key, the owner is read when its UID or annotations are needed.
 async fn owner(
     server: Server<'_>,
     set: &Set<'_>,
     children: &[Child],
-    names_home: bool,
+    uid_identifies_cluster: bool,
 ) -> Result<Option<Arc<Owner>>> {
-    let needs_uid = children.iter().any(|child| child.referenced);
-    let is_needed = needs_uid || names_home || set.options.accepts_any_kind();
-    let Some(named) = set.owner.as_ref().filter(|owner| owner.uid.is_none() && is_needed) else {
+    let needs_uid = children.iter().any(|child| child.gets_owner_reference);
+    let is_needed = needs_uid || uid_identifies_cluster || set.options.accepts_any_kind();
+    let Some(key_only) = set.owner.as_ref().filter(|owner| owner.uid.is_none() && is_needed) else {
         return Ok(set.owner.clone());
     };
-    match Box::pin(server.read_owner(&named.id)).await {
+    match Box::pin(server.read_owner(&key_only.id)).await {
         Ok(Some(owner)) => Ok(Some(Arc::new(owner))),
         Ok(None) if needs_uid => {
-            Err(Error::invalid(format_args!("a reference to {}", named.id), "the owner does not exist"))
+            Err(Error::invalid(format_args!("a reference to {}", key_only.id), "the owner does not exist"))
         }
         Err(error) if needs_uid || !error.is_not_served() => Err(error),
-        _ => Ok(Some(named.clone())),
+        _ => Ok(Some(key_only.clone())),
     }
 }

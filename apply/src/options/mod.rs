@@ -28,10 +28,14 @@ pub(crate) struct Options {
     pub set_id: Option<Arc<str>>,
     pub owner: Option<Arc<Owner>>,
     pub reference: Option<ReferenceFlags>,
+    /// The namespace for a child that names none, unless `forced_namespace` or an ownerReference decides.
     pub default_namespace: Option<Arc<str>>,
     pub forced_namespace: Option<Arc<str>>,
+    /// The only namespace in which members are searched and pruned. Children may be written elsewhere.
     pub lister_namespace: Option<Arc<str>>,
+    /// The only namespace, besides `forced_namespace`, in which children may be written.
     pub only_namespace: Option<Arc<str>>,
+    /// Cluster-scoped objects are neither written nor pruned.
     pub only_namespaced: bool,
     pub dynamic_lookup: bool,
     pub checks_last_stage: bool,
@@ -62,11 +66,13 @@ pub(crate) struct Rules {
     pub allow_unknown_fields: bool,
     pub former_ids: Arc<[String]>,
     pub owner_cluster: Option<Rest>,
+    /// Earlier ids of the owner's cluster, which the members' `home` annotation may still hold.
     pub former_homes: Arc<[String]>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct KindRules {
+    /// The caller named the kind, as by `with_kind`, so it is searched even if no child has it.
     pub declared: bool,
     /// The kind's plural and scope, if it was declared by its Rust type.
     pub resource: Option<ResourceType>,

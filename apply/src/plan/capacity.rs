@@ -1,5 +1,5 @@
-//! Decides which undesired members must be deleted before a child can be written, because they hold something that the
-//! child needs: a node port, a cluster IP, quota, or the role of default PriorityClass.
+//! Decides which undesired live objects must be deleted before a desired one can be written, because they hold
+//! something that it needs: a node port, a cluster IP, quota, or the role of default PriorityClass.
 
 use std::{
     collections::{BTreeSet, HashSet},

@@ -48,7 +48,7 @@ pub(crate) fn arrange(
 
 fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind) -> Result<Child> {
     let options = set.options;
-    let referent = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
+    let owner_key = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
     let namespace =
         entry.key.namespace().or(Some(set.default_namespace())).filter(|_| resource.is_namespaced());
     let key = match namespace == entry.key.namespace() {
@@ -69,12 +69,19 @@ fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind)
     // In a foreground delete, the garbage collector would delete a teardown object as soon as it is created.
     let would_be_collected =
         set.mode == PassMode::Teardown && set.owner.as_ref().is_some_and(|owner| owner.in_foreground);
-    let referenced = options.rules.owner_cluster.is_none()
-        && referent.is_some_and(in_reach)
+    let gets_owner_reference = options.rules.owner_cluster.is_none()
+        && owner_key.is_some_and(in_reach)
         && !would_be_collected
         && !options.guards_crd(id.kind());
     let memory_key = set.shared.fingerprint((id.kind(), &id.key));
-    Ok(Child { id, entry: entry.clone(), memory_key, referenced, availability: *availability, stage: 0 })
+    Ok(Child {
+        id,
+        entry: entry.clone(),
+        memory_key,
+        gets_owner_reference,
+        availability: *availability,
+        stage: 0,
+    })
 }
 
 /// Whether the options alone show that every accepted entry gets an owner reference, so that no discovery is needed.
@@ -84,9 +91,9 @@ pub(crate) fn are_all_referenced(options: &Options, entries: &[Entry]) -> bool {
             && options.only_namespace.as_deref() == Some(allowed)
             && options.forced_namespace.as_deref().is_none_or(|forced| forced == allowed)
     };
-    let referent = options.owner.as_ref().filter(|_| options.reference.is_some());
+    let referenced_owner = options.owner.as_ref().filter(|_| options.reference.is_some());
     options.rules.owner_cluster.is_none()
-        && referent.is_some_and(|owner| owner.id.key.namespace().is_none_or(confined_to))
+        && referenced_owner.is_some_and(|owner| owner.id.key.namespace().is_none_or(confined_to))
         && (options.only_namespaced
             || !entries.iter().any(|entry| options.guards_crd(entry.gvk.group_kind())))
 }

@@ -1,5 +1,5 @@
-//! Decides whether a Namespace or a CRD may be deleted. The server deletes every object in the Namespace, or of the
-//! CRD's kind, along with it, so apply keeps it if any of those objects must not be lost.
+//! Decides whether a Namespace or a CRD may be deleted. The server also deletes every object in the Namespace, or of
+//! the CRD's kind, so apply keeps the Namespace or the CRD if any of those objects must not be lost.
 
 use foldhash::HashSet;
 use remuda_rest::{Key, ResourceType};
@@ -34,7 +34,8 @@ const DISPOSABLE_KINDS: [GroupKind<'static>; 9] = [
 const DISPOSABLE_CONFIG_MAPS: [&str; 4] =
     ["istio-ca-crl", "istio-ca-root-cert", "kube-root-ca.crt", "openshift-service-ca.crt"];
 
-/// Whether the member's contents must be checked before pruning. A deleted owner's Namespace is deleted unchecked.
+/// Whether the member's contents must be checked before it is pruned. When the set's owner is being deleted, a
+/// Namespace that is a member is deleted without the check.
 pub(crate) fn needs_check(set: &Set<'_>, id: &ObjectId) -> bool {
     match id.kind() {
         NAMESPACE => set.mode != PassMode::CleanUp && !set.options.rules_for(NAMESPACE).delete_contents,
@@ -58,9 +59,10 @@ pub(crate) struct Contents<'a> {
     set: &'a Set<'a>,
     /// The Namespace or the CRD.
     pub holder: &'a LiveMember,
-    /// The UIDs of the members that this pass deletes, along with their dependents.
-    pruned: HashSet<&'a str>,
-    /// The kind and key of each child. `None` if the pass cannot tell which members are no longer desired.
+    /// The UIDs of the members that this pass deletes, and whose dependents the garbage collector then deletes.
+    pruned_uids: HashSet<&'a str>,
+    /// The kind and key of each child. `None` if the children may lack some desired objects, as when a Namespace or a
+    /// CRD is replaced after a failure or in a teardown. No member then counts as undesired.
     desired: Option<HashSet<(GroupKind<'a>, &'a Key)>>,
 }
 
@@ -74,31 +76,33 @@ impl<'a> Contents<'a> {
         // A Namespace or a CRD may still be kept, so its dependents are not sure to be deleted.
         let takes_dependents =
             |member: &&LiveMember| !contains_objects(member.id.kind()) && !is_orphaning(&member.live);
-        let pruned = to_delete
+        let pruned_uids = to_delete
             .into_iter()
             .filter(takes_dependents)
             .map(|member| json::meta(&member.live, "uid"))
             .collect();
         let desired = children.map(|all| all.iter().map(|child| (child.kind(), &child.id.key)).collect());
-        Self { set, holder, pruned, desired }
+        Self { set, holder, pruned_uids, desired }
     }
 
     /// Why the Namespace or the CRD must be kept because of `object`, of which only the metadata is read.
     ///
-    /// `listed` holds all the kinds whose objects are being checked.
+    /// `checked_kinds` holds all the kinds whose objects are being checked.
     pub fn reason_to_keep(
         &self,
         resource: &ResourceType,
         object: &Value,
-        listed: &[ResourceType],
+        checked_kinds: &[ResourceType],
     ) -> Option<KeepReason> {
         let key = Key::new(object["metadata"]["namespace"].as_str(), json::meta(object, "name"));
         let id = ObjectId { resource: resource.clone(), key };
-        let is_marked = keep_marks::find(object).is_some();
+        // A keep mark is a label or an annotation that forbids deletion, such as `helm.sh/resource-policy=keep`.
+        let has_keep_mark = keep_marks::find(object).is_some();
         let may_be_lost = match self.set.options.rules_for(self.holder.id.kind()).delete_contents {
-            true => !is_marked,
+            true => !has_keep_mark,
             false => {
-                self.is_deleted_anyway(&id, object) || !is_marked && self.is_expendable(&id, object, listed)
+                self.is_deleted_anyway(&id, object)
+                    || !has_keep_mark && self.is_expendable(&id, object, checked_kinds)
             }
         };
         (!may_be_lost).then(|| match self.set.has_member(&id, object) {
@@ -107,43 +111,47 @@ impl<'a> Contents<'a> {
         })
     }
 
-    /// Whether the object is deleted anyway: it is terminating, its owners are being pruned, or it is being pruned.
+    /// Whether the object is terminating, has ownerReferences only to pruned members, or is itself being pruned.
     fn is_deleted_anyway(&self, id: &ObjectId, object: &Value) -> bool {
-        let lister = self.set.options.lister_namespace.as_deref();
-        let has_left = |desired: &HashSet<_>| {
+        let lister_namespace = self.set.options.lister_namespace.as_deref();
+        let is_pruned_member = |desired: &HashSet<_>| {
             !desired.contains(&(id.kind(), &id.key))
-                && lister.zip(id.key.namespace()).is_none_or(|(searched, actual)| searched == actual)
+                && lister_namespace
+                    .zip(id.key.namespace())
+                    .is_none_or(|(searched, actual)| searched == actual)
                 && removal::may_delete(self.set, id, object)
         };
         let references = json::owner_references(object);
         !references.is_empty() && references.iter().all(|reference| self.refers_to_pruned(reference))
             || json::is_terminating(object) && !is_orphaning(object)
-            || self.desired.as_ref().is_some_and(has_left)
+            || self.desired.as_ref().is_some_and(is_pruned_member)
     }
 
     fn refers_to_pruned(&self, reference: &Value) -> bool {
-        self.pruned.contains(json::text(&reference["uid"]))
+        self.pruned_uids.contains(json::text(&reference["uid"]))
     }
 
-    /// Whether the object is in no set, and either is disposable or has an owner in the Namespace that is checked too.
-    fn is_expendable(&self, id: &ObjectId, object: &Value, listed: &[ResourceType]) -> bool {
-        // Endpoints copy a Service's labels, and ReplicaSets a Deployment's annotations, so a member must have both.
-        if json::label(object, HASH_LABEL).is_some() && Membership::of_tree(object).is_some() {
+    /// Whether the object is in no set, and either is disposable or has ownerReferences only to objects that are pruned
+    /// or are checked themselves.
+    fn is_expendable(&self, id: &ObjectId, object: &Value, checked_kinds: &[ResourceType]) -> bool {
+        // Only an object with both the hash label and a set's annotations is in a set. Either alone may be a copy:
+        // Endpoints copy a Service's labels, and ReplicaSets a Deployment's annotations.
+        if json::label(object, HASH_LABEL).is_some() && Membership::of_value(object).is_some() {
             return false;
         }
         let kind = id.kind();
         let in_namespace = self.holder.id.kind() != CRD;
-        // The check of an owner in the Namespace covers its dependents, except for PVCs, which hold data.
-        let is_checked_by_owner = in_namespace && kind != PVC;
-        let is_covered = |reference: &Value| {
-            let owner = kind::of_json(reference);
+        // The check of the object that an ownerReference names stands for its dependents, except PVCs, which hold data.
+        let may_rely_on_reference = in_namespace && kind != PVC;
+        let is_pruned_or_checked = |reference: &Value| {
+            let referenced_kind = kind::of_json(reference);
             self.refers_to_pruned(reference)
-                || is_checked_by_owner
-                    && !DISPOSABLE_KINDS.contains(&owner)
-                    && listed.iter().any(|kind| kind.group_kind() == owner)
+                || may_rely_on_reference
+                    && !DISPOSABLE_KINDS.contains(&referenced_kind)
+                    && checked_kinds.iter().any(|kind| kind.group_kind() == referenced_kind)
         };
         let references = json::owner_references(object);
-        !references.is_empty() && references.iter().all(is_covered)
+        !references.is_empty() && references.iter().all(is_pruned_or_checked)
             || in_namespace && is_disposable(id, object)
     }
 }

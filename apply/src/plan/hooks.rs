@@ -1,4 +1,4 @@
-//! Decides which Helm or Argo CD hooks in a rendered chart a pass applies, and in which order.
+//! Decides which Helm or Argo CD hooks in a rendered chart are applied, and in which order.
 
 use std::borrow::Cow;
 
@@ -85,7 +85,8 @@ pub(crate) fn bring_forward_what_hooks_need(children: &mut [Child]) {
             other.id.key.namespace() == hook.id.key.namespace() && names(&object["spec"], other)
         };
         let candidates = children.iter().enumerate().filter(|(_, other)| {
-            other.entry.stage_key() == (hook.entry.part, Phase::Main) && other.entry.dependencies.is_none()
+            other.entry.part_and_phase() == (hook.entry.part, Phase::Main)
+                && other.entry.dependencies.is_none()
         });
         let needs_roles =
             candidates.clone().any(|(_, other)| other.kind() == SERVICE_ACCOUNT && is_named(other));

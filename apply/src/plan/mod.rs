@@ -1,4 +1,4 @@
-//! Decides what a pass does, from the desired objects and what was observed in the cluster. It does no I/O.
+//! Decides what one call of `apply` does, from the desired objects and the live ones. This module does no I/O.
 //!
 //! This file picks the [`Step`] for each child. Children are written [stage](stages) by stage. Undesired members are
 //! deleted last, and only if every write has succeeded, unless a child needs their port or quota; see [`capacity`].
@@ -32,7 +32,7 @@ use crate::{
     format::{owner::SearchLocation, record},
     kind::Kinded,
     memory::{ChildMemory, SetMemory},
-    observe::{ObservedKind, covers},
+    observe::{ObservedKind, includes_namespace},
     server::json_of,
     set::{Availability, Child, PassMode, Set},
 };
@@ -84,8 +84,10 @@ fn step(set: &Set<'_>, child: &Child, kind: &ObservedKind, matched: Option<u64>)
         return Err(Error::Pending { object: child.id.clone(), awaited: "the server to serve its kind" });
     }
     let Some(known) = kind.get(&child.id.key)? else {
-        let lister = set.options.lister_namespace.as_deref();
-        let unsearched = lister.zip(child.id.key.namespace()).is_some_and(|(lister, ours)| lister != ours);
+        let lister_namespace = set.options.lister_namespace.as_deref();
+        let unsearched = lister_namespace
+            .zip(child.id.key.namespace())
+            .is_some_and(|(searched, actual)| searched != actual);
         let unseen = unsearched && !kind.is_cached(&child.id.key);
         return Ok(Some(if unseen { Step::Read { exists: false } } else { Step::Create }));
     };
@@ -129,10 +131,10 @@ pub(crate) fn child_memory(
 /// Hashes every input of a child's comparison. While the hash is unchanged, the comparison can be skipped.
 fn fingerprint(set: &Set<'_>, child: &Child, version: Version<'_>) -> u64 {
     let owner = set.owner.as_ref().map(|owner| &owner.uid);
-    let reference = child.referenced.then_some((owner, set.options.reference));
+    let reference = child.gets_owner_reference.then_some((owner, set.options.reference));
     let masks: Vec<_> = patch::diff_patches(set, child).map(ToString::to_string).collect();
     let rules = &set.options.rules;
-    let marks = (set.stage_of(child), set.options.ordered_deletion, set.identity.home());
+    let marks = (set.stage_of(child), set.options.ordered_deletion, set.identity.owner_cluster_id());
     let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields, marks);
     set.shared.fingerprint((&child.entry.json, &child.entry.gvk.version, options, version))
 }
@@ -151,8 +153,8 @@ fn moves_from_default(set: &Set<'_>, child: &Child, children: &[Child], kind: &O
     }
 }
 
-/// The locations that a later pass would not search by itself. They are stored on the owner before any child is
-/// written.
+/// The kinds and namespaces that a later pass would not search by itself. They are stored in the owner's `kinds-<hash>`
+/// annotation before any child is written.
 pub(crate) fn locations(
     set: &Set<'_>,
     children: &[Child],
@@ -164,7 +166,9 @@ pub(crate) fn locations(
         let has_cache = options.rules_for(kind.group_kind()).cache.is_some();
         for child in children.iter().filter(|child| child.kind() == kind.group_kind()) {
             let namespace = child.id.key.namespace();
-            if options.lister_namespace.is_none() && !covers(kind.always_searched.as_deref(), namespace) {
+            if options.lister_namespace.is_none()
+                && !includes_namespace(kind.always_searched.as_deref(), namespace)
+            {
                 needed.insert(SearchLocation::new(kind.resource.gvk(), namespace));
             } else if !has_cache && options.accepts_any_kind() {
                 needed.insert(SearchLocation::new(kind.resource.gvk(), None));

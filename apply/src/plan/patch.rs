@@ -102,7 +102,7 @@ pub(crate) fn check_ownership(set: &Set<'_>, child: &Child, live: &Value) -> Res
             return Err(Error::OtherHome { object: object(), home });
         }
         (Ownership::OtherSet, _) => {
-            return Err(Error::OtherSet { object: object(), set: Membership::of_tree(live).map(Box::new) });
+            return Err(Error::OtherSet { object: object(), set: Membership::of_value(live).map(Box::new) });
         }
     };
     match json::is_terminating(live) {

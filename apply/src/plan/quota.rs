@@ -1,5 +1,5 @@
-//! Computes how much ResourceQuota is free and how much an object uses, to tell whether deleting undesired members
-//! would make room for a child. Amounts are in billionths of a unit.
+//! Computes how much ResourceQuota is free and how much an object uses, to tell whether deleting undesired objects
+//! would make room for a desired one. Amounts are in billionths of a unit.
 
 use remuda_rest::{__private::exceeded_quota, Error, ResourceType};
 use serde_json::Value;
@@ -10,7 +10,7 @@ use crate::{
 };
 
 const ONE: i128 = 1_000_000_000;
-const OF_CLASS: &str = ".storageclass.storage.k8s.io/";
+const STORAGE_CLASS_INFIX: &str = ".storageclass.storage.k8s.io/";
 
 /// One resource of one quota.
 pub(crate) struct QuotaLimit {
@@ -70,7 +70,11 @@ fn sized_resources(object: &Value) -> Vec<String> {
     let spec = &object["spec"];
     let mut names =
         ["services.loadbalancers", "services.nodeports", "requests.storage"].map(str::to_owned).to_vec();
-    names.extend(spec["storageClassName"].as_str().map(|class| format!("{class}{OF_CLASS}requests.storage")));
+    names.extend(
+        spec["storageClassName"]
+            .as_str()
+            .map(|class| format!("{class}{STORAGE_CLASS_INFIX}requests.storage")),
+    );
     for container in spec["containers"].as_array().into_iter().flatten() {
         for side in ["requests", "limits"] {
             let resources = container["resources"][side].as_object().into_iter().flatten();
@@ -85,9 +89,9 @@ pub(super) fn usage(resource: &ResourceType, object: &Value, name: &str) -> i128
     let api = resource.api();
     let spec = &object["spec"];
     let counted = name.strip_prefix("count/").unwrap_or(name);
-    let (class, of_class) = name.split_once(OF_CLASS).unwrap_or(("", name));
+    let (class, name_without_class) = name.split_once(STORAGE_CLASS_INFIX).unwrap_or(("", name));
     let in_class = class.is_empty() || spec["storageClassName"] == class;
-    match (resource.group_kind(), of_class) {
+    match (resource.group_kind(), name_without_class) {
         (POD, _) if matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) => {
             ONE * i128::from(name == "count/pods")
         }

@@ -1,5 +1,5 @@
-//! Decides what happens to the members of a set that are no longer desired: which are deleted, and which are kept and
-//! why. It also builds the patches that release a member or remove its owner reference.
+//! Decides which of a set's live objects that are no longer desired are deleted, and which are kept and why. This
+//! module also builds the patches that take an object out of the set or remove its ownerReference.
 
 use std::collections::HashSet;
 
@@ -34,7 +34,7 @@ pub(crate) struct UndesiredMembers {
     pub to_delete: Vec<LiveMember>,
     pub kept: Vec<Kept>,
     /// The members that must lose their owner reference, or the garbage collector would delete what apply keeps.
-    pub wrongly_referenced: Vec<LiveMember>,
+    pub with_unwanted_reference: Vec<LiveMember>,
     /// An error for each member that cannot be decoded.
     pub unreadable: Vec<Error>,
 }
@@ -82,8 +82,8 @@ pub(crate) fn undesired_members(
                 continue;
             }
         };
-        if is_wrongly_referenced(set, &member) {
-            result.wrongly_referenced.push(member.clone());
+        if has_unwanted_reference(set, &member) {
+            result.with_unwanted_reference.push(member.clone());
         }
         match disposition(set, &member, children.iter().map(|child| &child.id).chain(&staying), &unmanaged) {
             Disposition::Delete => result.to_delete.push(member),
@@ -174,7 +174,7 @@ fn must_outlive_owner(set: &Set<'_>, id: &ObjectId, live: &Value) -> bool {
     set.options.guards_crd(id.kind()) || keep_marks::find(live).is_some()
 }
 
-fn is_wrongly_referenced(set: &Set<'_>, LiveMember { id, live }: &LiveMember) -> bool {
+fn has_unwanted_reference(set: &Set<'_>, LiveMember { id, live }: &LiveMember) -> bool {
     other_references(set, live).len() < json::owner_references(live).len()
         && must_outlive_owner(set, id, live)
         && !json::is_terminating(live)

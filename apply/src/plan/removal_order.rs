@@ -1,4 +1,4 @@
-//! Decides in what order the undesired members of a set are deleted, and which deletes wait for which.
+//! Decides in what order the objects that are no longer desired are deleted, and which deletes wait for which.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! Decides whether a child whose patch was refused is deleted and created again, and builds the replacement. As an
+//! Decides whether an object whose patch was refused is deleted and created again, and builds the replacement. As an
 //! update would, the replacement keeps the fields that other writers had set.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;

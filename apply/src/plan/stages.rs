@@ -36,11 +36,12 @@ pub(crate) fn order(set: &Set<'_>, children: &mut [Child]) -> Result<()> {
         false => vec![0; children.len()],
     };
     let mut sorted: Vec<_> = children.iter_mut().zip(depths).collect();
-    sorted.sort_by_key(|(child, _)| child.entry.stage_key());
+    sorted.sort_by_key(|(child, _)| child.entry.part_and_phase());
     // How many stages there have been, beyond one for each part.
     let mut extra_stages = 0;
     let mut last_part = None;
-    for group in sorted.chunk_by_mut(|(one, _), (other, _)| one.entry.stage_key() == other.entry.stage_key())
+    for group in
+        sorted.chunk_by_mut(|(one, _), (other, _)| one.entry.part_and_phase() == other.entry.part_and_phase())
     {
         let part = group[0].0.entry.part;
         extra_stages += u32::from(last_part.replace(part) == Some(part));
@@ -64,7 +65,7 @@ fn edges(set: &Set<'_>, children: &[Child]) -> Result<Vec<Vec<Edge>>> {
             let unknown =
                 || Error::UnknownDependency { object: child.id.clone(), target: dependency.text.clone() };
             let target = find(set, &index, child, dependency).ok_or_else(unknown)?;
-            if children[target].entry.stage_key() > child.entry.stage_key() {
+            if children[target].entry.part_and_phase() > child.entry.part_and_phase() {
                 return Err(Error::DependencyCycle(vec![child.id.clone(), children[target].id.clone()]));
             }
             edges.push(Edge { target, gap: 1 });
@@ -73,7 +74,7 @@ fn edges(set: &Set<'_>, children: &[Child]) -> Result<Vec<Vec<Edge>>> {
             child.id.key.namespace().and_then(|name| index.get(&(NAMESPACE, None, name)).copied());
         let crd = index.get(&(CRD, None, &*crd_name(&child.id.resource))).copied();
         edges.extend(namespace.into_iter().chain(crd).map(|target| Edge { target, gap: 0 }));
-        edges.retain(|edge| children[edge.target].entry.stage_key() == child.entry.stage_key());
+        edges.retain(|edge| children[edge.target].entry.part_and_phase() == child.entry.part_and_phase());
         all.push(edges);
     }
     Ok(all)

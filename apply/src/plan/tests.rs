@@ -19,7 +19,7 @@ use crate::{
     memory::{Memory, SetMemory},
     observe::ObservedKind,
     options::{Options, ReferenceFlags},
-    server::Listed,
+    server::ListedObject,
     set::{Availability, Child, PassMode, Set},
 };
 
@@ -97,7 +97,7 @@ impl World {
     fn found(&self) -> Vec<ObservedKind> {
         let found = |kind: &str| {
             let listed = self.live.iter().filter(|live| live["kind"] == kind).map(|live| {
-                let listed = Listed::new(&resource(kind), live.to_string().into()).unwrap();
+                let listed = ListedObject::new(&resource(kind), live.to_string().into()).unwrap();
                 (listed.key().clone(), Arc::new(listed) as _)
             });
             ObservedKind {

@@ -1,4 +1,4 @@
-//! The results of a pass: the [`Report`] of what apply changed, and the [`Plan`] of what a dry run would change.
+//! The results of an operation: the [`Report`] of what apply changed, and the [`Plan`] of what a dry run would change.
 
 mod reason;
 

@@ -1,4 +1,4 @@
-//! The paginated list requests of a pass, which it makes for kinds that have no cache.
+//! The paginated list requests that apply makes for kinds that have no cache.
 
 use std::ops::ControlFlow;
 
@@ -22,7 +22,8 @@ pub(crate) struct MetadataOnly {
 }
 
 impl Server<'_> {
-    /// The objects that match `selection`, in one namespace or all. An object may appear again if the list restarts.
+    /// The objects that match `selection`, in one namespace or all. An object may appear twice, because the list starts
+    /// over if its continue token expires.
     pub async fn list(
         self,
         resource: &ResourceType,
@@ -100,14 +101,14 @@ impl Server<'_> {
 }
 
 /// A listed object, wrapped so that a pass can treat it like a cached one.
-pub(crate) struct Listed {
+pub(crate) struct ListedObject {
     key: Key,
     uid: String,
     version: String,
     json: RawObject,
 }
 
-impl Listed {
+impl ListedObject {
     pub fn new(resource: &ResourceType, json: RawObject) -> Result<Self> {
         let MetadataOnly { metadata } = decode(&json, Verb::List, resource)?;
         Ok(Self {
@@ -119,7 +120,7 @@ impl Listed {
     }
 }
 
-impl CachedObject for Listed {
+impl CachedObject for ListedObject {
     fn key(&self) -> &Key {
         &self.key
     }

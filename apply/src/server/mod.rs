@@ -1,4 +1,4 @@
-//! The requests that a pass sends to the API server. Nothing here decides what to write.
+//! The requests that one call of `apply` sends to the API server. Nothing here decides what to write.
 
 mod list;
 mod own_rights;
@@ -9,7 +9,7 @@ use std::ops::Range;
 use kube::api::{
     DeleteParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy, ValidationDirective,
 };
-pub(crate) use list::{Listed, MetadataOnly};
+pub(crate) use list::{ListedObject, MetadataOnly};
 use remuda_rest::{RawObject, ResourceType, Rest, Verb};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};

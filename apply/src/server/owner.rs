@@ -18,7 +18,7 @@ use crate::{
 };
 
 fn owner_from(id: &ObjectId, live: &Value) -> Owner {
-    Owner::new(id.clone(), MetadataOnly::deserialize(live).ok().map(|head| head.metadata).as_ref())
+    Owner::new(id.clone(), MetadataOnly::deserialize(live).ok().map(|object| object.metadata).as_ref())
 }
 
 impl Server<'_> {
@@ -26,30 +26,30 @@ impl Server<'_> {
         Ok(self.of_owner().fetch(id).await?.map(|live| owner_from(id, &live)))
     }
 
-    /// Adds `needed` to the owner's `kinds-<hash>` annotation, and returns the locations that were there before.
-    /// Locations are never removed, so an old copy of the owner may lack some but never has a wrong one.
+    /// Adds the kinds and namespaces in `needed` to the owner's `kinds-<hash>` annotation, and returns those that it
+    /// listed before. None is ever removed, so an old copy of the owner may lack some but never has a wrong one.
     pub async fn annotate_owner(
         self,
         set: &Set<'_>,
         needed: &BTreeSet<SearchLocation>,
     ) -> Result<BTreeSet<SearchLocation>> {
-        let mut listed = BTreeSet::new();
-        let Some(owner) = &set.owner else { return Ok(listed) };
+        let mut annotated = BTreeSet::new();
+        let Some(owner) = &set.owner else { return Ok(annotated) };
         let live = match (self.of_owner().fetch(&owner.id).await?, &owner.uid) {
-            (None, None) => return Ok(listed),
+            (None, None) => return Ok(annotated),
             (Some(live), uid) if uid.as_ref().is_none_or(|uid| uid == json::meta(&live, "uid")) => live,
             _ => return Err(Error::OwnerGone(owner.id.clone())),
         };
         let mut annotate = |live: &Value| {
-            listed = owner_from(&owner.id, live).locations(&set.identity);
+            annotated = owner_from(&owner.id, live).locations(&set.identity);
             let key = format!("{KINDS_ANNOTATION_PREFIX}{}", set.identity.hash);
             let patch =
-                json!({"metadata": {"annotations": {key: SearchLocation::list(&(&listed | needed))}}});
-            (!self.dry_run && !needed.is_subset(&listed)).then_some(Edit::Patch(patch))
+                json!({"metadata": {"annotations": {key: SearchLocation::list(&(&annotated | needed))}}});
+            (!self.dry_run && !needed.is_subset(&annotated)).then_some(Edit::Patch(patch))
         };
         match self.of_owner().edit(&owner.id, &live, &mut annotate).await? {
-            EditResult::Done => Ok(listed),
-            EditResult::Skipped if self.dry_run || needed.is_subset(&listed) => Ok(listed),
+            EditResult::Done => Ok(annotated),
+            EditResult::Skipped if self.dry_run || needed.is_subset(&annotated) => Ok(annotated),
             EditResult::Skipped | EditResult::Gone => Err(Error::OwnerGone(owner.id.clone())),
         }
     }
