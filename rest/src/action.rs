@@ -57,13 +57,13 @@ fn builder(verb: Verb, resource: &ResourceType, namespace: Option<&str>) -> Resu
     let api = resource.api();
     let group = Some(&*api.group).filter(|group| !group.is_empty());
     for segment in [namespace, group, Some(&api.version), Some(&api.plural)].into_iter().flatten() {
-        checked(segment)?;
+        valid_path_segment(segment)?;
     }
     Ok(Builder::new(DynamicObject::url_path(api, namespace)))
 }
 
 /// Refuses text that would not be exactly one segment of a URL's path.
-pub(crate) fn checked(segment: &str) -> Result<&str, BuildError> {
+pub(crate) fn valid_path_segment(segment: &str) -> Result<&str, BuildError> {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_');
     if segment.starts_with(|c: char| c.is_ascii_alphanumeric()) && segment.bytes().all(plain) {
         return Ok(segment);

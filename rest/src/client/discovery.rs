@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Key, ResourceType, Rest, Result, Verb, action::checked};
+use crate::{Error, ErrorKind, Key, ResourceType, Rest, Result, Verb, action::valid_path_segment};
 
 const CLUSTER_ID_RETRY: Duration = Duration::from_secs(60);
 
@@ -203,7 +203,7 @@ fn resource_type(version: &GroupVersion, resource: &APIResource) -> ResourceType
 
 fn segment(text: &str) -> Result<&str> {
     let invalid = || ErrorKind::Invalid("that is not a valid API group or version".to_owned());
-    checked(text).map_err(|_| Error::new(format_args!("look up {text:?}"), invalid()))
+    valid_path_segment(text).map_err(|_| Error::new(format_args!("look up {text:?}"), invalid()))
 }
 
 fn not_served(what: std::fmt::Arguments<'_>) -> Error {

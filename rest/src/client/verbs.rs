@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{Pending, Rest};
 use crate::{
     BodyStream, ErrorKind, Key, RawObject, ResourceType, Result, Verb,
-    action::{Action, checked},
+    action::{Action, valid_path_segment},
     observer::{Write, WriteKind},
     transport::LaterPage,
 };
@@ -128,7 +128,7 @@ impl Rest {
         let (action, request) =
             Action::build(Verb::Update, resource, key.namespace(), Some(key), |to| match subresource {
                 None => to.replace(key.name(), params, encode(object)?),
-                Some(name) => to.replace_subresource(checked(name)?, key.name(), params, encode(object)?),
+                Some(name) => to.replace_subresource(valid_path_segment(name)?, key.name(), params, encode(object)?),
             })?;
         self.write(action, resource, request, write_kind(key, subresource), params.dry_run).await
     }
@@ -145,7 +145,7 @@ impl Rest {
         let (action, request) =
             Action::build(Verb::Patch, resource, key.namespace(), Some(key), |to| match subresource {
                 None => to.patch(key.name(), params, patch),
-                Some(name) => to.patch_subresource(checked(name)?, key.name(), params, patch),
+                Some(name) => to.patch_subresource(valid_path_segment(name)?, key.name(), params, patch),
             })?;
         let request = if matches!(patch, Patch::Apply(_)) { request.map(safe_as_yaml) } else { request };
         self.write(action, resource, request, write_kind(key, subresource), params.dry_run).await

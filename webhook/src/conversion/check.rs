@@ -29,7 +29,8 @@ where
     Other: Kind + fmt::Debug + TryFrom<Hub, Error: fmt::Display>,
     Hub: Kind + fmt::Debug + TryFrom<Other, Error: fmt::Display>,
 {
-    let Spoke { version, hub } = Spoke::new::<Other, Hub>();
+    // Each of the two converts an object of its own version to the other.
+let Spoke { version, hub } = Spoke::new::<Other, Hub>();
     check(versions, &version, |object| {
         let metadata = metadata_of(object, annotations_of(object), &["managedFields"]);
         hub.convert(&metadata, &version.convert(&metadata, &body_of(object)?)?)
@@ -37,7 +38,7 @@ where
     check(hubs, &hub, |object| body_of(convert_once(&convert_once(object, &hub, &version)?, &version, &hub)?))
 }
 
-/// Checks that `round_trip` returns the body of each sample unchanged.
+/// Checks that `round_trip` returns each sample unchanged, apart from its kind and metadata.
 fn check(
     objects: impl Strategy<Value: Kind>,
     version: &TypedVersion,

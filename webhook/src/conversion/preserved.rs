@@ -1,6 +1,9 @@
 //! Preserves the fields that a conversion drops or alters, in annotations of the converted object, until it is
 //! converted back.
 //!
+//! An object's *body* is all of it but `apiVersion`, `kind` and `metadata`. The fields of `v2` that `v1` cannot hold are
+//! kept on the `v1` object, under `v2-via-v1`.
+//!
 //! An annotation is named `remuda-webhook/<version>-via-<other>.<bucket>`, and holds JSON, or base64 of that JSON's
 //! zstd. The hash of a field's path picks one of 256 buckets. Fields are spread out because a server-side apply keeps
 //! or prunes an annotation as a whole, so fields in one annotation cannot be removed singly.
@@ -76,7 +79,7 @@ impl PreservedFields {
             json::fields(annotations).map(|(key, text)| key.len() + json::text(text).len()).sum();
         if size > ANNOTATIONS_LIMIT {
             return Err(format!(
-                "with the fields that {via} lacks, its annotations would take {size} bytes, and the limit is 256 KiB"
+                "with the fields that {via} lacks, the object's annotations would take {size} bytes, and the limit is 256 KiB"
             ));
         }
         if decompressed > LONGEST_DECOMPRESSED {
