@@ -170,7 +170,7 @@ impl Entries {
             let subresource = target.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
             let resource = format!("{}{subresource}", target.id.resource);
             let object = names.key(namespace, &target.id);
-            let write = Write { step: *step, verb: *verb, resource, object, occurrence: 0 };
+            let write = Write { step: *step, verb, resource, object, occurrence: 0 };
             let count = counts.entry(write.clone()).or_default();
             *count += 1;
             Write { occurrence: *count, ..write }

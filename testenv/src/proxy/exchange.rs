@@ -74,7 +74,7 @@ impl Forwarder {
     async fn exchange(self: Arc<Self>, request: Request<Incoming>, connection: CancellationToken) -> Reply {
         let (mut head, body) = request.into_parts();
         let token = head.headers.remove(header::AUTHORIZATION);
-        if !token.is_some_and(|token| Sha256::digest(token.as_bytes())[..] == self.authorization) {
+        if token.is_none_or(|token| Sha256::digest(token.as_bytes())[..] != self.authorization) {
             return status(401, "the fault proxy's token is missing or wrong", None);
         }
         let mut body = Limited::new(body, REQUEST_LIMIT).collect().await?.to_bytes();
