@@ -1,4 +1,4 @@
-//! Accepts HTTP connections, and bounds how many there are and how long each lasts.
+//! Accepts HTTP connections for the probes and the webhooks, and limits how many are open and how long each lasts.
 
 use std::{
     collections::VecDeque,
@@ -35,9 +35,10 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub connections: usize,
-    /// The wait for a request's headers. It starts at the last answer, so it is the idle timeout too.
+    /// How long to wait for a request's headers. The wait starts at the last response, so this is also the idle
+    /// timeout.
     pub headers: Duration,
-    /// A connection takes requests for this long, and then has as long again to read its last answer.
+    /// A connection accepts requests for this long, and its client then has the same time to read the last response.
     pub lifetime: Duration,
 }
 
@@ -51,7 +52,7 @@ pub fn bind(address: &str) -> Result<std::net::TcpListener, Error> {
     bind().map_err(|cause| Error::Listen { address: address.to_owned(), cause })
 }
 
-/// The first of these that can be bound is used. On Linux the IPv6 wildcard takes IPv4 connections too.
+/// The addresses to try, in order. On Linux, the IPv6 wildcard accepts IPv4 connections too.
 fn candidates(address: &str) -> io::Result<Vec<SocketAddr>> {
     match address.strip_prefix(':').and_then(|port| port.parse::<u16>().ok()) {
         Some(port) => Ok(vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]),
@@ -67,7 +68,7 @@ struct Connection {
     is_in_handshake: Arc<AtomicBool>,
 }
 
-/// The open connections of one listener. Dropping it cuts them.
+/// The open connections of one listener. Dropping this value closes them.
 pub struct Connections {
     limits: Limits,
     open: VecDeque<Connection>,
@@ -79,9 +80,11 @@ impl Connections {
         Self { limits, open: VecDeque::new(), closing: CancellationToken::new() }
     }
 
-    /// `open` runs in each connection's own task, so a slow handshake holds up no other.
+    /// Accepts connections for ever. `open` runs in each connection's own task, so a slow handshake holds up no other
+    /// connection.
     ///
-    /// At the limit the oldest connection is closed. If the newest had to wait, idle ones would keep probes out.
+    /// At the limit, the oldest connection is closed. If the newest had to wait instead, idle connections would keep
+    /// probes out.
     pub async fn serve<Stream, Fut>(
         &mut self,
         listener: TcpListener,
@@ -105,7 +108,7 @@ impl Connections {
                 && let Some(oldest) = self.open.remove(self.next_to_close())
             {
                 oldest.task.abort();
-                // Its socket is closed only once the task has ended.
+                // The socket is closed only once the task has ended.
                 drop(oldest.task.await);
             }
             let opening = open.clone()(stream);
@@ -120,19 +123,21 @@ impl Connections {
                 }
             }));
             self.open.push_back(Connection { task, is_in_handshake });
-            // A request that has arrived is answered before a burst of connections can make it the oldest.
+            // Yielding lets a request that has arrived be answered before a burst of connections can make it the
+            // oldest.
             yield_now().await;
         }
     }
 
-    /// While most connections are in their handshake, the oldest of those goes, so that a flood cuts no request.
+    /// If most connections are in their handshake, the oldest of those is closed, so that a flood interrupts no
+    /// request.
     fn next_to_close(&self) -> usize {
         let is_in_handshake = |connection: &Connection| connection.is_in_handshake.load(Ordering::Relaxed);
         let is_flooded = self.open.iter().filter(|one| is_in_handshake(one)).count() > self.open.len() / 2;
         self.open.iter().position(is_in_handshake).filter(|_| is_flooded).unwrap_or(0)
     }
 
-    /// Closes the idle connections, and waits until the others have their answers.
+    /// Closes the idle connections, and waits until the others have sent their responses.
     pub async fn drain(self) {
         self.closing.cancel();
         join_all(self.open.into_iter().map(|connection| connection.task)).await;

@@ -1,3 +1,5 @@
+//! The errors with which an operator fails to start, or ends.
+
 use std::{io, time::Duration};
 
 use remuda_generic::{ClientError, Key, NotReady, RunError};
@@ -14,10 +16,11 @@ pub enum Error {
     LeadershipLost {
         /// The Lease.
         lease: Key,
-        /// How it was lost.
+        /// How the Lease was lost.
         loss: Loss,
     },
-    /// This process won the Lease but could not bring its caches up to date, so it ran no handler and gave it back.
+    /// This process won the Lease but could not bring its caches up to date, so it ran no handler and released the
+    /// Lease.
     #[error("cannot take over, since a cache may lack the last leader's writes: {0}")]
     StaleCaches(NotReady),
     /// The address is malformed, taken or not allowed.
@@ -33,15 +36,15 @@ pub enum Error {
     Crd {
         /// The CRD.
         name: String,
-        /// What stood in the way.
+        /// Why the install failed.
         cause: String,
     },
-    /// A cluster's name could not be a label of its metrics.
+    /// A cluster's name cannot be used as a label of its metrics.
     #[error(
         "cannot name a cluster {0:?}: use up to 253 letters, digits, '-', '_' or '.', starting with a letter or digit"
     )]
     InvalidClusterName(String),
-    /// No Secret could ever be in the namespace that [`Clusters::secrets`](crate::Clusters::secrets) names.
+    /// The namespace that [`Clusters::secrets`](crate::Clusters::secrets) was given is not a valid name.
     #[error("cannot watch the Secrets of clusters: {0}")]
     InvalidSecretsNamespace(remuda_generic::InvalidNamespace),
     /// The factory stopped before a version was retired. The next leader starts over.
@@ -51,13 +54,13 @@ pub enum Error {
         crd: String,
         /// The version.
         version: String,
-        /// The last word on it.
+        /// The last progress that was reported.
         progress: String,
     },
     /// The webhooks could not get their certificate or their registration.
     #[error("cannot start the webhooks: {0}")]
     Webhooks(Box<dyn std::error::Error + Send + Sync>),
-    /// The manifests would not work as they are asked for.
+    /// The manifests would not work with these settings.
     #[error("cannot make the manifests: {0}")]
     Manifests(String),
     /// A thread of the operator's own could not start, or panicked.

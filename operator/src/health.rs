@@ -1,4 +1,4 @@
-//! What the probes answer.
+//! Decides what the `/healthz` and `/readyz` probes answer.
 
 use std::{
     sync::Arc,
@@ -10,12 +10,12 @@ use remuda_generic::SharedControllerFactory;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{election::Standing, webhooks::Hosted};
+use crate::{lease::Status, webhooks::Hosted};
 
-pub(crate) type Check = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
+pub(crate) type ReadinessCheck = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Phase {
+pub(crate) enum OperatorPhase {
     InstallingCrds,
     Running,
     ShuttingDown,
@@ -23,58 +23,58 @@ pub(crate) enum Phase {
 
 pub(crate) struct Health {
     pub factory: SharedControllerFactory,
-    pub standing: watch::Receiver<Standing>,
+    pub status: watch::Receiver<Status>,
     pub webhooks: Hosted,
-    pub checks: Vec<Check>,
+    pub checks: Vec<ReadinessCheck>,
     pub stall_limit: Duration,
-    pub phase: Mutex<Phase>,
-    /// When the program's runtime last ran a task of ours.
-    pub heartbeat: Mutex<Instant>,
+    pub phase: Mutex<OperatorPhase>,
+    /// When the program's async runtime last ran the task of [`Health::watch_runtime`].
+    pub runtime_alive_at: Mutex<Instant>,
 }
 
 impl Health {
-    /// Shows that the present runtime is alive, until the handle is dropped.
-    pub fn beat(self: Arc<Self>) -> AbortOnDropHandle<()> {
+    /// Spawns a task that proves that the current runtime is making progress, until the handle is dropped.
+    pub fn watch_runtime(self: Arc<Self>) -> AbortOnDropHandle<()> {
         AbortOnDropHandle::new(tokio::spawn(async move {
             loop {
-                *self.heartbeat.lock() = Instant::now();
+                *self.runtime_alive_at.lock() = Instant::now();
                 tokio::time::sleep(self.stall_limit / 10).await;
             }
         }))
     }
 
-    /// The faults that only a restart mends. An outage of the API server is not one.
-    pub fn fatal_faults(&self) -> Vec<String> {
-        let still = self.heartbeat.lock().elapsed();
+    /// Why `/healthz` fails: the faults that only a restart repairs. An outage of the API server is not such a fault.
+    pub fn liveness_failures(&self) -> Vec<String> {
+        let still = self.runtime_alive_at.lock().elapsed();
         let stalled = (still > self.stall_limit).then(|| {
             format!("the async runtime has stood still for {still:.0?}; does a handler block its thread?")
         });
-        let lost = match &*self.standing.borrow() {
-            Standing::Lost(loss) => Some(format!("lost the Lease: {loss}")),
+        let lost = match &*self.status.borrow() {
+            Status::Lost(loss) => Some(format!("lost the Lease: {loss}")),
             _ => None,
         };
         stalled.into_iter().chain(lost).collect()
     }
 
-    /// What keeps this process from working, or as a standby from taking over.
-    pub fn obstacles(&self) -> Vec<String> {
-        let mut obstacles = self.fatal_faults();
+    /// Why `/readyz` fails: whatever keeps this process from working or, as a standby, from taking over.
+    pub fn readiness_failures(&self) -> Vec<String> {
+        let mut failures = self.liveness_failures();
         let phase = *self.phase.lock();
         match phase {
-            Phase::InstallingCrds => obstacles.push("installing CRDs".to_owned()),
-            Phase::ShuttingDown => obstacles.push("shutting down".to_owned()),
-            Phase::Running => {
+            OperatorPhase::InstallingCrds => failures.push("installing CRDs".to_owned()),
+            OperatorPhase::ShuttingDown => failures.push("shutting down".to_owned()),
+            OperatorPhase::Running => {
                 let caches = self.factory.readiness().err().into_iter().flat_map(|not_ready| not_ready.0);
                 let awaited = caches.filter(|cause| self.webhooks.readiness_awaits(cause));
-                obstacles.extend(awaited.map(|cause| cause.to_string()));
+                failures.extend(awaited.map(|cause| cause.to_string()));
             }
         }
-        if let Standing::Standby(Some(problem)) = &*self.standing.borrow()
+        if let Status::Standby(Some(problem)) = &*self.status.borrow()
             && !self.webhooks.are_served()
         {
-            obstacles.push(problem.to_string());
+            failures.push(problem.to_string());
         }
-        obstacles.extend(self.checks.iter().filter_map(|check| check().err()));
-        obstacles
+        failures.extend(self.checks.iter().filter_map(|check| check().err()));
+        failures
     }
 }

@@ -1,3 +1,5 @@
+//! The [`Operator`] builder, which starts and stops the features around a factory in the right order.
+
 use std::{
     fmt,
     net::SocketAddr,
@@ -15,31 +17,32 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Clusters, Error, LeaderElection, Sharding, crds,
-    election::Standing,
-    explain::Endpoint,
-    health::{Check, Health, Phase},
-    manifests::{self, Deploy, Manifests, Parts},
+    explain::ExplainEndpoint,
+    health::{Health, OperatorPhase, ReadinessCheck},
+    lease::Status,
+    manifests::{self, Deploy, Manifests, OperatorSettings},
+    on_drop::OnDrop,
     server::Server,
     webhooks::{Hosted, Installer, ServesWebhooks, withdraw_leftovers},
 };
 
-/// Runs a factory with what production needs around it. Each part is off until it is asked for.
+/// Runs a factory with what production needs around it. Each feature is off until its method is called.
 #[must_use]
 #[doc(alias = "Manager")]
 pub struct Operator {
     factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
-    /// Set with the CRDs, so that a program without any links no installer.
+    /// Is set by [`crds`](Self::crds), so that a program without CRDs does not link the installer.
     installer: Installer,
     election: Option<LeaderElection>,
     sharding: Option<Sharding>,
     server: Option<Server>,
     explains_to_all: bool,
-    /// What an operator on an offline factory would listen on.
-    unbound: Option<String>,
+    /// The listen address if the factory is offline. It is not bound, and only goes into the manifests.
+    offline_address: Option<String>,
     webhooks: Hosted,
     registry: Registry,
-    checks: Vec<Check>,
+    checks: Vec<ReadinessCheck>,
     clusters: Option<Clusters>,
     stall_limit: Duration,
 }
@@ -57,7 +60,7 @@ impl Operator {
             sharding: None,
             server: None,
             explains_to_all: false,
-            unbound: None,
+            offline_address: None,
             webhooks: Hosted::default(),
             registry,
             checks: Vec::new(),
@@ -87,12 +90,13 @@ impl Operator {
     /// while the operator runs. They are plain HTTP with no authentication, and the last answers only on loopback.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
         if is_offline(&self.factory) {
-            return Ok(Self { unbound: address.into().map(str::to_owned), ..self });
+            return Ok(Self { offline_address: address.into().map(str::to_owned), ..self });
         }
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
     }
 
-    /// Lets `/explain` answer whoever can reach the listener. It shows the names of all that the operator watches.
+    /// Lets `/explain` answer any client that can reach the listener. The answers show the names of all watched
+    /// objects.
     pub fn explain_to_all(self) -> Self {
         Self { explains_to_all: true, ..self }
     }
@@ -107,9 +111,9 @@ impl Operator {
         Self { clusters: Some(clusters), ..self }
     }
 
-    /// Runs a `WebhookServer` of `remuda-webhook` on every replica. It starts first and stops last.
+    /// Runs a `WebhookServer` of `remuda-webhook` on every replica. The server starts first and stops last.
     ///
-    /// An operator without one withdraws the webhooks of an earlier release, if both run under their printed roles.
+    /// An operator without a server removes the webhooks of an earlier release, if both run under their printed roles.
     pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
         Self { webhooks: Hosted::new(server), ..self }
     }
@@ -141,16 +145,16 @@ impl Operator {
     /// [offline](remuda_generic::FactoryBuilder::offline), with the handlers registered.
     #[doc(alias = "RBAC")]
     pub fn manifests(&self, deploy: &Deploy) -> Result<Manifests, Error> {
-        let parts = Parts {
+        let settings = OperatorSettings {
             factory: &self.factory,
             crds: &self.crds,
             election: self.election.as_ref(),
             sharding: self.sharding.as_ref(),
-            address: self.unbound.as_deref(),
+            address: self.offline_address.as_deref(),
             webhooks: self.webhooks.outline(&self.crds)?,
             clusters: self.clusters.as_ref(),
         };
-        manifests::make(&parts, deploy).map_err(Error::Manifests)
+        manifests::make(&settings, deploy).map_err(Error::Manifests)
     }
 
     /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets
@@ -172,65 +176,56 @@ impl Operator {
         }
     }
 
-    /// Boxed, so that a program has this code once, and not in each crate that awaits it.
-    fn run_until(self, stop: CancellationToken) -> BoxFuture<'static, Result<(), Error>> {
+    /// The future is boxed so that its code is compiled once, and not in each crate that awaits it.
+    fn run_until(mut self, stop: CancellationToken) -> BoxFuture<'static, Result<(), Error>> {
         Box::pin(async move {
-            let Self {
-                factory,
-                crds,
-                installer,
-                election,
-                sharding,
-                server,
-                explains_to_all,
-                unbound: _,
-                webhooks,
-                mut registry,
-                mut checks,
-                clusters,
-                stall_limit,
-            } = self;
-            let _stop = AbortOnDrop(&factory);
-            if let Some(clusters) = clusters {
-                clusters.attach(&factory, &mut registry, &mut checks)?;
+            let Self { factory, election, sharding, webhooks, .. } = self;
+            let _stop = OnDrop(|| factory.abort());
+            if let Some(clusters) = self.clusters {
+                clusters.attach(&factory, &mut self.registry, &mut self.checks)?;
             }
-            let (standing, seen) = watch::channel(Standing::Undecided);
-            match (&election, &sharding) {
-                (Some(election), None) => election.register_metrics(&mut registry, seen.clone()),
-                (None, Some(sharding)) => sharding.register_metrics(&mut registry, seen.clone()),
-                (None, None) => {}
-                (Some(_), Some(_)) => {
-                    let why = "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
-                    return Err(Error::InvalidElection(why.to_owned()));
-                }
+            let (status, seen) = watch::channel(Status::Undecided);
+            if election.is_some() && sharding.is_some() {
+                let why =
+                    "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
+                return Err(Error::InvalidElection(why.to_owned()));
             }
-            webhooks.register_metrics(&mut registry);
-            let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
-            let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
+            let lease = election
+                .as_ref()
+                .or(sharding.as_ref().map(|sharding| &sharding.0))
+                .map(|settings| &settings.lease);
+            if let Some(lease) = lease {
+                Status::register_metrics(seen.clone(), &mut self.registry, lease.name(), sharding.is_some());
+            }
+            webhooks.register_metrics(&mut self.registry);
+            let lease_namespace = lease.and_then(|lease| lease.namespace()).map(str::to_owned);
             let health = Arc::new(Health {
                 factory: factory.clone(),
-                standing: seen,
+                status: seen,
                 webhooks: webhooks.clone(),
-                checks,
-                stall_limit,
-                phase: Mutex::new(Phase::InstallingCrds),
-                heartbeat: Mutex::new(Instant::now()),
+                checks: self.checks,
+                stall_limit: self.stall_limit,
+                phase: Mutex::new(OperatorPhase::InstallingCrds),
+                runtime_alive_at: Mutex::new(Instant::now()),
             });
-            let explain = || Endpoint { explainer: factory.explainer(), is_open_to_all: explains_to_all };
-            let server =
-                server.map(|server| server.serve(registry, health.clone(), explain())).transpose()?;
-            let _heartbeat = server.as_ref().map(|_| health.clone().beat());
+            let explain =
+                || ExplainEndpoint { explainer: factory.explainer(), is_open_to_all: self.explains_to_all };
+            let server = self
+                .server
+                .map(|server| server.serve(self.registry, health.clone(), explain()))
+                .transpose()?;
+            let _runtime_watch = server.as_ref().map(|_| health.clone().watch_runtime());
 
             let mut shutdown: BoxFuture<'_, ()> = Box::pin(async {
                 stop.cancelled().await;
-                *health.phase.lock() = Phase::ShuttingDown;
+                *health.phase.lock() = OperatorPhase::ShuttingDown;
                 webhooks.linger().await;
             });
             let work = async {
                 let reinstall = tokio::select! {
                     biased;
                     () = &mut shutdown => return Ok(()),
-                    installed = webhooks.install(factory.rest(), crds, installer, lease_namespace) => installed?,
+                    installed = webhooks.install(factory.rest(), self.crds, self.installer, lease_namespace) => installed?,
                 };
                 spawn_until_shutdown(&factory, "reinstall CRDs", reinstall);
                 if !webhooks.are_served() {
@@ -238,10 +233,10 @@ impl Operator {
                     let has_peers = election.is_some() || sharding.is_some();
                     spawn_until_shutdown(&factory, "withdraw webhooks", withdraw_leftovers(rest, has_peers));
                 }
-                *health.phase.lock() = Phase::Running;
+                *health.phase.lock() = OperatorPhase::Running;
                 match (election, sharding) {
-                    (Some(election), _) => election.run(&factory, standing, shutdown).await,
-                    (_, Some(sharding)) => sharding.run(&factory, standing, shutdown).await,
+                    (Some(election), _) => election.run(&factory, status, shutdown).await,
+                    (_, Some(sharding)) => sharding.run(&factory, status, shutdown).await,
                     (None, None) => Ok(factory.run(shutdown).await?),
                 }
             };
@@ -265,14 +260,6 @@ fn spawn_until_shutdown(
         stop.run_until_cancelled(task).await;
         Ok(())
     });
-}
-
-struct AbortOnDrop<'a>(&'a SharedControllerFactory);
-
-impl Drop for AbortOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
 }
 
 impl fmt::Debug for Operator {

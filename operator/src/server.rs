@@ -1,4 +1,4 @@
-//! Serves `/metrics`, `/healthz`, `/readyz` and `/explain`.
+//! The operator's HTTP server for `/metrics`, `/healthz`, `/readyz` and `/explain`, which runs on a thread of its own.
 
 use std::{
     net::{SocketAddr, TcpListener},
@@ -17,7 +17,7 @@ use prometheus_client::{encoding::prometheus_text, registry::Registry};
 use crate::{
     Error,
     connections::{self, Connections, Limits},
-    explain::Endpoint,
+    explain::ExplainEndpoint,
     health::Health,
     thread::Thread,
 };
@@ -43,15 +43,15 @@ impl Server {
         self,
         registry: Registry,
         health: Arc<Health>,
-        explain: Endpoint,
+        explain: ExplainEndpoint,
     ) -> Result<Thread<()>, Error> {
         let Self { listener, address } = self;
         let registry = Arc::new(registry);
         let live = health.clone();
         let routes = Router::new()
             .route("/metrics", get(async move || scrape(&registry)))
-            .route("/healthz", get(async move || verdict(live.fatal_faults())))
-            .route("/readyz", get(async move || verdict(health.obstacles())));
+            .route("/healthz", get(async move || probe_response(live.liveness_failures())))
+            .route("/readyz", get(async move || probe_response(health.readiness_failures())));
         tracing::info!("serving /explain, /metrics, /healthz and /readyz on {address}");
         Thread::spawn("remuda-http", async move |stop| {
             let listener = tokio::net::TcpListener::from_std(listener)
@@ -79,9 +79,9 @@ fn scrape(registry: &Registry) -> Response {
     }
 }
 
-fn verdict(faults: Vec<String>) -> (StatusCode, String) {
-    match faults.is_empty() {
+fn probe_response(failures: Vec<String>) -> (StatusCode, String) {
+    match failures.is_empty() {
         true => (StatusCode::OK, "ok\n".to_owned()),
-        false => (StatusCode::SERVICE_UNAVAILABLE, faults.join("\n") + "\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, failures.join("\n") + "\n"),
     }
 }

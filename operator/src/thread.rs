@@ -1,4 +1,4 @@
-//! Work that must go on while handlers keep the program's own runtime busy or blocked.
+//! Runs async work on a dedicated thread, so that it goes on while handlers keep the program's runtime busy or blocked.
 
 use std::io;
 
@@ -14,7 +14,8 @@ pub(crate) struct Thread<T> {
 }
 
 impl<T: Send + 'static> Thread<T> {
-    /// `work` must end once its receiver has a value, or fails because this handle was dropped.
+    /// `work` must end once its receiver yields: either the message of [`stop`](Self::stop), or an error if this handle
+    /// was dropped.
     pub fn spawn<Fut: Future<Output = Result<(), Error>>>(
         name: &'static str,
         work: impl FnOnce(oneshot::Receiver<T>) -> Fut + Send + 'static,

@@ -1,4 +1,4 @@
-//! What a set's setup function gets.
+//! The handle through which a program's setup function registers handlers for one cluster of a set.
 
 use std::{fmt, sync::Arc};
 
@@ -8,10 +8,10 @@ use remuda_generic::{
 
 /// One connection to a cluster of a [`Clusters`](crate::Clusters). Clones share it.
 ///
-/// All that is registered through it ends when the cluster is replaced or removed.
+/// Every handler, cache and task that is registered through this handle stops when the cluster is replaced or removed.
 #[derive(Clone)]
 pub struct Cluster {
-    pub(super) member: Arc<RemoteCluster>,
+    pub(super) remote: Arc<RemoteCluster>,
     pub(super) parent_kinds: Arc<[ResourceType]>,
 }
 
@@ -21,31 +21,32 @@ pub struct Cluster {
 pub struct UndeclaredParents(pub ResourceType);
 
 impl Cluster {
-    /// The name of its Secret, or the one that it was inserted under.
+    /// The name of the cluster's Secret, or the name that the cluster was inserted under.
     pub fn name(&self) -> &str {
-        self.member.name()
+        self.remote.name()
     }
 
     /// The factory that reaches this cluster. The operator runs it.
     pub fn factory(&self) -> &SharedControllerFactory {
-        self.member.factory()
+        self.remote.factory()
     }
 
-    /// The objects of `K` in the operator's own cluster, for handlers that act on this one.
+    /// A controller for the objects of `K` in the operator's own cluster, for handlers that act on this cluster.
     ///
-    /// It shares the watch and the cache of the operator's factory. Its queue, chain and workers are this cluster's, and so
-    /// are the finalizers and sets of its generating and remove handlers. Children get no owner reference.
+    /// The controller shares the watch and the cache of the operator's factory. Its queue, handler chain and workers
+    /// belong to this cluster, and so do the finalizers and object sets of its generating and remove handlers. Children
+    /// get no owner reference.
     pub fn parents<K: Kind>(&self) -> Result<ControllerOf<K>, UndeclaredParents> {
         let resource = ResourceType::of::<K>();
         match self.parent_kinds.contains(&resource) {
-            true => Ok(self.member.parents::<K>()),
+            true => Ok(self.remote.parents::<K>()),
             false => Err(UndeclaredParents(resource)),
         }
     }
 
-    /// Whether this is the operator's own cluster, which `parent` is in. Only the first answer takes requests.
+    /// Whether this is the operator's own cluster, which `parent` is in. Only the first call sends requests.
     pub async fn is_home_of<K: Kind>(&self, parent: &K) -> Result<bool, HandlerError> {
-        self.member.is_home_of(parent).await
+        self.remote.is_home_of(parent).await
     }
 }
 

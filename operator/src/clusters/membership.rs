@@ -1,4 +1,4 @@
-//! Which clusters a set has, what describes each, and how each is doing. No I/O.
+//! The shared record of which clusters a set has, how to reach each cluster, and its status. No I/O.
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -9,13 +9,13 @@ use tokio::sync::watch;
 
 use super::{ClusterFault, ClusterStatus};
 
-/// How to reach a cluster. It holds credentials, and so has no `Debug`. A change makes a new `Arc`.
-pub(super) enum Source {
+/// How to reach a cluster. This holds credentials, and so has no `Debug`. Each change makes a new `Arc`.
+pub(super) enum ClusterAccess {
     Config(Box<kube::Config>),
     Secret { secret: Key, kubeconfig: Option<Vec<u8>> },
 }
 
-impl Source {
+impl ClusterAccess {
     pub fn config(&self) -> Result<kube::Config, ClusterFault> {
         match self {
             Self::Config(config) => Ok(kube::Config::clone(config)),
@@ -27,54 +27,53 @@ impl Source {
 
     fn has_kubeconfig_of(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Secret { kubeconfig: ours, .. }, Self::Secret { kubeconfig: theirs, .. }) => {
-                ours == theirs
-            }
+            (Self::Secret { kubeconfig: one, .. }, Self::Secret { kubeconfig: other, .. }) => one == other,
             _ => false,
         }
     }
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    inserted: BTreeMap<String, Arc<Source>>,
-    described: BTreeMap<String, Arc<Source>>,
-    /// One for each cluster that has a supervisor. A change of these alone wakes nobody.
+pub(super) struct MembershipState {
+    inserted: BTreeMap<String, Arc<ClusterAccess>>,
+    from_secrets: BTreeMap<String, Arc<ClusterAccess>>,
+    /// The status of each cluster that has a supervisor. A change of status alone wakes no subscriber.
     statuses: BTreeMap<String, ClusterStatus>,
 }
 
-impl State {
-    pub fn source(&self, name: &str) -> Option<&Arc<Source>> {
-        self.inserted.get(name).or_else(|| self.described.get(name))
+impl MembershipState {
+    pub fn source(&self, name: &str) -> Option<&Arc<ClusterAccess>> {
+        self.inserted.get(name).or_else(|| self.from_secrets.get(name))
     }
 
-    /// A name may come twice.
+    /// A name appears twice if the cluster was inserted and also has a Secret.
     pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.inserted.keys().chain(self.described.keys())
+        self.inserted.keys().chain(self.from_secrets.keys())
     }
 }
 
-/// Clones share it.
+/// Clones share the same state.
 #[derive(Clone, Default)]
-pub(super) struct Membership(watch::Sender<State>);
+pub(super) struct Membership(watch::Sender<MembershipState>);
 
 impl Membership {
-    /// Wakes whenever a source comes, changes or goes.
-    pub fn subscribe(&self) -> watch::Receiver<State> {
+    /// The receiver wakes whenever a cluster is added or removed, or its configuration changes.
+    pub fn subscribe(&self) -> watch::Receiver<MembershipState> {
         self.0.subscribe()
     }
 
-    pub fn source(&self, name: &str) -> Option<Arc<Source>> {
+    pub fn source(&self, name: &str) -> Option<Arc<ClusterAccess>> {
         self.0.borrow().source(name).cloned()
     }
 
-    /// Waits until `source` no longer describes the cluster.
-    pub async fn outdated(&self, name: &str, source: &Arc<Source>) {
-        let is_outdated = |state: &State| state.source(name).is_none_or(|now| !Arc::ptr_eq(now, source));
+    /// Waits until the cluster is removed, or has another configuration than `source`.
+    pub async fn outdated(&self, name: &str, source: &Arc<ClusterAccess>) {
+        let is_outdated =
+            |state: &MembershipState| state.source(name).is_none_or(|now| !Arc::ptr_eq(now, source));
         drop(self.subscribe().wait_for(is_outdated).await);
     }
 
-    pub fn insert(&self, name: &str, source: Source) {
+    pub fn insert(&self, name: &str, source: ClusterAccess) {
         self.0.send_modify(|state| drop(state.inserted.insert(name.to_owned(), Arc::new(source))));
     }
 
@@ -82,18 +81,18 @@ impl Membership {
         self.0.send_if_modified(|state| state.inserted.remove(name).is_some())
     }
 
-    /// Replaces all that Secrets describe. A cluster whose kubeconfig is the same keeps its source.
-    pub fn describe(&self, sources: impl IntoIterator<Item = (String, Source)>) {
+    /// Replaces all clusters that come from Secrets. A cluster whose kubeconfig is unchanged keeps its `Arc`.
+    pub fn replace_from_secrets(&self, sources: impl IntoIterator<Item = (String, ClusterAccess)>) {
         self.0.send_modify(|state| {
-            let mut before = std::mem::take(&mut state.described);
+            let mut before = std::mem::take(&mut state.from_secrets);
             for (name, source) in sources {
                 let same = before.remove(&name).filter(|known| known.has_kubeconfig_of(&source));
-                state.described.insert(name, same.unwrap_or_else(|| Arc::new(source)));
+                state.from_secrets.insert(name, same.unwrap_or_else(|| Arc::new(source)));
             }
         });
     }
 
-    /// Returns the status that it had.
+    /// Returns the previous status.
     pub fn set_status(&self, name: &str, status: Option<ClusterStatus>) -> Option<ClusterStatus> {
         let mut before = None;
         self.0.send_if_modified(|state| {
@@ -114,8 +113,9 @@ impl Membership {
         all
     }
 
-    /// A removed cluster counts until its handlers have ended, since they may still add a finalizer.
-    pub fn members(&self) -> ClusterHealth {
+    /// Each cluster's name, and whether it is failing. A removed cluster counts until its handlers have ended, since
+    /// they may still add a finalizer.
+    pub fn health(&self) -> ClusterHealth {
         let statuses = self.statuses().into_iter();
         statuses.map(|(name, status)| (name, matches!(status, ClusterStatus::Failing(_)))).collect()
     }

@@ -1,10 +1,10 @@
-//! A changing set of clusters, each with a factory of its own.
+//! Runs handlers in a changing set of other clusters, with one controller factory for each cluster.
 //!
-//! - The set is kept on every replica. The factories exist only inside one leader's task of the operator's own factory,
-//!   which is what starts, fences and drains them.
+//! - Every replica tracks which clusters the set has. The clusters' factories exist only inside one leader-only task of
+//!   the operator's own factory, which starts them, stops them when the Lease is lost, and drains them.
 //! - Each connection gets a new factory, so its first lists show all that an earlier leader or factory wrote. New
-//!   credentials for the same server go into the factory that is running.
-//! - One supervisor runs a cluster's factories one after the other.
+//!   credentials for the same server go into the running factory.
+//! - Each cluster has one supervisor, which runs that cluster's factories one after the other.
 
 mod cluster;
 mod membership;
@@ -16,21 +16,21 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 pub use cluster::{Cluster, UndeclaredParents};
 use futures::{FutureExt, future::BoxFuture};
-use membership::{Membership, ReadyGauge, Source};
+use membership::{ClusterAccess, Membership, ReadyGauge};
 use prometheus_client::registry::Registry;
 use remuda_generic::{
     __private::{ClusterHealthFn, manage_cluster_finalizers},
     FactoryBuilder, HandlerError, Kind, Namespaces, ResourceType, Selector, SharedControllerFactory, When,
 };
-use secrets::Secrets;
+use secrets::KubeconfigSecrets;
 pub use status::{ClusterFault, ClusterStatus};
 use supervisor::Supervisors;
 
-use crate::{Error, health::Check};
+use crate::{Error, health::ReadinessCheck};
 
 type Setup = Arc<dyn Fn(Cluster) -> BoxFuture<'static, Result<(), HandlerError>> + Send + Sync>;
 type Builder = Arc<dyn Fn() -> FactoryBuilder + Send + Sync>;
-type WatchOver = fn(&SharedControllerFactory, &str, Duration, ClusterHealthFn);
+type WatchFinalizers = fn(&SharedControllerFactory, &str, Duration, ClusterHealthFn);
 
 /// Clusters that come and go while an [`Operator`](crate::Operator) runs. Clones share the set.
 #[derive(Clone)]
@@ -40,16 +40,16 @@ pub struct Clusters {
     setup: Setup,
     builder: Builder,
     secrets: Option<(String, Selector)>,
-    parents: Vec<(ResourceType, WatchOver)>,
+    parents: Vec<(ResourceType, WatchFinalizers)>,
     grace: Duration,
     membership: Membership,
 }
 
 impl Clusters {
-    /// An empty set. `setup` registers a cluster's handlers, each time that the cluster gets a new factory. If it fails,
-    /// it is called again with another. It must not block its thread.
+    /// An empty set. `setup` registers a cluster's handlers each time that the cluster gets a new factory. If `setup`
+    /// fails, it is called again with another factory. It must not block its thread.
     ///
-    /// `name` tells this set's finalizers from those of other operators. It is stored in them, so keep it.
+    /// `name` tells this set's finalizers from those of other operators. The finalizers store it, so do not change it.
     pub fn new<F, Fut>(name: &str, setup: F) -> Self
     where
         F: FnOnce(Cluster) -> Fut + Clone + Send + Sync + 'static,
@@ -66,9 +66,9 @@ impl Clusters {
         }
     }
 
-    /// Has a cluster for each selected Secret in `namespace`, under the Secret's name. Its key `kubeconfig`, or else
-    /// `value`, must pass [`inline_config`](remuda_rest::inline_config). Of the Secrets that Cluster API labels for a cluster,
-    /// only `<cluster>-kubeconfig` counts.
+    /// Adds a cluster for each selected Secret in `namespace`, under the Secret's name. The Secret's key `kubeconfig`,
+    /// or else `value`, must pass [`inline_config`](remuda_rest::inline_config). Of the Secrets that Cluster API labels
+    /// for a cluster, only `<cluster>-kubeconfig` counts.
     pub fn secrets(self, namespace: &str, selector: Selector) -> Self {
         Self { secrets: Some((namespace.to_owned(), selector)), ..self }
     }
@@ -78,7 +78,8 @@ impl Clusters {
         Self { builder: Arc::new(builder), ..self }
     }
 
-    /// Declares a kind for [`Cluster::parents`], so that its finalizers are looked after even when no cluster is left.
+    /// Declares a kind for [`Cluster::parents`], so that removed clusters' finalizers are taken off its objects even
+    /// when no cluster is left.
     pub fn parents<K: Kind>(mut self) -> Self {
         let resource = ResourceType::of::<K>();
         self.parents.retain(|(declared, _)| *declared != resource);
@@ -91,7 +92,8 @@ impl Clusters {
         Self { grace, ..self }
     }
 
-    /// Adds a cluster, or replaces its factory. It hides a Secret of the same name. `config` is trusted.
+    /// Adds a cluster, or replaces its factory. The cluster takes precedence over a Secret of the same name. `config`
+    /// is trusted.
     ///
     /// The name is up to 253 letters, digits, `-`, `_` and `.`, and starts with a letter or digit.
     pub fn insert(&self, name: &str, config: kube::Config) -> Result<(), Error> {
@@ -101,22 +103,22 @@ impl Clusters {
         if !is_valid {
             return Err(Error::InvalidClusterName(name.to_owned()));
         }
-        self.membership.insert(name, Source::Config(Box::new(config)));
+        self.membership.insert(name, ClusterAccess::Config(Box::new(config)));
         Ok(())
     }
 
-    /// Removes a cluster that was [inserted](Self::insert), and tells whether there was one. Its running handlers finish,
-    /// and its children stay.
+    /// Removes a cluster that was [inserted](Self::insert), and returns whether there was one. The cluster's running
+    /// handlers finish, and its children stay.
     pub fn remove(&self, name: &str) -> bool {
         self.membership.remove(name)
     }
 
-    /// How each cluster is doing, by name. A removed one is listed until its handlers have ended.
+    /// The status of each cluster, by name. A removed cluster is listed until its handlers have ended.
     pub fn statuses(&self) -> BTreeMap<String, ClusterStatus> {
         self.membership.statuses()
     }
 
-    /// The namespace of its Secrets, if it has any.
+    /// The namespace of the clusters' Secrets, if the set watches any.
     pub(crate) fn secrets_namespace(&self) -> Option<&str> {
         self.secrets.as_ref().map(|(namespace, _)| &**namespace)
     }
@@ -125,16 +127,16 @@ impl Clusters {
         self.parents.iter().map(|(resource, _)| resource.clone()).collect()
     }
 
-    /// Adds the set's tasks to `home`, which has not run yet.
+    /// Adds the set's tasks to `home`, the factory of the operator's own cluster, which has not run yet.
     pub(crate) fn attach(
         self,
         home: &SharedControllerFactory,
         registry: &mut Registry,
-        checks: &mut Vec<Check>,
+        checks: &mut Vec<ReadinessCheck>,
     ) -> Result<(), Error> {
         registry.register_collector(Box::new(ReadyGauge(self.membership.clone())));
         let secrets = self.secrets.clone().map(|(namespace, selector)| {
-            Arc::new(Secrets::new(home, namespace, selector, self.membership.clone()))
+            Arc::new(KubeconfigSecrets::new(home, namespace, selector, self.membership.clone()))
         });
         if let Some(secrets) = secrets.clone() {
             let checked = secrets.clone();
@@ -144,23 +146,23 @@ impl Clusters {
 
         let membership = self.membership.clone();
         let source = secrets.clone();
-        let members: ClusterHealthFn = Arc::new(move || {
-            source.as_ref().is_none_or(|secrets| secrets.are_known()).then(|| membership.members())
+        let health: ClusterHealthFn = Arc::new(move || {
+            source.as_ref().is_none_or(|secrets| secrets.are_known()).then(|| membership.health())
         });
-        for (_, watch_over) in &self.parents {
-            watch_over(home, &self.name, self.grace, members.clone());
+        for (_, watch_finalizers) in &self.parents {
+            watch_finalizers(home, &self.name, self.grace, health.clone());
         }
 
-        // After the parents' caches are asked for, so that a factory which never runs does not count as ready.
+        // This check comes after the parents' caches are requested, so that a factory which never runs is not ready.
         if let Some((namespace, _)) = &self.secrets {
             Namespaces::new().insert(namespace).map_err(Error::InvalidSecretsNamespace)?;
         }
-        let its_home = home.clone();
+        let home_factory = home.clone();
         home.spawn("clusters", When::Leading, async move |stop| {
             if let Some(secrets) = secrets {
                 stop.run_until_cancelled(secrets.catch_up()).await;
             }
-            Supervisors { home: its_home, set: self, stop }.run().await;
+            Supervisors { home: home_factory, set: self, stop }.run().await;
             Ok(())
         });
         Ok(())

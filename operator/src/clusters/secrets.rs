@@ -1,6 +1,7 @@
-//! Keeps a set in step with the Secrets that describe its clusters.
+//! Watches the Secrets that hold kubeconfigs, and adds, updates and removes the clusters of a set to match.
 //!
-//! They have a factory of their own, so that their selector and the program's options for Secrets do not meet.
+//! The Secrets are watched by a factory of their own, so that their selector and the program's options for Secrets do
+//! not affect each other.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,25 +11,25 @@ use parking_lot::Mutex;
 use remuda_generic::{CacheOf, EventStream, NotReady, RunError, prelude::*};
 use tokio_util::sync::CancellationToken;
 
-use super::membership::{Membership, Source};
+use super::membership::{ClusterAccess, Membership};
 
-/// The second is Cluster API's.
+/// The keys that may hold the kubeconfig. Cluster API uses the second.
 const KEYS: [&str; 2] = ["kubeconfig", "value"];
 /// Cluster API puts this label on every Secret of a cluster: its kubeconfigs, its CAs and its machines' bootstrap data.
 const CLUSTER_API_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 
-pub(super) struct Secrets {
+pub(super) struct KubeconfigSecrets {
     factory: SharedControllerFactory,
     cache: CacheOf<Secret>,
     membership: Membership,
-    /// Held from reading the cache to changing the set, so that an older read never replaces a newer one.
+    /// Held from reading the cache until the set is changed, so that an older read never replaces a newer one.
     syncing: Mutex<()>,
-    /// Whether the set has shown the Secrets since this process began to lead.
+    /// Whether the cache of Secrets has caught up since this process became the leader.
     caught_up: AtomicBool,
     synced: AtomicBool,
 }
 
-impl Secrets {
+impl KubeconfigSecrets {
     pub fn new(
         home: &SharedControllerFactory,
         namespace: String,
@@ -52,11 +53,10 @@ impl Secrets {
         self.factory.readiness()
     }
 
-    /// Whether a cluster that the set lacks is known to have no Secret.
+    /// Whether the set is up to date, so that a cluster that it lacks is known to have no Secret.
     pub fn are_known(&self) -> bool {
-        self.caught_up.load(Ordering::Acquire)
-            && self.synced.load(Ordering::Acquire)
-            && self.readiness().is_ok()
+        let is_current = self.caught_up.load(Ordering::Acquire) && self.synced.load(Ordering::Acquire);
+        is_current && self.readiness().is_ok()
     }
 
     pub async fn follow(&self, stop: CancellationToken) -> Result<(), RunError> {
@@ -72,7 +72,8 @@ impl Secrets {
         tokio::join!(self.factory.run(stop.cancelled()), stop.run_until_cancelled(follow)).0
     }
 
-    /// A standby's watch may lag. A cache that cannot be listed is reported by its informer, and heals the set later.
+    /// A new leader calls this, because a standby's watch may lag. If the Secrets cannot be listed, the informer
+    /// reports that, and the set is corrected once they can.
     pub async fn catch_up(&self) {
         drop(self.factory.catch_up().await);
         self.sync();
@@ -84,19 +85,20 @@ impl Secrets {
         let Ok(secrets) = self.cache.list(None, &Selector::everything()) else { return };
         let secrets = secrets.iter().filter(|secret| describes_a_cluster(secret));
         let sources: Vec<_> = secrets.map(|secret| (secret.name_any(), source_of(secret))).collect();
-        self.membership.describe(sources);
+        self.membership.replace_from_secrets(sources);
         self.synced.store(true, Ordering::Release);
     }
 }
 
-/// Of Cluster API's Secrets, only `<cluster>-kubeconfig` does. The key does not tell, since bootstrap data is in `value` too.
+/// Of Cluster API's Secrets, only `<cluster>-kubeconfig` describes a cluster. The key `value` proves nothing, since
+/// bootstrap data uses it too.
 fn describes_a_cluster(secret: &Secret) -> bool {
     let Some(cluster) = secret.labels().get(CLUSTER_API_LABEL) else { return true };
     secret.name_any() == format!("{cluster}-kubeconfig")
         || secret.data.as_ref().is_some_and(|data| data.contains_key("kubeconfig"))
 }
 
-fn source_of(secret: &Secret) -> Source {
+fn source_of(secret: &Secret) -> ClusterAccess {
     let kubeconfig = KEYS.iter().find_map(|key| secret.data.as_ref()?.get(*key));
-    Source::Secret { secret: Key::of(secret), kubeconfig: kubeconfig.map(|bytes| bytes.0.clone()) }
+    ClusterAccess::Secret { secret: Key::of(secret), kubeconfig: kubeconfig.map(|bytes| bytes.0.clone()) }
 }

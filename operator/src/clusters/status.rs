@@ -1,23 +1,23 @@
-//! How a cluster is doing.
+//! The public status of one cluster of a set, and the reasons why a cluster can fail.
 
 use remuda_generic::{ClientError, Key, NotReady};
 use remuda_rest::InvalidKubeconfig;
 
-/// How a cluster of a [`Clusters`](crate::Clusters) is doing.
+/// The status of one cluster of a [`Clusters`](crate::Clusters).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum ClusterStatus {
-    /// This process has not taken it up, as on a replica that does not lead.
+    /// This process runs no factory for the cluster, for example because it is not the leader.
     Standby,
-    /// Its factory is being set up, or is filling its caches.
+    /// The cluster's factory is being set up, or is filling its caches.
     Starting,
-    /// It answers, and its caches are filled and watching.
+    /// The cluster answers, and its caches are filled and watching.
     Ready,
-    /// It recovers by itself once the fault is gone.
+    /// The cluster has a fault. It recovers by itself once the fault is gone.
     Failing(ClusterFault),
 }
 
-/// What is wrong with a cluster. It holds no credential.
+/// What is wrong with a cluster. The error holds no credential.
 #[derive(Debug, Clone, thiserror::Error)]
 #[non_exhaustive]
 pub enum ClusterFault {

@@ -1,7 +1,8 @@
-//! Runs each cluster's factories, one after the other, and keeps its status.
+//! Supervises each cluster of a set: connects, runs its factory, replaces the factory after a failure, and reports
+//! status.
 //!
-//! All supervisors are polled by the one leader's task, so they take no step past the Lease, and its drain waits for
-//! theirs. Each waits only for its own cluster.
+//! One leader-only task polls all supervisors. So no supervisor runs after the Lease is lost, and the operator's
+//! shutdown waits for the clusters' handlers. A slow cluster holds up only its own supervisor.
 
 use std::{
     collections::HashSet,
@@ -20,31 +21,23 @@ use remuda_rest::{ErrorKind, Rest};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Cluster, ClusterFault, ClusterStatus, Clusters, membership::Source};
+use super::{Cluster, ClusterFault, ClusterStatus, Clusters, membership::ClusterAccess};
+use crate::on_drop::OnDrop;
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
-/// How often the caches are looked at.
+/// How often the readiness of a cluster's caches is checked.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
-/// How often a server that answered is asked again, and how long it gets. A silent watch takes a minute to fail.
+/// How often a healthy server is pinged, and the ping's timeout. Without a ping, a silent watch takes a minute to fail.
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
-/// How long a server gets to answer while its handlers are being drained.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The timeout of a ping while the cluster's handlers are being drained.
+const DRAIN_PING_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Supervisors {
     pub home: SharedControllerFactory,
     pub set: Clusters,
     /// Cancelled at shutdown.
     pub stop: CancellationToken,
-}
-
-/// Calls its function when dropped, as when the Lease is lost.
-struct OnDrop<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
 }
 
 impl Supervisors {
@@ -68,7 +61,7 @@ impl Supervisors {
         while supervisors.next().await.is_some() {}
     }
 
-    /// Ends when the cluster is removed, or at shutdown.
+    /// Returns the cluster's name when the cluster is removed, or at shutdown.
     async fn supervise(&self, name: String) -> String {
         let membership = &self.set.membership;
         let _forget = OnDrop(|| drop(membership.set_status(&name, None)));
@@ -93,12 +86,12 @@ impl Supervisors {
     }
 
     /// Puts each change of a Secret's credentials into `connection`. Returns at the first change that needs a new factory.
-    async fn follow_source(&self, name: &str, mut source: Arc<Source>, connection: &OnceLock<Rest>) {
+    async fn follow_source(&self, name: &str, mut source: Arc<ClusterAccess>, connection: &OnceLock<Rest>) {
         let membership = &self.set.membership;
         loop {
             membership.outdated(name, &source).await;
             let (Some(next), Some(rest)) = (membership.source(name), connection.get()) else { return };
-            let (Source::Secret { .. }, Source::Secret { .. }, Ok(config)) =
+            let (ClusterAccess::Secret { .. }, ClusterAccess::Secret { .. }, Ok(config)) =
                 (&*source, &*next, next.config())
             else {
                 return;
@@ -111,11 +104,12 @@ impl Supervisors {
         }
     }
 
-    /// Runs one factory on `source` until `ending`, and backs off if it fails. Returns how many have failed in a row.
+    /// Runs one factory until `ending` is cancelled, and backs off if the factory fails. Returns the number of failures
+    /// in a row.
     async fn serve(
         &self,
         name: &str,
-        source: &Source,
+        source: &ClusterAccess,
         failures: u32,
         connection: &OnceLock<Rest>,
         ending: &CancellationToken,
@@ -136,7 +130,7 @@ impl Supervisors {
         ending.run_until_cancelled(sleep(delay)).await.map_or(0, |()| failures)
     }
 
-    /// Returns once none of the factory's code runs any more. `Ok` means that `ending` has come.
+    /// Returns once none of the factory's code is running. `Ok` means that `ending` was cancelled.
     async fn run_factory(
         &self,
         name: &str,
@@ -148,36 +142,35 @@ impl Supervisors {
         let builder = builder.map_err(|error| ClusterFault::Setup(error.to_string()))?;
         let connect = RemoteCluster::connect(&self.home, &self.set.name, name, builder, config);
         let Some(connected) = ending.run_until_cancelled(connect).await else { return Ok(()) };
-        let member = Arc::new(connected.map_err(unreachable)?);
-        connection.get_or_init(|| member.factory().rest().clone());
-        let stop = OnDrop(|| member.stop());
-        let outcome = self.set_up_and_work(&member, ending).await;
+        let remote = Arc::new(connected.map_err(unreachable)?);
+        connection.get_or_init(|| remote.factory().rest().clone());
+        let stop = OnDrop(|| remote.stop());
+        let outcome = self.set_up_and_work(&remote, ending).await;
         drop(stop);
-        member.ended().await;
+        remote.ended().await;
         outcome
     }
 
     async fn set_up_and_work(
         &self,
-        member: &Arc<RemoteCluster>,
+        remote: &Arc<RemoteCluster>,
         ending: &CancellationToken,
     ) -> Result<(), ClusterFault> {
-        let name = member.name();
-        let parent_kinds = self.set.parents.iter().map(|(resource, _)| resource.clone()).collect();
-        let cluster = Cluster { member: member.clone(), parent_kinds };
+        let name = remote.name();
+        let cluster = Cluster { remote: remote.clone(), parent_kinds: self.set.parent_kinds().into() };
         let Some(set_up) = ending.run_until_cancelled(guarded(|| (self.set.setup)(cluster))).await else {
             return Ok(());
         };
         set_up.map_err(|error| ClusterFault::Setup(error.to_string()))?;
 
-        let silenced = async {
-            ending.run_until_cancelled(self.monitor(member)).await;
-            silence(member).await
+        let timed_out = async {
+            ending.run_until_cancelled(self.monitor(remote)).await;
+            wait_for_timeout(remote).await
         };
         let ran = tokio::select! {
             biased;
-            ran = member.factory().run(ending.cancelled()) => ran,
-            error = silenced => {
+            ran = remote.factory().run(ending.cancelled()) => ran,
+            error = timed_out => {
                 announce(format_args!("cluster {name}: cancelled its running handlers: {error}"));
                 return Ok(());
             }
@@ -185,8 +178,9 @@ impl Supervisors {
         if let Err(error @ RunError::GraceExceeded { .. }) = ran {
             announce(format_args!("cluster {name}: {error}"));
             if self.stop.is_cancelled() {
-                // The operator's own grace period then runs out too, so that the Lease is left to expire.
-                member.stop();
+                // Never returning makes the operator's own grace period run out too, so that the Lease is left to
+                // expire.
+                remote.stop();
                 pending::<()>().await;
             }
         }
@@ -196,15 +190,15 @@ impl Supervisors {
         }
     }
 
-    async fn monitor(&self, member: &RemoteCluster) -> Infallible {
-        let factory = member.factory();
+    async fn monitor(&self, remote: &RemoteCluster) -> Infallible {
+        let factory = remote.factory();
         let mut answered = Instant::now();
         let mut answers = true;
         drop(factory.wait_for_cache_sync(CHECK_PERIOD).await);
         loop {
             let mut status = status_of(factory.readiness());
             if !answers || answered.elapsed() >= PROBE_PERIOD {
-                let probed = probe(member, PROBE_PERIOD).await;
+                let probed = probe(remote, PROBE_PERIOD).await;
                 answered = Instant::now();
                 answers = probed.is_ok();
                 status = match probed {
@@ -213,14 +207,14 @@ impl Supervisors {
                 };
             }
             let is_ready = matches!(status, ClusterStatus::Ready);
-            if matches!(self.report(member.name(), status), Some(ClusterStatus::Failing(_))) && is_ready {
-                member.retry_parents();
+            if matches!(self.report(remote.name(), status), Some(ClusterStatus::Failing(_))) && is_ready {
+                remote.retry_parents();
             }
             sleep(CHECK_PERIOD).await;
         }
     }
 
-    /// Logs the status if it is news, and returns the one before.
+    /// Records the status, logs it if it has changed, and returns the previous status.
     fn report(&self, name: &str, status: ClusterStatus) -> Option<ClusterStatus> {
         let before = self.set.membership.set_status(name, Some(status.clone()));
         match (&before, &status) {
@@ -252,17 +246,17 @@ fn unreachable(error: ClientError) -> ClusterFault {
     ClusterFault::Unreachable(ClientError::new("reach its API server", error.kind().clone()))
 }
 
-async fn probe(member: &RemoteCluster, patience: Duration) -> Result<(), ClientError> {
-    let silent = |_| Err(ClientError::new("reach its API server", ErrorKind::TimedOut(patience)));
-    timeout(patience, member.factory().rest().ping()).await.unwrap_or_else(silent)
+async fn probe(remote: &RemoteCluster, limit: Duration) -> Result<(), ClientError> {
+    let silent = |_| Err(ClientError::new("reach its API server", ErrorKind::TimedOut(limit)));
+    timeout(limit, remote.factory().rest().ping()).await.unwrap_or_else(silent)
 }
 
-/// Waits until the server leaves a request unanswered. Handlers that wait for it would then hold up a drain in vain.
-/// Those that it refuses or turns away end by themselves.
-async fn silence(member: &RemoteCluster) -> ClientError {
+/// Waits until a ping times out. Handlers that wait for such a server would only hold up the drain. If the server
+/// refuses connections or requests, the handlers end by themselves.
+async fn wait_for_timeout(remote: &RemoteCluster) -> ClientError {
     loop {
         sleep(CHECK_PERIOD).await;
-        match probe(member, DRAIN_PATIENCE).await {
+        match probe(remote, DRAIN_PING_TIMEOUT).await {
             Err(error) if matches!(error.kind(), ErrorKind::TimedOut(_)) => return error,
             _ => {}
         }

@@ -1,6 +1,6 @@
 //! Keeps a CRD's conversion webhook working through an install. No I/O.
 //!
-//! The webhook, or only its `caBundle`, is often written by somebody else than the installer.
+//! The webhook, or only its `caBundle`, is often written by another program than the installer.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
@@ -11,11 +11,13 @@ pub(super) fn has_webhook(crd: &Value) -> bool {
     crd["spec"]["conversion"]["strategy"] == "Webhook"
 }
 
-/// Gives `desired` the cluster's `caBundle`, unless it brings certificates of its own.
+/// Copies the live CRD's `caBundle` into `desired`, unless `desired` has certificates of its own.
 pub(super) fn keep_ca_bundle(desired: &mut Value, live: &Value) {
-    let Some(theirs) = live.pointer(CLIENT).and_then(|client| client.get("caBundle")) else { return };
-    if let Some(ours) = desired.pointer_mut(CLIENT).filter(|ours| !holds_certificates(&ours["caBundle"])) {
-        ours["caBundle"] = theirs.clone();
+    let Some(bundle) = live.pointer(CLIENT).and_then(|client| client.get("caBundle")) else { return };
+    if let Some(client) =
+        desired.pointer_mut(CLIENT).filter(|client| !holds_certificates(&client["caBundle"]))
+    {
+        client["caBundle"] = bundle.clone();
     }
 }
 
@@ -24,10 +26,11 @@ fn holds_certificates(bundle: &Value) -> bool {
     String::from_utf8_lossy(&pem).contains("-----BEGIN CERTIFICATE-----")
 }
 
-/// For an install that may drop things: gives `desired` the cluster's webhook if it has none, and tells whether that is
-/// to be removed afterwards. An apply cannot remove it, since the server refuses a `caBundle` that is left over.
+/// For an install that may drop things: copies the live CRD's webhook into `desired` if that has none, and returns
+/// whether the webhook must be removed afterwards. An apply cannot remove it, since the server refuses a leftover
+/// `caBundle`.
 ///
-/// Several versions keep their webhook, unless `desired` names another strategy.
+/// A CRD with several versions keeps its webhook, unless `desired` names another strategy.
 pub(super) fn carry_over(desired: &mut Value, live: &Value) -> bool {
     if !has_webhook(live) || has_webhook(desired) {
         return false;

@@ -1,7 +1,7 @@
-//! Combines a program's CRD with the cluster's, which may come from an older or a newer program.
+//! Merges the CRD that a program wants with the live CRD, which may come from an older or a newer program. No I/O.
 //!
-//! A version that lacks nothing of the cluster's is installed as it is. One that lacks something may be the older, so
-//! it only adds and widens: both programs' objects must stay valid.
+//! A desired version that has all that the live version has is installed as it is. If it lacks something, the program
+//! may be the older one, so the merge only adds and widens: the objects of both programs must stay valid.
 
 use kube::core::Version;
 use serde_json::{Map, Value};
@@ -13,29 +13,31 @@ const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
 /// The keywords whose value is the schema of each element.
 const ELEMENTS: [&str; 2] = ["items", "additionalProperties"];
 
-/// The versions, subresources, fields and enum values that the CRD `theirs` has and `ours` lacks.
-pub(super) fn lacking(ours: &Value, theirs: &Value) -> Vec<String> {
-    let in_use = versions(theirs).iter().filter(|version| is_in_use(version, theirs));
-    in_use.flat_map(|version| lacking_in_version(find(versions(ours), version), version)).collect()
+/// The versions, subresources, fields and enum values that the CRD `other` has and `crd` lacks.
+pub(super) fn lacking(crd: &Value, other: &Value) -> Vec<String> {
+    let in_use = versions(other).iter().filter(|version| is_in_use(version, other));
+    in_use.flat_map(|version| lacking_in_version(find(versions(crd), version), version)).collect()
 }
 
-/// Adds to the CRD `desired` what it would drop from `live`, and names those things.
+/// Adds to the CRD `desired` what it would drop from `live`, and returns the names of those things.
 pub(super) fn keep(desired: &mut Value, live: &Value) -> Vec<String> {
     let mut kept = lacking(desired, live);
     let mut merged = versions(desired).to_vec();
-    for (at, theirs) in versions(live).iter().enumerate().filter(|(_, version)| is_in_use(version, live)) {
-        match merged.iter_mut().find(|ours| ours["name"] == theirs["name"]) {
-            Some(ours) if lacking_in_version(Some(ours), theirs).is_empty() => {}
-            Some(ours) => widen_version(ours, theirs),
-            None => merged.insert(at.min(merged.len()), theirs.clone()),
+    for (at, live_version) in
+        versions(live).iter().enumerate().filter(|(_, version)| is_in_use(version, live))
+    {
+        match merged.iter_mut().find(|wanted| wanted["name"] == live_version["name"]) {
+            Some(wanted) if lacking_in_version(Some(wanted), live_version).is_empty() => {}
+            Some(wanted) => widen_version(wanted, live_version),
+            None => merged.insert(at.min(merged.len()), live_version.clone()),
         }
     }
     // Objects are pruned to the storage version's schema, so going back to an earlier one would drop fields.
-    if let (Some(ours), Some(theirs)) = (storage(desired), storage(live)) {
-        let goes_back = Version::parse(ours).generation() < Version::parse(theirs).generation();
-        let chosen = if goes_back { theirs } else { ours };
+    if let (Some(wanted), Some(stored)) = (storage(desired), storage(live)) {
+        let goes_back = Version::parse(wanted).generation() < Version::parse(stored).generation();
+        let chosen = if goes_back { stored } else { wanted };
         merged.iter_mut().for_each(|version| version["storage"] = (version["name"] == chosen).into());
-        kept.extend(goes_back.then(|| format!("the storage version {theirs}")));
+        kept.extend(goes_back.then(|| format!("the storage version {stored}")));
     }
     if merged.len() > 1 && has_webhook(live) && !has_webhook(desired) {
         desired["spec"]["conversion"] = live["spec"]["conversion"].clone();
@@ -54,119 +56,119 @@ pub(super) fn dropped_while_stored<'a>(desired: &Value, live: &'a Value) -> Opti
     list(&live["status"]["storedVersions"]).iter().find(is_dropped)?.as_str()
 }
 
-fn lacking_in_version(ours: Option<&Value>, theirs: &Value) -> Vec<String> {
-    let name = theirs["name"].as_str().unwrap_or_default();
-    let Some(ours) = ours else { return vec![format!("version {name}")] };
+fn lacking_in_version(own: Option<&Value>, other: &Value) -> Vec<String> {
+    let name = other["name"].as_str().unwrap_or_default();
+    let Some(own) = own else { return vec![format!("version {name}")] };
     let mut lacking = Vec::new();
-    if theirs["served"] == true && ours["served"] != true {
+    if other["served"] == true && own["served"] != true {
         lacking.push(format!("serving {name}"));
     }
-    for (subresource, _) in fields(&theirs["subresources"]) {
-        if ours["subresources"][subresource].is_null() {
+    for (subresource, _) in fields(&other["subresources"]) {
+        if own["subresources"][subresource].is_null() {
             lacking.push(format!("{name}/{subresource}"));
         }
     }
-    lacking_in_schema(&ours["schema"][SCHEMA], &theirs["schema"][SCHEMA], name, &mut lacking);
+    lacking_in_schema(&own["schema"][SCHEMA], &other["schema"][SCHEMA], name, &mut lacking);
     lacking
 }
 
-fn lacking_in_schema(ours: &Value, theirs: &Value, path: &str, lacking: &mut Vec<String>) {
-    if !ours.is_object() {
+fn lacking_in_schema(own: &Value, other: &Value, path: &str, lacking: &mut Vec<String>) {
+    if !own.is_object() {
         lacking.push(path.to_owned());
         return;
     }
-    if keeps_unknown(theirs) && !keeps_unknown(ours) {
+    if keeps_unknown(other) && !keeps_unknown(own) {
         lacking.push(format!("{path}.*"));
     }
-    if let Some(values) = ours["enum"].as_array() {
-        let missing = list(&theirs["enum"]).iter().filter(|value| !values.contains(value));
+    if let Some(values) = own["enum"].as_array() {
+        let missing = list(&other["enum"]).iter().filter(|value| !values.contains(value));
         lacking.extend(missing.map(|value| format!("{path}={value}")));
     }
-    for (name, field) in fields(&theirs["properties"]) {
-        lacking_in_schema(&ours["properties"][name], field, &format!("{path}.{name}"), lacking);
+    for (name, field) in fields(&other["properties"]) {
+        lacking_in_schema(&own["properties"][name], field, &format!("{path}.{name}"), lacking);
     }
-    for keyword in ELEMENTS.into_iter().filter(|keyword| theirs[keyword].is_object()) {
-        lacking_in_schema(&ours[keyword], &theirs[keyword], &format!("{path}[]"), lacking);
+    for keyword in ELEMENTS.into_iter().filter(|keyword| other[keyword].is_object()) {
+        lacking_in_schema(&own[keyword], &other[keyword], &format!("{path}[]"), lacking);
     }
 }
 
-fn widen_version(ours: &mut Value, theirs: &Value) {
-    if theirs["served"] == true {
-        ours["served"] = true.into();
+fn widen_version(desired: &mut Value, live: &Value) {
+    if live["served"] == true {
+        desired["served"] = true.into();
     }
-    widen_schema(&mut ours["schema"][SCHEMA], &theirs["schema"][SCHEMA]);
-    fill(&mut ours["subresources"], &theirs["subresources"]);
+    widen_schema(&mut desired["schema"][SCHEMA], &live["schema"][SCHEMA]);
+    fill(&mut desired["subresources"], &live["subresources"]);
     for keyword in ["additionalPrinterColumns", "selectableFields"] {
-        if covers(&theirs[keyword], &ours[keyword]) {
-            ours[keyword] = theirs[keyword].clone();
+        if covers(&live[keyword], &desired[keyword]) {
+            desired[keyword] = live[keyword].clone();
         }
     }
-    if let Value::Object(ours) = ours {
-        ours.retain(|_, value| !value.is_null());
+    if let Value::Object(desired) = desired {
+        desired.retain(|_, value| !value.is_null());
     }
 }
 
-fn widen_schema(ours: &mut Value, theirs: &Value) {
-    if ours.is_null() || !have_one_shape(ours, theirs) {
-        if ours.is_null() || holds_more(theirs) {
-            *ours = theirs.clone();
+fn widen_schema(desired: &mut Value, live: &Value) {
+    if desired.is_null() || !have_one_shape(desired, live) {
+        if desired.is_null() || holds_more(live) {
+            *desired = live.clone();
         }
         return;
     }
-    // A program does not write a field that it lacks, or that is optional to it.
-    let is_optional_there = |name: &Value| {
-        name.as_str().is_some_and(|name| theirs["properties"][name].is_object())
-            && !list(&theirs["required"]).contains(name)
+    // A field cannot be required if the other program treats it as optional, since that program may not write it.
+    let is_optional_in_live = |name: &Value| {
+        name.as_str().is_some_and(|name| live["properties"][name].is_object())
+            && !list(&live["required"]).contains(name)
     };
-    let Value::Object(ours) = ours else { return };
-    if let Some(Value::Array(required)) = ours.get_mut("required") {
-        required.retain(|name| !is_optional_there(name));
+    let Value::Object(desired) = desired else { return };
+    if let Some(Value::Array(required)) = desired.get_mut("required") {
+        required.retain(|name| !is_optional_in_live(name));
     }
-    for (keyword, their_value) in fields(theirs) {
-        match (keyword.as_str(), ours.get_mut(keyword)) {
+    for (keyword, live_value) in fields(live) {
+        match (keyword.as_str(), desired.get_mut(keyword)) {
             ("required" | "enum", None) | ("required", Some(_)) => {}
-            (_, None) => drop(ours.insert(keyword.clone(), their_value.clone())),
+            (_, None) => drop(desired.insert(keyword.clone(), live_value.clone())),
             ("properties", Some(properties)) => {
-                fields(their_value).for_each(|(name, field)| widen_schema(&mut properties[name], field));
+                fields(live_value).for_each(|(name, field)| widen_schema(&mut properties[name], field));
             }
-            ("items" | "additionalProperties", Some(element)) => widen_schema(element, their_value),
-            (_, Some(our_value)) => widen_keyword(keyword, our_value, their_value),
+            ("items" | "additionalProperties", Some(element)) => widen_schema(element, live_value),
+            (_, Some(desired_value)) => widen_keyword(keyword, desired_value, live_value),
         }
     }
-    if theirs["enum"].is_null() {
-        ours.remove("enum");
+    if live["enum"].is_null() {
+        desired.remove("enum");
     }
-    ours.retain(|keyword, value| keyword != "required" || !list(value).is_empty());
+    desired.retain(|keyword, value| keyword != "required" || !list(value).is_empty());
 }
 
-/// Where neither value is the wider, ours stays.
-fn widen_keyword(keyword: &str, ours: &mut Value, theirs: &Value) {
-    let theirs_is_wider = match keyword {
-        "maximum" | "maxLength" | "maxItems" | "maxProperties" => theirs.as_f64() > ours.as_f64(),
-        "minimum" | "minLength" | "minItems" | "minProperties" => theirs.as_f64() < ours.as_f64(),
-        "nullable" | KEEPS_UNKNOWN => *theirs == true,
-        "enum" | "oneOf" | "anyOf" if !covers(theirs, ours) => {
-            // Each is a list of alternatives.
-            let missing = list(theirs).iter().filter(|alternative| !list(ours).contains(alternative));
-            *ours = list(ours).iter().chain(missing).cloned().collect();
+/// If neither value is wider, the desired value stays.
+fn widen_keyword(keyword: &str, desired: &mut Value, live: &Value) {
+    let is_live_wider = match keyword {
+        "maximum" | "maxLength" | "maxItems" | "maxProperties" => live.as_f64() > desired.as_f64(),
+        "minimum" | "minLength" | "minItems" | "minProperties" => live.as_f64() < desired.as_f64(),
+        "nullable" | KEEPS_UNKNOWN => *live == true,
+        "enum" | "oneOf" | "anyOf" if !covers(live, desired) => {
+            // These keywords list alternatives, so the union is wider than both.
+            let missing = list(live).iter().filter(|alternative| !list(desired).contains(alternative));
+            *desired = list(desired).iter().chain(missing).cloned().collect();
             false
         }
         "enum" | "oneOf" | "anyOf" | "allOf" | "x-kubernetes-validations" | "x-kubernetes-list-map-keys" => {
-            covers(theirs, ours)
+            covers(live, desired)
         }
         _ => false,
     };
-    if theirs_is_wider {
-        *ours = theirs.clone();
+    if is_live_wider {
+        *desired = live.clone();
     }
 }
 
 /// Whether one schema can describe the values of both. A map and a struct are both objects, but cannot be mixed.
-fn have_one_shape(ours: &Value, theirs: &Value) -> bool {
+fn have_one_shape(desired: &Value, live: &Value) -> bool {
     let clash = |map: &Value, other: &Value| {
         map["additionalProperties"].is_object() && other["properties"].is_object()
     };
-    ours.is_object() && ours["type"] == theirs["type"] && !clash(ours, theirs) && !clash(theirs, ours)
+    desired.is_object() && desired["type"] == live["type"] && !clash(desired, live) && !clash(live, desired)
 }
 
 /// Whether values of this schema have fields or elements, or may be of several types.
@@ -178,11 +180,11 @@ fn keeps_unknown(schema: &Value) -> bool {
     schema[KEEPS_UNKNOWN] == true || schema["additionalProperties"] == true
 }
 
-/// Gives `ours` each field of `theirs` that it has no value for, or only a part of the list.
-fn fill(ours: &mut Value, theirs: &Value) {
-    for (name, value) in fields(theirs) {
-        if ours[name].is_null() || value.is_array() && covers(value, &ours[name]) {
-            ours[name] = value.clone();
+/// Copies each field of `live` that `desired` lacks, and each list of which `desired` has only a part.
+fn fill(desired: &mut Value, live: &Value) {
+    for (name, value) in fields(live) {
+        if desired[name].is_null() || value.is_array() && covers(value, &desired[name]) {
+            desired[name] = value.clone();
         }
     }
 }

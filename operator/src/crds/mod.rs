@@ -1,4 +1,4 @@
-//! Installs CustomResourceDefinitions, and retires their versions.
+//! Installs and upgrades CustomResourceDefinitions, safely for older and newer programs that run at the same time.
 
 mod conversion;
 mod merge;
@@ -21,18 +21,18 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Error;
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// A verdict on the names may be that on the CRD's previous version, so it counts only once it has stood this long.
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// A `NamesAccepted` condition may be about the CRD's previous spec, so a refusal counts only after this long.
 const NAMES_SETTLE: Duration = Duration::from_secs(2);
-/// A deletion that takes longer than this is waiting for finalizers, which only running handlers take off.
+/// A deletion that takes longer than this is waiting for finalizers, which only running handlers remove.
 const DELETION_WAIT: Duration = Duration::from_secs(2);
-/// How often an operator looks whether such a CRD has gone.
+/// How often an operator checks whether a CRD that is being deleted has gone.
 const DELETION_POLL: Duration = Duration::from_secs(3);
 /// Stored in each CRD's `managedFields`, so it must never change.
 const FIELD_MANAGER: &str = "remuda-operator";
 /// The annotation by which [`allow_drops`] marks a CRD. It is never sent.
 const ALLOW_DROPS: &str = "remuda-operator/allow-drops";
-/// An apply ignores the version when it creates, and no CRD has this one. So it creates, or else conflicts.
+/// A resourceVersion that no CRD has. An apply ignores it when it creates, so the apply either creates or conflicts.
 const ONLY_IF_ABSENT: &str = "1";
 
 /// Creates or updates the CRDs by server-side apply, and waits up to 60 s until each is established and in discovery.
@@ -41,8 +41,8 @@ const ONLY_IF_ABSENT: &str = "1";
 /// otherwise. So older and newer programs may call it in any order, and at once. The `caBundle` of a conversion webhook
 /// stays too, unless the CRD brings certificates of its own. It needs `create` and `patch` on these CRDs.
 ///
-/// A CRD that is being deleted is updated and left to go, since its objects may wait for this program's handlers. An
-/// [`Operator`](crate::Operator) installs it again once it has gone.
+/// A CRD that is being deleted is updated and not waited for, since its objects may need this program's handlers in
+/// order to go. An [`Operator`](crate::Operator) installs the CRD again once it has gone.
 #[doc(alias = "BatchCreateCRDs", alias = "CreateCRDs")]
 pub async fn install_crds(
     rest: &Rest,
@@ -51,10 +51,10 @@ pub async fn install_crds(
     install_all(rest, crds.into_iter().collect()).await.map(drop)
 }
 
-/// Installs each CRD that was being deleted, as soon as its deletion has ended.
+/// A task that installs again each CRD that was being deleted, as soon as the deletion has ended.
 pub type Reinstall = BoxFuture<'static, ()>;
 
-/// [`install_crds`] for an operator, which goes on to run the result.
+/// Like [`install_crds`], and returns the task that the operator must then run.
 pub async fn install_all(rest: &Rest, crds: Vec<CustomResourceDefinition>) -> Result<Reinstall, Error> {
     let terminating = try_join_all(crds.into_iter().map(|crd| install(rest, crd, DELETION_WAIT))).await?;
     let terminating: Vec<_> = terminating.into_iter().flatten().collect();
@@ -71,7 +71,7 @@ async fn reinstall(rest: Rest, mut terminating: Vec<CustomResourceDefinition>) {
             Ok(left) => terminating = left.into_iter().flatten().collect(),
             Err(error) => {
                 announce(format_args!("{error} (retrying)"));
-                sleep(PATIENCE).await;
+                sleep(INSTALL_TIMEOUT).await;
             }
         }
     }
@@ -90,7 +90,7 @@ pub fn allow_drops(mut crd: CustomResourceDefinition) -> CustomResourceDefinitio
 
 /// Why a CRD cannot be used yet.
 #[derive(Debug, thiserror::Error)]
-enum Obstacle {
+enum InstallError {
     #[error("it is not established")]
     NotEstablished,
     #[error("it is being deleted")]
@@ -108,17 +108,14 @@ enum Obstacle {
     Request(#[from] ClientError),
 }
 
-/// Returns the CRD if the cluster's is still being deleted after `deletion_wait`.
+/// Returns `given` if the live CRD is still being deleted after `deletion_wait`.
 async fn install(
     rest: &Rest,
     mut given: CustomResourceDefinition,
     deletion_wait: Duration,
 ) -> Result<Option<CustomResourceDefinition>, Error> {
-    let name = given
-        .metadata
-        .name
-        .get_or_insert_with(|| format!("{}.{}", given.spec.names.plural, given.spec.group));
-    let key = Key::cluster(name);
+    let default_name = format!("{}.{}", given.spec.names.plural, given.spec.group);
+    let key = Key::cluster(given.metadata.name.get_or_insert(default_name));
     let mut crd = given.clone();
     let may_drop = crd.metadata.annotations.as_mut().and_then(|marks| marks.remove(ALLOW_DROPS)).is_some();
     crd.status = None;
@@ -128,24 +125,27 @@ async fn install(
     let installer = Installer { rest, key: &key, crd: &crd, may_drop };
 
     let started = Instant::now();
-    let mut last = Obstacle::NotEstablished;
+    let mut last = InstallError::NotEstablished;
     let attempts = async {
         let mut failures = 0;
-        while let Err(obstacle) = installer.attempt().await {
-            match obstacle {
-                Obstacle::Request(error) if is_final(&error) => return Err(error.to_string()),
-                Obstacle::Incompatible(_) | Obstacle::NotRetired(_) => return Err(obstacle.to_string()),
-                Obstacle::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(obstacle.to_string()),
-                Obstacle::Terminating if started.elapsed() >= deletion_wait => return Ok(Some(given)),
-                _ => last = obstacle,
+        while let Err(failure) = installer.attempt().await {
+            match failure {
+                InstallError::Request(error) if is_final(&error) => return Err(error.to_string()),
+                InstallError::Incompatible(_) | InstallError::NotRetired(_) => {
+                    return Err(failure.to_string());
+                }
+                InstallError::Names(_) if started.elapsed() > NAMES_SETTLE => return Err(failure.to_string()),
+                InstallError::Terminating if started.elapsed() >= deletion_wait => return Ok(Some(given)),
+                _ => last = failure,
             }
             failures += 1;
             sleep(doubled(Duration::from_millis(20), failures).min(Duration::from_millis(500))).await;
         }
         Ok(None)
     };
-    let outcome =
-        timeout(PATIENCE, attempts).await.unwrap_or_else(|_| Err(format!("after {PATIENCE:?}, {last}")));
+    let outcome = timeout(INSTALL_TIMEOUT, attempts)
+        .await
+        .unwrap_or_else(|_| Err(format!("after {INSTALL_TIMEOUT:?}, {last}")));
     outcome.map_err(|cause| Error::Crd { name: key.to_string(), cause })
 }
 
@@ -157,8 +157,8 @@ struct Installer<'a> {
 }
 
 impl Installer<'_> {
-    /// Starts from a read each time, since another replica may have written, or the CRD may be on its way out.
-    async fn attempt(&self) -> Result<(), Obstacle> {
+    /// Each attempt starts with a read, since another replica may have written the CRD, or it may be being deleted.
+    async fn attempt(&self) -> Result<(), InstallError> {
         let desired = serde_json::to_value(self.crd)
             .map_err(|error| ClientError::new("encode the CRD", ErrorKind::Invalid(error.to_string())))?;
         // A dry run of an empty patch is a read that needs no right to `get`.
@@ -171,7 +171,7 @@ impl Installer<'_> {
             Err(error) => return Err(error.into()),
         };
         if !live["metadata"]["deletionTimestamp"].is_null() {
-            return Err(Obstacle::Terminating);
+            return Err(InstallError::Terminating);
         }
         self.check_served(&live).await?;
         if !kept.is_empty() {
@@ -181,16 +181,16 @@ impl Installer<'_> {
         Ok(())
     }
 
-    /// Returns the CRD as it is afterwards, and what it kept that `desired` lacks.
-    async fn update(&self, mut desired: Value, live: Value) -> Result<(Value, Vec<String>), Obstacle> {
+    /// Returns the CRD after the update, and the names of what it kept although `desired` lacks it.
+    async fn update(&self, mut desired: Value, live: Value) -> Result<(Value, Vec<String>), InstallError> {
         let adds_nothing = merge::lacking(&live, &desired).is_empty();
         let kept = if self.may_drop { Vec::new() } else { merge::keep(&mut desired, &live) };
         if let Some(version) = merge::dropped_while_stored(&desired, &live) {
-            return Err(Obstacle::NotRetired(version.to_owned()));
+            return Err(InstallError::NotRetired(version.to_owned()));
         }
         let drops_webhook = self.may_drop && conversion::carry_over(&mut desired, &live);
         conversion::keep_ca_bundle(&mut desired, &live);
-        // The write holds only for the CRD that it was merged with, so it cannot undo another replica's.
+        // The write succeeds only on the CRD that it was merged with, so it cannot undo another replica's write.
         desired["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
         let outcome = match self.patch(Patch::Apply(&desired), applying().dry_run()).await {
             Ok(outcome) => outcome,
@@ -200,14 +200,14 @@ impl Installer<'_> {
                 tracing::warn!("the CRD {} is left as it is: {error}", self.key);
                 return Ok((live, kept));
             }
-            Err(error) => return Err(Obstacle::Incompatible(error)),
+            Err(error) => return Err(InstallError::Incompatible(error)),
         };
         let is_changed = content(&outcome) != content(&live);
         let live = if is_changed { self.patch(Patch::Apply(&desired), applying()).await? } else { live };
         Ok((if drops_webhook { self.drop_webhook(&live).await? } else { live }, kept))
     }
 
-    /// Comes after the versions are dropped, so that none is ever served without its conversion.
+    /// This comes after the versions are dropped, so that no version is ever served without its conversion.
     async fn drop_webhook(&self, live: &Value) -> Result<Value, ClientError> {
         let patch = json!({
             "metadata": {"resourceVersion": live["metadata"]["resourceVersion"]},
@@ -217,15 +217,15 @@ impl Installer<'_> {
         self.patch(Patch::Merge(&patch), params).await
     }
 
-    async fn check_served(&self, live: &Value) -> Result<(), Obstacle> {
+    async fn check_served(&self, live: &Value) -> Result<(), InstallError> {
         let find = |name: &str, status: &str| {
             let conditions = live["status"]["conditions"].as_array()?;
             conditions.iter().find(|found| found["type"] == name && found["status"] == status)
         };
         if let Some(refusal) = find("NamesAccepted", "False") {
-            return Err(Obstacle::Names(refusal["message"].as_str().unwrap_or_default().to_owned()));
+            return Err(InstallError::Names(refusal["message"].as_str().unwrap_or_default().to_owned()));
         }
-        find("Established", "True").ok_or(Obstacle::NotEstablished)?;
+        find("Established", "True").ok_or(InstallError::NotEstablished)?;
         let spec = &self.crd.spec;
         for version in spec.versions.iter().filter(|version| version.served) {
             self.rest.resolve(&GroupVersionKind::gvk(&spec.group, &version.name, &spec.names.kind)).await?;

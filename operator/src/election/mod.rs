@@ -1,89 +1,138 @@
-//! Leader election on a Lease, by client-go's rules.
+//! Leader election on a Lease, by client-go's rules. This file has the public settings, and runs a factory while its replica leads.
 //!
 //! - A standby takes a Lease that has no holder, or that it has seen unchanged for the Lease's own duration.
-//! - A leader may work until the renew deadline after it *sent* its last successful renewal. A standby starts its
-//!   longer count after that renewal *arrived*, so the two never overlap. No clock is compared with another.
-//! - The Lease is kept from a thread and connections of its own, and the factory checks the deadline by itself before
-//!   each step of a handler. So neither depends on the other being scheduled.
+//! - A leader may work until the renew deadline after it *sent* its last successful renewal. A standby starts its longer
+//!   wait after that renewal *arrived*, so the two never overlap.
+//! - A new leader starts no handler until its caches show the previous leader's writes.
 
-mod campaign;
-mod expiry;
-mod lock;
-mod settings;
-mod standing;
+mod candidate;
 
-use std::time::Duration;
+use std::{str::FromStr, time::Instant};
 
-use campaign::Campaign;
-pub(crate) use campaign::{Parting, RACE_PAUSE, is_lost_race, part};
-pub(crate) use expiry::{Expiry, term_of};
-use futures::future::BoxFuture;
-pub(crate) use lock::{HANDOVER, Lock, handover_in, holder, unique_identity};
-use prometheus_client::registry::Registry;
+pub(crate) use candidate::Candidate;
+use futures::future::{BoxFuture, LocalBoxFuture};
 use remuda_generic::{
     __private::{Handover, Leadership},
     SharedControllerFactory,
 };
-pub use settings::{LeaderElection, Timings};
-use standing::LeaderGauge;
-pub(crate) use standing::Standing;
-use tokio::{
-    sync::{oneshot, watch},
-    time::timeout,
+use remuda_rest::{
+    __private::{is_dns_label, is_dns_subdomain},
+    Key,
+};
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    Error, Timings,
+    lease::{
+        Status,
+        driver::{Driver, Workload, first_attempt, unique_identity},
+        machine::{Command, Event},
+    },
+    thread::Thread,
 };
 
-use crate::{Error, thread::Thread};
+/// Tells [`LeaderElection::run`] that this replica has won, and what its caches must catch up with.
+struct Elected(mpsc::UnboundedSender<Handover>);
 
-/// How long the caches wait for the first attempt at the Lease. If that wins, their first list is current already.
-pub(crate) const FIRST_ATTEMPT: Duration = Duration::from_secs(1);
+impl Workload for Elected {
+    fn execute(&self, command: Command) -> Option<LocalBoxFuture<'_, Event>> {
+        if let Command::CatchUp(handover) = command {
+            drop(self.0.send(handover));
+        }
+        None
+    }
+}
+
+/// The Lease that a set of replicas competes for. It parses from `NAMESPACE/NAME`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[doc(alias = "LeaderElectionConfig")]
+pub struct LeaderElection {
+    pub(crate) lease: Key,
+    pub(crate) timings: Timings,
+}
 
 impl LeaderElection {
-    pub(crate) fn register_metrics(&self, registry: &mut Registry, standing: watch::Receiver<Standing>) {
-        registry.register_collector(Box::new(LeaderGauge { name: self.lease.name().to_owned(), standing }));
+    /// An election on this Lease, which is created if it does not exist. The namespace must exist.
+    pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
+        let problem = if !is_dns_label(namespace) {
+            format!("{namespace:?} is not a namespace; use up to 63 lower-case letters, digits or '-'")
+        } else if !is_dns_subdomain(name) {
+            format!("{name:?} is not a Lease's name; use up to 253 lower-case letters, digits, '-' or '.'")
+        } else {
+            return Ok(Self { lease: Key::namespaced(namespace, name), timings: Timings::default() });
+        };
+        Err(Error::InvalidElection(problem))
+    }
+
+    /// Sets the timings. Fails if two leaders could overlap, or if a leader could not renew in time.
+    pub fn timings(self, timings: Timings) -> Result<Self, Error> {
+        timings.check().map_err(Error::InvalidElection)?;
+        Ok(Self { timings, ..self })
     }
 
     pub(crate) fn run<'a>(
         self,
         factory: &'a SharedControllerFactory,
-        standing: watch::Sender<Standing>,
+        status: watch::Sender<Status>,
         mut shutdown: BoxFuture<'a, ()>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
-            let mut seen = standing.subscribe();
-            let fence = standing.subscribe();
-            factory.fence(move || fence.borrow().may_work())?;
-            let its_factory = factory.clone();
-            let (won, inherited) = oneshot::channel();
-            let thread = Thread::spawn("remuda-election", async move |parting| {
-                let lock = Lock::new(its_factory.rest(), self, unique_identity())?;
-                Campaign::new(&lock, &its_factory, standing).run(won, parting, || its_factory.abort()).await
+            let (mut published, fence) = (status.subscribe(), status.subscribe());
+            factory.fence(move || fence.borrow().may_work(Instant::now()))?;
+            let (Self { lease, timings }, identity) = (self, unique_identity());
+            tracing::info!(%lease, identity, "competing for the Lease");
+            let driver = Driver { factory: factory.clone(), lease, identity, timings, status };
+            let (elected, mut handover) = mpsc::unbounded_channel();
+            let thread = Thread::spawn("remuda-election", async move |stop| {
+                driver.run(Candidate::new(Instant::now()), &Elected(elected), stop).await
             })?;
 
-            let elected = async {
-                drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
-                if !seen.borrow().may_work() {
+            let catch_up = async {
+                first_attempt(&mut published).await;
+                if !published.borrow().may_work(Instant::now()) {
                     factory.start().await;
                 }
-                seen.wait_for(Standing::may_work).await.ok()?;
-                Some(factory.take_over(&inherited.await.ok()?).await)
+                Some(factory.take_over(&handover.recv().await?).await)
             };
-            let elected = tokio::select! {
+            let caught_up = tokio::select! {
                 biased;
                 () = &mut shutdown => None,
                 () = factory.stopped() => None,
-                elected = elected => elected,
+                caught_up = catch_up => caught_up,
             };
-            let has_worked = matches!(elected, Some(Ok(())));
-            let outcome = match elected {
+            let has_worked = matches!(caught_up, Some(Ok(())));
+            let outcome = match caught_up {
                 Some(Ok(())) => factory.run(shutdown).await.map_err(Error::from),
                 Some(Err(stale)) => Err(Error::StaleCaches(stale)),
                 None => Ok(()),
             };
             factory.abort();
-            // Caches that never caught up say nothing about what the leader before wrote.
+            // Caches that never caught up say nothing about what the previous leader wrote.
             let handover = if has_worked { factory.handover().await } else { Handover::unknown() };
-            let parting = if factory.is_drained() { Parting::Release(handover) } else { Parting::LetExpire };
-            thread.stop(parting).await.and(outcome)
+            thread.stop(factory.is_drained().then_some(handover)).await.and(outcome)
         })
+    }
+}
+
+impl FromStr for LeaderElection {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let malformed = || Error::InvalidElection(format!("{text:?} names no Lease; write NAMESPACE/NAME"));
+        text.split_once('/').ok_or_else(malformed).and_then(|(namespace, name)| Self::new(namespace, name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_valid_lease_is_named() {
+        assert_eq!("shop/a.b-c".parse::<LeaderElection>().unwrap().lease, Key::namespaced("shop", "a.b-c"));
+        for bad in ["", "lease", "/lease", "shop/", "shop/a/b", "Shop/a", "a.b/c", "shop/a,b=c", "shop/a..b"]
+        {
+            assert!(bad.parse::<LeaderElection>().is_err(), "{bad}");
+        }
     }
 }

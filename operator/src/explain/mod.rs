@@ -1,7 +1,8 @@
-//! Serves `/explain` and `/explain/RESOURCE/[NAMESPACE/]NAME`, from what the process has in memory.
+//! Serves `/explain` and `/explain/RESOURCE/[NAMESPACE/]NAME`, which say why a key is in its state, from the process's
+//! memory.
 //!
-//! Who may ask is decided by the connection's two addresses alone, since a header says whatever its sender likes. Both must be
-//! on loopback. A service mesh's sidecar connects from loopback too, but to the pod's own IP.
+//! Access depends only on the connection's two addresses, since a client can forge any header. Both addresses must be
+//! on loopback, because a service mesh's sidecar also connects from loopback, but to the pod's own IP.
 
 mod text;
 
@@ -24,7 +25,7 @@ const NOT_LOCAL: &str = "/explain answers only on loopback connections; use kube
                          Operator::explain_to_all";
 
 #[derive(Clone)]
-pub(crate) struct Endpoint {
+pub(crate) struct ExplainEndpoint {
     pub explainer: Explainer,
     pub is_open_to_all: bool,
 }
@@ -35,8 +36,8 @@ enum Format {
     Json,
 }
 
-impl Endpoint {
-    /// The routes of one connection. An address is absent if the system could not tell it.
+impl ExplainEndpoint {
+    /// The routes for one connection. An address is `None` if the operating system could not tell it.
     pub fn routes(&self, peer: Option<IpAddr>, local: Option<IpAddr>) -> Router {
         let explainer = admits(peer, local, self.is_open_to_all).then(|| self.explainer.clone());
         let answer =
@@ -56,7 +57,7 @@ fn admits(peer: Option<IpAddr>, local: Option<IpAddr>, is_open_to_all: bool) -> 
 }
 
 fn answer(explainer: &Explainer, path: &str, format: Format) -> Response {
-    // Split first, so that an encoded slash stays in its name.
+    // The path is split before it is decoded, so that an encoded slash stays in its name.
     let parts = path.trim_end_matches('/').split('/').skip(2);
     let parts: Vec<_> = parts.map(|part| percent_decode_str(part).decode_utf8_lossy()).collect();
     let (resource, key) = match &parts[..] {
@@ -75,7 +76,7 @@ fn answer(explainer: &Explainer, path: &str, format: Format) -> Response {
 }
 
 impl Format {
-    /// `None` if the query names one that there is not. The query goes before the header.
+    /// The format that the request asks for, or `None` if the query names an unknown one. The query overrides `Accept`.
     fn of(uri: &Uri, headers: &HeaderMap) -> Option<Self> {
         let accepted = headers.get_all(header::ACCEPT).iter().filter_map(|value| value.to_str().ok());
         let mut types = accepted.flat_map(|list| list.split(',')).filter_map(|range| range.split(';').next());

@@ -1,4 +1,5 @@
-//! Lays an explanation out for a person. Every line is escaped, so no name can end one or steer a terminal.
+//! Formats the answers of `/explain` as plain text. Every line is escaped, so that no name can break a line or control
+//! a terminal.
 
 use std::fmt::Display;
 
@@ -11,10 +12,10 @@ use remuda_generic::{
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
 
 pub(super) fn escaped(text: &str) -> String {
-    let steers = |letter| matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let controls_layout = |letter| matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for letter in text.chars() {
-        match letter.is_control() || steers(letter) {
+        match letter.is_control() || controls_layout(letter) {
             true => safe.extend(letter.escape_default()),
             false => safe.push(letter),
         }
@@ -64,10 +65,8 @@ pub(super) fn overview(overview: &Overview) -> String {
         false => page.line(0, "This process runs no handlers now: it is starting, standing by or stopping."),
     }
     if !overview.replicas.is_empty() {
-        page.line(
-            0,
-            format_args!("Other replicas, which explain their own keys: {}", overview.replicas.join(", ")),
-        );
+        let replicas = overview.replicas.join(", ");
+        page.line(0, format_args!("Other replicas, which explain their own keys: {replicas}"));
     }
     page.section("Failing caches:", &overview.caches);
     for key in overview.keys.iter() {
@@ -76,10 +75,8 @@ pub(super) fn overview(overview: &Overview) -> String {
         key.concerns.iter().for_each(|concern| page.line(1, concern));
     }
     page.more(0, "", overview.keys.omitted);
-    page.heading(format_args!(
-        "Ask /explain/RESOURCE/[NAMESPACE/]NAME about: {}",
-        overview.resources.join(", ")
-    ));
+    let resources = overview.resources.join(", ");
+    page.heading(format_args!("Ask /explain/RESOURCE/[NAMESPACE/]NAME about: {resources}"));
     page.0
 }
 
@@ -136,7 +133,7 @@ fn label(resource: &ResourceType) -> String {
     if api.group.is_empty() { api.plural.clone() } else { format!("{}.{}", api.plural, api.group) }
 }
 
-/// Where the key's page is.
+/// The URL path that explains `key`.
 fn path(resource: &ResourceType, key: &Key) -> String {
     let parts = key.namespace().into_iter().chain([key.name()]);
     let parts: Vec<_> = parts.map(|part| utf8_percent_encode(part, ENCODED).to_string()).collect();

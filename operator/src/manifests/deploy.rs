@@ -1,4 +1,4 @@
-//! What the manifests need to know that the code does not say.
+//! The settings of the manifests that cannot be derived from the operator's code: its name, image and arguments.
 
 use std::{ffi::OsString, str::FromStr};
 
@@ -31,20 +31,15 @@ pub(super) fn check_namespace(namespace: &str) -> Result<(), String> {
 }
 
 impl Deploy {
-    /// As this ServiceAccount, whose name the Deployment gets too.
+    /// Deploys the operator under this ServiceAccount. The Deployment gets the same name.
     pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
         check_namespace(namespace).map_err(Error::Manifests)?;
         if !is_dns_subdomain(&name) {
             let advice = "use up to 253 lower-case letters, digits, '-' or '.'";
             return Err(Error::Manifests(format!("{name:?} is not a ServiceAccount's name; {advice}")));
         }
-        Ok(Self {
-            namespace: namespace.to_owned(),
-            name: name.to_owned(),
-            image: None,
-            args: Vec::new(),
-            crds: Vec::new(),
-        })
+        let (namespace, name) = (namespace.to_owned(), name.to_owned());
+        Ok(Self { namespace, name, image: None, args: Vec::new(), crds: Vec::new() })
     }
 
     /// `NAMESPACE.NAME`. A namespace has no dot, so no two accounts share this name.
@@ -57,8 +52,8 @@ impl Deploy {
         Self { image: image.into(), ..self }
     }
 
-    /// The container's arguments. `--print-manifests` and `--image` are left out with their values, so a program can pass
-    /// its own.
+    /// Sets the container's arguments. `--print-manifests` and `--image` are left out with their values, so a program
+    /// can pass its own arguments.
     pub fn args(self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         let mut given = args.into_iter().map(Into::<OsString>::into);
         let mut args = Vec::new();

@@ -1,11 +1,11 @@
-//! Derives an operator's manifests from what is registered. No I/O.
+//! Derives an operator's Kubernetes manifests from its registered handlers and settings, and prints them as YAML. No
+//! I/O.
 //!
-//! The same program and settings give the same text. Each object comes after those that it needs.
+//! The same program and settings give the same text. Each object comes after the objects that it needs.
 
 mod deploy;
 mod roles;
 mod workload;
-mod yaml;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,7 +26,8 @@ use serde_json::{Value, json};
 
 use crate::{Clusters, LeaderElection, Sharding, webhooks::Outline};
 
-/// Every cluster has these, and deleting the manifests must not try to take them along.
+/// Every cluster has these namespaces. They are not printed, so that deleting the manifests does not try to delete
+/// them.
 const BUILT_IN_NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
 
 /// All that an operator needs in order to be deployed. It displays as YAML for `kubectl apply -f`.
@@ -36,8 +37,8 @@ pub struct Manifests {
     objects: Vec<Value>,
 }
 
-/// What an operator was given.
-pub(crate) struct Parts<'a> {
+/// The settings of an [`Operator`](crate::Operator) that its manifests depend on.
+pub(crate) struct OperatorSettings<'a> {
     pub factory: &'a SharedControllerFactory,
     pub crds: &'a [CustomResourceDefinition],
     pub election: Option<&'a LeaderElection>,
@@ -47,20 +48,20 @@ pub(crate) struct Parts<'a> {
     pub clusters: Option<&'a Clusters>,
 }
 
-pub(crate) fn make(parts: &Parts<'_>, deploy: &Deploy) -> Result<Manifests, String> {
-    let needs = needs_of(parts)?;
+pub(crate) fn make(settings: &OperatorSettings<'_>, deploy: &Deploy) -> Result<Manifests, String> {
+    let needs = needs_of(settings)?;
     let mut notes = needs.notes.clone();
     let mut objects = Vec::new();
     if !BUILT_IN_NAMESPACES.contains(&&*deploy.namespace) {
         objects
             .push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": deploy.namespace}}));
     }
-    objects.extend(crds(parts, deploy)?);
+    objects.extend(crds(settings, deploy)?);
     let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
     objects.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     objects.extend(roles::with_bindings(&needs, deploy));
-    objects.extend(parts.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
-    objects.extend(workload::objects(parts, deploy, &mut notes)?);
+    objects.extend(settings.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
+    objects.extend(workload::objects(settings, deploy, &mut notes)?);
     objects.iter_mut().for_each(|object| add_labels(object, deploy));
 
     for namespace in objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()) {
@@ -72,7 +73,8 @@ pub(crate) fn make(parts: &Parts<'_>, deploy: &Deploy) -> Result<Manifests, Stri
     Ok(Manifests { notes, objects })
 }
 
-/// An upgrade applies the roles and the CRDs apart from the rest, and an uninstall finds what earlier releases printed.
+/// The labels let an upgrade apply the roles and the CRDs separately, and let an uninstall find what earlier releases
+/// printed.
 fn add_labels(object: &mut Value, deploy: &Deploy) {
     let component = match object["kind"].as_str().unwrap_or_default() {
         "Namespace" => "namespace",
@@ -85,33 +87,33 @@ fn add_labels(object: &mut Value, deploy: &Deploy) {
     labels["remuda/operator"] = safe_concat_name([&*deploy.full_name()]).into();
 }
 
-fn needs_of(parts: &Parts<'_>) -> Result<Needs, String> {
-    let parents = parts.clusters.map(Clusters::parent_kinds).unwrap_or_default();
-    let mut needs = gather_needs(parts.factory, &parents)
+fn needs_of(settings: &OperatorSettings<'_>) -> Result<Needs, String> {
+    let parents = settings.clusters.map(Clusters::parent_kinds).unwrap_or_default();
+    let mut needs = gather_needs(settings.factory, &parents)
         .ok_or("the factory is connected; register the handlers on one from `FactoryBuilder::offline`")?;
-    match (parts.election, parts.sharding) {
+    match (settings.election, settings.sharding) {
         (Some(LeaderElection { lease, .. }), None) => {
-            // The Lease is created by an update, in which RBAC sees the name.
+            // The Lease is created by an update, so RBAC can limit `create` to its name.
             let verbs = [Verb::Get, Verb::Watch, Verb::Create, Verb::Update];
             let namespace = lease.namespace().unwrap_or_default();
             needs.add(Permission::on::<Lease>(verbs).named(lease.name()).in_namespace(namespace));
         }
         (None, Some(Sharding(LeaderElection { lease, .. }))) => {
-            // Each replica has a Lease whose name it makes up.
+            // Each replica has a Lease with a random name, so the rule cannot name them.
             let verbs = [Verb::Get, Verb::List, Verb::Watch, Verb::Create, Verb::Update, Verb::Delete];
             needs.add(Permission::on::<Lease>(verbs).in_namespace(lease.namespace().unwrap_or_default()));
         }
         (None, None) => {}
         (Some(_), Some(_)) => return Err("call only one of `leader_election` and `sharding`".to_owned()),
     }
-    for crd in parts.crds {
+    for crd in settings.crds {
         let install = Permission::on::<CustomResourceDefinition>([Verb::Create, Verb::Patch]);
         needs.add(install.named(name_of(crd)?));
     }
-    for permission in parts.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
+    for permission in settings.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
         needs.add(permission.clone());
     }
-    if let Some(clusters) = parts.clusters {
+    if let Some(clusters) = settings.clusters {
         if let Some(namespace) = clusters.secrets_namespace() {
             needs.add(Permission::on::<Secret>([Verb::List, Verb::Watch]).in_namespace(namespace));
         }
@@ -130,12 +132,12 @@ fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
 
 /// A converted CRD names its webhook from the start, so that no object is ever stored without its conversion. The operator
 /// adds the `caBundle`.
-fn crds(parts: &Parts<'_>, deploy: &Deploy) -> Result<Vec<Value>, String> {
+fn crds(settings: &OperatorSettings<'_>, deploy: &Deploy) -> Result<Vec<Value>, String> {
     let mut by_name = BTreeMap::new();
-    for crd in deploy.crds.iter().chain(parts.crds) {
+    for crd in deploy.crds.iter().chain(settings.crds) {
         let name = name_of(crd)?;
         let mut crd = CustomResourceDefinition { status: None, ..crd.clone() };
-        let webhooks = parts.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
+        let webhooks = settings.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
         if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
             crd.spec.conversion = Some(webhooks.conversion.clone());
         }
@@ -146,8 +148,37 @@ fn crds(parts: &Parts<'_>, deploy: &Deploy) -> Result<Vec<Value>, String> {
 
 impl fmt::Display for Manifests {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        yaml::comment(f, "Derived from the operator's code. After a change to that, print it again.")?;
-        self.notes.iter().try_for_each(|note| yaml::comment(f, note))?;
-        self.objects.iter().try_for_each(|object| yaml::document(f, object))
+        writeln!(f, "# Derived from the operator's code. After a change to that, print it again.")?;
+        // A YAML reader takes these characters for a line break, or refuses them.
+        let is_unprintable =
+            |c: char| c.is_control() || "\u{a0}\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}".contains(c);
+        self.notes.iter().try_for_each(|note| writeln!(f, "# {}", note.replace(is_unprintable, " ")))?;
+        self.objects.iter().try_for_each(|object| {
+            // By default the writer quotes what YAML 1.1, which kubectl reads, takes for no string: `on`, `0644`, `1e3`.
+            let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
+            writeln!(f, "---")?;
+            serde_saphyr::to_fmt_writer_with_options(f, object, options).map_err(|_| fmt::Error)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_that_yaml_1_1_would_read_as_something_else_is_quoted() {
+        let objects = vec![json!({"on": ["yes", "1e3", "0644", "12:30", "", "a\n---\nb"]})];
+        let yaml = Manifests { notes: BTreeSet::new(), objects }.to_string();
+        let expected = [
+            r#""on":"#,
+            r#"- "yes""#,
+            r#"- "1e3""#,
+            r#"- "0644""#,
+            r#"- "12:30""#,
+            r#"- """#,
+            r#"- "a\n---\nb""#,
+        ];
+        assert_eq!(yaml.lines().skip(2).collect::<Vec<_>>(), expected);
     }
 }

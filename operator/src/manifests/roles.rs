@@ -1,4 +1,4 @@
-//! Turns grants into one ClusterRole and one Role for each namespace, with their bindings. Webhooks add a ClusterRole.
+//! Turns the permissions that an operator needs into a ClusterRole and a Role for each namespace, with their bindings.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use super::Deploy;
 use crate::webhooks::ROLE_SUFFIX;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-/// The order in which people write them. Any other verb comes last.
+/// The order in which people usually write verbs. Any other verb comes last.
 const VERBS: [&str; 8] = ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
 
 /// The verbs by group, resource and name.
@@ -26,16 +26,14 @@ pub(super) fn with_bindings(needs: &Needs, deploy: &Deploy) -> Vec<Value> {
     roles.into_iter().flat_map(|(namespace, rules)| with_binding(&name, namespace, rules, deploy)).collect()
 }
 
-/// The role that owns the webhook configurations called `webhooks`, and that lets a later release withdraw them.
+/// The ClusterRole that owns the webhook configurations called `webhooks`, and that lets a later release delete them.
 pub(super) fn for_webhooks(webhooks: &str, deploy: &Deploy) -> [Value; 2] {
     let name = deploy.full_name() + ROLE_SUFFIX;
     let mut rules = Rules::from([((RBAC, "clusterroles", Some(&*name)), vec!["get"])]);
     // Both kinds are named, since an earlier release may have left the one that this release lacks.
     for resource in ["mutatingwebhookconfigurations", "validatingwebhookconfigurations"] {
-        rules.insert(
-            ("admissionregistration.k8s.io", resource, Some(webhooks)),
-            vec!["get", "watch", "patch", "delete"],
-        );
+        let verbs = vec!["get", "watch", "patch", "delete"];
+        rules.insert(("admissionregistration.k8s.io", resource, Some(webhooks)), verbs);
     }
     with_binding(&name, None, rules, deploy)
 }
@@ -46,7 +44,8 @@ fn with_binding(name: &str, namespace: Option<&str>, rules: Rules<'_>, deploy: &
         None => ("ClusterRole", json!({"name": name})),
     };
     let version = format!("{RBAC}/v1");
-    let role = json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": spell(rules)});
+    let role =
+        json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": policy_rules(rules)});
     let binding = json!({
         "apiVersion": version,
         "kind": format!("{kind}Binding"),
@@ -57,15 +56,15 @@ fn with_binding(name: &str, namespace: Option<&str>, rules: Rules<'_>, deploy: &
     [role, binding]
 }
 
-fn spell(rules: Rules<'_>) -> Vec<Value> {
-    let mut spelled = Vec::new();
+fn policy_rules(rules: Rules<'_>) -> Vec<Value> {
+    let mut policy_rules = Vec::new();
     for ((group, resource, name), mut verbs) in rules {
         verbs.sort_by_key(|verb| VERBS.iter().position(|known| known == verb).unwrap_or(VERBS.len()));
         let mut rule = json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
         if let Some(name) = name {
             rule["resourceNames"] = json!([name]);
         }
-        spelled.push(rule);
+        policy_rules.push(rule);
     }
-    spelled
+    policy_rules
 }

@@ -1,25 +1,25 @@
-//! The webhooks' Service and the Deployment. What could not work in a pod is refused, and not printed.
+//! Builds the operator's Deployment and its webhooks' Service. Settings that could not work in a pod are an error.
 
 use std::{collections::BTreeSet, ffi::OsString, net::IpAddr, time::Duration};
 
 use remuda_generic::{__private::timeouts_of, apply::name::safe_concat_name};
 use serde_json::{Value, json};
 
-use super::{Deploy, Parts};
+use super::{Deploy, OperatorSettings};
 
-/// Beyond the drain and the linger: for cancelled handlers, the last events, and the release of the Lease.
-const PARTING: Duration = Duration::from_secs(10);
+/// Added to the pod's grace period, for cancelled handlers, the last Events, and the release of the Lease.
+const SHUTDOWN_MARGIN: Duration = Duration::from_secs(10);
 /// The `nonroot` user of distroless images.
 const USER: u32 = 65532;
 
-/// `HOST:PORT` or `:PORT`. No name is looked up.
-struct Address<'a> {
+/// A listen address: `HOST:PORT` or `:PORT`. The host is not resolved.
+struct ListenAddress<'a> {
     text: &'a str,
     port: u16,
     is_on_every_interface: bool,
 }
 
-impl<'a> Address<'a> {
+impl<'a> ListenAddress<'a> {
     fn parse(text: &'a str) -> Result<Self, String> {
         let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
         let (host, port) =
@@ -28,7 +28,7 @@ impl<'a> Address<'a> {
         Ok(Self { text, port, is_on_every_interface: host.is_empty() || is_wildcard })
     }
 
-    /// The port at which `caller` finds it from outside a pod.
+    /// The port at which `caller` reaches this address from outside the pod.
     fn pod_port(&self, caller: &str) -> Result<u16, String> {
         match self.is_on_every_interface && self.port != 0 {
             true => Ok(self.port),
@@ -43,22 +43,21 @@ fn labels(deploy: &Deploy) -> Value {
 }
 
 pub(super) fn objects(
-    parts: &Parts<'_>,
+    settings: &OperatorSettings<'_>,
     deploy: &Deploy,
     notes: &mut BTreeSet<String>,
 ) -> Result<Vec<Value>, String> {
-    let listener = parts.address.map(Address::parse).transpose()?;
-    let webhooks = parts.webhooks.as_ref().map(|webhooks| Address::parse(&webhooks.address)).transpose()?;
-    let service = parts.webhooks.as_ref().and_then(|webhooks| webhooks.service.as_ref());
+    let listener = settings.address.map(ListenAddress::parse).transpose()?;
+    let webhooks =
+        settings.webhooks.as_ref().map(|webhooks| ListenAddress::parse(&webhooks.address)).transpose()?;
+    let service = settings.webhooks.as_ref().and_then(|webhooks| webhooks.service.as_ref());
     let mut objects = Vec::new();
     if let Some(((key, port), address)) = service.zip(webhooks.as_ref()) {
         if deploy.image.is_some() && key.namespace() != Some(&*deploy.namespace) {
-            return Err(format!(
-                "the Service {key} cannot select pods in the namespace {}",
-                deploy.namespace
-            ));
+            let namespace = &deploy.namespace;
+            return Err(format!("the Service {key} cannot select pods in the namespace {namespace}"));
         }
-        // By its name the port selects no pod of a release without webhooks. One that the system chooses has no number yet.
+        // A named port selects no pod of a release without webhooks. And port 0 gets its number only when it is bound.
         let is_named = deploy.image.is_some() || address.port == 0;
         let target = if is_named { json!("webhooks") } else { json!(address.port) };
         objects.push(json!({
@@ -74,7 +73,7 @@ pub(super) fn objects(
     if let Some(image) = &deploy.image {
         let listener = listener.ok_or("the Deployment's probes need the operator to listen, as on :8080")?;
         let container = container(deploy, image, &listener, webhooks.as_ref())?;
-        objects.push(deployment(parts, deploy, container, notes)?);
+        objects.push(deployment(settings, deploy, container, notes)?);
     }
     Ok(objects)
 }
@@ -82,8 +81,8 @@ pub(super) fn objects(
 fn container(
     deploy: &Deploy,
     image: &str,
-    listener: &Address<'_>,
-    webhooks: Option<&Address<'_>>,
+    listener: &ListenAddress<'_>,
+    webhooks: Option<&ListenAddress<'_>>,
 ) -> Result<Value, String> {
     if image.is_empty() || !image.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(format!("{image:?} is not an image; write NAME:TAG or NAME@DIGEST"));
@@ -98,7 +97,7 @@ fn container(
     Ok(json!({
         "name": "operator",
         "image": image,
-        "args": deploy.args.iter().map(literal).collect::<Result<Vec<_>, _>>()?,
+        "args": deploy.args.iter().map(escape_variables).collect::<Result<Vec<_>, _>>()?,
         "ports": ports,
         "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}},
         "readinessProbe": {"httpGet": {"path": "/readyz", "port": "http"}},
@@ -114,33 +113,31 @@ fn container(
 }
 
 /// The kubelet reads `$(NAME)` as a variable, and `$$` as one `$`.
-fn literal(arg: &OsString) -> Result<String, String> {
+fn escape_variables(arg: &OsString) -> Result<String, String> {
     let text = arg.to_str().ok_or_else(|| format!("the argument {arg:?} is not UTF-8"))?;
     Ok(if text.contains("$(") || text.contains("$$") { text.replace('$', "$$") } else { text.to_owned() })
 }
 
 fn deployment(
-    parts: &Parts<'_>,
+    settings: &OperatorSettings<'_>,
     deploy: &Deploy,
     container: Value,
     notes: &mut BTreeSet<String>,
 ) -> Result<Value, String> {
-    let linger = parts.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
-    let grace = timeouts_of(parts.factory).shutdown.saturating_add(linger).saturating_add(PARTING);
+    let linger = settings.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
+    let grace = timeouts_of(settings.factory).shutdown.saturating_add(linger).saturating_add(SHUTDOWN_MARGIN);
     let mut pod = json!({
         "serviceAccountName": deploy.name,
         "terminationGracePeriodSeconds": u32::try_from(grace.as_millis().div_ceil(1000)).unwrap_or(u32::MAX),
         "containers": [container],
     });
-    if let Some(folder) = parts.webhooks.as_ref().and_then(|webhooks| webhooks.folder.as_ref()) {
+    if let Some(folder) = settings.webhooks.as_ref().and_then(|webhooks| webhooks.folder.as_ref()) {
         let path = folder.to_str().filter(|path| path.starts_with('/'));
         let path =
             path.ok_or_else(|| format!("the certificates' folder {folder:?} must be an absolute path"))?;
         let secret = safe_concat_name([&*deploy.name, "tls"]);
-        notes.insert(format!(
-            "The webhooks' certificate must be in the Secret {}/{secret}.",
-            deploy.namespace
-        ));
+        let namespace = &deploy.namespace;
+        notes.insert(format!("The webhooks' certificate must be in the Secret {namespace}/{secret}."));
         pod["volumes"] = json!([{"name": "tls", "secret": {"secretName": secret}}]);
         pod["containers"][0]["volumeMounts"] = json!([{"name": "tls", "mountPath": path, "readOnly": true}]);
     }
@@ -150,10 +147,10 @@ fn deployment(
         "selector": {"matchLabels": labels(deploy)},
         "template": {"metadata": {"labels": labels(deploy)}, "spec": pod},
     });
-    // With no Lease, two pods would both work, also during a rollout.
-    if parts.election.is_none() && parts.sharding.is_none() {
+    // Without a Lease, two pods would both run handlers, also during a rollout.
+    if settings.election.is_none() && settings.sharding.is_none() {
         spec["replicas"] = json!(1);
-        // The null takes out what the server filled in for an earlier rolling strategy.
+        // The null removes the defaults that the server filled in for an earlier rolling strategy.
         spec["strategy"] = json!({"type": "Recreate", "rollingUpdate": null});
     }
     let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});

@@ -1,33 +1,26 @@
-//! Which member should have which bucket, by rendezvous hashing. No I/O.
+//! Decides which shard should own which bucket, by rendezvous hashing. No I/O.
 //!
-//! Each member has a score for each bucket, which depends on the two alone, and the highest wins. So a join moves only
-//! the buckets that the newcomer wins, and a departure only those of the member that left.
+//! Each member has a score for each bucket, which depends only on those two, and the highest score wins. So when a member
+//! joins, only the buckets that it wins move, and when a member leaves, only its own buckets move.
 
 use std::collections::BTreeSet;
 
 use remuda_generic::__private::{Buckets, scramble, stable_hash};
 
-/// What one member should have.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(super) struct Assignment {
-    pub buckets: Buckets,
-    /// Whether it is the one to take the lead when nobody has it.
-    pub leads: bool,
-}
+use super::record::Claims;
 
-impl Assignment {
-    /// Members are known by the names of their Leases. `others` may include `member`.
-    pub fn of(member: &str, others: &BTreeSet<String>) -> Self {
-        let seed = stable_hash(member);
-        let rivals: Vec<_> = others.iter().map(|other| stable_hash(other)).collect();
-        // Different seeds never tie, since scrambling can be undone.
-        let wins = |bucket: &usize| {
-            let salt = scramble(*bucket as u64);
-            let score = scramble(seed ^ salt);
-            rivals.iter().all(|rival| scramble(rival ^ salt) <= score)
-        };
-        Self { buckets: (0..Buckets::COUNT).filter(wins).collect(), leads: wins(&Buckets::COUNT) }
-    }
+/// The buckets that `member` should own, and whether it should claim leadership when there is no leader. Members are known
+/// by the names of their Leases. `others` may include `member`.
+pub(super) fn assign(member: &str, others: &BTreeSet<String>) -> Claims {
+    let seed = stable_hash(member);
+    let rivals: Vec<_> = others.iter().map(|other| stable_hash(other)).collect();
+    // Different seeds never tie, since `scramble` is one-to-one.
+    let wins = |bucket: &usize| {
+        let salt = scramble(*bucket as u64);
+        let score = scramble(seed ^ salt);
+        rivals.iter().all(|rival| scramble(rival ^ salt) <= score)
+    };
+    Claims { buckets: (0..Buckets::COUNT).filter(wins).collect(), leadership: wins(&Buckets::COUNT) }
 }
 
 #[cfg(test)]
@@ -40,8 +33,8 @@ mod tests {
 
     /// Each member works its share out by itself, as a replica does.
     fn assign(members: &BTreeSet<String>) -> BTreeMap<String, Buckets> {
-        let all: Vec<_> = members.iter().map(|member| Assignment::of(member, members)).collect();
-        assert_eq!(all.iter().filter(|one| one.leads).count(), 1);
+        let all: Vec<_> = members.iter().map(|member| super::assign(member, members)).collect();
+        assert_eq!(all.iter().filter(|one| one.leadership).count(), 1);
         assert_eq!(all.iter().map(|one| one.buckets.len()).sum::<usize>(), Buckets::COUNT);
         assert_eq!(all.iter().fold(Buckets::default(), |sum, one| sum.union(&one.buckets)), Buckets::all());
         members.iter().cloned().zip(all.into_iter().map(|one| one.buckets)).collect()
@@ -90,6 +83,6 @@ mod tests {
     fn the_hashes_are_fixed() {
         assert_eq!(Buckets::of(&Key::namespaced("shop", "web")), 14011);
         assert_eq!(Buckets::of(&Key::cluster("node-1")), 26197);
-        assert_eq!(Assignment::of("a", &["b".to_owned()].into()).buckets.len(), 16513);
+        assert_eq!(super::assign("a", &["b".to_owned()].into()).buckets.len(), 16513);
     }
 }

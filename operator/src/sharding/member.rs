@@ -1,397 +1,418 @@
-//! One replica's part in the group: joins it, keeps its Lease, and leaves.
+//! The states of one sharded replica: it joins the group, claims its buckets, renews its Lease, and leaves. No I/O.
 //!
-//! It works in rounds. Each lists the Leases, decides, and writes what has changed or is due.
+//! A member works in rounds, and each round goes through [`State`] from top to bottom, skipping what is not needed.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
-use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::ResourceExt;
-use remuda_generic::{
-    __private::{Handover, announce, note_replicas},
-    ClientError, NotReady,
-};
-use remuda_rest::Key;
-use tokio::{
-    sync::{oneshot, watch},
-    time::{Instant, sleep, sleep_until},
-};
-use tokio_util::sync::CancellationToken;
+use remuda_generic::{__private::Handover, ClientError, Key};
 
 use super::{
-    assignment::Assignment,
-    group::{self, Group, LABEL},
-    heartbeat::Heartbeat,
-    holdings::Holdings,
-    news::{deadline_passes, watch_members},
+    assignment::assign,
+    group_lease::{GroupLease, LABEL, label_value},
     outbox::Outbox,
+    own_lease::OwnLease,
+    ownership::Ownership,
     peers::Peers,
-    record::{self, Claims, Record},
+    record::{self, BitmapCache, Claims, Record},
 };
 use crate::{
-    Error, Loss,
-    election::{Lock, Parting, RACE_PAUSE, Standing, holder, is_lost_race, part, unique_identity},
+    Loss,
+    lease::{
+        Status, fields,
+        machine::{Action, Command, Context, Event, Protocol, RACE_PAUSE, Request, Response, is_lost_race},
+    },
 };
 
-/// The least time between two rounds, for each member. When one joins, all the others have news for each other.
-const PAUSE_FOR_EACH: Duration = Duration::from_millis(5);
+/// The least time between two rounds is this for each member, because one member's joining makes all the others write.
+const PAUSE_PER_MEMBER: Duration = Duration::from_millis(5);
 
-pub(super) struct Member<'a> {
-    lock: &'a Lock,
+pub(crate) struct ShardMember {
+    state: State,
+    /// The holder of this member's own Lease.
     identity: String,
-    /// That of our own Lease.
-    name: String,
-    selector: String,
-    standing: watch::Sender<Standing>,
-    leaving: CancellationToken,
-    group: Group<'a>,
+    pub lease_name: String,
+    label: String,
+    own_lease: OwnLease,
+    group: GroupLease,
     peers: Peers,
-    holdings: Holdings,
+    ownership: Ownership,
     outbox: Outbox,
-    /// The last assignment, with the peers that it was made among.
-    assigned: Option<(BTreeSet<String>, Assignment)>,
-    /// What our Lease says. `None` after a write that failed, which may still land until another has succeeded.
+    bitmap: BitmapCache,
+    /// The last assignment, with the peers that it was computed for.
+    assigned: Option<(BTreeSet<String>, Claims)>,
+    /// What this member's Lease says. `None` after a failed write, which may still land until another write has succeeded.
     written: Option<Record>,
-    heartbeat: Arc<Heartbeat<'a>>,
-    /// Whether a write of our Lease was ever sent.
-    has_joined: bool,
-    /// When the last successful list was asked for.
-    listed: Instant,
-    /// Why the rounds have failed since one last succeeded.
-    last_error: Option<ClientError>,
-    /// Why we are leaving without having been asked to.
-    stale: Option<NotReady>,
+    /// When the present round sent its list.
+    began: Instant,
+    /// When the last successful list was sent.
+    last_listed: Instant,
+    /// This member's Lease in that list.
+    listed_lease: Option<Lease>,
+    /// Whether the next round should follow at once, because something has changed since the present round began.
+    has_changed: bool,
 }
 
-/// Why a round was not finished.
-enum Setback {
-    Failed(ClientError),
-    Lost(Loss),
+#[derive(Clone, Copy)]
+enum State {
+    Idle {
+        until: Instant,
+    },
+    Listing,
+    /// The list lacked the group's Lease, which has no label until the group has held it.
+    ReadingGroupLease,
+    ClosingBuckets,
+    ReadingHandover,
+    AwaitingHeartbeat,
+    TakingEnqueues,
+    WritingOwnLease {
+        is_change: bool,
+    },
+    WritingGroupLease {
+        sent: Instant,
+    },
+    /// Ends a peer's Lease that has expired, or deletes one that has been ended for long enough.
+    CleaningUp,
+    /// The factory has stopped, and no round follows.
+    Leaving,
 }
 
-impl From<ClientError> for Setback {
-    fn from(error: ClientError) -> Self {
-        Self::Failed(error)
-    }
-}
-
-/// What one list has shown.
-struct Listed {
-    ours: Option<Lease>,
-    group: Option<Lease>,
-}
-
-impl<'a> Member<'a> {
-    pub fn new(
-        lock: &'a Lock,
-        holdings: Holdings,
-        standing: watch::Sender<Standing>,
-        leaving: CancellationToken,
-    ) -> Self {
-        let identity = unique_identity();
-        let label = group::label_value(lock);
+impl ShardMember {
+    /// `group` is the name of the group's Lease. The end of `identity`, after its last `_`, goes into this member's Lease name.
+    pub fn new(group: &str, identity: String, now: Instant) -> Self {
+        let label = label_value(group);
         Self {
-            lock,
-            name: format!("{label}-{}", identity.rsplit('_').next().unwrap_or_default()),
+            state: State::Idle { until: now },
+            lease_name: format!("{label}-{}", identity.rsplit('_').next().unwrap_or_default()),
             identity,
-            selector: format!("{LABEL}={label}"),
-            heartbeat: Arc::new(Heartbeat::new(lock, standing.clone())),
-            standing,
-            leaving,
-            group: Group::new(lock),
+            label,
+            own_lease: OwnLease::default(),
+            group: GroupLease::default(),
             peers: Peers::default(),
-            holdings,
+            ownership: Ownership::default(),
             outbox: Outbox::default(),
+            bitmap: BitmapCache::default(),
             assigned: None,
             written: None,
-            has_joined: false,
-            listed: Instant::now(),
-            last_error: None,
-            stale: None,
+            began: now,
+            last_listed: now,
+            listed_lease: None,
+            has_changed: false,
         }
     }
 
-    /// Takes part until told how to part. If a Lease is lost first, calls `stop_work` at once.
-    pub async fn run(
-        mut self,
-        parting: oneshot::Receiver<Parting>,
-        stop_work: impl FnOnce(),
-    ) -> Result<(), Error> {
-        let lock = self.lock;
-        let standing = self.standing.subscribe();
-        let news = watch_members(lock, self.selector.clone(), self.name.clone());
-        let heartbeat = self.heartbeat.clone();
-        let ended = tokio::select! {
-            biased;
-            parting = parting => Ok(parting.unwrap_or(Parting::LetExpire)),
-            () = deadline_passes(standing) => Err(None),
-            loss = self.take_part() => Err(Some(loss)),
-            never = heartbeat.run() => match never {},
-            never = lock.watch() => match never {},
-            never = news => match never {},
-        };
-        let loss = match ended {
-            Err(loss) => loss.unwrap_or_else(|| self.not_renewed()),
-            Ok(_) if self.is_working() && !self.standing.borrow().may_work() => self.not_renewed(),
-            Ok(parting) => {
-                self.standing.send_replace(Standing::Standby(None));
-                if self.has_joined {
-                    part(lock, parting, async |handover| self.leave(handover).await).await;
-                }
-                return self.stale.map_or(Ok(()), |stale| Err(Error::StaleCaches(stale)));
-            }
-        };
-        self.standing.send_replace(Standing::Lost(loss.clone()));
-        stop_work();
-        let lease = if self.group.loss().is_some() { lock.key.name() } else { &self.name };
-        Err(Error::LeadershipLost { lease: Key::new(lock.key.namespace(), lease), loss })
+    /// Selects the Leases of the group and of all its members.
+    pub fn selector(&self) -> String {
+        format!("{LABEL}={}", self.label)
     }
 
-    fn is_working(&self) -> bool {
-        self.standing.borrow().deadline().is_some()
+    /// The longest that any member may go without a list and still work.
+    fn longest_duration(&self, cx: &Context) -> Duration {
+        self.peers.longest_duration().max(cx.timings.lease_duration)
     }
 
-    fn not_renewed(&self) -> Loss {
-        Loss::NotRenewed { deadline: self.lock.timings.renew_deadline, last_error: self.last_error.clone() }
+    /// Until when both Leases let this member work.
+    fn deadline(&self, cx: &Context) -> Option<Instant> {
+        Some(self.group.deadline(cx)?.min(self.own_lease.renewed? + cx.timings.renew_deadline))
     }
 
-    /// How long a member may go without a list and still work.
-    fn longest_term(&self) -> Duration {
-        self.peers.longest_term().max(self.lock.timings.lease_duration)
-    }
-
-    async fn take_part(&mut self) -> Loss {
-        let lock = self.lock;
-        tracing::info!(lease = %lock.key, identity = self.identity, "sharing the work");
-        loop {
-            let began = Instant::now();
-            let was_ready = self.holdings.share.is_ready();
-            let was_leaving = self.leaving.is_cancelled();
-            let retry = began + lock.timings.retry_period;
-            let next = match self.round().await {
-                Ok(has_news) => {
-                    self.note_problem(None);
-                    let renewal = self.heartbeat.renewed().map(|renewed| renewed + lock.timings.retry_period);
-                    let due = [renewal, self.group.closed_until(), self.peers.next_expiry(began)];
-                    let due = due.into_iter().flatten().filter(|due| *due > began).fold(retry, Instant::min);
-                    if has_news { began } else { due }
-                }
-                Err(Setback::Lost(loss)) => return loss,
-                Err(Setback::Failed(error)) if is_lost_race(&error) => {
-                    // Spread out, so that those who lost together do not meet again.
-                    began + RACE_PAUSE.min(lock.timings.retry_period).mul_f64(fastrand::f64() / 2.0)
-                }
-                Err(Setback::Failed(error)) => {
-                    self.note_problem(Some(error));
-                    retry
-                }
-            };
-            let ready = self.holdings.share.ready();
-            tokio::select! {
-                biased;
-                changed = self.holdings.changed() => if let Err(stale) = changed {
-                    self.stale = Some(stale);
-                    self.leaving.cancel();
-                },
-                () = self.leaving.cancelled(), if !was_leaving => {}
-                () = ready, if !was_ready => {}
-                () = lock.changed.notified() => {}
-                () = sleep_until(next) => {}
-            }
-            let members = u32::try_from(self.peers.count()).unwrap_or(u32::MAX).saturating_add(1);
-            sleep_until(began + PAUSE_FOR_EACH.saturating_mul(members).min(lock.timings.retry_period)).await;
+    /// Publishes the deadline, unless it has passed already.
+    fn extend_deadline(&self, cx: &mut Context) {
+        if let Some(until) = self.deadline(cx).filter(|until| cx.now() < *until) {
+            let (is_leader, buckets) = (self.ownership.is_leader, self.ownership.open.len());
+            cx.status = Status::Active { until, is_leader, buckets };
         }
     }
 
-    fn note_problem(&mut self, problem: Option<ClientError>) {
-        match &problem {
-            Some(error) if self.is_working() => tracing::warn!("{error} (retrying until the renew deadline)"),
-            Some(error) if self.last_error.is_none() => announce(format_args!("{error} (retrying)")),
-            _ => {}
+    fn heartbeat_at(&self, cx: &Context) -> Option<Instant> {
+        let due = self.own_lease.heartbeat_at(cx)?;
+        match self.state {
+            State::TakingEnqueues | State::Leaving => None,
+            // This write may enrol the member. If the heartbeat started only then, a slow renewal would miss the deadline.
+            State::WritingGroupLease { .. } => Some(due),
+            // A member that may not work lets its Lease expire, so that the others take the buckets that it claims.
+            _ => (due.max(cx.now()) < self.deadline(cx)?).then_some(due),
         }
-        if !self.is_working() {
-            self.standing.send_replace(Standing::Standby(problem.clone()));
-        }
-        self.last_error = problem;
     }
 
-    /// Tells whether it has changed something, so that another round should follow at once.
-    async fn round(&mut self) -> Result<bool, Setback> {
-        let asked = Instant::now();
-        let Listed { ours, group } = self.list().await?;
-        // It lacks our label until the group has held it.
-        let group = if group.is_some() { group } else { self.lock.read().await? };
-        let inherited = self.group.observe(group, asked);
-        self.holdings.owe(&inherited);
-        let others = self.peers.claims();
-        self.check(ours.as_ref(), &others)?;
-        if self.is_working() {
-            self.extend()?;
-        }
-        let may_join = self.holdings.share.is_ready() && !self.leaving.is_cancelled();
-        let is_closed = self.group.closed_until().is_some();
-        if !self.has_joined && (!may_join || is_closed) {
-            return Ok(false);
-        }
-
-        let before = self.written.clone();
-        let assigned = self.assignment();
-        self.holdings.aim_at(&assigned, &others).await;
-        if let Some(before) =
-            before.as_ref().filter(|_| self.is_working() && self.group.renewed_after().is_some())
-        {
-            self.holdings.confirm(&before.claims, &others);
-        }
-        self.holdings.record.is_leaving = self.leaving.is_cancelled();
-        self.renew(ours, asked).await?;
-        let was_enrolled = self.group.renewed_after().is_some();
-        let kept = if is_closed { Ok(()) } else { self.group.keep(self.longest_term()).await };
-        self.extend()?;
-        kept?;
-        let has_tidied = self.tidy().await?;
-        Ok(has_tidied || self.written != before || (!was_enrolled && !is_closed))
+    fn next_round_at(&self, cx: &Context) -> Option<Instant> {
+        let State::Idle { until } = self.state else { return None };
+        let members = u32::try_from(self.peers.count() + 1).unwrap_or(u32::MAX);
+        let earliest = self.began + PAUSE_PER_MEMBER.saturating_mul(members).min(cx.timings.retry_period);
+        Some(if self.has_changed { earliest } else { until.max(earliest) })
     }
 
-    async fn list(&mut self) -> Result<Listed, ClientError> {
-        let asked = Instant::now();
-        let mut leases = self.lock.list(&self.selector).await?;
+    fn list(&mut self, cx: &mut Context) {
+        (self.began, self.has_changed) = (cx.now(), false);
+        cx.send(Request::List(self.selector()));
+    }
+
+    /// Takes in a list of the Leases, and returns the group's Lease from it.
+    fn observe_list(&mut self, mut leases: Vec<Lease>, cx: &mut Context) -> Option<Lease> {
         let mut take = |name: &str| leases.extract_if(.., |lease| lease.name_any() == name).next();
-        let listed = Listed { ours: take(&self.name), group: take(self.lock.key.name()) };
-        let handed_over = self.peers.observe(leases, self.lock.timings.lease_duration);
-        self.holdings.owe(&handed_over);
-        note_replicas(&self.holdings.factory, || self.peers.owners());
-        self.holdings.share.receive(self.peers.take_referrals());
-        // A handover is kept for one term, so after a longer gap one may have come and gone.
-        if std::mem::replace(&mut self.listed, asked).elapsed() >= self.lock.timings.lease_duration {
-            self.holdings.owe(&Handover::unknown());
+        self.listed_lease = take(&self.lease_name);
+        let group_lease = take(cx.lease.name());
+        let mut handover = self.peers.observe(leases, cx.timings.lease_duration, cx.now());
+        // A handover stays in a Lease for one lease duration, so after a longer gap this member may have missed one.
+        if cx.now() >= std::mem::replace(&mut self.last_listed, self.began) + cx.timings.lease_duration {
+            handover.merge(&Handover::unknown());
         }
-        Ok(listed)
+        self.ownership.note_handover(&handover, cx);
+        cx.actions.push(Action::NoteOwners(self.peers.owners()));
+        cx.command(Command::Enqueue(self.peers.take_enqueues()));
+        group_lease
     }
 
-    /// Looks for what others have done to the two Leases that we work under.
-    fn check(&mut self, ours: Option<&Lease>, others: &Claims) -> Result<(), Setback> {
-        let loss = match ours.map(holder) {
-            Some(Some(holder)) if holder == self.identity => None,
-            Some(Some(other)) => Some(Loss::TakenBy(other.to_owned())),
-            Some(None) => Some(Loss::Cleared),
-            None => (self.holdings.leads && others.lead).then_some(Loss::Cleared),
+    /// Like the methods below it, this takes the round one step further, and returns the next state.
+    fn on_response(&mut self, response: Response, cx: &mut Context) -> Result<State, ClientError> {
+        Ok(match self.state {
+            State::Listing => match self.observe_list(response?, cx) {
+                Some(group_lease) => self.claim_buckets(Some(group_lease), cx),
+                None => {
+                    cx.send(Request::Get);
+                    State::ReadingGroupLease
+                }
+            },
+            State::ReadingGroupLease => self.claim_buckets(response?.pop(), cx),
+            State::WritingOwnLease { is_change } => {
+                self.own_lease.end_write(response, cx)?;
+                // Only a list that follows the write can confirm new claims.
+                self.has_changed |= is_change;
+                self.written = Some(self.ownership.record.clone());
+                self.ownership.note_written(self.longest_duration(cx), cx.now());
+                self.renew_group_lease(cx)
+            }
+            State::WritingGroupLease { sent } => {
+                let was_enrolled = self.group.renewed_after.is_some();
+                response.iter().flatten().for_each(|written| self.group.note_renewed(written, sent, cx));
+                self.extend_deadline(cx);
+                response?;
+                self.has_changed |= !was_enrolled;
+                self.clean_up_peers(cx)
+            }
+            _ => {
+                response?;
+                if let Some(member) = self.peers.expired(self.began).map(fields::holder) {
+                    tracing::warn!(member, "a replica's Lease has expired, so its buckets move");
+                }
+                self.has_changed = true;
+                self.end_round(cx)
+            }
+        })
+    }
+
+    fn claim_buckets(&mut self, group_lease: Option<Lease>, cx: &mut Context) -> State {
+        let handover = self.group.observe(group_lease, self.began, cx);
+        self.ownership.note_handover(&handover, cx);
+        let others = self.peers.claims();
+        if let Some(loss) = self.check_leases(&others, cx).filter(|_| cx.is_active()) {
+            cx.status = Status::Lost(loss);
+            return State::Leaving;
+        }
+        let factory = cx.readings.factory;
+        let may_join = factory.are_caches_filled && !factory.is_shutting_down;
+        if !cx.has_written && (!may_join || self.group.blocked_until.is_some()) {
+            return self.end_round(cx);
+        }
+        let assigned = if factory.is_shutting_down { Claims::default() } else { self.assignment() };
+        let unwanted = self.ownership.claim(&assigned, &others);
+        self.ownership.record.is_leaving = factory.is_shutting_down;
+        let is_enrolled = cx.is_active() && self.group.renewed_after.is_some();
+        if let Some(written) = self.written.as_ref().filter(|_| is_enrolled) {
+            self.ownership.confirm(&written.claims, &others, cx);
+        }
+        if unwanted.is_empty() {
+            return self.renew_own_lease(cx);
+        }
+        cx.command(Command::Close(unwanted));
+        State::ClosingBuckets
+    }
+
+    /// Checks whether somebody has deleted or taken either of the two Leases that this member works under.
+    fn check_leases(&mut self, others: &Claims, cx: &mut Context) -> Option<Loss> {
+        let loss = match &self.listed_lease {
+            Some(lease) => fields::loss(lease, &self.identity),
+            None => (self.ownership.is_leader && others.leadership).then_some(Loss::Cleared),
         };
-        if ours.is_none() || loss.is_some() {
+        if self.listed_lease.is_none() || loss.is_some() {
             self.written = None;
-            self.heartbeat.reset();
-            self.holdings.doubt();
-            self.group.enrol_again();
+            self.own_lease.forget();
+            self.ownership.close_all(cx);
+            // A member may have left meanwhile and thought itself the last, so this member enrols again.
+            self.group.renewed_after = None;
         }
-        self.group
-            .loss()
-            .or(loss)
-            .filter(|_| self.is_working())
-            .map_or(Ok(()), |loss| Err(Setback::Lost(loss)))
+        self.group.loss(cx).or(loss)
     }
 
-    fn assignment(&mut self) -> Assignment {
-        if self.leaving.is_cancelled() {
-            return Assignment::default();
-        }
+    fn assignment(&mut self) -> Claims {
         let candidates = self.peers.candidates();
         let known = self.assigned.take().filter(|(among, _)| *among == candidates);
-        let assigned = known.map_or_else(|| Assignment::of(&self.name, &candidates), |(_, known)| known);
+        let assigned = known.map_or_else(|| assign(&self.lease_name, &candidates), |(_, known)| known);
         self.assigned.insert((candidates, assigned)).1.clone()
     }
 
-    /// Writes our Lease if it has changed or is due. `seen` is the Lease in a list that was asked for at `asked`.
-    async fn renew(&mut self, seen: Option<Lease>, asked: Instant) -> Result<(), ClientError> {
-        let timings = self.lock.timings;
+    fn renew_own_lease(&mut self, cx: &mut Context) -> State {
         let is_fresh =
-            self.heartbeat.renewed().is_some_and(|renewed| renewed.elapsed() < timings.retry_period);
-        if is_fresh && self.written.as_ref() == Some(&self.holdings.record) {
-            return Ok(());
+            self.own_lease.renewed.is_some_and(|renewed| cx.now() < renewed + cx.timings.retry_period);
+        if is_fresh && self.written.as_ref() == Some(&self.ownership.record) {
+            return self.renew_group_lease(cx);
         }
-        self.has_joined = true;
-        self.written = None;
-        let heartbeat = self.heartbeat.clone();
-        let edit = |lease: &mut Lease| {
-            lease.metadata.name = Some(self.name.clone());
-            lease.labels_mut().insert(LABEL.to_owned(), group::label_value(self.lock));
-            let spec = lease.spec.get_or_insert_default();
-            spec.holder_identity = Some(self.identity.clone());
-            spec.lease_duration_seconds = timings.lease_duration.as_secs().try_into().ok();
-            spec.acquire_time.get_or_insert_with(|| MicroTime(Timestamp::now()));
-            self.holdings.record.write(lease);
-            self.post_referrals(lease);
-        };
-        heartbeat.write(seen, asked, edit).await?;
-        self.written = Some(self.holdings.record.clone());
-        let term = self.longest_term();
-        self.holdings.note_written(term);
-        Ok(())
+        self.take_enqueues(cx)
     }
 
-    fn post_referrals(&mut self, lease: &mut Lease) {
-        let term = self.longest_term();
-        self.outbox.write(lease, term, || self.holdings.share.next_forwarded());
+    fn take_enqueues(&mut self, cx: &mut Context) -> State {
+        if self.own_lease.in_flight.is_some() {
+            return State::AwaitingHeartbeat;
+        }
+        cx.command(Command::TakeEnqueues(self.outbox.make_room(self.longest_duration(cx), cx.now())));
+        State::TakingEnqueues
     }
 
-    /// Moves the deadline to what both Leases allow.
-    fn extend(&self) -> Result<(), Setback> {
-        self.heartbeat.set_group_deadline(self.group.deadline());
-        let Some(until) = self.heartbeat.deadline().map(Instant::into_std) else { return Ok(()) };
-        let buckets = self.holdings.share.opened().len();
-        let extended = Standing::Sharing { until, buckets, leads: self.holdings.leads };
-        let mut is_late = false;
-        self.standing.send_modify(|standing| {
-            // A renewal that comes late revives nothing: the factory may have seen the deadline pass.
-            is_late = standing.deadline().is_some() && !standing.may_work();
-            if !is_late && extended.may_work() {
-                *standing = extended;
-            }
-        });
-        if is_late { Err(Setback::Lost(self.not_renewed())) } else { Ok(()) }
+    fn write_own_lease(&mut self, cx: &mut Context) -> State {
+        let mut lease =
+            self.own_lease.written_since(self.began).or(self.listed_lease.take()).unwrap_or_default();
+        lease.metadata.name = Some(self.lease_name.clone());
+        lease.labels_mut().insert(LABEL.to_owned(), self.label.clone());
+        let spec = lease.spec.get_or_insert_default();
+        spec.holder_identity = Some(self.identity.clone());
+        spec.lease_duration_seconds = cx.timings.lease_duration.as_secs().try_into().ok();
+        spec.acquire_time.get_or_insert(MicroTime(cx.readings.wall_clock));
+        self.ownership.record.write(&mut lease, &mut self.bitmap);
+        self.outbox.write(&mut lease);
+        let is_change = self.written.take().as_ref() != Some(&self.ownership.record);
+        cx.write(self.own_lease.begin_write(lease, cx));
+        State::WritingOwnLease { is_change }
     }
 
-    /// Ends one Lease that has run out, or deletes one that every member has seen ended. Tells whether it did.
-    async fn tidy(&self) -> Result<bool, ClientError> {
-        if let Some(expired) = self.peers.expired() {
-            let mut ended = expired.clone();
-            let mut handover = Record::read(expired).handover.unwrap_or_default();
+    fn renew_group_lease(&mut self, cx: &mut Context) -> State {
+        if let Some(lease) = self.group.renewal(self.longest_duration(cx), cx) {
+            cx.write(lease);
+            return State::WritingGroupLease { sent: cx.now() };
+        }
+        self.extend_deadline(cx);
+        self.clean_up_peers(cx)
+    }
+
+    fn clean_up_peers(&mut self, cx: &mut Context) -> State {
+        // Only the list shows a peer's silence. Under a slow etcd, the rest of a round can outlast a lease duration.
+        if let Some(mut expired) = self.peers.expired(self.began).cloned() {
+            let mut handover = Record::read(&expired).handover.unwrap_or_default();
             handover.merge(&Handover::expired());
-            record::end(&mut ended, Some(&handover));
-            self.lock.write(&ended).await?;
-            tracing::warn!(member = holder(expired), "a replica's Lease has run out, so its share moves");
-            return Ok(true);
+            record::end(&mut expired, &handover);
+            cx.write(expired);
+            return State::CleaningUp;
         }
-        let Some(ended) = self.peers.ended(self.longest_term()).filter(|_| self.holdings.leads) else {
-            return Ok(false);
-        };
-        self.lock.delete(ended).await.map(|()| true)
+        // Every member that may work has seen such a Lease as ended, and with it the handover.
+        let ended =
+            self.peers.ended(self.longest_duration(cx), cx.now()).filter(|_| self.ownership.is_leader);
+        let Some(ended) = ended else { return self.end_round(cx) };
+        cx.send(Request::Delete(Box::new(ended.clone())));
+        State::CleaningUp
     }
 
-    /// Ends our Lease, and releases the group's if no other member is left.
-    async fn leave(&mut self, handover: &Handover) -> Result<(), ClientError> {
-        let lock = self.lock;
-        // A conflict means that a renewal that we stopped waiting for has landed.
-        while let Some(mut ours) = self.list().await?.ours.filter(|ours| holder(ours) == Some(&self.identity))
-        {
-            record::end(&mut ours, Some(handover));
-            self.post_referrals(&mut ours);
-            match lock.write(&ours).await {
-                Err(error) if error.is_conflict() => sleep(PAUSE_FOR_EACH).await,
-                Err(error) => return Err(error),
-                Ok(_) => break,
-            }
+    fn end_round(&self, cx: &mut Context) -> State {
+        cx.note_attempt(None);
+        let renewal = self.own_lease.renewed.map(|renewed| renewed + cx.timings.retry_period);
+        let due = [renewal, self.group.blocked_until, self.peers.next_expiry(self.began)];
+        let due = due.into_iter().flatten().filter(|due| *due > self.began);
+        State::Idle { until: due.fold(self.began + cx.timings.retry_period, Instant::min) }
+    }
+
+    fn fail_round(&self, error: ClientError, cx: &mut Context) -> State {
+        let mut pause = cx.timings.retry_period;
+        if is_lost_race(&error) {
+            // A random pause keeps the members that lost the same race from meeting again.
+            pause = RACE_PAUSE.min(pause).mul_f64(cx.readings.jitter / 2.0);
+        } else {
+            cx.note_attempt(Some(error));
         }
-        loop {
-            let asked = Instant::now();
-            let Some(group) = self.list().await?.group.filter(|_| self.peers.count() == 0) else {
-                return Ok(());
-            };
-            let mut all = self.group.observe(Some(group.clone()), asked);
-            all.merge(&self.holdings.debts());
-            all.merge(handover);
-            match lock.release_if_unchanged(group, &all).await {
-                Err(error) if error.is_conflict() => sleep(PAUSE_FOR_EACH).await,
-                released => return released,
+        State::Idle { until: self.began + pause }
+    }
+}
+
+impl Protocol for ShardMember {
+    fn step(&mut self, event: Event, cx: &mut Context) {
+        match (event, self.state) {
+            (Event::Changed, _) => self.has_changed = true,
+            (Event::Response(response), _) => {
+                self.state =
+                    self.on_response(response, cx).unwrap_or_else(|error| self.fail_round(error, cx));
             }
+            (Event::HeartbeatResponse(response), state) => {
+                // A round reports any failure, since it meets the same one.
+                drop(self.own_lease.end_write(response, cx));
+                if matches!(state, State::AwaitingHeartbeat) {
+                    self.state = self.take_enqueues(cx);
+                }
+            }
+            (Event::Closed(busy), State::ClosingBuckets) => {
+                self.state = if self.ownership.drop_drained(&busy) {
+                    cx.command(Command::ReadHandover);
+                    State::ReadingHandover
+                } else {
+                    self.renew_own_lease(cx)
+                };
+            }
+            (Event::Handover(handover), _) => {
+                self.ownership.set_handover(handover);
+                self.state = self.renew_own_lease(cx);
+            }
+            (Event::Enqueues(enqueues), state) => {
+                self.outbox.post(enqueues, cx.now());
+                if matches!(state, State::TakingEnqueues) {
+                    self.state = self.write_own_lease(cx);
+                }
+            }
+            (Event::CaughtUp(has_caught_up), _) => {
+                self.ownership.end_catch_up(has_caught_up, cx);
+                self.has_changed = true;
+            }
+            _ => {}
         }
+        if cx.is_active() {
+            self.extend_deadline(cx);
+        }
+        if self.next_round_at(cx).is_some_and(|due| due <= cx.now()) {
+            self.list(cx);
+            self.state = State::Listing;
+        }
+        if self.heartbeat_at(cx).is_some_and(|due| due <= cx.now()) {
+            let renewal = self.own_lease.begin_heartbeat(cx);
+            cx.actions.extend(renewal.map(Box::new).map(Action::SendHeartbeat));
+        }
+    }
+
+    fn wake_at(&self, cx: &Context) -> Option<Instant> {
+        self.next_round_at(cx).into_iter().chain(self.heartbeat_at(cx)).min()
+    }
+
+    fn read_for_release(&mut self, cx: &mut Context) {
+        self.state = State::Leaving;
+        cx.command(Command::TakeEnqueues(self.outbox.make_room(self.longest_duration(cx), cx.now())));
+        self.list(cx);
+    }
+
+    /// Ends this member's Lease, and then releases the group's Lease if no other member is left.
+    fn release(&mut self, leases: Vec<Lease>, handover: &Handover, cx: &mut Context) -> Option<Lease> {
+        let group_lease = self.observe_list(leases, cx);
+        if let Some(mut own) = self.listed_lease.take_if(|own| fields::holder(own) == Some(&self.identity)) {
+            record::end(&mut own, handover);
+            self.outbox.write(&mut own);
+            return Some(own);
+        }
+        let group_lease = group_lease.filter(|_| self.peers.count() == 0)?;
+        let mut all = self.group.observe(Some(group_lease.clone()), self.began, cx);
+        all.merge(&self.ownership.unseen_handovers());
+        all.merge(handover);
+        fields::released(group_lease, &all, cx)
+    }
+
+    fn lost_lease(&self, cx: &Context) -> Key {
+        let name = if self.group.loss(cx).is_some() { cx.lease.name() } else { &self.lease_name };
+        Key::new(cx.lease.namespace(), name)
     }
 }

@@ -1,111 +1,102 @@
-//! Sharding on Leases: all replicas work, and each key has one owner at a time.
+//! Sharding on Leases: all replicas work, and each key has one owner at a time. This file runs a factory as one shard.
 //!
-//! Keys fall into fixed buckets. Each replica, or *member*, renews one Lease of its own, which names its buckets.
+//! Keys fall into fixed buckets. Each replica, or *member*, renews a Lease of its own, in which it *claims* its buckets.
 //!
-//! - [`assignment`] says which member should have which bucket. Members may disagree about that for a moment.
-//! - A member works in a bucket only after it has named it, and a later list has shown that no other member does. Of two
-//!   that name a bucket, the one that lists later sees the other.
-//! - It stops naming a bucket only when none of its keys is running. Others take a silent member's buckets only by
-//!   ending its Lease, once they have seen it unchanged for its duration. By then it has fenced itself.
-//! - The [`group`] holds the Lease that plain leader election would use, for as long as any member may work.
+//! - [`assignment`] says which member should own which bucket. Members may disagree about that for a moment.
+//! - A member works in a bucket only after it has claimed the bucket, and a later list has shown no other claim. If two
+//!   members claim a bucket, the one that lists later sees the other's claim.
+//! - A member gives up a claim only when no key of the bucket is running. The others take a silent member's buckets only
+//!   by ending its Lease, once they have seen the Lease unchanged for its duration. By then that member has stopped.
+//! - While any member may work, the members together hold the [`group_lease`], which plain leader election would use.
 //!
-//! Every decision rests on a consistent list, and every write on a version. Watches only make it prompt.
+//! Every decision rests on a consistent list, and every write on a resourceVersion. Watches only make the members prompt.
 
 mod assignment;
-mod group;
-mod heartbeat;
-mod holdings;
+mod group_lease;
 mod member;
-mod news;
 mod outbox;
+mod own_lease;
+mod ownership;
 mod peers;
 mod record;
+mod workload;
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{
+    str::FromStr,
+    time::{Duration, Instant},
+};
 
 use futures::{FutureExt, future::BoxFuture};
-use member::Member;
-use prometheus_client::{
-    collector::Collector, encoding::DescriptorEncoder, metrics::MetricType, registry::Registry,
-};
+pub(crate) use group_lease::group_identity;
+pub(crate) use member::ShardMember;
 use remuda_generic::{
-    __private::{Buckets, Leadership, ShardControl},
+    __private::{Leadership, ShardControl},
     SharedControllerFactory,
 };
-use tokio::{runtime::Handle, sync::watch, time::timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
+use workload::ShardWorkload;
 
 use crate::{
     Error, LeaderElection, Timings,
-    election::{FIRST_ATTEMPT, Lock, Parting, Standing},
+    lease::{
+        Status,
+        driver::{Driver, first_attempt, unique_identity},
+    },
     thread::Thread,
 };
 
-/// How long a replica remembers that an object of another was deleted, unless four lease durations are longer.
+/// How long a replica remembers the deletion of an object that another replica owns, unless four lease durations are longer.
 const DELETION_MEMORY: Duration = Duration::from_secs(300);
 
 /// The name under which a set of replicas shares its work. It parses from `NAMESPACE/NAME`.
 ///
-/// Replicas with a [`LeaderElection`] of the same name never work at the same time as these.
+/// Replicas with a [`LeaderElection`] of the same name never work at the same time as the sharded replicas.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sharding(pub(crate) LeaderElection);
 
 impl Sharding {
-    /// Sharding on this Lease, and one beside it for each replica. The namespace must exist.
+    /// Sharding on this Lease, and on one more Lease for each replica. The namespace must exist.
     pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
         LeaderElection::new(namespace, name).map(Self)
     }
 
-    /// Sets the pace. Fails if two owners of a key could overlap, or if a replica could not renew in time.
+    /// Sets the timings. Fails if two owners of a key could overlap, or if a replica could not renew in time.
     pub fn timings(self, timings: Timings) -> Result<Self, Error> {
         self.0.timings(timings).map(Self)
-    }
-
-    pub(crate) fn register_metrics(&self, registry: &mut Registry, standing: watch::Receiver<Standing>) {
-        self.0.register_metrics(registry, standing.clone());
-        registry.register_collector(Box::new(ShareGauge { name: self.0.lease.name().to_owned(), standing }));
     }
 
     pub(crate) fn run<'a>(
         self,
         factory: &'a SharedControllerFactory,
-        standing: watch::Sender<Standing>,
+        status: watch::Sender<Status>,
         shutdown: BoxFuture<'a, ()>,
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
-            let mut seen = standing.subscribe();
-            let fence = standing.subscribe();
+            let (mut published, fence) = (status.subscribe(), status.subscribe());
             // A replica that has yet to join has no bucket and does not lead, so its workers only wait.
-            factory.fence(move || {
-                let standing = fence.borrow();
-                matches!(*standing, Standing::Undecided | Standing::Standby(_)) || standing.may_work()
+            factory.fence(move || match &*fence.borrow() {
+                Status::Undecided | Status::Standby(_) => true,
+                status => status.may_work(Instant::now()),
             })?;
-            let share = ShardControl::new(factory, DELETION_MEMORY.max(self.0.timings.lease_duration * 4))?;
-            let leaving = CancellationToken::new();
-            let holdings = holdings::Holdings::new(factory.clone(), share, Handle::current());
-            let its_factory = factory.clone();
-            let its_leaving = leaving.clone();
-            let thread = Thread::spawn("remuda-sharding", async move |parting| {
-                let lock = Lock::new(its_factory.rest(), self.0, group::identity())?;
-                Member::new(&lock, holdings, standing, its_leaving).run(parting, || its_factory.abort()).await
+            let (LeaderElection { lease, timings }, identity) = (self.0, unique_identity());
+            tracing::info!(%lease, identity, "joining the replicas that share the work");
+            let member = ShardMember::new(lease.name(), identity, Instant::now());
+            let control = ShardControl::new(factory, DELETION_MEMORY.max(timings.lease_duration * 4))?;
+            let workload = ShardWorkload::new(factory.clone(), control, &member);
+            let shutting_down = workload.shutting_down.clone();
+            let driver =
+                Driver { factory: factory.clone(), lease, identity: group_identity(), timings, status };
+            let thread = Thread::spawn("remuda-sharding", async move |stop| {
+                driver.run(member, &workload, stop).await?;
+                workload.stale.into_inner().map_or(Ok(()), |stale| Err(Error::StaleCaches(stale)))
             })?;
 
-            // Caches that start after the first look at the Leases need not catch up with what it shows.
-            drop(timeout(FIRST_ATTEMPT, seen.wait_for(|now| !matches!(now, Standing::Undecided))).await);
-            let leave = async {
-                tokio::select! {
-                    () = shutdown => leaving.cancel(),
-                    () = leaving.cancelled() => {}
-                }
-            };
-            let outcome = factory.run(leave.boxed()).await.map_err(Error::from);
+            first_attempt(&mut published).await;
+            let shutdown = shutting_down.run_until_cancelled(shutdown).map(|_| shutting_down.cancel());
+            let outcome = factory.run(shutdown.boxed()).await.map_err(Error::from);
             factory.abort();
-            let parting = if factory.is_drained() {
-                Parting::Release(factory.handover().await)
-            } else {
-                Parting::LetExpire
-            };
-            thread.stop(parting).await.and(outcome)
+            let handover = if factory.is_drained() { Some(factory.handover().await) } else { None };
+            thread.stop(handover).await.and(outcome)
         })
     }
 }
@@ -115,27 +106,5 @@ impl FromStr for Sharding {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         text.parse().map(Self)
-    }
-}
-
-#[derive(Debug)]
-struct ShareGauge {
-    name: String,
-    standing: watch::Receiver<Standing>,
-}
-
-impl Collector for ShareGauge {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let help = "The part of all keys that this process may run, from 0 to 1";
-        let share = match &*self.standing.borrow() {
-            standing @ Standing::Sharing { buckets, .. } if standing.may_work() => {
-                *buckets as f64 / Buckets::COUNT as f64
-            }
-            _ => 0.0,
-        };
-        encoder
-            .encode_descriptor("remuda_shard_share", help, None, MetricType::Gauge)?
-            .encode_family(&[("name", self.name.as_str())])?
-            .encode_gauge(&share)
     }
 }

@@ -1,11 +1,11 @@
-//! What a member's Lease says. Every later release must read it.
+//! Reads and writes the annotations of a shard's own Lease. Every later release must be able to read this format.
 //!
 //! | Annotation | Holds |
 //! |---|---|
-//! | `remuda/buckets` | The number of buckets, a colon, and the bitmap of those that it names, deflated and in base64. |
-//! | `remuda/leader` | `true` if it names the lead. |
-//! | `remuda/leaving` | `true` if it wants no share. |
-//! | `remuda/handover` | What the takers of the buckets that it gave up lately must catch up with. |
+//! | `remuda/buckets` | The number of buckets, a colon, and the bitmap of the claimed buckets, deflated and in base64. |
+//! | `remuda/leader` | `true` if the member claims leadership. |
+//! | `remuda/leaving` | `true` if the member wants no buckets. |
+//! | `remuda/handover` | What the next owners of the buckets that the member gave up lately must catch up with. |
 //!
 //! A Lease has *ended* when it has neither a holder nor `remuda/buckets`.
 
@@ -20,17 +20,17 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use remuda_generic::__private::{Buckets, Handover};
 
-use crate::election::{HANDOVER, holder};
+use crate::lease::fields::{HANDOVER, holder};
 
 const BUCKETS: &str = "remuda/buckets";
 const LEADER: &str = "remuda/leader";
 const LEAVING: &str = "remuda/leaving";
 
-/// Buckets and the lead: what only one member may have at a time.
+/// Buckets and leadership, each of which only one member may have at a time.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct Claims {
     pub buckets: Buckets,
-    pub lead: bool,
+    pub leadership: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -40,20 +40,21 @@ pub(super) struct Record {
     pub handover: Option<Handover>,
 }
 
+/// The last bitmap that was written, with its text. Most writes only renew, and then it need not be deflated again.
+pub(super) type BitmapCache = Option<(Buckets, String)>;
+
 pub(super) fn has_ended(lease: &Lease) -> bool {
     holder(lease).is_none() && !lease.annotations().contains_key(BUCKETS)
 }
 
-/// Makes the Lease name nothing.
-pub(super) fn end(lease: &mut Lease, handover: Option<&Handover>) {
+/// Ends the Lease, so that it claims nothing.
+pub(super) fn end(lease: &mut Lease, handover: &Handover) {
     lease.spec.get_or_insert_default().holder_identity = Some(String::new());
-    set(lease, BUCKETS, None);
-    set(lease, LEADER, None);
-    set(lease, LEAVING, None);
-    set(lease, HANDOVER, handover.map(Handover::to_string));
+    lease.annotations_mut().retain(|name, _| ![BUCKETS, LEADER, LEAVING].contains(&name.as_str()));
+    set_annotation(lease, HANDOVER, Some(handover.to_string()));
 }
 
-pub(super) fn set(lease: &mut Lease, annotation: &str, value: Option<String>) {
+pub(super) fn set_annotation(lease: &mut Lease, annotation: &str, value: Option<String>) {
     match value {
         Some(value) => lease.annotations_mut().insert(annotation.to_owned(), value),
         None => lease.annotations_mut().remove(annotation),
@@ -69,21 +70,24 @@ impl Record {
         let buckets = match layout.map(|(count, bitmap)| (count.parse::<usize>(), bitmap)) {
             _ if has_ended(lease) => return absent,
             Some((Ok(Buckets::COUNT), bitmap)) => decode(bitmap),
-            // With another count it belongs to another group, which cannot work while ours holds the group's Lease.
+            // A member with another bucket count is in another group, which cannot work while this group holds the Lease.
             Some((Ok(_), _)) => return absent,
             _ => None,
         };
-        // One that was damaged may mean anything, until its member writes it again.
-        let lead = buckets.is_none() || annotations.contains_key(LEADER);
-        let claims = Claims { buckets: buckets.unwrap_or_else(Buckets::all), lead };
+        // A damaged bitmap may mean anything, so it claims everything until its member writes it again.
+        let leadership = buckets.is_none() || annotations.contains_key(LEADER);
+        let claims = Claims { buckets: buckets.unwrap_or_else(Buckets::all), leadership };
         Self { claims, is_leaving: annotations.contains_key(LEAVING), ..absent }
     }
 
-    pub fn write(&self, lease: &mut Lease) {
-        set(lease, BUCKETS, Some(format!("{}:{}", Buckets::COUNT, encode(&self.claims.buckets))));
-        set(lease, LEADER, self.claims.lead.then(|| "true".to_owned()));
-        set(lease, LEAVING, self.is_leaving.then(|| "true".to_owned()));
-        set(lease, HANDOVER, self.handover.as_ref().map(Handover::to_string));
+    pub fn write(&self, lease: &mut Lease, cache: &mut BitmapCache) {
+        let buckets = &self.claims.buckets;
+        cache.take_if(|(encoded, _)| encoded != buckets);
+        let (_, bitmap) = cache.get_or_insert_with(|| (buckets.clone(), encode(buckets)));
+        set_annotation(lease, BUCKETS, Some(format!("{}:{bitmap}", Buckets::COUNT)));
+        set_annotation(lease, LEADER, self.claims.leadership.then(|| "true".to_owned()));
+        set_annotation(lease, LEAVING, self.is_leaving.then(|| "true".to_owned()));
+        set_annotation(lease, HANDOVER, self.handover.as_ref().map(Handover::to_string));
     }
 }
 
@@ -107,22 +111,22 @@ mod tests {
 
     fn lease_with(buckets: &str) -> Lease {
         let mut lease = Lease::default();
-        set(&mut lease, BUCKETS, Some(buckets.to_owned()));
+        set_annotation(&mut lease, BUCKETS, Some(buckets.to_owned()));
         lease
     }
 
     #[test]
     fn a_record_is_read_as_it_was_written_until_it_ends() {
-        let claims = Claims { buckets: (0..Buckets::COUNT).step_by(97).collect(), lead: true };
+        let claims = Claims { buckets: (0..Buckets::COUNT).step_by(97).collect(), leadership: true };
         let handover = Some(Handover::parse("expired released 1f:7:5"));
         let record = Record { claims, is_leaving: false, handover };
         let mut lease = Lease::default();
-        record.write(&mut lease);
+        record.write(&mut lease, &mut None);
         assert_eq!(Record::read(&lease), record);
         assert_eq!(lease.annotations()[HANDOVER], "expired released 1f:7:5");
         assert!(!has_ended(&lease));
 
-        end(&mut lease, None);
+        end(&mut lease, &Handover::default());
         assert!(has_ended(&lease));
         assert_eq!(Record::read(&lease).claims, Claims::default());
     }
@@ -130,7 +134,7 @@ mod tests {
     #[test]
     fn a_damaged_record_names_everything_and_one_of_another_layout_nothing() {
         for damaged in ["", "32768:", "32768:AAAA", "many:AAAA"] {
-            let everything = Claims { buckets: Buckets::all(), lead: true };
+            let everything = Claims { buckets: Buckets::all(), leadership: true };
             assert_eq!(Record::read(&lease_with(damaged)).claims, everything, "{damaged}");
         }
         let foreign = Record::read(&lease_with("64:AAAA"));

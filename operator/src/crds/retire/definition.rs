@@ -1,7 +1,8 @@
-//! The CRD whose version retires: reads it, makes sure that its storage version stays, and trims `storedVersions`.
+//! Reads the CRD whose version is being retired, checks that its storage version stays the same, and trims
+//! `storedVersions`.
 //!
-//! The CRD's resourceVersion and generation also change with its `caBundle`, so neither alone can say that a rewrite
-//! is void. Where they leave a doubt, the CRD's history is replayed.
+//! The CRD's resourceVersion and generation also change with its `caBundle`, so a change of either does not prove that
+//! the storage version changed. If they leave a doubt, a watch replays the CRD's history.
 
 use std::time::Duration;
 
@@ -21,28 +22,28 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
-use super::obstacle::Obstacle;
+use super::progress::RetireError;
 
-/// The history that a watch replays is there at once, so this is ample.
+/// A watch replays past events at once, so this timeout is ample.
 const REPLAY_SECONDS: u32 = 20;
-/// Another writer that wins this often in a row is not going to stop.
+/// After this many conflicts in a row, the other writer is not going to stop.
 const MOST_TRIMS: usize = 10;
 
 /// The CRD as it was last read. Its storage version has been the same since the first read.
-pub(super) struct Definition<'a> {
+pub(super) struct LiveCrd<'a> {
     rest: &'a Rest,
     name: &'a str,
     crd: CustomResourceDefinition,
-    /// The version of the list that it came in. The CRD's own may be too old to watch from.
+    /// The resourceVersion of the list that returned the CRD. The CRD's own may be too old to watch from.
     listed_at: String,
 }
 
-impl<'a> Definition<'a> {
-    pub async fn read(rest: &'a Rest, name: &'a str) -> Result<Self, Obstacle> {
-        let list = rest.list(&crds(), None, &ListParams::default().fields(&only(name))).await?;
+impl<'a> LiveCrd<'a> {
+    pub async fn read(rest: &'a Rest, name: &'a str) -> Result<Self, RetireError> {
+        let list = rest.list(&crds(), None, &ListParams::default().fields(&name_selector(name))).await?;
         let mut list: ObjectList<CustomResourceDefinition> =
             list.decode().map_err(|error| ClientError::new("read the CRD", error.into()))?;
-        let crd = list.items.pop().ok_or(Obstacle::Absent)?;
+        let crd = list.items.pop().ok_or(RetireError::Absent)?;
         Ok(Self { rest, name, crd, listed_at: list.metadata.resource_version.unwrap_or_default() })
     }
 
@@ -62,57 +63,58 @@ impl<'a> Definition<'a> {
         self.crd.status.iter().flat_map(|status| &status.stored_versions).flatten()
     }
 
-    /// The kind in a served version other than `retired`. The storage version is best, as it takes one conversion.
-    pub fn resource(&self, retired: &str) -> Result<ResourceType, Obstacle> {
+    /// The kind in a served version other than `retired`. The storage version is best, since it needs only one
+    /// conversion.
+    pub fn resource(&self, retired: &str) -> Result<ResourceType, RetireError> {
         let spec = &self.crd.spec;
         let usable = spec.versions.iter().filter(|version| version.served && version.name != retired);
-        let version = usable.max_by_key(|version| version.storage).ok_or(Obstacle::NothingServed)?;
+        let version = usable.max_by_key(|version| version.storage).ok_or(RetireError::NothingServed)?;
         let gvk = GroupVersionKind::gvk(&spec.group, &version.name, &spec.names.kind);
         let api = ApiResource::from_gvk_with_plural(&gvk, &spec.names.plural);
         Ok(ResourceType::new(api, spec.scope == "Namespaced"))
     }
 
-    /// Fails if the API server that answers says in its discovery that it stores another version.
-    pub async fn check_server(&self, resource: &ResourceType) -> Result<(), Obstacle> {
+    /// Fails if the discovery document of the API server that answers shows another storage version.
+    pub async fn check_server(&self, resource: &ResourceType) -> Result<(), RetireError> {
         let api = resource.api();
         let failed = |kind| ClientError::new(format_args!("read discovery of {}", api.api_version), kind);
-        let patience = self.rest.timeout();
-        let served = timeout(patience, self.rest.client().list_api_group_resources(&api.api_version))
+        let limit = self.rest.timeout();
+        let served = timeout(limit, self.rest.client().list_api_group_resources(&api.api_version))
             .await
-            .map_err(|_| failed(ErrorKind::TimedOut(patience)))?
+            .map_err(|_| failed(ErrorKind::TimedOut(limit)))?
             .map_err(|error| failed(ErrorKind::Connection(remuda_rest::describe_chain(&error))))?;
-        // The server's own formula.
+        // This is how the API server computes `storageVersionHash`.
         let digest = Sha256::digest(format!("{}/{}/{}", api.group, self.storage(), api.kind));
         let expected = BASE64_STANDARD.encode(&digest[..8]);
         let listed = served.resources.into_iter().find(|listed| listed.name == api.plural);
         match listed.is_some_and(|listed| listed.storage_version_hash.is_none_or(|hash| hash == expected)) {
             true => Ok(()),
-            false => Err(Obstacle::ServerBehind(self.storage().to_owned())),
+            false => Err(RetireError::ServerBehind(self.storage().to_owned())),
         }
     }
 
     /// Reads the CRD again. Fails unless it has had the same storage version at every moment since the last read.
-    pub async fn refresh(&mut self) -> Result<(), Obstacle> {
+    pub async fn refresh(&mut self) -> Result<(), RetireError> {
         let now = Self::read(self.rest, self.name).await?;
         let generation = generation_of(&now.crd);
         // To leave the storage version and come back takes two changes of the spec.
         let needs_replay = generation > generation_of(&self.crd) + 1;
-        if !self.is_like(&now.crd) || needs_replay && !self.stayed_until(generation).await? {
-            return Err(Obstacle::StorageChanged);
+        if !self.has_same_storage(&now.crd) || needs_replay && !self.stayed_until(generation).await? {
+            return Err(RetireError::StorageChanged);
         }
         *self = now;
         Ok(())
     }
 
-    fn is_like(&self, other: &CustomResourceDefinition) -> bool {
+    fn has_same_storage(&self, other: &CustomResourceDefinition) -> bool {
         other.metadata.uid == self.crd.metadata.uid
             && generation_of(other) >= generation_of(&self.crd)
             && storage_of(other) == self.storage()
     }
 
-    /// Whether the history shows the same storage version in each generation up to this one.
+    /// Whether the CRD's history shows the same storage version in each generation up to `generation`.
     async fn stayed_until(&self, generation: i64) -> Result<bool, ClientError> {
-        let params = WatchParams::default().fields(&only(self.name)).timeout(REPLAY_SECONDS);
+        let params = WatchParams::default().fields(&name_selector(self.name)).timeout(REPLAY_SECONDS);
         let mut body =
             self.rest.open_watch(&crds(), None, &params, &self.listed_at, Representation::Whole).await?;
         body.allow(Duration::from_secs(REPLAY_SECONDS.into()) + self.rest.timeout());
@@ -126,7 +128,7 @@ impl<'a> Definition<'a> {
             };
             match (event.r#type, remuda_rest::decode_object(event.json)) {
                 (EventType::Bookmark, _) => {}
-                (EventType::Modified, Ok(crd)) if self.is_like(&crd) => {
+                (EventType::Modified, Ok(crd)) if self.has_same_storage(&crd) => {
                     if generation_of(&crd) >= generation {
                         return Ok(true);
                     }
@@ -136,9 +138,9 @@ impl<'a> Definition<'a> {
         }
     }
 
-    /// Takes `version` out of `storedVersions`. The server takes that on trust, so the write holds only for a CRD whose
-    /// history is checked.
-    pub async fn trim(&mut self, version: &str) -> Result<(), Obstacle> {
+    /// Removes `version` from `storedVersions`. The server does not verify that, so the write is conditional on the
+    /// resourceVersion of a CRD whose history was checked.
+    pub async fn trim(&mut self, version: &str) -> Result<(), RetireError> {
         let key = Key::cluster(self.name);
         let mut attempts = 1;
         loop {
@@ -160,7 +162,7 @@ fn crds() -> ResourceType {
     ResourceType::of::<CustomResourceDefinition>()
 }
 
-fn only(name: &str) -> String {
+fn name_selector(name: &str) -> String {
     FieldSelector::default().named(name).to_string()
 }
 

@@ -1,14 +1,14 @@
-//! Takes a version out of an object's `managedFields`. No I/O.
+//! Removes a retired API version from an object's `managedFields`. No I/O.
 //!
-//! The server converts an object to the version of each entry whenever it is written. Once one of those is gone,
-//! server-side apply fails, and any other write drops all entries.
+//! Whenever an object is written, the server converts it to the version of each entry. Once one of those versions is
+//! gone, server-side apply fails, and any other write drops all entries.
 
 use serde_json::{Value, json};
 
-/// The entries with none in the API version `retired`, or `None` if there is none such.
+/// Returns the entries without the API version `retired`, or `None` if no entry has that version.
 ///
-/// What a server-side apply owns moves to the API version `kept`, so that its next apply still removes the fields that it
-/// leaves out. A path that `kept` lacks matches nothing.
+/// The entry of a server-side apply moves to the API version `kept`, so that the manager's next apply still removes the
+/// fields that it leaves out. A field path that `kept` lacks matches nothing.
 pub(super) fn without(entries: &[Value], retired: &str, kept: &str) -> Option<Vec<Value>> {
     let first = entries.iter().find(|entry| entry["apiVersion"] == retired)?;
     let mut cleaned = entries.to_vec();
@@ -16,7 +16,7 @@ pub(super) fn without(entries: &[Value], retired: &str, kept: &str) -> Option<Ve
     for entry in cleaned.iter_mut().filter(|entry| entry["apiVersion"] == retired) {
         entry["apiVersion"] = kept.into();
     }
-    // The server ignores an empty list. And with no entry, the next apply would invent a co-owner of every field.
+    // The server ignores an empty list. And without any entry, the next apply would invent a co-owner of every field.
     if cleaned.is_empty() {
         cleaned.push(json!({
             "manager": first["manager"], "operation": "Update", "apiVersion": kept, "time": first["time"],

@@ -1,12 +1,11 @@
 //! Retires a version of a CRD: rewrites the stored objects, cleans their `managedFields`, and trims `storedVersions`.
 //!
-//! The trim is the only record, and comes last. Every step before it can be taken any number of times, so a process
-//! that is killed leaves nothing to repair, and the next one starts from the top.
+//! Trimming `storedVersions` is the only record of progress, and comes last. Every earlier step can be repeated, so a
+//! process that is killed leaves nothing to repair, and the next leader starts over.
 
 mod definition;
 mod managed_fields;
 mod objects;
-mod obstacle;
 mod progress;
 
 use std::time::Duration;
@@ -21,12 +20,12 @@ use remuda_rest::{
 };
 use tokio::{sync::watch, time::sleep};
 
-use self::{definition::Definition, objects::Objects, obstacle::Obstacle};
+use self::{definition::LiveCrd, objects::Rewriter, progress::RetireError};
 use crate::Error;
 
-/// What the API servers are given to learn of a changed CRD. They give each other as long for a new one.
+/// How long the API servers get to learn of a changed CRD. They give each other the same time for a new CRD.
 const SETTLE: Duration = Duration::from_secs(5);
-/// Admission may change an object at every write, so that no round ever finds nothing to store.
+/// Admission may change an object at every write, and then every round would store something.
 const MOST_ROUNDS: u32 = 3;
 const WRITES_AT_ONCE: usize = 4;
 /// With more failures than this, the rest of the round is not tried.
@@ -34,20 +33,20 @@ const MOST_FAILURES: usize = 100;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
-/// Has the leader retire `version` of the CRD named `crd`, so that a later release can drop it with
+/// Makes the leader retire `version` of the CRD named `crd`, so that a later release can drop the version with
 /// [`allow_drops`](crate::allow_drops). Another version must be the storage version.
 ///
-/// It starts when the handlers do, runs beside them, logs its progress, and retries until it succeeds. It is safe to kill
-/// at any point. Once the version is retired, a call only lists the objects' metadata, and cleans what clients of that
-/// version have written since.
+/// The retirement starts with the handlers, runs beside them, logs its progress, and retries until it succeeds. The
+/// process may be killed at any point. Once the version is retired, a call only lists the objects' metadata, and cleans
+/// the `managedFields` that clients of that version have written since.
 ///
-/// Its permissions are in the operator's [manifests](crate::Operator::manifests).
+/// The permissions that it needs are in the operator's [manifests](crate::Operator::manifests).
 #[doc(alias = "StorageVersionMigration", alias = "CRDMigrator")]
 pub fn retire_version(factory: &SharedControllerFactory, crd: &str, version: &str) -> Retirement {
     declare_needs(factory, crd);
     let (progress, seen) = watch::channel(RetirementProgress::Waiting);
-    let task =
-        Task { rest: factory.rest().clone(), crd: crd.to_owned(), version: version.to_owned(), progress };
+    let rest = factory.rest().clone();
+    let task = RetireTask { rest, crd: crd.to_owned(), version: version.to_owned(), progress };
     factory.spawn(&format!("retire {version} of {crd}"), When::Leading, async move |stop| {
         stop.run_until_cancelled(task.run()).await;
         Ok(())
@@ -65,7 +64,7 @@ fn declare_needs(factory: &SharedControllerFactory, crd: &str) {
     factory.needs(objects(vec![Verb::Patch]).subresource("status"));
 }
 
-/// Tells how [`retire_version`] is doing. The work goes on if this is dropped.
+/// Reports the progress of [`retire_version`]. The work goes on if this handle is dropped.
 #[derive(Debug, Clone)]
 pub struct Retirement {
     crd: String,
@@ -74,7 +73,7 @@ pub struct Retirement {
 }
 
 impl Retirement {
-    /// How far it has come.
+    /// How far the retirement has come.
     pub fn progress(&self) -> RetirementProgress {
         self.progress.borrow().clone()
     }
@@ -91,54 +90,51 @@ impl Retirement {
     }
 }
 
-struct Task {
+struct RetireTask {
     rest: Rest,
     crd: String,
     version: String,
     progress: watch::Sender<RetirementProgress>,
 }
 
-impl Task {
+impl RetireTask {
     async fn run(&self) {
         let mut failures = 0;
-        while let Err(obstacle) = self.attempt().await {
-            announce(format_args!("cannot retire {} of {}: {obstacle} (retrying)", self.version, self.crd));
-            self.progress.send_replace(RetirementProgress::Blocked(obstacle.to_string()));
+        while let Err(error) = self.attempt().await {
+            announce(format_args!("cannot retire {} of {}: {error} (retrying)", self.version, self.crd));
+            self.progress.send_replace(RetirementProgress::Blocked(error.to_string()));
             failures += 1;
             sleep(doubled(FIRST_RETRY, failures).min(LONGEST_RETRY)).await;
         }
-        self.show(RetirementProgress::Retired);
+        self.report(RetirementProgress::Retired);
     }
 
-    async fn attempt(&self) -> Result<(), Obstacle> {
-        let mut crd = Definition::read(&self.rest, &self.crd).await?;
+    async fn attempt(&self) -> Result<(), RetireError> {
+        let mut crd = LiveCrd::read(&self.rest, &self.crd).await?;
         if crd.storage() == self.version {
-            return Err(Obstacle::StillStorage);
+            return Err(RetireError::StillStorage);
         }
         if !crd.has(&self.version) {
-            tracing::info!(
-                "the CRD {} has no version {}, so only managedFields can name it",
-                self.crd,
-                self.version
-            );
+            let Self { crd, version, .. } = self;
+            tracing::info!("the CRD {crd} has no version {version}, so only managedFields can name it");
         }
         let resource = crd.resource(&self.version)?;
-        let objects = Objects {
+        let rewriter = Rewriter {
             rest: &self.rest,
             retired: format!("{}/{}", resource.api().group, self.version),
             resource,
             may_be_stored: crd.may_have_stored(&self.version),
         };
-        if !objects.may_be_stored {
-            return self.round(1, &mut crd, &objects).await.map(drop);
+        if !rewriter.may_be_stored {
+            return self.round(1, &mut crd, &rewriter).await.map(drop);
         }
         // An API server that is behind accepts a rewrite, and stores the old version or nothing. So each round waits
         // first, and the rewrite counts only when a later round has found nothing left to store.
         for round in 1..=MOST_ROUNDS {
             sleep(SETTLE).await;
             crd.refresh().await?;
-            crd.check_server(&objects.resource).await?;
-            let has_stored = self.round(round, &mut crd, &objects).await?;
+            crd.check_server(&rewriter.resource).await?;
+            let has_stored = self.round(round, &mut crd, &rewriter).await?;
             if round > 1 && !has_stored {
                 break;
             }
@@ -146,17 +142,17 @@ impl Task {
         crd.trim(&self.version).await
     }
 
-    /// Goes through all objects, and tells whether the server stored any. One that fails stops no other.
+    /// Rewrites all objects, and returns whether the server stored any. An object that fails does not stop the others.
     async fn round(
         &self,
         round: u32,
-        crd: &mut Definition<'_>,
-        objects: &Objects<'_>,
-    ) -> Result<bool, Obstacle> {
+        crd: &mut LiveCrd<'_>,
+        rewriter: &Rewriter<'_>,
+    ) -> Result<bool, RetireError> {
         let mut has_stored = false;
         let mut failures = Vec::new();
         let mut done = 0;
-        let mut pager = objects.pager();
+        let mut pager = rewriter.pager();
         loop {
             let mut items = Vec::new();
             let page = pager.next_page(|item| remuda_rest::decode(item.json).map(|head| items.push(head)));
@@ -167,7 +163,7 @@ impl Task {
             };
             let total = done + items.len() as u64 + remaining.unwrap_or_default();
             let mut writes =
-                stream::iter(items).map(|head| objects.rewrite(head)).buffer_unordered(WRITES_AT_ONCE);
+                stream::iter(items).map(|head| rewriter.rewrite(head)).buffer_unordered(WRITES_AT_ONCE);
             while let Some(outcome) = writes.next().await {
                 match outcome {
                     Ok(is_stored) => {
@@ -178,18 +174,18 @@ impl Task {
                 }
                 self.progress.send_replace(RetirementProgress::Rewriting { round, done, total });
             }
-            self.show(RetirementProgress::Rewriting { round, done, total });
+            self.report(RetirementProgress::Rewriting { round, done, total });
             if remaining.is_none() || failures.len() > MOST_FAILURES {
                 break;
             }
-            // After each page, while the server still has the history in between.
+            // The CRD is checked after each page, while the server still has the history since the last check.
             crd.refresh().await?;
         }
         let count = failures.len();
-        failures.into_iter().next().map_or(Ok(has_stored), |first| Err(Obstacle::Refused { count, first }))
+        failures.into_iter().next().map_or(Ok(has_stored), |first| Err(RetireError::Refused { count, first }))
     }
 
-    fn show(&self, progress: RetirementProgress) {
+    fn report(&self, progress: RetirementProgress) {
         tracing::info!("retiring {} of {}: {progress}", self.version, self.crd);
         self.progress.send_replace(progress);
     }

@@ -1,6 +1,6 @@
-//! Lists the objects of a kind from the server, and has it store each again.
+//! Lists the objects of a CRD, and makes the API server store each one again, in the present storage version.
 //!
-//! Only metadata is read and sent, so no field can be lost on the way.
+//! Only metadata is read and sent, so the rewrite cannot lose a field.
 
 use kube::api::{ListParams, Patch, PatchParams};
 use remuda_rest::{
@@ -16,7 +16,7 @@ use super::managed_fields;
 const PAGE_SIZE: u32 = 200;
 
 #[derive(Clone, Deserialize)]
-pub(super) struct Head {
+pub(super) struct PartialObject {
     metadata: Metadata,
 }
 
@@ -29,37 +29,38 @@ struct Metadata {
     managed_fields: Vec<Value>,
 }
 
-pub(super) struct Objects<'a> {
+pub(super) struct Rewriter<'a> {
     pub rest: &'a Rest,
     pub resource: ResourceType,
-    /// The API version that is to leave `managedFields`.
+    /// The API version to remove from `managedFields`.
     pub retired: String,
-    /// Whether any object may still be stored in it. If not, only those that name it are written.
+    /// Whether any object may still be stored in that version. If not, only objects whose `managedFields` name it are
+    /// written.
     pub may_be_stored: bool,
 }
 
-impl Objects<'_> {
+impl Rewriter<'_> {
     /// Lists all namespaces. The pages need not be consistent, since an object created meanwhile needs no rewrite.
     pub fn pager(&self) -> Pager<'_> {
         let params = ListParams::default().limit(PAGE_SIZE);
         Pager::new(self.rest, &self.resource, None, params, Representation::Metadata).inconsistent()
     }
 
-    /// Rewrites one object, and tells whether the server stored anything. One that is gone is done.
+    /// Rewrites one object, and returns whether the server stored anything. An object that is gone needs no rewrite.
     ///
-    /// A conflict is not taken for done: the other write has not cleaned `managedFields`.
-    pub async fn rewrite(&self, listed: Head) -> Result<bool, ClientError> {
+    /// A conflict is retried, because the other write has not cleaned `managedFields`.
+    pub async fn rewrite(&self, listed: PartialObject) -> Result<bool, ClientError> {
         let key = Key::new(listed.metadata.namespace.as_deref(), &listed.metadata.name);
         let key = &key;
         let mut known = Some(listed);
         let outcome = retry_on_conflict(|| {
             let known = known.take();
             async move {
-                let head = match known {
-                    Some(head) => head,
-                    None => head_of(&self.rest.get(&self.resource, key).await?)?,
+                let object = match known {
+                    Some(object) => object,
+                    None => metadata_of(&self.rest.get(&self.resource, key).await?)?,
                 };
-                self.write(key, &head.metadata).await
+                self.write(key, &object.metadata).await
             }
         });
         match outcome.await {
@@ -80,7 +81,8 @@ impl Objects<'_> {
         let patch = Patch::Merge(patch);
         let params = PatchParams::default();
         let stored = match self.rest.patch(&self.resource, key, None, &patch, &params).await {
-            // Admission seldom covers `status`. A write there stores the whole object, but cannot set `managedFields`.
+            // Admission rules seldom cover `status`. A write to it stores the whole object, but cannot set
+            // `managedFields`.
             Err(refusal) if cleaned.is_none() && is_refusal(&refusal) => {
                 match self.rest.patch(&self.resource, key, Some("status"), &patch, &params).await {
                     Err(error) if !error.is_conflict() => return Err(refusal),
@@ -89,11 +91,11 @@ impl Objects<'_> {
             }
             other => other?,
         };
-        Ok(head_of(&stored)?.metadata.resource_version != metadata.resource_version)
+        Ok(metadata_of(&stored)?.metadata.resource_version != metadata.resource_version)
     }
 }
 
-fn head_of(object: &RawObject) -> Result<Head, ClientError> {
+fn metadata_of(object: &RawObject) -> Result<PartialObject, ClientError> {
     object.decode().map_err(|error| ClientError::new("read the server's answer", error.into()))
 }
 

@@ -1,25 +1,27 @@
-//! How far a retirement has come.
+//! The progress of retiring a version of a CRD, and the reasons why an attempt can fail.
 
 use std::fmt;
+
+use remuda_rest::Error as ClientError;
 
 /// How far a [`Retirement`](crate::Retirement) has come in this process. Displays as a line for a log or a status.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RetirementProgress {
-    /// This process does not lead, or is giving the API servers time to learn of the storage version.
+    /// This process is not the leader, or is giving the API servers time to learn of the storage version.
     Waiting,
-    /// The objects are being gone through.
+    /// The objects are being rewritten.
     Rewriting {
-        /// 1 for the rewrite, and more for those that confirm it.
+        /// 1 for the rewrite, and higher for the rounds that confirm it.
         round: u32,
-        /// How many objects this round is through with.
+        /// How many objects this round has finished.
         done: u64,
-        /// How many there are, as far as the server has said.
+        /// How many objects there are, as far as the server has said.
         total: u64,
     },
-    /// This stands in the way. It is tried again.
+    /// The last attempt failed for this reason, and will be retried.
     Blocked(String),
-    /// No object is stored in the version, or names it in `managedFields`. It can be dropped.
+    /// No object is stored in the version, or names it in `managedFields`. The version can be dropped.
     Retired,
 }
 
@@ -33,4 +35,22 @@ impl fmt::Display for RetirementProgress {
             Self::Retired => f.write_str("retired"),
         }
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum RetireError {
+    #[error("there is no such CRD")]
+    Absent,
+    #[error("it is the storage version; make another version that first")]
+    StillStorage,
+    #[error("the CRD serves no other version, through which to write the objects")]
+    NothingServed,
+    #[error("the API server does not store {0} yet")]
+    ServerBehind(String),
+    #[error("the CRD's storage version may have changed during the rewrite")]
+    StorageChanged,
+    #[error("{count} of its objects could not be rewritten, such as: {first}")]
+    Refused { count: usize, first: ClientError },
+    #[error(transparent)]
+    Request(#[from] ClientError),
 }
