@@ -30,6 +30,8 @@ mod on_drop;
 mod operator;
 mod server;
 mod sharding;
+#[cfg(test)]
+mod tests;
 mod thread;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod webhooks;

@@ -1,0 +1,3 @@
+//! Unit tests that span several modules of this crate.
+
+mod simulation;
