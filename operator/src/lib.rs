@@ -24,18 +24,23 @@ mod election;
 mod error;
 mod explain;
 mod health;
+mod lease;
 mod manifests;
+mod on_drop;
 mod operator;
 mod server;
 mod sharding;
+#[cfg(test)]
+mod tests;
 mod thread;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod webhooks;
 
 pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
 pub use crds::{Retirement, RetirementProgress, allow_drops, install_crds, retire_version};
-pub use election::{LeaderElection, Timings};
+pub use election::LeaderElection;
 pub use error::{Error, Loss};
+pub use lease::Timings;
 pub use manifests::{Deploy, Manifests};
 pub use operator::Operator;
 pub use prometheus_client;

@@ -128,7 +128,9 @@ impl Rest {
         let (action, request) =
             Action::build(Verb::Update, resource, key.namespace(), Some(key), |to| match subresource {
                 None => to.replace(key.name(), params, encode(object)?),
-                Some(name) => to.replace_subresource(valid_path_segment(name)?, key.name(), params, encode(object)?),
+                Some(name) => {
+                    to.replace_subresource(valid_path_segment(name)?, key.name(), params, encode(object)?)
+                }
             })?;
         self.write(action, resource, request, write_kind(key, subresource), params.dry_run).await
     }

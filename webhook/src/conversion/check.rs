@@ -30,7 +30,7 @@ where
     Hub: Kind + fmt::Debug + TryFrom<Other, Error: fmt::Display>,
 {
     // Each of the two converts an object of its own version to the other.
-let Spoke { version, hub } = Spoke::new::<Other, Hub>();
+    let Spoke { version, hub } = Spoke::new::<Other, Hub>();
     check(versions, &version, |object| {
         let metadata = metadata_of(object, annotations_of(object), &["managedFields"]);
         hub.convert(&metadata, &version.convert(&metadata, &body_of(object)?)?)
