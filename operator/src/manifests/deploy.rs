@@ -34,7 +34,7 @@ impl Deploy {
     /// Deploys the operator under this ServiceAccount. The Deployment gets the same name.
     pub fn new(namespace: &str, name: &str) -> Result<Self, Error> {
         check_namespace(namespace).map_err(Error::Manifests)?;
-        if !is_dns_subdomain(&name) {
+        if !is_dns_subdomain(name) {
             let advice = "use up to 253 lower-case letters, digits, '-' or '.'";
             return Err(Error::Manifests(format!("{name:?} is not a ServiceAccount's name; {advice}")));
         }
