@@ -75,11 +75,6 @@ impl ShardControl {
         self.started.clone().cancelled_owned()
     }
 
-    /// The buckets whose keys may start.
-    pub fn opened(&self) -> Buckets {
-        self.gate.opened()
-    }
-
     /// Lets the keys of `buckets` start, and has each of them run once.
     pub fn open(&self, buckets: Buckets) {
         self.gate.open(&buckets);

@@ -13,7 +13,7 @@ use super::{fields, machine::Context};
 #[derive(Default)]
 pub(crate) struct ExpiryTracker {
     observed: Option<Observation>,
-    /// What the next holder must catch up with, after the last other holder that was seen.
+    /// What the last holder, if it was another replica, may have written. This replica's caches must show that before it works.
     pub handover: Handover,
 }
 
@@ -38,15 +38,15 @@ impl ExpiryTracker {
         if earlier.is_some_and(|earlier| earlier.spec == spec) {
             return;
         }
-        let foreign = seen.filter(|lease| fields::holder(lease) != Some(&cx.identity));
-        let rival = foreign.and_then(fields::holder);
-        let duration = match (seen, rival) {
+        let not_held_here = seen.filter(|lease| fields::holder(lease) != Some(&cx.identity));
+        let other_holder = not_held_here.and_then(fields::holder);
+        let duration = match (seen, other_holder) {
             // Deleting a Lease does not stop its holder, which creates the Lease again if it is still running.
             (None, _) => earlier.map_or(Duration::ZERO, |earlier| earlier.duration),
             (Some(_), None) => Duration::ZERO,
             (Some(lease), Some(_)) => fields::duration(lease, cx.timings.lease_duration),
         };
-        match (seen, foreign) {
+        match (seen, not_held_here) {
             _ if !duration.is_zero() => self.handover = Handover::expired(),
             (_, Some(released)) => self.handover = fields::handover(released),
             // Another replica may have held the Lease between the last read and the deletion.
@@ -54,7 +54,7 @@ impl ExpiryTracker {
             _ => {}
         }
         let known = earlier.and_then(|earlier| earlier.spec.as_ref()?.holder_identity.as_deref());
-        if let Some(leader) = rival.filter(|rival| Some(*rival) != known) {
+        if let Some(leader) = other_holder.filter(|other_holder| Some(*other_holder) != known) {
             tracing::info!(lease = %cx.lease, leader, "standing by, because another replica holds the Lease");
         }
         self.observed = Some(Observation { spec, duration, free_at: cx.now() + duration });

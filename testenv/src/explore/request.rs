@@ -82,14 +82,14 @@ impl RequestTarget {
 
     /// The verb, if the request asks for a change.
     pub fn write_verb(&self, method: &Method, body: &[u8]) -> Option<&'static str> {
-        let is_trial =
+        let is_dry_run =
             || serde_json::from_slice::<Value>(body).is_ok_and(|options| options["dryRun"][0] == "All");
         match *method {
             _ if self.parameter("dryRun").is_some() => None,
             Method::POST => Some("create"),
             Method::PUT => Some("update"),
             Method::PATCH => Some("patch"),
-            Method::DELETE if is_trial() => None,
+            Method::DELETE if is_dry_run() => None,
             Method::DELETE if self.id.name.is_empty() => Some("deletecollection"),
             Method::DELETE => Some("delete"),
             _ => None,

@@ -1,4 +1,4 @@
-//! Installs prebuilt servers: downloads a conda-forge package, verifies its checksum, and unpacks its programs.
+//! Installs a prebuilt etcd or Kubernetes control plane: downloads a conda-forge package, verifies its checksum, and unpacks its programs.
 
 use std::{
     fs::File,
