@@ -82,12 +82,12 @@ impl Admin {
 /// The path of a collection, in one namespace or else in the whole cluster.
 pub(crate) fn collection(api_version: &str, namespace: Option<&str>, plural: &str) -> String {
     let root = if api_version.contains('/') { "apis" } else { "api" };
-    let namespace = namespace.map(|name| format!("/namespaces/{}", segment(name))).unwrap_or_default();
+    let namespace = namespace.map(|name| format!("/namespaces/{}", percent_encode(name))).unwrap_or_default();
     format!("/{root}/{api_version}{namespace}/{plural}")
 }
 
 /// Percent-encodes `text`, so that it is one segment of a path or one value of a query.
-pub(crate) fn segment(text: &str) -> String {
+pub(crate) fn percent_encode(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 

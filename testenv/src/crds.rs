@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     Result,
-    admin::{Admin, has_code, items, segment, text},
+    admin::{Admin, has_code, items, percent_encode, text},
     error::Context,
     wait::{Backoff, DEADLINE, within},
 };
@@ -18,7 +18,7 @@ const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 pub(crate) async fn install(admin: &Admin, crd: &CustomResourceDefinition) -> Result<bool> {
     let name = crd.metadata.name.as_deref().ok_or("it has no name").cannot("install a CRD")?;
     let action = format!("install the CRD {name}");
-    let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{}", segment(name));
+    let path = format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{}", percent_encode(name));
     let mut desired = serde_json::to_value(crd).cannot(&action)?;
     desired["status"] = Value::Null;
 

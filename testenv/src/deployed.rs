@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     AuditedRequest, Result, TestEnv, User,
-    admin::{Admin, collection, has_code, items, meta, segment, text},
+    admin::{Admin, collection, has_code, items, meta, percent_encode, text},
     audit::AuditLog,
     error::Context,
     support::debug_with,
@@ -97,8 +97,9 @@ async fn apply(admin: &Admin, object: &Value) -> Result<()> {
     {
         return Err(error).cannot(ACTION);
     }
-    let plural = segment(&kind.to_lowercase()) + "s";
-    let path = format!("{}/{}", collection(text(&object["apiVersion"]), namespace, &plural), segment(name));
+    let plural = percent_encode(&kind.to_lowercase()) + "s";
+    let path =
+        format!("{}/{}", collection(text(&object["apiVersion"]), namespace, &plural), percent_encode(name));
     admin.apply(&path, object).await.map(drop).cannot(format!("apply the {kind} {name}"))
 }
 

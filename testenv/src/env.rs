@@ -14,7 +14,7 @@ use serde_json::json;
 
 use crate::{
     AuditedRequest, Builder, Pods, Result, User,
-    admin::{Admin, collection, segment, text},
+    admin::{Admin, collection, percent_encode, text},
     audit::{self, AuditLog},
     control_plane::ControlPlane,
     crds,
@@ -120,7 +120,7 @@ impl TestEnv {
         let mut node = admin.post("/api/v1/nodes", &node).await.cannot(&action)?;
         // Admission taints each new Node as not ready, and no controller here removes that taint.
         node["spec"]["taints"] = json!([]);
-        admin.put(&format!("/api/v1/nodes/{}", segment(name)), &node).await.cannot(&action).map(drop)
+        admin.put(&format!("/api/v1/nodes/{}", percent_encode(name)), &node).await.cannot(&action).map(drop)
     }
 
     /// A new user who may do what `rules` allow, in `namespace` or else everywhere.
@@ -139,8 +139,11 @@ impl TestEnv {
 
     /// The identity of an existing ServiceAccount, valid for a day.
     pub async fn service_account(&self, namespace: &str, name: &str) -> Result<User> {
-        let path =
-            format!("{}/{}/token", collection("v1", Some(namespace), "serviceaccounts"), segment(name));
+        let path = format!(
+            "{}/{}/token",
+            collection("v1", Some(namespace), "serviceaccounts"),
+            percent_encode(name)
+        );
         let request = json!({ "spec": { "expirationSeconds": 24 * 60 * 60 } });
         let answer = self.admin_client()?.post(&path, &request).await;
         let answer = answer.cannot(format!("get a token for the ServiceAccount {namespace}/{name}"))?;

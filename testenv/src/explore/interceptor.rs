@@ -24,7 +24,7 @@ use super::{
     watches::Watches,
 };
 use crate::{
-    admin::{meta, segment},
+    admin::{meta, percent_encode},
     error::BoxError,
     proxy::exchange::{Body, Reply, remove_framing, status},
 };
@@ -156,7 +156,7 @@ impl Interceptor {
             _ if !head.status.is_success() => {}
             (_, Some(_)) => self.journal.note_written(&target, is_created, &json()),
             (Some(_), None) if target.is_lease() && is_created && self.is_operator => {
-                let path = format!("{}/{}", target.collection, segment(meta(&json(), "name")));
+                let path = format!("{}/{}", target.collection, percent_encode(meta(&json(), "name")));
                 self.journal.entries.lock().leases.push(path);
             }
             (None, _) if target.id.name.is_empty() && self.is_operator => {
@@ -178,7 +178,8 @@ impl Interceptor {
         let is_new =
             id.namespace != self.journal.namespace && !self.journal.entries.lock().written.contains_key(id);
         if is_new && !id.name.is_empty() && !id.name.ends_with('*') {
-            let original = self.server.get(&format!("{}/{}", target.collection, segment(&id.name))).await?;
+            let original =
+                self.server.get(&format!("{}/{}", target.collection, percent_encode(&id.name))).await?;
             self.journal.note_original(target, original);
         }
         Ok(())

@@ -18,7 +18,7 @@ use super::{
     request::{ObjectId, RequestTarget},
     secrets::Secrets,
 };
-use crate::admin::{items, meta, segment, text};
+use crate::admin::{items, meta, percent_encode, text};
 
 pub(super) struct Journal {
     pub namespace: String,
@@ -80,7 +80,7 @@ pub(super) struct WrittenObject {
 
 impl WrittenObject {
     pub fn path(&self, id: &ObjectId) -> String {
-        format!("{}/{}", self.collection, segment(&id.name))
+        format!("{}/{}", self.collection, percent_encode(&id.name))
     }
 }
 

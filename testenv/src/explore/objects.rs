@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Result, TestEnv,
-    admin::{collection, has_code, has_condition, items, meta, segment, text},
+    admin::{collection, has_code, has_condition, items, meta, percent_encode, text},
     credentials::forwarding_client,
     error::Context,
     wait::{Backoff, DEADLINE, within},
@@ -223,7 +223,7 @@ impl ObjectClient {
         }
         let owners =
             collection(api_version, resource.is_namespaced().then_some(namespace), &resource.api().plural);
-        let path = format!("{owners}/{}", segment(text(&owner["name"])));
+        let path = format!("{owners}/{}", percent_encode(text(&owner["name"])));
         Ok(self.get(&path).await?.is_none_or(|live| live["metadata"]["uid"] != owner["uid"]))
     }
 

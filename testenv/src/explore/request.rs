@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 use crate::{
-    admin::{meta, segment},
+    admin::{meta, percent_encode},
     audit::is_review_group,
 };
 
@@ -71,8 +71,8 @@ impl RequestTarget {
         self.id.resource == "leases.coordination.k8s.io"
     }
 
-    /// Whether the explorer ignores the request. Events and Leases are not part of a run's state, and a review stores
-    /// nothing.
+    /// Whether `TestEnv::explore` leaves the request out of its faults and comparisons. Events and Leases differ from run to
+    /// run, and a token or access review stores nothing.
     pub fn is_ignored(&self) -> bool {
         let resource = self.id.resource.as_str();
         self.is_lease()
@@ -97,11 +97,11 @@ impl RequestTarget {
     }
 
     /// The path and query of a list request that selects the same objects as this request.
-    pub fn scope(&self) -> String {
+    pub fn list_path(&self) -> String {
         let selector = |name| self.parameter(name).unwrap_or_default();
         let fields = match self.id.name.as_str() {
             "" => selector("fieldSelector").to_owned(),
-            name => segment(&format!("metadata.name={name}")),
+            name => percent_encode(&format!("metadata.name={name}")),
         };
         match (selector("labelSelector"), fields.as_str()) {
             ("", "") => self.collection.clone(),

@@ -97,9 +97,9 @@ impl<'a> SettleDetector<'a> {
         }
         // The watches are checked after the snapshot, so that the operator has received everything in the snapshot.
         let watches = instance.map(|instance| instance.interceptor.watches.open()).unwrap_or_default();
-        let list = async |watch: &Arc<Watch>| match snapshot.listed.get(&watch.target.scope()) {
+        let list = async |watch: &Arc<Watch>| match snapshot.listed.get(&watch.target.list_path()) {
             Some(listed) => Ok(listed.clone()),
-            None => self.server.list_metadata(&watch.target.scope()).await,
+            None => self.server.list_metadata(&watch.target.list_path()).await,
         };
         let lists = try_join_all(watches.iter().map(list)).await?;
         let mut watched = Vec::new();

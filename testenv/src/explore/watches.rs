@@ -104,7 +104,7 @@ impl Watches {
         let mut items: Vec<Box<RawValue>> = serde_json::from_str(list.get("items")?.get()).ok()?;
         let meta: ObjectMeta = serde_json::from_str(list.get("metadata")?.get()).ok()?;
         let mut ended = self.ended.lock();
-        let delivered = ended.entry(target.scope()).or_default();
+        let delivered = ended.entry(target.list_path()).or_default();
         if target.parameter("continue").is_none_or(str::is_empty) {
             *delivered = Delivered { version: number(&meta.resource_version), objects: HashMap::new() };
         }
@@ -121,8 +121,12 @@ impl Watches {
     /// Wraps the body of a watch. Call this on the explorer's runtime, which then reads events ahead of the operator.
     pub fn follow(&self, target: &RequestTarget, events: KubeBody, shut: CancellationToken) -> Body {
         let start = number(target.parameter("resourceVersion").unwrap_or_default());
-        let delivered =
-            self.ended.lock().get(&target.scope()).filter(|delivered| delivered.version == start).cloned();
+        let delivered = self
+            .ended
+            .lock()
+            .get(&target.list_path())
+            .filter(|delivered| delivered.version == start)
+            .cloned();
         let delivered = delivered.unwrap_or_default();
         let watch = Arc::new(Watch {
             target: target.clone(),
@@ -238,6 +242,6 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         let delivered = std::mem::take(&mut self.progress.get_mut().delivered);
-        self.ended.lock().insert(self.target.scope(), delivered);
+        self.ended.lock().insert(self.target.list_path(), delivered);
     }
 }

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Result,
-    admin::{Admin, collection, has_code, items, meta, segment},
+    admin::{Admin, collection, has_code, items, meta, percent_encode},
     credentials::Kubeconfig,
     error::Context,
     wait::{DEADLINE, within},
@@ -135,20 +135,23 @@ impl Pods {
     }
 
     async fn await_change(&self, admin: &Admin, version: &str) -> Result<()> {
-        let path = format!("{}&resourceVersion={}", self.path(), segment(version));
+        let path = format!("{}&resourceVersion={}", self.path(), percent_encode(version));
         admin.await_event(&path).await.cannot(format!("watch {self}"))
     }
 
     fn path(&self) -> String {
         let pods = collection("v1", self.namespace.as_deref(), "pods");
-        format!("{pods}?labelSelector={}", segment(&self.selectors.join(",")))
+        format!("{pods}?labelSelector={}", percent_encode(&self.selectors.join(",")))
     }
 }
 
 /// Puts the Pod into `state`, and returns whether that changed it. A terminating Pod is deleted for good instead.
 async fn update(admin: &Admin, pod: &Value, state: PodState) -> kube::Result<bool> {
-    let path =
-        format!("{}/{}", collection("v1", Some(meta(pod, "namespace")), "pods"), segment(meta(pod, "name")));
+    let path = format!(
+        "{}/{}",
+        collection("v1", Some(meta(pod, "namespace")), "pods"),
+        percent_encode(meta(pod, "name"))
+    );
     if pod["metadata"]["deletionTimestamp"].is_null() {
         let needs_update = PodState::of(pod).is_none_or(|present| !present.is_final() && present != state);
         if needs_update {
