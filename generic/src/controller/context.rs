@@ -38,8 +38,8 @@ pub(crate) trait KeyGate: Send + Sync {
 
 /// Records why keys run. `controller` is [`SharedController::number`]. Both calls come under the controller's lock.
 pub(crate) trait KeyObserver: Any + Send + Sync {
-    /// Tells of a cause that the key's state does not keep.
-    fn woken(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool);
+    /// Records a reason why the key was queued. The controller calls this for each cause that [`KeyState`] does not keep.
+    fn note_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool);
 
     fn run_started(
         self: Arc<Self>,
@@ -50,7 +50,9 @@ pub(crate) trait KeyObserver: Any + Send + Sync {
     ) -> Arc<dyn RunObserver>;
 }
 
-/// It dereferences to what the factory's informers share. It holds no controller strongly, so controllers can hold it.
+/// What the controllers of one factory share. It dereferences to the [`CacheContext`] that their informers share.
+///
+/// The context holds no controller strongly, so each controller can hold the context.
 pub(crate) struct ControllerContext {
     pub cache: Arc<CacheContext>,
     /// The tasks that run only while this process runs handlers.

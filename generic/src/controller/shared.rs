@@ -224,7 +224,7 @@ impl SharedController {
             if let Some(observer) = self.context.observer.get()
                 && (state.causes().next().is_some() || state.limiter.is_troubled())
             {
-                observer.woken(self.number, &key, &wake.trigger.cause, false);
+                observer.note_cause(self.number, &key, &wake.trigger.cause, false);
             }
             self.schedule_woken(state, key, &wake.trigger);
         }

@@ -204,7 +204,7 @@ impl SharedController {
         if let Some(observer) = self.context.observer.get() {
             let echoes = echoes.iter().filter(|_| !outcome.failed).map(|wake| (wake, true));
             for (wake, is_own_write) in others.iter().map(|wake| (wake, false)).chain(echoes) {
-                observer.woken(self.number, key, &wake.trigger.cause, is_own_write);
+                observer.note_cause(self.number, key, &wake.trigger.cause, is_own_write);
             }
         }
         // Prefer an `enqueue` to an object's change, because only changes are slowed down.

@@ -76,7 +76,7 @@ fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>)
 }
 
 impl KeyObserver for Journal {
-    fn woken(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
+    fn note_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
         self.add_cause(controller, key, cause, is_own_write);
     }
 

@@ -38,8 +38,8 @@ pub trait ControllerExt<K: Object> {
         self.on_remove_scoped(name, |_| true, handler)
     }
 
-    /// Like [`on_remove`](Self::on_remove), but `scope` says of each object whether it is this process's, as a `bool` or
-    /// a [`RemoveScope`]. One that answers `false` is cleaned up and released as if it were being deleted.
+    /// Like [`on_remove`](Self::on_remove), but `scope` says whether this process manages an object, as a `bool` or a
+    /// [`RemoveScope`]. If `scope` returns `false`, the object is cleaned up and released as if it were being deleted.
     fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
         &self,
         name: impl Into<HandlerName>,

@@ -1,7 +1,7 @@
 //! Parses the text of the API server's refusals: who denied a request, which permission or quota was lacking, and which
 //! fields were at fault.
 //!
-//! The server gives these facts only as prose. All knowledge of its wording is in this file.
+//! The server gives these facts only as prose. No other file of this crate depends on its wording.
 
 use kube::core::Status;
 

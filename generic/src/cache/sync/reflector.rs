@@ -22,8 +22,8 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 /// After this many failures in a row that the resourceVersion may have caused, the reflector lists.
 const MOST_UNEXPLAINED_FAILURES: u32 = 5;
-/// The shortest watch in which the server sends a bookmark.
-const REPLAY: Duration = Duration::from_secs(3);
+/// The lifetime of a watch that is opened only to catch up. It is the shortest in which the server sends a bookmark.
+const REPLAY_LIFETIME: Duration = Duration::from_secs(3);
 /// A watch that lasts this long, or for nearly its whole lifetime, resets the backoff.
 const HEALTHY_WATCH: Duration = Duration::from_secs(10);
 /// The server takes less than this to send an event that it already has.
@@ -281,7 +281,8 @@ impl Reflector {
             self.require_list();
         }
         let (is_replay, jitter) = (approach == Approach::Replay, self.random.f64());
-        let lifetime = if is_replay { REPLAY } else { self.liveness.next_lifetime(&self.timeouts, jitter) };
+        let lifetime =
+            if is_replay { REPLAY_LIFETIME } else { self.liveness.next_lifetime(&self.timeouts, jitter) };
         self.attempt =
             Attempt { lifetime, is_replay, is_resumed: self.position.is_some(), ..Attempt::default() };
         if self.attempt.is_resumed {
