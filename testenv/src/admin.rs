@@ -86,6 +86,11 @@ pub(crate) fn collection(api_version: &str, namespace: Option<&str>, plural: &st
     format!("/{root}/{api_version}{namespace}/{plural}")
 }
 
+/// The path of the object with this name in a collection.
+pub(crate) fn object_path(collection: &str, name: &str) -> String {
+    format!("{collection}/{}", percent_encode(name))
+}
+
 /// Percent-encodes `text`, so that it is one segment of a path or one value of a query.
 pub(crate) fn percent_encode(text: &str) -> String {
     utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()

@@ -2,8 +2,10 @@
 
 use std::{
     fs,
-    io::{self, PipeWriter},
-    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    os::{
+        fd::AsFd,
+        unix::{fs::DirBuilderExt, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
@@ -14,10 +16,7 @@ use crate::{Result, error::Context, support::random_hex};
 ///
 /// The kernel closes the pipe however a process ends, so this works where `Drop` does not: for statics, aborts and
 /// SIGKILL. The shell leads its own process group, so signals to this process's group do not reach it.
-pub(crate) struct Watchdog {
-    shell: Child,
-    pipe: Option<PipeWriter>,
-}
+pub(crate) struct Watchdog(Child);
 
 impl Watchdog {
     /// A watchdog that kills its own process group. `folder` only labels the shell in a list of processes.
@@ -27,31 +26,30 @@ impl Watchdog {
 
     /// `argument` becomes the script's `$1`.
     fn spawn(script: &str, argument: &Path) -> Result<Self> {
-        let (reader, pipe) = io::pipe().cannot("open a pipe")?;
-        let shell = Command::new("/bin/sh")
+        Command::new("/bin/sh")
             .arg("-c")
             .arg(format!("trap '' HUP INT TERM; read -r line; {script}"))
             .arg("remuda-testenv-watchdog")
             .arg(argument)
             .env_clear()
-            .stdin(reader)
+            .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .process_group(0)
             .spawn()
-            .cannot("start /bin/sh")?;
-        Ok(Self { shell, pipe: Some(pipe) })
+            .map(Self)
+            .cannot("start /bin/sh")
     }
 
     pub(crate) fn process_group(&self) -> i32 {
-        self.shell.id().cast_signed()
+        self.0.id().cast_signed()
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        self.pipe = None;
-        let _ = self.shell.wait();
+        // `wait` first closes the pipe, which is the shell's standard input.
+        let _ = self.0.wait();
     }
 }
 
@@ -80,7 +78,7 @@ impl TempFolder {
 
     /// A standard input for a child process that writes here. The folder is not removed while the child holds it open.
     pub(crate) fn keep_alive(&self) -> Result<Stdio> {
-        let pipe = self.remover.pipe.as_ref().map(PipeWriter::try_clone).transpose().cannot("copy a pipe")?;
-        Ok(pipe.map_or_else(Stdio::null, Stdio::from))
+        let pipe = self.remover.0.stdin.as_ref().map(|pipe| pipe.as_fd().try_clone_to_owned());
+        Ok(pipe.transpose().cannot("copy a pipe")?.map_or_else(Stdio::null, Stdio::from))
     }
 }

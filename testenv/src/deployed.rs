@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     AuditedRequest, Result, TestEnv, User,
-    admin::{Admin, collection, has_code, items, meta, percent_encode, text},
+    admin::{Admin, collection, has_code, items, meta, object_path, percent_encode, text},
     audit::AuditLog,
     error::Context,
     support::debug_with,
@@ -98,8 +98,7 @@ async fn apply(admin: &Admin, object: &Value) -> Result<()> {
         return Err(error).cannot(ACTION);
     }
     let plural = percent_encode(&kind.to_lowercase()) + "s";
-    let path =
-        format!("{}/{}", collection(text(&object["apiVersion"]), namespace, &plural), percent_encode(name));
+    let path = object_path(&collection(text(&object["apiVersion"]), namespace, &plural), name);
     admin.apply(&path, object).await.map(drop).cannot(format!("apply the {kind} {name}"))
 }
 

@@ -13,7 +13,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     Result, TestEnv,
-    admin::{Admin, percent_encode},
+    admin::{Admin, object_path},
     error::Context,
     eventually,
     support::debug_with,
@@ -101,10 +101,7 @@ impl RunningWebhooks {
         let ended = self.operator.await;
         for kind in ["mutating", "validating"] {
             let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations");
-            self.admin
-                .delete(&format!("{path}/{}", percent_encode(&self.name)), &json!({}))
-                .await
-                .cannot(action)?;
+            self.admin.delete(&object_path(&path, &self.name), &json!({})).await.cannot(action)?;
         }
         let is_admitted = async || self.admin.post(DRY_RUN, &self.probe).await.ok();
         eventually("the server to forget the webhooks", is_admitted).await?;

@@ -24,7 +24,7 @@ use super::{
     watches::Watches,
 };
 use crate::{
-    admin::{meta, percent_encode},
+    admin::{meta, object_path},
     error::BoxError,
     proxy::exchange::{Body, Reply, remove_framing, status},
 };
@@ -87,10 +87,8 @@ impl Interceptor {
         let is_local = |target: &RequestTarget| {
             self.is_operator && head.method == Method::GET && self.journal.local.contains(&target.id.resource)
         };
-        if let Some(uri) = RequestTarget::of(&head.uri)
-            .filter(is_local)
-            .and_then(|it| it.narrowed_to(&self.journal.namespace))
-        {
+        let local = RequestTarget::of(&head.uri).filter(is_local);
+        if let Some(uri) = local.and_then(|target| target.narrowed_to(&self.journal.namespace)) {
             head.uri = uri;
         }
         let target = RequestTarget::of(&head.uri);
@@ -156,11 +154,14 @@ impl Interceptor {
             _ if !head.status.is_success() => {}
             (_, Some(_)) => self.journal.note_written(&target, is_created, &json()),
             (Some(_), None) if target.is_lease() && is_created && self.is_operator => {
-                let path = format!("{}/{}", target.collection, percent_encode(meta(&json(), "name")));
-                self.journal.entries.lock().leases.push(path);
+                self.journal
+                    .entries
+                    .lock()
+                    .leases
+                    .push(object_path(&target.collection, meta(&json(), "name")));
             }
             (None, _) if target.id.name.is_empty() && self.is_operator => {
-                answer = self.watches.listed(&target, answer)
+                answer = self.watches.listed(&target, &answer).map_or(answer, Bytes::from);
             }
             _ => {}
         }
@@ -178,9 +179,8 @@ impl Interceptor {
         let is_new =
             id.namespace != self.journal.namespace && !self.journal.entries.lock().written.contains_key(id);
         if is_new && !id.name.is_empty() && !id.name.ends_with('*') {
-            let original =
-                self.server.get(&format!("{}/{}", target.collection, percent_encode(&id.name))).await?;
-            self.journal.note_original(target, original);
+            self.journal
+                .note_original(target, self.server.get(&object_path(&target.collection, &id.name)).await?);
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::{
     request::{ObjectId, RequestTarget},
     secrets::Secrets,
 };
-use crate::admin::{items, meta, percent_encode, text};
+use crate::admin::{items, meta, text};
 
 pub(super) struct Journal {
     pub namespace: String,
@@ -76,12 +76,6 @@ pub(super) struct WrittenObject {
     pub creates: usize,
     pub uids: BTreeSet<String>,
     version: String,
-}
-
-impl WrittenObject {
-    pub fn path(&self, id: &ObjectId) -> String {
-        format!("{}/{}", self.collection, percent_encode(&id.name))
-    }
 }
 
 impl Journal {
@@ -149,16 +143,24 @@ impl Journal {
         }
     }
 
-    /// Whether an object must be hidden because it belongs to another test or run. It does if its namespace, or the
+    /// Whether the operator may see an object in the answer to `target`. The objects that it may see are recorded.
+    ///
+    /// A request for all namespaces hides the objects of other tests and runs. Such an object's namespace, or the
     /// Namespace that it is, comes from [`TestEnv::namespace`](crate::TestEnv::namespace) or is named after one that
     /// does, and this run has not written there.
-    pub fn hides(&self, resource: &str, namespace: &str, name: &str) -> bool {
-        let namespace = if resource == "namespaces" { name } else { namespace };
-        let suffix = namespace.strip_prefix("test-").and_then(|rest| rest.get(..10)).unwrap_or_default();
-        !suffix.is_empty()
-            && suffix.bytes().all(|byte| byte.is_ascii_hexdigit())
-            && !namespace.starts_with(&self.namespace)
-            && !self.entries.lock().written.keys().any(|id| id.namespace == namespace)
+    pub fn shows(&self, target: &RequestTarget, namespace: &str, name: &str) -> bool {
+        let home = if target.id.resource == "namespaces" { name } else { namespace };
+        let suffix = home.strip_prefix("test-").and_then(|rest| rest.get(..10));
+        let mut entries = self.entries.lock();
+        let is_hidden = target.id.namespace.is_empty()
+            && suffix.is_some_and(|suffix| suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
+            && !home.starts_with(&self.namespace)
+            && !entries.written.keys().any(|id| id.namespace == home);
+        // A bookmark has no name.
+        if !is_hidden && !name.is_empty() {
+            *entries.shown.entry(target.id.resource.clone()).or_insert(true) &= namespace == self.namespace;
+        }
+        !is_hidden
     }
 }
 

@@ -16,16 +16,8 @@ pub(super) struct Names {
 }
 
 impl Names {
-    /// Takes the namespace and the objects of each clean run.
-    pub fn learn(runs: &[(&str, Vec<&ObjectId>)]) -> Self {
-        let names_in = |(own, objects): &(&str, Vec<&ObjectId>)| -> Vec<String> {
-            objects
-                .iter()
-                .flat_map(|id| [&id.namespace, &id.name])
-                .map(|name| mask_namespace(own, name))
-                .collect()
-        };
-        let runs: Vec<_> = runs.iter().map(names_in).collect();
+    /// Takes the names that occurred in each clean run, with the run's namespace [masked](mask_namespace).
+    pub fn learn(runs: &[Vec<String>]) -> Self {
         let parts = runs.iter().map(|names| {
             names.iter().flat_map(|name| name.split(SEPARATORS)).map(str::to_owned).collect::<BTreeSet<_>>()
         });
@@ -55,6 +47,11 @@ impl Names {
             return name;
         }
         format!("{}/{name}", self.alias(own, &id.namespace))
+    }
+
+    /// The object's resource and key, by which messages name it.
+    pub fn label(&self, own: &str, id: &ObjectId) -> String {
+        format!("{} {}", id.resource, self.key(own, id))
     }
 }
 

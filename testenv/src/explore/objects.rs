@@ -1,7 +1,7 @@
 //! The explorer's own requests about the objects that a run has written: it reads them, checks whether Kubernetes'
 //! controllers are done with them, and undoes them when the run ends.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use http::{Method, Request, header};
 use kube::core::GroupVersionKind;
@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     Result, TestEnv,
-    admin::{collection, has_code, has_condition, items, meta, percent_encode, text},
+    admin::{collection, has_code, has_condition, items, meta, object_path, text},
     credentials::forwarding_client,
     error::Context,
-    wait::{Backoff, DEADLINE, within},
+    wait::{DEADLINE, eventually_within},
 };
 
 const JSON: &str = "application/json";
@@ -142,16 +142,13 @@ impl ObjectClient {
         let all: Vec<_> = snapshot.live.values().chain(watched).collect();
         for (id, object) in &snapshot.live {
             let why = match self.is_rolling_out(id, object) {
-                Some(why) => Some(why),
-                None => {
-                    self.is_being_collected(object, &all).await?.then(|| "it is being deleted".to_owned())
-                }
+                Some(why) => why,
+                None if self.is_being_collected(object, &all).await? => "it is being deleted".to_owned(),
+                None => continue,
             };
-            if let Some(why) = why {
-                let path = snapshot.written.get(id).map(|written| written.path(id));
-                let at = path.map(|path| (id.clone(), path, object["metadata"]["resourceVersion"].clone()));
-                return Ok(Some(Unfinished { why: format!("{} {}: {why}", id.resource, id.name), at }));
-            }
+            let path = object_path(&snapshot.written[id].collection, &id.name);
+            let at = Some((id.clone(), path, object["metadata"]["resourceVersion"].clone()));
+            return Ok(Some(Unfinished { why: format!("{} {}: {why}", id.resource, id.name), at }));
         }
         for object in watched.iter().filter(|object| object["metadata"]["namespace"] == *snapshot.namespace) {
             if self.is_being_collected(object, &all).await? {
@@ -223,8 +220,8 @@ impl ObjectClient {
         }
         let owners =
             collection(api_version, resource.is_namespaced().then_some(namespace), &resource.api().plural);
-        let path = format!("{owners}/{}", percent_encode(text(&owner["name"])));
-        Ok(self.get(&path).await?.is_none_or(|live| live["metadata"]["uid"] != owner["uid"]))
+        let live = self.get(&object_path(&owners, text(&owner["name"]))).await?;
+        Ok(live.is_none_or(|live| live["metadata"]["uid"] != owner["uid"]))
     }
 
     /// Deletes what the run created, and restores what it changed outside its namespace.
@@ -235,24 +232,21 @@ impl ObjectClient {
             id.resource == "namespaces" || id.resource.starts_with("customresourcedefinitions.")
         });
         for (id, written) in written {
-            let path = written.path(&id);
-            let mut backoff = Backoff::default();
+            let path = object_path(&written.collection, &id.name);
             let mut failure = None;
+            let attempt = async || {
+                let outcome = match &written.original {
+                    Some(original) => self.restore(&written.collection, &path, original).await,
+                    None => self.remove(&id, &path).await,
+                };
+                let is_undone = matches!(outcome, Ok(true));
+                failure = outcome.err();
+                is_undone.then_some(())
+            };
             let what = format!("{path} to be as it was before the run");
-            let undone = within(DEADLINE * 2, &what, async {
-                loop {
-                    let outcome = match &written.original {
-                        Some(original) => self.restore(&written.collection, &path, original).await,
-                        None => self.remove(&id, &path).await,
-                    };
-                    match outcome {
-                        Ok(true) => return,
-                        outcome => failure = outcome.err(),
-                    }
-                    backoff.wait().await;
-                }
-            });
-            undone.await.map_err(|timeout| failure.unwrap_or(timeout))?;
+            eventually_within(DEADLINE * 2, &what, attempt)
+                .await
+                .map_err(|timeout| failure.unwrap_or(timeout))?;
         }
         Ok(())
     }
@@ -307,10 +301,4 @@ fn finalizers(object: &Value) -> impl Iterator<Item = &str> {
 
 fn owners(object: &Value) -> impl Iterator<Item = &Value> {
     items(&object["metadata"]["ownerReferences"])
-}
-
-impl RunSnapshot {
-    pub fn live_uids(&self) -> HashSet<&str> {
-        self.live.values().map(|object| meta(object, "uid")).collect()
-    }
 }

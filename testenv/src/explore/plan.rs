@@ -2,7 +2,7 @@
 //! each point, and collects the report.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::Duration,
@@ -15,10 +15,9 @@ use super::{
     Exploration, ExploreError, Finding, Point, Report,
     baseline::Baseline,
     instance::Operator,
-    names::Names,
+    names::{Names, mask_namespace},
     objects::ObjectClient,
     report::{replay_line, show},
-    request::ObjectId,
     run::{CompletedRun, Explorer, RunError},
 };
 
@@ -29,14 +28,6 @@ const MAX_LINES: usize = 8;
 const LONGEST_LINE: usize = 400;
 const PROGRESS_EVERY: Duration = Duration::from_secs(5);
 
-/// The counts that the progress line shows.
-#[derive(Clone, Copy, Default)]
-struct Progress {
-    points: Option<usize>,
-    done: usize,
-    failed: usize,
-}
-
 pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, ExploreError> {
     let mut explorer = Explorer {
         options,
@@ -46,19 +37,13 @@ pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, Explore
         local: BTreeSet::new(),
         baselines: Vec::new(),
     };
-    let progress = Cell::new(Progress::default());
+    let progress = RefCell::new("running cleanly".to_owned());
     let started = Instant::now();
     let show_progress = async {
         let mut ticks = interval_at(started + PROGRESS_EVERY, PROGRESS_EVERY);
         loop {
             ticks.tick().await;
-            let seconds = started.elapsed().as_secs();
-            show(&match progress.get() {
-                Progress { points: None, .. } => format!("running cleanly, {seconds} s"),
-                Progress { points: Some(points), done, failed } => {
-                    format!("{done} of {points} points, {failed} failed, {seconds} s")
-                }
-            });
+            show(&format!("{}, {} s", progress.borrow(), started.elapsed().as_secs()));
         }
     };
     let report = tokio::select! {
@@ -73,7 +58,7 @@ pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, Explore
 }
 
 impl Explorer<'_, '_> {
-    async fn explore(&mut self, progress: &Cell<Progress>) -> Result<Report, ExploreError> {
+    async fn explore(&mut self, progress: &RefCell<String>) -> Result<Report, ExploreError> {
         let (clean, is_confined) = match self.learn().await {
             Ok(learned) => learned,
             Err(RunError::Broken(error)) => return Err(error.into()),
@@ -87,20 +72,22 @@ impl Explorer<'_, '_> {
                 return Err(ExploreError::UnknownPoint { wanted: wanted.to_owned(), known });
             }
         }
-        progress.set(Progress { points: Some(points.len()), ..Progress::default() });
+        let note_progress = |done: usize, failed: usize| {
+            progress.replace(format!("{done} of {} points, {failed} failed", points.len()))
+        };
+        note_progress(0, 0);
 
-        let this = &*self;
         let weight = Cell::new(0);
         let try_point = async |(index, point): (usize, &Point)| match weight.get() {
             ..MAX_FINDINGS => {
-                (index, Some(this.run_in_turn(Some(point.clone()), is_confined).await.map(drop)))
+                (index, Some(self.run_in_turn(Some(point.clone()), is_confined).await.map(drop)))
             }
             _ => (index, None),
         };
         let mut runs = stream::iter(points.iter().enumerate())
             .map(try_point)
             .buffer_unordered(self.parallelism(is_confined));
-        let mut outcomes = BTreeMap::new();
+        let (mut outcomes, mut failed) = (BTreeMap::new(), 0);
         while let Some((index, outcome)) = runs.next().await {
             let added = match &outcome {
                 Some(Err(RunError::Failed(_))) => 1,
@@ -110,9 +97,9 @@ impl Explorer<'_, '_> {
                 _ => 0,
             };
             weight.set(weight.get() + added);
-            let Progress { points, done, failed } = progress.get();
-            progress.set(Progress { points, done: done + 1, failed: failed + added.min(1) });
+            failed += added.min(1);
             outcomes.insert(index, outcome);
+            note_progress(outcomes.len(), failed);
         }
 
         let mut report = Report::default();
@@ -150,11 +137,9 @@ impl Explorer<'_, '_> {
         if clean.iter().any(|run| run.snapshots.len() != states) {
             return Err(unlike(vec!["the scenario must take the same steps each time".to_owned()]));
         }
-        let objects: Vec<_> = clean.iter().map(|run| (run.namespace.as_str(), objects_of(run))).collect();
-        self.names = Arc::new(Names::learn(&objects));
+        self.names = Arc::new(Names::learn(&clean.iter().map(names_in).collect::<Vec<_>>()));
         for index in 0..states {
-            let states =
-                clean.iter().map(|run| Some(self.normalizer().state_of(run.snapshots[index].as_ref()?)));
+            let states = clean.iter().map(|run| Some(self.state_of(run.snapshots[index].as_ref()?)));
             let baseline = states.collect::<Option<Vec<_>>>().map(|states| Baseline::learn(&states));
             self.baselines.push(baseline.transpose().map_err(unlike)?);
         }
@@ -204,8 +189,10 @@ impl Explorer<'_, '_> {
     }
 }
 
-fn objects_of(run: &CompletedRun) -> Vec<&ObjectId> {
-    run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.target.id)).collect()
+/// The names and the namespaces of the objects that a run has written, or has tried to write.
+fn names_in(run: &CompletedRun) -> Vec<String> {
+    let ids = run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.target.id));
+    ids.flat_map(|id| [&id.namespace, &id.name]).map(|name| mask_namespace(&run.namespace, name)).collect()
 }
 
 /// The fault points: four for each write of any clean run, in the order of the steps, then the lags and the downtimes.

@@ -24,7 +24,7 @@ use super::{
     objects::{ObjectClient, RunSnapshot},
     secrets::Secrets,
     settle::{Activity, SettleDetector},
-    state::Normalizer,
+    state::{Normalizer, State},
 };
 use crate::{Error, PodRule, Result, cleanup::TempFolder};
 
@@ -89,9 +89,8 @@ struct Run<'s, 'a> {
 }
 
 impl Explorer<'_, '_> {
-    pub fn normalizer(&self) -> Normalizer<'_> {
-        let Self { names, secrets, server, options, .. } = self;
-        Normalizer { names, secrets, api: server, ignored: &options.ignored }
+    pub fn state_of(&self, snapshot: &RunSnapshot) -> State {
+        Normalizer::new(snapshot, &self.names, &self.options.ignored, &self.secrets, &self.server).state()
     }
 
     pub async fn run(&self, point: Option<Point>) -> Result<CompletedRun, RunError> {
@@ -216,8 +215,8 @@ impl<'s> Run<'s, '_> {
     }
 
     fn is_holding_back(&self) -> bool {
-        let watches = self.instance.iter().flat_map(|instance| instance.interceptor.watches.open());
-        watches.into_iter().any(|watch| watch.next_is_held_back() == Some(true))
+        let mut watches = self.instance.iter().flat_map(|instance| instance.interceptor.watches.open());
+        watches.any(|watch| watch.next_is_held_back() == Some(true))
     }
 
     /// Handles the scenario's signals until the scenario ends.
@@ -308,8 +307,9 @@ impl<'s> Run<'s, '_> {
     /// checks.
     async fn settle_and_compare(&mut self, is_end: bool) -> Result<(), RunError> {
         let explorer = self.explorer;
-        let baseline = explorer.baselines.get(self.snapshots.len()).filter(|_| !is_end);
-        let baseline = baseline.or(explorer.baselines.last().filter(|_| is_end)).and_then(Option::as_ref);
+        let baseline =
+            if is_end { explorer.baselines.last() } else { explorer.baselines.get(self.snapshots.len()) };
+        let baseline = baseline.and_then(Option::as_ref);
         let mut differs_since = None;
         loop {
             let mut detector = self.detector();
@@ -320,7 +320,7 @@ impl<'s> Run<'s, '_> {
             let snapshot = self.settle(detector, true).await?;
             let mut problem = None;
             if let Some((baseline, snapshot)) = baseline.zip(snapshot.as_ref()) {
-                let state = explorer.normalizer().state_of(snapshot);
+                let state = explorer.state_of(snapshot);
                 let mut lines = baseline.differences(&state);
                 if is_end || !lines.is_empty() {
                     lines.extend(baseline.excesses(&state));
@@ -335,9 +335,8 @@ impl<'s> Run<'s, '_> {
                 self.snapshots.push(snapshot);
                 return Ok(());
             };
-            if differs_since.get_or_insert_with(Instant::now).elapsed()
-                >= GRACE.max(explorer.options.quiet_period)
-            {
+            let since = differs_since.get_or_insert_with(Instant::now);
+            if since.elapsed() >= GRACE.max(explorer.options.quiet_period) {
                 return Err(problem);
             }
             sleep(GRACE / 4).await;
@@ -356,10 +355,10 @@ impl<'s> Run<'s, '_> {
     fn unsettled(&self, why: String) -> RunError {
         let mut lines = vec![why];
         if let Some(instance) = &self.instance {
-            let errors = instance.pending().into_iter().filter_map(|work| Some((work.what, work.error?)));
-            lines.extend(
-                errors.filter(|(_, error)| !error.is_empty()).map(|(what, error)| format!("{what}: {error}")),
-            );
+            for work in instance.pending() {
+                let error = work.error.filter(|error| !error.is_empty());
+                lines.extend(error.map(|error| format!("{}: {error}", work.what)));
+            }
             lines.dedup();
         }
         let writes = self.journal.entries.lock().writes(&self.journal.namespace, &self.journal.names);

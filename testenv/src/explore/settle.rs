@@ -18,10 +18,10 @@ use super::{
     objects::{ObjectClient, RunSnapshot, Unfinished},
     watches::Watch,
 };
-use crate::Result;
+use crate::{Result, admin::meta};
 
 /// A timer that is further away than this is assumed to be periodic, and is not waited for.
-pub(super) const HORIZON: Duration = Duration::from_secs(10);
+const HORIZON: Duration = Duration::from_secs(10);
 /// A timer that keeps firing for this long without changing anything is assumed to be periodic too. A busy thread is
 /// waited for just as long.
 const IDLE_LIMIT: Duration = Duration::from_secs(2);
@@ -79,9 +79,7 @@ impl<'a> SettleDetector<'a> {
             self.timers.clear();
             self.computing_since = None;
         }
-        if let Some(activity @ (Activity::Busy(_) | Activity::Stuck(_))) =
-            instance.and_then(|instance| self.operator_activity(instance))
-        {
+        if let Some(activity @ (Activity::Busy(_) | Activity::Stuck(_))) = self.operator_activity(instance) {
             return Ok(activity);
         }
         if let Some(why) = self.poll_awaited().await? {
@@ -103,8 +101,8 @@ impl<'a> SettleDetector<'a> {
         };
         let lists = try_join_all(watches.iter().map(list)).await?;
         let mut watched = Vec::new();
-        for (watch, listed) in watches.iter().zip(lists) {
-            let listed = watch.shown(listed);
+        for (watch, mut listed) in watches.iter().zip(lists) {
+            listed.retain(|it| self.journal.shows(&watch.target, meta(it, "namespace"), meta(it, "name")));
             if !watch.has_reached(&listed) {
                 return Ok(Activity::Busy(format!("the watch of {} is behind", watch.target.id.resource)));
             }
@@ -113,7 +111,7 @@ impl<'a> SettleDetector<'a> {
         if let Some(busy) = self.check_server(&snapshot, &watched).await? {
             return Ok(busy);
         }
-        let activity = instance.and_then(|instance| self.operator_activity(instance));
+        let activity = self.operator_activity(instance);
         if self.journal.changed_at() != changed_at {
             return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
@@ -146,7 +144,8 @@ impl<'a> SettleDetector<'a> {
 
     /// `None` if the operator has nothing to do. Work moves from an event to a key to a request, so it is looked for in
     /// that order, and cannot be missed in transit.
-    fn operator_activity(&mut self, instance: &Instance) -> Option<Activity> {
+    fn operator_activity(&mut self, instance: Option<&Instance>) -> Option<Activity> {
+        let instance = instance?;
         let busy = |why: &str| Some(Activity::Busy(why.to_owned()));
         if instance.interceptor.shut.is_cancelled() {
             return busy("the operator has crashed");

@@ -5,13 +5,12 @@
 //! are left out.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    sync::LazyLock,
+    collections::{BTreeMap, HashMap, HashSet},
     time::SystemTime,
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use regex::{Captures, Regex};
+use regex::{Captures, regex};
 use remuda_generic::apply::{ALTERED_ANNOTATION, APPLIED_ANNOTATION};
 use serde_json::Value;
 
@@ -21,14 +20,7 @@ use super::{
     request::ObjectId,
     secrets::{Secrets, is_like_a_digest},
 };
-use crate::admin::text;
-
-static UID_OR_TIME: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    let uid = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}";
-    let time =
-        "[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.][0-9]+)?(?:Z|[+-][0-9]{2}:[0-9]{2})?";
-    Regex::new(&format!("({uid})|{time}")).ok()
-});
+use crate::admin::{meta, text};
 
 /// A field that the user has asked to leave out of the comparison.
 pub(super) struct Ignored {
@@ -57,43 +49,65 @@ pub(super) struct State {
     pub counts: Counts,
 }
 
-pub(super) struct Normalizer<'a> {
-    pub names: &'a Names,
-    pub ignored: &'a [Ignored],
-    pub secrets: &'a Secrets,
-    pub api: &'a ObjectClient,
-}
-
 /// Normalizes the objects of one snapshot.
-struct SnapshotReader<'a> {
-    normalizer: &'a Normalizer<'a>,
-    namespace: &'a str,
+pub(super) struct Normalizer<'a> {
+    snapshot: &'a RunSnapshot,
+    names: &'a Names,
+    ignored: &'a [Ignored],
+    secrets: &'a Secrets,
+    api: &'a ObjectClient,
+    live_uids: HashSet<&'a str>,
+    /// The reference that replaces each UID.
     uids: HashMap<&'a str, String>,
     /// Each varying name and the reference that replaces it. The longest comes first, since one name may contain
     /// another.
     varying_names: Vec<(&'a str, String)>,
 }
 
-impl Normalizer<'_> {
-    pub fn state_of(&self, snapshot: &RunSnapshot) -> State {
-        let reader = SnapshotReader::new(self, snapshot);
-        let live_uids = snapshot.live_uids();
-        let mut state = State::default();
+impl<'a> Normalizer<'a> {
+    pub fn new(
+        snapshot: &'a RunSnapshot,
+        names: &'a Names,
+        ignored: &'a [Ignored],
+        secrets: &'a Secrets,
+        api: &'a ObjectClient,
+    ) -> Self {
+        let live_uids: HashSet<_> = snapshot.live.values().map(|object| meta(object, "uid")).collect();
+        let (mut uids, mut varying_names) = (HashMap::new(), Vec::new());
         for (id, written) in &snapshot.written {
-            let live = snapshot.live.get(id);
+            let label = names.label(&snapshot.namespace, id);
+            for uid in &written.uids {
+                let former = if live_uids.contains(uid.as_str()) { "" } else { "a deleted " };
+                uids.insert(uid.as_str(), format!("«UID of {former}{label}»"));
+            }
+            let alias = names.alias(&snapshot.namespace, &id.name);
+            if alias.contains('*') && id.name.len() >= 5 {
+                let is_live = snapshot.live.keys().any(|live| live.name == id.name);
+                let former = if is_live { "" } else { "a deleted " };
+                varying_names.push((id.name.as_str(), format!("«name of {former}{alias}»")));
+            }
+        }
+        varying_names.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
+        Self { snapshot, names, ignored, secrets, api, live_uids, uids, varying_names }
+    }
+
+    pub fn state(&self) -> State {
+        let mut state = State::default();
+        for (id, written) in &self.snapshot.written {
+            let live = self.snapshot.live.get(id);
             let object = live.or(written.original.as_ref());
             let kind = object.map_or(written.kind.as_str(), |object| text(&object["kind"]));
             if self.ignores(kind, "") {
                 continue;
             }
-            let label = reader.label(id);
-            let deletes = written.uids.iter().filter(|uid| !live_uids.contains(uid.as_str())).count();
+            let label = self.names.label(&self.snapshot.namespace, id);
+            let deletes = written.uids.iter().filter(|uid| !self.live_uids.contains(uid.as_str())).count();
             *state.counts.entry(("created", label.clone())).or_default() += written.creates;
             *state.counts.entry(("deleted", label.clone())).or_default() += deletes;
-            let fields = live.map(|object| reader.fields_of(id, kind, object));
+            let fields = live.map(|object| self.fields_of(id, kind, object));
             // An object that existed before the run counts only while it is changed, since other runs may not write it
             // at all.
-            if fields != written.original.as_ref().map(|object| reader.fields_of(id, kind, object)) {
+            if fields != written.original.as_ref().map(|object| self.fields_of(id, kind, object)) {
                 state.objects.entry(label).or_default().push(fields.unwrap_or_default());
             }
         }
@@ -103,51 +117,12 @@ impl Normalizer<'_> {
     fn ignores(&self, kind: &str, path: &str) -> bool {
         self.ignored.iter().any(|field| field.kind.eq_ignore_ascii_case(kind) && covers(&field.path, path))
     }
-}
-
-/// Whether `path` is at or below `pattern`.
-pub(super) fn covers(pattern: &str, path: &str) -> bool {
-    match pattern.split_once('*') {
-        None => {
-            path.strip_prefix(pattern).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
-        }
-        Some((start, pattern)) => path.strip_prefix(start).is_some_and(|rest| {
-            (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|rest| covers(pattern, rest))
-        }),
-    }
-}
-
-impl<'a> SnapshotReader<'a> {
-    fn new(normalizer: &'a Normalizer<'a>, snapshot: &'a RunSnapshot) -> Self {
-        let namespace = snapshot.namespace.as_str();
-        let mut reader = Self { normalizer, namespace, uids: HashMap::new(), varying_names: Vec::new() };
-        let live_uids = snapshot.live_uids();
-        for (id, written) in &snapshot.written {
-            let label = reader.label(id);
-            for uid in &written.uids {
-                let former = if live_uids.contains(uid.as_str()) { "" } else { "a deleted " };
-                reader.uids.insert(uid, format!("«UID of {former}{label}»"));
-            }
-            let alias = normalizer.names.alias(namespace, &id.name);
-            if alias.contains('*') && id.name.len() >= 5 {
-                let is_live = snapshot.live.keys().any(|live| live.name == id.name);
-                let former = if is_live { "" } else { "a deleted " };
-                reader.varying_names.push((&id.name, format!("«name of {former}{alias}»")));
-            }
-        }
-        reader.varying_names.sort_by_key(|(name, _)| std::cmp::Reverse(name.len()));
-        reader
-    }
-
-    fn label(&self, id: &ObjectId) -> String {
-        format!("{} {}", id.resource, self.normalizer.names.key(self.namespace, id))
-    }
 
     fn fields_of(&self, id: &ObjectId, kind: &str, object: &Value) -> Fields {
         let mut leaves = Vec::new();
         flatten(String::new(), object, &mut leaves);
-        let is_workload = self.normalizer.api.is_workload(id);
-        let has_secrets = self.normalizer.secrets.exist();
+        let is_workload = self.api.is_workload(id);
+        let has_secrets = self.secrets.exist();
         let mut fields = Fields::new();
         for (path, value) in leaves {
             let annotation = path.strip_prefix("metadata.annotations.").unwrap_or_default();
@@ -178,9 +153,9 @@ impl<'a> SnapshotReader<'a> {
             };
             let is_secret = is_data
                 || (id.resource == "secrets" && !annotation.is_empty())
-                || (has_secrets && (self.normalizer.secrets.are_in(&raw) || may_be_a_digest(&path, &text)));
+                || (has_secrets && (self.secrets.are_in(&raw) || may_be_a_digest(&path, &text)));
             let path = self.normalize(&path);
-            if !self.normalizer.ignores(kind, &path) {
+            if !self.ignores(kind, &path) {
                 fields.insert(path, Field { text, is_secret });
             }
         }
@@ -192,16 +167,32 @@ impl<'a> SnapshotReader<'a> {
         for (name, reference) in &self.varying_names {
             text = text.replace(name, reference);
         }
-        text = mask_namespace(self.namespace, &text);
-        let Some(pattern) = UID_OR_TIME.as_ref().filter(|_| text.len() >= 19 && text.contains('-')) else {
+        text = mask_namespace(&self.snapshot.namespace, &text);
+        if text.len() < 19 || !text.contains('-') {
             return text;
-        };
+        }
+        let uid_or_time = regex!(
+            "([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})|\
+             [0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.][0-9]+)?(?:Z|[+-][0-9]{2}:[0-9]{2})?"
+        );
         // An unknown UUID stays. It may be a constant of the scenario, and if it varies, the clean runs show that.
         let replace = |found: &Captures<'_>| match found.get(1).map(|uid| uid.as_str()) {
             Some(uid) => self.uids.get(uid).map_or(uid, String::as_str).to_owned(),
             None => "<time>".to_owned(),
         };
-        pattern.replace_all(&text, replace).into_owned()
+        uid_or_time.replace_all(&text, replace).into_owned()
+    }
+}
+
+/// Whether `path` is at or below `pattern`.
+fn covers(pattern: &str, path: &str) -> bool {
+    match pattern.split_once('*') {
+        None => {
+            path.strip_prefix(pattern).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+        }
+        Some((start, pattern)) => path.strip_prefix(start).is_some_and(|rest| {
+            (0..=rest.len()).filter_map(|at| rest.get(at..)).any(|rest| covers(pattern, rest))
+        }),
     }
 }
 

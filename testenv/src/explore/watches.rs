@@ -94,12 +94,8 @@ impl Watches {
         open.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Records a page of a list, and returns the page without other runs' objects.
-    pub fn listed(&self, target: &RequestTarget, page: Bytes) -> Bytes {
-        self.filter(target, &page).map_or(page, Bytes::from)
-    }
-
-    fn filter(&self, target: &RequestTarget, page: &[u8]) -> Option<Vec<u8>> {
+    /// Records a page of a list, and returns the page without other runs' objects. `None` if the answer is not a list.
+    pub fn listed(&self, target: &RequestTarget, page: &[u8]) -> Option<Vec<u8>> {
         let mut list: HashMap<String, Box<RawValue>> = serde_json::from_slice(page).ok()?;
         let mut items: Vec<Box<RawValue>> = serde_json::from_str(list.get("items")?.get()).ok()?;
         let meta: ObjectMeta = serde_json::from_str(list.get("metadata")?.get()).ok()?;
@@ -110,7 +106,7 @@ impl Watches {
         }
         items.retain(|item| {
             let meta = serde_json::from_str::<PartialObject>(item.get()).unwrap_or_default().metadata;
-            let is_shown = !is_hidden(&self.journal, target, &meta.namespace, &meta.name);
+            let is_shown = self.journal.shows(target, &meta.namespace, &meta.name);
             delivered.objects.extend(is_shown.then(|| (meta.uid, number(&meta.resource_version))));
             is_shown
         });
@@ -121,13 +117,8 @@ impl Watches {
     /// Wraps the body of a watch. Call this on the explorer's runtime, which then reads events ahead of the operator.
     pub fn follow(&self, target: &RequestTarget, events: KubeBody, shut: CancellationToken) -> Body {
         let start = number(target.parameter("resourceVersion").unwrap_or_default());
-        let delivered = self
-            .ended
-            .lock()
-            .get(&target.list_path())
-            .filter(|delivered| delivered.version == start)
-            .cloned();
-        let delivered = delivered.unwrap_or_default();
+        let resumed = self.ended.lock().get(&target.list_path()).filter(|it| it.version == start).cloned();
+        let delivered = resumed.unwrap_or_default();
         let watch = Arc::new(Watch {
             target: target.clone(),
             journal: self.journal.clone(),
@@ -160,19 +151,6 @@ impl Watches {
     }
 }
 
-/// Whether an object is hidden from the operator. A request for one namespace hides nothing. Objects that are not
-/// hidden are recorded in the journal.
-fn is_hidden(journal: &Journal, target: &RequestTarget, namespace: &str, name: &str) -> bool {
-    let resource = &target.id.resource;
-    let is_hidden = target.id.namespace.is_empty() && journal.hides(resource, namespace, name);
-    // A bookmark has no name.
-    if !is_hidden && !name.is_empty() {
-        *journal.entries.lock().shown.entry(resource.clone()).or_insert(true) &=
-            namespace == journal.namespace;
-    }
-    is_hidden
-}
-
 impl Watch {
     /// Sends each event's line with the lag round in which it arrived. A bookmark has no round, since it is not a
     /// change.
@@ -184,7 +162,7 @@ impl Watch {
                 let line = unfinished.split_to(end + 1).freeze();
                 let event = serde_json::from_slice::<WatchEvent>(&line).unwrap_or_default();
                 let meta = &event.object.metadata;
-                if !is_hidden(&self.journal, &self.target, &meta.namespace, &meta.name) {
+                if self.journal.shows(&self.target, &meta.namespace, &meta.name) {
                     let round = self.note(event, &line);
                     let _ = lines.send((line, round));
                 }
@@ -218,14 +196,6 @@ impl Watch {
     pub fn next_is_held_back(&self) -> Option<bool> {
         let round = self.progress.lock().unconsumed.front().copied()?;
         Some(self.is_held_back(&self.journal.lag.borrow(), round))
-    }
-
-    /// The objects of a list that the operator may see.
-    pub fn shown(&self, mut listed: Vec<Value>) -> Vec<Value> {
-        listed.retain(|object| {
-            !is_hidden(&self.journal, &self.target, meta(object, "namespace"), meta(object, "name"))
-        });
-        listed
     }
 
     /// Whether the watch has received every change that led to the listed objects.

@@ -29,7 +29,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{
     Fault, ProxiedRequest,
     history::History,
-    opaque::OpaqueVersions,
+    opaque,
     rules::{OpenRequest, Rules},
 };
 use crate::error::BoxError;
@@ -51,10 +51,9 @@ pub(super) struct Forwarder {
     pub tls: TlsAcceptor,
     /// The SHA-256 digest of the right `Authorization` header. The time to compare digests reveals nothing of the token.
     pub authorization: [u8; 32],
-    pub rules: Rules,
+    pub rules: Mutex<Rules>,
     pub history: Mutex<History>,
     pub is_opaque: AtomicBool,
-    pub versions: OpaqueVersions,
 }
 
 impl Forwarder {
@@ -89,12 +88,12 @@ impl Forwarder {
             at: Instant::now(),
         };
         self.history.lock().record(request.clone());
-        let open = self.rules.admit(request, connection);
+        let open = self.rules.lock().admit(request, connection);
 
         let mut replacement = None;
         let mut holds_headers = false;
         for rule in open.rules() {
-            match rule.fault() {
+            match rule.fault {
                 Fault::Delay(delay) => tokio::time::sleep(delay).await,
                 Fault::DelayEvents(_) => {}
                 Fault::HoldHeaders => holds_headers = true,
@@ -105,19 +104,19 @@ impl Forwarder {
                     }
                 }
                 Fault::Cut => return Err("cut by a rule".into()),
-                Fault::Stall => rule.removed().await,
+                Fault::Stall => rule.removed.cancelled().await,
                 Fault::Status { code, retry_after } => return status(code, INJECTED, retry_after),
                 Fault::StatusAfterForwarding { code } => replacement = Some(code),
             }
         }
         await_stalls(&open).await;
 
-        let opaque = self.is_opaque.load(Ordering::SeqCst);
+        let is_opaque = self.is_opaque.load(Ordering::SeqCst);
         // Only the path and the query are taken from the client, which must not choose the upstream host.
         let mut target =
             Bytes::from(head.uri.path_and_query().map_or("/", |target| target.as_str()).to_owned());
-        if opaque {
-            (target, body) = (self.versions.reveal(&target), self.versions.reveal(&body));
+        if is_opaque {
+            (target, body) = (opaque::reveal(&target), opaque::reveal(&body));
             head.headers.remove(header::ACCEPT_ENCODING);
         }
         head.uri = Uri::from_maybe_shared(target)?;
@@ -131,7 +130,7 @@ impl Forwarder {
         }
         remove_framing(&mut head.headers);
         let (chunks, mut backlog) = mpsc::channel(BACKLOG);
-        let reader = AbortOnDropHandle::new(tokio::spawn(self.read(body, opaque, chunks)));
+        let reader = AbortOnDropHandle::new(tokio::spawn(read_ahead(body, is_opaque, chunks)));
         let first = if holds_headers { backlog.recv().await } else { None };
         let frames =
             stream::unfold((first, backlog, open, reader), |(first, mut backlog, open, reader)| async {
@@ -144,32 +143,32 @@ impl Forwarder {
             });
         Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()))
     }
+}
 
-    /// Reads the response ahead of the client, so that each chunk's delay counts from when the server sent it.
-    async fn read(self: Arc<Self>, mut body: kube::client::Body, opaque: bool, chunks: mpsc::Sender<Chunk>) {
-        let send = async |chunk| drop(chunks.send((Instant::now(), chunk)).await);
-        let mut unfinished_line = BytesMut::new();
-        while let Some(frame) = body.frame().await {
-            let data = match frame {
-                Ok(frame) => frame.into_data().unwrap_or_default(),
-                Err(error) => return send(Some(Err(error.into()))).await,
-            };
-            if !opaque {
-                send(Some(Ok(data))).await;
-                continue;
-            }
-            // A resource version may be split between chunks, but never between lines.
-            unfinished_line.extend_from_slice(&data);
-            if let Some(after) = data.iter().rev().position(|&byte| byte == b'\n') {
-                let lines = unfinished_line.split_to(unfinished_line.len() - after);
-                send(Some(Ok(self.versions.hide(&lines)))).await;
-            }
+/// Reads the response ahead of the client, so that each chunk's delay counts from when the server sent it.
+async fn read_ahead(mut body: kube::client::Body, is_opaque: bool, chunks: mpsc::Sender<Chunk>) {
+    let send = async |chunk| drop(chunks.send((Instant::now(), chunk)).await);
+    let mut unfinished_line = BytesMut::new();
+    while let Some(frame) = body.frame().await {
+        let data = match frame {
+            Ok(frame) => frame.into_data().unwrap_or_default(),
+            Err(error) => return send(Some(Err(error.into()))).await,
+        };
+        if !is_opaque {
+            send(Some(Ok(data))).await;
+            continue;
         }
-        if !unfinished_line.is_empty() {
-            send(Some(Ok(self.versions.hide(&unfinished_line)))).await;
+        // A resource version may be split between chunks, but never between lines.
+        unfinished_line.extend_from_slice(&data);
+        if let Some(after) = data.iter().rev().position(|&byte| byte == b'\n') {
+            let lines = unfinished_line.split_to(unfinished_line.len() - after);
+            send(Some(Ok(opaque::hide(&lines)))).await;
         }
-        send(None).await;
     }
+    if !unfinished_line.is_empty() {
+        send(Some(Ok(opaque::hide(&unfinished_line)))).await;
+    }
+    send(None).await;
 }
 
 const INJECTED: &str = "injected by the fault proxy";
@@ -182,8 +181,9 @@ fn accepts_plain_json(accept: &HeaderValue) -> bool {
 /// Waits until a chunk that the server sent at `sent` may be delivered.
 async fn await_delays(open: &OpenRequest, sent: Instant) {
     for rule in open.rules() {
-        if let Fault::DelayEvents(delay) = rule.fault() {
-            let _ = tokio::time::timeout(delay.saturating_sub(sent.elapsed()), rule.removed()).await;
+        if let Fault::DelayEvents(delay) = rule.fault {
+            let _ =
+                tokio::time::timeout(delay.saturating_sub(sent.elapsed()), rule.removed.cancelled()).await;
         }
     }
     await_stalls(open).await;
@@ -192,9 +192,9 @@ async fn await_delays(open: &OpenRequest, sent: Instant) {
 /// Waits until no `Stall` rule holds the request.
 async fn await_stalls(open: &OpenRequest) {
     while let Some(rule) =
-        open.rules().into_iter().find(|rule| rule.fault() == Fault::Stall && !rule.is_removed())
+        open.rules().into_iter().find(|rule| rule.fault == Fault::Stall && !rule.removed.is_cancelled())
     {
-        rule.removed().await;
+        rule.removed.cancelled().await;
     }
 }
 

@@ -53,10 +53,14 @@ impl History {
 
     pub(super) fn record(&mut self, request: ProxiedRequest) {
         self.recent.push_back(request);
-        if self.recent.len() > RECENT
-            && let Err(error) = self.move_oldest()
-        {
-            tracing::warn!(%error, "cannot write the proxy's older requests; keeping them in memory");
+        if self.recent.len() > RECENT {
+            let ProxiedRequest { method, path, query, .. } = &self.recent[0];
+            match self.older.write_all(format!("{method} {path} {query}\n").as_bytes()) {
+                Ok(()) => drop(self.recent.pop_front()),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot write the proxy's older requests; keeping them in memory")
+                }
+            }
         }
     }
 
@@ -70,14 +74,6 @@ impl History {
             0
         });
         older + self.recent.iter().filter(|request| request.matches(matcher)).count()
-    }
-
-    fn move_oldest(&mut self) -> io::Result<()> {
-        if let Some(ProxiedRequest { method, path, query, .. }) = self.recent.front() {
-            self.older.write_all(format!("{method} {path} {query}\n").as_bytes())?;
-        }
-        self.recent.pop_front();
-        Ok(())
     }
 
     fn count_older(&self, matcher: &Match) -> io::Result<usize> {

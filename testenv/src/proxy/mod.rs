@@ -17,7 +17,7 @@ pub use matcher::Match;
 pub use rules::{Fault, Hold, Rule};
 use sha2::{Digest, Sha256};
 
-use self::{exchange::Forwarder, history::History, opaque::OpaqueVersions};
+use self::{exchange::Forwarder, history::History};
 use crate::{
     Result,
     cleanup::TempFolder,
@@ -75,7 +75,6 @@ impl FaultProxy {
             rules: Default::default(),
             history: History::new(folder.path.join("requests.log")).cannot("start the proxy")?.into(),
             is_opaque: false.into(),
-            versions: OpaqueVersions::new().cannot("start the proxy")?,
         });
         let serving = forwarder.clone();
         let address = thread.listen(move |stream| serving.clone().serve(stream))?;
@@ -106,17 +105,17 @@ impl FaultProxy {
     /// Rules apply to a request in the order of their injection, up to the first rule that answers or cuts the request.
     pub fn inject(&self, matcher: Match, fault: Fault) -> Rule {
         let hits_open = matches!(fault, Fault::DelayEvents(_) | Fault::Cut | Fault::Stall);
-        self.forwarder.rules.add(matcher, fault, hits_open)
+        self.forwarder.rules.lock().add(matcher, fault, hits_open)
     }
 
     /// Holds back the next matching request until the hold is released.
     pub fn hold(&self, matcher: Match) -> Hold {
-        Hold(self.forwarder.rules.add(matcher.times(1), Fault::Stall, false))
+        Hold(self.forwarder.rules.lock().add(matcher.times(1), Fault::Stall, false))
     }
 
     /// Removes every rule and releases every hold.
     pub fn clear(&self) {
-        self.forwarder.rules.clear();
+        self.forwarder.rules.lock().clear();
     }
 
     /// From now on, rewrites resource versions so that they are neither numbers nor ordered. They are translated in

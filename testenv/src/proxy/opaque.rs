@@ -4,39 +4,26 @@
 //! Bodies are edited as text, because clients depend on the order of the server's fields.
 
 use bytes::Bytes;
-use regex::bytes::{Captures, Regex};
+use regex::bytes::{Captures, regex};
 
-pub(super) struct OpaqueVersions {
-    numeric: Regex,
-    disguised: Regex,
+/// Makes the versions in a response opaque.
+pub(super) fn hide(body: &[u8]) -> Bytes {
+    let numeric = regex!(r#"(?-u)("resourceVersion"\s*:\s*")([1-9][0-9]*)""#);
+    let hidden = numeric.replace_all(body, |found: &Captures<'_>| {
+        let letters: Vec<_> = found[2].iter().rev().map(|digit| digit - b'0' + b'a').collect();
+        [&found[1], b"v-", &letters, b"\""].concat()
+    });
+    hidden.into_owned().into()
 }
 
-impl OpaqueVersions {
-    pub(super) fn new() -> Result<Self, regex::Error> {
-        const FIELD: &str = r#""resourceVersion"\s*:\s*""#;
-        const JSON_PATCH: &str = r#"/resourceVersion"\s*,\s*"value"\s*:\s*""#;
-        const PARAMETER: &str = "[?&]resourceVersion=";
-        Ok(Self {
-            numeric: Regex::new(&format!(r#"(?-u)({FIELD})([1-9][0-9]*)""#))?,
-            disguised: Regex::new(&format!(r"(?-u)({FIELD}|{JSON_PATCH}|{PARAMETER})v-([a-j]+)\b"))?,
-        })
-    }
-
-    /// Makes the versions in a response opaque.
-    pub(super) fn hide(&self, body: &[u8]) -> Bytes {
-        let hidden = self.numeric.replace_all(body, |found: &Captures<'_>| {
-            let letters: Vec<_> = found[2].iter().rev().map(|digit| digit - b'0' + b'a').collect();
-            [&found[1], b"v-", &letters, b"\""].concat()
-        });
-        hidden.into_owned().into()
-    }
-
-    /// Restores the versions in a request's URL or body.
-    pub(super) fn reveal(&self, text: &[u8]) -> Bytes {
-        let revealed = self.disguised.replace_all(text, |found: &Captures<'_>| {
-            let digits: Vec<_> = found[2].iter().rev().map(|letter| letter - b'a' + b'0').collect();
-            [&found[1], &digits].concat()
-        });
-        revealed.into_owned().into()
-    }
+/// Restores the versions in a request's URL or body: in a field, a JSON patch or a query parameter.
+pub(super) fn reveal(text: &[u8]) -> Bytes {
+    let disguised = regex!(
+        r#"(?-u)("resourceVersion"\s*:\s*"|/resourceVersion"\s*,\s*"value"\s*:\s*"|[?&]resourceVersion=)v-([a-j]+)\b"#
+    );
+    let revealed = disguised.replace_all(text, |found: &Captures<'_>| {
+        let digits: Vec<_> = found[2].iter().rev().map(|letter| letter - b'a' + b'0').collect();
+        [&found[1], &digits].concat()
+    });
+    revealed.into_owned().into()
 }

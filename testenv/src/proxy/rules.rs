@@ -1,18 +1,20 @@
 //! The faults that the fault proxy can inject, and the rules that decide which requests get them.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
 use super::{Match, ProxiedRequest};
 use crate::{
     Result,
-    error::Context,
     wait::{DEADLINE, within},
 };
 
@@ -52,17 +54,12 @@ pub enum Fault {
 pub struct Rule(Arc<RuleState>);
 
 #[derive(Debug)]
-struct RuleState {
+pub(super) struct RuleState {
     matcher: Match,
-    fault: Fault,
-    hits: watch::Sender<Hits>,
-    removed: CancellationToken,
-}
-
-#[derive(Debug, Default)]
-struct Hits {
-    count: usize,
-    first: Option<ProxiedRequest>,
+    pub fault: Fault,
+    pub removed: CancellationToken,
+    hits: AtomicUsize,
+    first_hit: SetOnce<ProxiedRequest>,
 }
 
 impl Rule {
@@ -73,36 +70,25 @@ impl Rule {
 
     /// How many requests the rule has hit.
     pub fn hits(&self) -> usize {
-        self.0.hits.borrow().count
+        self.0.hits.load(Ordering::SeqCst)
     }
+}
 
-    pub(super) fn fault(&self) -> Fault {
-        self.0.fault
-    }
-
-    pub(super) fn is_removed(&self) -> bool {
-        self.0.removed.is_cancelled()
-    }
-
-    pub(super) async fn removed(&self) {
-        self.0.removed.cancelled().await;
-    }
-
+impl RuleState {
     fn is_active(&self) -> bool {
-        !self.is_removed() && self.hits() < self.0.matcher.times
+        !self.removed.is_cancelled() && self.hits.load(Ordering::SeqCst) < self.matcher.times
     }
 
     /// Applies the rule to a request if it matches, and returns whether it did.
-    fn hit(&self, open: &OpenRequest) -> bool {
-        if !self.is_active() || !open.request.matches(&self.0.matcher) || open.connection.is_cancelled() {
+    fn hit(self: &Arc<Self>, open: &OpenRequest) -> bool {
+        if !self.is_active() || !open.request.matches(&self.matcher) || open.connection.is_cancelled() {
             return false;
         }
-        self.0.hits.send_modify(|hits| {
-            hits.count += 1;
-            hits.first.get_or_insert_with(|| open.request.clone());
-        });
+        if self.hits.fetch_add(1, Ordering::SeqCst) == 0 {
+            let _ = self.first_hit.set(open.request.clone());
+        }
         open.rules.lock().push(self.clone());
-        if self.fault() == Fault::Cut {
+        if self.fault == Fault::Cut {
             open.connection.cancel();
         }
         true
@@ -117,10 +103,10 @@ pub struct Hold(pub(super) Rule);
 impl Hold {
     /// Waits up to 30 seconds for the request to reach the proxy.
     pub async fn arrived(&self) -> Result<ProxiedRequest> {
-        let (state, mut hits) = (&self.0.0, self.0.0.hits.subscribe());
-        let first = async { hits.wait_for(|hits| hits.first.is_some()).await.ok()?.first.clone() };
-        let first = within(DEADLINE, &format!("a request that fits {:?}", state.matcher), first).await?;
-        first.ok_or("the rule has ended").cannot("wait for the held request")
+        let Rule(state) = &self.0;
+        within(DEADLINE, &format!("a request that fits {:?}", state.matcher), state.first_hit.wait())
+            .await
+            .cloned()
     }
 
     /// Forwards the request, if its client is still waiting.
@@ -139,60 +125,60 @@ impl Drop for Hold {
 pub(super) struct OpenRequest {
     request: ProxiedRequest,
     connection: CancellationToken,
-    rules: Mutex<Vec<Rule>>,
+    rules: Mutex<Vec<Arc<RuleState>>>,
 }
 
 impl OpenRequest {
     /// The rules that have hit this request so far.
-    pub(super) fn rules(&self) -> Vec<Rule> {
+    pub(super) fn rules(&self) -> Vec<Arc<RuleState>> {
         self.rules.lock().clone()
     }
 }
 
-#[derive(Default)]
-pub(super) struct Rules(Mutex<Table>);
-
 /// Both lists share one lock, so that each rule is tried on each request exactly once: either when the request arrives,
 /// or when the rule is added while the request is open.
 #[derive(Default)]
-struct Table {
-    rules: Vec<Rule>,
+pub(super) struct Rules {
+    rules: Vec<Arc<RuleState>>,
     open: Vec<Weak<OpenRequest>>,
 }
 
 impl Rules {
-    pub(super) fn clear(&self) {
-        self.0.lock().rules.drain(..).for_each(|rule| rule.remove());
+    pub(super) fn clear(&mut self) {
+        self.rules.drain(..).for_each(|rule| rule.removed.cancel());
     }
 
     /// Registers a new request, and applies the rules that match. A `Cut` rule cancels `connection`.
-    pub(super) fn admit(&self, request: ProxiedRequest, connection: CancellationToken) -> Arc<OpenRequest> {
+    pub(super) fn admit(
+        &mut self,
+        request: ProxiedRequest,
+        connection: CancellationToken,
+    ) -> Arc<OpenRequest> {
         let open = Arc::new(OpenRequest { request, connection, rules: Mutex::default() });
-        let mut table = self.0.lock();
-        for rule in &table.rules {
-            let answers = matches!(rule.fault(), Fault::Status { .. } | Fault::StatusAfterForwarding { .. });
+        for rule in &self.rules {
+            let answers = matches!(rule.fault, Fault::Status { .. } | Fault::StatusAfterForwarding { .. });
             if rule.hit(&open) && answers {
                 break;
             }
         }
-        table.open.retain(|open| open.strong_count() > 0);
-        table.open.push(Arc::downgrade(&open));
+        self.open.retain(|open| open.strong_count() > 0);
+        self.open.push(Arc::downgrade(&open));
         open
     }
 
     /// Adds a rule. With `hits_open`, the rule also applies to the requests that are already open.
-    pub(super) fn add(&self, matcher: Match, fault: Fault, hits_open: bool) -> Rule {
-        let (hits, removed) = Default::default();
-        let rule = Rule(Arc::new(RuleState { matcher, fault, hits, removed }));
-        let mut table = self.0.lock();
+    pub(super) fn add(&mut self, matcher: Match, fault: Fault, hits_open: bool) -> Rule {
+        let (removed, hits, first_hit) = Default::default();
+        let rule = Arc::new(RuleState { matcher, fault, removed, hits, first_hit });
         if hits_open {
-            for open in table.open.iter().filter_map(Weak::upgrade) {
+            for open in self.open.iter().filter_map(Weak::upgrade) {
                 rule.hit(&open);
             }
         }
         // A used-up rule stays while a request that it hit is open, so that `clear` can still release that request.
-        table.rules.retain(|rule| rule.is_active() || (!rule.is_removed() && Arc::strong_count(&rule.0) > 1));
-        table.rules.push(rule.clone());
-        rule
+        self.rules
+            .retain(|rule| rule.is_active() || (!rule.removed.is_cancelled() && Arc::strong_count(rule) > 1));
+        self.rules.push(rule.clone());
+        Rule(rule)
     }
 }
