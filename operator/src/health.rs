@@ -6,11 +6,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use remuda_generic::SharedControllerFactory;
+use remuda_generic::{CacheError, SharedControllerFactory};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{lease::Status, webhooks::Hosted};
+use crate::{lease::Status, webhooks::ServesWebhooks};
 
 pub(crate) type ReadinessCheck = Box<dyn Fn() -> Result<(), String> + Send + Sync>;
 
@@ -24,7 +24,7 @@ pub(crate) enum OperatorPhase {
 pub(crate) struct Health {
     pub factory: SharedControllerFactory,
     pub status: watch::Receiver<Status>,
-    pub webhooks: Hosted,
+    pub webhooks: Option<Arc<dyn ServesWebhooks>>,
     pub checks: Vec<ReadinessCheck>,
     pub stall_limit: Duration,
     pub phase: Mutex<OperatorPhase>,
@@ -65,16 +65,24 @@ impl Health {
             OperatorPhase::ShuttingDown => failures.push("shutting down".to_owned()),
             OperatorPhase::Running => {
                 let caches = self.factory.readiness().err().into_iter().flat_map(|not_ready| not_ready.0);
-                let awaited = caches.filter(|cause| self.webhooks.readiness_awaits(cause));
+                let awaited = caches.filter(|cause| self.awaits(cause));
                 failures.extend(awaited.map(|cause| cause.to_string()));
             }
         }
         if let Status::Standby(Some(problem)) = &*self.status.borrow()
-            && !self.webhooks.are_served()
+            && self.webhooks.is_none()
         {
             failures.push(problem.to_string());
         }
         failures.extend(self.checks.iter().filter_map(|check| check().err()));
         failures
+    }
+
+    /// Whether the operator is unready because of `cache`. A Service routes webhook calls only to ready pods. So with
+    /// webhooks a failing cache does not count, and neither does a first list that may be waiting for this process's
+    /// conversion webhook.
+    fn awaits(&self, cache: &CacheError) -> bool {
+        let is_filling = matches!(cache, CacheError::NotFilled { .. });
+        self.webhooks.as_ref().is_none_or(|webhooks| is_filling && !webhooks.converts())
     }
 }

@@ -12,19 +12,23 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_generic::{__private::is_offline, SharedControllerFactory, When};
+use remuda_rest::Rest;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Clusters, Error, LeaderElection, Sharding, crds,
-    explain::ExplainEndpoint,
+    Clusters, Error, LeaderElection, Sharding,
+    crds::{Reinstall, install_all},
     health::{Health, OperatorPhase, ReadinessCheck},
-    lease::Status,
-    manifests::{self, Deploy, Manifests, OperatorSettings},
+    lease::{LeaseGauges, Status},
+    manifests::{self, Deploy, Inputs, Manifests},
     on_drop::OnDrop,
     server::Server,
-    webhooks::{Hosted, Installer, ServesWebhooks, withdraw_leftovers},
+    webhooks::{ServesWebhooks, withdraw_leftovers},
 };
+
+/// Installs CRDs for an operator that has no webhooks.
+type Installer = fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<Reinstall, Error>>;
 
 /// Runs a factory with what production needs around it. Each feature is off until its method is called.
 #[must_use]
@@ -40,7 +44,7 @@ pub struct Operator {
     explains_to_all: bool,
     /// The listen address if the factory is offline. It is not bound, and only goes into the manifests.
     offline_address: Option<String>,
-    webhooks: Hosted,
+    webhooks: Option<Arc<dyn ServesWebhooks>>,
     registry: Registry,
     checks: Vec<ReadinessCheck>,
     clusters: Option<Clusters>,
@@ -61,7 +65,7 @@ impl Operator {
             server: None,
             explains_to_all: false,
             offline_address: None,
-            webhooks: Hosted::default(),
+            webhooks: None,
             registry,
             checks: Vec::new(),
             clusters: None,
@@ -72,7 +76,7 @@ impl Operator {
     /// Installs these CRDs before the caches start, as [`install_crds`](crate::install_crds) does. Standbys do so too.
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
-        self.installer = |rest, crds| Box::pin(crds::install_all(rest, crds));
+        self.installer = |rest, crds| Box::pin(install_all(rest, crds));
         self
     }
 
@@ -115,7 +119,7 @@ impl Operator {
     ///
     /// An operator without a server removes the webhooks of an earlier release, if both run under their printed roles.
     pub fn webhooks(self, server: impl ServesWebhooks) -> Self {
-        Self { webhooks: Hosted::new(server), ..self }
+        Self { webhooks: Some(Arc::new(server)), ..self }
     }
 
     /// Lets `register` add metrics of your own to `/metrics`.
@@ -145,16 +149,17 @@ impl Operator {
     /// [offline](remuda_generic::FactoryBuilder::offline), with the handlers registered.
     #[doc(alias = "RBAC")]
     pub fn manifests(&self, deploy: &Deploy) -> Result<Manifests, Error> {
-        let settings = OperatorSettings {
+        let inputs = Inputs {
+            deploy,
             factory: &self.factory,
             crds: &self.crds,
             election: self.election.as_ref(),
             sharding: self.sharding.as_ref(),
             address: self.offline_address.as_deref(),
-            webhooks: self.webhooks.outline(&self.crds)?,
+            webhooks: self.webhooks.as_ref().map(|webhooks| webhooks.outline(&self.crds)).transpose()?,
             clusters: self.clusters.as_ref(),
         };
-        manifests::make(&settings, deploy).map_err(Error::Manifests)
+        manifests::make(&inputs).map_err(Error::Manifests)
     }
 
     /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets
@@ -190,15 +195,16 @@ impl Operator {
                     "sharding elects a leader of its own; call only one of `leader_election` and `sharding`";
                 return Err(Error::InvalidElection(why.to_owned()));
             }
-            let lease = election
-                .as_ref()
-                .or(sharding.as_ref().map(|sharding| &sharding.0))
-                .map(|settings| &settings.lease);
-            if let Some(lease) = lease {
-                Status::register_metrics(seen.clone(), &mut self.registry, lease.name(), sharding.is_some());
+            let settings = election.as_ref().or(sharding.as_ref().map(|sharding| &sharding.0));
+            if let Some(LeaderElection { lease, .. }) = settings {
+                let (name, status) = (lease.name().to_owned(), seen.clone());
+                let gauges = LeaseGauges { name, is_sharded: sharding.is_some(), status };
+                self.registry.register_collector(Box::new(gauges));
             }
-            webhooks.register_metrics(&mut self.registry);
-            let lease_namespace = lease.and_then(|lease| lease.namespace()).map(str::to_owned);
+            if let Some(webhooks) = &webhooks {
+                webhooks.register_metrics(&mut self.registry);
+            }
+            let lease_namespace = settings.and_then(|settings| settings.lease.namespace()).map(str::to_owned);
             let health = Arc::new(Health {
                 factory: factory.clone(),
                 status: seen,
@@ -208,27 +214,29 @@ impl Operator {
                 phase: Mutex::new(OperatorPhase::InstallingCrds),
                 runtime_alive_at: Mutex::new(Instant::now()),
             });
-            let explain =
-                || ExplainEndpoint { explainer: factory.explainer(), is_open_to_all: self.explains_to_all };
-            let server = self
-                .server
-                .map(|server| server.serve(self.registry, health.clone(), explain()))
-                .transpose()?;
+            let serve = |server: Server| server.serve(self.registry, health.clone(), self.explains_to_all);
+            let server = self.server.map(serve).transpose()?;
             let _runtime_watch = server.as_ref().map(|_| health.clone().watch_runtime());
 
             let mut shutdown: BoxFuture<'_, ()> = Box::pin(async {
                 stop.cancelled().await;
                 *health.phase.lock() = OperatorPhase::ShuttingDown;
-                webhooks.linger().await;
+                if let Some(webhooks) = &webhooks {
+                    webhooks.linger().await;
+                }
             });
             let work = async {
+                let install = match &webhooks {
+                    Some(webhooks) => webhooks.start(factory.rest(), self.crds, lease_namespace),
+                    None => (self.installer)(factory.rest(), self.crds),
+                };
                 let reinstall = tokio::select! {
                     biased;
                     () = &mut shutdown => return Ok(()),
-                    installed = webhooks.install(factory.rest(), self.crds, self.installer, lease_namespace) => installed?,
+                    installed = install => installed?,
                 };
                 spawn_until_shutdown(&factory, "reinstall CRDs", reinstall);
-                if !webhooks.are_served() {
+                if webhooks.is_none() {
                     let rest = factory.rest().clone().without_rate_limit();
                     let has_peers = election.is_some() || sharding.is_some();
                     spawn_until_shutdown(&factory, "withdraw webhooks", withdraw_leftovers(rest, has_peers));
@@ -241,7 +249,9 @@ impl Operator {
                 }
             };
             let outcome = work.await;
-            webhooks.stop().await;
+            if let Some(webhooks) = &webhooks {
+                webhooks.stop().await;
+            }
             match server {
                 Some(server) => outcome.and(server.stop(()).await),
                 None => outcome,

@@ -9,7 +9,7 @@ use std::{
 use axum::{
     Router,
     http::{StatusCode, header},
-    response::{IntoResponse, Response},
+    response::IntoResponse,
     routing::get,
 };
 use prometheus_client::{encoding::prometheus_text, registry::Registry};
@@ -17,7 +17,7 @@ use prometheus_client::{encoding::prometheus_text, registry::Registry};
 use crate::{
     Error,
     connections::{self, Connections, Limits},
-    explain::ExplainEndpoint,
+    explain,
     health::Health,
     thread::Thread,
 };
@@ -43,11 +43,11 @@ impl Server {
         self,
         registry: Registry,
         health: Arc<Health>,
-        explain: ExplainEndpoint,
+        explain_to_all: bool,
     ) -> Result<Thread<()>, Error> {
         let Self { listener, address } = self;
         let registry = Arc::new(registry);
-        let live = health.clone();
+        let (live, explainer) = (health.clone(), health.factory.explainer());
         let routes = Router::new()
             .route("/metrics", get(async move || scrape(&registry)))
             .route("/healthz", get(async move || probe_response(live.liveness_failures())))
@@ -57,9 +57,9 @@ impl Server {
             let listener = tokio::net::TcpListener::from_std(listener)
                 .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
             let mut connections = Connections::new(LIMITS);
-            let open = async move |stream: tokio::net::TcpStream| {
-                let [peer, local] = [stream.peer_addr(), stream.local_addr()].map(|end| Some(end.ok()?.ip()));
-                Some((stream, routes.merge(explain.routes(peer, local))))
+            let open = async move |stream| {
+                let explain = explain::routes(explainer, &stream, explain_to_all);
+                Some((stream, routes.merge(explain)))
             };
             tokio::select! {
                 _ = stop => Ok(()),
@@ -69,13 +69,11 @@ impl Server {
     }
 }
 
-fn scrape(registry: &Registry) -> Response {
+fn scrape(registry: &Registry) -> impl IntoResponse + use<> {
     let mut text = String::new();
     match prometheus_text::encode(&mut text, registry) {
-        Ok(()) => ([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text).into_response(),
-        Err(_) => {
-            (StatusCode::INTERNAL_SERVER_ERROR, "a collector failed to encode its metrics\n").into_response()
-        }
+        Ok(()) => Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text)),
+        Err(_) => Err((StatusCode::INTERNAL_SERVER_ERROR, "a collector failed to encode its metrics\n")),
     }
 }
 

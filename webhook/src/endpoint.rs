@@ -69,9 +69,9 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn namespace(&self) -> Option<&str> {
+    pub(crate) fn service_port(&self) -> Option<(&Key, u16)> {
         match self {
-            Self::Service { key, .. } => key.namespace(),
+            Self::Service { key, port } => Some((key, *port)),
             Self::Url { .. } => None,
         }
     }

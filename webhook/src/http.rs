@@ -83,16 +83,16 @@ pub(crate) struct Routes {
 
 impl Routes {
     pub fn new(webhooks: &Webhooks, metrics: &Metrics, rest: &Rest) -> Self {
-        let hooks = webhooks.all_hooks(Some(rest));
-        let mut routes: Vec<_> = hooks.iter().map(|hook| (&*hook.name, Route::Admit(hook.clone()))).collect();
+        let mut by_name = HashMap::new();
+        let mut add = |name: &str, route| by_name.insert(name.to_owned(), (route, metrics.series(name)));
+        for hook in webhooks.all_hooks(Some(rest)) {
+            add(&hook.name, Route::Admit(hook.clone()));
+        }
         if !webhooks.conversions.crds().is_empty() {
-            routes.push((CONVERT, Route::Convert(webhooks.conversions.clone())));
+            add(CONVERT, Route::Convert(webhooks.conversions.clone()));
         }
         Self {
-            by_name: routes
-                .into_iter()
-                .map(|(name, route)| (name.to_owned(), (route, metrics.series(name))))
-                .collect(),
+            by_name,
             large_bodies: Arc::new(Semaphore::new(LONGEST_BODY)),
             is_shutting_down: AtomicBool::new(false),
         }

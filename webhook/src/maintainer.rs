@@ -4,12 +4,10 @@
 //! `caBundle` for [`Timings::overlap`], and keeps the CA of the certificate that it serves in those bundles. Only a
 //! replica that is starting serves a certificate at once, since it has no other.
 
-use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, join_all};
-use k8s_openapi::{
-    api::core::v1::Secret, apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
-};
+use k8s_openapi::api::core::v1::Secret;
 use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use remuda_generic::{__private::announce, ResourceType, prelude::*};
@@ -56,15 +54,11 @@ enum CertificateSource {
 pub(crate) struct Maintainer {
     rest: Rest,
     source: CertificateSource,
-    registrar: Registrar,
+    pub registrar: Registrar,
     overlap: Duration,
     pub resolver: Arc<CertificateResolver>,
     expiry: Gauge,
     current: Option<ServingCert>,
-    /// The CAs that every `caBundle` must hold: those of the source, and the issuer of `current`.
-    needed: BTreeSet<Certificate>,
-    /// The time until the certificate's source must be read again.
-    recheck_after: Duration,
 }
 
 impl Maintainer {
@@ -76,15 +70,12 @@ impl Maintainer {
         expiry: Gauge,
     ) -> Result<Self, Error> {
         let host = registration.endpoint.host();
+        let owner = registration.name.clone();
         let source = match registration.certificates.clone() {
             Certificates::Files { folder } => CertificateSource::Files(Files::open(folder, host)),
-            Certificates::Secret { key } => CertificateSource::Secret(SharedSecret {
-                key,
-                host,
-                owner: registration.name.clone(),
-                leaf_lifetime: timings.certificate_lifetime,
-                ca_lifetime: timings.ca_lifetime,
-            }),
+            Certificates::Secret { key } => {
+                CertificateSource::Secret(SharedSecret { key, host, owner, timings })
+            }
         };
         let mut maintainer = Self {
             registrar: Registrar::new(rest.clone(), registration, timings.overlap),
@@ -94,24 +85,18 @@ impl Maintainer {
             resolver: Arc::default(),
             expiry,
             current: None,
-            needed: BTreeSet::new(),
-            recheck_after: RESYNC,
         };
         maintainer.retry(|this| Box::pin(this.renew())).await?;
-        maintainer.retry(|this| Box::pin(this.registrar.publish(&this.needed))).await?;
+        maintainer.retry(|this| Box::pin(this.registrar.publish())).await?;
         // Replicas with another CA may be serving the requests. Give the API servers time to see this replica's CA.
-        if maintainer.registrar.has_spare_cas() && !maintainer.needed.is_empty() {
+        if maintainer.registrar.ca_bundles.has_spare() {
             sleep(timings.overlap / 5).await;
         }
         Ok(maintainer)
     }
 
-    pub fn prepare(&self, crd: &mut CustomResourceDefinition) {
-        self.registrar.prepare(crd, &self.needed);
-    }
-
     pub async fn register(&mut self) -> Result<(), Error> {
-        self.retry(|this| Box::pin(this.registrar.claim(&this.needed))).await
+        self.retry(|this| Box::pin(this.registrar.claim())).await
     }
 
     pub async fn run(mut self) -> Infallible {
@@ -132,8 +117,9 @@ impl Maintainer {
         loop {
             // Even if the renewal fails, the bundles must keep the CA of the certificate that is being served.
             let renewed = self.renew().await;
-            let maintained = self.registrar.maintain(&self.needed).await;
-            let mut wait = self.time_to_next_pass();
+            let maintained = self.registrar.maintain().await;
+            let longest = if self.registrar.is_in_transition() { self.overlap / 2 } else { RESYNC };
+            let mut wait = longest.min(*renewed.as_ref().unwrap_or(&RESYNC));
             match renewed.and(maintained) {
                 Ok(()) => failures = 0,
                 Err(error) => {
@@ -162,33 +148,24 @@ impl Maintainer {
         }
     }
 
-    fn time_to_next_pass(&self) -> Duration {
-        let is_in_transition =
-            self.registrar.sees_other_release() || self.registrar.has_spare_cas() && !self.needed.is_empty();
-        self.recheck_after.min(if is_in_transition { self.overlap / 2 } else { RESYNC })
-    }
-
-    async fn renew(&mut self) -> Result<(), Error> {
-        // This value stays if reading the source fails.
-        self.recheck_after = RESYNC;
-        let registrar = &self.registrar;
+    /// Returns the time until the certificate's source must be read again.
+    async fn renew(&mut self) -> Result<Duration, Error> {
+        let is_trusted = |ca: &Certificate| self.registrar.ca_bundles.is_trusted(ca, self.overlap);
         let (offered, mut needed, mut recheck_after) = match &self.source {
             CertificateSource::Files(files) => {
                 let (serving, cas) = files.parse()?;
                 (serving, cas, RESYNC)
             }
             CertificateSource::Secret(secret) => {
-                let contents =
-                    secret.renew(&self.rest, self.current.as_ref(), |ca| registrar.is_trusted(ca)).await?;
-                let recheck_after =
-                    if contents.is_rotating() { self.overlap / 2 } else { contents.until_renewal() };
+                let contents = secret.renew(&self.rest, self.current.as_ref(), is_trusted).await?;
+                let recheck_after = contents.until_renewal().unwrap_or(self.overlap / 2);
                 (contents.serving.clone(), contents.cas(), recheck_after)
             }
         };
         let may_switch = self.current.as_ref().is_none_or(|served| {
             served.issuer == offered.issuer
                 || !served.is_valid()
-                || offered.issuer.as_ref().is_none_or(|ca| registrar.is_trusted(ca))
+                || offered.issuer.as_ref().is_none_or(is_trusted)
         });
         if may_switch {
             *self.resolver.0.write() = Some(offered.certified.clone());
@@ -198,13 +175,12 @@ impl Maintainer {
             recheck_after = recheck_after.min(self.overlap / 2);
         }
         needed.extend(self.current.iter().filter_map(|served| served.issuer.clone()));
-        self.needed = needed;
-        self.recheck_after = recheck_after;
-        Ok(())
+        self.registrar.ca_bundles.needed = needed;
+        Ok(recheck_after)
     }
 
     /// Replicas that start together conflict with each other, so each step of the start is retried.
-    async fn retry(&mut self, step: fn(&mut Self) -> BoxFuture<'_, Result<(), Error>>) -> Result<(), Error> {
+    async fn retry<T>(&mut self, step: fn(&mut Self) -> BoxFuture<'_, Result<T, Error>>) -> Result<T, Error> {
         for attempt in 1..ATTEMPTS_AT_START {
             match step(self).await {
                 Err(error) if !is_permanent(&error) => sleep(doubled(FIRST_PAUSE, attempt)).await,

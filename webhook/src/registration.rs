@@ -76,7 +76,8 @@ impl Registration {
             return Err(Error::Invalid(format!("{bad:?} cannot name a webhook; {advice}")));
         }
         let converted = webhooks.conversions.crds();
-        let own = endpoint.namespace().into_iter().chain(certificates.key().and_then(|key| key.namespace()));
+        let service = endpoint.service_port().map(|(key, _)| key);
+        let own = service.into_iter().chain(certificates.key()).filter_map(|key| key.namespace());
         exempt.namespaces.extend(own.chain(SYSTEM_NAMESPACES).map(str::to_owned));
         exempt.crds.extend(converted.iter().cloned());
 

@@ -135,10 +135,7 @@ impl ServesWebhooks for WebhookServer {
             permissions: registration.permissions(),
             name: registration.name,
             address,
-            service: match registration.endpoint {
-                Endpoint::Service { key, port } => Some((key, port)),
-                Endpoint::Url { .. } => None,
-            },
+            service: self.endpoint.service_port().map(|(key, port)| (key.clone(), port)),
             folder: match registration.certificates {
                 Certificates::Files { folder } => Some(folder),
                 Certificates::Secret { .. } => None,
@@ -173,7 +170,7 @@ impl ServesWebhooks for WebhookServer {
                 tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
             self.state.lock().serving = Some(AbortOnDropHandle::new(serving));
 
-            crds.iter_mut().for_each(|crd| maintainer.prepare(crd));
+            crds.iter_mut().for_each(|crd| maintainer.registrar.prepare(crd));
             let reinstall = install_all(rest, crds).await?;
             maintainer.register().await?;
             self.state.lock().maintaining =

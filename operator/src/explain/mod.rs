@@ -18,17 +18,12 @@ use percent_encoding::percent_decode_str;
 use remuda_generic::{Explainer, Key};
 use serde::Serialize;
 use serde_json::json;
+use tokio::net::TcpStream;
 
 const USAGE: &str =
     "write /explain/RESOURCE/NAMESPACE/NAME, or /explain/RESOURCE/NAME for a kind with no namespace";
 const NOT_LOCAL: &str = "/explain answers only on loopback connections; use kubectl port-forward, or open it with \
                          Operator::explain_to_all";
-
-#[derive(Clone)]
-pub(crate) struct ExplainEndpoint {
-    pub explainer: Explainer,
-    pub is_open_to_all: bool,
-}
 
 #[derive(Clone, Copy)]
 enum Format {
@@ -36,22 +31,22 @@ enum Format {
     Json,
 }
 
-impl ExplainEndpoint {
-    /// The routes for one connection. An address is `None` if the operating system could not tell it.
-    pub fn routes(&self, peer: Option<IpAddr>, local: Option<IpAddr>) -> Router {
-        let explainer = admits(peer, local, self.is_open_to_all).then(|| self.explainer.clone());
-        let answer =
-            get(async move |uri: Uri, headers: HeaderMap| match (explainer, Format::of(&uri, &headers)) {
-                (None, format) => format.unwrap_or(Format::Text).refuse(StatusCode::FORBIDDEN, NOT_LOCAL),
-                (_, None) => Format::Text.refuse(StatusCode::BAD_REQUEST, "the format is text or json"),
-                (Some(explainer), Some(format)) => answer(&explainer, uri.path(), format),
-            });
-        let paths = ["/explain", "/explain/", "/explain/{*key}"];
-        paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, answer.clone()))
-    }
+/// The routes for one connection.
+pub(crate) fn routes(explainer: Explainer, stream: &TcpStream, is_open_to_all: bool) -> Router {
+    let [peer, local] = [stream.peer_addr(), stream.local_addr()].map(|end| Some(end.ok()?.ip()));
+    let explainer = admits(peer, local, is_open_to_all).then_some(explainer);
+    let answer =
+        get(async move |uri: Uri, headers: HeaderMap| match (explainer, Format::of(&uri, &headers)) {
+            (None, format) => format.unwrap_or(Format::Text).refuse(StatusCode::FORBIDDEN, NOT_LOCAL),
+            (_, None) => Format::Text.refuse(StatusCode::BAD_REQUEST, "the format is text or json"),
+            (Some(explainer), Some(format)) => answer(&explainer, uri.path(), format),
+        });
+    let paths = ["/explain", "/explain/", "/explain/{*key}"];
+    paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, answer.clone()))
 }
 
-/// A listener on every interface sees an IPv4 peer as a mapped IPv6 address.
+/// An address is `None` if the operating system could not tell it. A listener on every interface sees an IPv4 peer as a
+/// mapped IPv6 address.
 fn admits(peer: Option<IpAddr>, local: Option<IpAddr>, is_open_to_all: bool) -> bool {
     is_open_to_all || [peer, local].iter().all(|end| end.is_some_and(|end| end.to_canonical().is_loopback()))
 }

@@ -23,7 +23,7 @@ use super::{
     Status, Timings,
     client::LeaseClient,
     fields::holder,
-    machine::{Action, Command, Event, FactoryState, Machine, Protocol, Readings, Request},
+    machine::{Action, Command, Event, FactoryState, Machine, Protocol, Readings, Request, Response},
 };
 use crate::Error;
 
@@ -76,6 +76,7 @@ impl Driver {
             client.watch(named, |lease, is_deleted| is_deleted || holder(lease) != Some(&self.identity));
         let mut watches = pin!(futures::future::join(lease_watch, workload.watch(&client)));
         let mut stop = stop.fuse();
+        let send = |request, event: fn(Response) -> Event| client.send(request).map(event).boxed_local();
         let mut in_flight = FuturesUnordered::new();
         let mut event = Event::Timer;
         loop {
@@ -86,13 +87,9 @@ impl Driver {
             }
             for action in actions {
                 match action {
-                    Action::Send(request) => {
-                        in_flight.push(client.send(request).map(Event::Response).boxed_local())
-                    }
+                    Action::Send(request) => in_flight.push(send(request, Event::Response)),
                     Action::SendHeartbeat(lease) => {
-                        in_flight.push(
-                            client.send(Request::Write(lease)).map(Event::HeartbeatResponse).boxed_local(),
-                        );
+                        in_flight.push(send(Request::Write(lease), Event::HeartbeatResponse));
                     }
                     Action::NoteOwners(owners) => self.note_owners(owners),
                     Action::Factory(command) => in_flight.extend(workload.execute(command)),

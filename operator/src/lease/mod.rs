@@ -12,5 +12,5 @@ pub(crate) mod machine;
 mod status;
 mod timings;
 
-pub(crate) use status::Status;
+pub(crate) use status::{LeaseGauges, Status};
 pub use timings::Timings;

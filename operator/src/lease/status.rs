@@ -2,9 +2,7 @@
 
 use std::{fmt, time::Instant};
 
-use prometheus_client::{
-    collector::Collector, encoding::DescriptorEncoder, metrics::MetricType, registry::Registry,
-};
+use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 use remuda_generic::{__private::Buckets, ClientError};
 use tokio::sync::watch;
 
@@ -37,26 +35,17 @@ impl Status {
     pub fn has_expired(&self, now: Instant) -> bool {
         self.deadline().is_some_and(|until| until <= now)
     }
-
-    /// Reports the status of the Lease `name` in `/metrics`.
-    pub fn register_metrics(
-        status: watch::Receiver<Self>,
-        registry: &mut Registry,
-        name: &str,
-        is_sharded: bool,
-    ) {
-        registry.register_collector(Box::new(Gauges { name: name.to_owned(), is_sharded, status }));
-    }
 }
 
+/// Reports the status of the Lease `name` in `/metrics`.
 #[derive(Debug)]
-struct Gauges {
-    name: String,
-    is_sharded: bool,
-    status: watch::Receiver<Status>,
+pub(crate) struct LeaseGauges {
+    pub name: String,
+    pub is_sharded: bool,
+    pub status: watch::Receiver<Status>,
 }
 
-impl Collector for Gauges {
+impl Collector for LeaseGauges {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let (is_leader, buckets) = match *self.status.borrow() {
             Status::Active { until, is_leader, buckets } if Instant::now() < until => (is_leader, buckets),

@@ -37,8 +37,9 @@ pub struct Manifests {
     objects: Vec<Value>,
 }
 
-/// The settings of an [`Operator`](crate::Operator) that its manifests depend on.
-pub(crate) struct OperatorSettings<'a> {
+/// What the manifests depend on: how an [`Operator`](crate::Operator) is deployed, and its settings.
+pub(crate) struct Inputs<'a> {
+    pub deploy: &'a Deploy,
     pub factory: &'a SharedControllerFactory,
     pub crds: &'a [CustomResourceDefinition],
     pub election: Option<&'a LeaderElection>,
@@ -48,20 +49,21 @@ pub(crate) struct OperatorSettings<'a> {
     pub clusters: Option<&'a Clusters>,
 }
 
-pub(crate) fn make(settings: &OperatorSettings<'_>, deploy: &Deploy) -> Result<Manifests, String> {
-    let needs = needs_of(settings)?;
+pub(crate) fn make(inputs: &Inputs<'_>) -> Result<Manifests, String> {
+    let deploy = inputs.deploy;
+    let needs = needs_of(inputs)?;
     let mut notes = needs.notes.clone();
     let mut objects = Vec::new();
     if !BUILT_IN_NAMESPACES.contains(&&*deploy.namespace) {
         objects
             .push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": deploy.namespace}}));
     }
-    objects.extend(crds(settings, deploy)?);
+    objects.extend(crds(inputs)?);
     let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
     objects.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     objects.extend(roles::with_bindings(&needs, deploy));
-    objects.extend(settings.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
-    objects.extend(workload::objects(settings, deploy, &mut notes)?);
+    objects.extend(inputs.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
+    objects.extend(workload::objects(inputs, &mut notes)?);
     objects.iter_mut().for_each(|object| add_labels(object, deploy));
 
     for namespace in objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()) {
@@ -87,11 +89,11 @@ fn add_labels(object: &mut Value, deploy: &Deploy) {
     labels["remuda/operator"] = safe_concat_name([&*deploy.full_name()]).into();
 }
 
-fn needs_of(settings: &OperatorSettings<'_>) -> Result<Needs, String> {
-    let parents = settings.clusters.map(Clusters::parent_kinds).unwrap_or_default();
-    let mut needs = gather_needs(settings.factory, &parents)
+fn needs_of(inputs: &Inputs<'_>) -> Result<Needs, String> {
+    let parents = inputs.clusters.map(Clusters::parent_kinds).unwrap_or_default();
+    let mut needs = gather_needs(inputs.factory, &parents)
         .ok_or("the factory is connected; register the handlers on one from `FactoryBuilder::offline`")?;
-    match (settings.election, settings.sharding) {
+    match (inputs.election, inputs.sharding) {
         (Some(LeaderElection { lease, .. }), None) => {
             // The Lease is created by an update, so RBAC can limit `create` to its name.
             let verbs = [Verb::Get, Verb::Watch, Verb::Create, Verb::Update];
@@ -106,14 +108,14 @@ fn needs_of(settings: &OperatorSettings<'_>) -> Result<Needs, String> {
         (None, None) => {}
         (Some(_), Some(_)) => return Err("call only one of `leader_election` and `sharding`".to_owned()),
     }
-    for crd in settings.crds {
+    for crd in inputs.crds {
         let install = Permission::on::<CustomResourceDefinition>([Verb::Create, Verb::Patch]);
         needs.add(install.named(name_of(crd)?));
     }
-    for permission in settings.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
+    for permission in inputs.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
         needs.add(permission.clone());
     }
-    if let Some(clusters) = settings.clusters {
+    if let Some(clusters) = inputs.clusters {
         if let Some(namespace) = clusters.secrets_namespace() {
             needs.add(Permission::on::<Secret>([Verb::List, Verb::Watch]).in_namespace(namespace));
         }
@@ -132,12 +134,12 @@ fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
 
 /// A converted CRD names its webhook from the start, so that no object is ever stored without its conversion. The operator
 /// adds the `caBundle`.
-fn crds(settings: &OperatorSettings<'_>, deploy: &Deploy) -> Result<Vec<Value>, String> {
+fn crds(inputs: &Inputs<'_>) -> Result<Vec<Value>, String> {
     let mut by_name = BTreeMap::new();
-    for crd in deploy.crds.iter().chain(settings.crds) {
+    for crd in inputs.deploy.crds.iter().chain(inputs.crds) {
         let name = name_of(crd)?;
         let mut crd = CustomResourceDefinition { status: None, ..crd.clone() };
-        let webhooks = settings.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
+        let webhooks = inputs.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
         if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
             crd.spec.conversion = Some(webhooks.conversion.clone());
         }

@@ -44,8 +44,8 @@ fn with_binding(name: &str, namespace: Option<&str>, rules: Rules<'_>, deploy: &
         None => ("ClusterRole", json!({"name": name})),
     };
     let version = format!("{RBAC}/v1");
-    let role =
-        json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": policy_rules(rules)});
+    let rules: Vec<_> = rules.into_iter().map(|(target, verbs)| policy_rule(target, verbs)).collect();
+    let role = json!({"apiVersion": version, "kind": kind, "metadata": metadata, "rules": rules});
     let binding = json!({
         "apiVersion": version,
         "kind": format!("{kind}Binding"),
@@ -56,15 +56,11 @@ fn with_binding(name: &str, namespace: Option<&str>, rules: Rules<'_>, deploy: &
     [role, binding]
 }
 
-fn policy_rules(rules: Rules<'_>) -> Vec<Value> {
-    let mut policy_rules = Vec::new();
-    for ((group, resource, name), mut verbs) in rules {
-        verbs.sort_by_key(|verb| VERBS.iter().position(|known| known == verb).unwrap_or(VERBS.len()));
-        let mut rule = json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
-        if let Some(name) = name {
-            rule["resourceNames"] = json!([name]);
-        }
-        policy_rules.push(rule);
+fn policy_rule((group, resource, name): (&str, &str, Option<&str>), mut verbs: Vec<&str>) -> Value {
+    verbs.sort_by_key(|verb| VERBS.iter().position(|known| known == verb).unwrap_or(VERBS.len()));
+    let mut rule = json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
+    if let Some(name) = name {
+        rule["resourceNames"] = json!([name]);
     }
-    policy_rules
+    rule
 }

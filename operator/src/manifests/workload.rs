@@ -5,35 +5,26 @@ use std::{collections::BTreeSet, ffi::OsString, net::IpAddr, time::Duration};
 use remuda_generic::{__private::timeouts_of, apply::name::safe_concat_name};
 use serde_json::{Value, json};
 
-use super::{Deploy, OperatorSettings};
+use super::{Deploy, Inputs};
 
 /// Added to the pod's grace period, for cancelled handlers, the last Events, and the release of the Lease.
 const SHUTDOWN_MARGIN: Duration = Duration::from_secs(10);
 /// The `nonroot` user of distroless images.
 const USER: u32 = 65532;
 
-/// A listen address: `HOST:PORT` or `:PORT`. The host is not resolved.
-struct ListenAddress<'a> {
-    text: &'a str,
-    port: u16,
-    is_on_every_interface: bool,
+/// Splits a listen address, `HOST:PORT` or `:PORT`. The host is not resolved.
+fn host_and_port(address: &str) -> Result<(&str, u16), String> {
+    let parts = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    parts.ok_or_else(|| format!("{address:?} is no address; write HOST:PORT or :PORT"))
 }
 
-impl<'a> ListenAddress<'a> {
-    fn parse(text: &'a str) -> Result<Self, String> {
-        let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
-        let (host, port) =
-            parts.ok_or_else(|| format!("{text:?} is no address; write HOST:PORT or :PORT"))?;
-        let is_wildcard = host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
-        Ok(Self { text, port, is_on_every_interface: host.is_empty() || is_wildcard })
-    }
-
-    /// The port at which `caller` reaches this address from outside the pod.
-    fn pod_port(&self, caller: &str) -> Result<u16, String> {
-        match self.is_on_every_interface && self.port != 0 {
-            true => Ok(self.port),
-            false => Err(format!("{caller} cannot reach {:?} in a pod; listen on :PORT", self.text)),
-        }
+/// The port at which `caller` reaches a listen address from outside the pod.
+fn pod_port(address: &str, caller: &str) -> Result<u16, String> {
+    let (host, port) = host_and_port(address)?;
+    let is_wildcard = host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+    match (host.is_empty() || is_wildcard) && port != 0 {
+        true => Ok(port),
+        false => Err(format!("{caller} cannot reach {address:?} in a pod; listen on :PORT")),
     }
 }
 
@@ -42,24 +33,22 @@ fn labels(deploy: &Deploy) -> Value {
     json!({"app.kubernetes.io/name": safe_concat_name([&*deploy.name, "operator"])})
 }
 
-pub(super) fn objects(
-    settings: &OperatorSettings<'_>,
-    deploy: &Deploy,
-    notes: &mut BTreeSet<String>,
-) -> Result<Vec<Value>, String> {
-    let listener = settings.address.map(ListenAddress::parse).transpose()?;
-    let webhooks =
-        settings.webhooks.as_ref().map(|webhooks| ListenAddress::parse(&webhooks.address)).transpose()?;
-    let service = settings.webhooks.as_ref().and_then(|webhooks| webhooks.service.as_ref());
+pub(super) fn objects(inputs: &Inputs<'_>, notes: &mut BTreeSet<String>) -> Result<Vec<Value>, String> {
+    let deploy = inputs.deploy;
+    // A malformed address is an error even if no object names it.
+    inputs.address.map(host_and_port).transpose()?;
     let mut objects = Vec::new();
-    if let Some(((key, port), address)) = service.zip(webhooks.as_ref()) {
+    if let Some(webhooks) = &inputs.webhooks
+        && let (_, listen_port) = host_and_port(&webhooks.address)?
+        && let Some((key, port)) = &webhooks.service
+    {
         if deploy.image.is_some() && key.namespace() != Some(&*deploy.namespace) {
             let namespace = &deploy.namespace;
             return Err(format!("the Service {key} cannot select pods in the namespace {namespace}"));
         }
         // A named port selects no pod of a release without webhooks. And port 0 gets its number only when it is bound.
-        let is_named = deploy.image.is_some() || address.port == 0;
-        let target = if is_named { json!("webhooks") } else { json!(address.port) };
+        let is_named = deploy.image.is_some() || listen_port == 0;
+        let target = if is_named { json!("webhooks") } else { json!(listen_port) };
         objects.push(json!({
             "apiVersion": "v1",
             "kind": "Service",
@@ -71,33 +60,29 @@ pub(super) fn objects(
         }));
     }
     if let Some(image) = &deploy.image {
-        let listener = listener.ok_or("the Deployment's probes need the operator to listen, as on :8080")?;
-        let container = container(deploy, image, &listener, webhooks.as_ref())?;
-        objects.push(deployment(settings, deploy, container, notes)?);
+        objects.push(deployment(inputs, image, notes)?);
     }
     Ok(objects)
 }
 
-fn container(
-    deploy: &Deploy,
-    image: &str,
-    listener: &ListenAddress<'_>,
-    webhooks: Option<&ListenAddress<'_>>,
-) -> Result<Value, String> {
+fn container(inputs: &Inputs<'_>, image: &str) -> Result<Value, String> {
+    let address = inputs.address.ok_or("the Deployment's probes need the operator to listen, as on :8080")?;
     if image.is_empty() || !image.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err(format!("{image:?} is not an image; write NAME:TAG or NAME@DIGEST"));
     }
-    let mut ports = vec![json!({"name": "http", "containerPort": listener.pod_port("the probes")?})];
-    if let Some(webhooks) = webhooks {
-        ports.push(json!({"name": "webhooks", "containerPort": webhooks.pod_port("the API server")?}));
-        if webhooks.port == listener.port {
-            return Err(format!("the probes and the webhooks cannot both have the port {}", listener.port));
+    let http_port = pod_port(address, "the probes")?;
+    let mut ports = vec![json!({"name": "http", "containerPort": http_port})];
+    if let Some(webhooks) = &inputs.webhooks {
+        let port = pod_port(&webhooks.address, "the API server")?;
+        if port == http_port {
+            return Err(format!("the probes and the webhooks cannot both have the port {port}"));
         }
+        ports.push(json!({"name": "webhooks", "containerPort": port}));
     }
     Ok(json!({
         "name": "operator",
         "image": image,
-        "args": deploy.args.iter().map(escape_variables).collect::<Result<Vec<_>, _>>()?,
+        "args": inputs.deploy.args.iter().map(escape_variables).collect::<Result<Vec<_>, _>>()?,
         "ports": ports,
         "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}},
         "readinessProbe": {"httpGet": {"path": "/readyz", "port": "http"}},
@@ -118,20 +103,16 @@ fn escape_variables(arg: &OsString) -> Result<String, String> {
     Ok(if text.contains("$(") || text.contains("$$") { text.replace('$', "$$") } else { text.to_owned() })
 }
 
-fn deployment(
-    settings: &OperatorSettings<'_>,
-    deploy: &Deploy,
-    container: Value,
-    notes: &mut BTreeSet<String>,
-) -> Result<Value, String> {
-    let linger = settings.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
-    let grace = timeouts_of(settings.factory).shutdown.saturating_add(linger).saturating_add(SHUTDOWN_MARGIN);
+fn deployment(inputs: &Inputs<'_>, image: &str, notes: &mut BTreeSet<String>) -> Result<Value, String> {
+    let deploy = inputs.deploy;
+    let linger = inputs.webhooks.as_ref().map_or(Duration::ZERO, |webhooks| webhooks.linger);
+    let grace = timeouts_of(inputs.factory).shutdown.saturating_add(linger).saturating_add(SHUTDOWN_MARGIN);
     let mut pod = json!({
         "serviceAccountName": deploy.name,
         "terminationGracePeriodSeconds": u32::try_from(grace.as_millis().div_ceil(1000)).unwrap_or(u32::MAX),
-        "containers": [container],
+        "containers": [container(inputs, image)?],
     });
-    if let Some(folder) = settings.webhooks.as_ref().and_then(|webhooks| webhooks.folder.as_ref()) {
+    if let Some(folder) = inputs.webhooks.as_ref().and_then(|webhooks| webhooks.folder.as_ref()) {
         let path = folder.to_str().filter(|path| path.starts_with('/'));
         let path =
             path.ok_or_else(|| format!("the certificates' folder {folder:?} must be an absolute path"))?;
@@ -148,7 +129,7 @@ fn deployment(
         "template": {"metadata": {"labels": labels(deploy)}, "spec": pod},
     });
     // Without a Lease, two pods would both run handlers, also during a rollout.
-    if settings.election.is_none() && settings.sharding.is_none() {
+    if inputs.election.is_none() && inputs.sharding.is_none() {
         spec["replicas"] = json!(1);
         // The null removes the defaults that the server filled in for an earlier rolling strategy.
         spec["strategy"] = json!({"type": "Recreate", "rollingUpdate": null});

@@ -8,20 +8,20 @@ mod live;
 mod role;
 mod withdraw;
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceConversion, CustomResourceDefinition,
 };
-pub use live::LiveObject;
+pub use live::{LiveObject, REVISION, configurations_named};
 use prometheus_client::registry::Registry;
-use remuda_generic::{CacheError, Key, Permission};
+use remuda_generic::{Key, Permission};
 use remuda_rest::Rest;
 pub(crate) use role::ROLE_SUFFIX;
-pub use role::{WebhookRole, webhook_roles};
+pub use role::webhook_roles;
 pub(crate) use withdraw::withdraw_leftovers;
-pub use withdraw::{CONTEST_EVERY, CONTESTED, DEFAULT_OVERLAP, REVISION, configurations_named, withdraw};
+pub use withdraw::{CONTEST_EVERY, CONTESTED, DEFAULT_OVERLAP, withdraw};
 
 use crate::Error;
 pub use crate::crds::{Reinstall, install_all};
@@ -68,68 +68,4 @@ pub trait ServesWebhooks: Send + Sync + 'static {
 
     /// Stops listening, and answers the requests that have arrived.
     fn stop(&self) -> BoxFuture<'_, ()>;
-}
-
-/// Installs CRDs for an operator that has no webhooks.
-pub(crate) type Installer =
-    fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Result<Reinstall, Error>>;
-
-/// An operator's webhook server, if it has one.
-#[derive(Clone, Default)]
-pub(crate) struct Hosted(Option<Arc<dyn ServesWebhooks>>);
-
-impl Hosted {
-    pub fn new(server: impl ServesWebhooks) -> Self {
-        Self(Some(Arc::new(server)))
-    }
-
-    pub fn outline(&self, crds: &[CustomResourceDefinition]) -> Result<Option<Outline>, Error> {
-        self.0.as_ref().map(|server| server.outline(crds)).transpose()
-    }
-
-    pub fn are_served(&self) -> bool {
-        self.0.is_some()
-    }
-
-    pub fn register_metrics(&self, registry: &mut Registry) {
-        if let Some(server) = &self.0 {
-            server.register_metrics(registry);
-        }
-    }
-
-    /// Whether the operator is unready because of `cache`. A Service routes webhook calls only to ready pods. So with
-    /// webhooks a failing cache does not count, and neither does a first list that may be waiting for this process's
-    /// conversion webhook.
-    pub fn readiness_awaits(&self, cache: &CacheError) -> bool {
-        self.0
-            .as_ref()
-            .is_none_or(|server| !server.converts() && matches!(cache, CacheError::NotFilled { .. }))
-    }
-
-    /// Installs the CRDs, and starts the webhook server if there is one. The operator calls this before it fills its
-    /// caches.
-    pub async fn install(
-        &self,
-        rest: &Rest,
-        crds: Vec<CustomResourceDefinition>,
-        installer: Installer,
-        lease_namespace: Option<String>,
-    ) -> Result<Reinstall, Error> {
-        match &self.0 {
-            Some(server) => server.start(rest, crds, lease_namespace).await,
-            None => installer(rest, crds).await,
-        }
-    }
-
-    pub async fn linger(&self) {
-        if let Some(server) = &self.0 {
-            server.linger().await;
-        }
-    }
-
-    pub async fn stop(&self) {
-        if let Some(server) = &self.0 {
-            server.stop().await;
-        }
-    }
 }

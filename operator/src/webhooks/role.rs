@@ -20,15 +20,9 @@ use serde::de::DeserializeOwned;
 /// The suffix of the role's name. Later releases look for it, so it must never change.
 pub(crate) const ROLE_SUFFIX: &str = ":webhooks";
 
-pub struct WebhookRole {
-    /// The name of the configurations that the role is for.
-    pub webhooks: String,
-    /// A reference to the role.
-    pub owner: OwnerReference,
-}
-
-/// The webhook roles that are bound to the caller. By default any user may ask for their own rules.
-pub async fn webhook_roles(rest: &Rest) -> Result<Vec<WebhookRole>, ClientError> {
+/// For each webhook role that is bound to the caller, the name of its configurations and a reference to the role. By
+/// default any user may ask for their own rules.
+pub async fn webhook_roles(rest: &Rest) -> Result<Vec<(String, OwnerReference)>, ClientError> {
     // The API server requires a namespace, and its response includes the cluster-wide rules.
     let spec = SelfSubjectRulesReviewSpec { namespace: Some("default".to_owned()) };
     let review = SelfSubjectRulesReview { spec, ..SelfSubjectRulesReview::default() };
@@ -53,9 +47,7 @@ pub async fn webhook_roles(rest: &Rest) -> Result<Vec<WebhookRole>, ClientError>
         let mut rules = role.rules.iter().flatten();
         let rule = rules.find(|rule| is_on(rule.resources.as_deref(), "validatingwebhookconfigurations"));
         let webhooks = rule.and_then(|rule| rule.resource_names.as_ref()?.first().cloned());
-        roles.extend(
-            webhooks.zip(role.owner_ref(&())).map(|(webhooks, owner)| WebhookRole { webhooks, owner }),
-        );
+        roles.extend(webhooks.zip(role.owner_ref(&())));
     }
     Ok(roles)
 }

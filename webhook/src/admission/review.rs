@@ -16,9 +16,10 @@ use super::{
 };
 use crate::metrics::Outcome;
 
+/// An `AdmissionReview` or a `ConversionReview`.
 #[derive(Deserialize)]
-struct Review<T> {
-    request: T,
+pub(crate) struct Review<T> {
+    pub request: T,
 }
 
 #[derive(Deserialize)]
@@ -76,21 +77,22 @@ impl ReviewResponse<'_> {
     }
 }
 
-impl ReviewRequest<'_> {
-    fn request(&self, body: &Bytes) -> Option<RawChange> {
-        let slice = |json: &RawValue| body.slice_ref(json.get().as_bytes());
-        let (object, old) = match self.operation {
-            Operation::Delete => (self.old_object?, None),
-            _ => (self.object?, self.old_object),
-        };
-        Some(RawChange {
-            operation: self.operation,
-            object: slice(object),
-            old: old.map(slice),
-            user: self.user_info.map_or(Bytes::from_static(b"{}"), slice),
-            dry_run: self.dry_run.unwrap_or_default(),
-        })
-    }
+/// `None` if `body` is malformed, or lacks the object of its operation.
+fn decode(body: &Bytes) -> Option<(ReviewRequest<'_>, RawChange)> {
+    let received: ReviewRequest = serde_json::from_str::<Review<_>>(str::from_utf8(body).ok()?).ok()?.request;
+    let slice = |json: &RawValue| body.slice_ref(json.get().as_bytes());
+    let (object, old) = match received.operation {
+        Operation::Delete => (received.old_object?, None),
+        _ => (received.object?, received.old_object),
+    };
+    let request = RawChange {
+        operation: received.operation,
+        object: slice(object),
+        old: old.map(slice),
+        user: received.user_info.map_or(Bytes::from_static(b"{}"), slice),
+        dry_run: received.dry_run.unwrap_or_default(),
+    };
+    Some((received, request))
 }
 
 /// The response, and its outcome for metrics. `None` if `body` is not a review.
@@ -99,11 +101,7 @@ pub(crate) async fn respond(
     body: &Bytes,
     server_timeout: Duration,
 ) -> Option<(Vec<u8>, Outcome)> {
-    let review =
-        str::from_utf8(body).ok().and_then(|text| serde_json::from_str::<Review<ReviewRequest>>(text).ok());
-    let Some((request, received)) =
-        review.and_then(|review| Some((review.request.request(body)?, review.request)))
-    else {
+    let Some((received, request)) = decode(body) else {
         let status = Refusal::internal("the review is malformed").status("", "", "", false);
         let response = ReviewResponse { uid: &uid_of(body)?, status: Some(status), ..Default::default() };
         return Some((response.encode()?, Outcome::Failed));

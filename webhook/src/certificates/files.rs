@@ -15,20 +15,16 @@ use crate::Error;
 
 const POLL: Duration = Duration::from_millis(500);
 
+/// `tls.crt`, `tls.key` and `ca.crt`, or why they cannot be read.
+type Contents = Result<[Vec<u8>; 3], String>;
+
 pub(crate) struct Files {
     folder: PathBuf,
     host: String,
-    contents: Result<FileContents, String>,
+    contents: Contents,
     /// What the last poll read. It is kept here, because `changed` is often cancelled between two polls.
-    polled: Option<Result<FileContents, String>>,
+    polled: Option<Contents>,
     next_poll: Instant,
-}
-
-#[derive(PartialEq)]
-struct FileContents {
-    chain: Vec<u8>,
-    key: Vec<u8>,
-    cas: Vec<u8>,
 }
 
 impl Files {
@@ -39,10 +35,10 @@ impl Files {
     /// Checks the files, and returns the serving certificate and the CAs for the `caBundle`s.
     pub fn parse(&self) -> Result<(ServingCert, BTreeSet<Certificate>), Error> {
         let failed = |cause: &str| Error::Files { folder: self.folder.clone(), cause: cause.to_owned() };
-        let contents = self.contents.as_ref().map_err(|cause| failed(cause))?;
-        let cas = Certificate::all_in(&contents.cas).filter(|cas| !cas.is_empty() || is_blank(&contents.cas));
+        let [chain, key, ca_pem] = self.contents.as_ref().map_err(|cause| failed(cause))?;
+        let cas = Certificate::all_in(ca_pem).filter(|cas| !cas.is_empty() || is_blank(ca_pem));
         let cas = cas.ok_or_else(|| failed("ca.crt is damaged, or is not PEM"))?;
-        let serving = ServingCert::new(&contents.chain, &contents.key, &cas).map_err(failed)?;
+        let serving = ServingCert::new(chain, key, &cas).map_err(failed)?;
         if !serving.leaf.is_for(&self.host) {
             return Err(failed(&format!("tls.crt is not for {}", self.host)));
         }
@@ -75,12 +71,12 @@ impl Files {
     }
 }
 
-fn read(folder: &Path) -> Result<FileContents, String> {
+fn read(folder: &Path) -> Contents {
     let file = |name: &str| match fs::read(folder.join(name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && name == "ca.crt" => Ok(Vec::new()),
         other => other.map_err(|error| format!("cannot read {name}: {error}")),
     };
-    Ok(FileContents { chain: file("tls.crt")?, key: file("tls.key")?, cas: file("ca.crt")? })
+    Ok([file("tls.crt")?, file("tls.key")?, file("ca.crt")?])
 }
 
 /// Some issuers write an empty `ca.crt`.

@@ -22,7 +22,7 @@ use super::{
     issue::{Ca, Validity, renewal_time},
     x509::{Certificate, ServingCert, date, now},
 };
-use crate::Error;
+use crate::{Error, Timings};
 
 /// The annotation that names the `Webhooks` to which the Secret belongs.
 const OWNER: &str = "remuda-webhook/name";
@@ -36,8 +36,7 @@ pub(crate) struct SharedSecret {
     pub key: Key,
     pub owner: String,
     pub host: String,
-    pub leaf_lifetime: Duration,
-    pub ca_lifetime: Duration,
+    pub timings: Timings,
 }
 
 pub(crate) struct SecretContents {
@@ -50,14 +49,11 @@ impl SecretContents {
         self.serving.issuer.iter().chain([&self.authority.certificate]).cloned().collect()
     }
 
-    /// The time until the certificate or the CA is due for renewal.
-    pub fn until_renewal(&self) -> Duration {
+    /// The time until the certificate or the CA is due for renewal, or `None` while a rotation is in progress.
+    pub fn until_renewal(&self) -> Option<Duration> {
         let due = renewal_time(&self.serving.leaf).min(renewal_time(&self.authority.certificate));
-        Duration::from_secs((due - now()).max(0).unsigned_abs())
-    }
-
-    pub fn is_rotating(&self) -> bool {
-        self.serving.issuer.as_ref() != Some(&self.authority.certificate)
+        let is_settled = self.serving.issuer.as_ref() == Some(&self.authority.certificate);
+        is_settled.then(|| Duration::from_secs((due - now()).max(0).unsigned_abs()))
     }
 }
 
@@ -84,8 +80,8 @@ impl SharedSecret {
         let written =
             secret.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
         let earliest = written.map_or_else(now, |written| written.min(now()));
-        let ca_validity = Validity::after(stored_ca, earliest, self.ca_lifetime);
-        let leaf_validity = Validity::after(stored_leaf, earliest, self.leaf_lifetime);
+        let ca_validity = Validity::after(stored_ca, earliest, self.timings.ca_lifetime);
+        let leaf_validity = Validity::after(stored_leaf, earliest, self.timings.certificate_lifetime);
         let start = stored_ca.into_iter().chain(stored_leaf).map(|certificate| certificate.not_before).max();
         let future_start = start.filter(|start| earliest < *start);
 

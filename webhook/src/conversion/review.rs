@@ -4,17 +4,11 @@ use serde::Deserialize;
 use serde_json::{json, value::RawValue};
 
 use super::Conversions;
-use crate::{Error, json, metrics::Outcome};
+use crate::{Error, admission::review::Review, json, metrics::Outcome};
 
 /// A response may take four times the size of its request, and this much more. Compressed annotations could otherwise
 /// expand to any size.
 const MOST_GROWTH: usize = 16 << 20;
-
-#[derive(Deserialize)]
-struct Review<'a> {
-    #[serde(borrow)]
-    request: ReviewRequest<'a>,
-}
 
 #[derive(Deserialize)]
 struct ReviewRequest<'a> {
@@ -27,7 +21,7 @@ struct ReviewRequest<'a> {
 
 /// The response, and its outcome for metrics. `None` if `body` is not a review.
 pub(crate) fn respond(conversions: &Conversions, body: &[u8]) -> Option<(Vec<u8>, Outcome)> {
-    let request = serde_json::from_slice::<Review>(body).ok()?.request;
+    let request = serde_json::from_slice::<Review<ReviewRequest>>(body).ok()?.request;
     let uid = json::quoted(&request.uid);
     let mut reply = format!(
         r#"{{"apiVersion":"apiextensions.k8s.io/v1","kind":"ConversionReview","response":{{"uid":{uid},"#

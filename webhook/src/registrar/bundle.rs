@@ -17,7 +17,9 @@ use crate::certificates::Certificate;
 const MOST_SPARE: usize = 32;
 
 #[derive(Default)]
-pub(super) struct CaBundles {
+pub(crate) struct CaBundles {
+    /// The CAs that every bundle must hold: those of the certificate's source, and the issuer of the served certificate.
+    pub needed: BTreeSet<Certificate>,
     /// Since when each needed CA has been seen in every bundle.
     published: BTreeMap<Certificate, Instant>,
     /// Since when each CA that this replica does not need has been seen in any bundle.
@@ -25,22 +27,24 @@ pub(super) struct CaBundles {
 }
 
 impl CaBundles {
-    pub fn observe(&mut self, needed: &BTreeSet<Certificate>, bundles: &[BTreeSet<Certificate>]) {
+    pub fn observe(&mut self, bundles: &[BTreeSet<Certificate>]) {
         let since = |earlier: &BTreeMap<Certificate, Instant>, ca: &Certificate| {
             (ca.clone(), earlier.get(ca).copied().unwrap_or_else(Instant::now))
         };
-        let everywhere = needed.iter().filter(|ca| bundles.iter().all(|bundle| bundle.contains(ca)));
+        let everywhere = self.needed.iter().filter(|ca| bundles.iter().all(|bundle| bundle.contains(ca)));
         self.published = everywhere.map(|ca| since(&self.published, ca)).collect();
-        let others = bundles.iter().flatten().filter(|ca| !needed.contains(ca));
+        let others = bundles.iter().flatten().filter(|ca| !self.needed.contains(ca));
         self.spare = others.map(|ca| since(&self.spare, ca)).collect();
     }
 
-    pub fn has_published(&self, ca: &Certificate, at_least: Duration) -> bool {
-        self.published.get(ca).is_some_and(|since| since.elapsed() >= at_least)
+    /// Whether `ca` has been in every bundle for so long that all API servers should trust it.
+    pub fn is_trusted(&self, ca: &Certificate, overlap: Duration) -> bool {
+        self.published.get(ca).is_some_and(|since| since.elapsed() >= overlap)
     }
 
+    /// Whether the bundles hold other CAs beside those that this replica needs.
     pub fn has_spare(&self) -> bool {
-        !self.spare.is_empty()
+        !self.spare.is_empty() && !self.needed.is_empty()
     }
 
     /// Restarts the wait before spare CAs are dropped.
@@ -49,11 +53,11 @@ impl CaBundles {
     }
 
     /// The bundle in PEM. If no CA is `needed`, another tool manages the bundle, so no CA is dropped for its age.
-    pub fn bundle(&self, needed: &BTreeSet<Certificate>, keep_spare: Duration) -> Vec<u8> {
+    pub fn bundle(&self, keep_spare: Duration) -> Vec<u8> {
         // An expired CA stays as long as any other, since this replica's clock may be ahead of the API server's.
-        let spare =
-            self.spare.iter().rev().filter(|(_, since)| needed.is_empty() || since.elapsed() < keep_spare);
-        let all: BTreeSet<_> = spare.map(|(ca, _)| ca).take(MOST_SPARE).chain(needed).collect();
+        let is_kept = |since: &Instant| self.needed.is_empty() || since.elapsed() < keep_spare;
+        let spare = self.spare.iter().rev().filter(|(_, since)| is_kept(since));
+        let all: BTreeSet<_> = spare.map(|(ca, _)| ca).take(MOST_SPARE).chain(&self.needed).collect();
         Certificate::pem(all)
     }
 }

@@ -9,7 +9,7 @@
 mod bundle;
 mod live;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use bundle::CaBundles;
 use k8s_openapi::{
@@ -31,13 +31,11 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use crate::{Error, Registration, Timings, certificates::Certificate, conversion::crd_name};
+use crate::{Error, Registration, Timings, conversion::crd_name};
 
 /// How long a CA that this replica does not need stays in the bundles, as a multiple of the overlap. The time restarts
 /// whenever another release contests the registration.
 const KEEP_SPARE: u32 = 30;
-
-type Cas = BTreeSet<Certificate>;
 
 pub(crate) struct Registrar {
     rest: Rest,
@@ -45,7 +43,7 @@ pub(crate) struct Registrar {
     registration: Registration,
     revision: String,
     overlap: Duration,
-    ca_bundles: CaBundles,
+    pub ca_bundles: CaBundles,
     /// The ClusterRole that owns the configurations, so that an uninstall deletes them. Only the printed manifests have
     /// one.
     owner: Option<OwnerReference>,
@@ -85,35 +83,27 @@ impl Registrar {
         objects
     }
 
-    /// Whether `ca` has been in every bundle for so long that all API servers should trust it.
-    pub fn is_trusted(&self, ca: &Certificate) -> bool {
-        self.ca_bundles.has_published(ca, self.overlap)
+    /// Whether another release is registered, or the bundles hold CAs that may have to be dropped.
+    pub fn is_in_transition(&self) -> bool {
+        self.other_release.is_some() || self.ca_bundles.has_spare()
     }
 
-    pub fn has_spare_cas(&self) -> bool {
-        self.ca_bundles.has_spare()
-    }
-
-    pub fn sees_other_release(&self) -> bool {
-        self.other_release.is_some()
-    }
-
-    /// Adds the `needed` CAs to the bundles that exist, whichever release wrote them.
-    pub async fn publish(&mut self, needed: &Cas) -> Result<(), Error> {
-        let live = self.read(needed).await?;
-        self.add_cas(&live, needed).await
+    /// Adds the needed CAs to the bundles that exist, whichever release wrote them.
+    pub async fn publish(&mut self) -> Result<(), Error> {
+        let live = self.read().await?;
+        self.add_cas(&live).await
     }
 
     /// Points a CRD that is about to be installed at the conversion webhook.
-    pub fn prepare(&self, crd: &mut CustomResourceDefinition, needed: &Cas) {
+    pub fn prepare(&self, crd: &mut CustomResourceDefinition) {
         if crd.spec.versions.len() > 1 && self.registration.converted.contains(&crd_name(crd)) {
-            crd.spec.conversion = Some(self.conversion(needed));
+            crd.spec.conversion = Some(self.conversion());
             crd.annotations_mut().insert(REVISION.to_owned(), self.revision.clone());
         }
     }
 
     /// Writes this release's registration, in place of any other.
-    pub async fn claim(&mut self, needed: &Cas) -> Result<(), Error> {
+    pub async fn claim(&mut self) -> Result<(), Error> {
         self.find_owner().await?;
         if self.owner.is_none() {
             let name = &self.registration.name;
@@ -122,13 +112,13 @@ impl Registrar {
                  after an uninstall; delete them then, or they will keep refusing writes"
             );
         }
-        let live = self.read(needed).await?;
-        self.write(&live, needed, false).await
+        let live = self.read().await?;
+        self.write(&live, false).await
     }
 
     /// Repairs this release's registration, or contests that of another release.
-    pub async fn maintain(&mut self, needed: &Cas) -> Result<(), Error> {
-        let live = self.read(needed).await?;
+    pub async fn maintain(&mut self) -> Result<(), Error> {
+        let live = self.read().await?;
         let is_foreign = |object: &&LiveObject| {
             object.annotation(REVISION).is_some_and(|revision| revision != self.revision)
         };
@@ -139,7 +129,7 @@ impl Registrar {
                 self.ca_bundles.prolong();
                 return self.patch(contested, mark(None)).await;
             }
-            return self.write(&live, needed, true).await;
+            return self.write(&live, true).await;
         };
 
         if self.other_release.is_none() {
@@ -150,32 +140,26 @@ impl Registrar {
         let (_, since) = self.other_release.get_or_insert_with(|| (foreign.version(), Instant::now()));
         let is_unanswered = since.elapsed() >= self.overlap;
         match foreign.annotation(CONTESTED) {
-            Some(_) if is_unanswered => self.write(&live, needed, true).await,
+            Some(_) if is_unanswered => self.write(&live, true).await,
             None if self.last_contest.elapsed() >= self.overlap * CONTEST_EVERY => {
                 self.patch(foreign, mark(Some(&self.revision))).await?;
                 self.last_contest = Instant::now();
                 Ok(())
             }
-            _ => self.add_cas(&live, needed).await,
+            _ => self.add_cas(&live).await,
         }
     }
 
-    /// Leaves out a configuration without a revision. Somebody else made it, and apply refuses to adopt it.
-    async fn read(&mut self, needed: &Cas) -> Result<Vec<LiveObject>, Error> {
-        let mut live = LiveObject::read_all(&self.rest, self.objects()).await?;
-        live.retain(|object| match object.is_crd() {
-            // A CRD with one version needs no conversion.
-            true => !object.json["spec"]["versions"][1].is_null(),
-            false => object.annotation(REVISION).is_some(),
-        });
-        self.ca_bundles.observe(needed, &live.iter().flat_map(bundles).collect::<Vec<_>>());
+    async fn read(&mut self) -> Result<Vec<LiveObject>, Error> {
+        let live = LiveObject::read_all(&self.rest, self.objects()).await?;
+        self.ca_bundles.observe(&live.iter().flat_map(bundles).collect::<Vec<_>>());
         Ok(live)
     }
 
-    async fn add_cas(&self, live: &[LiveObject], needed: &Cas) -> Result<(), Error> {
-        let pem = self.ca_bundles.bundle(needed, Duration::MAX);
+    async fn add_cas(&self, live: &[LiveObject]) -> Result<(), Error> {
+        let pem = self.ca_bundles.bundle(Duration::MAX);
         for object in live {
-            if bundles(object).any(|cas| !cas.is_superset(needed)) {
+            if bundles(object).any(|cas| !cas.is_superset(&self.ca_bundles.needed)) {
                 self.patch(object, bundle_patch(object, &pem)).await?;
             }
         }
@@ -183,10 +167,10 @@ impl Registrar {
     }
 
     /// Writes only what is wrong, so that it cannot undo what a starting release has written since `live` was read.
-    async fn write(&mut self, live: &[LiveObject], needed: &Cas, refresh_owner: bool) -> Result<(), Error> {
+    async fn write(&mut self, live: &[LiveObject], refresh_owner: bool) -> Result<(), Error> {
         let mut desired = json!({
             "metadata": {"annotations": {REVISION: self.revision}},
-            "spec": {"conversion": self.conversion(needed)},
+            "spec": {"conversion": self.conversion()},
         });
         // A client config has a URL or a Service, so the merge patch must remove the other one.
         let config = &mut desired["spec"]["conversion"]["webhook"]["clientConfig"];
@@ -199,7 +183,7 @@ impl Registrar {
         }
 
         let live: Vec<_> = live.iter().filter(|object| !object.is_crd()).map(|object| &object.json).collect();
-        let desired = self.configurations(needed, None).objects().map_err(Box::new)?;
+        let desired = self.configurations(None).objects().map_err(Box::new)?;
         // Any owner will do, so that two Deployments with the same webhooks do not fight over the reference.
         let is_owned = |live: &&Value| live["metadata"]["ownerReferences"][0].is_object();
         let is_current = desired.len() == live.len()
@@ -210,7 +194,7 @@ impl Registrar {
             if refresh_owner {
                 self.find_owner().await?;
             }
-            self.apply.apply(&self.configurations(needed, self.owner.as_ref())).await.map_err(Box::new)?;
+            self.apply.apply(&self.configurations(self.owner.as_ref())).await.map_err(Box::new)?;
         }
         Ok(())
     }
@@ -223,28 +207,27 @@ impl Registrar {
     /// too.
     async fn find_owner(&mut self) -> Result<(), Error> {
         let roles = webhook_roles(&self.rest).await?;
-        if let Some(role) = roles.into_iter().find(|role| role.webhooks == self.registration.name) {
-            self.owner = Some(role.owner);
+        if let Some((_, owner)) = roles.into_iter().find(|(name, _)| *name == self.registration.name) {
+            self.owner = Some(owner);
         }
         Ok(())
     }
 
-    fn bundle(&self, needed: &Cas) -> Option<ByteString> {
-        Some(self.ca_bundles.bundle(needed, self.overlap * KEEP_SPARE))
-            .filter(|pem| !pem.is_empty())
-            .map(ByteString)
+    fn bundle(&self) -> Option<ByteString> {
+        let pem = self.ca_bundles.bundle(self.overlap * KEEP_SPARE);
+        (!pem.is_empty()).then_some(ByteString(pem))
     }
 
-    fn conversion(&self, needed: &Cas) -> CustomResourceConversion {
+    fn conversion(&self) -> CustomResourceConversion {
         let mut conversion = self.registration.conversion.clone();
         if let Some(config) = conversion.webhook.as_mut().and_then(|webhook| webhook.client_config.as_mut()) {
-            config.ca_bundle = self.bundle(needed);
+            config.ca_bundle = self.bundle();
         }
         conversion
     }
 
-    fn configurations(&self, needed: &Cas, owner: Option<&OwnerReference>) -> ObjectSet {
-        let bundle = self.bundle(needed);
+    fn configurations(&self, owner: Option<&OwnerReference>) -> ObjectSet {
+        let bundle = self.bundle();
         let complete = |metadata: &mut ObjectMeta| {
             metadata.annotations = Some([(REVISION.to_owned(), self.revision.clone())].into());
             metadata.owner_references = owner.map(|owner| vec![owner.clone()]);
