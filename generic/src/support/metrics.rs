@@ -1,7 +1,7 @@
 //! A factory's Prometheus metrics. No metric has a label for each object.
 //!
 //! Series are removed when they are no longer needed. Those of a queue, a handler or a watch are removed with their
-//! last [`Series`] handle. Those of the requests about a kind are removed with its last [`RequestSeriesOwner`].
+//! last handle. Those of the requests about a kind are removed with its last [`RequestSeriesOwner`].
 
 use std::{
     fmt,
@@ -13,26 +13,26 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use prometheus_client::{
     collector::Collector,
-    encoding::{DescriptorEncoder, EncodeMetric},
+    encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder},
     metrics::{
+        MetricType, TypedMetric,
         counter::Counter,
         family::Family,
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
 };
-use remuda_rest::{__private::RequestObserver, ResourceType, Verb};
+use remuda_rest::{ResourceType, Verb};
 
 use super::opaque_debug;
 
 type Labels = Vec<(&'static str, String)>;
-type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 type Gauges = Family<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>;
 
 /// Reads a gauge's source at each scrape, and answers `None` once the source is gone.
 type Sampler<T> = (Labels, Box<dyn Fn() -> Option<T> + Send>);
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Metrics(Arc<Families>, Arc<Counted>);
 
 /// The part of the metrics that belongs to one factory. The factories of other clusters share their home's metric
@@ -60,7 +60,7 @@ struct KindRequests {
     series: HashMap<(Verb, Option<u16>), RequestSeries>,
 }
 
-type RequestSeries = (Counter, Histogram, [Series; 2]);
+type RequestSeries = (Arc<Counter>, Arc<Histogram>);
 
 /// Owns the series of the requests about one kind. They go when the kind's last owner is dropped.
 pub(crate) struct RequestSeriesOwner {
@@ -78,22 +78,52 @@ impl Drop for RequestSeriesOwner {
     }
 }
 
+/// A metric family in which each series lasts for as long as somebody holds it.
+struct WeakFamily<M>(Mutex<HashMap<Labels, Weak<M>>>);
+
+impl<M> Default for WeakFamily<M> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<M> WeakFamily<M> {
+    /// Also forgets the labels of the series that nobody holds any more.
+    fn get_or_create(&self, labels: &Labels, new: fn() -> M) -> Arc<M> {
+        let mut all = self.0.lock();
+        all.retain(|_, series| series.strong_count() > 0);
+        let series = all.get(labels).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(new()));
+        all.insert(labels.clone(), Arc::downgrade(&series));
+        series
+    }
+}
+
+impl<M: EncodeMetric + TypedMetric> EncodeMetric for WeakFamily<M> {
+    fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {
+        let all = self.0.lock();
+        let mut held = all.iter().filter_map(|(labels, series)| Some((labels, series.upgrade()?)));
+        held.try_for_each(|(labels, series)| series.encode(encoder.encode_family(labels)?))
+    }
+
+    fn metric_type(&self) -> MetricType {
+        M::TYPE
+    }
+}
+
+#[derive(Default)]
 struct Families {
-    adds: Family<Labels, Counter>,
-    retries: Family<Labels, Counter>,
-    queue_duration: Histograms,
-    work_duration: Histograms,
-    handler_runs: Family<Labels, Counter>,
-    handler_errors: Family<Labels, Counter>,
-    handler_duration: Histograms,
-    requests: Family<Labels, Counter>,
-    request_duration: Histograms,
-    watch_restarts: Family<Labels, Counter>,
-    drops: Family<Labels, Counter>,
+    adds: WeakFamily<Counter>,
+    retries: WeakFamily<Counter>,
+    queue_duration: WeakFamily<Histogram>,
+    work_duration: WeakFamily<Histogram>,
+    handler_runs: WeakFamily<Counter>,
+    handler_errors: WeakFamily<Counter>,
+    handler_duration: WeakFamily<Histogram>,
+    requests: WeakFamily<Counter>,
+    request_duration: WeakFamily<Histogram>,
+    watch_restarts: WeakFamily<Counter>,
+    drops: WeakFamily<Counter>,
     dropped_events: Counter,
-    /// How many [`Series`] handles each label set has. A series is created after it is counted here, and removed under
-    /// this lock.
-    holders: Mutex<HashMap<Labels, usize>>,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<CacheLoad>>>,
 }
@@ -114,32 +144,17 @@ pub(crate) fn resource_label(resource: &ResourceType) -> String {
     if api.group.is_empty() { api.plural.clone() } else { format!("{}.{}", api.plural, api.group) }
 }
 
-impl Metrics {
-    pub fn new() -> Self {
-        // client-go's buckets for the queue, 10 ns to 1000 s; 1 ms to 65 s for the rest.
-        let wide =
-            || Histograms::new_with_constructor(|| Histogram::new((-8..=3).map(|power| 10f64.powi(power))));
-        let fine = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
-        let families = Arc::new(Families {
-            adds: Family::default(),
-            retries: Family::default(),
-            queue_duration: wide(),
-            work_duration: wide(),
-            handler_runs: Family::default(),
-            handler_errors: Family::default(),
-            handler_duration: fine(),
-            requests: Family::default(),
-            request_duration: fine(),
-            watch_restarts: Family::default(),
-            drops: Family::default(),
-            dropped_events: Counter::default(),
-            holders: Mutex::default(),
-            queues: Mutex::default(),
-            caches: Mutex::default(),
-        });
-        Self(families, Arc::default())
-    }
+/// client-go's buckets for a queue, from 10 ns to 1000 s.
+fn wide_histogram() -> Histogram {
+    Histogram::new((-8..=3).map(|power| 10f64.powi(power)))
+}
 
+/// Buckets from 1 ms to 65 s.
+fn fine_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 4.0, 9))
+}
+
+impl Metrics {
     /// Metrics for another cluster's factory. They share these metric families, so a scrape describes each family once.
     pub fn for_cluster(&self, name: &str) -> Self {
         Self(self.0.clone(), Arc::new(Counted { cluster: Some(name.to_owned()), ..Counted::default() }))
@@ -150,11 +165,18 @@ impl Metrics {
         let Some(cluster) = &self.1.cluster else { return };
         *self.1.requests.lock() = RequestCounts { is_closed: true, ..RequestCounts::default() };
         let label = ("cluster", cluster.clone());
-        let holders = self.0.holders.lock();
-        holders.keys().filter(|labels| labels.contains(&label)).for_each(|labels| self.0.remove(labels));
-        drop(holders);
-        self.0.queues.lock().retain(|(labels, _)| !labels.contains(&label));
-        self.0.caches.lock().retain(|(labels, _)| !labels.contains(&label));
+        let all = &*self.0;
+        let of_queues = [&all.adds, &all.retries, &all.drops];
+        let others = [&all.handler_runs, &all.handler_errors, &all.watch_restarts, &all.requests];
+        for family in of_queues.into_iter().chain(others) {
+            family.0.lock().retain(|labels, _| !labels.contains(&label));
+        }
+        for family in [&all.queue_duration, &all.work_duration, &all.handler_duration, &all.request_duration]
+        {
+            family.0.lock().retain(|labels, _| !labels.contains(&label));
+        }
+        all.queues.lock().retain(|(labels, _)| !labels.contains(&label));
+        all.caches.lock().retain(|(labels, _)| !labels.contains(&label));
     }
 
     fn labels<const N: usize>(&self, pairs: [(&'static str, &str); N]) -> Labels {
@@ -165,34 +187,26 @@ impl Metrics {
     pub fn queue(&self, name: &str) -> QueueMetrics {
         let labels = self.labels([("name", name)]);
         QueueMetrics {
-            _series: self.hold(&labels),
-            adds: self.0.adds.get_or_create_owned(&labels),
-            retries: self.0.retries.get_or_create_owned(&labels),
-            drops: self.0.drops.get_or_create_owned(&labels),
-            waited: self.0.queue_duration.get_or_create_owned(&labels),
-            worked: self.0.work_duration.get_or_create_owned(&labels),
+            adds: self.0.adds.get_or_create(&labels, Counter::default),
+            retries: self.0.retries.get_or_create(&labels, Counter::default),
+            drops: self.0.drops.get_or_create(&labels, Counter::default),
+            waited: self.0.queue_duration.get_or_create(&labels, wide_histogram),
+            worked: self.0.work_duration.get_or_create(&labels, wide_histogram),
         }
     }
 
     pub fn handler(&self, resource: &ResourceType, name: &str) -> HandlerMetrics {
         let labels = self.labels([("resource", &resource_label(resource)), ("handler", name)]);
         HandlerMetrics {
-            _series: self.hold(&labels),
-            runs: self.0.handler_runs.get_or_create_owned(&labels),
-            errors: self.0.handler_errors.get_or_create_owned(&labels),
-            duration: self.0.handler_duration.get_or_create_owned(&labels),
+            runs: self.0.handler_runs.get_or_create(&labels, Counter::default),
+            errors: self.0.handler_errors.get_or_create(&labels, Counter::default),
+            duration: self.0.handler_duration.get_or_create(&labels, fine_histogram),
         }
     }
 
-    pub fn watch_restarts(&self, resource: &ResourceType) -> (Series, Counter) {
+    pub fn watch_restarts(&self, resource: &ResourceType) -> Arc<Counter> {
         let labels = self.labels([("resource", &resource_label(resource))]);
-        (self.hold(&labels), self.0.watch_restarts.get_or_create_owned(&labels))
-    }
-
-    /// Keeps the series with these labels alive. Call it before creating them.
-    fn hold(&self, labels: &Labels) -> Series {
-        *self.0.holders.lock().entry(labels.clone()).or_default() += 1;
-        Series { families: Arc::downgrade(&self.0), labels: labels.clone() }
+        self.0.watch_restarts.get_or_create(&labels, Counter::default)
     }
 
     pub fn dropped_events(&self) -> Counter {
@@ -209,15 +223,8 @@ impl Metrics {
         self.0.queues.lock().iter().filter_map(|(labels, load)| Some((name(labels)?, load()?))).collect()
     }
 
-    pub fn sample_cache(
-        &self,
-        resource: &ResourceType,
-        count: impl Fn() -> Option<CacheLoad> + Send + 'static,
-    ) {
-        add_sampler(
-            &self.0.caches,
-            (self.labels([("resource", &resource_label(resource))]), Box::new(count)),
-        );
+    pub fn sample_cache(&self, kind: &ResourceType, load: impl Fn() -> Option<CacheLoad> + Send + 'static) {
+        add_sampler(&self.0.caches, (self.labels([("resource", &resource_label(kind))]), Box::new(load)));
     }
 
     /// Ties the request series of a kind to the result. That includes any series that exist already.
@@ -225,6 +232,23 @@ impl Metrics {
         let label = resource_label(resource);
         self.1.requests.lock().kinds.entry(label.clone()).or_default().owners += 1;
         RequestSeriesOwner { counted: self.1.clone(), label }
+    }
+
+    pub fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
+        let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
+        let mut requests = self.1.requests.lock();
+        if requests.is_closed {
+            return;
+        }
+        let known = &mut requests.kinds.entry(resource.clone()).or_default().series;
+        let (count, duration) = known.entry((verb, code)).or_insert_with(|| {
+            let mut labels = self.labels([("verb", verb.as_str()), ("resource", &resource)]);
+            let duration = self.0.request_duration.get_or_create(&labels, fine_histogram);
+            labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
+            (self.0.requests.get_or_create(&labels, Counter::default), duration)
+        });
+        count.inc();
+        duration.observe(took.as_secs_f64());
     }
 }
 
@@ -235,55 +259,18 @@ fn add_sampler<T>(samplers: &Mutex<Vec<Sampler<T>>>, sampler: Sampler<T>) {
     samplers.push(sampler);
 }
 
-/// A handle that keeps the series with these labels. Queues, handlers, watches and requests use different label names,
-/// so their label sets never collide.
-pub(crate) struct Series {
-    families: Weak<Families>,
-    labels: Labels,
-}
-
-impl Drop for Series {
-    fn drop(&mut self) {
-        let Some(all) = self.families.upgrade() else { return };
-        let mut holders = all.holders.lock();
-        if let Some(count @ 2..) = holders.get_mut(&self.labels) {
-            *count -= 1;
-            return;
-        }
-        holders.remove(&self.labels);
-        all.remove(&self.labels);
-    }
-}
-
-impl Families {
-    fn remove(&self, labels: &Labels) {
-        let of_queues = [&self.adds, &self.retries, &self.drops];
-        let others = [&self.handler_runs, &self.handler_errors, &self.watch_restarts, &self.requests];
-        for family in of_queues.into_iter().chain(others) {
-            family.remove(labels);
-        }
-        for family in
-            [&self.queue_duration, &self.work_duration, &self.handler_duration, &self.request_duration]
-        {
-            family.remove(labels);
-        }
-    }
-}
-
 pub(crate) struct QueueMetrics {
-    _series: Series,
-    pub adds: Counter,
-    pub retries: Counter,
-    pub drops: Counter,
-    pub waited: Histogram,
-    pub worked: Histogram,
+    pub adds: Arc<Counter>,
+    pub retries: Arc<Counter>,
+    pub drops: Arc<Counter>,
+    pub waited: Arc<Histogram>,
+    pub worked: Arc<Histogram>,
 }
 
 pub(crate) struct HandlerMetrics {
-    _series: Series,
-    runs: Counter,
-    errors: Counter,
-    duration: Histogram,
+    runs: Arc<Counter>,
+    errors: Arc<Counter>,
+    duration: Arc<Histogram>,
 }
 
 impl HandlerMetrics {
@@ -291,27 +278,6 @@ impl HandlerMetrics {
         self.runs.inc();
         self.errors.inc_by(failed.into());
         self.duration.observe(time.as_secs_f64());
-    }
-}
-
-impl RequestObserver for Metrics {
-    fn requested(&self, verb: Verb, resource: Option<&ResourceType>, code: Option<u16>, took: Duration) {
-        let resource = resource.map_or_else(|| "discovery".to_owned(), resource_label);
-        let mut requests = self.1.requests.lock();
-        if requests.is_closed {
-            return;
-        }
-        let known = &mut requests.kinds.entry(resource.clone()).or_default().series;
-        let (count, duration, _) = known.entry((verb, code)).or_insert_with(|| {
-            let mut labels = self.labels([("verb", verb.as_str()), ("resource", &resource)]);
-            let timed = self.hold(&labels);
-            let duration = self.0.request_duration.get_or_create_owned(&labels);
-            labels.push(("code", code.map_or_else(|| "none".to_owned(), |code| code.to_string())));
-            let counted = self.hold(&labels);
-            (self.0.requests.get_or_create_owned(&labels), duration, [timed, counted])
-        });
-        count.inc();
-        duration.observe(took.as_secs_f64());
     }
 }
 
@@ -381,11 +347,11 @@ mod tests {
 
     #[test]
     fn an_answer_from_a_removed_cluster_creates_no_series() {
-        let home = Metrics::new();
+        let home = Metrics::default();
         let cluster = home.for_cluster("east");
         cluster.requested(Verb::Get, None, Some(200), Duration::ZERO);
         cluster.remove_cluster();
         cluster.requested(Verb::List, None, None, Duration::ZERO);
-        assert!(home.0.holders.lock().is_empty());
+        assert!(home.0.requests.0.lock().is_empty() && home.0.request_duration.0.lock().is_empty());
     }
 }

@@ -25,14 +25,14 @@ macro_rules! opaque_debug {
 pub(crate) use error::{Overdue, Panicked, Verdict, guarded, guarded_async};
 pub(crate) use hash::stable_hash;
 pub(crate) use metrics::{
-    HandlerMetrics, Metrics, QueueLoad, QueueMetrics, RequestSeriesOwner, Series, resource_label,
+    HandlerMetrics, Metrics, QueueLoad, QueueMetrics, RequestSeriesOwner, resource_label,
 };
 pub(crate) use object::{AnyObject, Document, Head, MetadataOf, Name, equivalent, unchanged};
 pub(crate) use opaque_debug;
 pub(crate) use query::{Query, Watch, metadata_only};
 pub(crate) use queue::{LONGEST_DELAY, Pool, Position, Queue, QueueKey, Worker, YieldQueue};
-pub(crate) use recorder::{EventType, Recorder, Report, Sink};
-pub(crate) use registration::{Guard, StartGate};
+pub(crate) use recorder::{EventType, Recorder, Sink};
+pub(crate) use registration::{Guard, StartGate, next_number};
 pub(crate) use report::{announce, report, report_key};
 pub(crate) use selector::{OWNER_TAG, Requirement, Test, is_qualified_name};
 pub(crate) use tasks::Tasks;

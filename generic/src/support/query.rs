@@ -1,16 +1,16 @@
 //! [`Query`]: lists or watches a set of objects, and passes each to the caller as JSON with its parsed metadata.
 
-use remuda_rest::{
-    __private::{EventType, Frame, PageEnd, Pager, WatchEvents},
-    DecodeError, Key, Representation, ResourceType, Rest, Result,
-};
-use serde_json::value::RawValue;
 use std::time::Duration;
 
 use kube::{
     api::{ListParams, WatchParams},
     core::ListMeta,
 };
+use remuda_rest::{
+    __private::{EventType, Frame, PageEnd, Pager, WatchEvents},
+    DecodeError, Key, Representation, ResourceType, Rest, Result,
+};
+use serde_json::value::RawValue;
 use tokio::time::Instant;
 
 use crate::{

@@ -3,13 +3,26 @@
 //! Users get a [`Registration`], which does nothing when dropped. Within the crate, a [`Guard`] unregisters when
 //! dropped.
 
-use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 
 use super::opaque_debug;
 
 type Action = Box<dyn FnOnce() + Send>;
+
+/// A number above 0 and above all earlier ones. It names an entry of a collection, and tells which came first.
+pub(crate) fn next_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
 
 /// Unregisters a handler. Dropping it leaves the handler in place.
 #[derive(Clone, Default)]
@@ -95,7 +108,6 @@ struct Waiting {
     is_open: bool,
     /// By number, and so in the order of registration.
     actions: BTreeMap<u64, Action>,
-    registered: u64,
 }
 
 impl StartGate {
@@ -106,8 +118,7 @@ impl StartGate {
             return register();
         }
         let (handle, action) = Registration::later(register);
-        waiting.registered += 1;
-        let number = waiting.registered;
+        let number = next_number();
         waiting.actions.insert(number, action);
         let gate = Arc::downgrade(&self.0);
         handle.and(Registration::new(move || {

@@ -3,7 +3,6 @@
 
 use std::{
     fmt,
-    hash::{DefaultHasher, Hash, Hasher},
     io::Write,
     time::{Duration, Instant},
 };
@@ -67,8 +66,8 @@ pub(crate) struct Throttle(Mutex<Printed>);
 struct Printed {
     /// When the burst is available again in full.
     burst_refilled_at: Option<Instant>,
-    /// The hashes of the lines of the last [`REPEAT`]. The rate bounds their number.
-    recent: Vec<(u64, Instant)>,
+    /// The lines of the last [`REPEAT`]. The rate bounds their number.
+    recent: Vec<(String, Instant)>,
     left_out: u64,
 }
 
@@ -87,20 +86,15 @@ impl Throttle {
 
     /// If `line` may be printed, tells how many were left out before it.
     fn admit(&self, line: &str, now: Instant) -> Option<u64> {
-        let mut hasher = DefaultHasher::new();
-        line.hash(&mut hasher);
-        let hash = hasher.finish();
-
         let mut printed = self.0.lock();
         printed.recent.retain(|(_, at)| now < *at + REPEAT);
         let burst_refilled_at = printed.burst_refilled_at.map_or(now, |at| at.max(now)) + INTERVAL;
-        if burst_refilled_at > now + INTERVAL * BURST || printed.recent.iter().any(|(seen, _)| *seen == hash)
-        {
+        if burst_refilled_at > now + INTERVAL * BURST || printed.recent.iter().any(|(seen, _)| seen == line) {
             printed.left_out += 1;
             return None;
         }
         printed.burst_refilled_at = Some(burst_refilled_at);
-        printed.recent.push((hash, now));
+        printed.recent.push((line.to_owned(), now));
         Some(std::mem::take(&mut printed.left_out))
     }
 }

@@ -28,12 +28,9 @@ impl SharedInformer {
         let partitions = self.store.partitions();
         let is_known = |partition: &Partition| !self.store.versions().awaits_departure(partition, asked);
         drop(timeout(PROMPT_DELIVERY, self.observed_until(|| partitions.iter().all(is_known))).await);
-        let known = partitions.iter().filter(|partition| is_known(partition));
-        known
-            .filter_map(|partition| {
-                Some((self.watch_id(partition), self.store.versions().required(partition)?))
-            })
-            .collect()
+        let required =
+            |partition| Some((self.watch_id(partition), self.store.versions().required(partition)?));
+        partitions.iter().filter(|partition| is_known(partition)).filter_map(required).collect()
     }
 
     /// A hash of the watch's query. It is the same in two processes whose watches deliver the same events.
@@ -52,8 +49,8 @@ impl SharedInformer {
         let each = partitions.iter().map(|partition| async move {
             let mut caught_up = pin!(self.catch_up_partition(partition, handover, asked));
             while timeout(self.time_limit(), &mut caught_up).await.is_err() {
-                let failure = self.health.borrow().get(partition).cloned();
-                if let Some(cause) = failure.filter(|_| self.store.is_readable(partition)) {
+                if let Some(cause) = self.failure_of(partition).filter(|_| self.store.is_readable(partition))
+                {
                     return Err(CacheError::Failing { resource: self.resource.clone(), cause });
                 }
             }
@@ -73,8 +70,7 @@ impl SharedInformer {
         let mut health = self.health.subscribe();
         let (mut request, mut answer) = (pending().boxed(), None);
         loop {
-            let mut observed = pin!(self.observed.notified());
-            observed.as_mut().enable();
+            let observed = self.observed.notified();
             match catch_up.step(answer.take(), self.progress_of(partition, asked), Instant::now()) {
                 Some(CatchUpAction::ReadVersion) => {
                     request = self.present_version(partition).map(CatchUpAnswer::Version).boxed()
@@ -84,10 +80,8 @@ impl SharedInformer {
                 }
                 Some(CatchUpAction::RaiseTarget(version, snapshot)) => {
                     // If the reflector skips events, none of them tells the next owner how far to come.
-                    self.store.versions().extend(
-                        partition,
-                        RequiredVersions { changed: 0, listed: snapshot.map_or(0, |_| version) },
-                    );
+                    let required = RequiredVersions { changed: 0, listed: snapshot.map_or(0, |_| version) };
+                    self.store.versions().extend(partition, required);
                     self.tell_reflector(partition, ReflectorEvent::TargetRaised(version, snapshot));
                 }
                 Some(CatchUpAction::RequestList) => {
@@ -139,8 +133,7 @@ impl SharedInformer {
     /// Waits until `holds` is true. It is checked again after each watch event.
     pub(super) async fn observed_until(&self, holds: impl Fn() -> bool) {
         loop {
-            let mut observed = pin!(self.observed.notified());
-            observed.as_mut().enable();
+            let observed = self.observed.notified();
             if holds() {
                 return;
             }

@@ -9,7 +9,7 @@ use remuda_rest::{__private::RestInternals, ResourceType, Rest};
 use super::namespace_watch::NamespaceWatch;
 use crate::{
     cache::{Entry, Options, RequestCounter, WritesInFlight},
-    support::{EventType, Metrics, Recorder, Report, Sink, StartGate, Tasks},
+    support::{EventType, Metrics, Recorder, Sink, StartGate, Tasks},
 };
 
 /// The context holds no informer strongly, so informers can hold the context.
@@ -31,7 +31,7 @@ pub(crate) struct CacheContext {
 
 impl CacheContext {
     pub fn new(rest: Rest, options: Options) -> Self {
-        let metrics = options.metrics.clone().unwrap_or_else(Metrics::new);
+        let metrics = options.metrics.clone().unwrap_or_default();
         let namespaces = options.default_scope().fixed_names().map(Arc::from);
         let reader = rest.with_timeout(options.timeouts.request).with_home_namespaces(namespaces);
         Self {
@@ -62,11 +62,6 @@ impl CacheContext {
             uid: Some(object.uid().to_owned()),
             ..ObjectReference::default()
         };
-        self.recorder("remuda").record(Report {
-            regarding,
-            type_: EventType::Warning,
-            reason: reason.to_owned(),
-            note,
-        });
+        self.recorder("remuda").about(regarding, EventType::Warning, reason, &note);
     }
 }

@@ -12,13 +12,13 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{SharedInformer, restore::RestoreCheck};
+use super::{CacheContext, SharedInformer, restore::RestoreCheck};
 use crate::{
     cache::{
         Cause, Listing, Partition, Reflector, ReflectorEffect, ReflectorEvent, ReflectorRequest,
         ReflectorStep, Severity,
     },
-    support::{Guard, Query, Series, Watch, announce},
+    support::{Guard, Query, Watch, announce},
 };
 
 /// Owns a list-and-watch task. Dropping the handle ends the task and its connection.
@@ -37,29 +37,26 @@ pub(super) struct ListWatch {
     listing: Option<Listing>,
     watch: Option<Watch>,
     restore_check: RestoreCheck,
-    restarts: (Series, Counter),
+    restarts: Arc<Counter>,
 }
 
 impl ListWatch {
-    pub fn spawn(informer: Arc<SharedInformer>, partition: Partition) -> ListWatchHandle {
-        let context = informer.context.clone();
+    pub fn spawn(informer: &Arc<SharedInformer>, partition: Partition) -> (Partition, ListWatchHandle) {
+        let CacheContext { options, metrics, caches, .. } = &*informer.context;
+        let is_dynamic = informer.store.has_dynamic_namespaces();
         let (commands, receiver) = unbounded_channel();
         let task = Self {
+            informer: informer.clone(),
+            partition: partition.clone(),
             query: informer.settings.query(partition.namespace()),
-            reflector: Reflector::new(
-                context.options.timeouts.clone(),
-                informer.store.has_dynamic_namespaces(),
-                fastrand::u64(..),
-            ),
+            reflector: Reflector::new(options.timeouts.clone(), is_dynamic, fastrand::u64(..)),
             commands: receiver,
             listing: None,
             watch: None,
             restore_check: RestoreCheck::default(),
-            restarts: context.metrics.watch_restarts(&informer.resource),
-            informer,
-            partition,
+            restarts: metrics.watch_restarts(&informer.resource),
         };
-        ListWatchHandle { commands, _task: context.caches.spawn(task.run()).guard() }
+        (partition, ListWatchHandle { commands, _task: caches.spawn(task.run()).guard() })
     }
 
     async fn run(mut self) {
@@ -161,18 +158,18 @@ impl ListWatch {
         loop {
             // Pings show that a quiet watch is alive. But after our own write an event must arrive, so then silence means
             // that the watch is dead.
-            let may_be_quiet =
-                !had_events && watch.is_pinged() && informer.store.unconfirmed_write(partition).is_none();
+            let may_be_quiet = !had_events
+                && watch.is_pinged()
+                && informer.store.versions().unconfirmed_write(partition).is_none();
             let recheck = max_silence.filter(|_| may_be_quiet).map(|silence| silence / 5);
             if let (Some(silence), None) = (max_silence, recheck) {
                 watch.expect_within(silence);
             }
             let event = watch.next(|kind, head, json| {
-                match kind {
-                    EventType::Bookmark => informer.store.versions().advance(partition, head.version()),
-                    _ => {
-                        informer.store.observe(partition, head, (kind != EventType::Deleted).then_some(json))
-                    }
+                if kind == EventType::Bookmark {
+                    informer.store.versions().advance(partition, head.version());
+                } else {
+                    informer.store.observe(partition, head, (kind != EventType::Deleted).then_some(json));
                 }
                 restore_check.note_event(kind, head);
                 informer.observed.notify_waiters();
@@ -201,7 +198,8 @@ impl ListWatch {
         match effect {
             ReflectorEffect::CommitList(version) => self.commit(&version).await,
             ReflectorEffect::NoteOutage => {
-                self.restore_check.write_before_outage = informer.store.unconfirmed_write(partition)
+                self.restore_check.write_before_outage =
+                    informer.store.versions().unconfirmed_write(partition)
             }
             ReflectorEffect::ReportWatching => {
                 if informer.set_failure(partition, None) {
@@ -209,7 +207,7 @@ impl ListWatch {
                 }
             }
             ReflectorEffect::ReportFailure(error, severity) => {
-                self.restarts.1.inc();
+                self.restarts.inc();
                 if severity == Severity::Routine || (error.is_not_served() && informer.usage().is_optional())
                 {
                     tracing::debug!(%error, "starting the watch again");

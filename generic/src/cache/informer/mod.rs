@@ -13,16 +13,13 @@ mod own_writes;
 mod readiness;
 mod restore;
 mod shared;
-mod usage;
-mod view;
 
 pub(crate) use context::CacheContext;
 pub(crate) use for_apply::informer_of;
 pub(crate) use namespaces::{LONGEST_START, NamespaceObserver, NamespaceState};
 pub(crate) use own_writes::WriteEffect;
 use remuda_rest::{DecodeError, Key, ResourceType};
-pub(crate) use shared::{SWEEP_EVERY, SharedInformer};
-pub(crate) use usage::Purpose;
+pub(crate) use shared::{Purpose, SWEEP_EVERY, SharedInformer};
 
 use crate::support::report;
 

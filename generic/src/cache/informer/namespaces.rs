@@ -99,11 +99,8 @@ impl SharedInformer {
             NamespaceScope::All | NamespaceScope::Fixed(_) => {
                 // The lock is held while the tasks start, so that each is there for `stop` to end.
                 if let Some(running) = &mut *self.running.lock() {
-                    for partition in self.store.partitions() {
-                        running
-                            .reflectors
-                            .insert(partition.clone(), ListWatch::spawn(self.clone(), partition));
-                    }
+                    let partitions = self.store.partitions().into_iter();
+                    running.reflectors.extend(partitions.map(|partition| ListWatch::spawn(self, partition)));
                 }
                 return;
             }
@@ -150,9 +147,7 @@ impl SharedInformer {
             wanted.into_iter().filter(|partition| !running.reflectors.contains_key(partition)).collect();
         self.scope.loading.lock().extend(entered.iter().cloned());
         self.store.add_partitions(&entered);
-        for partition in entered {
-            running.reflectors.insert(partition.clone(), ListWatch::spawn(self.clone(), partition));
-        }
+        running.reflectors.extend(entered.into_iter().map(|partition| ListWatch::spawn(self, partition)));
         drop(lock);
 
         self.store.deliver();
@@ -222,12 +217,10 @@ impl SharedInformer {
         let partition = self.store.partition_of(Some(namespace));
         let epoch = match self.scope.list.get() {
             Some(list) => list.epoch_of(namespace),
-            None => partition.as_ref().map(Partition::epoch),
+            None => partition.as_ref().map(|partition| partition.epoch),
         };
         match (epoch, partition) {
-            (Some(epoch), Some(partition))
-                if epoch == partition.epoch() && self.store.is_readable(&partition) =>
-            {
+            (Some(epoch), Some(held)) if epoch == held.epoch && self.store.is_readable(&held) => {
                 NamespaceState::Readable
             }
             (None, _) if self.store.knows_its_partitions() => NamespaceState::Outside,

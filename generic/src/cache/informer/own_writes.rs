@@ -15,7 +15,7 @@ use tokio::time::timeout;
 
 use super::SharedInformer;
 use crate::{
-    cache::{Partition, ReflectorEvent, Run, VersionId, version_number},
+    cache::{KindSettings, Partition, ReflectorEvent, Run, VersionId, version_number},
     support::{Head, metadata_only},
 };
 
@@ -55,12 +55,7 @@ impl<'a> WriteEffect<'a> {
         };
         let status = matches!(write.kind, WriteKind::Status);
         match &effect {
-            Self::Saved(head, _) => Run::note_write(
-                resource,
-                &head.key(),
-                [VersionId::new(head.uid(), Some(head.version()))],
-                status,
-            ),
+            Self::Saved(head, _) => Run::note_write(resource, &head.key(), [VersionId::of(head)], status),
             Self::Gone(key, uid) => Run::note_write(resource, key, [VersionId::new(uid, None)], status),
             Self::Unknown(keys) => keys.iter().for_each(|key| Run::note_write(resource, key, [], status)),
         }
@@ -110,11 +105,11 @@ impl SharedInformer {
         };
         let Some(key) = keys.first() else { return };
         let Some(partition) = &self.store.partition_of(key.namespace()) else { return };
-        let wait_for_first_lists = match effect {
+        let is_shown = match effect {
             WriteEffect::Saved(head, json) => match version_number(head.version()) {
                 Some(version) => {
-                    let is_shown = self.store.versions().has_reached(partition, version);
-                    is_shown || (*written == self.resource && self.take(partition, version, head, json))
+                    let is_reached = self.store.versions().has_reached(partition, version);
+                    is_reached || (*written == self.resource && self.take(partition, version, head, json))
                 }
                 None if self.await_event(key, head.version()).await => true,
                 None => return self.list_again(partition).await,
@@ -122,33 +117,28 @@ impl SharedInformer {
             WriteEffect::Gone(_, uid) => self.store.record_delete(partition, key, uid),
             WriteEffect::Unknown(_) => false,
         };
-        if !wait_for_first_lists {
+        if !is_shown {
             self.read_again(partition, keys).await;
         }
     }
 
     /// Stores a written object. False if only the server can tell whether the object matches the cache's selectors.
     fn take(&self, partition: &Partition, version: u64, head: &Head<'_>, json: &[u8]) -> bool {
-        let labels = &self.settings.labels;
-        let fields = &self.settings.fields;
-        let selected = match labels
-            .matches_with(|wanted| head.labels().find(|(key, _)| *key == wanted).map(|(_, value)| value))
-        {
+        let KindSettings { labels, fields, .. } = &self.settings;
+        let label = |wanted: &str| head.labels().find(|(key, _)| *key == wanted).map(|(_, value)| value);
+        let selected = match labels.matches_with(label) {
             true if !fields.selects_everything() => {
                 serde_json::from_slice(json).ok().and_then(|object| fields.matches(&object))
             }
             selected => Some(selected),
         };
-        let Some((selected, json)) = selected.zip(self.represent(json)) else { return false };
+        let json = match self.representation {
+            Representation::Whole => Some(Cow::from(json.trim_ascii())),
+            Representation::Metadata => metadata_only(json).ok().map(Cow::from),
+        };
+        let Some((selected, json)) = selected.zip(json) else { return false };
         self.store.record_write(partition, &head.key(), version, selected.then_some((head, &json)));
         true
-    }
-
-    fn represent<'j>(&self, json: &'j [u8]) -> Option<Cow<'j, [u8]>> {
-        Some(match self.representation {
-            Representation::Whole => json.trim_ascii().into(),
-            Representation::Metadata => metadata_only(json).ok()?.into(),
-        })
     }
 
     async fn await_event(&self, key: &Key, version: &str) -> bool {
@@ -178,7 +168,7 @@ impl SharedInformer {
         for (key, json) in found {
             let head = json.as_deref().and_then(|json| Head::parse(json).ok());
             let stamp = match &head {
-                Some(head) => Some(VersionId::new(head.uid(), Some(head.version()))),
+                Some(head) => Some(VersionId::of(head)),
                 None => self.store.get(&key).map(|gone| VersionId::new(gone.uid(), None)),
             };
             Run::note_write(&self.resource, &key, stamp, false);

@@ -24,6 +24,10 @@ impl SharedInformer {
         failed
     }
 
+    pub(super) fn failure_of(&self, partition: &Partition) -> Option<ClientError> {
+        self.health.borrow().get(partition).cloned()
+    }
+
     pub fn is_unserved(&self) -> bool {
         self.unserved.load(Ordering::Acquire)
     }
@@ -33,26 +37,36 @@ impl SharedInformer {
         self.usage().is_optional() && self.is_unserved()
     }
 
-    /// A cache that still holds objects of a kind that is no longer served has probably missed their deletion.
-    fn may_hold_deleted_objects(&self) -> bool {
-        self.is_unserved() && self.store.len() > 0
-    }
-
     /// Whether reads of all namespaces can be answered. A filled cache answers through an outage, with the last that it
     /// knew.
     pub fn readable(&self) -> Result<(), CacheError> {
-        match self.store.is_filled() && !self.is_stopped() && !self.may_hold_deleted_objects() {
-            true => Ok(()),
-            false => self.strict_readiness(),
-        }
+        self.readable_if(self.store.is_filled())
+    }
+
+    /// Whether a cache with one watch for each namespace can answer for at least its readable namespaces.
+    pub fn readable_in_part(&self) -> Result<(), CacheError> {
+        self.readable_if(self.store.knows_its_partitions())
+    }
+
+    fn readable_if(&self, has_data: bool) -> Result<(), CacheError> {
+        // A cache that still holds objects of a kind that is no longer served has probably missed their deletion.
+        let is_stale = self.is_stopped() || self.is_unserved() && self.store.len() > 0;
+        if has_data && !is_stale { Ok(()) } else { self.strict_readiness() }
     }
 
     /// Whether the cache is filled and watching, as the process's readiness probe sees it.
     pub fn readiness(&self) -> Result<(), CacheError> {
-        match self.store.has_dynamic_namespaces() && !self.is_stopped() {
-            true => self.dynamic_readiness(),
-            false => self.strict_readiness(),
+        if !self.store.has_dynamic_namespaces() || self.is_stopped() {
+            return self.strict_readiness();
         }
+        self.scope_readiness()?;
+        // Readiness fails only if every namespace fails, because tenants control their own roles.
+        let failures = self.health.borrow();
+        let fault = failures.values().find(|failure| !failure.is_forbidden());
+        if let Some(cause) = fault.filter(|_| failures.len() >= self.store.partition_count()) {
+            return Err(CacheError::Failing { resource: self.resource.clone(), cause: cause.clone() });
+        }
+        if self.scope.is_open() { Ok(()) } else { Err(self.not_filled()) }
     }
 
     /// Whether the cache is filled and watching in each of its namespaces.
@@ -97,14 +111,6 @@ impl SharedInformer {
         .await;
     }
 
-    /// Whether a cache with one watch for each namespace can answer for at least its readable namespaces.
-    pub fn readable_in_part(&self) -> Result<(), CacheError> {
-        match self.store.knows_its_partitions() && !self.is_stopped() && !self.may_hold_deleted_objects() {
-            true => Ok(()),
-            false => self.strict_readiness(),
-        }
-    }
-
     /// Calls `read`, and returns its result if `namespace` was readable for the whole call.
     pub fn read_in<T>(&self, namespace: &str, read: impl FnOnce() -> T) -> Result<T, CacheError> {
         self.readable_in_part()?;
@@ -116,7 +122,7 @@ impl SharedInformer {
             }
         }
         let resource = self.resource.clone();
-        let failure = partition.and_then(|partition| self.health.borrow().get(&partition).cloned());
+        let failure = partition.and_then(|partition| self.failure_of(&partition));
         Err(match (self.namespace_state(namespace), failure) {
             (NamespaceState::Outside, _)
                 if Run::is_in_departed_namespace(namespace) || self.has_left_in_this_run(namespace) =>
@@ -129,17 +135,6 @@ impl SharedInformer {
         })
     }
 
-    /// Readiness fails only if every namespace fails, because tenants control their own roles.
-    fn dynamic_readiness(&self) -> Result<(), CacheError> {
-        self.scope_readiness()?;
-        let failures = self.health.borrow();
-        let fault = failures.values().find(|failure| !failure.is_forbidden());
-        if let Some(cause) = fault.filter(|_| failures.len() >= self.store.partition_count()) {
-            return Err(CacheError::Failing { resource: self.resource.clone(), cause: cause.clone() });
-        }
-        if self.scope.is_open() { Ok(()) } else { Err(self.not_filled()) }
-    }
-
     /// Whether handlers may start. The keys of an unreadable namespace still wait.
     pub fn is_open(&self) -> bool {
         let has_readable = || self.store.unreadable_count() < self.store.partition_count();
@@ -150,10 +145,6 @@ impl SharedInformer {
     /// Whether the partition cannot be read, and its first list is not awaited either.
     pub fn is_unavailable(&self, partition: &Partition) -> bool {
         !self.store.is_readable(partition) && !self.scope.is_loading(partition)
-    }
-
-    pub fn is_forbidden(&self, partition: &Partition) -> bool {
-        self.health.borrow().get(partition).is_some_and(ClientError::is_forbidden)
     }
 
     /// Whether a failure of this informer makes the process unready.

@@ -51,13 +51,12 @@ impl RestoreCheck {
 
     pub fn note_event(&mut self, kind: EventType, head: &Head<'_>) {
         self.write_before_outage = None;
-        match kind {
-            EventType::Added | EventType::Modified => {
-                self.last_change = KnownChange::of(head, ChangeKind::Saved)
-            }
-            EventType::Deleted => self.last_change = KnownChange::of(head, ChangeKind::Departed),
-            EventType::Bookmark | EventType::Error => {}
-        }
+        let change = match kind {
+            EventType::Added | EventType::Modified => ChangeKind::Saved,
+            EventType::Deleted => ChangeKind::Departed,
+            EventType::Bookmark | EventType::Error => return,
+        };
+        self.last_change = KnownChange::of(head, change);
     }
 
     /// `ours` is the resourceVersion that the reflector has reached, and `count` the number of objects there.
@@ -70,8 +69,10 @@ impl RestoreCheck {
     ) -> Result<bool> {
         let is_unfiltered = !informer.settings.is_filtered();
         let query = informer.settings.query(partition.namespace()).cheapest();
-        let own_write =
-            self.write_before_outage.clone().or_else(|| informer.store.unconfirmed_write(partition));
+        let own_write = self
+            .write_before_outage
+            .clone()
+            .or_else(|| informer.store.versions().unconfirmed_write(partition));
         // Looking up a change also returns the server's version, so this request is needed only if there is no change.
         if self.last_change.is_none() && own_write.is_none() {
             let page = query.page(informer.rest(), ListParams::default().limit(1), |_, _| {}).await?;

@@ -20,14 +20,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{CacheContext, Purpose, list_watch::ListWatchHandle, namespaces::NamespaceTracker, usage::Usage};
+use super::{CacheContext, list_watch::ListWatchHandle, namespaces::NamespaceTracker};
 use crate::{
     CacheError, ClientError, Registration,
     cache::{
-        Cause, Change, KindSettings, Listener, NamespaceScope, Partition, ReadTracker, ReflectorEvent,
-        RequestCounter, Store, Trigger, wake_all,
+        Cause, Change, KindSettings, Listener, Partition, ReadTracker, ReflectorEvent, RequestCounter, Store,
+        Trigger, wake_all,
     },
-    support::{Guard, RequestSeriesOwner, announce},
+    support::{Guard, RequestSeriesOwner, announce, next_number},
 };
 
 /// How often unused decoded objects and idle key states are freed.
@@ -66,20 +66,50 @@ pub(super) struct InformerTasks {
     pub reflectors: BTreeMap<Partition, ListWatchHandle>,
     /// Other registrations that end with the informer, by number. None is dropped under the lock.
     parts: BTreeMap<u64, Guard>,
-    parts_added: u64,
+}
+
+/// Why a kind is in a factory. A later variant takes precedence over an earlier one.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Purpose {
+    /// The cache only saves list requests. Readiness ignores it.
+    #[default]
+    Optimization,
+    /// The kind is watched for a while, and its CRD may be deleted meanwhile.
+    Temporary,
+    /// The program asked for the kind in the ordinary way, so it stays until the factory stops.
+    Permanent,
+}
+
+/// How the program uses an informer. That decides how long it lives, and whether its failures make the process unready.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    pub purpose: Purpose,
+    /// Whether the informer was added while its factory was already running.
+    pub is_late: bool,
+    /// Whether anybody has asked for the list and the watch.
+    pub is_wanted: bool,
+    /// Whether some reader needs the kind to be served.
+    pub is_required: bool,
+    /// Whether the handlers were removed together with the kind's CRD.
+    pub is_abandoned: bool,
+}
+
+impl Usage {
+    /// Whether it is no fault if the server does not serve the kind.
+    pub fn is_optional(self) -> bool {
+        self.is_abandoned || !self.is_required || self.purpose != Purpose::Permanent
+    }
+
+    /// Whether a process that was ready stays ready during this informer's first list.
+    pub fn may_be_filling(self) -> bool {
+        self.is_late && self.purpose != Purpose::Permanent
+    }
 }
 
 impl SharedInformer {
     pub fn new(settings: KindSettings, purpose: Purpose, context: Arc<CacheContext>) -> Self {
         let (resource, representation) = (settings.resource.clone(), settings.representation);
-        let store = match &settings.namespaces {
-            NamespaceScope::All => Store::new(None, settings.is_filtered()),
-            NamespaceScope::Fixed(namespaces) => Store::new(Some(namespaces), settings.is_filtered()),
-            NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => {
-                Store::with_dynamic_namespaces(settings.is_filtered())
-            }
-        };
-        let store = store.showing_managed_fields(settings.managed_fields);
+        let store = Store::new(&settings.namespaces, settings.is_filtered(), settings.managed_fields);
         Self {
             scope: NamespaceTracker::new(store.partitions()),
             usage: Mutex::new(Usage { purpose, is_late: context.caches.is_running(), ..Usage::default() }),
@@ -164,8 +194,7 @@ impl SharedInformer {
         let part = part.guard();
         let mut running = self.running.lock();
         let Some(running) = &mut *running else { return Registration::default() };
-        running.parts_added += 1;
-        let number = running.parts_added;
+        let number = next_number();
         running.parts.insert(number, part);
         let informer = Arc::downgrade(self);
         Registration::new(move || {

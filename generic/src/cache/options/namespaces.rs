@@ -1,17 +1,16 @@
 //! Which namespaces a cache watches, and a list of them that can change.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::{RwLock, RwLockWriteGuard};
-
 use remuda_rest::__private::is_dns_label;
 
-use crate::{InvalidNamespace, Registration, Selector};
+use crate::{InvalidNamespace, Registration, Selector, support::next_number};
 
 /// How long it is remembered that a namespace left the list. This must be longer than a run lasts.
 const DEPARTURES_KEPT: Duration = Duration::from_secs(3600);
@@ -34,10 +33,8 @@ impl NamespaceScope {
 
     /// These namespaces, in order and each once.
     pub fn fixed(namespaces: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let mut namespaces: Vec<String> = namespaces.into_iter().map(Into::into).collect();
-        namespaces.sort();
-        namespaces.dedup();
-        Self::Fixed(namespaces)
+        let namespaces: BTreeSet<String> = namespaces.into_iter().map(Into::into).collect();
+        Self::Fixed(namespaces.into_iter().collect())
     }
 }
 
@@ -59,7 +56,6 @@ struct State {
     /// When each namespace left. `None` while the followers are still being told.
     departures: BTreeMap<String, Option<Instant>>,
     followers: BTreeMap<u64, Follower>,
-    numbers: u64,
 }
 
 fn checked(name: impl Into<String>) -> Result<String, InvalidNamespace> {
@@ -82,11 +78,7 @@ impl Namespaces {
     /// Adds a namespace, which need not exist yet.
     pub fn insert(&self, name: impl Into<String>) -> Result<(), InvalidNamespace> {
         let name = checked(name)?;
-        let mut state = self.0.write();
-        state.numbers += 1;
-        let epoch = state.numbers;
-        state.names.get_or_insert_default().entry(name).or_insert(epoch);
-        drop(state);
+        self.0.write().names.get_or_insert_default().entry(name).or_insert_with(next_number);
         self.tell_followers();
         Ok(())
     }
@@ -115,11 +107,9 @@ impl Namespaces {
 
     pub(crate) fn replace(&self, names: Vec<String>) {
         let mut state = self.0.write();
-        state.numbers += 1;
-        let epoch_of = |name: &String| state.names.as_ref()?.get(name).copied();
         let with_epoch = |name: String| {
-            let epoch = epoch_of(&name).unwrap_or(state.numbers);
-            (name, epoch)
+            let epoch = state.names.as_ref().and_then(|names| names.get(&name).copied());
+            (name, epoch.unwrap_or_else(next_number))
         };
         let names: BTreeMap<_, _> = names.into_iter().map(with_epoch).collect();
         if state.names.as_ref() != Some(&names) {
@@ -154,10 +144,8 @@ impl Namespaces {
 
     /// Calls `follower` after each change, on the thread that made it.
     pub(crate) fn follow(&self, follower: impl Fn() + Send + Sync + 'static) -> Registration {
-        let mut state = self.0.write();
-        state.numbers += 1;
-        let number = state.numbers;
-        state.followers.insert(number, Arc::new(follower));
+        let number = next_number();
+        self.0.write().followers.insert(number, Arc::new(follower));
         let list = self.clone();
         Registration::new(move || {
             let _dropped = list.0.write().followers.remove(&number);

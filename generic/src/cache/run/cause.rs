@@ -4,11 +4,14 @@ use remuda_rest::{Key, ResourceType};
 use std::{
     cell::RefCell,
     fmt,
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{Arc, Weak},
 };
 
-use crate::cache::{Change, Entry, Origin};
+use crate::{
+    cache::{Change, Entry, Origin},
+    support::Head,
+};
 
 /// Why a key runs. Where several causes collapse into one run, this is the first.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -54,9 +57,11 @@ pub(crate) struct VersionId(u64);
 
 impl VersionId {
     pub fn new(uid: &str, version: Option<&str>) -> Self {
-        let mut hasher = DefaultHasher::new();
-        (uid, version).hash(&mut hasher);
-        Self(hasher.finish())
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one((uid, version)))
+    }
+
+    pub fn of(head: &Head<'_>) -> Self {
+        Self::new(head.uid(), Some(head.version()))
     }
 }
 

@@ -6,15 +6,13 @@
 //! then presumed to be the write's. If the response shows otherwise, the key is woken again as by somebody else's
 //! change.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use remuda_rest::{__private::WriteKind, Key, ResourceType};
 
 use super::{Cause, RUN, Run, Trigger, Wakeup, cause::ChangeId};
+use crate::support::next_number;
 
 /// Where a series of writes began, and how many *laps*, or rounds of writes, it has gone through. In a loop the origin
 /// stays the same and the laps grow. In a chain of keys that settles, each key writes only a few times for each origin.
@@ -29,8 +27,7 @@ pub(crate) struct Lineage {
 impl Lineage {
     /// Starts at an outside cause.
     pub fn fresh() -> Self {
-        static ORIGINS: AtomicU64 = AtomicU64::new(1);
-        Self { origin: ORIGINS.fetch_add(1, Ordering::Relaxed), laps: 0 }
+        Self { origin: next_number(), laps: 0 }
     }
 
     pub fn next_lap(self) -> Self {
@@ -49,16 +46,9 @@ impl Lineage {
 
 /// The writes in flight that can be part of a loop: a key's own status, and all that a failing key writes.
 #[derive(Default)]
-pub(crate) struct WritesInFlight(Mutex<PendingWrites>);
-
-#[derive(Default)]
-struct PendingWrites {
-    all: Vec<PendingWrite>,
-    begun: u64,
-}
+pub(crate) struct WritesInFlight(Mutex<BTreeMap<u64, PendingWrite>>);
 
 struct PendingWrite {
-    number: u64,
     resource: ResourceType,
     /// `None` if the server picks the objects or the name.
     key: Option<Key>,
@@ -98,12 +88,8 @@ pub(crate) struct InFlight {
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        let mut flights = self.writes.0.lock();
-        let place = flights.all.iter().position(|flight| flight.number == self.number);
-        let landed = place.map(|place| flights.all.swap_remove(place));
-        // Dropping the write may wake keys, which must not happen under this lock.
-        drop(flights);
-        drop(landed);
+        // Dropping the write may wake keys, which must not happen under the lock.
+        let _ended = self.writes.0.lock().remove(&self.number);
     }
 }
 
@@ -122,16 +108,9 @@ impl WritesInFlight {
             return None;
         }
         let key = key.filter(|key| !key.name().is_empty()).cloned();
-        let mut flights = self.0.lock();
-        flights.begun += 1;
-        let number = flights.begun;
-        flights.all.push(PendingWrite {
-            number,
-            resource: resource.clone(),
-            key,
-            run,
-            unconfirmed: Vec::new(),
-        });
+        let write = PendingWrite { resource: resource.clone(), key, run, unconfirmed: Vec::new() };
+        let number = next_number();
+        self.0.lock().insert(number, write);
         Some(InFlight { writes: self.clone(), number })
     }
 
@@ -146,7 +125,7 @@ impl WritesInFlight {
         let revision = trigger.revision?;
         let mut flights = self.0.lock();
         let suspects: Vec<_> =
-            flights.all.iter_mut().filter(|flight| flight.may_change(resource, key)).collect();
+            flights.values_mut().filter(|flight| flight.may_change(resource, key)).collect();
         if let Some(author) = suspects.iter().find(|flight| flight.run.made(&revision)) {
             return Some(author.run.clone());
         }

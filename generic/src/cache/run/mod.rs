@@ -13,7 +13,6 @@ mod reads;
 
 use std::{
     cell::Cell,
-    future::Future,
     sync::{Arc, Weak},
     time::Instant,
 };

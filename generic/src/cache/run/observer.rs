@@ -7,10 +7,9 @@ use std::{
 };
 
 use remuda_apply::ObjectSet;
-use remuda_rest::DecodeError;
 use remuda_rest::{
     __private::{Exchange, RequestObserver},
-    ResourceType, Verb,
+    DecodeError, ResourceType, Verb,
 };
 use serde::Serialize;
 use serde_json::Value;

@@ -182,31 +182,26 @@ impl ReadTracker {
         let (namespace, selector) = match topic {
             CacheQuery::Object(key) => return LookupKeys::One(self.hash(LookupKey::Object(key))),
             CacheQuery::Index(index, value) => {
-                let lookup_keys =
-                    [Some(&**value), None].map(|value| self.hash(LookupKey::Index(index, value)));
-                return LookupKeys::Several(lookup_keys.into());
+                let lookup_key = |value| self.hash(LookupKey::Index(index, value));
+                return LookupKeys::Several([lookup_key(Some(value)), lookup_key(None)].into());
             }
             CacheQuery::List(namespace, selector) => (namespace.as_deref(), selector),
         };
         let choices = selector.0.iter().filter(|wanted| !wanted.test.passes(None)).map(|wanted| {
             let lookup_key = |value| self.hash(LookupKey::Scope(namespace, Some((&wanted.key, value))));
             match &wanted.test {
-                Test::In(values) if values.len() == 1 => {
-                    LookupKeys::One(lookup_key(values.first().map(|one| &**one)))
-                }
-                Test::In(values) => {
+                Test::In(values) if values.len() != 1 => {
                     LookupKeys::Several(values.iter().map(|one| lookup_key(Some(one))).collect())
                 }
+                Test::In(value) => LookupKeys::One(lookup_key(value.first().map(String::as_str))),
                 _ => LookupKeys::One(lookup_key(None)),
             }
         });
         // Prefer the label that the fewest other selectors use. One that they all share, such as `app`, would narrow
         // nothing.
         let crowd = |lookup_keys: &LookupKeys| {
-            let groups = lookup_keys
-                .as_slice()
-                .iter()
-                .flat_map(|lookup_key| subscribed.groups(*lookup_key).take(MOST_SELECTORS_COUNTED));
+            let groups_of = |lookup_key: &u64| subscribed.groups(*lookup_key).take(MOST_SELECTORS_COUNTED);
+            let groups = lookup_keys.as_slice().iter().flat_map(groups_of);
             groups.filter(|(_, other)| *other != Some(selector)).count()
         };
         choices

@@ -55,15 +55,9 @@ thread_local! {
     static UNPACKER: Cell<Option<(DCtx<'static>, Vec<u8>)>> = const { Cell::new(None) };
 }
 
-impl Form {
-    fn plain(json: &[u8]) -> Self {
-        Self { bytes: json.into(), dictionary: None }
-    }
-}
-
 impl Body {
     pub(super) fn plain(json: &[u8]) -> Self {
-        Self(Form::plain(json).into())
+        Self(Form { bytes: json.into(), dictionary: None }.into())
     }
 
     /// Lends the JSON to `read`. It is empty, and so undecodable, if memory ran out.
@@ -112,7 +106,7 @@ struct Compressor {
 impl BodyCompressor {
     /// `population` is about how many objects the cache holds.
     pub fn pack(&mut self, json: &[u8], population: usize) -> Body {
-        Body(self.compress(json, population).unwrap_or_else(|| Form::plain(json)).into())
+        self.compress(json, population).map_or_else(|| Body::plain(json), |packed| Body(packed.into()))
     }
 
     /// Compresses a plain body in place. False, with no change, if somebody is reading it.

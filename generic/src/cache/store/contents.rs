@@ -23,7 +23,7 @@ pub(super) struct Contents {
     /// An index for each label key that a selector has asked about.
     tags: HashMap<String, Postings>,
     /// Users' indexes, in the order of their indexers.
-    indexes: Vec<Index>,
+    pub indexes: Vec<Index>,
 }
 
 #[derive(Default)]
@@ -33,7 +33,8 @@ struct Postings(HashMap<Box<str>, BTreeSet<ByKey>>);
 pub(super) struct Index {
     /// The address of this `Arc` distinguishes the index from a later one of the same name.
     name: Arc<str>,
-    is_complete: bool,
+    /// Readers see the index once it has all the objects that were there before it.
+    pub is_complete: bool,
     postings: Postings,
     /// An indexer may answer differently next time, so its values are remembered in order to remove the object later.
     placements: HashMap<Key, Box<[String]>>,
@@ -59,6 +60,10 @@ impl Postings {
 }
 
 impl Index {
+    pub fn new(name: Arc<str>) -> Self {
+        Self { name, ..Self::default() }
+    }
+
     fn add(&mut self, entry: &Arc<Entry>, placement: Placement, index_changes: &mut Vec<IndexChange>) {
         match placement {
             Placement::Undecodable => {
@@ -113,10 +118,9 @@ impl Contents {
                 .insert_unique(hash, entry.clone(), |entry| self.hasher.hash_one(Name::from(entry.key())));
             self.in_order.insert(ByKey(entry.clone()));
             self.for_each_posting(entry, |postings, value| postings.add(value, entry));
-            self.indexes
-                .iter_mut()
-                .zip(placements)
-                .for_each(|(index, placement)| index.add(entry, placement, &mut index_changes));
+            for (index, placement) in self.indexes.iter_mut().zip(placements) {
+                index.add(entry, placement, &mut index_changes);
+            }
         }
         index_changes
     }
@@ -160,16 +164,14 @@ impl Contents {
     pub fn select(&self, namespace: Option<&str>, selector: &Selector) -> Vec<Arc<Entry>> {
         let candidates = Self::indexable(selector).filter_map(|wanted| {
             let postings = &self.tags.get(&wanted.key)?.0;
-            Some(match &wanted.test {
-                Test::In(values) => {
-                    values.iter().filter_map(|value| postings.get(&**value)).collect::<Vec<_>>()
-                }
+            let sets: Vec<_> = match &wanted.test {
+                Test::In(values) => values.iter().filter_map(|value| postings.get(&**value)).collect(),
                 test => postings
                     .iter()
-                    .filter(|(value, _)| test.passes(Some(value)))
-                    .map(|(_, set)| set)
+                    .filter_map(|(value, set)| test.passes(Some(value)).then_some(set))
                     .collect(),
-            })
+            };
+            Some(sets)
         });
         let narrowest = candidates.min_by_key(|sets| sets.iter().map(|set| set.len()).sum::<usize>());
         // The index has already answered a lone requirement.
@@ -184,11 +186,7 @@ impl Contents {
         found
     }
 
-    pub fn add_index(&mut self, name: Arc<str>) {
-        self.indexes.push(Index { name, ..Index::default() });
-    }
-
-    fn index_mut(&mut self, name: &Arc<str>) -> Option<&mut Index> {
+    pub fn index_mut(&mut self, name: &Arc<str>) -> Option<&mut Index> {
         self.indexes.iter_mut().find(|index| Arc::ptr_eq(&index.name, name))
     }
 
@@ -200,16 +198,6 @@ impl Contents {
             index.remove(entry.key(), &mut Vec::new());
             index.add(entry, placement, &mut Vec::new());
         }
-    }
-
-    pub fn publish_index(&mut self, name: &Arc<str>) {
-        if let Some(index) = self.index_mut(name) {
-            index.is_complete = true;
-        }
-    }
-
-    pub fn remove_index(&mut self, position: usize) -> Index {
-        self.indexes.remove(position)
     }
 
     /// The objects under `value`, and those that could not be decoded for the indexer. `None` if there is no such

@@ -5,7 +5,7 @@ use std::{
     any::Any,
     borrow::Borrow,
     cmp::Ordering,
-    hash::{Hash, Hasher},
+    hash::BuildHasher,
     num::NonZeroI64,
     sync::{
         Arc,
@@ -13,16 +13,14 @@ use std::{
     },
 };
 
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 use kube::core::ObjectMeta;
 use parking_lot::Mutex;
-use remuda_rest::__private::without_managed_fields;
-use remuda_rest::{DecodeError, Key};
+use remuda_rest::{__private::without_managed_fields, DecodeError, Key};
 use serde::de::DeserializeOwned;
 
-use super::{
-    body::Body,
-    tag_keys::{SharedTagKeys, TagKeys},
-};
+use super::body::Body;
 use crate::{
     Selector,
     support::{Head, MetadataOf, OWNER_TAG},
@@ -231,12 +229,6 @@ impl Borrow<str> for ByKey {
     }
 }
 
-impl Hash for ByKey {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.key.as_str().hash(state);
-    }
-}
-
 impl Ord for ByKey {
     fn cmp(&self, other: &Self) -> Ordering {
         self.0.key.as_str().cmp(other.0.key.as_str())
@@ -256,3 +248,46 @@ impl PartialEq for ByKey {
 }
 
 impl Eq for ByKey {}
+
+/// Each key is ended by a NUL.
+struct TagKeys(Box<str>);
+
+/// Saves memory on label keys. Most objects of a kind have the same label keys, so they share one copy of the list.
+#[derive(Default)]
+pub(super) struct SharedTagKeys {
+    /// No other lock is taken under it.
+    known: Mutex<HashTable<Arc<TagKeys>>>,
+    hasher: RandomState,
+}
+
+impl SharedTagKeys {
+    fn get(&self, keys: &str) -> Arc<TagKeys> {
+        let hash = |keys: &str| self.hasher.hash_one(keys);
+        let mut known = self.known.lock();
+        let slot = known.entry(hash(keys), |known| *known.0 == *keys, |known| hash(&known.0));
+        slot.or_insert_with(|| Arc::new(TagKeys(keys.into()))).get().clone()
+    }
+
+    /// Forgets those that no object has.
+    pub fn sweep(&self) {
+        let mut known = self.known.lock();
+        known.retain(|keys| Arc::strong_count(keys) > 1);
+        let room = 2 * known.len();
+        known.shrink_to(room, |known| self.hasher.hash_one(&*known.0));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_shared_for_as_long_as_they_are_held() {
+        let shared = SharedTagKeys::default();
+        let held = shared.get("a\0");
+        (0..100).for_each(|number| drop(shared.get(&format!("{number}\0"))));
+        shared.sweep();
+        assert_eq!(shared.known.lock().len(), 1);
+        assert!(Arc::ptr_eq(&held, &shared.get("a\0")));
+    }
+}

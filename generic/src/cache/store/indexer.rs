@@ -6,7 +6,7 @@ use std::{any::Any, sync::Arc};
 use foldhash::HashMap;
 use parking_lot::MutexGuard;
 
-use super::{Entry, Store, Writer};
+use super::{Entry, Store, Writer, contents::Index};
 use crate::{
     HandlerError, Object,
     support::{guarded, report},
@@ -55,14 +55,7 @@ impl NamedIndexer {
 pub(super) type Indexers = Arc<Vec<Arc<NamedIndexer>>>;
 
 /// The indexers' results for some entries, by the entry's address. The caller keeps those entries alive.
-#[derive(Default)]
-pub(super) struct Placements(HashMap<usize, Vec<Placement>>);
-
-impl Placements {
-    pub fn take(&mut self, entry: &Arc<Entry>) -> Vec<Placement> {
-        self.0.remove(&Arc::as_ptr(entry).addr()).unwrap_or_default()
-    }
-}
+pub(super) type Placements = HashMap<*const Entry, Vec<Placement>>;
 
 impl Store {
     /// Takes the writer lock, having run every indexer on each of `entries` that the store does not hold yet.
@@ -79,11 +72,12 @@ impl Store {
             let indexers = writer.indexers.clone();
             let is_same = asked.as_ref().is_some_and(|asked| Arc::ptr_eq(asked, &indexers));
             if !is_same {
-                placements.0.clear();
+                placements.clear();
             }
-            let is_placed = |entry: &Arc<Entry>| placements.0.contains_key(&Arc::as_ptr(entry).addr());
+            let is_placed = |entry: &Arc<Entry>| placements.contains_key(&Arc::as_ptr(entry));
+            let is_held = |entry| self.contents.read().holds(entry);
             let missing: Vec<_> =
-                entries.iter().filter(|entry| !is_placed(entry) && !self.holds(entry)).collect();
+                entries.iter().filter(|entry| !is_placed(entry) && !is_held(entry)).collect();
             // Outdated indexers are dropped below, outside the lock.
             if missing.is_empty() && (is_same || asked.is_none()) {
                 return (writer, placements);
@@ -92,14 +86,10 @@ impl Store {
             for entry in missing {
                 let mut memo = None;
                 let placed = indexers.iter().map(|indexer| (indexer.place)(entry, &mut memo)).collect();
-                placements.0.insert(Arc::as_ptr(entry).addr(), placed);
+                placements.insert(Arc::as_ptr(entry), placed);
             }
             asked = Some(indexers);
         }
-    }
-
-    fn holds(&self, entry: &Arc<Entry>) -> bool {
-        self.contents.read().holds(entry)
     }
 
     /// Indexes the present and future objects. False if the name is taken.
@@ -113,14 +103,16 @@ impl Store {
             return false;
         }
         writer.indexers = Arc::new(writer.indexers.iter().chain([&indexer]).cloned().collect());
-        self.contents.write().add_index(indexer.name.clone());
+        self.contents.write().indexes.push(Index::new(indexer.name.clone()));
         drop(writer);
 
         for entry in self.all() {
             let placement = (indexer.place)(&entry, &mut None);
             self.contents.write().backfill(&indexer.name, &entry, placement);
         }
-        self.contents.write().publish_index(&indexer.name);
+        if let Some(index) = self.contents.write().index_mut(&indexer.name) {
+            index.is_complete = true;
+        }
         true
     }
 
@@ -133,7 +125,7 @@ impl Store {
         let mut indexers = Vec::clone(&writer.indexers);
         let _indexer = indexers.remove(position);
         writer.indexers = Arc::new(indexers);
-        let _index = self.contents.write().remove_index(position);
+        let _index = self.contents.write().indexes.remove(position);
         drop(writer);
         true
     }

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use parking_lot::{MappedMutexGuard, MutexGuard};
 use remuda_rest::Key;
 use serde_json::Value;
 
 use super::{
     Change, ChangeKind, Entry, KnownChange, LogicalTime, Origin, Partition, RequiredVersions, Store, Writer,
-    body::Body, entry::ByKey, indexer::Placements, notify::Batch, partitions::PartitionState, version_number,
+    body::Body, indexer::Placements, notify::Batch, partitions::PartitionState, version_number,
     versions::Versions,
 };
 use crate::{Selector, support::Head};
@@ -35,11 +35,6 @@ impl Store {
     /// Locks the record of how far each watch has come. Call no other method of the store while holding the result.
     pub fn versions(&self) -> MappedMutexGuard<'_, Versions> {
         MutexGuard::map(self.writer.lock(), |writer| &mut writer.versions)
-    }
-
-    /// Our last write, unless the watch or a list has passed it.
-    pub fn unconfirmed_write(&self, partition: &Partition) -> Option<KnownChange> {
-        self.writer.lock().versions.unconfirmed_write(partition).cloned()
     }
 
     /// Whether the store holds this version of the object with other content.
@@ -79,21 +74,21 @@ impl Store {
     /// Makes the store match a whole list, apart from what our own writes have shown to be newer.
     pub fn commit(&self, Listing { partition, began, entries }: Listing, version: &str) {
         let (mut writer, placements) = self.lock_to_insert(&entries);
-        if !writer.versions.has_partition(&partition) {
+        if !self.has_partition(&partition) {
             return;
         }
         let was_listed = writer.versions.has_listed(&partition);
         writer.versions.listed(&partition, began, version);
-        let mut missing: HashSet<_> =
-            self.contents.read().within(partition.namespace()).cloned().map(ByKey).collect();
+        let with_key = |entry: &Arc<Entry>| (entry.key().clone(), entry.clone());
+        let mut missing: HashMap<_, _> =
+            self.contents.read().within(partition.namespace()).map(with_key).collect();
         let mut steps = Vec::with_capacity(entries.len().saturating_sub(missing.len()));
         for entry in entries {
-            let held = missing.take(entry.key().as_str());
-            if held.is_none_or(|held| !is_unchanged(&held.0, &entry)) {
+            if missing.remove(entry.key()).is_none_or(|held| !is_unchanged(&held, &entry)) {
                 steps.push((entry.key().clone(), Some(entry)));
             }
         }
-        steps.extend(missing.into_iter().map(|gone| (gone.0.key().clone(), None)));
+        steps.extend(missing.into_keys().map(|gone| (gone, None)));
         steps.retain(|(key, _)| !writer.versions.has_floor(key));
         self.apply(&writer, steps, placements, was_listed.then_some(Origin::Live));
         self.set_state(&partition, PartitionState::Readable);
@@ -147,21 +142,20 @@ impl Store {
         object: Option<(&Head<'_>, &[u8])>,
     ) {
         self.put(partition, key, object, |versions| {
-            let is_news = versions.admits_own(partition, key, version);
-            if is_news
-                && let Some(write) = object.and_then(|(head, _)| KnownChange::of(head, ChangeKind::Saved))
-            {
-                versions.note_own_write(partition, write);
+            if !versions.admits_own(partition, key, version) {
+                return false;
             }
-            match object {
-                _ if !is_news => {}
-                Some((head, _)) => versions.extend(partition, change_to(head)),
-                None => match self.get(key) {
-                    Some(held) => versions.await_departure(partition, held.uid()),
-                    None => versions.extend(partition, RequiredVersions { changed: 0, listed: version }),
-                },
+            if let Some((head, _)) = object {
+                if let Some(write) = KnownChange::of(head, ChangeKind::Saved) {
+                    versions.note_own_write(partition, write);
+                }
+                versions.extend(partition, change_to(head));
+            } else if let Some(held) = self.get(key) {
+                versions.await_departure(partition, held.uid());
+            } else {
+                versions.extend(partition, RequiredVersions { changed: 0, listed: version });
             }
-            is_news
+            true
         });
     }
 
@@ -196,21 +190,15 @@ impl Store {
         object: Option<(&Head<'_>, &[u8])>,
         admits: impl FnOnce(&mut Versions) -> bool,
     ) {
-        let mut plain_size = None;
-        let entry = object.map(|(head, json)| {
-            self.unchanged(head, json).unwrap_or_else(|| {
-                plain_size = Some(json.len());
-                self.new_entry(head, json, Body::plain(json))
-            })
-        });
+        let held = object.and_then(|(head, json)| self.unchanged(head, json));
+        let new = object.filter(|_| held.is_none());
+        let entry = held.or_else(|| new.map(|(head, json)| self.new_entry(head, json, Body::plain(json))));
         let (mut writer, placements) = self.lock_to_insert(entry.as_slice());
-        if self.has_dynamic_namespaces() && !writer.versions.has_partition(partition)
-            || !admits(&mut writer.versions)
-        {
+        if self.has_dynamic_namespaces() && !self.has_partition(partition) || !admits(&mut writer.versions) {
             return;
         }
-        if let Some((entry, size)) = entry.as_ref().zip(plain_size) {
-            writer.recent.add(entry, size);
+        if let Some((entry, (_, json))) = entry.as_ref().zip(new) {
+            writer.recent.add(entry, json.len());
         }
         let is_listed = self.is_filled() || writer.versions.has_listed(partition);
         self.apply(&writer, vec![(key.clone(), entry)], placements, is_listed.then_some(Origin::Live));
@@ -243,7 +231,8 @@ impl Store {
             }
             if let Some(new) = new.filter(|new| old.as_ref().is_none_or(|old| !Arc::ptr_eq(old, new))) {
                 old.iter().for_each(|old| new.succeed(old));
-                let index_changes = contents.set(&key, Some((&new, placements.take(&new))));
+                let placed = placements.remove(&Arc::as_ptr(&new)).unwrap_or_default();
+                let index_changes = contents.set(&key, Some((&new, placed)));
                 note(old, Some(new), index_changes);
             }
         }

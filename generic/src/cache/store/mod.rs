@@ -19,7 +19,6 @@ mod notify;
 mod owner_kinds;
 mod partitions;
 mod recent;
-mod tag_keys;
 #[cfg(test)]
 pub(crate) mod tests;
 mod versions;
@@ -39,14 +38,14 @@ use notify::{Batch, Notifier};
 pub(crate) use notify::{Change, Listener, Origin};
 use parking_lot::{Mutex, RwLock};
 pub(crate) use partitions::Partition;
-use partitions::Partitions;
+use partitions::PartitionTable;
 use remuda_rest::{DecodeError, Key};
 use serde::de::DeserializeOwned;
 pub use versions::RequiredVersions;
 use versions::Versions;
 pub(crate) use versions::{ChangeKind, KnownChange, LogicalTime, version_number};
 
-use crate::{Selector, support::Name};
+use crate::{Selector, cache::NamespaceScope, support::Name};
 
 /// A resync lets other tasks run after this many objects.
 const RESYNC_BATCH: usize = 128;
@@ -60,8 +59,11 @@ pub(crate) struct Store {
     filled: AtomicBool,
     notifier: Notifier,
     packer: Mutex<BodyCompressor>,
-    tag_keys: tag_keys::SharedTagKeys,
-    partitions: Partitions,
+    tag_keys: entry::SharedTagKeys,
+    /// The partitions in order, if they never change. Looking one up here takes no lock.
+    fixed_partitions: Option<Vec<Partition>>,
+    /// No other lock is taken under it.
+    partition_table: RwLock<PartitionTable>,
     filtered: bool,
     shows_managed_fields: bool,
     sweep_number: AtomicU16,
@@ -80,33 +82,20 @@ struct Writer {
 }
 
 impl Store {
-    /// `filtered` says that objects can leave without being deleted.
-    pub fn new(namespaces: Option<&[String]>, filtered: bool) -> Self {
-        let mut partitions = namespaces
-            .map_or(vec![Partition::ALL], |all| all.iter().map(|one| Partition::of(one, 0)).collect());
-        partitions.sort();
-        Self::with_partitions(Some(&partitions), filtered)
-    }
-
-    /// A store whose namespaces come and go.
-    pub fn with_dynamic_namespaces(filtered: bool) -> Self {
-        Self::with_partitions(None, filtered)
-    }
-
-    fn with_partitions(fixed: Option<&[Partition]>, filtered: bool) -> Self {
-        let store = Self {
-            partitions: Partitions::new(fixed),
-            filtered,
-            shows_managed_fields: true,
-            ..Self::default()
+    /// `filtered` says that objects can leave without being deleted. `shows_managed_fields` says whether objects are
+    /// decoded with their `managedFields`. The JSON has them either way.
+    pub fn new(namespaces: &NamespaceScope, filtered: bool, shows_managed_fields: bool) -> Self {
+        let fixed_partitions = match namespaces {
+            NamespaceScope::All => Some(vec![Partition::ALL]),
+            NamespaceScope::Fixed(names) => Some(names.iter().map(|name| Partition::of(name, 0)).collect()),
+            NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => None,
         };
-        fixed.into_iter().flatten().for_each(|partition| store.versions().add(partition));
+        let store = Self { fixed_partitions, filtered, shows_managed_fields, ..Self::default() };
+        if let Some(fixed) = &store.fixed_partitions {
+            fixed.iter().for_each(|partition| store.versions().add(partition));
+            store.partition_table.write().add(fixed);
+        }
         store
-    }
-
-    /// Says whether objects are decoded with their `managedFields`. The JSON has them either way.
-    pub fn showing_managed_fields(self, shows_managed_fields: bool) -> Self {
-        Self { shows_managed_fields, ..self }
     }
 
     pub fn is_filtered(&self) -> bool {

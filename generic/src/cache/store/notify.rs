@@ -5,7 +5,7 @@
 //! that thread and awaits [`Notifier::delivered`]. So a slow listener slows the writers down, and the queue stays
 //! short.
 
-use std::{collections::VecDeque, pin::pin, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 use remuda_rest::Key;
@@ -125,8 +125,7 @@ impl Notifier {
             state.done + state.queue.len()
         };
         loop {
-            let mut progressed = pin!(self.progressed.notified());
-            progressed.as_mut().enable();
+            let progressed = self.progressed.notified();
             // If a listener panicked, the rest of the queue would otherwise wait for the next change.
             self.deliver();
             if self.state.lock().done >= awaited {

@@ -9,9 +9,7 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use parking_lot::RwLock;
-
-use super::{Entry, Origin, Store};
+use super::{Entry, Origin, Store, indexer::Placements};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PartitionState {
@@ -23,15 +21,7 @@ pub(super) enum PartitionState {
 }
 
 #[derive(Default)]
-pub(super) struct Partitions {
-    /// The partitions in order, if they never change. Looking one up here takes no lock.
-    fixed: Option<Box<[Partition]>>,
-    /// No other lock is taken under it.
-    table: RwLock<Table>,
-}
-
-#[derive(Default)]
-struct Table {
+pub(super) struct PartitionTable {
     /// By namespace. The partition of all namespaces has the empty name.
     states: BTreeMap<Box<str>, (Partition, PartitionState)>,
     /// False until a store with dynamic namespaces has been given its first ones.
@@ -42,14 +32,13 @@ fn name_of(partition: &Partition) -> &str {
     partition.namespace().unwrap_or_default()
 }
 
-impl Partitions {
-    /// `None` makes a table for dynamic namespaces.
-    pub fn new(fixed: Option<&[Partition]>) -> Self {
-        let unlisted = |partition: &Partition| {
-            (name_of(partition).into(), (partition.clone(), PartitionState::Unlisted))
-        };
-        let states = fixed.into_iter().flatten().map(unlisted).collect();
-        Self { fixed: fixed.map(Into::into), table: RwLock::new(Table { states, is_known: fixed.is_some() }) }
+impl PartitionTable {
+    /// Adds partitions that are not listed yet.
+    pub fn add(&mut self, partitions: &[Partition]) {
+        self.is_known = true;
+        for partition in partitions {
+            self.states.insert(name_of(partition).into(), (partition.clone(), PartitionState::Unlisted));
+        }
     }
 }
 
@@ -62,37 +51,37 @@ fn find<'a>(fixed: &'a [Partition], namespace: Option<&str>) -> Option<&'a Parti
 
 impl Store {
     pub fn partitions(&self) -> Vec<Partition> {
-        self.partitions.table.read().states.values().map(|(partition, _)| partition.clone()).collect()
+        self.partition_table.read().states.values().map(|(partition, _)| partition.clone()).collect()
     }
 
     pub fn partition_count(&self) -> usize {
-        self.partitions.table.read().states.len()
+        self.partition_table.read().states.len()
     }
 
     /// The partition that covers `namespace`, if any does.
     pub fn partition_of(&self, namespace: Option<&str>) -> Option<Partition> {
-        match &self.partitions.fixed {
+        match &self.fixed_partitions {
             Some(fixed) => find(fixed, namespace).cloned(),
-            None => Some(self.partitions.table.read().states.get(namespace?)?.0.clone()),
+            None => Some(self.partition_table.read().states.get(namespace?)?.0.clone()),
         }
     }
 
     /// Whether a partition covers `namespace`.
     pub fn covers(&self, namespace: &str) -> bool {
-        match &self.partitions.fixed {
+        match &self.fixed_partitions {
             Some(fixed) => find(fixed, Some(namespace)).is_some(),
-            None => self.partitions.table.read().states.contains_key(namespace),
+            None => self.partition_table.read().states.contains_key(namespace),
         }
     }
 
     /// Whether namespaces can enter and leave while the store runs.
     pub fn has_dynamic_namespaces(&self) -> bool {
-        self.partitions.fixed.is_none()
+        self.fixed_partitions.is_none()
     }
 
     /// Whether one namespace can be readable while another is not.
     pub fn has_separate_namespaces(&self) -> bool {
-        self.partitions.fixed.as_ref().is_none_or(|fixed| fixed.len() > 1)
+        self.fixed_partitions.as_ref().is_none_or(|fixed| fixed.len() > 1)
     }
 
     /// Whether a read must check its own namespace. A fixed list of namespaces that is filled stays filled, so it needs
@@ -102,11 +91,11 @@ impl Store {
     }
 
     pub fn knows_its_partitions(&self) -> bool {
-        self.partitions.table.read().is_known
+        self.partition_table.read().is_known
     }
 
     fn state_of(&self, partition: &Partition) -> Option<PartitionState> {
-        let table = self.partitions.table.read();
+        let table = self.partition_table.read();
         table.states.get(name_of(partition)).filter(|(held, _)| held == partition).map(|(_, state)| *state)
     }
 
@@ -119,7 +108,7 @@ impl Store {
     }
 
     pub fn unreadable_count(&self) -> usize {
-        let table = self.partitions.table.read();
+        let table = self.partition_table.read();
         table.states.values().filter(|(_, state)| *state != PartitionState::Readable).count()
     }
 
@@ -136,8 +125,8 @@ impl Store {
     }
 
     /// Call with the writer lock held.
-    fn edit_partitions(&self, edit: impl FnOnce(&mut Table)) {
-        let mut table = self.partitions.table.write();
+    fn edit_partitions(&self, edit: impl FnOnce(&mut PartitionTable)) {
+        let mut table = self.partition_table.write();
         edit(&mut table);
         let is_filled =
             table.is_known && table.states.values().all(|(_, state)| *state == PartitionState::Readable);
@@ -166,25 +155,20 @@ impl Store {
     pub fn add_partitions(&self, partitions: &[Partition]) {
         let mut writer = self.writer.lock();
         partitions.iter().for_each(|partition| writer.versions.add(partition));
-        self.edit_partitions(|table| {
-            table.is_known = true;
-            for partition in partitions {
-                table.states.insert(name_of(partition).into(), (partition.clone(), PartitionState::Unlisted));
-            }
-        });
+        self.edit_partitions(|table| table.add(partitions));
     }
 
     /// Removes a partition with its objects. The listeners are told, with `origin`, at the next
     /// [`deliver`](Self::deliver).
     pub fn remove_partition(&self, partition: &Partition, origin: Origin) {
-        let (mut writer, placements) = self.lock_to_insert(&[]);
+        let mut writer = self.writer.lock();
         let origin = writer.versions.has_listed(partition).then_some(origin);
         writer.versions.remove(partition);
         self.edit_partitions(|table| drop(table.states.remove(name_of(partition))));
         let contents = self.contents.read();
         let steps = contents.within(partition.namespace()).map(|entry| (entry.key().clone(), None)).collect();
         drop(contents);
-        self.apply(&writer, steps, placements, origin);
+        self.apply(&writer, steps, Placements::default(), origin);
     }
 
     /// Tells the listeners what is queued for them. Call with no lock held.
@@ -199,7 +183,7 @@ pub(crate) struct Partition {
     namespace: Option<Arc<str>>,
     /// A namespace that leaves the scope and returns gets a new epoch, so late events from its earlier watch are
     /// ignored.
-    epoch: u64,
+    pub epoch: u64,
 }
 
 impl Partition {
@@ -211,9 +195,5 @@ impl Partition {
 
     pub fn namespace(&self) -> Option<&str> {
         self.namespace.as_deref()
-    }
-
-    pub fn epoch(&self) -> u64 {
-        self.epoch
     }
 }

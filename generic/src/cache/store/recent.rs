@@ -45,7 +45,7 @@ mod tests {
         super::{Partition, Store, body::tests::object},
         *,
     };
-    use crate::support::Head;
+    use crate::{cache::NamespaceScope, support::Head};
 
     fn json(number: usize) -> Vec<u8> {
         let metadata = format!(r#"{{"metadata":{{"name":"{number}","resourceVersion":"{number}"}},"#);
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn only_the_latest_objects_stay_plain_and_all_stay_whole() {
-        let store = Store::new(None, false);
+        let store = Store::new(&NamespaceScope::All, false, true);
         observe(&store, 0..1000);
         let entry = |number: usize| store.get(&remuda_rest::Key::cluster(&number.to_string())).unwrap();
         let plain = |number: &usize| entry(*number).body.size() == json(*number).len();
@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn an_object_that_is_being_read_is_compressed_later() {
-        let store = Store::new(None, false);
+        let store = Store::new(&NamespaceScope::All, false, true);
         observe(&store, 0..500);
         let entry = store.get(&remuda_rest::Key::cluster("499")).unwrap();
         entry.with_json(|held| {

@@ -123,7 +123,10 @@ struct World {
 
 impl World {
     fn new(filtered: bool) -> Self {
-        let (store, told) = (Arc::new(Store::new(None, filtered)), Arc::<Mutex<BTreeMap<_, _>>>::default());
+        let (store, told) = (
+            Arc::new(Store::new(&NamespaceScope::All, filtered, true)),
+            Arc::<Mutex<BTreeMap<_, _>>>::default(),
+        );
         let mirror = told.clone();
         store.listen(Arc::new(move |change| {
             let [old, new] = [&change.old, &change.new].map(|side| side.as_deref().map(State::of));
@@ -314,7 +317,7 @@ const FIRST: State = State { key: 0, uid: 1, version: 5, shade: 0 };
 
 #[test]
 fn a_relist_shares_unchanged_objects_with_the_store() {
-    let store = Store::new(None, false);
+    let store = Store::new(&NamespaceScope::All, false, true);
     relist(&store, &[FIRST], 5);
     let before = store.get(&key(0)).unwrap();
     let mut listing = store.begin_listing(&Partition::ALL);
@@ -325,7 +328,7 @@ fn a_relist_shares_unchanged_objects_with_the_store() {
 
 #[test]
 fn a_restored_server_wins_even_with_a_version_that_it_used_before() {
-    let store = Store::new(None, false);
+    let store = Store::new(&NamespaceScope::All, false, true);
     relist(&store, &[FIRST], 5);
     let ahead = State { key: 1, uid: 9, version: 9, shade: 1 }.json();
     store.record_write(&Partition::ALL, &key(1), 9, Some((&Head::parse(&ahead).unwrap(), &ahead)));
@@ -336,7 +339,7 @@ fn a_restored_server_wins_even_with_a_version_that_it_used_before() {
 
 #[test]
 fn an_object_is_kept_decoded_only_while_it_is_read_again_and_again() {
-    let store = Store::new(None, false);
+    let store = Store::new(&NamespaceScope::All, false, true);
     relist(&store, &[FIRST], 5);
     let entry = store.get(&key(0)).unwrap();
     let is_kept = || Arc::strong_count(&store.read::<ConfigMap>(&entry).unwrap()) > 1;
@@ -350,7 +353,7 @@ fn an_object_is_kept_decoded_only_while_it_is_read_again_and_again() {
 
 #[test]
 fn listing_everything_keeps_it_decoded_only_while_that_is_repeated() {
-    let store = Store::new(None, false);
+    let store = Store::new(&NamespaceScope::All, false, true);
     relist(&store, &[FIRST], 5);
     let list = || store.read_all(|entry| store.read::<ConfigMap>(entry).map(Some)).unwrap().remove(0);
     assert_eq!([(); 2].map(|()| Arc::strong_count(&list())), [1, 1]);

@@ -4,13 +4,13 @@
 //! own delete has no resourceVersion, so it leaves a *tombstone* for the UID instead. Both last until the watch or a
 //! newer list passes them.
 
-use remuda_rest::Key;
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
 use foldhash::HashMap;
+use remuda_rest::Key;
 use tokio::time::Instant;
 
 use super::Partition;
@@ -85,10 +85,6 @@ impl Versions {
         self.partitions.remove(partition);
         self.floors.retain(|_, (_, mark)| mark.partition != *partition);
         self.tombstones.retain(|_, mark| mark.partition != *partition);
-    }
-
-    pub fn has_partition(&self, partition: &Partition) -> bool {
-        self.partitions.contains_key(partition)
     }
 
     pub fn has_listed(&self, partition: &Partition) -> bool {
@@ -174,11 +170,13 @@ impl Versions {
     }
 
     /// Our last write, unless the watch or a list has passed it.
-    pub fn unconfirmed_write(&self, partition: &Partition) -> Option<&KnownChange> {
-        self.partitions.get(partition)?.last_own_write.as_ref().filter(|write| match write.kind {
-            ChangeKind::Deleted => self.has_tombstone(&write.uid),
-            ChangeKind::Saved(_) | ChangeKind::Departed(_) => self.has_floor(&write.key),
-        })
+    pub fn unconfirmed_write(&self, partition: &Partition) -> Option<KnownChange> {
+        let last = self.partitions.get(partition)?.last_own_write.as_ref()?;
+        let is_ahead = match last.kind {
+            ChangeKind::Deleted => self.has_tombstone(&last.uid),
+            ChangeKind::Saved(_) | ChangeKind::Departed(_) => self.has_floor(&last.key),
+        };
+        is_ahead.then(|| last.clone())
     }
 
     /// The keys that have a floor at `version` or earlier.

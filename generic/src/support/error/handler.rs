@@ -67,7 +67,13 @@ where
     BoxError: From<E>,
 {
     fn from(error: E) -> Self {
-        Self::from_boxed(error.into())
+        match BoxError::from(error).downcast::<Carrier>() {
+            Ok(carrier) => carrier.0.0,
+            Err(source) => {
+                let retry = RetryRequest::found_in(source.as_ref()).unwrap_or_default();
+                Self(Box::new(Details { source: Some(source), retry, passed: None }))
+            }
+        }
     }
 }
 
@@ -92,19 +98,6 @@ impl From<HandlerError> for anyhow::Error {
 }
 
 impl HandlerError {
-    fn from_boxed(source: BoxError) -> Self {
-        match source.downcast() {
-            Ok(carrier) => {
-                let Carrier(Carried(original)) = *carrier;
-                original
-            }
-            Err(source) => {
-                let retry = RetryRequest::found_in(source.as_ref()).unwrap_or_default();
-                Self(Box::new(Details { source: Some(source), retry, passed: None }))
-            }
-        }
-    }
-
     /// Nothing to do: no retry and no log. From a remove handler it means "not yet", and the key runs again in 5 s.
     pub fn skip() -> Self {
         Skip.into()
@@ -272,8 +265,8 @@ fn is_skipping_hook(failure: &remuda_apply::Error) -> bool {
 
 /// Wraps a `HandlerError` as an [`Error`] without losing its [`RetryRequest`]. Like [`Skip`], it is recognized by its
 /// source.
-#[derive(Debug)]
-struct Carrier(Carried);
+#[derive(Debug, thiserror::Error)]
+struct Carrier(#[source] Carried);
 
 /// The source of a [`Carrier`]. It displays the retry request, while the `Carrier` displays the original error.
 #[derive(Debug)]
@@ -289,16 +282,9 @@ impl fmt::Display for Carrier {
     }
 }
 
-impl Error for Carrier {
-    fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(&self.0)
-    }
-}
-
 impl fmt::Display for Carried {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(carried) = self;
-        match carried.reason() {
+        match self.0.reason() {
             Some(reason) => write!(f, "reason {reason}"),
             None => f.write_str("to be tried again"),
         }

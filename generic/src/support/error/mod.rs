@@ -4,7 +4,6 @@ mod handler;
 
 use futures::FutureExt;
 use std::{
-    fmt,
     panic::{AssertUnwindSafe, catch_unwind},
     time::Duration,
 };
@@ -75,16 +74,9 @@ pub enum CacheError {
 pub(crate) struct Overdue(pub Duration);
 
 /// The caches that are not filled or not watching, each with the reason.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{}", .0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct NotReady(pub Vec<CacheError>);
-
-impl fmt::Display for NotReady {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n"))
-    }
-}
-
-impl std::error::Error for NotReady {}
 
 /// A remove handler's name that makes no valid finalizer.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -124,13 +116,9 @@ pub enum RunError {
 #[error("panicked; the panic's message is on standard error")]
 pub(crate) struct Panicked;
 
-fn panicked<E: From<HandlerError>>() -> E {
-    HandlerError::from(Panicked).into()
-}
-
 /// Calls a user's function, and makes a panic an error.
 pub(crate) fn guarded<T>(call: impl FnOnce() -> Result<T, HandlerError>) -> Result<T, HandlerError> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(panicked()))
+    catch_unwind(AssertUnwindSafe(call)).map_err(|_| Panicked)?
 }
 
 /// [`guarded`] for a function that returns a future.
@@ -139,5 +127,5 @@ where
     E: From<HandlerError>,
     Fut: Future<Output = Result<T, E>>,
 {
-    AssertUnwindSafe(async { call().await }).catch_unwind().await.unwrap_or_else(|_| Err(panicked()))
+    AssertUnwindSafe(async { call().await }).catch_unwind().await.map_err(|_| HandlerError::from(Panicked))?
 }

@@ -35,16 +35,12 @@ impl Document {
 
     /// `edited`, plus the fields of `stored` that `K` drops when it decodes.
     pub fn over<K: Object>(stored: &[u8], edited: &K) -> Result<Self, DecodeError> {
-        Self::merge(stored, &encode(&decode_object::<K>(stored)?)?, &encode(edited)?)
-    }
-
-    /// `edited`, with what is in `stored` and not in `known`.
-    fn merge(stored: &[u8], known: &RawValue, edited: &RawValue) -> Result<Self, DecodeError> {
+        let (known, edited) = (encode(&decode_object::<K>(stored)?)?, encode(edited)?);
         if known.get() == edited.get() {
             return decode(stored).map(Self);
         }
-        let known = fields(text(known))?;
-        let mut edited = fields(text(edited))?;
+        let known = fields(text(&known))?;
+        let mut edited = fields(text(&edited))?;
         let mut kept = BTreeMap::new();
         for (field, stored) in fields(stored)? {
             let value = match (known.get(&field), edited.remove(&field)) {

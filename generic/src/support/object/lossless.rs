@@ -4,6 +4,8 @@
 //! the Rust type. *Edited* is the user's changed copy. A field that is stored but not known is put back, unless the
 //! edit removed its parent.
 
+use std::{cmp::Reverse, collections::HashSet};
+
 use serde_json::{Map, Value};
 
 /// The fields that identify an item of a list. The first one that an item has is used.
@@ -23,8 +25,16 @@ pub fn restore(stored: Value, known: &Value, edited: Value) -> Value {
         return stored;
     }
     match (stored, known, edited) {
-        (Value::Object(stored), Value::Object(known), Value::Object(edited)) => {
-            restore_fields(stored, known, edited).into()
+        (Value::Object(stored), Value::Object(known), Value::Object(mut edited)) => {
+            for (field, stored) in stored {
+                match (known.get(&field), edited.get_mut(&field)) {
+                    (Some(known), Some(edited)) => *edited = restore(stored, known, edited.take()),
+                    (None, None) => drop(edited.insert(field, stored)),
+                    (None, Some(edited)) => *edited = restore_unknown(stored, edited.take()),
+                    (Some(_), None) => {}
+                }
+            }
+            edited.into()
         }
         (Value::Array(mut stored), Value::Array(known), Value::Array(edited)) => {
             let (origins, sources) = (origins(known, &edited), sources(&stored, known));
@@ -40,22 +50,6 @@ pub fn restore(stored: Value, known: &Value, edited: Value) -> Value {
     }
 }
 
-fn restore_fields(
-    stored: Map<String, Value>,
-    known: &Map<String, Value>,
-    mut edited: Map<String, Value>,
-) -> Map<String, Value> {
-    for (field, stored) in stored {
-        match (known.get(&field), edited.get_mut(&field)) {
-            (Some(known), Some(edited)) => *edited = restore(stored, known, edited.take()),
-            (None, None) => drop(edited.insert(field, stored)),
-            (None, Some(edited)) => *edited = restore_unknown(stored, edited.take()),
-            (Some(_), None) => {}
-        }
-    }
-    edited
-}
-
 /// For each known item, the stored item that it was decoded from. A type that holds a set changes their order.
 fn sources(stored: &[Value], known: &[Value]) -> Vec<Option<usize>> {
     let in_place = |at: usize| {
@@ -68,10 +62,8 @@ fn sources(stored: &[Value], known: &[Value]) -> Vec<Option<usize>> {
         return (0..known.len()).map(|at| (in_place(at) || has_same_identity(at)).then_some(at)).collect();
     }
     let pairs = (0..known.len()).flat_map(|at| (0..stored.len()).map(move |from| (at, from)));
-    best_pairs(
-        vec![None; known.len()],
-        pairs.map(|(at, from)| (likeness(&stored[from], &known[at]), at, from)).collect(),
-    )
+    let scored = pairs.map(|(at, from)| (likeness(&stored[from], &known[at]), at, from));
+    best_pairs(vec![None; known.len()], scored.collect())
 }
 
 /// Pairs items by best score first, and by nearest position among equal scores. Each item is used once.
@@ -79,10 +71,8 @@ fn best_pairs<S: Ord + Copy>(
     mut partners: Vec<Option<usize>>,
     mut pairs: Vec<(S, usize, usize)>,
 ) -> Vec<Option<usize>> {
-    pairs.sort_unstable_by_key(|(score, at, from)| {
-        (std::cmp::Reverse(*score), at.abs_diff(*from), *at, *from)
-    });
-    let mut taken = std::collections::HashSet::new();
+    pairs.sort_unstable_by_key(|(score, at, from)| (Reverse(*score), at.abs_diff(*from), *at, *from));
+    let mut taken = HashSet::new();
     for (_, at, from) in pairs {
         if partners[at].is_none() && taken.insert(from) {
             partners[at] = Some(from);

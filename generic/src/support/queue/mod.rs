@@ -73,12 +73,10 @@ impl<T: QueueKey> Queue<T> {
         metrics.sample_queue(name, move || {
             let shared = shared.upgrade()?;
             let state = shared.state.lock();
-            let running = state.lanes.running_since().map(|since| since.elapsed()).collect();
-            let next_due = state.delays.earliest();
             Some(QueueLoad {
                 depth: state.lanes.len(),
-                running,
-                next_due,
+                running: state.lanes.running_since().map(|since| since.elapsed()).collect(),
+                next_due: state.delays.earliest(),
                 is_failing: !state.failures.is_empty(),
             })
         });

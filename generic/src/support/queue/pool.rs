@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{LONGEST_DELAY, Queue, QueueKey, Work};
-use crate::support::report;
+use crate::support::{next_number, report};
 
 /// At most this many extra workers are started for the stuck runs of one queue.
 const MOST_STUCK: usize = 100;
@@ -54,13 +54,8 @@ pub(crate) struct Pool<T> {
     workers: Mutex<Workers<T>>,
 }
 
-struct Workers<T> {
-    /// Each living worker by its number, with its run if it has one.
-    runs: BTreeMap<u64, Option<Running<T>>>,
-    started: u64,
-    /// The runs that are marked as stuck.
-    stuck: usize,
-}
+/// Each living worker by its number, with its run if it has one.
+type Workers<T> = BTreeMap<u64, Option<Running<T>>>;
 
 struct Running<T> {
     key: T,
@@ -70,23 +65,14 @@ struct Running<T> {
     is_stuck: bool,
 }
 
-impl<T> Workers<T> {
-    fn wanted(&self, size: usize) -> usize {
-        size.saturating_add(self.stuck.min(MOST_STUCK))
-    }
-
-    fn end_run(&mut self, worker: u64) {
-        if self.runs.get_mut(&worker).and_then(Option::take).is_some_and(|run| run.is_stuck) {
-            self.stuck -= 1;
-        }
-    }
+fn stuck_runs<T>(workers: &Workers<T>) -> usize {
+    workers.values().flatten().filter(|run| run.is_stuck).count()
 }
 
 impl<T: QueueKey + Display> Pool<T> {
     pub fn new(name: &str, size: usize, stuck: Duration, turns: Arc<YieldQueue>) -> Arc<Self> {
         let stuck = stuck.clamp(Duration::from_millis(10), LONGEST_DELAY);
-        let workers = Mutex::new(Workers { runs: BTreeMap::new(), started: 0, stuck: 0 });
-        Arc::new(Self { name: name.to_owned(), size, stuck, turns, workers })
+        Arc::new(Self { name: name.to_owned(), size, stuck, turns, workers: Mutex::default() })
     }
 
     /// Calls `spawn` for each worker that is needed, now and later. It must run outside the workers' tasks, so that it
@@ -105,17 +91,15 @@ impl<T: QueueKey + Display> Pool<T> {
         let mut next_look = now + self.stuck;
         let mut due = Vec::new();
         let mut workers = self.workers.lock();
-        let Workers { runs, stuck, .. } = &mut *workers;
-        for run in runs.values_mut().flatten() {
+        for run in workers.values_mut().flatten() {
             if run.report_at <= now {
-                *stuck += usize::from(!run.is_stuck);
                 run.is_stuck = true;
                 run.report_at = now + self.stuck;
                 due.push((run.key.clone(), run.handler.clone(), now - run.since));
             }
             next_look = next_look.min(run.report_at);
         }
-        let consequence = match *stuck {
+        let consequence = match stuck_runs(&workers) {
             ..=MOST_STUCK => "another worker has taken its place",
             _ => "so many are stuck that no more workers are added",
         };
@@ -137,19 +121,16 @@ impl<T: QueueKey + Display> Pool<T> {
 
     fn add_missing_workers(self: &Arc<Self>) -> Vec<Worker<T>> {
         let mut workers = self.workers.lock();
-        let mut added = Vec::new();
-        while workers.runs.len() < workers.wanted(self.size) {
-            workers.started += 1;
-            let number = workers.started;
-            workers.runs.insert(number, None);
-            added.push(Worker { pool: self.clone(), number, slice_ends: Mutex::default() });
-        }
-        added
+        let wanted = self.size.saturating_add(stuck_runs(&workers).min(MOST_STUCK));
+        let numbers: Vec<_> = (workers.len()..wanted).map(|_| next_number()).collect();
+        workers.extend(numbers.iter().map(|number| (*number, None)));
+        let worker = |number| Worker { pool: self.clone(), number, slice_ends: Mutex::default() };
+        numbers.into_iter().map(worker).collect()
     }
 
     /// The keys that are running.
     pub fn running(&self) -> Vec<T> {
-        self.workers.lock().runs.values().flatten().map(|run| run.key.clone()).collect()
+        self.workers.lock().values().flatten().map(|run| run.key.clone()).collect()
     }
 }
 
@@ -171,7 +152,7 @@ impl<T: QueueKey> Worker<T> {
         let since = Instant::now();
         let report_at = since + self.pool.stuck;
         let run = Running { key: T::clone(&key), handler: None, since, report_at, is_stuck: false };
-        self.pool.workers.lock().runs.insert(self.number, Some(run));
+        self.pool.workers.lock().insert(self.number, Some(run));
         Some(key)
     }
 
@@ -187,17 +168,18 @@ impl<T: QueueKey> Worker<T> {
     fn is_still_needed(&self) -> bool {
         // A worker leaves under the same lock that counts the workers, so that two never leave when one is surplus.
         let mut workers = self.pool.workers.lock();
-        workers.end_run(self.number);
-        let needed = workers.runs.len() <= workers.wanted(self.pool.size);
+        workers.insert(self.number, None);
+        let extra = workers.len().saturating_sub(self.pool.size);
+        let needed = extra == 0 || extra <= stuck_runs(&workers).min(MOST_STUCK);
         if !needed {
-            workers.runs.remove(&self.number);
+            workers.remove(&self.number);
         }
         needed
     }
 
     /// Records which handler is running, for the report about a stuck run.
     pub fn enter(&self, handler: &Arc<str>) {
-        if let Some(Some(run)) = self.pool.workers.lock().runs.get_mut(&self.number) {
+        if let Some(Some(run)) = self.pool.workers.lock().get_mut(&self.number) {
             run.handler = Some(handler.clone());
         }
     }
@@ -205,8 +187,6 @@ impl<T: QueueKey> Worker<T> {
 
 impl<T> Drop for Worker<T> {
     fn drop(&mut self) {
-        let mut workers = self.pool.workers.lock();
-        workers.end_run(self.number);
-        workers.runs.remove(&self.number);
+        self.pool.workers.lock().remove(&self.number);
     }
 }

@@ -14,7 +14,7 @@
 mod series;
 mod sink;
 
-use std::{fmt, sync::Arc};
+use std::{fmt::Display, sync::Arc};
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
@@ -95,27 +95,30 @@ impl Recorder {
     }
 
     /// Records that something happened to `object` as it should.
-    pub fn normal(&self, object: &impl Resource<DynamicType = ()>, reason: &str, note: impl fmt::Display) {
+    pub fn normal(&self, object: &impl Resource<DynamicType = ()>, reason: &str, note: impl Display) {
         self.about(object.object_ref(&()), EventType::Normal, reason, &note);
     }
 
     /// Records that something is wrong with `object`.
-    pub fn warning(&self, object: &impl Resource<DynamicType = ()>, reason: &str, note: impl fmt::Display) {
+    pub fn warning(&self, object: &impl Resource<DynamicType = ()>, reason: &str, note: impl Display) {
         self.about(object.object_ref(&()), EventType::Warning, reason, &note);
     }
 
-    fn about(&self, regarding: ObjectReference, type_: EventType, reason: &str, note: &dyn fmt::Display) {
+    pub(crate) fn about(
+        &self,
+        regarding: ObjectReference,
+        type_: EventType,
+        reason: &str,
+        note: &dyn Display,
+    ) {
         self.record(Report { regarding, type_, reason: reason.to_owned(), note: note.to_string() });
     }
 
     /// Records an event about any object, typed or not.
     #[doc(alias = "Event", alias = "Eventf")]
-    pub fn record(&self, report: Report) {
-        let report = Report {
-            reason: cut(report.reason, LONGEST_REASON),
-            note: cut(report.note, LONGEST_NOTE),
-            ..report
-        };
+    pub fn record(&self, mut report: Report) {
+        report.reason = cut(report.reason, LONGEST_REASON);
+        report.note = cut(report.note, LONGEST_NOTE);
         match &self.0 {
             Target::Cluster { component, sink } => sink.add(component, report),
             Target::Memory(captured) => captured.0.lock().push(report),

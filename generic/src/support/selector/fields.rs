@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use super::SelectorError;
 
+const FORMS: &str = r"write path=value or path!=value, with \ before , = or \ in a value";
+
 /// Selects objects by the fields that the server allows for their kind, such as `spec.nodeName`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct FieldSelector(Vec<Term>);
@@ -94,23 +96,17 @@ impl FromStr for FieldSelector {
             escaped = c == '\\' && !escaped;
             ends
         };
-        text.split(ends_term).filter(|term| !term.trim().is_empty()).try_fold(
-            Self::everything(),
-            |selector, term| {
-                let malformed = || {
-                    SelectorError::syntax(
-                        term,
-                        r"write path=value or path!=value, with \ before , = or \ in a value",
-                    )
-                };
-                let (path, value) = term.split_once('=').ok_or_else(malformed)?;
-                let (path, equal, value) = match path.strip_suffix('!') {
-                    Some(path) => (path, false, value),
-                    None => (path, true, value.strip_prefix('=').unwrap_or(value)),
-                };
-                selector.and(path.trim(), equal, &unescape(value).ok_or_else(malformed)?)
-            },
-        )
+        let mut selector = Self::everything();
+        for term in text.split(ends_term).filter(|term| !term.trim().is_empty()) {
+            let malformed = || SelectorError::syntax(term, FORMS);
+            let (path, value) = term.split_once('=').ok_or_else(malformed)?;
+            let (path, equal, value) = match path.strip_suffix('!') {
+                Some(path) => (path, false, value),
+                None => (path, true, value.strip_prefix('=').unwrap_or(value)),
+            };
+            selector = selector.and(path.trim(), equal, &unescape(value).ok_or_else(malformed)?)?;
+        }
+        Ok(selector)
     }
 }
 

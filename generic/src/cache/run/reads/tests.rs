@@ -6,9 +6,9 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 use crate::{
-    cache::store::{
-        Store,
-        tests::{NAMESPACES, SELECTORS, State, indexer, key, relist},
+    cache::{
+        NamespaceScope, Store,
+        store::tests::{NAMESPACES, SELECTORS, State, indexer, key, relist},
     },
     run::Trigger,
 };
@@ -70,7 +70,7 @@ proptest! {
 
     #[test]
     fn exactly_the_keys_whose_answers_changed_are_woken(steps in prop::collection::vec(step(), 0..50)) {
-        let store = Store::new(None, false);
+        let store = Store::new(&NamespaceScope::All, false, true);
         let read_tracker = Arc::<ReadTracker>::default();
         let woken = Arc::<Mutex<BTreeSet<Key>>>::default();
         let listening = read_tracker.clone();

@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn no_lock_is_held_while_an_indexer_a_listener_or_a_decoder_runs() {
-    let store = Arc::new(Store::new(None, false));
+    let store = Arc::new(Store::new(&NamespaceScope::All, false, true));
     let free = Arc::new(Mutex::new(Vec::new()));
     let probe = {
         let store = Arc::downgrade(&store);
@@ -41,7 +41,7 @@ fn no_lock_is_held_while_an_indexer_a_listener_or_a_decoder_runs() {
 
 #[test]
 fn an_object_that_changes_while_an_index_is_built_is_indexed_as_it_ends() {
-    let store = Arc::new(Store::new(None, false));
+    let store = Arc::new(Store::new(&NamespaceScope::All, false, true));
     relist(&store, &[State { shade: 1, ..FIRST }], 5);
     let writer = Arc::downgrade(&store);
     let by_version: Indexer<ConfigMap> = Box::new(move |object| {
@@ -61,7 +61,7 @@ fn an_object_that_changes_while_an_index_is_built_is_indexed_as_it_ends() {
 
 #[tokio::test]
 async fn a_change_made_during_a_delivery_is_visible_at_once_and_heard_in_order() {
-    let store = Arc::new(Store::new(None, false));
+    let store = Arc::new(Store::new(&NamespaceScope::All, false, true));
     relist(&store, &[], 1);
     let (release, released) = std::sync::mpsc::channel::<()>();
     let released = Mutex::new(released);
