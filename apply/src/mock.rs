@@ -113,7 +113,7 @@ pub fn change<K: Resource<DynamicType = (), Scope: Scope>>(action: Action, key: 
 
 /// The report of a pass that made these changes.
 pub fn report(changes: impl IntoIterator<Item = Change>) -> Report {
-    plan(changes).into_report()
+    Report { changes: changes.into_iter().collect(), ..Report::default() }
 }
 
 /// The report of a pass that changed nothing, found the `unready` objects, and did not write the `held` ones.
@@ -121,13 +121,13 @@ pub fn waiting(
     unready: impl IntoIterator<Item = (ObjectId, Readiness)>,
     held: impl IntoIterator<Item = ObjectId>,
 ) -> Report {
-    let mut pass = Plan::default();
-    pass.waits.unready.extend(unready.into_iter().map(|(object, readiness)| Unready { object, readiness }));
-    pass.waits.held.extend(held);
-    pass.into_report()
+    let mut report = Report::default();
+    report.waits.unready.extend(unready.into_iter().map(|(object, readiness)| Unready { object, readiness }));
+    report.waits.held.extend(held);
+    report
 }
 
 /// The plan of a pass that would make these changes.
 pub fn plan(changes: impl IntoIterator<Item = Change>) -> Plan {
-    Plan { changes: changes.into_iter().collect(), ..Plan::default() }
+    Plan { report: report(changes), objects: Vec::new() }
 }

@@ -74,7 +74,8 @@ impl ObjectSet {
 
     /// Adds a typed object, or a [`DynamicObject`] that has its `apiVersion` and `kind`.
     pub fn add<K: Resource<DynamicType: 'static> + Serialize>(&mut self, object: &K) -> &mut Self {
-        self.add_with_rule(object, None)
+        self.push(Entry::of(object));
+        self
     }
 
     /// The set with `object` added, which is ready when `rule` says so.
@@ -84,20 +85,16 @@ impl ObjectSet {
         object: &K,
         rule: ReadyRule,
     ) -> Self {
-        self.add_with_rule(object, Some(Arc::new(rule)));
+        self.push(Entry::of(object).map(|entry| Entry { rule: Some(Arc::new(rule)), ..entry }));
         self
     }
 
-    fn add_with_rule<K: Resource<DynamicType: 'static> + Serialize>(
-        &mut self,
-        object: &K,
-        rule: Option<Arc<ReadyRule>>,
-    ) -> &mut Self {
-        match Entry::of(object) {
-            Ok(entry) => self.push(Entry { part: self.part, rule, ..entry }),
+    /// Adds the entry to the current stage, or else keeps the error if it is the first.
+    pub(crate) fn push(&mut self, entry: Result<Entry, (String, String)>) {
+        match entry {
+            Ok(entry) => self.entries.push(Entry { part: self.part, ..entry }),
             Err(error) => self.error = self.error.take().or(Some(error)),
         }
-        self
     }
 
     /// Begins a new stage. Objects that are added from here on are written only while all earlier ones are
@@ -163,12 +160,9 @@ impl ObjectSet {
         found.map(Entry::decode).transpose()
     }
 
-    pub(crate) fn push(&mut self, entry: Entry) {
-        self.entries.push(entry);
-    }
-
-    pub(crate) fn entries_mut(&mut self) -> &mut [Entry] {
-        &mut self.entries
+    pub(crate) fn entries_mut(&mut self) -> Result<&mut [Entry]> {
+        self.entries()?;
+        Ok(&mut self.entries)
     }
 
     pub(crate) fn entries(&self) -> Result<&[Entry]> {
@@ -251,9 +245,8 @@ impl Entry {
     }
 
     fn is_a<K: Resource<DynamicType = ()>>(&self) -> bool {
-        self.gvk.group == K::group(&())
-            && self.gvk.version == K::version(&())
-            && self.gvk.kind == K::kind(&())
+        let GroupVersionKind { group, version, kind } = &self.gvk;
+        *group == K::group(&()) && *version == K::version(&()) && *kind == K::kind(&())
     }
 
     fn decode<K: DeserializeOwned>(&self) -> Result<K> {
@@ -262,10 +255,8 @@ impl Entry {
 
     pub fn parse(&self) -> Result<Value> {
         let mut object: Value = remuda_rest::decode(&self.json).map_err(|error| self.invalid(error))?;
-        if object["kind"] != self.gvk.kind
-            || object["apiVersion"].as_str().map(split_api_version)
-                != Some((&self.gvk.group, &self.gvk.version))
-        {
+        let api_version = object["apiVersion"].as_str().map(split_api_version);
+        if object["kind"] != self.gvk.kind || api_version != Some((&self.gvk.group, &self.gvk.version)) {
             set_type(&mut object, &self.gvk);
         }
         Ok(object)

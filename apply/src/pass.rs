@@ -67,8 +67,8 @@ impl Pass<'_> {
         if !dry_run && !desires_any {
             // Keep the set's memory while members remain for a later pass to find. No pass follows a clean-up that only
             // kept members.
-            if outcome.has_members_waiting() || self.set.mode == PassMode::Apply && outcome.has_members_kept()
-            {
+            let keeps_members = self.set.mode == PassMode::Apply && !outcome.done.kept().is_empty();
+            if keeps_members || !outcome.done.unready().is_empty() || !outcome.done.unpruned().is_empty() {
                 shared.keep(set_key, &lock);
             } else if outcome.failures.is_empty() {
                 shared.forget(set_key);
@@ -91,7 +91,7 @@ impl Pass<'_> {
         }
         let (written, unused_hooks) = plan::hooks::select(set, entries);
         let (mut children, refusals) =
-            plan::children::arrange(set, &written, observe::kinds(server, set, &written).await);
+            plan::children::arrange(set, &written, observe::kinds(server, &written).await);
         outcome.failures = refusals;
         if are_staged(&written) {
             // With an object refused, the stages could come out wrong, so write nothing.
@@ -112,14 +112,8 @@ impl Pass<'_> {
         let last_stage = executor.write_stages(main, &mut steps, &kinds).await;
 
         if !executor.missed_hashes.is_empty() && executor.outcome.failures.is_empty() {
-            let locations = &executor.memory.locations;
-            let search = Search {
-                server,
-                set,
-                children: &children,
-                locations,
-                missed_hashes: &executor.missed_hashes,
-            };
+            let (locations, missed_hashes) = (&executor.memory.locations, &executor.missed_hashes);
+            let search = Search { server, set, children: &children, locations, missed_hashes };
             (kinds, executor.outcome.failures) = Box::pin(search.run()).await;
         }
         let UndesiredMembers { mut to_delete, kept, with_unwanted_reference, unreadable } = match set.mode {
@@ -161,8 +155,8 @@ impl Pass<'_> {
         let annotated_locations =
             set.owner.as_ref().map(|owner| owner.locations(&set.identity)).unwrap_or_default();
         memory.locations.extend(annotated_locations.iter().cloned());
-        let found =
-            Search { server, set, children, locations: &memory.locations, missed_hashes: &[] }.run().await;
+        let search = Search { server, set, children, locations: &memory.locations, missed_hashes: &[] };
+        let found = search.run().await;
         let needed = plan::locations(set, children, &found.0);
         if needed.is_subset(&annotated_locations) {
             return Ok(found);
@@ -174,8 +168,8 @@ impl Pass<'_> {
         }
         // The pass's copy of the owner was old, and the current one lists more locations.
         memory.locations.extend(annotated_locations);
-        Ok(Box::pin(Search { server, set, children, locations: &memory.locations, missed_hashes: &[] }.run())
-            .await)
+        let search = Search { server, set, children, locations: &memory.locations, missed_hashes: &[] };
+        Ok(Box::pin(search.run()).await)
     }
 
     async fn release(&mut self, memory: &mut SetMemory, outcome: &mut Outcome) -> Result<()> {
@@ -203,17 +197,13 @@ impl Pass<'_> {
     }
 
     /// Whether any child would get no owner reference.
-    pub fn has_unreferenced<'f>(&'f self, entries: &'f [Entry]) -> BoxFuture<'f, Result<bool>> {
-        let (server, set) = (self.server, &self.set);
-        Box::pin(async move {
-            let (written, _) = plan::hooks::select(set, entries);
-            let (children, refusals) =
-                plan::children::arrange(set, &written, observe::kinds(server, set, &written).await);
-            // A refused child is never created. But a failed discovery request may succeed later, so it is an error.
-            let failure =
-                refusals.into_iter().find(|error| error.request().is_some() && !error.is_not_served());
-            failure.map_or(Ok(children.iter().any(|child| !child.gets_owner_reference)), Err)
-        })
+    pub async fn has_unreferenced(&self, entries: &[Entry]) -> Result<bool> {
+        let (written, _) = plan::hooks::select(&self.set, entries);
+        let kinds = observe::kinds(self.server, &written).await;
+        let (children, refusals) = plan::children::arrange(&self.set, &written, kinds);
+        // A refused child is never created. But a failed discovery request may succeed later, so it is an error.
+        let failure = refusals.into_iter().find(|error| error.request().is_some() && !error.is_not_served());
+        failure.map_or(Ok(children.iter().any(|child| !child.gets_owner_reference)), Err)
     }
 
     /// Deletes one object whose owner is gone, unless a clean-up would keep it. Returns whether it was deleted.

@@ -1,17 +1,23 @@
 //! The builder methods of `Apply` that take a user's callbacks, and the code that runs the injectors.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
-use kube::{api::DynamicObject, core::GroupVersionKind};
+use kube::{ResourceExt, api::DynamicObject, core::GroupVersionKind};
 use parking_lot::Mutex;
 use remuda_rest::ResourceType;
 
-use super::{Apply, origins::Origins};
+use super::Apply;
 use crate::{
-    Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled, Result, Update,
+    DEPENDS_ON_ANNOTATION, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled,
+    Result, Update,
     cache::{CacheLender, CacheProvider},
+    dependency,
+    object_set::{Entry, are_staged},
     options::{CacheFactory, hook},
 };
+
+/// A temporary annotation with the object's index in the original set. It is removed after the injectors have run.
+const ORIGIN: &str = "objectset.rio.cattle.io/origin";
 
 impl Apply {
     /// Makes apply call `patcher` to send the patches for a kind. A dry run does not call it.
@@ -78,13 +84,17 @@ impl Apply {
         self.shared.injectors.lock().insert(name.to_owned(), Arc::new(injector));
     }
 
-    /// Runs the injectors on `desired`. `None` if there are no injectors.
-    pub(super) fn inject(&self, desired: &ObjectSet) -> Result<Option<ObjectSet>> {
+    /// Runs the injectors on `desired`. Fails if an object could not be added, before or after them.
+    pub(super) fn inject<'a>(&self, desired: &'a ObjectSet) -> Result<Cow<'a, ObjectSet>> {
+        let origins = desired.entries()?;
         if self.options.rules.injectors.is_empty() && self.options.rules.injector_names.is_empty() {
-            return Ok(None);
+            return Ok(Cow::Borrowed(desired));
         }
         let mut objects = desired.objects()?;
-        let origins = Origins::mark(desired.entries()?, &mut objects);
+        let has_stage_or_rule = are_staged(origins) || origins.iter().any(|entry| entry.rule.is_some());
+        for (at, object) in objects.iter_mut().enumerate().filter(|_| has_stage_or_rule) {
+            object.annotations_mut().insert(ORIGIN.to_owned(), at.to_string());
+        }
         for injector in &self.options.rules.injectors {
             injector(&mut objects).map_err(|cause| Error::Hook { hook: "an injector".to_owned(), cause })?;
         }
@@ -95,11 +105,33 @@ impl Apply {
                 .and_then(|injector| injector(&mut objects))
                 .map_err(|cause| Error::Hook { hook: format!("injector {name:?}"), cause })?;
         }
-        match origins {
-            Some(origins) => origins.restore(objects).map(Some),
-            None => Ok(Some(objects.iter().collect())),
+        let set = if has_stage_or_rule { restore(origins, objects)? } else { objects.iter().collect() };
+        set.entries()?;
+        Ok(Cow::Owned(set))
+    }
+}
+
+/// Gives each object the stage and the readiness rule of its origin, which the injectors may have renamed or copied.
+fn restore(origins: &[Entry], mut objects: Vec<DynamicObject>) -> Result<ObjectSet> {
+    let marks: Vec<_> = objects.iter_mut().map(|object| object.annotations_mut().remove(ORIGIN)).collect();
+    let mut set: ObjectSet = objects.iter().collect();
+    let first_part = origins.iter().map(|entry| entry.part).min().unwrap_or_default();
+    // This fails if an object could not be added, because the indexes would then be shifted.
+    for ((entry, object), mark) in set.entries_mut()?.iter_mut().zip(&objects).zip(marks) {
+        // An injector may have replaced all the annotations, so fall back to matching by kind and key.
+        let namesake = || origins.iter().rfind(|origin| origin.gvk == entry.gvk && origin.key == entry.key);
+        let origin = mark.and_then(|at| origins.get(at.parse::<usize>().ok()?)).or_else(namesake);
+        entry.part = origin.map_or(first_part, |origin| origin.part);
+        entry.rule = origin.and_then(|origin| origin.rule.clone());
+        if let Some(loaded) = origin.and_then(|origin| origin.dependencies.clone()) {
+            // An injector that renames objects may have rewritten `depends-on` too.
+            entry.dependencies = match object.annotations().get(DEPENDS_ON_ANNOTATION) {
+                Some(text) => dependency::parse(Some(text)).map_err(|problem| entry.invalid(problem))?,
+                None => Some(loaded),
+            };
         }
     }
+    Ok(set)
 }
 
 /// Tells `apply` who can start caches that show its writes. This call starts none.

@@ -1,10 +1,7 @@
 //! [`Apply`], the crate's entry point, and the builder methods that set its options. `operations` runs the passes.
 
 mod hooks;
-#[cfg(feature = "mock")]
-mod mocked;
 mod operations;
-mod origins;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod requirements;
 
@@ -15,6 +12,7 @@ use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
 use k8s_openapi::ClusterResourceScope;
 use kube::{
     Resource,
+    api::ValidationDirective,
     core::{ApiResource, GroupVersionKind},
 };
 use parking_lot::Mutex;
@@ -28,7 +26,6 @@ use crate::{
     kind::Kinded,
     memory::Memory,
     options::{Injector, KindRules, Options, ReferenceFlags, Rules},
-    server::Connection,
 };
 
 /// Applies sets of objects. An immutable builder: each `with_` method returns a changed copy.
@@ -42,7 +39,8 @@ pub struct Apply {
 }
 
 struct Shared {
-    connection: Connection,
+    rest: Rest,
+    strict_rest: Rest,
     memory: Memory,
     injectors: Mutex<HashMap<String, Injector>>,
     #[cfg(feature = "mock")]
@@ -52,7 +50,8 @@ struct Shared {
 impl Shared {
     fn new(rest: Rest) -> Self {
         Self {
-            connection: Connection::new(rest),
+            strict_rest: rest.clone().with_field_validation(ValidationDirective::Strict),
+            rest,
             memory: Memory::default(),
             injectors: Mutex::default(),
             #[cfg(feature = "mock")]
@@ -69,7 +68,7 @@ impl Apply {
 
     /// The connection in use.
     pub fn rest(&self) -> &Rest {
-        &self.shared.connection.rest
+        &self.shared.rest
     }
 
     /// The caches given to [`Apply::with_cache_types`].
@@ -323,6 +322,15 @@ impl Apply {
 
 fn non_empty(text: &str) -> Option<Arc<str>> {
     (!text.is_empty()).then(|| text.into())
+}
+
+#[cfg(feature = "mock")]
+impl From<crate::mock::MockApply> for Apply {
+    fn from(mock: crate::mock::MockApply) -> Self {
+        use remuda_rest::__private::RestInternals;
+        let shared = Shared { mock: Some(mock), ..Shared::new(Rest::disconnected()) };
+        Self { shared: Arc::new(shared), options: Options::default() }
+    }
 }
 
 impl fmt::Debug for Apply {

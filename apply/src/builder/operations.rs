@@ -1,6 +1,6 @@
 //! The operations of [`Apply`], such as `apply`, `dry_run` and `clean_up`. Each sets up a [`Pass`] and runs it.
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
 use kube::{Resource, api::DynamicObject, core::GroupVersionKind};
 use remuda_rest::{Key, Rest};
 use serde::Serialize;
@@ -38,8 +38,8 @@ impl Apply {
     /// waits.
     #[doc(alias = "ApplyObjects")]
     pub async fn apply(&self, desired: &ObjectSet) -> Result<Report> {
-        ask_mock!(self, apply(&self.target()?, &self.checked(desired)?));
-        self.converge(PassMode::Apply, desired).await.map(Plan::into_report)
+        ask_mock!(self, apply(&self.target()?, &*self.inject(desired)?));
+        self.converge(PassMode::Apply, desired).await.map(|plan| plan.report)
     }
 
     /// Tells what [`Apply::apply`] would do to the children, or how it would fail, and changes nothing.
@@ -48,7 +48,7 @@ impl Apply {
     /// each became ready.
     #[doc(alias = "DryRun")]
     pub async fn dry_run(&self, desired: &ObjectSet) -> Result<Plan> {
-        ask_mock!(self, dry_run(&self.target()?, &self.checked(desired)?));
+        ask_mock!(self, dry_run(&self.target()?, &*self.inject(desired)?));
         self.converge(PassMode::DryRun, desired).await
     }
 
@@ -56,21 +56,21 @@ impl Apply {
     ///
     /// Unlike other passes, it writes a chart's hooks for deletion.
     pub async fn tear_down(&self, teardown: &ObjectSet) -> Result<Report> {
-        ask_mock!(self, tear_down(&self.target()?, &self.checked(teardown)?));
-        self.converge(PassMode::Teardown, teardown).await.map(Plan::into_report)
+        ask_mock!(self, tear_down(&self.target()?, &*self.inject(teardown)?));
+        self.converge(PassMode::Teardown, teardown).await.map(|plan| plan.report)
     }
 
     /// Checks readiness as [`Apply::apply`] would, but writes nothing.
     pub async fn inspect(&self, desired: &ObjectSet) -> Result<Report> {
-        ask_mock!(self, inspect(&self.target()?, &self.checked(desired)?));
-        self.converge(PassMode::Inspect, desired).await.map(Plan::into_report)
+        ask_mock!(self, inspect(&self.target()?, &*self.inject(desired)?));
+        self.converge(PassMode::Inspect, desired).await.map(|plan| plan.report)
     }
 
     /// Whether the owner's namespace is being deleted. It needs no more permissions than applying does.
     pub async fn is_owners_namespace_terminating(&self) -> Result<bool> {
         ask_mock!(self, is_owners_namespace_terminating(&self.target()?));
         let Pass { server, set } = self.pass(PassMode::CleanUp)?;
-        self.cancellable(server.is_owners_namespace_terminating(&set)).await
+        self.cancellable(server.is_owners_namespace_terminating(&set).boxed()).await
     }
 
     /// Deletes the members, for an owner that is being deleted or is gone.
@@ -109,13 +109,13 @@ impl Apply {
 
     /// Whether any of `desired` would get no owner reference, so that the garbage collector would leave it behind.
     pub async fn needs_finalizer(&self, desired: &ObjectSet) -> Result<bool> {
-        ask_mock!(self, needs_finalizer(&self.target()?, &self.checked(desired)?));
-        let injected = self.inject(desired)?;
-        let entries = injected.as_ref().unwrap_or(desired).entries()?;
+        ask_mock!(self, needs_finalizer(&self.target()?, &*self.inject(desired)?));
+        let desired = self.inject(desired)?;
+        let entries = desired.entries()?;
         if entries.is_empty() || are_all_referenced(&self.options, entries) {
             return Ok(false);
         }
-        self.cancellable(self.pass(PassMode::Apply)?.has_unreferenced(entries)).await
+        self.cancellable(self.pass(PassMode::Apply)?.has_unreferenced(entries).boxed()).await
     }
 
     /// The owner that `child`'s annotations name, or `None` if the server says that it does not exist.
@@ -169,40 +169,40 @@ impl Apply {
         .await
     }
 
+    /// Describes the set for the mock. Like a real pass, it fails if the set has no id and no owner.
+    #[cfg(feature = "mock")]
+    fn target(&self) -> Result<crate::mock::Target> {
+        self.pass(PassMode::CleanUp).map(|_| crate::mock::Target(self.options.clone()))
+    }
+
     fn pass(&self, mode: PassMode) -> Result<Pass<'_>> {
         let set = Set::new(&self.options, &self.shared.memory, mode)?;
         Ok(Pass { server: self.server(set.is_dry_run()), set })
     }
 
     fn server(&self, dry_run: bool) -> Server<'_> {
-        Server::new(&self.shared.connection, &self.options, dry_run)
+        Server { rest: self.rest(), strict_rest: &self.shared.strict_rest, options: &self.options, dry_run }
     }
 
     fn converge<'a>(&'a self, mode: PassMode, desired: &'a ObjectSet) -> BoxFuture<'a, Result<Plan>> {
         Box::pin(async move {
             let pass = self.pass(mode)?;
-            let injected = self.inject(desired)?;
-            let entries = injected.as_ref().unwrap_or(desired).entries()?;
-            self.cancellable(pass.run(Operation::Converge(entries))).await
+            let desired = self.inject(desired)?;
+            self.cancellable(pass.run(Operation::Converge(desired.entries()?))).await
         })
     }
 
     fn remove_members<'a>(&'a self, operation: Operation<'a>) -> BoxFuture<'a, Result<Report>> {
         Box::pin(async move {
-            self.cancellable(self.pass(PassMode::CleanUp)?.run(operation)).await.map(Plan::into_report)
+            self.cancellable(self.pass(PassMode::CleanUp)?.run(operation)).await.map(|plan| plan.report)
         })
     }
 
     async fn cancellable<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let cancelled = async {
-            match &self.options.rules.cancellation {
-                Some(token) => token.cancelled().await,
-                None => std::future::pending().await,
-            }
-        };
+        let Some(token) = &self.options.rules.cancellation else { return work.await };
         tokio::select! {
             biased;
-            () = cancelled => Err(Error::Cancelled),
+            () = token.cancelled() => Err(Error::Cancelled),
             result = work => result,
         }
     }

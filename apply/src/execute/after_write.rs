@@ -45,7 +45,7 @@ impl Executor<'_> {
     /// Remembers a write. If the server stored something else than was sent, writes the `altered` annotation.
     pub(super) async fn after_write(&mut self, child: &Child, desired: &Value, stored: Value) -> Result<()> {
         // A user's patcher bypasses `submit`, so its result reaches the readiness check only through this call.
-        self.set_latest(child, || LatestState::Object(stored.clone()));
+        self.set_latest(child, || LatestState::Known(Some(stored.clone())));
         let annotated = AlteredFields::read(&stored);
         let [uid, version] = <[_; 2]>::from(version_of(&stored)).map(str::to_owned);
         let (altered, dropped) = patch::alterations(self.set, child, desired, stored);
@@ -59,18 +59,14 @@ impl Executor<'_> {
         let annotations = json!({ALTERED_ANNOTATION: altered.text()});
         let annotate =
             |guard: &str, value: &str| json!({"metadata": {guard: value, "annotations": annotations}});
-        match self.server.send(&child.id, Body::Patch(&annotate("resourceVersion", &version))).await {
-            Ok(stored) => {
-                let stored = decode(&stored, Verb::Patch, &child.id.resource)?;
-                self.remember(child, desired, Some(version_of(&stored)));
-                Ok(())
-            }
+        let answer = self.server.send(&child.id, Body::Patch(&annotate("resourceVersion", &version))).await;
+        if answer.as_ref().is_err_and(Error::is_conflict) {
             // Another writer got in between. The annotation is still true, and the next pass compares the other change.
-            Err(error) if error.is_conflict() => {
-                self.server.send(&child.id, Body::Patch(&annotate("uid", &uid))).await.map(drop)
-            }
-            Err(error) => Err(error),
+            return self.server.send(&child.id, Body::Patch(&annotate("uid", &uid))).await.map(drop);
         }
+        let stored = decode(&answer?, Verb::Patch, &child.id.resource)?;
+        self.remember(child, desired, Some(version_of(&stored)));
+        Ok(())
     }
 
     /// Fails with [`Error::Fight`] if the child has been repaired too often. `path` is `None` if the child was deleted.

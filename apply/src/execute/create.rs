@@ -59,7 +59,10 @@ impl<'a> Executor<'a> {
             Box::pin(self.server.confirm_owner(self.set)).await?;
             Box::pin(self.throttle_repair(child, &desired, None)).await?;
         }
-        let body = match self.may_be_replacement(child, &desired) {
+        // An earlier pass may have deleted the child in order to replace it.
+        let may_be_replacement = self.memory.replaced(child.memory_key).is_some()
+            || replace::takes_replicas_from_pods(self.set, child, &desired);
+        let body = match may_be_replacement {
             true => Box::pin(self.inherited_body(child, &desired)).await?.unwrap_or(body),
             false => body,
         };
@@ -72,15 +75,9 @@ impl<'a> Executor<'a> {
         self.after_create(child, &desired, &stored).await
     }
 
-    /// Whether an earlier pass may have deleted the child in order to replace it.
-    fn may_be_replacement(&self, child: &Child, desired: &Value) -> bool {
-        self.memory.replaced(child.memory_key).is_some()
-            || replace::takes_replicas_from_pods(self.set, child, desired)
-    }
-
     /// The create body with the fields that other writers had set on the replaced object, as far as they are known.
-    async fn inherited_body(&self, child: &Child, desired: &Value) -> Result<Option<Box<RawValue>>> {
-        let object = if let Some(live) = self.memory.replaced(child.memory_key) {
+    async fn inherited_body(&mut self, child: &Child, desired: &Value) -> Result<Option<Box<RawValue>>> {
+        let object = if let Some(live) = &self.memory.replaced(child.memory_key).cloned() {
             let (action, record) = patch::check_ownership(self.set, child, live)?;
             let adopts = action == Action::Adopt;
             self.replacement(MergeInput { child, record: record.as_ref(), desired, live, adopts }).await?

@@ -25,7 +25,7 @@ impl Executor<'_> {
     ///
     /// `recorded` is the object to put into the last-applied record.
     pub(super) async fn dry_run_create(
-        &self,
+        &mut self,
         child: &Child,
         planned: PlannedWrite,
         recorded: &Value,
@@ -47,7 +47,7 @@ impl Executor<'_> {
             }
             other => drop(other?),
         }
-        early.admit(planned);
+        early.admitted.push(planned);
         Ok(())
     }
 

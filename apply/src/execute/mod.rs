@@ -14,56 +14,44 @@ mod stages;
 mod submit;
 mod update;
 
-use std::sync::OnceLock;
-
 pub(crate) use contents::check_contents;
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use kube::api::DynamicObject;
 use remuda_rest::{Error as RequestError, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
 
 use self::{create::Prepared, stages::LatestState};
 use crate::{
-    Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Reason, Report, Result, Warning, json,
+    Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Reason, Report, Result, json,
     kind::{intercepts_requests, is_built_in},
     memory::SetMemory,
     plan::{Step, capacity},
-    server::{Server, decode, retries},
+    server::{RETRIES, Server, decode},
     set::{Availability, Child, Set},
 };
 
 /// What a pass did, or in a dry run would do.
 #[derive(Default)]
 pub(crate) struct Outcome {
-    done: Plan,
-    /// Behind a mutex, because methods that take the executor by `&self` add warnings.
-    warnings: Mutex<Vec<Warning>>,
+    pub done: Report,
+    /// In a dry run, the desired objects that exist.
+    objects: Vec<DynamicObject>,
     pub failures: Vec<Error>,
 }
 
 impl Outcome {
-    pub fn has_members_waiting(&self) -> bool {
-        !self.done.waits.unready.is_empty() || !self.done.waits.unpruned.is_empty()
-    }
-
-    pub fn has_members_kept(&self) -> bool {
-        !self.done.waits.kept.is_empty()
-    }
-
     pub fn into_result(self, dry_run: bool) -> Result<Plan> {
-        let Self { done, warnings, mut failures } = self;
-        let mut done = Plan { warnings: warnings.into_inner(), ..done };
+        let Self { mut done, objects, mut failures } = self;
         if failures.is_empty() {
-            return Ok(done);
+            return Ok(Plan { report: done, objects });
         }
         done.waits.uncached.clear();
         done.waits.recheck_after = None;
-        let mut done = if dry_run { Plan { waits: done.waits, ..Plan::default() } } else { done };
+        let mut done = if dry_run { Report { waits: done.waits, ..Report::default() } } else { done };
         // A single failure is returned as it is if the report is empty. Members that the user asked to keep do not
         // count.
         done.waits.kept.retain(|kept| kept.reason.needs_attention());
-        let done = done.into_report();
         match failures.len() {
             1 if done == Report::default() => Err(failures.remove(0)),
             _ => Err(Error::Incomplete { failures, done }),
@@ -83,13 +71,13 @@ pub(crate) struct Executor<'a> {
     /// The children that this pass created without an owner reference.
     created_without_reference: Vec<&'a Child>,
     /// The children that were refused for lack of a port, an address or quota, each with the server's refusal.
-    blocked: Vec<(&'a Child, RequestError)>,
+    blocked: Vec<(&'a Child, Error)>,
     /// The webhooks and the like whose creation is put off until the earlier failures are resolved.
     interceptors: Vec<&'a Child>,
     /// When the server was first found to be using an old schema of one of the set's CRDs.
-    lagging_since: OnceLock<Instant>,
+    lagging_since: Option<Instant>,
     /// The latest state of each child, by its `memory_key`. `None` if the pass checks no readiness.
-    latest: Option<Mutex<HashMap<u64, LatestState>>>,
+    latest: Option<HashMap<u64, LatestState>>,
     /// A stage has been held back.
     is_holding: bool,
 }
@@ -102,8 +90,7 @@ impl<'a> Executor<'a> {
         memory: &'a mut SetMemory,
         outcome: &'a mut Outcome,
     ) -> Self {
-        let has_stages =
-            children.first().zip(children.last()).is_some_and(|(first, last)| first.stage != last.stage);
+        let has_stages = children.iter().any(|child| child.stage != children[0].stage);
         Self {
             server,
             set,
@@ -114,8 +101,8 @@ impl<'a> Executor<'a> {
             created_without_reference: Vec::new(),
             blocked: Vec::new(),
             interceptors: Vec::new(),
-            lagging_since: OnceLock::new(),
-            latest: (has_stages || set.checks_last_stage()).then(Mutex::default),
+            lagging_since: None,
+            latest: (has_stages || set.checks_last_stage()).then(HashMap::default),
             is_holding: false,
         }
     }
@@ -150,9 +137,7 @@ impl<'a> Executor<'a> {
             }
             match result {
                 Ok(()) => {}
-                Err(Error::Request(refusal)) if capacity::lacks_capacity(&refusal) => {
-                    self.blocked.push((child, refusal))
-                }
+                Err(refusal) if capacity::lacks_capacity(&refusal) => self.blocked.push((child, refusal)),
                 // With the owner gone, the remaining writes are pointless.
                 Err(gone @ Error::OwnerGone(_)) => return self.outcome.failures.push(gone),
                 Err(error) => self.outcome.failures.push(error),
@@ -185,11 +170,11 @@ impl<'a> Executor<'a> {
         mut live: Option<Value>,
         mut prepared: Option<Prepared>,
     ) -> Result<()> {
-        let mut retries = retries();
+        let mut retries = RETRIES;
         loop {
             let result = match &live {
                 Some(live) => {
-                    self.set_latest(child, || LatestState::Object(live.clone()));
+                    self.set_latest(child, || LatestState::Known(Some(live.clone())));
                     Box::pin(self.update(child, live)).await
                 }
                 None => self.create(child, prepared.take()).await,
@@ -203,11 +188,9 @@ impl<'a> Executor<'a> {
                 other => return other,
             }
             live = self.server.fetch(&child.id).await?;
-            if let Some(live) =
-                live.as_ref().filter(|live| !was_known && self.set.has_member(&child.id, live))
-            {
-                self.missed_hashes.extend(json::label(live, HASH_LABEL).map(str::to_owned));
-            }
+            let missed = live.as_ref().filter(|live| !was_known && self.set.has_member(&child.id, live));
+            self.missed_hashes
+                .extend(missed.and_then(|live| json::label(live, HASH_LABEL)).map(str::to_owned));
         }
     }
 

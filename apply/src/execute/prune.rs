@@ -8,7 +8,6 @@ use kube::api::PropagationPolicy::{Background, Foreground};
 use super::{Executor, check_contents};
 use crate::{
     Error, KeepReason, Kept, Reason, Result, Warning, json,
-    kind::Kinded,
     memory::Recheck,
     observe::ObservedKind,
     plan::{
@@ -87,7 +86,6 @@ impl Executor<'_> {
             let reason =
                 if self.set.mode == PassMode::CleanUp { Reason::OwnerDeleted } else { Reason::Undesired };
             let takes_pods = is_awaited && removal_order::has_pods(id, live);
-
             if !self.remove(member, if takes_pods { Foreground } else { Background }, reason).await? {
                 return Ok(Deletion::Stays);
             }
@@ -173,7 +171,7 @@ impl Executor<'_> {
             }
             self.memory.extras().warned = warned;
         }
-        self.outcome.warnings.get_mut().extend(unused_hooks);
+        self.outcome.done.warnings.extend(unused_hooks);
     }
 }
 

@@ -1,18 +1,25 @@
 //! Deletes single live objects of a set, or takes them out of the set. An undesired object is deleted early if a
 //! desired one needs its port or quota.
 
+use std::time::Duration;
+
 use foldhash::HashSet;
 use kube::api::PropagationPolicy::{self, Background};
 use serde_json::Value;
+use tokio::time::Instant;
 
-use super::{Executor, replace::CapacityWait};
+use super::{
+    Executor,
+    replace::FREED_CAPACITY,
+    submit::{MAX_WAIT, pause},
+};
 use crate::{
     Action, Error, FieldChange, Reason, Result,
     format::owner::Owner,
     json,
     plan::{
         Step,
-        capacity::{EarlyDeletes, PlannedWrite},
+        capacity::{self, EarlyDeletes, PlannedWrite},
         removal::{self, LiveMember},
     },
     server::{Edit, EditResult},
@@ -134,21 +141,21 @@ impl Executor<'_> {
         let mut steps = Vec::new();
         for (child, refusal) in std::mem::take(&mut self.blocked) {
             if !self.outcome.failures.is_empty() {
-                self.outcome.failures.push(refusal.into());
+                self.outcome.failures.push(refusal);
                 continue;
             }
             let own = self.server.fetch(&child.id).await?;
             let action = if own.is_some() { Action::Update } else { Action::Create };
             let desired = self.set.desired(child, own.as_ref())?;
             let planned = PlannedWrite { id: child.id.clone(), desired: desired.clone(), own };
-            let earlier = early.selected().len();
+            let earlier = early.selected.len();
             match self.dry_run_create(child, planned, &desired, &mut early).await {
-                Ok(()) => steps.push((child, refusal, action, earlier..early.selected().len())),
+                Ok(()) => steps.push((child, refusal, action, earlier..early.selected.len())),
                 Err(error) => self.outcome.failures.push(error),
             }
         }
         if !self.outcome.failures.is_empty() {
-            self.outcome.failures.extend(steps.into_iter().map(|(_, refusal, ..)| refusal.into()));
+            self.outcome.failures.extend(steps.into_iter().map(|(_, refusal, ..)| refusal));
             return Ok(());
         }
 
@@ -157,25 +164,22 @@ impl Executor<'_> {
             // If no member is deleted, another child of this pass has given up what was lacking.
             let room_made = range.end > 0;
             let changes = self.outcome.done.changes.len();
-            for at in &early.selected()[range] {
+            for at in &early.selected[range] {
                 self.remove(&to_delete[*at], Background, Reason::MakesRoomFor(child.id.clone())).await?;
             }
+            has_deleted |= self.outcome.done.changes.len() > changes;
             match (self.set.is_dry_run(), room_made) {
                 (true, true) => self.report(action, &child.id, Vec::new(), None),
-                (true, false) => return Err(refusal.into()),
-                (false, false) => {
-                    let live = self.server.fetch(&child.id).await?;
-                    self.write(child, live, None).await?;
-                }
-                (false, true) => {
-                    has_deleted |= self.outcome.done.changes.len() > changes;
-                    let wait = CapacityWait::start(has_deleted);
+                (true, false) => return Err(refusal),
+                (false, _) => {
+                    let deadline = Instant::now() + if has_deleted { MAX_WAIT } else { Duration::ZERO };
                     loop {
                         let live = self.server.fetch(&child.id).await?;
-                        let result = self.write(child, live, None).await;
-                        if let Some(result) = wait.finish_or_pause(child, result).await {
-                            break result?;
+                        match self.write(child, live, None).await {
+                            Err(error) if room_made && capacity::lacks_capacity(&error) => {}
+                            result => break result?,
                         }
+                        pause(child, deadline, FREED_CAPACITY).await?;
                     }
                 }
             }

@@ -1,17 +1,16 @@
 //! Replaces an object whose change the server refuses as an update: checks by a dry run that the new object is valid,
 //! deletes the old object, and creates the new one.
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ListParams, PropagationPolicy};
-use remuda_rest::{Error as RequestError, ResourceType};
+use remuda_rest::{Error as RequestError, RawObject, ResourceType};
 use serde_json::Value;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
     Executor, check_contents,
-    submit::{MAX_WAIT, POLL},
+    stages::LatestState,
+    submit::{MAX_WAIT, pause},
     update::is_rejection,
 };
 use crate::{
@@ -29,33 +28,8 @@ use crate::{
     set::{Child, PassMode},
 };
 
-/// Retries a write that needs what a delete has just freed. The cluster releases quota a moment after the delete.
-pub(super) struct CapacityWait(Instant);
-
-impl CapacityWait {
-    /// There is no wait unless this pass has deleted something.
-    pub fn start(has_deleted: bool) -> Self {
-        Self(Instant::now() + if has_deleted { MAX_WAIT } else { Duration::ZERO })
-    }
-
-    /// Returns the final result, or sleeps briefly and returns `None` if the write should be tried again.
-    pub async fn finish_or_pause<T>(&self, child: &Child, result: Result<T>) -> Option<Result<T>> {
-        if !matches!(&result, Err(Error::Request(refusal)) if capacity::lacks_capacity(refusal)) {
-            return Some(result);
-        }
-        let awaited = "the cluster to free what a deleted object holds";
-        (!self.pause().await).then(|| Err(Error::Pending { object: child.id.clone(), awaited }))
-    }
-
-    /// Sleeps briefly and returns true, unless the time is up.
-    async fn pause(&self) -> bool {
-        let has_time = Instant::now() < self.0;
-        if has_time {
-            sleep(POLL).await;
-        }
-        has_time
-    }
-}
+/// What a write awaits if it needs what a delete has just freed. The cluster releases quota a moment after the delete.
+pub(super) const FREED_CAPACITY: &str = "the cluster to free what a deleted object holds";
 
 impl Executor<'_> {
     pub(super) async fn replace(
@@ -69,7 +43,7 @@ impl Executor<'_> {
         let replacement = self.check_replacement(input).await?;
         if self.set.is_dry_run() {
             self.report(Action::Replace, id, fields, Some(reason));
-            self.set_latest_from(child, None);
+            self.set_latest(child, || LatestState::Known(None));
             child.ttl_warning().into_iter().for_each(|text| self.warn(child, text));
             return Ok(());
         }
@@ -88,32 +62,33 @@ impl Executor<'_> {
         }
 
         let object = with_record_of(child, desired, replacement);
-        let wait = CapacityWait::start(true);
-        let is_held = |error: &Error| error.request().is_some_and(RequestError::is_already_exists);
-        let created = loop {
-            let result = self.submit(child, Body::Create(&object)).await;
-            // The old object exists until the garbage collector has orphaned its dependents.
-            if orphans && result.as_ref().is_err_and(is_held) && wait.pause().await {
-                continue;
-            }
-            if let Some(result) = wait.finish_or_pause(child, result).await {
-                break result;
-            }
-        };
+        let created = self.recreate(child, Body::Create(&object), orphans).await;
         let (action, fields) =
             if created.is_ok() { (Action::Replace, fields) } else { (Action::Delete, Vec::new()) };
         self.report(action, id, fields, Some(reason));
-        match created {
-            Ok(Some(stored)) => self.after_create(child, desired, &stored).await,
-            Ok(None) => Ok(()),
-            Err(error) if is_held(&error) => Err(Error::Pending { object: id.clone(), awaited: OLD_OBJECT }),
-            Err(error) => Err(error),
+        let Some(stored) = created? else { return Ok(()) };
+        self.after_create(child, desired, &stored).await
+    }
+
+    /// Creates the new object once the old one has made way. If that one `orphans` its dependents, this takes a moment.
+    async fn recreate(&mut self, child: &Child, body: Body<'_>, orphans: bool) -> Result<Option<RawObject>> {
+        let deadline = Instant::now() + MAX_WAIT;
+        loop {
+            let result = self.submit(child, body).await;
+            let Err(error) = &result else { return result };
+            match error.request().is_some_and(RequestError::is_already_exists) {
+                // The old object exists until the garbage collector has orphaned its dependents.
+                true if orphans => pause(child, deadline, OLD_OBJECT).await?,
+                true => return Err(Error::Pending { object: child.id.clone(), awaited: OLD_OBJECT }),
+                false if capacity::lacks_capacity(error) => pause(child, deadline, FREED_CAPACITY).await?,
+                false => return result,
+            }
         }
     }
 
     /// Fails if deleting the old object would lose anything, or the new one could not be created. Returns the new
     /// object.
-    async fn check_replacement(&self, input: MergeInput<'_>) -> Result<Value> {
+    async fn check_replacement(&mut self, input: MergeInput<'_>) -> Result<Value> {
         let MergeInput { child, desired, live, .. } = input;
         let id = &child.id;
         if let Some(protection) = removal::protection(self.set, id, live) {
@@ -148,7 +123,7 @@ impl Executor<'_> {
     }
 
     /// The first candidate for the replacement that the server would accept.
-    pub(super) async fn replacement(&self, input: MergeInput<'_>) -> Result<Value> {
+    pub(super) async fn replacement(&mut self, input: MergeInput<'_>) -> Result<Value> {
         let mut refused = None;
         for candidate in replace::candidates(self.set, input) {
             match self.dry_run_replacement(input, &candidate).await {
@@ -180,7 +155,7 @@ impl Executor<'_> {
     }
 
     /// The error for a refused patch that leads to no replacement. It includes advice if the field is immutable.
-    pub(super) async fn explain_refusal(&self, input: MergeInput<'_>, refusal: RequestError) -> Error {
+    pub(super) async fn explain_refusal(&mut self, input: MergeInput<'_>, refusal: RequestError) -> Error {
         let child = input.child;
         let could_replace = replace::could_replace(self.set, child, &refusal);
         match could_replace && self.dry_run_replacement(input, input.desired).await.is_ok() {
@@ -189,7 +164,7 @@ impl Executor<'_> {
         }
     }
 
-    async fn dry_run_replacement(&self, input: MergeInput<'_>, object: &Value) -> Result<()> {
+    async fn dry_run_replacement(&mut self, input: MergeInput<'_>, object: &Value) -> Result<()> {
         let MergeInput { child, desired, live, .. } = input;
         let planned = PlannedWrite { id: child.id.clone(), desired: object.clone(), own: Some(live.clone()) };
         self.dry_run_create(child, planned, desired, &mut EarlyDeletes::new(&[])).await

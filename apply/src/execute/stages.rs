@@ -3,7 +3,7 @@
 //! Nothing here sleeps. A pass stops at the first stage that is not ready, and reports what it is waiting for.
 
 use k8s_openapi::api::storage::v1::StorageClass;
-use remuda_rest::{Key, ResourceType, Verb};
+use remuda_rest::{Key, ResourceType};
 use serde_json::Value;
 
 use super::Executor;
@@ -11,20 +11,18 @@ use crate::{
     Error, ObjectId, Readiness, Result, Unready,
     error::OLD_OBJECT,
     json,
-    kind::Kinded,
     memory::Recheck,
     observe::ObservedKind,
     plan::{Step, pvcs::PvcUse, stages},
-    server::{decode, unless_forbidden},
+    server::unless_forbidden,
     set::{Child, PassMode},
 };
 
 /// A child's state as of this pass's own requests. Readiness uses it in preference to the cache, whose older copy would
 /// show the previous rollout as ready.
 pub(super) enum LatestState {
-    Object(Value),
-    /// The child does not exist, or a dry run cannot tell what it would be.
-    Absent,
+    /// `None` if the child does not exist, or a dry run cannot tell what it would be.
+    Known(Option<Value>),
     /// The write failed, and the pass reports that failure.
     Unwritten,
 }
@@ -39,7 +37,8 @@ impl<'a> Executor<'a> {
         kinds: &[ObservedKind],
     ) -> Option<&'a [Child]> {
         loop {
-            let (stage, later) = stages::split_first(children);
+            let (stage, later) =
+                children.split_at(children.partition_point(|child| child.stage == children[0].stage));
             let is_due =
                 |(child, _): &(&Child, Step)| stage.first().is_some_and(|first| child.stage <= first.stage);
             let later_steps = steps.split_off(steps.partition_point(is_due));
@@ -89,10 +88,9 @@ impl<'a> Executor<'a> {
 
     /// Checks one child's readiness, and returns whether the later stages must wait for it.
     async fn blocks_later_stages(&mut self, child: &Child, kind: &ObservedKind) -> Result<bool> {
-        let latest = self.latest.as_mut().and_then(|latest| latest.get_mut().remove(&child.memory_key));
+        let latest = self.latest.as_mut().and_then(|latest| latest.remove(&child.memory_key));
         let live = match latest {
-            Some(LatestState::Object(live)) => Some(live),
-            Some(LatestState::Absent) => None,
+            Some(LatestState::Known(live)) => live,
             Some(LatestState::Unwritten) => {
                 self.await_old_object(child, kind);
                 return Ok(true);
@@ -149,10 +147,7 @@ impl<'a> Executor<'a> {
         if let Some(at) = self.outcome.failures.iter().position(is_this).filter(|_| is_watched) {
             self.outcome.failures.remove(at);
             self.outcome.done.waits.held.push(child.id.clone());
-            self.report_unready(
-                &child.id,
-                Readiness::InProgress("the old object is being deleted".to_owned()),
-            );
+            self.report_unready(&child.id, Readiness::InProgress("the old object is being deleted".into()));
         }
     }
 
@@ -161,26 +156,17 @@ impl<'a> Executor<'a> {
     }
 
     /// Stores a child's latest state. `latest` is called only if the pass checks readiness.
-    pub(super) fn set_latest(&self, child: &Child, latest: impl FnOnce() -> LatestState) {
-        if let Some(known) = &self.latest {
-            let latest = latest();
-            known.lock().insert(child.memory_key, latest);
+    pub(super) fn set_latest(&mut self, child: &Child, latest: impl FnOnce() -> LatestState) {
+        if let Some(known) = &mut self.latest {
+            known.insert(child.memory_key, latest());
         }
     }
 
-    /// Stores the server's response to a write as the child's latest state.
-    pub(super) fn set_latest_from(&self, child: &Child, stored: Option<&remuda_rest::RawObject>) {
-        self.set_latest(child, || {
-            let stored = stored.and_then(|stored| decode(stored, Verb::Get, &child.id.resource).ok());
-            stored.map_or(LatestState::Absent, LatestState::Object)
-        });
-    }
-
     /// Reads the child's latest state, after a user's reconciler may have written it.
-    pub(super) async fn read_latest(&self, child: &Child) -> Result<()> {
+    pub(super) async fn read_latest(&mut self, child: &Child) -> Result<()> {
         if self.latest.is_some() {
             let live = self.server.fetch(&child.id).await?;
-            self.set_latest(child, || live.map_or(LatestState::Absent, LatestState::Object));
+            self.set_latest(child, || LatestState::Known(live));
         }
         Ok(())
     }

@@ -3,11 +3,10 @@
 
 use std::time::Duration;
 
-use remuda_rest::{Error as RequestError, RawObject};
-
+use remuda_rest::RawObject;
 use tokio::time::{Instant, sleep};
 
-use super::Executor;
+use super::{Executor, stages::LatestState};
 use crate::{
     Error, Result, Warning,
     kind::{CRD, GroupKind, NAMESPACE},
@@ -20,34 +19,45 @@ use crate::{
 pub(super) const MAX_WAIT: Duration = Duration::from_secs(10);
 /// For how long a validation error is retried after a CRD has changed, because the old schema may have caused it.
 const OLD_SCHEMA_GRACE: Duration = Duration::from_secs(2);
-pub(super) const POLL: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(100);
+
+/// Sleeps briefly before a request is tried again. From `deadline` on, fails with [`Error::Pending`] instead.
+pub(super) async fn pause(child: &Child, deadline: Instant, awaited: &'static str) -> Result<()> {
+    if Instant::now() >= deadline {
+        return Err(Error::Pending { object: child.id.clone(), awaited });
+    }
+    sleep(POLL).await;
+    Ok(())
+}
 
 impl Executor<'_> {
     /// Returns the stored object. `None` if a dry run cannot tell, since the object's namespace or schema is only
     /// planned.
-    pub(super) async fn submit(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
+    pub(super) async fn submit(&mut self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         let stored = self.send_strictly(self.server, child, body).await?;
-        self.set_latest_from(child, stored.as_ref());
+        self.set_latest(child, || {
+            LatestState::Known(stored.as_ref().and_then(|stored| stored.decode().ok()))
+        });
         let texts = stored.iter().flat_map(RawObject::warnings).cloned();
-        self.outcome.warnings.lock().extend(texts.map(|text| Warning { object: child.id.clone(), text }));
+        self.outcome.done.warnings.extend(texts.map(|text| Warning { object: child.id.clone(), text }));
         child.ttl_warning().into_iter().for_each(|text| self.warn(child, text));
         Ok(stored)
     }
 
-    pub(super) fn warn(&self, child: &Child, text: String) {
+    pub(super) fn warn(&mut self, child: &Child, text: String) {
         if !self.set.is_dry_run() {
             tracing::warn!(object = %child.id, "{text}");
         }
-        self.outcome.warnings.lock().push(Warning { object: child.id.clone(), text });
+        self.outcome.done.warnings.push(Warning { object: child.id.clone(), text });
     }
 
     /// Sends the write as a dry run, even in a real pass, to learn what the server would do with it.
-    pub(super) async fn probe(&self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
+    pub(super) async fn probe(&mut self, child: &Child, body: Body<'_>) -> Result<Option<RawObject>> {
         self.send_strictly(self.server.dry(), child, body).await
     }
 
     async fn send_strictly(
-        &self,
+        &mut self,
         server: Server<'_>,
         child: &Child,
         body: Body<'_>,
@@ -55,7 +65,7 @@ impl Executor<'_> {
         // Strict validation is given up only if every unknown field may be lost.
         let mut is_strict = true;
         loop {
-            let target = if is_strict { server.strict() } else { server };
+            let target = if is_strict { Server { rest: server.strict_rest, ..server } } else { server };
             let refusal = match target.send(&child.id, body).await {
                 Err(Error::Request(refusal)) => refusal,
                 other => return other.map(Some),
@@ -77,29 +87,24 @@ impl Executor<'_> {
                     return Err(Error::UnknownFields { object: child.id.clone(), fields: lost });
                 }
             }
-            if self.set.is_dry_run()
-                && (!pending.is_empty() || missing.is_empty() && self.needs_planned_change(child, &refusal))
-            {
+            let may_be_old_schema = refusal.is_invalid() && self.has_changed_crd_of(child);
+            // A dry run has not really created the child's Namespace or changed its CRD.
+            let needs_planned_change = may_be_old_schema
+                || refusal.is_not_found() && self.has_changed_container_of(child, NAMESPACE);
+            if self.set.is_dry_run() && (!pending.is_empty() || missing.is_empty() && needs_planned_change) {
                 return Ok(None);
             }
-            let lagging_for = || self.lagging_since.get_or_init(Instant::now).elapsed();
+            let mut lagging_since = || *self.lagging_since.get_or_insert_with(Instant::now);
             if !pending.is_empty() {
-                if lagging_for() >= MAX_WAIT {
-                    return Err(Error::Pending { object: child.id.clone(), awaited: "its CRD's new schema" });
-                }
-            } else if !missing.is_empty() {
-                if !is_strict {
-                    return Err(refusal.into());
-                }
+                pause(child, lagging_since() + MAX_WAIT, "its CRD's new schema").await?;
+            } else if !missing.is_empty() && is_strict {
                 is_strict = false;
-                continue;
-            } else if !(refusal.is_invalid()
-                && self.has_changed_crd_of(child)
-                && lagging_for() < OLD_SCHEMA_GRACE)
+            } else if missing.is_empty() && may_be_old_schema && lagging_since().elapsed() < OLD_SCHEMA_GRACE
             {
+                sleep(POLL).await;
+            } else {
                 return Err(refusal.into());
             }
-            sleep(POLL).await;
         }
     }
 
@@ -113,28 +118,18 @@ impl Executor<'_> {
         self.has_changed_container_of(child, CRD)
     }
 
-    /// Whether a dry run failed only because it did not really create the child's namespace or change its CRD.
-    fn needs_planned_change(&self, child: &Child, refusal: &RequestError) -> bool {
-        refusal.is_not_found() && self.has_changed_container_of(child, NAMESPACE)
-            || refusal.is_invalid() && self.has_changed_crd_of(child)
-    }
-
     /// Waits for the server to serve a kind whose CRD is in the set.
     pub(super) async fn await_crd(&self, child: &Child) -> Result<()> {
         let waited_in_vain = self.outcome.failures.iter().any(Error::is_pending);
-        let max_wait =
-            if self.has_changed_crd_of(child) && !waited_in_vain { MAX_WAIT } else { Duration::ZERO };
-        let deadline = Instant::now() + max_wait;
+        let may_wait = self.has_changed_crd_of(child) && !waited_in_vain;
+        let deadline = Instant::now() + if may_wait { MAX_WAIT } else { Duration::ZERO };
         loop {
             match self.server.rest.resolve(&child.entry.gvk).await {
-                Err(error) if error.is_not_served() && Instant::now() < deadline => {}
                 Err(error) if error.is_not_served() => {
-                    let awaited = "its CRD to be established";
-                    return Err(Error::Pending { object: child.id.clone(), awaited });
+                    pause(child, deadline, "its CRD to be established").await?
                 }
                 other => return Ok(other.map(drop)?),
             }
-            sleep(POLL).await;
         }
     }
 }

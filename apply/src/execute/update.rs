@@ -13,7 +13,7 @@ use crate::{
     kind::SECRET,
     object_set::dynamic,
     plan::{
-        patch::{self, CompareOptions, Comparison, MergeInput, compare, describe, is_mark, is_reference},
+        patch::{self, CompareOptions, Comparison, MergeInput, compare, describe, is_reference},
         replace, stages,
     },
     server::{Body, decode, guarded},
@@ -64,19 +64,16 @@ impl Executor<'_> {
         }
 
         let mut fields = describe(child, differences);
-        let substantial =
-            differences.iter().any(|difference| !is_mark(difference) && !is_reference(difference));
-        let has_reconciler = self.set.rules_for(child).reconciler.is_some();
-        let verdict = match substantial {
-            _ if *needs_replacement && !has_reconciler => Reconciled::Replace,
-            true => self.ask_reconciler(input, &fields).await?,
-            false => Reconciled::Patch,
-        };
+        let substantial = differences.iter().any(patch::is_substantial);
+        if *needs_replacement && self.set.rules_for(child).reconciler.is_none() {
+            return self.replace(input, fields, Reason::Immutable(vec!["spec.clusterIP".to_owned()])).await;
+        }
+        let verdict =
+            if substantial { self.ask_reconciler(input, &fields).await? } else { Reconciled::Patch };
         let sent = match verdict {
             Reconciled::Handled => return self.read_latest(child).await,
             Reconciled::Wait(awaited) => return Err(Error::Pending { object: id.clone(), awaited }),
-            Reconciled::Replace if has_reconciler => PatchResult::Replace(Reason::Requested),
-            Reconciled::Replace => PatchResult::Replace(Reason::Immutable(vec!["spec.clusterIP".to_owned()])),
+            Reconciled::Replace => PatchResult::Replace(Reason::Requested),
             Reconciled::Patch => self.send_with_fallbacks(input, &options, patch).await?,
         };
         let stored = match sent {
@@ -107,7 +104,7 @@ impl Executor<'_> {
     }
 
     /// Compares the child with the desired object, using dry runs to find the server's defaults and dropped fields.
-    async fn examine(&self, input: MergeInput<'_>) -> Result<(CompareOptions, Comparison)> {
+    async fn examine(&mut self, input: MergeInput<'_>) -> Result<(CompareOptions, Comparison)> {
         let mut options = CompareOptions::default();
         let mut comparison = compare(self.set, input, &options);
         if !comparison.dropped.is_empty() && self.is_recheck_due(input.child) {
@@ -123,7 +120,7 @@ impl Executor<'_> {
     }
 
     /// The fields among `dropped` that the server would now keep.
-    async fn now_accepted(&self, input: MergeInput<'_>, dropped: &[Path]) -> Result<Vec<Path>> {
+    async fn now_accepted(&mut self, input: MergeInput<'_>, dropped: &[Path]) -> Result<Vec<Path>> {
         let all = CompareOptions { resent: dropped.to_vec(), ..CompareOptions::default() };
         let Some(patch) = compare(self.set, input, &all).patch else { return Ok(Vec::new()) };
         let still_dropped = match self.try_patch(input, patch).await? {
@@ -135,7 +132,7 @@ impl Executor<'_> {
     }
 
     /// The `candidates` that the server puts back unchanged if they are removed, which are therefore defaults.
-    async fn defaults_among(&self, input: MergeInput<'_>, candidates: &[Path]) -> Result<Vec<Path>> {
+    async fn defaults_among(&mut self, input: MergeInput<'_>, candidates: &[Path]) -> Result<Vec<Path>> {
         let mut without = input.live.clone();
         candidates.iter().for_each(|path| path.set(&mut without, None));
         let stored =
@@ -144,7 +141,7 @@ impl Executor<'_> {
     }
 
     /// What the server would store for the patch. `None` if it would refuse the patch.
-    async fn try_patch(&self, input: MergeInput<'_>, patch: Value) -> Result<Option<Value>> {
+    async fn try_patch(&mut self, input: MergeInput<'_>, patch: Value) -> Result<Option<Value>> {
         match self.probe(input.child, Body::Patch(&guarded(patch, input.live))).await {
             Err(Error::Request(error)) if is_rejection(&error) => Ok(None),
             other => parse(input.child, other?).map(Some),
@@ -160,15 +157,15 @@ impl Executor<'_> {
     /// Sends the patch. If the server finds the result invalid, tries again with simpler patches, down to a plain
     /// merge.
     async fn send_with_fallbacks(
-        &self,
+        &mut self,
         input: MergeInput<'_>,
         options: &CompareOptions,
         patch: &Value,
     ) -> Result<PatchResult> {
         // A field that another writer took over may conflict with the desired ones, and a derived field may be
         // immutable.
-        let firm = CompareOptions { keeps_taken_over: false, ..options.clone() };
-        let plain = CompareOptions { resets_derived: false, ..firm.clone() };
+        let firm = CompareOptions { removes_taken_over: true, ..options.clone() };
+        let plain = CompareOptions { keeps_derived: true, ..firm.clone() };
         let mut patch = patch.clone();
         let mut fallbacks = [firm, plain].into_iter();
         let mut denial: Option<RequestError> = None;
@@ -178,7 +175,7 @@ impl Executor<'_> {
                 other => return other,
             };
             let replaces = replace::should_replace(self.set, input.child, &refusal);
-            let mut others = fallbacks.by_ref().filter(|fallback| fallback.resets_derived || !replaces);
+            let mut others = fallbacks.by_ref().filter(|fallback| !fallback.keeps_derived || !replaces);
             let next = others
                 .find_map(|fallback| compare(self.set, input, &fallback).patch.filter(|next| *next != patch));
             let Some(next) = next else {
@@ -194,7 +191,7 @@ impl Executor<'_> {
         }
     }
 
-    async fn send(&self, child: &Child, patch: Value) -> Result<PatchResult> {
+    async fn send(&mut self, child: &Child, patch: Value) -> Result<PatchResult> {
         let Some(patcher) = self.set.rules_for(child).patcher.as_ref().filter(|_| !self.set.is_dry_run())
         else {
             return parse(child, self.submit(child, Body::Patch(&patch)).await?).map(PatchResult::Stored);
@@ -219,8 +216,8 @@ impl Executor<'_> {
         }
         let shown = dynamic(&shown, &child.entry.gvk)?;
         // A retry after a conflict shows the same object again, so replace the earlier copy.
-        self.outcome.done.objects.pop_if(|last| last.metadata.uid == shown.metadata.uid);
-        self.outcome.done.objects.push(shown);
+        self.outcome.objects.pop_if(|last| last.metadata.uid == shown.metadata.uid);
+        self.outcome.objects.push(shown);
         Ok(())
     }
 

@@ -146,7 +146,7 @@ impl ObjectSet {
         let entry = Entry::of(&checked).map_err(|(_, problem)| problem)?;
         let dependencies = dependency::parse(json::annotation(&object, DEPENDS_ON_ANNOTATION))?;
         // Keep the original JSON: decoding has dropped any misspelt metadata field, which the server should refuse.
-        self.push(Entry { json: json.into(), creates_without_nulls: true, dependencies, ..entry });
+        self.push(Ok(Entry { json: json.into(), creates_without_nulls: true, dependencies, ..entry }));
         Ok(())
     }
 }

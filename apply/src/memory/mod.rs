@@ -32,12 +32,13 @@ pub(crate) struct Memory {
     hasher: RandomState,
     quick_hasher: foldhash::quality::RandomState,
     generations: Mutex<[HashMap<u64, SetLock>; 2]>,
-    pub kinds_in_use: tokio::sync::Mutex<Option<Arc<KindsInUse>>>,
+    pub kinds_in_use: tokio::sync::Mutex<Option<KindsInUse>>,
     /// For each cache with a label selector, the sets that may have a member which the selector does not match.
     pub partly_cached_sets: tokio::sync::Mutex<HashMap<u64, HashSet<u64>>>,
 }
 
 /// The result of a scan for the kinds that have a member of any set.
+#[derive(Clone)]
 pub(crate) struct KindsInUse {
     pub at: Instant,
     /// The namespace in which a kind was searched if listing it in all namespaces was forbidden.

@@ -5,7 +5,6 @@
 
 use std::{
     collections::{BTreeMap, hash_map::Entry},
-    ops::ControlFlow,
     sync::Arc,
 };
 
@@ -20,10 +19,8 @@ use super::Search;
 use crate::{CachedObject, HASH_LABEL, Membership, ObjectCache, Result, kind::Kinded, server::MetadataOnly};
 
 fn labels_of(json: &[u8]) -> BTreeMap<String, String> {
-    remuda_rest::decode::<MetadataOnly>(json)
-        .ok()
-        .and_then(|object| object.metadata.labels)
-        .unwrap_or_default()
+    let object = remuda_rest::decode::<MetadataOnly>(json).ok();
+    object.and_then(|object| object.metadata.labels).unwrap_or_default()
 }
 
 impl Search<'_> {
@@ -90,7 +87,7 @@ impl Search<'_> {
                 let set = Membership::of(&metadata);
                 sets.extend(set.map(|set| self.set_key(&set.set_id, set.owner.as_ref())));
             }
-            ControlFlow::Continue(())
+            None::<()>
         };
         for namespace in namespaces {
             let selection = ListParams::default().labels(HASH_LABEL);

@@ -16,6 +16,7 @@ use crate::{
     format::owner::SearchLocation,
     kind::Kinded,
     memory::{KindsInUse, SetMemory},
+    options::Options,
     server::Server,
     set::{Child, PassMode, Set},
 };
@@ -36,33 +37,33 @@ pub(crate) async fn scan_kinds(
     if owner_lists_kinds || memory.is_scanned || !options.accepts_any_kind() {
         return Ok(());
     }
-    // Where to list a kind that may not be listed in all namespaces.
-    let fallback_namespace = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
-    let fallback_namespace = fallback_namespace.or(options.default_namespace.as_deref());
-    let in_use = Box::pin(kinds_in_use(server, set, fallback_namespace)).await?;
+    let KindsInUse { mut kinds, complete: saw_all, .. } = Box::pin(kinds_in_use(server, set)).await?;
     let is_searched_anyway = |kind: &ResourceType| {
         options.rules_for(kind.group_kind()).declared
             || children.iter().any(|child| child.kind() == kind.group_kind())
     };
-    let mut kinds = in_use.kinds.clone();
     kinds.retain(|kind| !is_searched_anyway(kind) && (kind.is_namespaced() || !options.only_namespaced));
-    let (found, complete) = Box::pin(probe(server, kinds, &selector(set, &[]), fallback_namespace)).await;
+    let (found, complete) = Box::pin(probe(server, kinds, &selector(set, &[]))).await;
     memory.locations.extend(found.iter().map(|kind| SearchLocation::new(kind.gvk(), None)));
-    memory.is_scanned = in_use.complete && complete;
+    memory.is_scanned = saw_all && complete;
     Ok(())
 }
 
-async fn kinds_in_use(
-    server: Server<'_>,
-    set: &Set<'_>,
-    fallback_namespace: Option<&str>,
-) -> Result<Arc<KindsInUse>> {
+/// Where to list a kind that may not be listed in all namespaces.
+fn fallback_namespace(options: &Options) -> Option<&Arc<str>> {
+    options
+        .lister_namespace
+        .as_ref()
+        .or(options.only_namespace.as_ref())
+        .or(options.default_namespace.as_ref())
+}
+
+async fn kinds_in_use(server: Server<'_>, set: &Set<'_>) -> Result<KindsInUse> {
+    let fallback_namespace = fallback_namespace(set.options).cloned();
     // The lock is held during the scan, so that sets which start together scan only once.
     let mut shared = set.shared.kinds_in_use.lock().await;
-    let is_current = |known: &&Arc<KindsInUse>| {
-        known.at.elapsed() < SHARED_FOR && known.fallback_namespace.as_deref() == fallback_namespace
-    };
-    if let Some(known) = shared.as_ref().filter(is_current) {
+    let recent = shared.as_ref().filter(|known| known.at.elapsed() < SHARED_FOR);
+    if let Some(known) = recent.filter(|known| known.fallback_namespace == fallback_namespace) {
         return Ok(known.clone());
     }
     let (mut kinds, discovery_failures) = server.rest.watchable_kinds().await?;
@@ -70,26 +71,16 @@ async fn kinds_in_use(
         tracing::warn!(%error, "an API group does not answer, so apply cannot prune its objects");
     }
     kinds.retain(|kind| !is_event(kind));
-    let (kinds, complete) = probe(server, kinds, HASH_LABEL, fallback_namespace).await;
+    let (kinds, complete) = probe(server, kinds, HASH_LABEL).await;
     let complete = complete && discovery_failures.is_empty();
-    let known = KindsInUse {
-        at: Instant::now(),
-        fallback_namespace: fallback_namespace.map(Arc::from),
-        kinds,
-        complete,
-    };
-    Ok(shared.insert(Arc::new(known)).clone())
+    Ok(shared.insert(KindsInUse { at: Instant::now(), fallback_namespace, kinds, complete }).clone())
 }
 
 /// The kinds in which `selector` matches an object, and whether every list succeeded.
 ///
 /// A kind that apply may not list is skipped, since apply cannot have created an object of it either.
-async fn probe(
-    server: Server<'_>,
-    kinds: Vec<ResourceType>,
-    selector: &str,
-    fallback_namespace: Option<&str>,
-) -> (Vec<ResourceType>, bool) {
+async fn probe(server: Server<'_>, kinds: Vec<ResourceType>, selector: &str) -> (Vec<ResourceType>, bool) {
+    let fallback_namespace = fallback_namespace(server.options).map(|namespace| &**namespace);
     let ask = async |kind: &ResourceType| match server.has_any(kind, None, selector).await {
         Err(error) if error.is_forbidden() && kind.is_namespaced() && fallback_namespace.is_some() => {
             server.has_any(kind, fallback_namespace, selector).await

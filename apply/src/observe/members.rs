@@ -212,13 +212,9 @@ impl Search<'_> {
     fn search_scope(&self, gvk: &GroupVersionKind) -> SearchScope {
         let options = self.set.options;
         let sole_namespace = options.lister_namespace.as_deref().or(options.only_namespace.as_deref());
+        let namespaces = self.namespaces_in_use(gvk).into_iter().chain(sole_namespace);
         SearchScope {
-            namespaces: self
-                .namespaces_in_use(gvk)
-                .into_iter()
-                .chain(sole_namespace)
-                .map(str::to_owned)
-                .collect(),
+            namespaces: namespaces.map(str::to_owned).collect(),
             is_confined: sole_namespace.is_some(),
             is_last_look: self.set.mode == PassMode::CleanUp,
         }

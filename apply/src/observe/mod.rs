@@ -15,7 +15,6 @@ use serde_json::Value;
 
 use crate::{
     CachedObject, Error, KindName, ObjectCache, ObjectId, Result,
-    format::owner::Owner,
     kind::{self, CRD, GroupKind, Kinded},
     object_set::Entry,
     server::{Server, decode, json_of},
@@ -44,13 +43,11 @@ pub(crate) struct ObservedKind {
     pub always_searched: Option<Vec<String>>,
 }
 
-impl Kinded for ObservedKind {
-    fn group_kind(&self) -> GroupKind<'_> {
+impl ObservedKind {
+    pub fn group_kind(&self) -> GroupKind<'_> {
         self.resource.group_kind()
     }
-}
 
-impl ObservedKind {
     /// The object, if it is known to exist. Without a cache, only objects with the set's label are known.
     pub fn get(&self, key: &Key) -> Result<Option<Arc<dyn CachedObject>>> {
         match (self.labelled.get(key), &self.cache) {
@@ -82,26 +79,20 @@ pub(crate) fn includes_namespace(namespaces: Option<&[String]>, namespace: Optio
 /// Resolves each desired kind once, in the order of first appearance.
 pub(crate) async fn kinds<'e>(
     server: Server<'_>,
-    set: &Set<'_>,
     entries: &'e [Entry],
 ) -> Vec<(&'e GroupVersionKind, Result<DesiredKind>)> {
     let mut kinds = Vec::new();
     for Entry { gvk, .. } in entries {
         if kinds.iter().all(|(known, _)| *known != gvk) {
-            kinds.push((gvk, resolve(server, set, gvk, entries).await));
+            kinds.push((gvk, resolve(server, gvk, entries).await));
         }
     }
     kinds
 }
 
-async fn resolve(
-    server: Server<'_>,
-    set: &Set<'_>,
-    gvk: &GroupVersionKind,
-    entries: &[Entry],
-) -> Result<DesiredKind> {
-    let rules = set.options.rules_for(gvk.group_kind());
-    if !rules.declared && !set.options.accepts_any_kind() {
+async fn resolve(server: Server<'_>, gvk: &GroupVersionKind, entries: &[Entry]) -> Result<DesiredKind> {
+    let rules = server.options.rules_for(gvk.group_kind());
+    if !rules.declared && !server.options.accepts_any_kind() {
         return Err(Error::UndeclaredKind(KindName(gvk.clone())));
     }
     let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
@@ -147,37 +138,31 @@ pub(crate) async fn owner_and_its_cluster(
     children: &[Child],
 ) -> Result<()> {
     let rules = &set.options.rules;
-    let Some(owner_cluster) = rules.owner_cluster.as_ref().filter(|_| set.owner.is_some()) else {
-        set.owner = owner(server, set, children, false).await?;
-        return Ok(());
+    let owner_cluster = rules.owner_cluster.as_ref().filter(|_| set.owner.is_some());
+    let cluster_id = match owner_cluster {
+        Some(cluster) => Box::pin(cluster.cluster_id()).await?,
+        None => None,
     };
     // If the cluster's id may not be read, the owner's UID identifies the cluster, since no other has that UID.
-    let cluster_id = Box::pin(owner_cluster.cluster_id()).await?;
-    set.owner = owner(server, set, children, cluster_id.is_none()).await?;
-    let current_ids = cluster_id.into_iter().chain(set.owner.as_ref().and_then(|owner| owner.uid.as_deref()));
-    set.identity.owner_cluster_ids =
-        Some(current_ids.map(str::to_owned).chain(rules.former_homes.iter().cloned()).collect());
-    Ok(())
-}
-
-/// The set's owner. If the caller gave only the owner's key, the owner is read when its UID or annotations are needed.
-async fn owner(
-    server: Server<'_>,
-    set: &Set<'_>,
-    children: &[Child],
-    uid_identifies_cluster: bool,
-) -> Result<Option<Arc<Owner>>> {
+    let uid_identifies_cluster = owner_cluster.is_some() && cluster_id.is_none();
     let needs_uid = children.iter().any(|child| child.gets_owner_reference);
     let is_needed = needs_uid || uid_identifies_cluster || set.options.accepts_any_kind();
-    let Some(key_only) = set.owner.as_ref().filter(|owner| owner.uid.is_none() && is_needed) else {
-        return Ok(set.owner.clone());
-    };
-    match Box::pin(server.read_owner(&key_only.id)).await {
-        Ok(Some(owner)) => Ok(Some(Arc::new(owner))),
-        Ok(None) if needs_uid => {
-            Err(Error::invalid(format_args!("a reference to {}", key_only.id), "the owner does not exist"))
+    // If the caller gave only the owner's key, the owner is read when its UID or annotations are needed.
+    if let Some(key_only) = set.owner.as_ref().filter(|owner| owner.uid.is_none() && is_needed) {
+        match Box::pin(server.read_owner(&key_only.id)).await {
+            Ok(Some(owner)) => set.owner = Some(Arc::new(owner)),
+            Ok(None) if needs_uid => {
+                let reference = format!("a reference to {}", key_only.id);
+                return Err(Error::invalid(reference, "the owner does not exist"));
+            }
+            Err(error) if needs_uid || !error.is_not_served() => return Err(error),
+            _ => {}
         }
-        Err(error) if needs_uid || !error.is_not_served() => Err(error),
-        _ => Ok(Some(key_only.clone())),
     }
+    if owner_cluster.is_some() {
+        let ids = cluster_id.into_iter().chain(set.owner.as_ref().and_then(|owner| owner.uid.as_deref()));
+        let ids = ids.map(str::to_owned).chain(rules.former_homes.iter().cloned());
+        set.identity.owner_cluster_ids = Some(ids.collect());
+    }
+    Ok(())
 }

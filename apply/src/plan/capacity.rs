@@ -6,7 +6,7 @@ use std::{
     net::IpAddr,
 };
 
-use remuda_rest::{__private::is_allocation_failure, Error};
+use remuda_rest::__private::is_allocation_failure;
 use serde_json::Value;
 
 use super::{
@@ -14,14 +14,15 @@ use super::{
     removal::LiveMember,
 };
 use crate::{
-    ObjectId, json,
+    Error, ObjectId, json,
     kind::{GroupKind, SERVICE},
 };
 
 const PRIORITY_CLASS: GroupKind<'static> = ("scheduling.k8s.io", "PriorityClass");
 
 /// Whether the server refused a write for lack of something that a delete could free.
-pub(crate) fn lacks_capacity(refusal: &Error) -> bool {
+pub(crate) fn lacks_capacity(error: &Error) -> bool {
+    let Error::Request(refusal) = error else { return false };
     refusal.status().is_some_and(is_allocation_failure) || quota::is_exceeded(refusal)
 }
 
@@ -60,17 +61,14 @@ pub(crate) struct PlannedWrite {
 pub(crate) struct EarlyDeletes<'a> {
     candidates: &'a [LiveMember],
     /// The indexes in `candidates` of the members to delete early, in the order in which they were needed.
-    selected: Vec<usize>,
-    admitted: Vec<PlannedWrite>,
+    pub selected: Vec<usize>,
+    /// The children whose allocations and quota count as taken.
+    pub admitted: Vec<PlannedWrite>,
 }
 
 impl<'a> EarlyDeletes<'a> {
     pub fn new(candidates: &'a [LiveMember]) -> Self {
         Self { candidates, selected: Vec::new(), admitted: Vec::new() }
-    }
-
-    pub fn selected(&self) -> &[usize] {
-        &self.selected
     }
 
     /// Selects the members that hold the child's allocations. Returns an object for a dry-run create, and the IP
@@ -145,10 +143,5 @@ impl<'a> EarlyDeletes<'a> {
             }
             requested <= free.max(0)
         })
-    }
-
-    /// Counts the child's allocations and quota as taken.
-    pub fn admit(&mut self, planned: PlannedWrite) {
-        self.admitted.push(planned);
     }
 }

@@ -30,7 +30,6 @@ use crate::{
     Error, Result,
     diff::quick_match,
     format::{owner::SearchLocation, record},
-    kind::Kinded,
     memory::{ChildMemory, SetMemory},
     observe::{ObservedKind, includes_namespace},
     server::json_of,

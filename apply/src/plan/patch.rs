@@ -57,23 +57,17 @@ impl<'a> MergeInput<'a> {
     }
 }
 
-/// What a comparison does beyond the plain merge.
-#[derive(Clone)]
+/// How a comparison departs from the usual one.
+#[derive(Clone, Default)]
 pub(crate) struct CompareOptions {
-    /// A field that is no longer desired stays if another writer has taken it over.
-    pub keeps_taken_over: bool,
-    /// Values that the server derived from the old spec are removed.
-    pub resets_derived: bool,
+    /// A field that is no longer desired is removed even if another writer has taken it over.
+    pub removes_taken_over: bool,
+    /// Values that the server derived from the old spec stay. By default they are removed.
+    pub keeps_derived: bool,
     /// The live fields that a dry run has shown to be defaults.
     pub defaults: Vec<Path>,
     /// The fields to send again although the `altered` annotation says that the server drops them.
     pub resent: Vec<Path>,
-}
-
-impl Default for CompareOptions {
-    fn default() -> Self {
-        Self { keeps_taken_over: true, resets_derived: true, defaults: Vec::new(), resent: Vec::new() }
-    }
 }
 
 pub(crate) struct Comparison {
@@ -118,7 +112,7 @@ pub(crate) fn compare(set: &Set<'_>, input: MergeInput<'_>, options: &CompareOpt
     let base = input.base(set);
     let known = AlteredFields::read(live);
     let managers = input.managers(set);
-    let protected = base.as_deref().filter(|_| adopts && options.keeps_taken_over);
+    let protected = base.as_deref().filter(|_| adopts && !options.removes_taken_over);
     let protected =
         protected.map(|base| adoption::protect_shared_maps(&child.entry.gvk, base, desired, &managers));
     let wanted = protected.as_ref().unwrap_or(desired);
@@ -134,7 +128,7 @@ pub(crate) fn compare(set: &Set<'_>, input: MergeInput<'_>, options: &CompareOpt
             dropped.extend((!frozen && difference.lacks_a_field(kind)).then(|| difference.path.clone()));
             return true;
         }
-        options.keeps_taken_over && is_taken_over(child, difference, &managers, &known)
+        !options.removes_taken_over && is_taken_over(child, difference, &managers, &known)
     });
     set.identity.mark_as_member(&mut target);
     if let Some(ttl) = injected_ttl(set, child, &target, &managers) {
@@ -145,11 +139,9 @@ pub(crate) fn compare(set: &Set<'_>, input: MergeInput<'_>, options: &CompareOpt
     let next = record::of(kind, desired);
     let mut possible_defaults = Vec::new();
     let mut needs_replacement = false;
-    if options.resets_derived && !set.options.rules.ignore_record {
-        let is_intended = |difference: &&Difference| {
-            !is_mark(difference) && !is_reference(difference) && !known.was_asked_before(difference)
-        };
-        let intended: Vec<_> = differences.iter().filter(is_intended).collect();
+    if !options.keeps_derived && !set.options.rules.ignore_record {
+        let intended = differences.iter().filter(|it| is_substantial(it) && !known.was_asked_before(it));
+        let intended: Vec<_> = intended.collect();
         let transition =
             Transition { kind, record, next: &next, desired, live, managers: &managers, intended: &intended };
         let visible = masked(set, child, live);
@@ -329,7 +321,7 @@ fn is_hidden(child: &Child, difference: &Difference) -> bool {
 }
 
 /// Whether the difference is in the label or the annotations that apply itself maintains.
-pub(crate) fn is_mark(difference: &Difference) -> bool {
+fn is_mark(difference: &Difference) -> bool {
     match difference.path.fields()[..] {
         ["metadata", "labels", key] => key == HASH_LABEL,
         ["metadata", "annotations", key] => {
@@ -341,6 +333,11 @@ pub(crate) fn is_mark(difference: &Difference) -> bool {
 
 pub(crate) fn is_reference(difference: &Difference) -> bool {
     difference.path.fields().starts_with(&["metadata", "ownerReferences"])
+}
+
+/// Whether the difference is in more than what apply adds to a desired object: its marks and the owner reference.
+pub(crate) fn is_substantial(difference: &Difference) -> bool {
+    !is_mark(difference) && !is_reference(difference)
 }
 
 /// The differences as a report shows them, with a Secret's values hidden.

@@ -14,8 +14,8 @@ use crate::{
     format::stage::Stage,
     json,
     kind::{
-        CONFIG_MAP, CRD, Kinded, POD, PV, PVC, RBAC, SECRET, SERVICE_ACCOUNT, contains_objects,
-        intercepts_requests, is_built_in,
+        CONFIG_MAP, CRD, POD, PV, PVC, RBAC, SECRET, SERVICE_ACCOUNT, contains_objects, intercepts_requests,
+        is_built_in,
     },
     observe::ObservedKind,
     set::{Set, crd_name},

@@ -119,11 +119,6 @@ fn depths(children: &[Child], edges: &[Vec<Edge>]) -> Result<Vec<u32>> {
     Ok(depths.into_iter().map(Option::unwrap_or_default).collect())
 }
 
-/// Splits the sorted `children` into the first stage and the rest.
-pub(crate) fn split_first(children: &[Child]) -> (&[Child], &[Child]) {
-    children.split_at(children.partition_point(|child| child.stage == children[0].stage))
-}
-
 /// The user's rule for the object, or else that for its kind.
 fn rule_for<'a>(set: &Set<'a>, child: &'a Child) -> Option<&'a ReadyRule> {
     child.entry.rule.as_deref().or(set.rules_for(child).ready.as_ref())

@@ -222,7 +222,7 @@ fn a_node_port_is_given_to_one_child_and_only_where_it_would_be_valid() {
     let ports_left = |early: &mut EarlyDeletes<'_>, desired| {
         let planned = planned(&world, desired);
         let left = early.reserve(&planned).0.to_string().matches("nodePort").count();
-        early.admit(planned);
+        early.admitted.push(planned);
         left
     };
     assert_eq!(ports_left(&mut EarlyDeletes::new(&to_delete), service("new", "ClusterIP", &[2])), 1);
@@ -230,7 +230,7 @@ fn a_node_port_is_given_to_one_child_and_only_where_it_would_be_valid() {
     let mut early = EarlyDeletes::new(&to_delete);
     assert_eq!(ports_left(&mut early, service("new", "NodePort", &[2])), 0);
     assert_eq!(ports_left(&mut early, service("twin", "NodePort", &[2])), 1);
-    assert_eq!(early.selected(), [1]);
+    assert_eq!(early.selected, [1]);
 }
 
 #[test]
@@ -244,8 +244,8 @@ fn as_few_members_go_as_fit_each_child_into_every_quota() {
         let planned = planned(&world, object("Service a/new", json!({"spec": spec})));
         let fits =
             early.fit(&planned, &quota::limits(&planned.id.resource, &planned.desired, &refusal, quotas));
-        early.admit(planned);
-        fits.then(|| early.selected().len())
+        early.admitted.push(planned);
+        fits.then(|| early.selected.len())
     };
     let mut early = EarlyDeletes::new(&to_delete);
     assert_eq!([(); 3].map(|()| fits(&mut early, json!({}), None)), [Some(1), Some(2), None]);

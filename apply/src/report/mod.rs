@@ -107,10 +107,8 @@ pub struct Report {
 /// What a pass would do. Displays as a diff.
 #[derive(Debug, Clone, Default)]
 pub struct Plan {
-    pub(crate) changes: Vec<Change>,
-    pub(crate) warnings: Vec<Warning>,
+    pub(crate) report: Report,
     pub(crate) objects: Vec<DynamicObject>,
-    pub(crate) waits: Waits,
 }
 
 impl Report {
@@ -174,44 +172,39 @@ impl Report {
 }
 
 impl Plan {
-    /// Converts the result of a pass that was not a dry run.
-    pub(crate) fn into_report(self) -> Report {
-        Report { changes: self.changes, warnings: self.warnings, waits: Box::new(self.waits) }
-    }
-
     /// The changes, in the order in which they would be made.
     pub fn changes(&self) -> &[Change] {
-        &self.changes
+        self.report.changes()
     }
 
     /// The warnings about those changes.
     pub fn warnings(&self) -> &[Warning] {
-        &self.warnings
+        self.report.warnings()
     }
 
     /// Whether nothing would change.
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty()
+        self.report.is_empty()
     }
 
     /// The objects that would not be ready at once.
     pub fn unready(&self) -> &[Unready] {
-        &self.waits.unready
+        self.report.unready()
     }
 
     /// The objects that would wait for the unready ones. The plan still lists their changes.
     pub fn held(&self) -> &[ObjectId] {
-        &self.waits.held
+        self.report.held()
     }
 
     /// The members that the next pass would not delete yet. The plan still lists their deletes.
     pub fn unpruned(&self) -> &[ObjectId] {
-        &self.waits.unpruned
+        self.report.unpruned()
     }
 
     /// The members that are no longer desired, and that would stay, each with the reason.
     pub fn kept(&self) -> &[Kept] {
-        &self.waits.kept
+        self.report.kept()
     }
 
     /// The desired objects that exist, as they are now. The values of Secrets are emptied.
@@ -275,11 +268,11 @@ impl fmt::Display for Report {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let waiting: HashSet<_> = self.waits.held.iter().chain(&self.waits.unpruned).collect();
-        let deletes = self.changes.iter().filter(|change| change.action == Action::Delete);
+        let waiting: HashSet<_> = self.held().iter().chain(self.unpruned()).collect();
+        let deletes = self.changes().iter().filter(|change| change.action == Action::Delete);
         let mut later_deletes: HashSet<_> = deletes.map(|change| &change.object).collect();
-        let mut awaited: Vec<_> = self.waits.unready.iter().collect();
-        for change in &self.changes {
+        let mut awaited: Vec<_> = self.unready().iter().collect();
+        for change in self.changes() {
             if waiting.contains(&change.object) {
                 for unready in awaited.extract_if(.., |unready| !later_deletes.contains(&unready.object)) {
                     writeln!(f, "wait for {unready}")?;
@@ -293,6 +286,6 @@ impl fmt::Display for Plan {
                 new.iter().try_for_each(|new| writeln!(f, "  + {path}: {new}"))?;
             }
         }
-        self.waits.kept.iter().try_for_each(|kept| writeln!(f, "keep {kept}"))
+        self.kept().iter().try_for_each(|kept| writeln!(f, "keep {kept}"))
     }
 }

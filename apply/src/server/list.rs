@@ -1,7 +1,5 @@
 //! The paginated list requests that apply makes for kinds that have no cache.
 
-use std::ops::ControlFlow;
-
 use kube::{api::ListParams, core::ObjectMeta};
 use remuda_rest::{
     __private::{PageEnd, Pager},
@@ -33,7 +31,7 @@ impl Server<'_> {
         let mut items = Vec::new();
         let mut collect = |item| {
             items.push(item);
-            ControlFlow::Continue(())
+            None::<()>
         };
         self.each(resource, namespace, selection, Representation::Whole, &mut collect).await?;
         Ok(items)
@@ -47,37 +45,29 @@ impl Server<'_> {
         selection: ListParams,
         mut test: impl FnMut(&Value) -> Option<T> + Send,
     ) -> Result<Option<T>> {
-        let mut found = Ok(None);
-        let mut look = |item| {
-            found = decode(&item, Verb::List, resource).map(|object| test(&object));
-            if matches!(found, Ok(None)) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        };
-        self.each(resource, namespace, selection, Representation::Metadata, &mut look).await?;
-        found
+        let mut look = |item| decode(&item, Verb::List, resource).map(|object| test(&object)).transpose();
+        self.each(resource, namespace, selection, Representation::Metadata, &mut look).await?.transpose()
     }
 
-    /// Calls `each` for every object, page by page, so that the whole list is never in memory.
-    pub async fn each(
+    /// Calls `each` for every object until it returns `Some`, page by page, so that the whole list is never in memory.
+    pub async fn each<T: Send>(
         self,
         resource: &ResourceType,
         namespace: Option<&str>,
         selection: ListParams,
-        representation: Representation,
-        each: &mut (dyn FnMut(RawObject) -> ControlFlow<()> + Send),
-    ) -> Result<()> {
-        let mut pager =
-            Pager::new(self.rest, resource, namespace, selection.limit(PAGE_SIZE), representation);
-        let mut flow = ControlFlow::Continue(());
+        form: Representation,
+        each: &mut (dyn FnMut(RawObject) -> Option<T> + Send),
+    ) -> Result<Option<T>> {
+        let mut pager = Pager::new(self.rest, resource, namespace, selection.limit(PAGE_SIZE), form);
+        let mut found = None;
         loop {
             let page = pager.next_page(|item| {
-                if flow.is_continue() {
-                    flow = each(item.json.to_vec().into());
-                }
+                found = found.take().or_else(|| each(item.json.to_vec().into()));
                 Ok(())
             });
             let end = page.await.map_err(|error| self.failed(resource, error))?;
-            if flow.is_break() || matches!(end, PageEnd::Last(_)) {
-                return Ok(());
+            if found.is_some() || matches!(end, PageEnd::Last(_)) {
+                return Ok(found);
             }
         }
     }

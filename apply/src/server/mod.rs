@@ -6,9 +6,7 @@ mod owner;
 
 use std::ops::Range;
 
-use kube::api::{
-    DeleteParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy, ValidationDirective,
-};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy};
 pub(crate) use list::{ListedObject, MetadataOnly};
 use remuda_rest::{RawObject, ResourceType, Rest, Verb};
 use serde::Deserialize;
@@ -16,27 +14,15 @@ use serde_json::{Value, value::RawValue};
 
 use crate::{CachedObject, Error, ObjectId, Result, json, options::Options};
 
-/// The connection to the children's cluster.
-pub(crate) struct Connection {
-    pub rest: Rest,
-    /// Like `rest`, but with strict field validation, so that the server refuses unknown fields.
-    strict: Rest,
-}
-
-impl Connection {
-    pub fn new(rest: Rest) -> Self {
-        Self { strict: rest.clone().with_field_validation(ValidationDirective::Strict), rest }
-    }
-}
-
 /// Sends the requests of one pass, with its field manager and its dry-run flag.
 #[derive(Clone, Copy)]
 pub(crate) struct Server<'a> {
     pub rest: &'a Rest,
-    options: &'a Options,
+    /// The connection to the children's cluster with strict field validation, so that unknown fields are refused.
+    pub strict_rest: &'a Rest,
+    pub options: &'a Options,
     /// Whether writes are dry runs.
-    dry_run: bool,
-    connection: &'a Connection,
+    pub dry_run: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -62,22 +48,12 @@ pub(crate) enum EditResult {
 }
 
 /// Yields one item for each retry that a write gets after a conflict.
-pub(crate) fn retries() -> Range<usize> {
-    0..3
-}
+pub(crate) const RETRIES: Range<usize> = 0..3;
 
-impl<'a> Server<'a> {
-    pub fn new(connection: &'a Connection, options: &'a Options, dry_run: bool) -> Self {
-        Self { rest: &connection.rest, options, dry_run, connection }
-    }
-
+impl Server<'_> {
     /// Sends requests to the owner's cluster, which may differ from the children's.
     pub fn of_owner(self) -> Self {
         Self { rest: self.options.rules.owner_cluster.as_ref().unwrap_or(self.rest), ..self }
-    }
-
-    pub fn strict(self) -> Self {
-        Self { rest: &self.connection.strict, ..self }
     }
 
     pub fn dry(self) -> Self {
@@ -129,7 +105,7 @@ impl<'a> Server<'a> {
         live: &Value,
         choose: &mut (dyn FnMut(&Value) -> Option<Edit> + Send),
     ) -> Result<EditResult> {
-        let mut retries = retries();
+        let mut retries = RETRIES;
         let mut current = None;
         loop {
             let live = current.as_ref().unwrap_or(live);

@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 
-use futures::future::BoxFuture;
 use k8s_openapi::api::core::v1::Namespace;
 use remuda_rest::{Key, ResourceType};
 use serde::Deserialize;
@@ -70,42 +69,37 @@ impl Server<'_> {
     /// Few operators may read Namespaces. But the server refuses a create in a terminating namespace before it
     /// validates the object, so a dry-run create of any child's kind gives the answer. False if there is no way to
     /// tell.
-    pub fn is_owners_namespace_terminating<'f>(self, set: &'f Set<'_>) -> BoxFuture<'f, Result<bool>>
-    where
-        Self: 'f,
-    {
-        Box::pin(async move {
-            let Some(owner) = &set.owner else { return Ok(false) };
-            let Some(namespace) = owner.id.key.namespace() else { return Ok(false) };
-            let mut kinds: Vec<_> = set.options.declared().map(|(gvk, _)| gvk.clone()).collect();
-            kinds.extend(owner.locations(&set.identity).iter().map(SearchLocation::gvk));
-            kinds.retain(|_| set.options.rules.owner_cluster.is_none());
-            for gvk in kinds {
-                let resource = match self.rest.resolve(&gvk).await {
-                    Ok(resource) if resource.is_namespaced() => resource,
-                    Err(error) if !error.is_not_served() => return Err(error.into()),
-                    _ => continue,
-                };
-                let blank =
-                    json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
-                let blank = to_raw_value(&blank).unwrap_or_default();
-                let id = ObjectId { resource, key: Key::namespaced(namespace, "probe") };
-                let refusal = match self.dry().send(&id, Body::Create(&blank)).await {
-                    Err(Error::Request(refusal)) => refusal,
-                    other => return other.map(|_| false),
-                };
-                match refusal.status().map(|status| status.code) {
-                    _ if refusal.is_namespace_terminating() => return Ok(true),
-                    _ if refusal.is_forbidden() || refusal.is_not_served() => {}
-                    _ if refusal.is_invalid() || refusal.is_already_exists() => return Ok(false),
-                    Some(400) => {}
-                    _ => return Err(refusal.into()),
-                }
+    pub async fn is_owners_namespace_terminating(self, set: &Set<'_>) -> Result<bool> {
+        let Some(owner) = &set.owner else { return Ok(false) };
+        let Some(namespace) = owner.id.key.namespace() else { return Ok(false) };
+        let mut kinds: Vec<_> = set.options.declared().map(|(gvk, _)| gvk.clone()).collect();
+        kinds.extend(owner.locations(&set.identity).iter().map(SearchLocation::gvk));
+        kinds.retain(|_| set.options.rules.owner_cluster.is_none());
+        for gvk in kinds {
+            let resource = match self.rest.resolve(&gvk).await {
+                Ok(resource) if resource.is_namespaced() => resource,
+                Err(error) if !error.is_not_served() => return Err(error.into()),
+                _ => continue,
+            };
+            let blank =
+                json!({"apiVersion": gvk.api_version(), "kind": gvk.kind, "metadata": {"name": "probe"}});
+            let blank = to_raw_value(&blank).unwrap_or_default();
+            let id = ObjectId { resource, key: Key::namespaced(namespace, "probe") };
+            let refusal = match self.dry().send(&id, Body::Create(&blank)).await {
+                Err(Error::Request(refusal)) => refusal,
+                other => return other.map(|_| false),
+            };
+            match refusal.status().map(|status| status.code) {
+                _ if refusal.is_namespace_terminating() => return Ok(true),
+                _ if refusal.is_forbidden() || refusal.is_not_served() => {}
+                _ if refusal.is_invalid() || refusal.is_already_exists() => return Ok(false),
+                Some(400) => {}
+                _ => return Err(refusal.into()),
             }
-            let id = ObjectId { resource: ResourceType::of::<Namespace>(), key: Key::cluster(namespace) };
-            let found = unless_forbidden(self.of_owner().fetch(&id).await)?;
-            Ok(found.is_some_and(|live| live.is_none_or(|live| json::is_terminating(&live))))
-        })
+        }
+        let id = ObjectId { resource: ResourceType::of::<Namespace>(), key: Key::cluster(namespace) };
+        let found = unless_forbidden(self.of_owner().fetch(&id).await)?;
+        Ok(found.is_some_and(|live| live.is_none_or(|live| json::is_terminating(&live))))
     }
 
     /// Fails if the owner has been deleted since the pass's copy was read, or is orphaning its children.
