@@ -57,18 +57,19 @@ pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// The fields of the map, or none if `value` is not a map.
+pub(crate) fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
+    value.as_object().into_iter().flatten()
+}
+
 pub(crate) fn has_item(list: &Value, wanted: &str) -> bool {
     items(list).iter().any(|item| item == wanted)
 }
 
 /// Whether `test` holds for the name and the value of any field, at any depth.
 pub(crate) fn any_field(value: &Value, test: &impl Fn(&str, &Value) -> bool) -> bool {
-    match value {
-        Value::Object(fields) => {
-            fields.iter().any(|(name, value)| test(name, value) || any_field(value, test))
-        }
-        other => items(other).iter().any(|item| any_field(item, test)),
-    }
+    fields(value).any(|(name, value)| test(name, value) || any_field(value, test))
+        || items(value).iter().any(|item| any_field(item, test))
 }
 
 /// A string in `metadata`, or the empty string.
@@ -129,10 +130,6 @@ pub(crate) fn same_ignoring_zeros(a: &Value, b: &Value) -> bool {
         (Value::Null, other) | (other, Value::Null) => is_zero(other),
         _ => a == b,
     }
-}
-
-pub(crate) fn empty() -> Value {
-    Value::Object(Object::new())
 }
 
 /// The JSON merge patch that turns `from` into `to`.

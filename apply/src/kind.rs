@@ -42,6 +42,7 @@ impl FromStr for KindName {
 /// An API group and a kind, without a version.
 pub(crate) type GroupKind<'a> = (&'a str, &'a str);
 
+pub(crate) const ADMISSION: &str = "admissionregistration.k8s.io";
 pub(crate) const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const CRD: GroupKind<'static> = ("apiextensions.k8s.io", "CustomResourceDefinition");
 pub(crate) const PVC: GroupKind<'static> = ("", "PersistentVolumeClaim");
@@ -67,20 +68,18 @@ pub(crate) fn contains_objects(kind: GroupKind<'_>) -> bool {
     kind == NAMESPACE || kind == CRD
 }
 
+/// Whether the kind keeps Pods running, from the template in `spec.template`.
+pub(crate) fn is_workload(kind: GroupKind<'_>) -> bool {
+    kind == ("", "ReplicationController")
+        || matches!(kind, ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet"))
+}
+
 /// Whether the kind is a webhook configuration, a policy binding or an APIService. Such an object can block every write
 /// until its backend exists, including the writes that would create the backend.
 pub(crate) fn intercepts_requests(kind: GroupKind<'_>) -> bool {
-    matches!(
-        kind,
-        ("apiregistration.k8s.io", "APIService")
-            | (
-                "admissionregistration.k8s.io",
-                "MutatingWebhookConfiguration"
-                    | "ValidatingWebhookConfiguration"
-                    | "MutatingAdmissionPolicyBinding"
-                    | "ValidatingAdmissionPolicyBinding"
-            )
-    )
+    kind == ("apiregistration.k8s.io", "APIService")
+        || matches!(kind, (ADMISSION, "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration"))
+        || matches!(kind, (ADMISSION, "MutatingAdmissionPolicyBinding" | "ValidatingAdmissionPolicyBinding"))
 }
 
 /// The sort key for the writes of one stage: Namespaces and CRDs first, webhooks and the like last.

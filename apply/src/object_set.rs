@@ -17,7 +17,7 @@ use crate::{
     json,
     kind::{self, set_type, split_api_version},
     other_tools::chart_hooks::{ChartHook, Phase},
-    readiness,
+    readiness::ReadyWhen,
 };
 
 /// The objects that a set should have, of any kinds, typed or dynamic.
@@ -215,7 +215,7 @@ impl Entry {
         }
         let annotations = object.meta().annotations.as_ref();
         if let Some(text) = annotations.and_then(|all| all.get(READY_WHEN_ANNOTATION)) {
-            readiness::check_annotation(text).map_err(|problem| (format!("{} {key}", gvk.kind), problem))?;
+            ReadyWhen::parse(text).map_err(|problem| (format!("{} {key}", gvk.kind), problem))?;
         }
         Ok(Self {
             gvk,

@@ -99,8 +99,8 @@ impl<'a> Set<'a> {
             return Err(Error::invalid(format_args!("the set of a {}", gvk.kind), "the owner has no name"));
         }
         let id = options.set_id.as_deref().unwrap_or_default();
-        let identity = Identity::new(id, owner.as_ref().map(|(gvk, key)| (gvk, *key)));
-        let identity = identity.formerly(options.rules.former_ids.clone());
+        let mut identity = Identity::new(id, owner.as_ref().map(|(gvk, key)| (gvk, *key)));
+        identity.former_ids = options.rules.former_ids.clone();
         Ok(Self { options, shared, identity, owner: options.owner.clone(), mode })
     }
 

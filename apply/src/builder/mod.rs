@@ -13,7 +13,7 @@ use k8s_openapi::ClusterResourceScope;
 use kube::{
     Resource,
     api::ValidationDirective,
-    core::{ApiResource, GroupVersionKind},
+    core::{ApiResource, GroupVersionKind, ObjectMeta},
 };
 use parking_lot::Mutex;
 use remuda_rest::{Key, ResourceType, Rest, Scope};
@@ -110,13 +110,14 @@ impl Apply {
     /// Sets an owner whose kind is known only at run time.
     pub fn with_dynamic_owner(&self, owner: &impl Resource, resource: ResourceType) -> Self {
         let id = ObjectId { resource, key: Key::of(owner) };
-        self.with(|options| options.owner = Some(Arc::new(Owner::new(id, Some(owner.meta())))))
+        self.with(|options| options.owner = Some(Arc::new(Owner::new(id, owner.meta()))))
     }
 
     /// Sets an owner that need not exist. It is read from the server if a pass needs more than its name.
     #[doc(alias = "WithOwnerKey")]
     pub fn with_owner_key(&self, key: Key, resource: ResourceType) -> Self {
-        self.with(|options| options.owner = Some(Arc::new(Owner::new(ObjectId { resource, key }, None))))
+        let owner = Owner::new(ObjectId { resource, key }, &ObjectMeta::default());
+        self.with(|options| options.owner = Some(Arc::new(owner)))
     }
 
     /// Gives children an owner reference with these flags, so that they are deleted with the owner.

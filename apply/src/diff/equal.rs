@@ -7,6 +7,7 @@
 use serde_json::Value;
 
 use super::quantity;
+use crate::json::{self, Object};
 
 /// Maps whose keys the user chooses, so that a key's name says nothing about the type of its value.
 const TEXT_MAPS: [&str; 11] = [
@@ -48,11 +49,8 @@ pub(super) fn is_stored_as(built_in: bool, parent: &str, name: &str, desired: &V
                 && theirs.iter().all(|(key, value)| is_set(key) || unset(key, value))
         }
         (Value::Array(ours), Value::Array(theirs)) => {
-            ours.len() == theirs.len()
-                && ours
-                    .iter()
-                    .zip(theirs)
-                    .all(|(ours, theirs)| is_stored_as(built_in, parent, name, ours, theirs))
+            let is_same = |(ours, theirs)| is_stored_as(built_in, parent, name, ours, theirs);
+            ours.len() == theirs.len() && ours.iter().zip(theirs).all(is_same)
         }
         _ if desired == live => true,
         (Value::Number(ours), Value::Number(theirs)) => {
@@ -60,61 +58,39 @@ pub(super) fn is_stored_as(built_in: bool, parent: &str, name: &str, desired: &V
         }
         _ if !typed(parent) => false,
         (_, Value::Null) => is_omitted(parent, name, desired),
-        _ => {
-            let is_quantity = QUANTITY_MAPS.contains(&parent)
-                || matches!(
-                    (parent, name),
-                    (_, "sizeLimit" | "divisor" | "averageValue") | ("target", "value")
-                );
-            is_quantity && quantity::same(desired, live)
-        }
+        _ => is_quantity(parent, name) && quantity::same(desired, live),
     }
+}
+
+fn is_quantity(parent: &str, name: &str) -> bool {
+    QUANTITY_MAPS.contains(&parent)
+        || matches!((parent, name), (_, "sizeLimit" | "divisor" | "averageValue") | ("target", "value"))
 }
 
 /// Whether the server leaves the field out when it has this value.
 fn is_omitted(parent: &str, name: &str, value: &Value) -> bool {
-    match value {
+    match (parent, name) {
         // In a CRD's schema, an empty default is a value.
-        _ if name == "default" || parent == "default" => false,
-        Value::Array(items) => items.is_empty(),
-        Value::Object(map) => map.is_empty() && (TEXT_MAPS.contains(&name) || QUANTITY_MAPS.contains(&name)),
-        Value::String(text) => {
-            text.is_empty()
-                && (matches!(
-                    name,
-                    "value"
-                        | "subPath"
-                        | "workingDir"
-                        | "medium"
-                        | "priorityClassName"
-                        | "serviceAccountName"
-                ) || matches!(
-                    (parent, name),
-                    ("subjects", "apiGroup") | ("tolerations", "key" | "effect")
-                ))
+        ("default", _) | (_, "default") => false,
+        _ if value.as_array().is_some_and(Vec::is_empty) => true,
+        ("subjects", "apiGroup") | ("tolerations", "key" | "effect") => value == "",
+        ("volumeMounts" | "persistentVolumeClaim", "readOnly") => *value == false,
+        (_, "value" | "subPath" | "workingDir" | "medium") => value == "",
+        (_, "priorityClassName" | "serviceAccountName") => value == "",
+        (_, "hostNetwork" | "hostPID" | "hostIPC" | "stdin" | "tty") => *value == false,
+        (_, "paused" | "publishNotReadyAddresses") => *value == false,
+        (_, "initialDelaySeconds" | "minReadySeconds" | "hostPort") => *value == 0,
+        _ if TEXT_MAPS.contains(&name) || QUANTITY_MAPS.contains(&name) => {
+            value.as_object().is_some_and(Object::is_empty)
         }
-        Value::Bool(false) => {
-            matches!(
-                name,
-                "hostNetwork"
-                    | "hostPID"
-                    | "hostIPC"
-                    | "stdin"
-                    | "tty"
-                    | "paused"
-                    | "publishNotReadyAddresses"
-            ) || matches!((parent, name), ("volumeMounts" | "persistentVolumeClaim", "readOnly"))
-        }
-        _ => *value == 0 && matches!(name, "initialDelaySeconds" | "minReadySeconds" | "hostPort"),
+        _ => false,
     }
 }
 
 /// Whether the server gives the field this value when it is not set.
 pub(super) fn is_default(name: &str, value: &Value) -> bool {
     match (name, value.as_str()) {
-        ("metadata" | "resources" | "spec" | "strategy" | "updateStrategy", None) => {
-            crate::json::is_empty(value)
-        }
+        ("metadata" | "resources" | "spec" | "strategy" | "updateStrategy", None) => json::is_empty(value),
         ("status", None) => {
             value.as_object().is_some_and(|status| status.len() == 1) && value["phase"] == "Pending"
         }

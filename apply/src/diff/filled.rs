@@ -24,8 +24,10 @@ enum Filled {
 
 fn filled(kind: GroupKind<'_>, desired: &Value, path: &[&str]) -> Option<Filled> {
     let is_token = || desired["type"] == "kubernetes.io/service-account-token";
-    let asks_for =
-        |mark: &str| json::annotation(desired, mark).or(json::label(desired, mark)) == Some("true");
+    let injected_by = |mark: &str| {
+        let is_asked_for = json::annotation(desired, mark).or(json::label(desired, mark)) == Some("true");
+        is_asked_for.then_some(Filled::WhileBlank)
+    };
     match (kind.1, path) {
         ("PersistentVolumeClaim", ["spec", "volumeName"])
         | ("Pod", ["spec", "nodeName"])
@@ -40,15 +42,9 @@ fn filled(kind: GroupKind<'_>, desired: &Value, path: &[&str]) -> Option<Filled>
         | (_, [.., "clientConfig", "caBundle"]) => Some(Filled::WhileBlank),
         ("ClusterRole", ["rules"]) if !desired["aggregationRule"].is_null() => Some(Filled::WhileBlank),
         ("Secret", ["data", "token" | "ca.crt" | "namespace"]) if is_token() => Some(Filled::WhileBlank),
-        ("ConfigMap", ["data", "service-ca.crt"])
-            if asks_for("service.beta.openshift.io/inject-cabundle") =>
-        {
-            Some(Filled::WhileBlank)
-        }
-        ("ConfigMap", ["data", "ca-bundle.crt"])
-            if asks_for("config.openshift.io/inject-trusted-cabundle") =>
-        {
-            Some(Filled::WhileBlank)
+        ("ConfigMap", ["data", "service-ca.crt"]) => injected_by("service.beta.openshift.io/inject-cabundle"),
+        ("ConfigMap", ["data", "ca-bundle.crt"]) => {
+            injected_by("config.openshift.io/inject-trusted-cabundle")
         }
         ("PersistentVolumeClaim", ["spec", "storageClassName" | "dataSource" | "dataSourceRef"])
         | ("Ingress", ["spec", "ingressClassName"])

@@ -12,7 +12,7 @@ use crate::{
     other_tools::managers as known,
 };
 
-pub(crate) struct Managers<'a>(Vec<Manager<'a>>);
+pub(crate) struct Managers<'a>(pub Vec<Manager<'a>>);
 
 pub(crate) struct Manager<'a> {
     pub name: &'a str,
@@ -52,11 +52,8 @@ impl<'a> Managers<'a> {
     ///
     /// That is the tool which owns the most fields. Any other tool is treated like a person who edited the object.
     pub fn adopting(mut self, kind: GroupKind<'_>) -> Self {
-        for by_hand in
-            self.0.iter_mut().filter(|manager| kind == SECRET && manager.name == known::KUBECTL_CREATE)
-        {
-            by_hand.tool = None;
-        }
+        let is_by_hand = |manager: &&mut Manager<'_>| kind == SECRET && manager.name == known::KUBECTL_CREATE;
+        self.0.iter_mut().filter(is_by_hand).for_each(|manager| manager.tool = None);
         let tools = self.0.iter().filter(|manager| manager.tool.is_some());
         let previous =
             tools.max_by_key(|manager| manager.fields.to_string().len()).and_then(|manager| manager.tool);
@@ -65,10 +62,6 @@ impl<'a> Managers<'a> {
             manager.applies |= manager.tool.is_some();
         }
         self
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Manager<'a>> + Clone {
-        self.0.iter()
     }
 
     /// The other writers that own the field at `path`, or something inside it.

@@ -23,7 +23,7 @@ pub(crate) use path::{Path, Segment};
 pub(crate) use quick::quick_match;
 pub(crate) use refresh::Transition;
 use serde_json::Value;
-pub(crate) use shape::outline;
+pub(crate) use shape::{IDENTIFYING, outline};
 pub use shape::{ListRule, list_rule};
 use shape::{MergeRule, Shape};
 
@@ -68,11 +68,9 @@ impl Difference {
         let names = self.path.fields();
         let name = names.last().copied().unwrap_or_default();
         let parent = names.iter().rev().nth(1).copied().unwrap_or_default();
+        let texts = recorded.as_str().zip(live.as_str());
         !equal::is_stored_as(is_built_in(kind.0), parent, name, recorded, live)
-            && recorded
-                .as_str()
-                .zip(live.as_str())
-                .is_none_or(|(old, now)| !crate::marks::is_recorded_as(old, now))
+            && texts.is_none_or(|(old, now)| !crate::marks::is_recorded_as(old, now))
     }
 
     /// Whether the live value lacks a desired field altogether. A zero that a built-in kind omits does not count.
@@ -136,9 +134,8 @@ impl<'a> Merge<'a, '_> {
                 merge.value(shape.field(name), recorded, value, slot)
             });
         }
-        for (name, recorded) in
-            record.into_iter().flatten().filter(|(name, _)| is_plain(name) && !desired.contains_key(*name))
-        {
+        let is_dropped = |name: &str| is_plain(name) && !desired.contains_key(name);
+        for (name, recorded) in record.into_iter().flatten().filter(|(name, _)| is_dropped(name)) {
             self.field(name.into(), live, |merge, slot| merge.dropped(shape.field(name), recorded, slot));
         }
         if shape.rule == MergeRule::Selector {
@@ -239,15 +236,13 @@ impl<'a> Merge<'a, '_> {
 
     /// Merges into a map or list that may be missing. A missing one is created only if something is put in it.
     fn inside(&mut self, slot: &mut Slot, mut empty: Value, merge: impl FnOnce(&mut Self, &mut Value)) {
-        match slot {
-            Some(live) if !live.is_null() => merge(self, live),
-            _ => {
-                let before = self.changed.len();
-                merge(self, &mut empty);
-                if self.changed.len() > before {
-                    *slot = Some(empty);
-                }
-            }
+        if let Some(live) = slot.as_mut().filter(|live| !live.is_null()) {
+            return merge(self, live);
+        }
+        let before = self.changed.len();
+        merge(self, &mut empty);
+        if self.changed.len() > before {
+            *slot = Some(empty);
         }
     }
 

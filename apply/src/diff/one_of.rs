@@ -71,9 +71,8 @@ pub(super) fn displaced(
             displaced.extend(*fields);
         }
     }
-    for &(_, field, discriminator, values) in
-        DEPENDENT.iter().filter(|row| changes && row.0.contains(&within))
-    {
+    let dependent = DEPENDENT.iter().filter(|(names, ..)| changes && names.contains(&within));
+    for &(_, field, discriminator, values) in dependent {
         let ruled_out = live.get(discriminator).is_some_and(|value| !allows(values, value));
         // An absent discriminator is false, or defaults to a value that allows none of these fields.
         let was_dropped = !live.contains_key(discriminator)

@@ -6,12 +6,12 @@
 //!
 //! Nothing is removed unless the desired object has changed, and in a pod template only if that changes anyway.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Difference, ListRule, Managers, Path};
 use crate::{
     json,
-    kind::{GroupKind, JOB, RBAC, SERVICE},
+    kind::{GroupKind, JOB, RBAC, SERVICE, is_workload},
 };
 
 /// The top-level fields that are no part of an object's spec.
@@ -38,20 +38,14 @@ pub(crate) type FieldEdit = (Path, Option<Value>);
 impl Transition<'_> {
     /// The edits for a built-in kind.
     pub fn edits(&self) -> Vec<FieldEdit> {
-        let mut edits = Vec::new();
-        match self.kind {
-            ("", "PodTemplate") => self.pod_template(&["template"], &mut edits),
-            ("", "ReplicationController")
-            | ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet") => {
-                self.pod_template(&["spec", "template"], &mut edits)
-            }
-            ("batch", "CronJob") => {
-                self.pod_template(&["spec", "jobTemplate", "spec", "template"], &mut edits)
-            }
+        let mut edits = match self.kind {
+            ("", "PodTemplate") => self.pod_template(&["template"]),
+            ("batch", "CronJob") => self.pod_template(&["spec", "jobTemplate", "spec", "template"]),
             // A Job's template is immutable, so it is touched only if the service account itself changes.
-            JOB => self.mirrored_identity(&Path::of(&["spec", "template", "spec"]), &mut edits),
-            _ => {}
-        }
+            JOB => self.mirrored_identity(&Path::of(&["spec", "template", "spec"])),
+            kind if is_workload(kind) => self.pod_template(&["spec", "template"]),
+            _ => Vec::new(),
+        };
         let mut derive_anew = |field: &[&str], stale: bool| {
             let path = Path::of(field);
             if stale && self.is_undesired(&path) {
@@ -130,10 +124,10 @@ impl Transition<'_> {
                 || self.managers.is_ours(&address) && self.changes(&Path::of(&["spec"])))
     }
 
-    fn pod_template(&self, template: &[&str], edits: &mut Vec<FieldEdit>) {
+    fn pod_template(&self, template: &[&str]) -> Vec<FieldEdit> {
         let template = Path::of(template);
         let spec = template.field("spec");
-        self.mirrored_identity(&spec, edits);
+        let mut edits = self.mirrored_identity(&spec);
         // Removing a field or setting a zero may change nothing, so neither proves that the Pods roll.
         let rolls = self.intended.iter().any(|difference| {
             let surely_changes = match &difference.desired {
@@ -156,25 +150,22 @@ impl Transition<'_> {
                 edits.push((policy, None));
             }
         };
-        for container in
-            ["containers", "initContainers"].iter().flat_map(|list| self.items(&spec.field(list), BY_NAME))
-        {
+        let lists = ["containers", "initContainers"].map(|name| spec.field(name));
+        for container in lists.iter().flat_map(|list| self.items(list, BY_NAME)) {
             pull_anew(container.field("image"), container.field("imagePullPolicy"));
         }
         for source in self.items(&spec.field("volumes"), BY_NAME).iter().map(|volume| volume.field("image")) {
             pull_anew(source.field("reference"), source.field("pullPolicy"));
         }
+        edits
     }
 
     /// The server mirrors `serviceAccountName` and `serviceAccount`, so changing only one of them would be undone.
-    fn mirrored_identity(&self, pod: &Path, edits: &mut Vec<FieldEdit>) {
+    fn mirrored_identity(&self, pod: &Path) -> Vec<FieldEdit> {
         let fields = ["serviceAccountName", "serviceAccount"].map(|name| pod.field(name));
-        if fields.iter().any(|path| self.differs_at(path)) {
-            edits.extend(fields.map(|path| {
-                let desired = path.get(self.desired).filter(|_| !self.is_undesired(&path)).cloned();
-                (path, desired)
-            }));
-        }
+        let differs = fields.iter().any(|path| self.differs_at(path));
+        let desired = |path: &Path| path.get(self.desired).filter(|_| !self.is_undesired(path)).cloned();
+        fields.iter().filter(|_| differs).map(|path| (path.clone(), desired(path))).collect()
     }
 
     /// The server keeps a Service's old `ipFamilyPolicy` if a patch removes it, so the patch has to set the default.
@@ -255,7 +246,7 @@ impl Transition<'_> {
         if recorded.is_null() && !self.managers.is_foreign(&path) {
             return found.push(path);
         }
-        for (name, value) in live.as_object().into_iter().flatten() {
+        for (name, value) in json::fields(live) {
             self.find_unowned(path.field(name), &recorded[name], value, found);
         }
     }
@@ -273,8 +264,7 @@ impl Transition<'_> {
                 (None, Some(_)) => {
                     path.set(&mut left, None);
                     // A map that held only defaults is removed too.
-                    let is_emptied =
-                        |parent: &Path| parent.get(&left).is_some_and(|map| *map == json::empty());
+                    let is_emptied = |parent: &Path| parent.get(&left).is_some_and(|map| *map == json!({}));
                     open.extend(path.parent().filter(is_emptied));
                     edits.push((path, None));
                 }

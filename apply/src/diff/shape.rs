@@ -5,7 +5,7 @@ use kube::core::GroupVersionKind;
 use serde_json::Value;
 
 use super::{path::ItemKey, selector};
-use crate::kind::{GroupKind, Kinded};
+use crate::kind::{ADMISSION, GroupKind, Kinded};
 
 /// How the items of a list are matched with each other.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,6 +67,10 @@ const fn plain(fields: &'static [(&'static str, &'static Shape)]) -> Shape {
     Shape { rule: MergeRule::Plain, fields }
 }
 
+const fn shared(fields: &'static [(&'static str, &'static Shape)]) -> Shape {
+    Shape { rule: MergeRule::Shared, fields }
+}
+
 const fn leaf(rule: MergeRule) -> Shape {
     Shape { rule, fields: &[] }
 }
@@ -80,36 +84,28 @@ const fn by(field: &'static str) -> Shape {
 }
 
 const PLAIN: Shape = plain(&[]);
-const SHARED: Shape = leaf(MergeRule::Shared);
+const SHARED: Shape = shared(&[]);
 const UNION: Shape = leaf(MergeRule::Union);
 const NAMED: Shape = by("name");
 const STRINGS: Shape = list(ListRule::ByValue, &PLAIN);
 
 const METADATA: (&str, &Shape) = (
     "metadata",
-    &Shape {
-        rule: MergeRule::Shared,
-        fields: &[
-            ("labels", &SHARED),
-            ("annotations", &SHARED),
-            ("finalizers", &STRINGS),
-            ("ownerReferences", &by("uid")),
-        ],
-    },
-);
-const CONTAINERS: Shape = list(
-    ListRule::ByField("name"),
-    &plain(&[
-        ("env", &NAMED),
-        (
-            "resources",
-            &Shape { rule: MergeRule::Shared, fields: &[("limits", &SHARED), ("requests", &SHARED)] },
-        ),
-        ("ports", &list(ListRule::ByPort("containerPort"), &PLAIN)),
-        ("volumeMounts", &by("mountPath")),
-        ("volumeDevices", &by("devicePath")),
+    &shared(&[
+        ("labels", &SHARED),
+        ("annotations", &SHARED),
+        ("finalizers", &STRINGS),
+        ("ownerReferences", &by("uid")),
     ]),
 );
+const CONTAINER: Shape = plain(&[
+    ("env", &NAMED),
+    ("resources", &shared(&[("limits", &SHARED), ("requests", &SHARED)])),
+    ("ports", &list(ListRule::ByPort("containerPort"), &PLAIN)),
+    ("volumeMounts", &by("mountPath")),
+    ("volumeDevices", &by("devicePath")),
+]);
+const CONTAINERS: Shape = list(ListRule::ByField("name"), &CONTAINER);
 const VOLUME: Shape = Shape {
     rule: MergeRule::Union,
     fields: &[("ephemeral", &plain(&[("volumeClaimTemplate", &plain(&[METADATA]))]))],
@@ -156,7 +152,6 @@ macro_rules! kind {
 
 impl Shape {
     pub fn of(kind: GroupKind<'_>) -> &'static Self {
-        const ADMISSION: &str = "admissionregistration.k8s.io";
         const ANY: Shape = plain(&[METADATA, ("data", &SHARED), ("binaryData", &SHARED)]);
         match kind {
             ("", "Pod") => &POD,
@@ -208,19 +203,19 @@ impl Shape {
         items.iter().all(|item| ItemKey::of(rule, item).is_some_and(|key| seen.insert(key)))
     }
 
-    fn outline(&self, value: &Value, key: Option<&str>) -> Value {
+    /// Empties the strings in `value`, except in its fields that are named in `whole`.
+    fn outline(&self, value: &Value, whole: &[&str]) -> Value {
         match (value, self.rule) {
             (_, MergeRule::Selector) => value.clone(),
             (Value::Object(map), _) => {
-                let is_key = |name: &str| key.is_some_and(|key| name == key || name == "protocol");
-                let outline = |(name, value): (&String, &Value)| match is_key(name) {
+                let outline = |(name, value): (&String, &Value)| match whole.contains(&name.as_str()) {
                     true => (name.clone(), value.clone()),
-                    false => (name.clone(), self.field(name).outline(value, None)),
+                    false => (name.clone(), self.field(name).outline(value, &[])),
                 };
                 map.iter().map(outline).collect()
             }
             (Value::Array(items), MergeRule::List(ListRule::ByField(key) | ListRule::ByPort(key), item)) => {
-                items.iter().map(|value| item.outline(value, Some(key))).collect()
+                items.iter().map(|value| item.outline(value, &[key, "protocol"])).collect()
             }
             (Value::Array(items), MergeRule::Plain) => items.iter().take(1).map(|_| "").collect(),
             (Value::String(_), _) => "".into(),
@@ -229,13 +224,10 @@ impl Shape {
     }
 }
 
+/// The top-level fields that say which object a record is of. An outline keeps them whole.
+pub(crate) const IDENTIFYING: [&str; 3] = ["apiVersion", "kind", "metadata"];
+
 /// Reduces a record to what is needed to remove fields later: its metadata, field names and list keys.
 pub(crate) fn outline(kind: GroupKind<'_>, record: &Value) -> Value {
-    let mut outline = Shape::of(kind).outline(record, None);
-    for (name, value) in outline.as_object_mut().into_iter().flatten() {
-        if matches!(&**name, "apiVersion" | "kind" | "metadata") {
-            value.clone_from(&record[name]);
-        }
-    }
-    outline
+    Shape::of(kind).outline(record, &IDENTIFYING)
 }

@@ -10,13 +10,13 @@ use crate::{
     kind::{CRD, Kinded, PVC},
     observe::{AT_ONCE, is_event},
     plan::contents::{self, Contents},
+    readiness::true_condition,
     server::Server,
 };
 
 /// Why the Namespace or the CRD must be kept, if it must. A forbidden list is one such reason.
 pub(crate) async fn check_contents(
     server: Server<'_>,
-
     contents: &Contents<'_>,
 ) -> Result<Option<KeepReason>> {
     let found = match contents.holder.id.kind() {
@@ -38,7 +38,8 @@ async fn of_crd(server: Server<'_>, contents: &Contents<'_>) -> Result<Option<Ke
     };
     let reason_to_keep = |object: &Value| contents.reason_to_keep(&kind, object, &[]);
     match server.find(&kind, None, ListParams::default(), reason_to_keep).await {
-        Err(error) if error.is_not_served() && !contents::was_established(crd) => Ok(None),
+        // If the server has never served the kind, there can be no objects.
+        Err(error) if error.is_not_served() && true_condition(crd, "Established").is_none() => Ok(None),
         other => other,
     }
 }

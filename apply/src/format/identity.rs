@@ -89,9 +89,7 @@ impl Membership {
 impl fmt::Display for Membership {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "set {:?}", self.set_id)?;
-        self.owner
-            .as_ref()
-            .map_or(Ok(()), |(gvk, key)| write!(f, " of {} {} {key}", gvk.api_version(), gvk.kind))
+        self.owner.iter().try_for_each(|(gvk, key)| write!(f, " of {} {} {key}", gvk.api_version(), gvk.kind))
     }
 }
 
@@ -104,7 +102,7 @@ pub(crate) struct Identity {
     pub hash: String,
     /// The value for each of [`ANNOTATIONS`].
     values: [Option<String>; 4],
-    former_ids: Arc<[String]>,
+    pub former_ids: Arc<[String]>,
     /// If the owner is in another cluster, the ids by which [`HOME_ANNOTATION`] may name it. Apply writes the first.
     pub owner_cluster_ids: Option<Vec<String>>,
 }
@@ -136,10 +134,6 @@ impl Identity {
         ];
         let hash = hash_of(values.iter().flatten().map(String::as_str));
         Self { hash, values, former_ids: Arc::default(), owner_cluster_ids: None }
-    }
-
-    pub fn formerly(self, former_ids: Arc<[String]>) -> Self {
-        Self { former_ids, ..self }
     }
 
     /// The value of the members' [`HOME_ANNOTATION`].

@@ -4,13 +4,9 @@
 use std::collections::BTreeSet;
 
 use kube::core::{GroupVersionKind, ObjectMeta};
-use serde_json::Value;
 
 use super::identity::{Identity, guess_other_versions};
-use crate::{
-    KINDS_ANNOTATION_PREFIX, KindName, ObjectId, json,
-    kind::{self, Kinded},
-};
+use crate::{KINDS_ANNOTATION_PREFIX, KindName, ObjectId, kind::GroupKind};
 
 /// A snapshot of the owner's metadata, which may be out of date.
 #[derive(Clone)]
@@ -28,21 +24,19 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    pub fn new(id: ObjectId, meta: Option<&ObjectMeta>) -> Self {
-        let terminating = meta.is_some_and(|meta| meta.deletion_timestamp.is_some());
-        let finalizers = meta.and_then(|meta| meta.finalizers.as_deref()).unwrap_or_default();
-        let annotations = meta.and_then(|meta| meta.annotations.as_ref()).into_iter().flatten();
+    pub fn new(id: ObjectId, meta: &ObjectMeta) -> Self {
+        let terminating = meta.deletion_timestamp.is_some();
+        let has_finalizer = |wanted: &str| meta.finalizers.iter().flatten().any(|name| name == wanted);
+        let kinds_annotations = meta.annotations.iter().flatten().filter_map(|(key, text)| {
+            Some((key.strip_prefix(KINDS_ANNOTATION_PREFIX)?.to_owned(), text.clone()))
+        });
         Self {
             id,
-            uid: meta.and_then(|meta| meta.uid.clone()).filter(|uid| !uid.is_empty()),
+            uid: meta.uid.clone().filter(|uid| !uid.is_empty()),
             terminating,
-            orphaning: terminating && finalizers.iter().any(|name| name == "orphan"),
-            in_foreground: terminating && finalizers.iter().any(|name| name == "foregroundDeletion"),
-            kinds_annotations: annotations
-                .filter_map(|(key, text)| {
-                    Some((key.strip_prefix(KINDS_ANNOTATION_PREFIX)?.to_owned(), text.clone()))
-                })
-                .collect(),
+            orphaning: terminating && has_finalizer("orphan"),
+            in_foreground: terminating && has_finalizer("foregroundDeletion"),
+            kinds_annotations: kinds_annotations.collect(),
         }
     }
 
@@ -56,17 +50,6 @@ impl Owner {
             self.kinds_annotations.iter().filter(|(hash, _)| *hash == set.hash || others.contains(hash));
         kinds_annotations.flat_map(|(_, text)| text.split(',')).filter_map(SearchLocation::parse).collect()
     }
-}
-
-/// Whether `reference` is to an owner of this kind and name, whatever its UID.
-pub(crate) fn refers_to(reference: &Value, owner: &ObjectId) -> bool {
-    kind::of_json(reference) == owner.kind() && reference["name"] == owner.key.name()
-}
-
-/// Whether `live` has lost the owner reference that its record shows. An orphaning delete does that.
-pub(crate) fn is_orphaned(owner: &ObjectId, live: &Value, record: Option<&Value>) -> bool {
-    let refers = |object: &Value| json::owner_references(object).iter().any(|found| refers_to(found, owner));
-    record.is_some_and(refers) && !refers(live)
 }
 
 /// A kind to search for members, with a namespace if the search would not cover that namespace anyway.
@@ -85,6 +68,10 @@ impl SearchLocation {
         GroupVersionKind::gvk(&self.kind[0], &self.kind[1], &self.kind[2])
     }
 
+    pub fn group_kind(&self) -> GroupKind<'_> {
+        (&self.kind[0], &self.kind[2])
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let (kind, namespace) = text.split_once('/').map_or((text, None), |(kind, rest)| (kind, Some(rest)));
         Some(Self::new(kind.trim().parse::<KindName>().ok()?.0, namespace))
@@ -97,11 +84,5 @@ impl SearchLocation {
             None => KindName(location.gvk()).to_string(),
         });
         texts.collect::<Vec<_>>().join(",")
-    }
-}
-
-impl Kinded for SearchLocation {
-    fn group_kind(&self) -> kind::GroupKind<'_> {
-        (&self.kind[0], &self.kind[2])
     }
 }

@@ -164,9 +164,7 @@ pub(crate) fn fit(kind: GroupKind<'_>, record: Value, max_len: usize) -> (Value,
         "too many fields to record, so apply cannot remove any of them later"
     );
     let mut least = outline;
-    json::edit(&mut least, &[], |fields| {
-        fields.retain(|key, _| matches!(&**key, "apiVersion" | "kind" | "metadata"))
-    });
+    json::edit(&mut least, &[], |fields| fields.retain(|key, _| diff::IDENTIFYING.contains(&&**key)));
     let text = encode(&least);
     (least, text)
 }

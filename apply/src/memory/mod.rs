@@ -1,8 +1,7 @@
 //! What the process remembers between calls of `apply` for one set, mostly to skip work. Losing this memory costs time,
 //! and the fields that other writers had set on an object that is just being replaced.
 
-mod recheck;
-mod repair_backoff;
+mod backoff;
 
 use std::{
     collections::BTreeSet,
@@ -16,7 +15,7 @@ use remuda_rest::{RateLimit, ResourceType};
 use serde_json::Value;
 use tokio::time::Instant;
 
-pub(crate) use self::{recheck::Recheck, repair_backoff::RepairBackoff};
+pub(crate) use self::backoff::{Recheck, RepairBackoff};
 use crate::{KeepReason, format::owner::SearchLocation};
 
 /// Bounds the memory: a set that is never cleaned up is forgotten once twice this many others have been applied.

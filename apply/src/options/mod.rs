@@ -108,6 +108,11 @@ impl Options {
         self.rules.kinds.iter().filter(|(_, rules)| rules.declared)
     }
 
+    /// Whether the lister namespace, if there is one, lets a search cover the object with this key.
+    pub fn searches(&self, key: &Key) -> bool {
+        self.lister_namespace.as_deref().zip(key.namespace()).is_none_or(|(only, actual)| only == actual)
+    }
+
     pub fn accepts_any_kind(&self) -> bool {
         self.dynamic_lookup || self.rules.cache_factory.is_some()
     }

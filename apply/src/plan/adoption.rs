@@ -2,7 +2,7 @@
 //! That manifest serves as the last-applied record, so fields that only the old manifest had are removed.
 
 use kube::core::GroupVersionKind;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::undesired::{Retain, filter_undesired};
 use crate::{
@@ -19,12 +19,11 @@ use crate::{
 /// `None` if no known tool has applied the object.
 pub(crate) fn previous_record(kind: GroupKind<'_>, live: &Value) -> Option<Value> {
     let managers = Managers::of(live, "").adopting(kind);
-    let (appliers, others): (Vec<_>, Vec<_>) = managers.iter().partition(|manager| manager.tool.is_some());
+    let (appliers, others): (Vec<_>, Vec<_>) = managers.0.iter().partition(|manager| manager.tool.is_some());
     // Prefer a manifest stored in an annotation, because `managedFields` also credits a tool with defaults.
     let is_current =
         appliers.is_empty() || appliers.iter().any(|manager| STORE_MANIFEST.contains(&manager.name));
-    let stored = is_current.then(|| stored_manifest(live));
-    let mut manifest = stored.flatten().or_else(|| {
+    let mut manifest = is_current.then(|| stored_manifest(live)).flatten().or_else(|| {
         let [held, shared] =
             [appliers, others].map(|all| all.iter().map(|manager| manager.fields).collect::<Vec<_>>());
         held_part(live, &held, &shared)
@@ -67,7 +66,7 @@ fn held_part(live: &Value, held: &[&Value], shared: &[&Value]) -> Option<Value> 
                 };
                 Some((name.clone(), held_part(value, &inside(held, matches), &inside(shared, matches))?))
             });
-            Some(Value::Object(parts.collect())).filter(|part| *part != json::empty())
+            Some(Value::Object(parts.collect())).filter(|part| *part != json!({}))
         }
         Value::Array(items) => {
             let parts = items.iter().filter_map(|item| {
@@ -86,7 +85,7 @@ fn held_part(live: &Value, held: &[&Value], shared: &[&Value]) -> Option<Value> 
 
 /// The parts of the field sets that describe the field or item whose key `matches`.
 fn inside<'a>(sets: &[&'a Value], matches: impl Fn(&str) -> bool) -> Vec<&'a Value> {
-    let entries = sets.iter().filter_map(|fields| fields.as_object()).flatten();
+    let entries = sets.iter().flat_map(|fields| json::fields(fields));
     entries.filter(|(key, _)| matches(key)).map(|(_, inner)| inner).collect()
 }
 
@@ -113,7 +112,7 @@ pub(crate) fn protect_shared_maps(
         if !recorded.is_object() || path.is_item() || !managers.is_foreign(path) {
             return Retain::Keep;
         }
-        path.set(&mut protected, Some(json::empty()));
+        path.set(&mut protected, Some(json!({})));
         Retain::EachPart
     });
     protected

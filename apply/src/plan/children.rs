@@ -46,7 +46,7 @@ pub(crate) fn arrange(
     (children.into_iter().map(|(_, child)| child).collect(), refusals)
 }
 
-fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind) -> Result<Child> {
+fn resolve(set: &Set<'_>, entry: &Entry, &(ref resource, availability): &DesiredKind) -> Result<Child> {
     let options = set.options;
     let owner_key = set.owner.as_ref().filter(|_| options.reference.is_some()).map(|owner| &owner.id.key);
     let namespace =
@@ -60,9 +60,8 @@ fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind)
         return Err(Error::ClusterScoped(id));
     }
     let is_restricted = namespace.is_some() && namespace != options.forced_namespace.as_deref();
-    if let Some(allowed) =
-        options.only_namespace.as_deref().filter(|only| is_restricted && namespace != Some(only))
-    {
+    let only_namespace = options.only_namespace.as_deref().filter(|_| is_restricted);
+    if let Some(allowed) = only_namespace.filter(|only| namespace != Some(only)) {
         return Err(Error::CrossNamespace { object: id, allowed: allowed.to_owned() });
     }
     let in_reach = |owner: &Key| owner.namespace().is_none() || owner.namespace() == namespace;
@@ -74,14 +73,7 @@ fn resolve(set: &Set<'_>, entry: &Entry, (resource, availability): &DesiredKind)
         && !would_be_collected
         && !options.guards_crd(id.kind());
     let memory_key = set.shared.fingerprint((id.kind(), &id.key));
-    Ok(Child {
-        id,
-        entry: entry.clone(),
-        memory_key,
-        gets_owner_reference,
-        availability: *availability,
-        stage: 0,
-    })
+    Ok(Child { id, entry: entry.clone(), memory_key, gets_owner_reference, availability, stage: 0 })
 }
 
 /// Whether the options alone show that every accepted entry gets an owner reference, so that no discovery is needed.

@@ -13,7 +13,6 @@ use crate::{
         contains_objects,
     },
     other_tools::keep_marks,
-    readiness::true_condition,
     set::{Child, PassMode, Set},
 };
 
@@ -49,11 +48,6 @@ pub(crate) fn kind_of(crd: &Value) -> Option<ResourceType> {
     kind::of_crd(crd, served.max_by_key(|version| version["storage"] == true)?["name"].as_str()?)
 }
 
-/// Whether the server has ever served the CRD's kind. If not, there can be no objects.
-pub(crate) fn was_established(crd: &Value) -> bool {
-    true_condition(crd, "Established").is_some()
-}
-
 /// Checks the objects in one Namespace, or of one CRD, one at a time.
 pub(crate) struct Contents<'a> {
     set: &'a Set<'a>,
@@ -76,11 +70,8 @@ impl<'a> Contents<'a> {
         // A Namespace or a CRD may still be kept, so its dependents are not sure to be deleted.
         let takes_dependents =
             |member: &&LiveMember| !contains_objects(member.id.kind()) && !is_orphaning(&member.live);
-        let pruned_uids = to_delete
-            .into_iter()
-            .filter(takes_dependents)
-            .map(|member| json::meta(&member.live, "uid"))
-            .collect();
+        let pruned = to_delete.into_iter().filter(takes_dependents);
+        let pruned_uids = pruned.map(|member| json::meta(&member.live, "uid")).collect();
         let desired = children.map(|all| all.iter().map(|child| (child.kind(), &child.id.key)).collect());
         Self { set, holder, pruned_uids, desired }
     }
@@ -113,12 +104,9 @@ impl<'a> Contents<'a> {
 
     /// Whether the object is terminating, has ownerReferences only to pruned members, or is itself being pruned.
     fn is_deleted_anyway(&self, id: &ObjectId, object: &Value) -> bool {
-        let lister_namespace = self.set.options.lister_namespace.as_deref();
         let is_pruned_member = |desired: &HashSet<_>| {
             !desired.contains(&(id.kind(), &id.key))
-                && lister_namespace
-                    .zip(id.key.namespace())
-                    .is_none_or(|(searched, actual)| searched == actual)
+                && self.set.options.searches(&id.key)
                 && removal::may_delete(self.set, id, object)
         };
         let references = json::owner_references(object);

@@ -83,11 +83,7 @@ fn step(set: &Set<'_>, child: &Child, kind: &ObservedKind, matched: Option<u64>)
         return Err(Error::Pending { object: child.id.clone(), awaited: "the server to serve its kind" });
     }
     let Some(known) = kind.get(&child.id.key)? else {
-        let lister_namespace = set.options.lister_namespace.as_deref();
-        let unsearched = lister_namespace
-            .zip(child.id.key.namespace())
-            .is_some_and(|(searched, actual)| searched != actual);
-        let unseen = unsearched && !kind.is_cached(&child.id.key);
+        let unseen = !set.options.searches(&child.id.key) && !kind.is_cached(&child.id.key);
         return Ok(Some(if unseen { Step::Read { exists: false } } else { Step::Create }));
     };
     let is_current = |matched| matched == fingerprint(set, child, (known.uid(), known.resource_version()));

@@ -307,8 +307,7 @@ fn body(child: &Child, object: &mut Value, record: String) -> Box<RawValue> {
 
 /// How many bytes the other annotations of `object` leave for the record.
 pub(super) fn record_space(object: &Value) -> usize {
-    let others = object["metadata"]["annotations"].as_object().into_iter().flatten();
-    let taken: usize = others
+    let taken: usize = json::fields(&object["metadata"]["annotations"])
         .filter(|(key, _)| *key != APPLIED_ANNOTATION && *key != ALTERED_ANNOTATION)
         .map(|(key, value)| key.len() + value.as_str().map_or(0, str::len))
         .sum();

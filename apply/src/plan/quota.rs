@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::{
     diff::quantity,
+    json,
     kind::{Kinded, POD, PVC, SERVICE},
 };
 
@@ -47,7 +48,7 @@ pub(crate) fn limits(
     let is_unscoped =
         |quota: &&Value| quota["spec"]["scopes"].is_null() && quota["spec"]["scopeSelector"].is_null();
     for status in quotas.iter().filter(is_unscoped).map(|quota| &quota["status"]) {
-        for (name, hard) in status["hard"].as_object().into_iter().flatten() {
+        for (name, hard) in json::fields(&status["hard"]) {
             let free =
                 quantity::amount(hard).unwrap_or(0) - quantity::amount(&status["used"][name]).unwrap_or(0);
             limits.push(QuotaLimit { name: name.clone(), free, requested: None });
@@ -70,14 +71,11 @@ fn sized_resources(object: &Value) -> Vec<String> {
     let spec = &object["spec"];
     let mut names =
         ["services.loadbalancers", "services.nodeports", "requests.storage"].map(str::to_owned).to_vec();
-    names.extend(
-        spec["storageClassName"]
-            .as_str()
-            .map(|class| format!("{class}{STORAGE_CLASS_INFIX}requests.storage")),
-    );
-    for container in spec["containers"].as_array().into_iter().flatten() {
+    let class = spec["storageClassName"].as_str();
+    names.extend(class.map(|class| format!("{class}{STORAGE_CLASS_INFIX}requests.storage")));
+    for container in json::items(&spec["containers"]) {
         for side in ["requests", "limits"] {
-            let resources = container["resources"][side].as_object().into_iter().flatten();
+            let resources = json::fields(&container["resources"][side]);
             names.extend(resources.map(|(name, _)| format!("{side}.{name}")));
         }
     }
@@ -98,7 +96,7 @@ pub(super) fn usage(resource: &ResourceType, object: &Value, name: &str) -> i128
         _ if counted.split_once('.').unwrap_or((counted, "")) == (&api.plural, &api.group) => ONE,
         (SERVICE, "services.loadbalancers") => ONE * i128::from(spec["type"] == "LoadBalancer"),
         (SERVICE, "services.nodeports") => {
-            let ports = spec["ports"].as_array().into_iter().flatten();
+            let ports = json::items(&spec["ports"]).iter();
             let allocates = spec["type"] == "NodePort"
                 || spec["type"] == "LoadBalancer" && spec["allocateLoadBalancerNodePorts"] != false;
             ports.filter(|port| allocates || port["nodePort"].is_number()).map(|_| ONE).sum()
@@ -112,7 +110,7 @@ pub(super) fn usage(resource: &ResourceType, object: &Value, name: &str) -> i128
                 Some((side @ ("requests" | "limits"), name)) => (side, name),
                 _ => ("requests", name),
             };
-            let containers = spec["containers"].as_array().into_iter().flatten();
+            let containers = json::items(&spec["containers"]).iter();
             containers.filter_map(|container| quantity::amount(&container["resources"][side][name])).sum()
         }
         _ => 0,

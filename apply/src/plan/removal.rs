@@ -7,13 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{
     APPLIED_ANNOTATION, Error, HASH_LABEL, HOME_ANNOTATION, KeepReason, Kept, ObjectId, Result,
-    format::{
-        identity::Ownership,
-        owner::{is_orphaned, refers_to},
-        record,
-    },
+    format::{identity::Ownership, record},
     json,
-    kind::{CRD, Kinded, NAMESPACE, contains_objects},
+    kind::{self, CRD, Kinded, NAMESPACE, contains_objects},
     object_set::Entry,
     observe::ObservedKind,
     other_tools::keep_marks,
@@ -164,9 +160,18 @@ pub(crate) fn may_delete(set: &Set<'_>, id: &ObjectId, live: &Value) -> bool {
         && !(set.mode == PassMode::CleanUp && was_orphaned(set, live))
 }
 
-/// Whether the member has lost the owner reference that it was given.
+/// Whether the member has lost the owner reference that its record shows. An orphaning delete does that.
 pub(crate) fn was_orphaned(set: &Set<'_>, live: &Value) -> bool {
-    set.owner.as_ref().is_some_and(|owner| is_orphaned(&owner.id, live, record::read(live).as_ref()))
+    let refers = |object: &Value| json::owner_references(object).iter().any(|found| is_to_owner(set, found));
+    set.owner.is_some() && !refers(live) && record::read(live).as_ref().is_some_and(refers)
+}
+
+/// Whether `reference` has the kind and the name of the set's owner, whatever its UID.
+fn is_to_owner(set: &Set<'_>, reference: &Value) -> bool {
+    let owner = set.owner.as_ref().map(|owner| &owner.id);
+    owner.is_some_and(|owner| {
+        kind::of_json(reference) == owner.kind() && reference["name"] == owner.key.name()
+    })
 }
 
 /// Whether the member must have no owner reference, whatever the options ask for.
@@ -175,7 +180,7 @@ fn must_outlive_owner(set: &Set<'_>, id: &ObjectId, live: &Value) -> bool {
 }
 
 fn has_unwanted_reference(set: &Set<'_>, LiveMember { id, live }: &LiveMember) -> bool {
-    other_references(set, live).len() < json::owner_references(live).len()
+    json::owner_references(live).iter().any(|found| is_to_owner(set, found))
         && must_outlive_owner(set, id, live)
         && !json::is_terminating(live)
         && set.has_member(id, live)
@@ -209,8 +214,7 @@ pub(crate) fn members(set: &Set<'_>, kinds: &[ObservedKind]) -> Result<Vec<LiveM
 
 /// The object's owner references, without those to the set's owner.
 fn other_references<'v>(set: &Set<'_>, object: &'v Value) -> Vec<&'v Value> {
-    let is_ours = |found: &Value| set.owner.as_ref().is_some_and(|owner| refers_to(found, &owner.id));
-    json::owner_references(object).iter().filter(|found| !is_ours(found)).collect()
+    json::owner_references(object).iter().filter(|found| !is_to_owner(set, found)).collect()
 }
 
 /// The patch that takes a member out of the set, and leaves it in the cluster.

@@ -15,7 +15,7 @@ use crate::{
     json,
     kind::{
         CONFIG_MAP, CRD, POD, PV, PVC, RBAC, SECRET, SERVICE_ACCOUNT, contains_objects, intercepts_requests,
-        is_built_in,
+        is_built_in, is_workload,
     },
     observe::ObservedKind,
     set::{Set, crd_name},
@@ -36,7 +36,8 @@ pub(crate) fn groups(
         let kind = member.id.kind();
         (contains_objects(kind), kind == PV, !intercepts_requests(kind))
     });
-    let has_workload = to_delete.iter().any(|member| runs_pods(&member.id));
+    let has_workload =
+        to_delete.iter().any(|member| member.id.kind() == POD || is_workload(member.id.kind()));
     let roles: Vec<_> = to_delete.iter().filter(|member| member.id.kind().0 == RBAC).collect();
     let goes_first =
         |member: &LiveMember| has_workload && may_be_operated_by_the_set(&member.id, &roles, kinds);
@@ -61,14 +62,6 @@ pub(crate) fn groups(
         groups.entry(rank).or_default().push(member);
     }
     groups.into_values().rev().collect()
-}
-
-fn runs_pods(id: &ObjectId) -> bool {
-    matches!(
-        id.kind(),
-        POD | ("", "ReplicationController")
-            | ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet")
-    )
 }
 
 /// Whether `id` is a custom resource whose CRD is a member too, or which one of the `roles` allows updating.

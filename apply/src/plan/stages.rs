@@ -40,9 +40,7 @@ pub(crate) fn order(set: &Set<'_>, children: &mut [Child]) -> Result<()> {
     // How many stages there have been, beyond one for each part.
     let mut extra_stages = 0;
     let mut last_part = None;
-    for group in
-        sorted.chunk_by_mut(|(one, _), (other, _)| one.entry.part_and_phase() == other.entry.part_and_phase())
-    {
+    for group in sorted.chunk_by_mut(|(a, _), (b, _)| a.entry.part_and_phase() == b.entry.part_and_phase()) {
         let part = group[0].0.entry.part;
         extra_stages += u32::from(last_part.replace(part) == Some(part));
         for (child, depth) in group.iter_mut() {
@@ -84,11 +82,10 @@ fn edges(set: &Set<'_>, children: &[Child]) -> Result<Vec<Vec<Edge>>> {
 fn find(set: &Set<'_>, index: &Index<'_>, dependent: &Child, dependency: &Dependency) -> Option<usize> {
     let kind = (&*dependency.group, &*dependency.kind);
     let within = |namespace: Option<&str>| index.get(&(kind, namespace, &*dependency.name)).copied();
-    match &dependency.namespace {
-        Some(namespace) => within(Some(namespace)),
-        None => {
-            within(None).or_else(|| within(dependent.id.key.namespace().or(Some(set.default_namespace()))))
-        }
+    let implied = dependent.id.key.namespace().unwrap_or(set.default_namespace());
+    match dependency.namespace.as_deref() {
+        None => within(None).or_else(|| within(Some(implied))),
+        named => within(named),
     }
 }
 
@@ -135,28 +132,23 @@ pub(crate) fn readiness(
     live: &Value,
     has_status_subresource: bool,
 ) -> Readiness {
-    match rule_for(set, child) {
-        Some(rule) => rule.evaluate(&child.entry.gvk, live),
-        None => match Readiness::of_kind(child.kind(), live, has_status_subresource) {
-            Readiness::Ready if is_running_hook(child, live) => {
-                Readiness::InProgress("it has not finished".to_owned())
-            }
-            readiness => readiness,
-        },
+    if let Some(rule) = rule_for(set, child) {
+        return rule.evaluate(&child.entry.gvk, live);
     }
-}
-
-/// A hook's Pod runs a task as a Job does, so it is ready only once it has succeeded.
-fn is_running_hook(child: &Child, live: &Value) -> bool {
-    child.kind() == POD
+    // A hook's Pod runs a task as a Job does, so it is ready only once it has succeeded.
+    let is_running_hook = child.kind() == POD
         && child.entry.phase != Phase::Main
         && live["status"]["phase"] != "Succeeded"
-        && json::annotation(live, READY_WHEN_ANNOTATION).is_none()
+        && json::annotation(live, READY_WHEN_ANNOTATION).is_none();
+    match Readiness::of_kind(child.kind(), live, has_status_subresource) {
+        Readiness::Ready if is_running_hook => Readiness::InProgress("it has not finished".to_owned()),
+        readiness => readiness,
+    }
 }
 
 /// Whether the child is a PVC that may be bound only once a Pod mounts it, and has no readiness rule of the user's.
 pub(crate) fn may_await_consumer(set: &Set<'_>, child: &Child, live: &Value) -> bool {
-    rule_for(set, child).is_none() && readiness::may_await_consumer(child.kind(), live)
+    child.kind() == PVC && rule_for(set, child).is_none() && readiness::may_await_consumer(live)
 }
 
 /// Whether a child that lacks only its stage annotation can stay unwritten.

@@ -62,7 +62,7 @@ impl World {
             serde_json::from_value(json!(terminating.then_some("2026-01-01T00:00:00Z"))).unwrap();
         let id = ObjectId { resource: resource("Pod"), key: Key::namespaced("home", "owner") };
         let mut world = Self::new();
-        world.options.owner = Some(Arc::new(Owner::new(id, Some(&meta))));
+        world.options.owner = Some(Arc::new(Owner::new(id, &meta)));
         world.options.reference = Some(ReferenceFlags { controller: true, block: false });
         world
     }

@@ -39,12 +39,11 @@ pub(super) fn filter_undesired(
         Value::Object(fields) => fields.retain(|name, value| stays(path.field(name), value, &desired[name])),
         Value::Array(items) => {
             let rule = list_rule(gvk, &path.fields());
-            let wanted = desired.as_array().map_or(&[][..], Vec::as_slice);
             items.retain_mut(|item| {
                 let Some(at) = path.item(rule, item) else { return true };
-                let mut same = wanted.iter().filter(|other| path.item(rule, other).as_ref() == Some(&at));
-                let desired = same.next().unwrap_or(&Value::Null);
-                stays(at, item, desired)
+                let same =
+                    json::items(desired).iter().find(|other| path.item(rule, other).as_ref() == Some(&at));
+                stays(at, item, same.unwrap_or(&Value::Null))
             });
         }
         _ => {}

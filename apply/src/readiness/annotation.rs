@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::{
+    Readiness,
     conditions::latest,
     jsonpath::{JsonPath, scalar},
     status::{conditions_are_behind, describe, is_stale, observed_generation, outdated, quote, unobserved},
-    verdict::Readiness,
 };
 use crate::json::{items, text};
 
@@ -30,7 +30,7 @@ pub const READY_WHEN_ANNOTATION: &str = "objectset.rio.cattle.io/ready-when";
 const FORMS: &str = "write create, condition=NAME[=VALUE] or jsonpath={.path}[=VALUE]";
 const QUOTES: [char; 2] = ['\'', '"'];
 
-pub(super) enum ReadyWhen<'a> {
+pub(crate) enum ReadyWhen<'a> {
     Exists,
     Condition { name: &'a str, value: &'a str },
     Field { path: JsonPath, value: Option<&'a str>, written: &'a str },
@@ -65,14 +65,11 @@ impl<'a> ReadyWhen<'a> {
     }
 
     pub fn evaluate(&self, object: &Value) -> Readiness {
-        match self {
-            Self::Exists => Readiness::Ready,
-            Self::Condition { name, value } => {
-                outdated(object).unwrap_or_else(|| condition(object, name, value))
-            }
-            Self::Field { path, value, written } => {
-                outdated(object).unwrap_or_else(|| field(object, path, *value, written))
-            }
+        match (self, outdated(object)) {
+            (Self::Exists, _) => Readiness::Ready,
+            (_, Some(outdated)) => outdated,
+            (Self::Condition { name, value }, None) => condition(object, name, value),
+            (Self::Field { path, value, written }, None) => field(object, path, *value, written),
         }
     }
 }
@@ -88,17 +85,14 @@ fn unquote(word: &str) -> Result<&str, &'static str> {
 /// As in kubectl, case matters in neither the name nor the value.
 fn condition(object: &Value, name: &str, value: &str) -> Readiness {
     let conditions = latest(items(&object["status"]["conditions"]));
-    match conditions.into_iter().find(|condition| text(&condition["type"]).eq_ignore_ascii_case(name)) {
-        None => Readiness::InProgress(format!("it has no condition {} yet", quote(name))),
-        Some(found) if is_stale(object, found) => unobserved(object),
-        Some(found) if observed_generation(found).is_none() && conditions_are_behind(object) => {
-            unobserved(object)
-        }
-        Some(found) if scalar(&found["status"]).is_some_and(|it| it.eq_ignore_ascii_case(value)) => {
-            Readiness::Ready
-        }
-        Some(found) => Readiness::InProgress(describe(found)),
+    let Some(found) = conditions.into_iter().find(|it| text(&it["type"]).eq_ignore_ascii_case(name)) else {
+        return Readiness::InProgress(format!("it has no condition {} yet", quote(name)));
+    };
+    if is_stale(object, found) || observed_generation(found).is_none() && conditions_are_behind(object) {
+        return unobserved(object);
     }
+    let is_met = scalar(&found["status"]).is_some_and(|status| status.eq_ignore_ascii_case(value));
+    if is_met { Readiness::Ready } else { Readiness::InProgress(describe(found)) }
 }
 
 /// To keep Secrets out of it, the reason never quotes the value found, and quotes the rule only for a status path.

@@ -6,8 +6,8 @@
 use serde_json::Value;
 
 use super::{
+    Readiness,
     status::{condition, describe, explained, false_condition, is, true_condition},
-    verdict::Readiness,
 };
 use crate::{
     json::{self, items, text},
@@ -71,8 +71,9 @@ fn pvc(object: &Value) -> Readiness {
     }
 }
 
-/// Whether a PVC has a StorageClass and its binding has not begun. The class may then be `WaitForFirstConsumer`.
-pub(super) fn may_await_consumer(pvc: &Value) -> bool {
+/// Whether a PVC has a StorageClass and its binding has not begun. The class may then be `WaitForFirstConsumer`, so
+/// that no Pod may wait for the PVC. False if its deletion or its annotation decides its readiness.
+pub(crate) fn may_await_consumer(pvc: &Value) -> bool {
     let has_begun = ["volume.kubernetes.io/selected-node", "volume.kubernetes.io/storage-provisioner"]
         .iter()
         .any(|key| json::annotation(pvc, key).is_some());
@@ -80,6 +81,8 @@ pub(super) fn may_await_consumer(pvc: &Value) -> bool {
         && !text(&pvc["spec"]["storageClassName"]).is_empty()
         && text(&pvc["spec"]["volumeName"]).is_empty()
         && !has_begun
+        && !json::is_terminating(pvc)
+        && super::ready_when(pvc).is_none()
 }
 
 fn signing_request(object: &Value) -> Readiness {

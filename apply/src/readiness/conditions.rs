@@ -3,8 +3,7 @@
 use serde_json::Value;
 
 use super::{
-    signal::Signal,
-    status::{describe, is, is_stale, unobserved_reason},
+    status::{Signal, describe, is, is_stale, unobserved_reason},
     words::{Meaning, has, meaning, mentions},
 };
 use crate::json::{items, text};

@@ -4,11 +4,10 @@
 use serde_json::Value;
 
 use super::{
+    Readiness,
     annotation::READY_WHEN_ANNOTATION,
     conditions, configuration, fields,
-    signal::Signal,
-    status::{conditions_are_behind, generation, unobserved},
-    verdict::Readiness,
+    status::{Signal, conditions_are_behind, generation, unobserved},
     words::{ends_in, has, mentions},
 };
 use crate::{json, kind::GroupKind};

@@ -4,8 +4,7 @@ use serde_json::Value;
 
 use super::{
     annotation::READY_WHEN_ANNOTATION,
-    signal::Signal,
-    status::{count, describe, quote, true_condition},
+    status::{Signal, count, describe, quote, true_condition},
     words::{Meaning, ends_in, has, meaning, mentions, split},
 };
 use crate::json::{self, items, text};
@@ -117,11 +116,10 @@ fn phase(path: &str, name: &str, value: &Value, is_task: bool) -> Option<Signal>
     let phase = value.as_str().filter(|_| ends_in(name, PHASES))?;
     let reason = format!("{path}.{name} is {}", quote(phase));
     match phase_meaning(phase, is_task)? {
-        Meaning::Bad => Some(Signal::NotReady(reason)),
         Meaning::Busy if mentions(phase, "disabled inactive paused stopped suspended unknown") => {
             Some(Signal::Inconclusive(reason))
         }
-        Meaning::Busy => Some(Signal::NotReady(reason)),
+        Meaning::Bad | Meaning::Busy => Some(Signal::NotReady(reason)),
         Meaning::Good | Meaning::Running => Some(Signal::PartReady),
         Meaning::Milestone => None,
     }

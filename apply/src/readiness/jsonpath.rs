@@ -3,11 +3,11 @@
 
 use serde_json::Value;
 
-use crate::json::items;
+use crate::json::{fields, items};
 
 type Parsed<'a, T> = Result<(T, &'a str), &'static str>;
 
-pub(super) struct JsonPath(Vec<JsonPathStep>);
+pub(crate) struct JsonPath(Vec<JsonPathStep>);
 
 enum JsonPathStep {
     Field(String),
@@ -79,9 +79,7 @@ impl JsonPathStep {
         let list = items(value);
         match self {
             Self::Field(name) => value.get(name).into_iter().collect(),
-            Self::All => {
-                list.iter().chain(value.as_object().into_iter().flat_map(|map| map.values())).collect()
-            }
+            Self::All => list.iter().chain(fields(value).map(|(_, value)| value)).collect(),
             Self::Slice(from, to) => {
                 let place = |at: isize| usize::try_from(at).ok().or(list.len().checked_add_signed(at));
                 let range = place(*from).zip(to.map_or(Some(list.len()), place));

@@ -12,27 +12,56 @@ mod custom;
 mod fields;
 mod jsonpath;
 mod rule;
-mod signal;
 mod status;
-mod verdict;
 mod words;
 mod workloads;
 
+use std::fmt;
+
 pub use annotation::READY_WHEN_ANNOTATION;
-use annotation::ReadyWhen;
+pub(crate) use annotation::ReadyWhen;
+pub(crate) use builtin::may_await_consumer;
 use kube::Resource;
 pub use rule::ReadyRule;
 use serde::Serialize;
 use serde_json::Value;
 pub(crate) use status::true_condition;
-pub use verdict::Readiness;
 
 use crate::{
     json,
     kind::{self, GroupKind, Kinded},
 };
 
+/// Whether an object does its job yet. Displays as `ready`, or as the reason, such as `0 of 1 completed`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Readiness {
+    /// The object is ready, so what depends on it can go ahead.
+    Ready,
+    /// The object is not ready, and may become ready by itself.
+    InProgress(String),
+    /// The object is not ready, and somebody has to act.
+    Failed(String),
+}
+
 impl Readiness {
+    /// Whether it is [`Readiness::Ready`].
+    pub fn is_ready(&self) -> bool {
+        matches!(self, Self::Ready)
+    }
+
+    /// Whether it is [`Readiness::Failed`].
+    pub fn is_failed(&self) -> bool {
+        matches!(self, Self::Failed(_))
+    }
+
+    /// Why the object is not ready.
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Ready => None,
+            Self::InProgress(reason) | Self::Failed(reason) => Some(reason),
+        }
+    }
+
     /// The readiness of a typed object, or of a `DynamicObject` that has its `apiVersion` and `kind`.
     ///
     /// An object's [`READY_WHEN_ANNOTATION`] takes the place of the built-in rules.
@@ -88,6 +117,12 @@ impl Readiness {
     }
 }
 
+impl fmt::Display for Readiness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason().unwrap_or("ready"))
+    }
+}
+
 fn by_built_in_rules(kind: GroupKind<'_>, object: &Value) -> Readiness {
     status::outdated(object)
         .or_else(|| workloads::evaluate(kind, object))
@@ -99,23 +134,10 @@ fn ready_when(object: &Value) -> Option<&str> {
     json::annotation(object, READY_WHEN_ANNOTATION)
 }
 
-/// Checks a value of [`READY_WHEN_ANNOTATION`]. The error names the annotation and says what to write.
-pub(crate) fn check_annotation(text: &str) -> Result<(), String> {
-    ReadyWhen::parse(text).map(drop)
-}
-
 /// Whether the object's readiness depends on whether its kind has a status subresource.
 pub(crate) fn depends_on_subresource(kind: GroupKind<'_>, object: &Value) -> bool {
     !kind::is_built_in(kind.0)
         && json::is_empty(&object["status"])
         && ready_when(object).is_none()
         && !configuration::needs_no_status(kind, object)
-}
-
-/// Whether the object is a PVC that may be bound only once a Pod uses it, so that no Pod may wait for it.
-pub(crate) fn may_await_consumer(kind: GroupKind<'_>, object: &Value) -> bool {
-    kind == kind::PVC
-        && !json::is_terminating(object)
-        && ready_when(object).is_none()
-        && builtin::may_await_consumer(object)
 }

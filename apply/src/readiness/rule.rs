@@ -6,7 +6,7 @@ use kube::{Resource, core::GroupVersionKind};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{status, verdict::Readiness};
+use super::{Readiness, status};
 use crate::kind;
 
 type Evaluate = dyn Fn(&GroupVersionKind, &Value) -> Readiness + Send + Sync;

@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::{
+    Readiness,
     status::{
         count, explained, false_condition, generation, observed_generation, quote, true_condition, unobserved,
     },
-    verdict::Readiness,
 };
 use crate::{
     json::{items, text},
@@ -125,9 +125,7 @@ fn daemon_set(object: &Value) -> Option<String> {
 
 fn job(object: &Value) -> Readiness {
     // `FailureTarget` appears before `Failed`, while the last Pods are being stopped.
-    if let Some(failure) =
-        true_condition(object, "Failed").or_else(|| true_condition(object, "FailureTarget"))
-    {
+    if let Some(failure) = true_condition(object, "Failed").or(true_condition(object, "FailureTarget")) {
         let cause = explained("", failure);
         return Readiness::Failed(if cause.is_empty() { "it failed".to_owned() } else { cause });
     }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 fn owner_from(id: &ObjectId, live: &Value) -> Owner {
-    Owner::new(id.clone(), MetadataOnly::deserialize(live).ok().map(|object| object.metadata).as_ref())
+    Owner::new(id.clone(), &MetadataOnly::deserialize(live).map(|object| object.metadata).unwrap_or_default())
 }
 
 impl Server<'_> {

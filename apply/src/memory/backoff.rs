@@ -1,15 +1,46 @@
-//! Slows apply down when another writer keeps undoing its changes to one child, so that the two do not loop.
+//! The delays that grow from one pass of a set to the next.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
+
+const FIRST_DELAY: Duration = Duration::from_secs(10);
+const LONGEST_DELAY: Duration = Duration::from_secs(600);
+
+/// Exponential backoff for polling something that no cache shows, such as the contents of a kept Namespace.
+#[derive(Clone, Copy)]
+pub(crate) struct Recheck {
+    delay: Duration,
+    due: Instant,
+}
+
+impl Recheck {
+    /// Schedules the next check after one that was just made. The delay doubles, unless that check was early.
+    pub fn after(last: Option<Self>) -> Self {
+        let delay = match last {
+            Some(early) if !early.is_due() => return early,
+            Some(last) => (last.delay * 2).min(LONGEST_DELAY),
+            None => FIRST_DELAY,
+        };
+        Self { delay, due: Instant::now() + delay }
+    }
+
+    pub fn time_left(self) -> Duration {
+        self.due.saturating_duration_since(Instant::now())
+    }
+
+    pub fn is_due(self) -> bool {
+        self.time_left().is_zero()
+    }
+}
 
 /// This many repairs in a row are made without delay.
 const FREE_REPAIRS: u32 = 10;
 /// A repair that lasts this long resets the count. It is also the longest delay.
 const QUIET_PERIOD: Duration = Duration::from_secs(60);
 
-/// Counts the consecutive repairs of one child to the same desired value.
+/// Counts the consecutive repairs of one child to the same desired value. It slows apply down when another writer keeps
+/// undoing them, so that the two do not loop.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct RepairBackoff {
     repairs: u32,
@@ -32,11 +63,9 @@ impl RepairBackoff {
     }
 
     pub fn repaired(&mut self) {
-        *self = Self {
-            repairs: self.repairs.saturating_add(1),
-            last_repair: Some(Instant::now()),
-            undone: false,
-        };
+        self.repairs = self.repairs.saturating_add(1);
+        self.last_repair = Some(Instant::now());
+        self.undone = false;
     }
 }
 
