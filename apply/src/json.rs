@@ -132,6 +132,17 @@ pub(crate) fn same_ignoring_zeros(a: &Value, b: &Value) -> bool {
     }
 }
 
+pub(crate) fn without_nulls(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(without_nulls).collect(),
+        Value::Object(fields) => {
+            let set = fields.iter().filter(|(_, value)| !value.is_null());
+            set.map(|(name, value)| (name.clone(), without_nulls(value))).collect()
+        }
+        scalar => scalar.clone(),
+    }
+}
+
 /// The JSON merge patch that turns `from` into `to`.
 pub(crate) fn merge_patch(from: &Value, to: &Value) -> Value {
     let (Value::Object(from), Value::Object(to)) = (from, to) else { return to.clone() };

@@ -1,6 +1,6 @@
 //! [`ObjectSet`]: the desired objects that a caller hands to apply, with their stages and readiness rules.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use kube::{
     Resource,
@@ -235,11 +235,6 @@ impl Entry {
         (self.part, self.phase)
     }
 
-    /// The body of a create request for `desired`, which was made from this entry.
-    pub fn to_create<'a>(&self, desired: &'a Value) -> Cow<'a, Value> {
-        if self.creates_without_nulls { Cow::Owned(without_nulls(desired)) } else { Cow::Borrowed(desired) }
-    }
-
     pub fn invalid(&self, problem: impl ToString) -> Error {
         Error::invalid(format_args!("{} {}", self.gvk.kind, self.key), problem)
     }
@@ -260,17 +255,6 @@ impl Entry {
             set_type(&mut object, &self.gvk);
         }
         Ok(object)
-    }
-}
-
-fn without_nulls(value: &Value) -> Value {
-    match value {
-        Value::Array(items) => items.iter().map(without_nulls).collect(),
-        Value::Object(fields) => {
-            let set = fields.iter().filter(|(_, value)| !value.is_null());
-            set.map(|(name, value)| (name.clone(), without_nulls(value))).collect()
-        }
-        scalar => scalar.clone(),
     }
 }
 

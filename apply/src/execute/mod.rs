@@ -131,16 +131,14 @@ impl<'a> Executor<'a> {
                 // Boxed, so that the many passes with nothing to write need not carry the state of a write.
                 step => Box::pin(self.run_step(child, step, prepared.pop().flatten())).await,
             };
-            if result.is_err() {
-                self.set_latest(child, || LatestState::Unwritten);
-                lacks_built_in |= is_built_in(child.kind().0) && !intercepts_requests(child.kind());
-            }
-            match result {
-                Ok(()) => {}
-                Err(refusal) if capacity::lacks_capacity(&refusal) => self.blocked.push((child, refusal)),
+            let Err(error) = result else { continue };
+            self.set_latest(child, || LatestState::Unwritten);
+            lacks_built_in |= is_built_in(child.kind().0) && !intercepts_requests(child.kind());
+            match error {
+                _ if capacity::lacks_capacity(&error) => self.blocked.push((child, error)),
                 // With the owner gone, the remaining writes are pointless.
-                Err(gone @ Error::OwnerGone(_)) => return self.outcome.failures.push(gone),
-                Err(error) => self.outcome.failures.push(error),
+                Error::OwnerGone(_) => return self.outcome.failures.push(error),
+                _ => self.outcome.failures.push(error),
             }
         }
     }

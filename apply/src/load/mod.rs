@@ -103,9 +103,7 @@ impl ObjectSet {
                 Some(Value::Null) => Vec::new(),
                 _ => return Err(format!("a {kind} needs a list named items")),
             },
-            (None, Value::Object(fields))
-                if fields.contains_key("items") && !fields.contains_key("metadata") =>
-            {
+            (None, other) if other.get("items").is_some() && other.get("metadata").is_none() => {
                 return Err(format!("it has items, but its kind is {kind:?} and not \"List\""));
             }
             _ => return self.add_object(document),
@@ -130,13 +128,11 @@ impl ObjectSet {
             let name = json::meta(&object, "generateName").trim_end_matches(['-', '.']).to_owned();
             json::set(&mut object, &["metadata"], "name", name);
         }
-        for (field, pointer) in
-            [("apiVersion", "/apiVersion"), ("kind", "/kind"), ("metadata.name", "/metadata/name")]
-        {
-            match object.pointer(pointer) {
-                Some(Value::String(text)) if !text.is_empty() => {}
-                None | Some(Value::Null | Value::String(_)) => return Err(format!("{field} is missing")),
-                Some(_) => return Err(format!("{field} is not a string; put it in quotes")),
+        for field in ["apiVersion", "kind", "metadata.name"] {
+            match field.split('.').fold(&object, |value, name| &value[name]) {
+                Value::String(text) if !text.is_empty() => {}
+                Value::Null | Value::String(_) => return Err(format!("{field} is missing")),
+                _ => return Err(format!("{field} is not a string; put it in quotes")),
             }
         }
         settle_null_metadata(&mut object["metadata"]);

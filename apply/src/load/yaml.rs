@@ -59,7 +59,8 @@ fn parse(text: &str) -> Vec<Result<Document, LoadError>> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    let source = YamlText::new(text);
+    let offsets = text.char_indices().step_by(STRIDE).map(|(offset, _)| offset).collect();
+    let source = YamlText { text, offsets };
     let mut documents = Vec::new();
     let mut line = 1;
     for node in serde_saphyr::read_with_options::<_, Spanned<Node>>(&mut text.as_bytes(), options) {
@@ -99,10 +100,6 @@ struct YamlText<'a> {
 }
 
 impl<'a> YamlText<'a> {
-    fn new(text: &'a str) -> Self {
-        Self { text, offsets: text.char_indices().step_by(STRIDE).map(|(offset, _)| offset).collect() }
-    }
-
     /// A scalar as it is written, with its quotes.
     fn spelling(&self, node: &Spanned<Node>) -> &'a str {
         let offset = |character: u64| {
@@ -131,11 +128,9 @@ impl<'a> YamlText<'a> {
                 Err(LoadError::new(line, "JSON has no infinity and no NaN; put the text in quotes"))
             }
             Node::Scalar(Value::Bool(_) | Value::Null) if has_mixed_case(spelling) => Ok(spelling.into()),
-            Node::Scalar(Value::String(text)) if text == spelling || starts_line => match ambiguity(spelling)
-            {
-                Some(problem) => Err(LoadError::new(line, problem)),
-                None => Ok(text.into()),
-            },
+            Node::Scalar(Value::String(text)) if text == spelling || starts_line => {
+                ambiguity(spelling).map_or(Ok(text.into()), |problem| Err(LoadError::new(line, problem)))
+            }
             Node::Scalar(scalar) => Ok(scalar),
         }
     }
@@ -146,6 +141,7 @@ impl<'a> YamlText<'a> {
         let mut written = foldhash::HashSet::default();
         for (key, value) in entries {
             let line = key.referenced.line();
+            let error = |problem| LoadError::new(line, problem);
             if self.spelling(&key) == "<<" {
                 let sources = match self.value(value)? {
                     Value::Array(sources) => sources,
@@ -154,19 +150,16 @@ impl<'a> YamlText<'a> {
                 // Within one merge, the first source wins.
                 for source in sources.into_iter().rev() {
                     let Value::Object(source) = source else {
-                        return Err(LoadError::new(line, "<< takes a mapping or a list of mappings"));
+                        return Err(error("<< takes a mapping or a list of mappings"));
                     };
                     mapping.extend(source);
                 }
                 continue;
             }
             let key = json_key(self.value(key)?)
-                .ok_or_else(|| LoadError::new(line, "this key is not a string; put it in quotes"))?;
+                .ok_or_else(|| error("this key is not a string; put it in quotes"))?;
             if !written.insert(key.clone()) {
-                return Err(LoadError::new(
-                    line,
-                    "duplicate key; remove one of the two, or add a missing ---",
-                ));
+                return Err(error("duplicate key; remove one of the two, or add a missing ---"));
             }
             mapping.insert(key, self.value(value)?);
         }
@@ -182,12 +175,9 @@ impl<'a> YamlText<'a> {
         };
         // The parser reports a no-break space only on the next line, and an editor shows it as a normal space.
         let mut near = (1..=line).zip(self.text.lines()).skip_while(|(number, _)| number + 1 < line);
-        match near.find(|(_, text)| text.contains(NO_BREAK_SPACE)) {
-            Some((number, _)) => {
-                LoadError::new(line, format!("{problem}; line {number} has a no-break space"))
-            }
-            None => LoadError::new(line, problem),
-        }
+        let found = near.find(|(_, text)| text.contains(NO_BREAK_SPACE));
+        let hint = found.map(|(number, _)| format!("; line {number} has a no-break space"));
+        LoadError::new(line, format!("{problem}{}", hint.unwrap_or_default()))
     }
 }
 

@@ -5,10 +5,9 @@ use serde_json::Value;
 use crate::json;
 
 /// When an object is written, relative to the others between the same two calls of `then`. A number is a hook's weight.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Before(i32),
-    #[default]
     Main,
     After(i32),
     /// The object is a hook for an uninstall, so only a teardown writes it.

@@ -299,8 +299,9 @@ pub(crate) fn with_record_of(child: &Child, desired: &Value, mut object: Value) 
 
 fn body(child: &Child, object: &mut Value, record: String) -> Box<RawValue> {
     json::set_annotation(object, APPLIED_ANNOTATION, Some(record));
+    let without_nulls = child.entry.creates_without_nulls.then(|| json::without_nulls(object));
     // A `Value` has only string keys, so serializing it cannot fail.
-    let body = to_raw_value(&child.entry.to_create(object)).unwrap_or_default();
+    let body = to_raw_value(without_nulls.as_ref().unwrap_or(object)).unwrap_or_default();
     json::set_annotation(object, APPLIED_ANNOTATION, None);
     body
 }

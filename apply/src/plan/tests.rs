@@ -245,7 +245,7 @@ fn as_few_members_go_as_fit_each_child_into_every_quota() {
         let fits =
             early.fit(&planned, &quota::limits(&planned.id.resource, &planned.desired, &refusal, quotas));
         early.admitted.push(planned);
-        fits.then(|| early.selected.len())
+        fits.then_some(early.selected.len())
     };
     let mut early = EarlyDeletes::new(&to_delete);
     assert_eq!([(); 3].map(|()| fits(&mut early, json!({}), None)), [Some(1), Some(2), None]);
