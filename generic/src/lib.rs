@@ -50,7 +50,8 @@ pub use cache::{
 pub use controller::{Handler, HandlerResult};
 pub use explain::explainer::Explainer;
 pub use factory::{
-    FactoryBuilder, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer, shutdown_signal,
+    FactoryBuilder, Permission, SharedControllerFactory, WatchedKind, When, remove_generating_finalizer,
+    shutdown_signal,
 };
 pub use handlers::{
     ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, StatusHandlerOptions,
@@ -66,7 +67,6 @@ pub use helpers::kube_runtime;
 pub use helpers::{enqueue, informers, informers::SharedInformerFactory, metadata, related, work, write};
 pub use kube;
 pub use prometheus_client;
-pub use rbac::Permission;
 pub use remuda_apply::{self as apply, Apply, ObjectSet};
 pub use remuda_condition as condition;
 pub use remuda_rest::{

@@ -43,6 +43,12 @@ pub trait Family {
     type Client<K: Object>: ?Sized + Send + Sync + 'static;
     /// The cache trait.
     type Cache<K: Object>: ?Sized + Send + Sync + 'static;
+    /// The mock of the controller and the client.
+    #[cfg(feature = "mock")]
+    type MockController<K: Object>;
+    /// The mock of the cache.
+    #[cfg(feature = "mock")]
+    type MockCache<K: Object>;
 
     /// Keeps the one of the controller's two traits that fits the scope.
     fn controller<K: Object>(
@@ -58,6 +64,10 @@ macro_rules! family {
             type Controller<K: Object> = dyn [<$($prefix)? ControllerInterface>]<K>;
             type Client<K: Object> = dyn [<$($prefix)? ClientInterface>]<K>;
             type Cache<K: Object> = dyn [<$($prefix)? CacheInterface>]<K>;
+            #[cfg(feature = "mock")]
+            type MockController<K: Object> = super::mock::[<Mock $($prefix)? Controller>]<K>;
+            #[cfg(feature = "mock")]
+            type MockCache<K: Object> = super::mock::[<Mock $($prefix)? Cache>]<K>;
 
             fn controller<K: Object>(
                 controller: impl ControllerInterface<K> + NonNamespacedControllerInterface<K> + 'static,

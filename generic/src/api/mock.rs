@@ -11,9 +11,7 @@ use async_trait::async_trait;
 use kube::{
     Resource,
     api::{DeleteParams, DynamicObject, ObjectList, PatchParams},
-    core::{
-        ClusterResourceScope, DynamicResourceScope, GroupVersionKind, NamespaceResourceScope, ObjectMeta,
-    },
+    core::{GroupVersionKind, ObjectMeta},
 };
 pub use mockall;
 pub use remuda_apply::mock::MockApply;
@@ -21,15 +19,15 @@ use remuda_apply::{CacheSource, ObjectCache};
 use remuda_rest::{Impersonation, Key, ResourceType};
 
 use crate::{
-    CacheError, CacheInterface, ClientError, ControllerInterface, ControllerMeta, Handler, IndexedCache,
-    Indexer, Informer, InvalidHandlerName, NonNamespacedCacheInterface, NonNamespacedControllerInterface,
-    Object, Registration, Selector, api::client::*,
+    CacheError, CacheInterface, ClientError, ControllerInterface, ControllerMeta, Family, Handler,
+    IndexedCache, Indexer, Informer, InvalidHandlerName, NonNamespacedCacheInterface,
+    NonNamespacedControllerInterface, Object, Registration, Selector, api::client::*,
 };
 
 /// The mock controller that fits the scope of `K`.
-pub type MockControllerOf<K> = <<K as Resource>::Scope as MockFamily>::Controller<K>;
+pub type MockControllerOf<K> = <<K as Resource>::Scope as Family>::MockController<K>;
 /// The mock cache that fits the scope of `K`.
-pub type MockCacheOf<K> = <<K as Resource>::Scope as MockFamily>::Cache<K>;
+pub type MockCacheOf<K> = <<K as Resource>::Scope as Family>::MockCache<K>;
 /// A mock of [`ClientInterface`].
 pub type MockClient<K> = MockController<K>;
 /// A mock of [`NonNamespacedClientInterface`].
@@ -153,24 +151,3 @@ macro_rules! mocks {
 
 mocks!(; namespace<'a>, skipping_unreadable_namespaces);
 mocks!(NonNamespaced;);
-
-/// The mocks that go with a scope.
-pub trait MockFamily {
-    type Controller<K: Object>;
-    type Cache<K: Object>;
-}
-
-macro_rules! mock_family {
-    ($($scope:ty: $controller:ident, $cache:ident;)+) => {$(
-        impl MockFamily for $scope {
-            type Controller<K: Object> = $controller<K>;
-            type Cache<K: Object> = $cache<K>;
-        }
-    )+};
-}
-
-mock_family! {
-    NamespaceResourceScope: MockController, MockCache;
-    DynamicResourceScope: MockController, MockCache;
-    ClusterResourceScope: MockNonNamespacedController, MockNonNamespacedCache;
-}

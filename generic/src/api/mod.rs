@@ -13,4 +13,3 @@ pub mod kind;
 pub mod mock;
 
 pub(crate) use cache::Cache;
-pub(crate) use client::Client;

@@ -130,21 +130,17 @@ impl FinalizerRemover {
         if released.is_empty() {
             return;
         }
-        let kind = self.informer.resource.api().kind.as_str();
+        let resource = &self.informer.resource;
+        let kind = resource.api().kind.as_str();
         let released = released.join(", ");
-        match set_finalizers(&self.rest, &self.informer.resource, key, parent.version(), &finalizers).await {
+        match set_finalizers(&self.rest, resource, key, parent.version(), &finalizers).await {
             Ok(()) => {
                 tracing::info!(kind, %key, "removed the finalizers {released}, because their cluster was removed; its children stay");
             }
             Err(error) => {
                 self.queue.add_rate_limited(key.clone());
                 if !error.is_conflict() && !error.is_not_found() {
-                    report_key!(
-                        ERROR,
-                        self.informer.resource,
-                        key,
-                        "cannot remove the finalizers {released}: {error}"
-                    );
+                    report_key!(ERROR, resource, key, "cannot remove the finalizers {released}: {error}");
                 }
             }
         }

@@ -81,8 +81,8 @@ impl RemoteCluster {
 
     /// The home's client and cache of `K`, with a queue, a chain and workers for this cluster alone.
     pub fn parents<K: Kind>(&self) -> ControllerOf<K> {
-        let TypedController { shared: host, client, .. } =
-            self.home.core.controller::<K>(&ResourceType::of::<K>());
+        let at_home = self.home.core.controller::<K>(&ResourceType::of::<K>());
+        let host = &at_home.shared;
         let mut secondaries = self.secondaries.lock();
         let known =
             secondaries.iter().find(|secondary| Arc::ptr_eq(&secondary.informer, &host.informer)).cloned();
@@ -105,7 +105,7 @@ impl RemoteCluster {
             secondaries.push(shared.clone());
             shared
         });
-        K::Scope::controller(TypedController { shared, client, owner: None })
+        K::Scope::controller(TypedController { shared, ..at_home })
     }
 
     /// Whether this is the cluster that `parent` is in.
@@ -115,7 +115,6 @@ impl RemoteCluster {
         }
         let resource = ResourceType::of::<K>();
         let shared = is_shared(self.home.rest(), self.factory.rest(), &resource, &Key::of(parent)).await?;
-        let shared = shared.ok_or_else(HandlerError::skip)?;
         Ok(*self.is_home.get_or_init(|| shared))
     }
 

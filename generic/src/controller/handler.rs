@@ -19,10 +19,12 @@ pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
 /// A member of a kind's handler chain. It gets a key, and the cached object if there is one.
 ///
 /// The closure is cloned for each call, so state that calls share belongs in an `Arc`.
+#[derive(Clone)]
 #[doc(alias = "ObjectHandler")]
 pub struct Handler<K> {
-    call: Arc<Call<K>>,
+    pub(crate) call: Arc<Call<K>>,
     pub(crate) hooks: Option<Arc<dyn FinalizerHooks>>,
+    /// A zero-sized status is never written.
     pub(crate) writes_status: bool,
     /// For a remove handler: whether its finalizer is missing from a living object. If so, a call only adds the
     /// finalizer.
@@ -71,19 +73,6 @@ impl<K: 'static> Handler<K> {
         }
     }
 
-    /// Marks the handler as one that writes a status of type `S`. A zero-sized status is never written.
-    pub(crate) fn writing_status<S>(self) -> Self {
-        Self { writes_status: size_of::<S>() > 0, ..self }
-    }
-
-    pub(crate) fn with_hooks(self, hooks: impl FinalizerHooks + 'static) -> Self {
-        Self { hooks: Some(Arc::new(hooks)), ..self }
-    }
-
-    pub(crate) fn adding_finalizer_if(self, lacks: impl Fn(&K) -> bool + Send + Sync + 'static) -> Self {
-        Self { lacks_finalizer: Some(Arc::new(lacks)), ..self }
-    }
-
     /// Calls it, as a test does with a handler that a mock was given.
     pub fn call(&self, key: Key, object: Option<Arc<K>>) -> BoxFuture<'static, HandlerResult<K>> {
         (self.call)(key, object)
@@ -91,10 +80,3 @@ impl<K: 'static> Handler<K> {
 }
 
 opaque_debug!(Handler<K>);
-
-impl<K> Clone for Handler<K> {
-    fn clone(&self) -> Self {
-        let Self { call, hooks, lacks_finalizer, .. } = self;
-        Self { call: call.clone(), hooks: hooks.clone(), lacks_finalizer: lacks_finalizer.clone(), ..*self }
-    }
-}

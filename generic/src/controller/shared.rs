@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::{
-    ControllerContext, Departed, KeyGate, KeyState, Secondary,
+    ControllerContext, Departed, KeyGate, KeyState,
     chain::ChainedHandler,
     keys::{Keys, Wake},
 };
@@ -28,7 +28,7 @@ use crate::{
     cache::{
         Cause, Change, Departure, Entry, KeyRunner, Origin, SharedInformer, Trigger, Wakeup, is_enqueue_local,
     },
-    support::{Queue, report_key, resource_label},
+    support::{Guard, Queue, report_key, resource_label},
 };
 
 pub(crate) struct SharedController {
@@ -51,6 +51,25 @@ pub(crate) struct SharedController {
     pub keys: Mutex<Keys>,
     /// The keys that wait for their namespace to be readable.
     pub parked: Mutex<HashSet<Key>>,
+}
+
+/// What makes a controller *secondary*: a second controller on a kind's informer, whose keys another factory runs.
+///
+/// It shares the watch and the cache with the kind's own controller, and has its own queue, handlers and workers. So however
+/// slow its handlers are, they hold up no other controller of the kind.
+pub(crate) struct Secondary {
+    /// The context of the factory that owns the informer.
+    pub home: Arc<ControllerContext>,
+    /// Makes a handler's name unique to this controller, so that it has its own finalizer and its own set of children.
+    pub rename: Box<dyn Fn(&str) -> String + Send + Sync>,
+    /// What the controller has added to the informer, which outlives the controller. None is dropped under the lock.
+    pub parts: Mutex<Vec<Guard>>,
+}
+
+impl Secondary {
+    fn detach(&self) {
+        let _parts = std::mem::take(&mut *self.parts.lock());
+    }
 }
 
 impl KeyRunner for SharedController {

@@ -13,7 +13,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Core, SharedControllerFactory, kinds::KindHandle};
+use super::{Core, SharedControllerFactory, WatchedKind, kinds::KindHandle};
 use crate::{
     Handler, HandlerResult, Registration, Selector,
     cache::Purpose,
@@ -68,13 +68,7 @@ struct Matcher {
     core: Arc<Core>,
     name: String,
     handler: Handler<DynamicObject>,
-    kinds: HashMap<ResourceType, Matched>,
-}
-
-/// The handler on one kind. Dropping it unregisters the handler, and then the kind if nobody else uses it.
-struct Matched {
-    handler: Guard,
-    kind: KindHandle,
+    kinds: HashMap<ResourceType, WatchedKind<DynamicObject>>,
 }
 
 impl Core {
@@ -99,17 +93,12 @@ impl Matcher {
         failed_groups.iter().for_each(|(_, error)| tracing::debug!(%error, "an API group does not answer"));
         let has_failed =
             |resource: &ResourceType| failed_groups.iter().any(|(group, _)| *group == resource.api().group);
-        for (_, Matched { handler, kind }) in
-            self.kinds.extract_if(|known, _| !has_failed(known) && !served.contains(known))
-        {
-            drop(handler);
-            if !kind.controller.has_handlers() {
-                kind.controller.informer.usage.lock().is_abandoned = true;
-            }
+        for (_, watched) in self.kinds.extract_if(|known, _| !has_failed(known) && !served.contains(known)) {
+            watched.abandon();
         }
+        let name = &self.name;
         let is_accepted = |resource: &ResourceType| {
             guarded(|| Ok(accepts(&resource.gvk()))).unwrap_or_else(|error| {
-                let name = &self.name;
                 report!(
                     ERROR,
                     "factory",
@@ -120,12 +109,11 @@ impl Matcher {
             })
         };
         for resource in served.into_iter().filter(|resource| !has_failed(resource) && is_accepted(resource)) {
-            let register = |resource: &ResourceType| {
-                let settings = self.core.context.options.settings_for(resource);
-                let kind = self.core.kinds.acquire(settings, Purpose::Temporary);
-                Matched { handler: kind.controller.register(&self.name, self.handler.clone()).guard(), kind }
-            };
-            self.kinds.entry(resource).or_insert_with_key(register);
+            self.kinds.entry(resource).or_insert_with_key(|resource| {
+                let watched = self.core.watch::<DynamicObject>(resource);
+                watched.add_handler(name, self.handler.clone());
+                watched
+            });
         }
         failed_groups.is_empty()
     }

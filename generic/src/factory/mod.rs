@@ -1,7 +1,7 @@
 //! The factory, which owns every watch, cache and controller of a process.
 
 mod builder;
-
+mod client;
 mod finalizers;
 mod kinds;
 mod leadership;
@@ -9,14 +9,14 @@ mod lifecycle;
 mod matching;
 
 mod optional;
-
+mod permission;
 mod spawn;
 mod typed_controller;
 mod watch;
 
 use std::{
-    any::Any,
     fmt,
+    marker::PhantomData,
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
@@ -29,6 +29,8 @@ use kube::{api::DynamicObject, core::GroupVersionKind};
 pub use leadership::Leadership;
 pub use lifecycle::shutdown_signal;
 use parking_lot::Mutex;
+pub(crate) use permission::NamespaceSet;
+pub use permission::Permission;
 use prometheus_client::registry::Registry;
 use remuda_apply::{__private::with_cache_provider, Apply};
 use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
@@ -37,10 +39,9 @@ pub(crate) use typed_controller::TypedController;
 pub use watch::WatchedKind;
 
 use crate::{
-    Backoff, ClientError, ControllerOf, Family, Kind, Object, Timeouts,
-    api::Client,
-    cache::{CacheContext, Handover, Options, SharedInformer},
-    controller::ControllerContext,
+    Backoff, ClientError, ControllerOf, Family, Kind, Object, Timeouts, WriteOptions,
+    cache::{CacheContext, Handover, Options},
+    controller::{ControllerContext, SharedController},
     support::{Queue, QueueKey, Recorder},
 };
 
@@ -66,8 +67,8 @@ pub(crate) struct Core {
     /// For an offline factory, the optional kinds whose handlers were registered as if the kind were served, each with
     /// any error from that.
     pub assumed_kinds: Mutex<Vec<(ResourceType, Option<String>)>>,
-    /// The permissions that the program has declared. `rbac` defines their type.
-    pub declared: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// For an offline factory, the permissions that the program has declared.
+    pub declared: Mutex<Vec<Permission>>,
 }
 
 struct StopOnDrop(Arc<Core>);
@@ -84,13 +85,13 @@ fn representation_of<K: Object>() -> Representation {
 
 impl Core {
     pub fn controller<K: Object>(&self, resource: &ResourceType) -> TypedController<K> {
-        let shared = self.kinds.keep(resource, representation_of::<K>());
-        TypedController { client: self.client(&shared.informer), shared, owner: None }
+        self.typed(self.kinds.keep(resource, representation_of::<K>()))
     }
 
-    /// The client shares the informer's way of counting requests, which ends when the kind is removed.
-    fn client<K: Object>(&self, informer: &Arc<SharedInformer>) -> Client<K> {
-        Client::new(informer.rest().clone().with_write_observer(self.kinds.clone()), informer.clone())
+    /// The requests share the informer's way of being counted, which ends when the kind is removed.
+    fn typed<K>(&self, shared: Arc<SharedController>) -> TypedController<K> {
+        let rest = shared.informer.rest().clone().with_write_observer(self.kinds.clone());
+        TypedController { shared, rest, options: WriteOptions::default(), owner: None, object: PhantomData }
     }
 }
 
@@ -124,7 +125,7 @@ impl SharedControllerFactory {
             ran: AtomicBool::new(false),
             last_handover: OnceLock::new(),
             assumed_kinds: Mutex::default(),
-            declared: OnceLock::new(),
+            declared: Mutex::default(),
         });
         Self { _owner: Arc::new(StopOnDrop(core.clone())), core }
     }

@@ -95,14 +95,11 @@ impl OptionalKind {
                 continue;
             }
             tracing::info!(%resource, "the kind is served, so its handlers run");
-            let controller = watched.hold.kind.controller.clone();
+            let controller = &watched.hold.kind.controller;
             self.departure(&controller.informer).await;
             // The objects were deleted with their CRD. Let the handlers see those deletions first.
             drop(timeout(timeouts.shutdown, controller.idle()).await);
-            drop(watched);
-            if !controller.has_handlers() {
-                controller.informer.usage.lock().is_abandoned = true;
-            }
+            watched.abandon();
             tracing::info!(%resource, "the kind is no longer served, so its handlers are disabled");
         }
     }

@@ -1,7 +1,8 @@
-//! [`TypedController`], which implements the controller and client traits for any Rust type, by calling the kind's
-//! untyped controller and a typed client.
+//! [`TypedController`], which implements the controller and client traits for any Rust type, on top of the kind's
+//! untyped controller. Its requests are in `client`.
 
 use std::{
+    marker::PhantomData,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -13,12 +14,12 @@ use kube::{
 };
 use parking_lot::Mutex;
 use remuda_apply::{CacheSource, ObjectCache};
-use remuda_rest::{Impersonation, Key, ResourceType, Result};
+use remuda_rest::{Impersonation, Key, ResourceType, Rest, Result};
 
 use crate::{
     CacheInterface, ControllerInterface, ControllerMeta, Handler, Informer, InvalidHandlerName,
     NonNamespacedCacheInterface, NonNamespacedControllerInterface, Object, Registration, RemoveScope,
-    api::{Cache, Client, client::*},
+    api::{Cache, client::*},
     controller::SharedController,
     handlers::remove_handler,
     support::Guard,
@@ -29,15 +30,24 @@ pub(crate) type Handlers = Mutex<Vec<Guard>>;
 
 /// A typed view of a kind's shared controller. Users hold it as one of the traits.
 pub(crate) struct TypedController<K> {
-    pub(crate) shared: Arc<SharedController>,
-    pub(crate) client: Client<K>,
+    pub shared: Arc<SharedController>,
+    pub rest: Rest,
+    pub options: WriteOptions,
     /// For a `WatchedKind`, the list that owns the handlers that are added through this controller.
-    pub(crate) owner: Option<Weak<Handlers>>,
+    pub owner: Option<Weak<Handlers>>,
+    pub object: PhantomData<fn() -> K>,
 }
 
 impl<K: Object> TypedController<K> {
-    fn with_client<T>(&self, client: Client<T>) -> Arc<TypedController<T>> {
-        Arc::new(TypedController { shared: self.shared.clone(), client, owner: self.owner.clone() })
+    /// A copy, for the same or another Rust type.
+    fn cast<T>(&self) -> TypedController<T> {
+        TypedController {
+            shared: self.shared.clone(),
+            rest: self.rest.clone(),
+            options: self.options.clone(),
+            owner: self.owner.clone(),
+            object: PhantomData,
+        }
     }
 
     fn register<T: Object>(&self, name: &str, handler: Handler<T>) -> Registration {
@@ -45,10 +55,6 @@ impl<K: Object> TypedController<K> {
             Some(owner) if owner.strong_count() == 0 => Registration::default(),
             _ => self.bind_lifetime(self.shared.register(name, handler)),
         }
-    }
-
-    fn typed_cache(&self) -> Arc<Cache<K>> {
-        Arc::new(Cache::new(self.shared.informer.clone()))
     }
 }
 
@@ -91,7 +97,7 @@ impl<K: Object> ControllerMeta<K> for TypedController<K> {
     }
 
     fn updater(&self) -> Arc<dyn UpdateClient<DynamicObject>> {
-        self.with_client(self.client.cast())
+        Arc::new(self.cast())
     }
 
     fn enqueue_key(&self, key: Key) {
@@ -125,27 +131,6 @@ impl<K: Object> ControllerMeta<K> for TypedController<K> {
     }
 }
 
-#[async_trait]
-impl<K: Object> CreateClient<K> for TypedController<K> {
-    async fn create(&self, object: &K) -> Result<K> {
-        self.client.create(object).await
-    }
-}
-
-#[async_trait]
-impl<K: Object> UpdateClient<K> for TypedController<K> {
-    async fn update(&self, object: &K) -> Result<K> {
-        self.client.update(object, None).await
-    }
-}
-
-#[async_trait]
-impl<K: Object> StatusClient<K> for TypedController<K> {
-    async fn update_status(&self, object: &K) -> Result<K> {
-        self.client.update(object, Some("status")).await
-    }
-}
-
 /// Implements the namespaced or the cluster-scoped traits. They differ only in their names, and in whether calls take a
 /// namespace.
 macro_rules! family {
@@ -160,63 +145,63 @@ macro_rules! family {
             }
 
             fn cache(&self) -> Arc<dyn [<$($prefix)? CacheInterface>]<K>> {
-                self.typed_cache()
+                Arc::new(Cache::new(self.shared.informer.clone()))
             }
         }
 
         impl<K: Object> [<$($prefix)? ClientInterface>]<K> for TypedController<K> {
             fn with_impersonation(&self, identity: &Impersonation) -> Result<Arc<dyn [<$($prefix)? ClientInterface>]<K>>> {
-                Ok(self.with_client(self.client.impersonating(identity)?))
+                Ok(Arc::new(Self { rest: self.rest.clone().with_impersonation(identity)?, ..self.cast() }))
             }
 
             fn with_write_options(&self, options: WriteOptions) -> Arc<dyn [<$($prefix)? ClientInterface>]<K>> {
-                self.with_client(self.client.with_options(options))
+                Arc::new(Self { options, ..self.cast() })
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? GetClient>]<K> for TypedController<K> {
             async fn get(&self, $($namespace: &str,)? name: &str) -> Result<K> {
-                self.client.get(&key!($($namespace,)? name)).await
+                self.get_by_key(&key!($($namespace,)? name)).await
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? ListClient>]<K> for TypedController<K> {
             async fn list<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? options: &ListOptions) -> Result<ObjectList<K>> {
-                self.client.list(None$(.or($namespace))?, options).await
+                self.list_in(None$(.or($namespace))?, options).await
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? WatchClient>]<K> for TypedController<K> {
             async fn watch<$($lifetime)?>(&self, $($namespace: Option<&$lifetime str>,)? options: &WatchOptions) -> Result<WatchStream<K>> {
-                self.client.watch(None$(.or($namespace))?, options).await
+                self.watch_in(None$(.or($namespace))?, options).await
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? DeleteClient>]<K> for TypedController<K> {
             async fn delete(&self, $($namespace: &str,)? name: &str, params: &DeleteParams) -> Result<()> {
-                self.client.delete(&key!($($namespace,)? name), params).await
+                self.delete_by_key(&key!($($namespace,)? name), params).await
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? DeleteCollectionClient>]<K> for TypedController<K> {
             async fn delete_collection(&self, $($namespace: &str,)? selection: &ListOptions, params: &DeleteParams) -> Result<()> {
-                self.client.delete_collection(key!($($namespace,)? "").namespace(), selection, params).await
+                self.delete_in(key!($($namespace,)? "").namespace(), selection, params).await
             }
         }
 
         #[async_trait]
         impl<K: Object> [<$($prefix)? PatchClient>]<K> for TypedController<K> {
             async fn patch(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K> {
-                self.client.patch(&key!($($namespace,)? name), None, patch, params).await
+                self.patch_by_key(&key!($($namespace,)? name), None, patch, params).await
             }
 
             async fn patch_status(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K> {
-                self.client.patch(&key!($($namespace,)? name), Some("status"), patch, params).await
+                self.patch_by_key(&key!($($namespace,)? name), Some("status"), patch, params).await
             }
 
             async fn patch_subresource(
@@ -227,7 +212,7 @@ macro_rules! family {
                 patch: &Patch,
                 params: &PatchParams,
             ) -> Result<DynamicObject> {
-                self.client.patch(&key!($($namespace,)? name), Some(subresource), patch, params).await
+                self.patch_by_key(&key!($($namespace,)? name), Some(subresource), patch, params).await
             }
         }
     }};

@@ -19,6 +19,7 @@ use crate::{
 /// Dropping a handle unregisters the handlers that were added through it. Dropping the kind's last handle also removes
 /// its watch, cache, indexes, event handlers, queued keys and metrics, unless the program has also asked the factory
 /// for the kind in the ordinary way. Keys that are running finish, and keys that read the cache run again.
+#[derive(Clone)]
 #[must_use = "the watch ends when this is dropped"]
 pub struct WatchedKind<K: Resource<Scope: Family> + Object> {
     controller: ControllerOf<K>,
@@ -38,11 +39,10 @@ impl Core {
     ) -> WatchedKind<K> {
         let settings = self.context.options.cache_settings(resource, representation_of::<K>());
         let kind = self.kinds.acquire(settings, Purpose::Temporary);
-        let shared = kind.controller.clone();
-        shared.informer.request_watch();
+        kind.controller.informer.request_watch();
         let handlers = Arc::<Handlers>::default();
-        let client = self.client(&shared.informer);
-        let controller = TypedController { shared, client, owner: Some(Arc::downgrade(&handlers)) };
+        let owner = Some(Arc::downgrade(&handlers));
+        let controller = TypedController { owner, ..self.typed(kind.controller.clone()) };
         let hold = Arc::new(WatchOwner { _handlers: handlers, kind });
         WatchedKind { controller: <K::Scope as Family>::controller::<K>(controller), hold }
     }
@@ -81,6 +81,15 @@ impl<K: Resource<Scope: Family> + Object> WatchedKind<K> {
         self.controller.clone()
     }
 
+    /// Drops the handle of a kind that is no longer served. If no handler is left on it, that is no fault.
+    pub(super) fn abandon(self) {
+        let controller = self.hold.kind.controller.clone();
+        drop(self);
+        if !controller.has_handlers() {
+            controller.informer.usage.lock().is_abandoned = true;
+        }
+    }
+
     async fn filled(self) -> Result<Self, ClientError> {
         let informer = &self.hold.kind.controller.informer;
         let is_filling = |informer: &SharedInformer| {
@@ -103,12 +112,6 @@ impl<K: Resource<Scope: Family> + Object> Deref for WatchedKind<K> {
 
     fn deref(&self) -> &Self::Target {
         &self.controller
-    }
-}
-
-impl<K: Resource<Scope: Family> + Object> Clone for WatchedKind<K> {
-    fn clone(&self) -> Self {
-        Self { controller: self.controller.clone(), hold: self.hold.clone() }
     }
 }
 

@@ -8,23 +8,17 @@ use crate::{HandlerError, HandlerName, Object, UpdateClient};
 
 pub(crate) struct Finalizer {
     pub current: String,
-    former: Vec<String>,
+    /// The present name, and then the former ones.
+    pub names: Vec<String>,
 }
 
 impl Finalizer {
     pub fn new(name: &HandlerName, spell: impl Fn(&str) -> String) -> Self {
-        let current = spell(&name.current);
-        let former = name.former.iter().map(|name| spell(name)).filter(|former| *former != current).collect();
-        Self { current, former }
-    }
-
-    /// The present name, and then the former ones.
-    pub fn names(&self) -> Vec<String> {
-        std::iter::once(&self.current).chain(&self.former).cloned().collect()
+        Self { current: spell(&name.current), names: name.all().map(spell).collect() }
     }
 
     pub fn is(&self, name: &str) -> bool {
-        self.current == name || self.former.iter().any(|former| former == name)
+        self.names.iter().any(|ours| ours == name)
     }
 
     /// Whether the object has this finalizer, under any name.

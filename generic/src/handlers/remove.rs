@@ -1,6 +1,6 @@
 //! Remove handlers, which hold an object with a finalizer until they have cleaned up after it.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 
@@ -38,7 +38,7 @@ impl From<bool> for RemoveScope {
 
 /// Wraps `cleanup` as an ordinary member of the chain.
 pub(crate) fn remove_handler<K: Object>(
-    client: Arc<impl UpdateClient<K> + ?Sized + 'static>,
+    client: impl Deref<Target: UpdateClient<K>> + Clone + Send + Sync + 'static,
     name: &HandlerName,
     scope: impl Fn(&K) -> RemoveScope + Send + Sync + 'static,
     cleanup: Handler<K>,
@@ -47,7 +47,7 @@ pub(crate) fn remove_handler<K: Object>(
     if !is_qualified_name(&finalizer.current) {
         return Err(InvalidHandlerName(name.current.clone()));
     }
-    let hooks = RemoveHooks(finalizer.clone());
+    let hooks = finalizer.clone();
     let scope = Arc::new(scope);
     let lacks_finalizer = {
         let finalizer = finalizer.clone();
@@ -81,18 +81,17 @@ pub(crate) fn remove_handler<K: Object>(
         }
         finalizer.set(&*client, &*object, held).await.map(Some)
     });
-    Ok(handler.with_hooks(hooks).adding_finalizer_if(lacks_finalizer))
+    Ok(Handler { hooks: Some(hooks), lacks_finalizer: Some(Arc::new(lacks_finalizer)), ..handler })
 }
 
-struct RemoveHooks(Arc<Finalizer>);
-
-impl FinalizerHooks for RemoveHooks {
+/// A remove handler's hooks need only its finalizer.
+impl FinalizerHooks for Finalizer {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
-        controller.context.remove_finalizers.add(controller.informer.resource.clone(), self.0.names())
+        controller.context.remove_finalizers.add(controller.informer.resource.clone(), self.names.clone())
     }
 
     fn owns(&self, finalizer: &str) -> bool {
-        self.0.is(finalizer)
+        self.is(finalizer)
     }
 
     fn describe(&self) -> HandlerDescription<'_> {
@@ -103,7 +102,7 @@ impl FinalizerHooks for RemoveHooks {
     fn undecodable(&self, informer: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let finalizers =
             entry.bare_metadata().ok().and_then(|metadata| metadata.finalizers).unwrap_or_default();
-        if let Some(finalizer) = finalizers.iter().find(|name| self.0.is(name)) {
+        if let Some(finalizer) = finalizers.iter().find(|name| self.is(name)) {
             let note = format!(
                 "the finalizer {finalizer} stays, since its handler cannot read the object: {cause}; correct that field, \
                  or remove the finalizer to skip the cleanup"

@@ -79,23 +79,19 @@ where
         }
         _ => Ok(None),
     });
-    controller.add_handler(&name, handler.writing_status::<S>())
+    controller.add_handler(&name, Handler { writes_status: size_of::<S>() > 0, ..handler })
 }
 
 /// What the status condition is to report.
 pub(crate) enum Progress {
+    /// All the work is done.
     Done,
     /// The condition stays as it is.
     Unknown,
-    Waiting {
-        reason: &'static str,
-        message: String,
-    },
+    /// Something has yet to happen.
+    Waiting { reason: &'static str, message: String },
     /// Something has failed that no retry would fix.
-    Failed {
-        reason: &'static str,
-        message: String,
-    },
+    Failed { reason: &'static str, message: String },
 }
 
 /// The result of a handler that did not fail.

@@ -2,7 +2,7 @@
 //!
 //! It needs the feature `kube-runtime`. The two `Selector`s convert with `TryFrom`, also without the feature.
 
-use std::{future::Future, sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, Stream, StreamExt,
@@ -107,21 +107,20 @@ async fn events_once_filled<K: Object>(informer: &Informer<K>) -> Result<EventSt
 }
 
 fn watcher_events<K: Object>(events: EventStream<K>) -> impl Stream<Item = watcher::Event<K>> {
-    let batches = stream::unfold((events.fuse(), false), async |(mut events, listed)| {
+    let rest = stream::unfold((events.peekable(), false), async |(mut events, listed)| {
         if listed {
-            let event = change(events.next().await?);
-            return Some(([Some(event), None], (events, true)));
+            return Some((change(events.next().await?), (events, true)));
         }
         // The stream of a filled cache starts with an add for each object, and all of these are ready at once.
-        Some(match events.next().now_or_never().flatten() {
-            Some(Event::Added(object)) => {
-                ([Some(watcher::Event::InitApply(Arc::unwrap_or_clone(object))), None], (events, false))
+        let add = Pin::new(&mut events).next_if(|event| matches!(event, Event::Added(_))).now_or_never();
+        Some(match add.flatten() {
+            Some(Event::Added(new)) => {
+                (watcher::Event::InitApply(Arc::unwrap_or_clone(new)), (events, false))
             }
-            later => ([Some(watcher::Event::InitDone), later.map(change)], (events, true)),
+            _ => (watcher::Event::InitDone, (events, true)),
         })
     });
-    stream::iter([watcher::Event::Init])
-        .chain(batches.flat_map(|batch| stream::iter(batch.into_iter().flatten())))
+    stream::iter([watcher::Event::Init]).chain(rest)
 }
 
 fn change<K: Clone>(event: Event<K>) -> watcher::Event<K> {

@@ -5,47 +5,29 @@
 
 mod generating;
 mod needs;
-mod permission;
 
-use generating::GeneratingNeeds;
+use generating::add_generating_needs;
 use k8s_openapi::api::core::v1::{Event, Namespace};
 use needs::namespaces_of;
 pub use needs::{Grant, Needs};
-use parking_lot::Mutex;
-pub use permission::Permission;
 use remuda_rest::{__private::is_typed, Representation, ResourceType, Verb};
 
 use crate::{
-    SharedControllerFactory,
+    Permission, SharedControllerFactory,
     cache::NamespaceScope,
     controller::{HandlerDescription, SharedController},
     factory::Core,
 };
 
-impl SharedControllerFactory {
-    /// Declares a permission that no registration shows, as that of a direct client call or of a kind that is found at run
-    /// time. Call it beside the handlers' registration. Only an [offline](crate::FactoryBuilder::offline) factory keeps it.
-    ///
-    /// The error of a request that RBAC refuses shows this line.
-    pub fn needs(&self, permission: Permission) {
-        if let Some(declared) = declared_in(self) {
-            declared.lock().push(permission);
-        }
-    }
-}
-
-/// `None` unless the factory is offline.
-fn declared_in(factory: &SharedControllerFactory) -> Option<&Mutex<Vec<Permission>>> {
-    let declared = factory.core.context.options.offline.then_some(&factory.core.declared)?;
-    declared.get_or_init(|| Box::<Mutex<Vec<Permission>>>::default()).downcast_ref()
-}
-
 /// What an offline factory needs, with `shared_parents` as the parents of a set of clusters. `None` if it is not offline.
 pub fn gather_needs(factory: &SharedControllerFactory, shared_parents: &[ResourceType]) -> Option<Needs> {
-    let Core { context, kinds, assumed_kinds, .. } = &*factory.core;
+    let Core { context, kinds, assumed_kinds, declared, .. } = &*factory.core;
+    if !context.options.offline {
+        return None;
+    }
     let default_namespaces = namespaces_of(&context.options.default_scope());
     let mut needs = Needs::new(default_namespaces.clone());
-    declared_in(factory)?.lock().iter().for_each(|permission| needs.add(permission.clone()));
+    declared.lock().iter().for_each(|permission| needs.add(permission.clone()));
     for (resource, error) in assumed_kinds.lock().iter() {
         needs.faults.extend(error.iter().map(|error| format!("the handlers of {resource}: {error}")));
         if !is_typed(resource) {
@@ -99,8 +81,7 @@ fn add_controller_needs(controller: &SharedController, needs: &mut Needs) {
                 needs.add_events(&informer.resource, &place);
             }
             Some(HandlerDescription::Generating { apply, allow_cross_namespace, may_tear_down }) => {
-                GeneratingNeeds { parents: informer, apply, allow_cross_namespace, may_tear_down }
-                    .add_to(needs);
+                add_generating_needs(informer, apply, allow_cross_namespace, may_tear_down, needs);
             }
             None => {}
         }

@@ -10,8 +10,7 @@ use k8s_openapi::api::core::v1::{Event, Namespace};
 
 use remuda_rest::{ResourceType, Verb};
 
-use super::permission::NamespaceSet;
-use crate::{Permission, cache::NamespaceScope};
+use crate::{Permission, cache::NamespaceScope, factory::NamespaceSet};
 
 /// One verb on one resource. `None` stands for every namespace, and for every name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,6 +15,7 @@ use crate::{
 };
 
 /// The cache behind both trait families.
+#[derive(Clone)]
 pub struct Cache<K> {
     informer: Arc<SharedInformer>,
     skip_undecodable: bool,
@@ -28,10 +29,6 @@ impl<K: Object> Cache<K> {
         Self { informer, skip_undecodable: false, skip_unreadable: false, object: PhantomData }
     }
 
-    fn skipping(&self) -> Self {
-        Self { skip_undecodable: true, informer: self.informer.clone(), ..*self }
-    }
-
     /// Subscribes the running handler, and calls `look` if the cache can answer for `namespace`.
     fn read<T>(
         &self,
@@ -41,7 +38,7 @@ impl<K: Object> Cache<K> {
     ) -> Result<T, CacheError> {
         Run::track_read(&self.informer.read_tracker, topic, Some(&self.informer.resource));
         self.if_readable(namespace, look).inspect_err(|error| {
-            let cache = Self { informer: self.informer.clone(), ..*self };
+            let cache = self.clone();
             let namespace = namespace.map(str::to_owned);
             super::unfilled::note(&self.informer, error, move || {
                 cache.if_readable(namespace.as_deref(), || ())
@@ -84,12 +81,6 @@ impl<K: Object> Cache<K> {
         entries
     }
 
-    fn find(&self, Name(namespace, name): Name<'_>) -> Result<Option<Arc<Entry>>, CacheError> {
-        let scoped = !namespace.is_empty() || self.informer.resource.is_namespaced();
-        let topic = || CacheQuery::Object(Key::namespaced(namespace, name));
-        self.read(scoped.then_some(namespace), topic, || self.informer.store.get(Name(namespace, name)))
-    }
-
     fn select(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<Entry>>, CacheError> {
         let topic = || CacheQuery::List(namespace.map(str::to_owned), selector.clone());
         self.read(namespace, topic, || self.trusted(self.informer.store.select(namespace, selector)))
@@ -115,8 +106,11 @@ impl<K: Object> Cache<K> {
         self.checked(entry, entry.metadata())
     }
 
-    fn one<T>(&self, name: Name<'_>, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
-        self.find(name)?.map_or(Ok(None), |entry| decode(self, &entry))
+    fn one<T>(&self, namespace: &str, name: &str, decode: Decode<Self, T>) -> Result<Option<T>, CacheError> {
+        let scoped = !namespace.is_empty() || self.informer.resource.is_namespaced();
+        let topic = || CacheQuery::Object(Key::namespaced(namespace, name));
+        let look = || self.informer.store.get(Name(namespace, name));
+        self.read(scoped.then_some(namespace), topic, look)?.map_or(Ok(None), |entry| decode(self, &entry))
     }
 
     fn each<T>(&self, entries: Vec<Arc<Entry>>, decode: Decode<Self, T>) -> Result<Vec<T>, CacheError> {
@@ -169,7 +163,7 @@ impl<K: Object> IndexedCache<K> for Cache<K> {
 
 impl<K: Object> CacheInterface<K> for Cache<K> {
     fn get(&self, namespace: &str, name: &str) -> Result<Option<Arc<K>>, CacheError> {
-        self.one(Name(namespace, name), Self::object)
+        self.one(namespace, name, Self::object)
     }
 
     fn list(&self, namespace: Option<&str>, selector: &Selector) -> Result<Vec<Arc<K>>, CacheError> {
@@ -181,7 +175,7 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
     }
 
     fn get_metadata(&self, namespace: &str, name: &str) -> Result<Option<ObjectMeta>, CacheError> {
-        self.one(Name(namespace, name), Self::metadata)
+        self.one(namespace, name, Self::metadata)
     }
 
     fn list_metadata(
@@ -193,11 +187,11 @@ impl<K: Object> CacheInterface<K> for Cache<K> {
     }
 
     fn skipping_undecodable(&self) -> Arc<dyn CacheInterface<K>> {
-        Arc::new(self.skipping())
+        Arc::new(Self { skip_undecodable: true, ..self.clone() })
     }
 
     fn skipping_unreadable_namespaces(&self) -> Arc<dyn CacheInterface<K>> {
-        Arc::new(Self { skip_unreadable: true, informer: self.informer.clone(), ..*self })
+        Arc::new(Self { skip_unreadable: true, ..self.clone() })
     }
 }
 
@@ -219,6 +213,6 @@ impl<K: Object> NonNamespacedCacheInterface<K> for Cache<K> {
     }
 
     fn skipping_undecodable(&self) -> Arc<dyn NonNamespacedCacheInterface<K>> {
-        Arc::new(self.skipping())
+        Arc::new(Self { skip_undecodable: true, ..self.clone() })
     }
 }

@@ -45,12 +45,8 @@ impl Parents {
             None => {
                 let (cache, rest) = (cache.clone(), rest.clone());
                 working.register(move || {
-                    parents.watch_metadata(
-                        cache.resource_type(),
-                        cache.namespaces(),
-                        Some(cache.clone()),
-                        &rest,
-                    )
+                    let own_cache = Some(cache.clone());
+                    parents.watch_metadata(cache.resource_type(), cache.namespaces(), own_cache, &rest)
                 })
             }
         }

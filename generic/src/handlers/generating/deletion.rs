@@ -82,8 +82,7 @@ impl Generator {
         // The namespace may have left while the handler ran.
         self.check_caches()?;
         let applied = self.apply_for(parent).tear_down(&teardown).await;
-        self.follow_children(&applied);
-        self.trace(Phase::Teardown, &teardown, &applied);
+        self.after_pass(Phase::Teardown, &teardown, &applied);
         let reasons = Some(ConditionReasons::TEARDOWN);
         progress::conclude(parent, applied, reasons, generated.after_apply, status, || old_status.clone())
     }
@@ -98,13 +97,11 @@ impl Generator {
         teardown: impl Future<Output = Result<Handled<S>, StatusError<S>>>,
     ) -> Result<Handled<S>, StatusError<S>> {
         if self.finalizers.teardown.holds(&*parent) {
+            let report_skip = |why: &str| {
+                report_key!(WARN, self.resource, Key::of(&*parent), "the teardown is skipped, because {why}")
+            };
             if parent.annotations().get(SKIP_TEARDOWN_ANNOTATION).is_some_and(|value| value == "true") {
-                report_key!(
-                    WARN,
-                    self.resource,
-                    Key::of(&*parent),
-                    "the teardown is skipped, because the parent has the skip-teardown annotation"
-                );
+                report_skip("the parent has the skip-teardown annotation");
             } else {
                 let outcome = teardown.await;
                 // If the namespace left the scope during the teardown, the outcome means nothing.
@@ -112,12 +109,7 @@ impl Generator {
                 match outcome {
                     Ok(Handled { status: new, progress: Progress::Done, .. }) => status = new,
                     unfinished if self.is_blocked_by_namespace(&*parent, &unfinished).await? => {
-                        report_key!(
-                            WARN,
-                            self.resource,
-                            Key::of(&*parent),
-                            "the teardown is skipped, because a namespace that it needs is being deleted, or does not exist"
-                        );
+                        report_skip("a namespace that it needs is being deleted, or does not exist");
                     }
                     unfinished => return unfinished.map_err(explain),
                 }
@@ -134,8 +126,7 @@ impl Generator {
         }
 
         let removed = self.apply_for(&*parent).with_ordered_deletion().clean_up().await;
-        self.follow_children(&removed);
-        self.trace(Phase::Deletion, &ObjectSet::new(), &removed);
+        self.after_pass(Phase::Deletion, &ObjectSet::new(), &removed);
         let removed = removed.map_err(handler_error)?;
         let mut going: Vec<_> =
             removed.unready().iter().map(|child| progress::describe(&*parent, child)).collect();

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     children::Parents,
-    shared_watches::{SharedWatch, SharedWatches, whole_cache_query},
+    shared_watches::{SharedWatches, whole_cache_query},
 };
 use crate::{
     Registration,
@@ -39,7 +39,7 @@ struct ChildCache {
     _handle: Box<dyn CacheSource + Send + Sync>,
 }
 
-impl SharedWatch for ChildCache {
+impl ChildCache {
     fn must_end(&self) -> Option<Cause> {
         let resource = &self.informer.resource;
         self.informer.is_unserved().then(|| {
@@ -80,7 +80,10 @@ impl DynamicCaches {
 
     async fn cache_of(&self, resource: &ResourceType, is_needed: bool) -> Option<Arc<dyn ObjectCache>> {
         let (parents, context) = self.parents.get()?;
-        let start = || self.kinds.hold_or(resource, &self.start(resource, parents)?, &context.caches);
+        let start = || {
+            let fresh = self.start(resource, parents)?;
+            self.kinds.hold_or(resource, &fresh, ChildCache::must_end, &context.caches)
+        };
         let kind =
             if is_needed { self.kinds.hold(resource).or_else(start) } else { self.kinds.peek(resource) }?;
         let informer = &kind.informer;

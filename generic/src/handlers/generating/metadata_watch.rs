@@ -7,10 +7,7 @@ use remuda_apply::{HASH_LABEL, ObjectId};
 use remuda_rest::{Representation, ResourceType, Rest};
 use std::sync::Arc;
 
-use super::{
-    children::Parents,
-    shared_watches::{SharedWatch, SharedWatches},
-};
+use super::{children::Parents, shared_watches::SharedWatches};
 use crate::{
     Registration, Selector,
     cache::{KindSettings, NamespaceScope, Purpose, SharedInformer},
@@ -54,8 +51,6 @@ pub(super) fn watch_children(
     (informer, owner)
 }
 
-impl SharedWatch for Guard {}
-
 /// The watches of metadata, each for a kind in one namespace or in all.
 pub(super) type UncachedWatches = SharedWatches<(ResourceType, Option<String>), Guard>;
 
@@ -76,7 +71,7 @@ impl UncachedWatches {
                 parents.watch_metadata(&resource, namespace.as_ref().map(std::slice::from_ref), None, &rest)
             });
             let fresh = Arc::new(registration.guard());
-            let held = self.hold_or(&id, &fresh, &controller.informer.context.caches);
+            let held = self.hold_or(&id, &fresh, |_| None, &controller.informer.context.caches);
             if held.is_some_and(|held| Arc::ptr_eq(&held, &fresh)) {
                 start();
             }

@@ -96,14 +96,10 @@ where
     let link_name = name.current.clone();
     let writer = StatusWriter { client: controller.clone(), status, condition: Box::new(condition) };
     let generator = Arc::new(Generator::new(ResourceType::of::<K>(), &apply, name, options));
-    let parents = controller.clone();
-    let hooks = GeneratorHooks {
-        generator: generator.clone(),
-        updater: Box::new(move || parents.updater()),
-        may_tear_down: ![TypeId::of::<ObjectSet>(), TypeId::of::<Children>()]
-            .contains(&TypeId::of::<Wanted>()),
-    };
-    let runner = Arc::new(ParentRunner { generator, writer });
+    let may_tear_down =
+        ![TypeId::of::<ObjectSet>(), TypeId::of::<Children>()].contains(&TypeId::of::<Wanted>());
+    let runner = Arc::new(ParentRunner { generator, writer, may_tear_down });
+    let hooks = runner.clone();
     let handler = Handler::new(async move |key, parent: Option<Arc<K>>| {
         let Some(parent) = parent else {
             return runner.generator.run_without_parent(&key).await.map(|()| None);
@@ -116,7 +112,8 @@ where
             Some(_) => Box::pin(runner.delete(parent, generate)).await,
         }
     });
-    controller.add_handler(&link_name, handler.writing_status::<S>().with_hooks(hooks))
+    controller
+        .add_handler(&link_name, Handler { writes_status: size_of::<S>() > 0, hooks: Some(hooks), ..handler })
 }
 
 /// [`register_generating_handler`] for a kind that has no status, such as ConfigMap, or whose status is another
@@ -145,6 +142,8 @@ where
 struct ParentRunner<K, S, C: ?Sized> {
     generator: Arc<Generator>,
     writer: StatusWriter<K, S, C>,
+    /// Whether the type that the handler returns can hold a teardown.
+    may_tear_down: bool,
 }
 
 impl<K, S, C> ParentRunner<K, S, C>
@@ -158,7 +157,7 @@ where
     where
         Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
     {
-        let Self { generator, writer } = self;
+        let Self { generator, writer, .. } = self;
         generator.check_caches()?;
         let client = &*writer.client;
         let reports_readiness = generator.options.report_readiness;
@@ -185,7 +184,7 @@ where
     where
         Fut: Future<Output = Result<(Generated<S>, S), StatusError<S>>>,
     {
-        let Self { generator, writer } = self;
+        let Self { generator, writer, .. } = self;
         let client = &*writer.client;
         let parent = match generator.finalize(client, parent).await? {
             Finalized::Done(saved) => return Ok(saved),
@@ -202,13 +201,7 @@ where
     }
 }
 
-struct GeneratorHooks {
-    generator: Arc<Generator>,
-    may_tear_down: bool,
-    updater: Box<dyn Fn() -> Arc<dyn UpdateClient<DynamicObject>> + Send + Sync>,
-}
-
-impl FinalizerHooks for GeneratorHooks {
+impl<K: Kind, S, C: ControllerMeta<K> + ?Sized> FinalizerHooks for ParentRunner<K, S, C> {
     fn joined(&self, controller: &Arc<SharedController>) -> Registration {
         self.generator.join(controller)
     }
@@ -219,17 +212,14 @@ impl FinalizerHooks for GeneratorHooks {
 
     fn describe(&self) -> HandlerDescription<'_> {
         let Generator { apply, options, .. } = &*self.generator;
-        HandlerDescription::Generating {
-            apply,
-            allow_cross_namespace: options.allow_cross_namespace,
-            may_tear_down: self.may_tear_down,
-        }
+        let allow_cross_namespace = options.allow_cross_namespace;
+        HandlerDescription::Generating { apply, allow_cross_namespace, may_tear_down: self.may_tear_down }
     }
 
     /// Every step of a deletion but the teardown needs only the parent's metadata.
     fn undecodable(&self, _: &SharedInformer, entry: &Entry, cause: &DecodeError) -> Fallback {
         let generator = self.generator.clone();
-        let client = (self.updater)();
+        let client = self.writer.client.updater();
         let parent = entry.decode::<DynamicObject>();
         let unreadable = HandlerError::from(format!("its handler cannot read the object: {cause}"));
         async move {

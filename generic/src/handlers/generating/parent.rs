@@ -145,16 +145,13 @@ impl Generator {
         starts.into_iter().for_each(|start| start());
     }
 
-    /// Makes sure that a change of any child that the apply touched runs the parent.
-    pub fn follow_children(&self, applied: &Applied) {
+    /// Makes sure that a change of any child that a pass touched runs the parent. Then tells the run's observer, if there
+    /// is one, what became of the children.
+    pub fn after_pass(&self, phase: Phase, desired: &ObjectSet, result: &Applied) {
         self.follow_supplied_caches();
-        if let (Some(home), Ok(report)) = (self.home.get(), applied) {
+        if let (Some(home), Ok(report)) = (self.home.get(), result) {
             self.uncached.follow(report.uncached(), &home.parents, self.apply.rest());
         }
-    }
-
-    /// Tells the run's observer, if there is one, what became of the children.
-    pub fn trace(&self, phase: Phase, desired: &ObjectSet, result: &Applied) {
         Run::observe(|observer| {
             let judges_all = self.options.report_readiness || phase != Phase::Rollout;
             let is_secondary = self.controller().is_some_and(|controller| controller.secondary.is_some());
@@ -233,7 +230,7 @@ impl Generator {
     pub async fn learn_cluster(&self, parent: &Key) -> Result<(), HandlerError> {
         if self.shares_cluster.get().is_none() && self.home.get().is_some() {
             let shared = cluster::is_shared(self.parents_rest(), self.apply.rest(), &self.resource, parent);
-            let shared = Box::pin(shared).await?.ok_or_else(HandlerError::skip)?;
+            let shared = Box::pin(shared).await?;
             self.shares_cluster.get_or_init(|| shared);
         }
         Ok(())
@@ -255,8 +252,7 @@ impl Generator {
                 true => Box::pin(self.apply_for(&*parent).inspect(children)).await,
                 false => Ok(Report::default()),
             };
-            self.follow_children(&inspected);
-            self.trace(Phase::Rollout, children, &inspected);
+            self.after_pass(Phase::Rollout, children, &inspected);
             return Ok(inspected);
         }
         self.learn_cluster(&Key::of(&*parent)).await?;
@@ -284,8 +280,7 @@ impl Generator {
             apply = apply.with_ordered_deletion();
         }
         let applied = apply.apply(children).await;
-        self.follow_children(&applied);
-        self.trace(Phase::Rollout, children, &applied);
+        self.after_pass(Phase::Rollout, children, &applied);
         if applied.as_ref().is_ok_and(|report| report.is_complete() && report.recheck_after().is_none()) {
             if !needs_finalizer && cleanup.holds(&*parent) {
                 cleanup.set(client, &*latest(parent), false).await?;

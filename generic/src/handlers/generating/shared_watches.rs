@@ -17,15 +17,10 @@ use crate::{
 /// How often a watch is asked whether it is still of use.
 const SWEEP_EVERY: Duration = Duration::from_secs(2);
 
-/// It ends when it is dropped.
-pub(super) trait SharedWatch: Send + Sync + 'static {
-    /// If the watch must end although it has holders, the cause with which they run again.
-    fn must_end(&self) -> Option<Cause> {
-        None
-    }
-}
+/// If a watch must end although it has holders, gives the cause with which they run again.
+type MustEnd<W> = fn(&W) -> Option<Cause>;
 
-/// Each watch with those who hold it.
+/// Each watch with those who hold it. A watch ends when it is dropped.
 type Held<K, W> = HashMap<K, (Arc<W>, Arc<ReadTracker>)>;
 
 /// The watches of one generating handler. `None` once it is unregistered. No watch is dropped under the lock.
@@ -36,7 +31,7 @@ pub(super) fn whole_cache_query() -> CacheQuery {
     CacheQuery::Index("".into(), String::new())
 }
 
-impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> {
+impl<K: Clone + Eq + Hash + Send + 'static, W: Send + Sync + 'static> SharedWatches<K, W> {
     pub fn new() -> Self {
         Self(Arc::new(Mutex::new(Some(HashMap::new()))))
     }
@@ -64,7 +59,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> 
     }
 
     /// The same, adding `fresh` as the watch unless another run has added one first.
-    pub fn hold_or(&self, key: &K, fresh: &Arc<W>, tasks: &Tasks) -> Option<Arc<W>> {
+    pub fn hold_or(&self, key: &K, fresh: &Arc<W>, must_end: MustEnd<W>, tasks: &Tasks) -> Option<Arc<W>> {
         let mut watches = self.0.lock();
         let (watch, holders) =
             watches.as_mut()?.entry(key.clone()).or_insert_with(|| (fresh.clone(), Arc::default()));
@@ -72,17 +67,17 @@ impl<K: Clone + Eq + Hash + Send + 'static, W: SharedWatch> SharedWatches<K, W> 
         let watch = watch.clone();
         drop(watches);
         if Arc::ptr_eq(&watch, fresh) {
-            tasks.spawn(Self(self.0.clone()).sweep(key.clone()));
+            tasks.spawn(Self(self.0.clone()).sweep(key.clone(), must_end));
         }
         Some(watch)
     }
 
     /// Ends the watch when it has no holder. Each watch has one such task, and nothing else removes a single watch.
-    async fn sweep(self, key: K) {
+    async fn sweep(self, key: K, must_end: MustEnd<W>) {
         loop {
             sleep(SWEEP_EVERY).await;
             let Some(watch) = self.peek(&key) else { return };
-            let must_end = watch.must_end();
+            let must_end = must_end(&watch);
             let mut lock = self.0.lock();
             let Some(watches) = lock.as_mut() else { return };
             if must_end.is_none() && watches.get(&key).is_some_and(|(_, holders)| !holders.is_empty()) {

@@ -17,18 +17,16 @@
 //! ```
 
 mod kinds;
-mod standalone;
 
-use std::{fmt, future::Future, marker::PhantomData, sync::Arc, time::Duration};
+use std::{fmt, marker::PhantomData, ops::Deref, sync::Arc, time::Duration};
 
 pub use kinds::*;
-use kube::api::DynamicObject;
+use kube::api::{DynamicObject, PartialObjectMeta};
 use remuda_rest::{Representation, ResourceType};
-pub use standalone::StandaloneInformer;
 
 use crate::{
-    CacheOf, ClientError, Family, Informer, Kind, KindOptions, NotReady, Object, SharedControllerFactory,
-    cache::SharedInformer,
+    CacheOf, ClientError, Family, Indexer, Informer, Kind, KindOptions, NotReady, Object,
+    SharedControllerFactory, cache::SharedInformer,
 };
 
 /// Hands out informers. However many ask for a kind, typed or untyped, it has one watch and one cache.
@@ -125,6 +123,7 @@ impl SharedInformerFactory {
 }
 
 /// The way to one kind's informer and lister. The kind is watched from when either is first asked for.
+#[derive(Clone)]
 pub struct KindInformer<K> {
     shared: Arc<SharedInformer>,
     object: PhantomData<fn() -> K>,
@@ -149,14 +148,49 @@ impl<K: Object> KindInformer<K> {
     }
 }
 
-impl<K> Clone for KindInformer<K> {
-    fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), object: PhantomData }
-    }
-}
-
 impl<K> fmt::Debug for KindInformer<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "KindInformer({})", self.shared.resource)
+    }
+}
+
+/// An [`Informer`] with a watch and a cache of its own, which stop when it is dropped.
+///
+/// For a namespaced kind it has an index called `namespace`.
+#[derive(Debug)]
+pub struct StandaloneInformer<K> {
+    informer: Informer<K>,
+    factory: SharedInformerFactory,
+}
+
+impl<K: Kind> StandaloneInformer<K> {
+    /// Takes what [`SharedInformerFactory::new`] takes, and makes no request yet.
+    pub fn new(client: kube::Client, resync: impl Into<Option<Duration>>) -> Self {
+        let factory = SharedInformerFactory::new(client, resync);
+        let informer = factory.for_kind::<K>().informer();
+        if informer.resource_type().is_namespaced() {
+            let by_namespace: Indexer<PartialObjectMeta<DynamicObject>> =
+                Box::new(|object| Ok(object.metadata.namespace.iter().cloned().collect()));
+            informer.shared.store.add_indexer("namespace", by_namespace);
+        }
+        Self { informer, factory }
+    }
+
+    /// Starts to list and watch, and returns at once.
+    pub async fn start(&self) {
+        self.factory.start().await;
+    }
+
+    /// Lists and watches until `stop` ends.
+    pub async fn run(&self, stop: impl Future<Output = ()>) {
+        self.factory.run(stop).await;
+    }
+}
+
+impl<K> Deref for StandaloneInformer<K> {
+    type Target = Informer<K>;
+
+    fn deref(&self) -> &Informer<K> {
+        &self.informer
     }
 }

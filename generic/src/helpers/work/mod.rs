@@ -24,7 +24,7 @@ mod tests;
 
 use std::{collections::BTreeSet, fmt::Display, future::Future, sync::Arc};
 
-use futures::future::BoxFuture;
+use futures::{FutureExt, future::BoxFuture};
 use options::Retries;
 pub use options::RunOptions;
 use parking_lot::Mutex;
@@ -81,11 +81,7 @@ where
         let stop = stop.clone();
         let unfinished = unfinished.clone();
         let routine = async move {
-            let whole = async {
-                routine(stop).await;
-                Ok::<_, HandlerError>(())
-            };
-            if let Err(error) = guarded_async(|| whole).await {
+            if let Err(error) = guarded_async(|| routine(stop).map(Ok::<_, HandlerError>)).await {
                 report!(ERROR, name, {}, "routine {number}: {error}");
             }
             unfinished.lock().remove(&number);

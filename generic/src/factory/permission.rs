@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use remuda_rest::{ResourceType, Scope, Verb};
 
+use super::SharedControllerFactory;
+
 /// Some namespaces, or with `None` the whole cluster.
 pub(crate) type NamespaceSet = Option<BTreeSet<String>>;
 
@@ -15,14 +17,14 @@ pub(crate) type NamespaceSet = Option<BTreeSet<String>>;
 #[must_use]
 #[doc(alias = "RBAC", alias = "PolicyRule")]
 pub struct Permission {
-    pub(super) group: String,
-    pub(super) plural: String,
-    pub(super) subresource: Option<String>,
-    pub(super) verbs: Vec<String>,
-    pub(super) names: Vec<String>,
-    pub(super) is_namespaced: bool,
+    pub(crate) group: String,
+    pub(crate) plural: String,
+    pub(crate) subresource: Option<String>,
+    pub(crate) verbs: Vec<String>,
+    pub(crate) names: Vec<String>,
+    pub(crate) is_namespaced: bool,
     /// `None` leaves it to the factory.
-    pub(super) place: Option<NamespaceSet>,
+    pub(crate) place: Option<NamespaceSet>,
 }
 
 impl Permission {
@@ -84,5 +86,17 @@ impl Permission {
     /// A cluster-scoped kind is in no namespace, wherever its user is.
     pub(crate) fn within(self, place: &NamespaceSet) -> Self {
         Self { place: Some(place.clone().filter(|_| self.is_namespaced)), ..self }
+    }
+}
+
+impl SharedControllerFactory {
+    /// Declares a permission that no registration shows, as that of a direct client call or of a kind that is found at run
+    /// time. Call it beside the handlers' registration. Only an [offline](crate::FactoryBuilder::offline) factory keeps it.
+    ///
+    /// The error of a request that RBAC refuses shows this line.
+    pub fn needs(&self, permission: Permission) {
+        if self.core.context.options.offline {
+            self.core.declared.lock().push(permission);
+        }
     }
 }

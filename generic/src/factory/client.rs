@@ -1,7 +1,8 @@
-//! [`Client`], which makes the typed requests behind both the namespaced and the cluster-scoped client traits.
+//! The requests of a [`TypedController`], which are behind both the namespaced and the cluster-scoped client traits.
+//!
+//! They read the kind's cache if it is running, but never start it.
 
-use std::{marker::PhantomData, sync::Arc};
-
+use async_trait::async_trait;
 use futures::{StreamExt, stream};
 use kube::{
     api::{DeleteParams, ListParams, ObjectList, PatchParams, PostParams, WatchEvent},
@@ -9,51 +10,50 @@ use kube::{
 };
 use remuda_rest::__private::{EventType, without_managed_fields};
 use remuda_rest::{
-    DecodeError, ErrorKind, Impersonation, Key, RawObject, Representation, ResourceType, Rest, Result, Verb,
-    decode_object,
+    DecodeError, ErrorKind, Key, RawObject, Representation, ResourceType, Result, Verb, decode_object,
 };
 use serde::de::DeserializeOwned;
 
-use super::{ListOptions, Patch, WatchOptions, WatchStream, WriteOptions};
+use super::TypedController;
 use crate::{
-    ClientError, FieldSelector, Object, Selector,
-    cache::{SharedInformer, version_number},
+    ClientError, CreateClient, FieldSelector, ListOptions, Object, Patch, Selector, StatusClient,
+    UpdateClient, WatchOptions, WatchStream,
+    cache::{KindSettings, version_number},
     support::{Document, Head, Query},
 };
 
-pub(crate) struct Client<K> {
-    rest: Rest,
-    /// The kind's informer. The client reads its cache if it is running, but never starts it.
-    informer: Arc<SharedInformer>,
-    options: WriteOptions,
-    object: PhantomData<fn() -> K>,
+#[async_trait]
+impl<K: Object> CreateClient<K> for TypedController<K> {
+    async fn create(&self, object: &K) -> Result<K> {
+        let key = self.key_of(object);
+        let typed = self.typed(Document::of(object));
+        let body = typed.map_err(|error| undecodable(Verb::Create, self.resource(), &key, error))?;
+        let answer = self.rest.create(self.resource(), &key, &body, &self.post_params()).await?;
+        self.decode(Verb::Create, &key, &answer)
+    }
 }
 
-impl<K: Object> Client<K> {
-    pub fn new(rest: Rest, informer: Arc<SharedInformer>) -> Self {
-        Self { rest, informer, options: WriteOptions::default(), object: PhantomData }
+#[async_trait]
+impl<K: Object> UpdateClient<K> for TypedController<K> {
+    async fn update(&self, object: &K) -> Result<K> {
+        self.replace(object, None).await
     }
+}
 
-    /// The same client for another Rust type.
-    pub fn cast<T>(&self) -> Client<T> {
-        Client {
-            rest: self.rest.clone(),
-            informer: self.informer.clone(),
-            options: self.options.clone(),
-            object: PhantomData,
-        }
+#[async_trait]
+impl<K: Object> StatusClient<K> for TypedController<K> {
+    async fn update_status(&self, object: &K) -> Result<K> {
+        self.replace(object, Some("status")).await
     }
+}
 
-    pub fn impersonating(&self, identity: &Impersonation) -> Result<Self> {
-        Ok(Self { rest: self.rest.clone().with_impersonation(identity)?, ..self.cast() })
-    }
-
-    pub fn with_options(&self, options: WriteOptions) -> Self {
-        Self { options, ..self.cast() }
+impl<K: Object> TypedController<K> {
+    fn settings(&self) -> &KindSettings {
+        &self.shared.informer.settings
     }
 
     fn resource(&self) -> &ResourceType {
-        &self.informer.resource
+        &self.shared.informer.resource
     }
 
     /// The server ignores a namespace in an object of a cluster-scoped kind, and so do we.
@@ -75,19 +75,11 @@ impl<K: Object> Client<K> {
     }
 
     fn query(&self, namespace: Option<&str>, labels: &Selector, fields: &FieldSelector) -> Query {
-        Query { labels: labels.clone(), fields: fields.clone(), ..self.informer.settings.query(namespace) }
+        Query { labels: labels.clone(), fields: fields.clone(), ..self.settings().query(namespace) }
     }
 
-    pub async fn get(&self, key: &Key) -> Result<K> {
+    pub async fn get_by_key(&self, key: &Key) -> Result<K> {
         self.decode(Verb::Get, key, &self.rest.get(self.resource(), key).await?)
-    }
-
-    pub async fn create(&self, object: &K) -> Result<K> {
-        let key = self.key_of(object);
-        let typed = self.typed(Document::of(object));
-        let body = typed.map_err(|error| undecodable(Verb::Create, self.resource(), &key, error))?;
-        let answer = self.rest.create(self.resource(), &key, &body, &self.post_params()).await?;
-        self.decode(Verb::Create, &key, &answer)
     }
 
     /// Dynamic and metadata-only objects may lack their kind, or name another.
@@ -99,7 +91,7 @@ impl<K: Object> Client<K> {
         Ok(body)
     }
 
-    pub async fn update(&self, object: &K, subresource: Option<&str>) -> Result<K> {
+    async fn replace(&self, object: &K, subresource: Option<&str>) -> Result<K> {
         let key = self.key_of(object);
         // The server treats both of these as no resourceVersion at all.
         let version =
@@ -129,8 +121,8 @@ impl<K: Object> Client<K> {
 
     /// The stored JSON of this version of the object. `None` if that version is past, so that the server will refuse.
     async fn stored(&self, key: &Key, version: Option<&str>) -> Result<Option<RawObject>> {
-        let cached =
-            self.informer.store.get(key).filter(|_| self.informer.representation == Representation::Whole);
+        let informer = &self.shared.informer;
+        let cached = informer.store.get(key).filter(|_| informer.representation == Representation::Whole);
         if let Some((cached, version)) = cached.zip(version) {
             if cached.version() == version {
                 return Ok(Some(cached.with_json(<[u8]>::to_vec).into()));
@@ -138,7 +130,7 @@ impl<K: Object> Client<K> {
             let superseded =
                 version_number(version).is_some_and(|ours| version_number(cached.version()) > Some(ours));
             // A cache that is not watching may be ahead of a server that was restored.
-            if superseded && self.informer.readiness().is_ok() {
+            if superseded && informer.readiness().is_ok() {
                 return Ok(None);
             }
         }
@@ -148,7 +140,7 @@ impl<K: Object> Client<K> {
         Ok(current.then_some(live))
     }
 
-    pub async fn patch<T: DeserializeOwned>(
+    pub async fn patch_by_key<T: DeserializeOwned>(
         &self,
         key: &Key,
         subresource: Option<&str>,
@@ -162,11 +154,11 @@ impl<K: Object> Client<K> {
         self.decode(Verb::Patch, key, &answer)
     }
 
-    pub async fn delete(&self, key: &Key, params: &DeleteParams) -> Result<()> {
+    pub async fn delete_by_key(&self, key: &Key, params: &DeleteParams) -> Result<()> {
         self.rest.delete(self.resource(), key, &self.delete_params(params)).await.map(drop)
     }
 
-    pub async fn delete_collection(
+    pub async fn delete_in(
         &self,
         namespace: Option<&str>,
         selection: &ListOptions,
@@ -176,7 +168,7 @@ impl<K: Object> Client<K> {
         self.rest.delete_collection(self.resource(), namespace, &selection, &params).await.map(drop)
     }
 
-    pub async fn list(&self, namespace: Option<&str>, options: &ListOptions) -> Result<ObjectList<K>> {
+    pub async fn list_in(&self, namespace: Option<&str>, options: &ListOptions) -> Result<ObjectList<K>> {
         let query = self.query(namespace, &options.labels, &options.fields);
         let add = |items: &mut Vec<Result<K>>, head: &Head<'_>, json: &[u8]| {
             items.push(
@@ -190,8 +182,7 @@ impl<K: Object> Client<K> {
             let metadata = page.await?;
             (items, metadata)
         } else {
-            let (items, version) =
-                query.pages(&self.rest, self.informer.settings.page_size, Vec::new, add).await?;
+            let (items, version) = query.pages(&self.rest, self.settings().page_size, Vec::new, add).await?;
             (items, ListMeta { resource_version: Some(version), ..ListMeta::default() })
         };
         let api = self.resource().api();
@@ -199,39 +190,44 @@ impl<K: Object> Client<K> {
         Ok(ObjectList { types, metadata, items: items.into_iter().collect::<Result<_>>()? })
     }
 
-    fn event(&self, kind: EventType, head: &Head<'_>, json: &[u8]) -> Result<WatchEvent<K>> {
-        let event = match kind {
-            EventType::Added => decode_object(json).map(WatchEvent::Added),
-            EventType::Modified => decode_object(json).map(WatchEvent::Modified),
-            EventType::Deleted => decode_object(json).map(WatchEvent::Deleted),
-            EventType::Bookmark | EventType::Error => decode_object(json).map(WatchEvent::Bookmark),
-        };
-        event.map_err(|error| undecodable(Verb::Watch, self.resource(), &head.key(), error))
-    }
-
-    pub async fn watch(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
-        let lifetime = options.timeout.unwrap_or(self.informer.context.options.timeouts.brief_watch());
+    pub async fn watch_in(&self, namespace: Option<&str>, options: &WatchOptions) -> Result<WatchStream<K>> {
+        let lifetime = options.timeout.unwrap_or(self.shared.informer.context.options.timeouts.brief_watch());
         let query = self.query(namespace, &options.labels, &options.fields);
         // With an older etcd, the server refuses a watch that has no resourceVersion. A list works on every server.
         let (present, version) = match &options.resource_version {
             Some(version) => (Vec::new(), version.clone()),
             None => {
                 let add = |present: &mut Vec<_>, head: &Head<'_>, json: &[u8]| {
-                    present.push(self.event(EventType::Added, head, json))
+                    present.push(decode_event(self.resource(), EventType::Added, head, json))
                 };
-                query.pages(&self.rest, self.informer.settings.page_size, Vec::new, add).await?
+                query.pages(&self.rest, self.settings().page_size, Vec::new, add).await?
             }
         };
         let watch = query.watch(&self.rest, &version, lifetime).await?;
-        let events = stream::unfold(Some((watch, self.cast::<K>())), async |state| {
-            let (mut watch, client) = state?;
-            match watch.next(|kind, head, json| client.event(kind, head, json)).await {
-                Ok(event) => Some((event?, Some((watch, client)))),
+        let events = stream::unfold(Some((watch, self.resource().clone())), async |state| {
+            let (mut watch, resource) = state?;
+            match watch.next(|kind, head, json| decode_event(&resource, kind, head, json)).await {
+                Ok(event) => Some((event?, Some((watch, resource)))),
                 Err(error) => Some((Err(error), None)),
             }
         });
         Ok(stream::iter(present).chain(events).boxed())
     }
+}
+
+fn decode_event<K: Object>(
+    resource: &ResourceType,
+    kind: EventType,
+    head: &Head<'_>,
+    json: &[u8],
+) -> Result<WatchEvent<K>> {
+    let event = match kind {
+        EventType::Added => decode_object(json).map(WatchEvent::Added),
+        EventType::Modified => decode_object(json).map(WatchEvent::Modified),
+        EventType::Deleted => decode_object(json).map(WatchEvent::Deleted),
+        EventType::Bookmark | EventType::Error => decode_object(json).map(WatchEvent::Bookmark),
+    };
+    event.map_err(|error| undecodable(Verb::Watch, resource, &head.key(), error))
 }
 
 fn list_params(options: &ListOptions) -> ListParams {
