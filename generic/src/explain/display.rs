@@ -11,9 +11,9 @@ use super::{
 use crate::{cache::Phase, controller::Slowdown, support::resource_label};
 
 /// Such as `12:00:05Z (in 4.2s)`.
-struct LogicalTime(Timestamp);
+struct Moment(Timestamp);
 
-impl Display for LogicalTime {
+impl Display for Moment {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let ahead = self.0.duration_since(Timestamp::now()).as_secs_f64();
         match ahead > 0.0 {
@@ -27,23 +27,23 @@ impl Display for State {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Running { since, handler } => {
-                write!(f, "running since {}", LogicalTime(*since))?;
+                write!(f, "running since {}", Moment(*since))?;
                 handler.iter().try_for_each(|handler| write!(f, ", now in handler {handler}"))
             }
             Self::Queued { since, cause, depth } => {
                 write!(
                     f,
                     "queued since {} for a free worker, with {depth} in all; cause: {cause}",
-                    LogicalTime(*since)
+                    Moment(*since)
                 )
             }
             Self::BackingOff { until, failures } => {
-                write!(f, "backing off until {}; failed runs in a row: {failures}", LogicalTime(*until))
+                write!(f, "backing off until {}; failed runs in a row: {failures}", Moment(*until))
             }
-            Self::Held { until, why } => write!(f, "held until {}, since {why}", LogicalTime(*until)),
+            Self::Held { until, why } => write!(f, "held until {}, since {why}", Moment(*until)),
             Self::Waiting { awaited, until } => {
                 write!(f, "waiting for {awaited}")?;
-                until.iter().try_for_each(|until| write!(f, ", until {}", LogicalTime(*until)))
+                until.iter().try_for_each(|until| write!(f, ", until {}", Moment(*until)))
             }
             Self::Elsewhere { replica: Some(replica) } => write!(f, "replica {replica} has it; ask there"),
             Self::Elsewhere { replica: None } => f.write_str("no replica is known to have it just now"),
@@ -86,7 +86,7 @@ impl Display for Presence {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Present => f.write_str("exists"),
-            Self::Deleting { since: Some(since) } => write!(f, "being deleted since {}", LogicalTime(*since)),
+            Self::Deleting { since: Some(since) } => write!(f, "being deleted since {}", Moment(*since)),
             Self::Deleting { since: None } => f.write_str("being deleted"),
             Self::Absent => f.write_str("not in the cache"),
         }

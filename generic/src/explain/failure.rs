@@ -81,11 +81,12 @@ impl Failure {
     }
 
     fn of_handler(error: &HandlerError) -> Self {
+        // A request that was made with kube's own client is refused with a bare status.
+        let status = || error.find::<Status>().or_else(|| error.find::<Box<Status>>().map(Box::as_ref));
         (error.find().map(Self::of_cache))
             .or_else(|| error.find().map(Self::of_request))
             .or_else(|| error.find().map(|cause| Self::of_decoding(None, cause)))
-            .or_else(|| error.find::<Status>().map(Self::of_foreign_refusal))
-            .or_else(|| error.find::<Box<Status>>().map(|status| Self::of_foreign_refusal(status)))
+            .or_else(|| status().map(|status| Self::of_refusal("make a request", status)))
             .or_else(|| error.find::<Overdue>().map(|_| Self::Overdue))
             .or_else(|| error.find::<Panicked>().map(|_| Self::Panicked))
             .unwrap_or(Self::Other)
@@ -131,11 +132,6 @@ impl Failure {
             }
         };
         Self::Unanswered { action: error.action().to_owned(), why }
-    }
-
-    /// A refusal of a request that was made with kube's own client.
-    fn of_foreign_refusal(status: &Status) -> Self {
-        Self::of_refusal("make a request", status)
     }
 
     fn of_refusal(action: &str, status: &Status) -> Self {

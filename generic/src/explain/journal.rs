@@ -11,11 +11,16 @@ use std::{
 };
 
 use foldhash::HashMap;
+use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use remuda_rest::Key;
 
-use super::{ChildState, Listed, Outcome, Read, Request, RunRecord, Urgency, Waking};
-use crate::{cache::Cause, controller::ControllerContext, factory::Core};
+use super::{ChildState, Listed, Outcome, Read, Request, RunRecord, Urgency, Waking, trace::Trace};
+use crate::{
+    cache::{Cause, RunObserver},
+    controller::{ControllerContext, KeyObserver, KeyState},
+    factory::Core,
+};
 
 /// The most bytes that the history of a factory takes, with those of its clusters, whatever the size of the caches.
 pub const MEMORY_BOUND: usize = 16 << 20;
@@ -129,27 +134,13 @@ impl Journal {
         (context.observer.get()?.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
-    /// Notes one more cause of the key's next run.
-    pub fn add_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
-        self.tiers.lock().touch((controller, key.clone()), |KeyHistory { causes, .. }| {
-            if !causes.iter().any(|known| known.cause == *cause && known.is_own_write == is_own_write) {
-                causes.add(MOST_CAUSES, || Waking { cause: cause.clone(), is_own_write });
-            }
-        });
-    }
-
     /// The causes of the run that begins: those that the controller remembers, and those noted since the last.
-    pub fn take_causes<'a>(
-        &self,
-        controller: u64,
-        key: &Key,
-        remembered: impl IntoIterator<Item = &'a Cause>,
-    ) -> Listed<Waking> {
+    fn take_causes(&self, controller: u64, key: &Key, state: &KeyState) -> Listed<Waking> {
         let id = (controller, key.clone());
         let noted =
             self.tiers.lock().histories.get_mut(&id).map(|history| std::mem::take(&mut history.causes));
         let mut causes = noted.unwrap_or_default();
-        for cause in remembered {
+        for cause in state.causes() {
             if causes.iter().all(|known| known.cause != *cause) {
                 causes.items.reserve_exact(1);
                 causes.items.insert(0, Waking { cause: cause.clone(), is_own_write: false });
@@ -166,12 +157,15 @@ impl Journal {
         let bytes = size_of_run(&run);
         let run = Arc::new(run);
         self.tiers.lock().touch((controller, key.clone()), |history| {
-            let is_unfinished = is_troubled || run.is_unfinished();
+            let is_unfinished = is_troubled
+                || run.has(Outcome::Failed)
+                || run.has(Outcome::NotYet)
+                || run.unready().next().is_some();
             history.runs.truncate(MOST_RUNS - 1);
             history.runs.push_front((run, bytes));
             history.rate.count();
             // In a fight with another writer, successful repairs alternate with failures, so all the kept runs count.
-            let has_failed = || history.runs.iter().any(|(run, _)| has_failed(run));
+            let has_failed = || history.runs.iter().any(|(run, _)| run.has(Outcome::Failed));
             history.tier = match is_present {
                 _ if is_unfinished => Tier::Troubled,
                 false => Tier::Deleted,
@@ -198,12 +192,11 @@ impl Journal {
         let ids = tiers.order[Tier::Troubled as usize].values().filter(|id| id.0 == controller);
         let urgency = |history: &KeyHistory| {
             let (last, _) = history.runs.front()?;
-            let has = |outcome| last.handlers.iter().any(|handler| handler.outcome == outcome);
             let is_fighting = history.runs.iter().any(|(run, _)| run.recent_fights().next().is_some());
             let others = [
-                (has(Outcome::Failed) || is_fighting).then_some(Urgency::Failing),
+                (last.has(Outcome::Failed) || is_fighting).then_some(Urgency::Failing),
                 history.rate.if_hot().map(|_| Urgency::Hot),
-                has(Outcome::NotYet).then_some(Urgency::Waiting),
+                last.has(Outcome::NotYet).then_some(Urgency::Waiting),
             ];
             last.unready().map(|child| child.state.urgency()).chain(others.into_iter().flatten()).min()
         };
@@ -213,6 +206,29 @@ impl Journal {
     /// The bytes that are counted against the bound.
     pub fn bytes(&self) -> usize {
         self.tiers.lock().tier_bytes.iter().sum()
+    }
+}
+
+impl KeyObserver for Journal {
+    fn note_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
+        self.tiers.lock().touch((controller, key.clone()), |KeyHistory { causes, .. }| {
+            if !causes.iter().any(|known| known.cause == *cause && known.is_own_write == is_own_write) {
+                causes.add(MOST_CAUSES, || Waking { cause: cause.clone(), is_own_write });
+            }
+        });
+    }
+
+    fn run_started(
+        self: Arc<Self>,
+        controller: u64,
+        key: &Key,
+        state: &KeyState,
+        attempt: u32,
+    ) -> Arc<dyn RunObserver> {
+        let causes = self.take_causes(controller, key, state);
+        let record =
+            Mutex::new(RunRecord { started: Timestamp::now(), attempt, causes, ..RunRecord::default() });
+        Arc::new(Trace { journal: self, controller, key: key.clone(), began: Instant::now(), record })
     }
 }
 
@@ -242,10 +258,6 @@ impl Tiers {
             self.tier_bytes[tier] -= self.histories.remove(&oldest).map_or(0, |history| history.bytes);
         }
     }
-}
-
-fn has_failed(run: &RunRecord) -> bool {
-    run.handlers.iter().any(|handler| handler.outcome == Outcome::Failed)
 }
 
 /// A key is counted in full, although a cache may share it.
@@ -307,7 +319,6 @@ fn size_of_run(run: &RunRecord) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::controller::{KeyObserver, KeyState};
 
     #[test]
     fn healthy_keys_push_out_neither_troubled_nor_deleted_ones() {

@@ -5,8 +5,8 @@ use remuda_rest::{Key, ResourceType};
 use serde::Serialize;
 
 use super::{
-    Child, ChildState, Failure, Listed, Request, RunRecord,
-    record::{labelled, shown, shown_if_some},
+    Child, Failure, Listed, Request, RunRecord,
+    record::{labelled, shown},
 };
 use crate::{cache::Cause, controller::Slowdown};
 
@@ -48,37 +48,20 @@ pub struct Explanation {
 #[allow(missing_docs, reason = "the fields are named for what they hold")]
 pub enum State {
     /// A worker has it.
-    Running {
-        #[serde(serialize_with = "shown")]
-        since: Timestamp,
-        handler: Option<String>,
-    },
+    Running { since: Timestamp, handler: Option<String> },
     /// It runs once a worker is free. `depth` keys are queued in all.
     Queued {
-        #[serde(serialize_with = "shown")]
         since: Timestamp,
         #[serde(serialize_with = "shown")]
         cause: Cause,
         depth: usize,
     },
     /// Its last runs failed.
-    BackingOff {
-        #[serde(serialize_with = "shown")]
-        until: Timestamp,
-        failures: u32,
-    },
+    BackingOff { until: Timestamp, failures: u32 },
     /// A change has woken it, and it is being slowed down.
-    Held {
-        #[serde(serialize_with = "shown")]
-        until: Timestamp,
-        why: Slowdown,
-    },
+    Held { until: Timestamp, why: Slowdown },
     /// It runs when something has happened, or at `until` if that is sooner.
-    Waiting {
-        awaited: Awaited,
-        #[serde(serialize_with = "shown_if_some")]
-        until: Option<Timestamp>,
-    },
+    Waiting { awaited: Awaited, until: Option<Timestamp> },
     /// Another replica has it: the one with this identity, which begins with its host name, if one is known.
     Elsewhere { replica: Option<String> },
     /// It runs when something that it depends on changes.
@@ -119,10 +102,7 @@ pub enum Presence {
     /// A living object.
     Present,
     /// One that is being deleted.
-    Deleting {
-        #[serde(serialize_with = "shown_if_some")]
-        since: Option<Timestamp>,
-    },
+    Deleting { since: Option<Timestamp> },
     /// Nothing.
     Absent,
 }
@@ -190,12 +170,6 @@ impl Concern {
             Self::Slowed { .. } | Self::Frequent { .. } => Urgency::Hot,
             Self::NotYet { .. } => Urgency::Waiting,
         }
-    }
-}
-
-impl ChildState {
-    pub(crate) fn urgency(&self) -> Urgency {
-        if matches!(self, Self::Failed { .. }) { Urgency::Stuck } else { Urgency::Waiting }
     }
 }
 

@@ -7,19 +7,18 @@ use remuda_apply::Readiness;
 use remuda_rest::{Key, ResourceType, Verb};
 use serde::{Serialize, Serializer};
 
-use super::{Failure, Listed, vocabulary::known_part};
+use super::{Failure, Listed, Urgency, vocabulary::known_part};
 use crate::{
     cache::{Cause, Phase},
     support::resource_label,
 };
 
 /// One run of a key through the handlers.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct RunRecord {
     /// When it began.
-    #[serde(serialize_with = "shown")]
     pub started: Timestamp,
     /// How long it took, or has taken so far.
     #[serde(rename = "seconds", serialize_with = "seconds")]
@@ -199,16 +198,19 @@ impl ChildState {
         }
     }
 
+    pub(crate) fn urgency(&self) -> Urgency {
+        if matches!(self, Self::Failed { .. }) { Urgency::Stuck } else { Urgency::Waiting }
+    }
+
     pub(crate) fn is_unready(&self) -> bool {
         matches!(self, Self::Failed { .. } | Self::InProgress { .. })
     }
 }
 
 impl RunRecord {
-    /// Whether a handler failed, asked to run again, or left a child that is not ready.
-    pub(crate) fn is_unfinished(&self) -> bool {
-        let is_open = |handler: &HandlerRun| matches!(handler.outcome, Outcome::Failed | Outcome::NotYet);
-        self.handlers.iter().any(is_open) || self.unready().next().is_some()
+    /// Whether some handler ended with `outcome`.
+    pub(crate) fn has(&self, outcome: Outcome) -> bool {
+        self.handlers.iter().any(|handler| handler.outcome == outcome)
     }
 
     pub(crate) fn unready(&self) -> impl Iterator<Item = &Child> {
@@ -237,7 +239,7 @@ pub(super) fn shown<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok,
     to.collect_str(value)
 }
 
-pub(super) fn shown_if_some<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
+fn shown_if_some<S: Serializer>(value: &Option<impl Display>, to: S) -> Result<S::Ok, S::Error> {
     value.as_ref().map(ToString::to_string).serialize(to)
 }
 

@@ -8,7 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use remuda_apply::ObjectId;
 use remuda_rest::{__private::Exchange, DecodeError, Key, ResourceType};
@@ -18,8 +17,7 @@ use serde_json::Value;
 use super::{Child, ChildState, Failure, HandlerRun, Journal, Listed, Outcome, Read, Request, RunRecord};
 use crate::{
     HandlerError,
-    cache::{ApplyPass, CacheQuery, Cause, RunObserver},
-    controller::{KeyObserver, KeyState},
+    cache::{ApplyPass, CacheQuery, RunObserver},
     support::Verdict,
 };
 
@@ -29,12 +27,12 @@ const MOST_CHILDREN: usize = 32;
 const MOST_STATUS_FIELDS: usize = 8;
 
 pub(super) struct Trace {
-    journal: Arc<Journal>,
-    controller: u64,
-    key: Key,
-    began: Instant,
+    pub journal: Arc<Journal>,
+    pub controller: u64,
+    pub key: Key,
+    pub began: Instant,
     /// No other lock is taken under it.
-    record: Mutex<RunRecord>,
+    pub record: Mutex<RunRecord>,
 }
 
 impl Trace {
@@ -72,39 +70,6 @@ fn differences(path: &str, old: &Value, new: &Value, found: &mut Listed<String>)
             }
         }
         _ => found.add(MOST_STATUS_FIELDS, || path.to_owned()),
-    }
-}
-
-impl KeyObserver for Journal {
-    fn note_cause(&self, controller: u64, key: &Key, cause: &Cause, is_own_write: bool) {
-        self.add_cause(controller, key, cause, is_own_write);
-    }
-
-    fn run_started(
-        self: Arc<Self>,
-        controller: u64,
-        key: &Key,
-        state: &KeyState,
-        attempt: u32,
-    ) -> Arc<dyn RunObserver> {
-        let record = RunRecord {
-            started: Timestamp::now(),
-            duration: Duration::ZERO,
-            attempt,
-            causes: self.take_causes(controller, key, state.causes()),
-            handlers: Vec::new(),
-            reads: Listed::default(),
-            writes: Listed::default(),
-            status_fields: Listed::default(),
-            children: None,
-        };
-        Arc::new(Trace {
-            journal: self,
-            controller,
-            key: key.clone(),
-            began: Instant::now(),
-            record: Mutex::new(record),
-        })
     }
 }
 
@@ -178,12 +143,8 @@ impl RunObserver for Trace {
             if children.len() < MOST_CHILDREN && !children[..special].iter().any(is_this) {
                 let moved = pass.default_namespace.filter(|_| key.namespace().is_none());
                 let moved = moved.map(|namespace| Key::namespaced(namespace, key.name()));
-                children.items.push(child(
-                    &gvk.group,
-                    &gvk.kind,
-                    moved.as_ref().unwrap_or(key),
-                    state.clone(),
-                ));
+                let key = moved.as_ref().unwrap_or(key);
+                children.items.push(child(&gvk.group, &gvk.kind, key, state.clone()));
             }
         }
         let total = pass.desired.len() + unpruned.len();
@@ -196,18 +157,7 @@ impl RunObserver for Trace {
     }
 
     fn ended(&self, is_present: bool, is_troubled: bool) {
-        let mut record = self.record.lock();
-        let run = RunRecord {
-            duration: self.elapsed(),
-            causes: std::mem::take(&mut record.causes),
-            handlers: std::mem::take(&mut record.handlers),
-            reads: std::mem::take(&mut record.reads),
-            writes: std::mem::take(&mut record.writes),
-            status_fields: std::mem::take(&mut record.status_fields),
-            children: record.children.take(),
-            ..*record
-        };
-        drop(record);
+        let run = RunRecord { duration: self.elapsed(), ..std::mem::take(&mut *self.record.lock()) };
         self.journal.ran(self.controller, &self.key, run, is_present, is_troubled);
     }
 

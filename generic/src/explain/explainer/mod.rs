@@ -2,10 +2,14 @@
 
 mod children;
 mod concerns;
-mod resources;
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
+use kube::core::ApiResource;
 use remuda_rest::{Key, ResourceType};
 
 use super::key_state::{KeyNow, troubled_keys};
@@ -93,7 +97,7 @@ impl Explainer {
     /// `.GROUP` or `.VERSION.GROUP` unless it is unique without.
     pub fn explain_resource(&self, resource: &str, key: &Key) -> Result<Explanation, ExplainError> {
         let all = self.chains();
-        let label = resources::resolve(resource, &all)?;
+        let label = resolve(resource, &all)?;
         let mut chains: Vec<_> = all.iter().filter(|chain| chain.label() == label).collect();
         let is_namespaced = chains.iter().any(|chain| chain.controller.informer.resource.is_namespaced());
         if is_namespaced != key.namespace().is_some() {
@@ -149,13 +153,7 @@ impl Explainer {
         }
         keys.items.sort_by_key(|key| key.urgency);
         let replicas = self.journal.replicas.lock().iter().map(|replica| replica.identity.clone()).collect();
-        Overview {
-            is_working,
-            replicas,
-            caches: faults(&chains),
-            keys,
-            resources: resources::labels(chains.iter()),
-        }
+        Overview { is_working, replicas, caches: faults(&chains), keys, resources: labels(chains.iter()) }
     }
 
     /// The bytes that the history takes now.
@@ -192,10 +190,8 @@ impl Explainer {
             entry.map_or((Presence::Absent, Listed::default()), |entry| deletion_state(&entry, chain, all));
         let is_ours = !matches!(now.state, State::Elsewhere { .. } | State::OutOfScope);
         let concerns = if is_ours { concerns::of(&now, &past, object, &finalizers) } else { Vec::new() };
-        let awaited = concerns.iter().find_map(|concern| match concern {
-            Concern::Unready { .. } => Some(Awaited::Children),
-            _ => None,
-        });
+        let has_unready = concerns.iter().any(|concern| matches!(concern, Concern::Unready { .. }));
+        let awaited = has_unready.then_some(Awaited::Children);
         let is_held = matches!(object, Presence::Deleting { .. }) && !finalizers.is_empty();
         let state = match (now.state, awaited.or(is_held.then_some(Awaited::Finalizers))) {
             (State::Idle, Some(awaited)) => State::Waiting { awaited, until: None },
@@ -227,6 +223,35 @@ impl ExplainedController {
     fn label(&self) -> String {
         resource_label(&self.controller.informer.resource)
     }
+}
+
+/// Each kind once, as `deployments.apps`.
+fn labels<'a>(chains: impl Iterator<Item = &'a ExplainedController>) -> Vec<String> {
+    chains.map(ExplainedController::label).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// The label of the one kind that `asked` names. As for kubectl, a core kind goes before one of a group.
+fn resolve(asked: &str, chains: &[ExplainedController]) -> Result<String, ExplainError> {
+    let lower = asked.to_ascii_lowercase();
+    let mut candidates =
+        labels(chains.iter().filter(|chain| is_name_of(&lower, chain.controller.informer.resource.api())));
+    match candidates.iter().position(|label| !label.contains('.')) {
+        Some(core) => Ok(candidates.swap_remove(core)),
+        None if candidates.len() > 1 => {
+            Err(ExplainError::AmbiguousResource { asked: asked.to_owned(), candidates })
+        }
+        None => candidates.pop().ok_or_else(|| ExplainError::UnknownResource {
+            asked: asked.to_owned(),
+            known: labels(chains.iter()),
+        }),
+    }
+}
+
+fn is_name_of(asked: &str, api: &ApiResource) -> bool {
+    let (name, qualifier) = asked.split_once('.').unwrap_or((asked, ""));
+    let (version, group) = qualifier.split_once('.').unwrap_or((qualifier, ""));
+    (name == api.plural || name.eq_ignore_ascii_case(&api.kind))
+        && (qualifier.is_empty() || qualifier == api.group || version == api.version && group == api.group)
 }
 
 /// Whether there is more to say than that a filled cache lacks the key.
@@ -269,11 +294,9 @@ fn deletion_state(
 
 fn faults(chains: &[ExplainedController]) -> Listed<CacheFault> {
     let mut faults = Listed::default();
-    for ExplainedController { controller, cluster, .. } in
-        chains.iter().filter(|chain| chain.controller.secondary.is_none())
-    {
+    for ExplainedController { controller, cluster, .. } in chains {
         let informer = &controller.informer;
-        if !informer.counts_for_readiness() {
+        if controller.secondary.is_some() || !informer.counts_for_readiness() {
             continue;
         }
         let fault = |namespace: Option<&str>, failure| CacheFault {
