@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{Buckets, gate::ShardGate};
 use crate::{
-    cache::{Cause, Change, Departure},
+    cache::Cause,
     controller::{Departed, KeyGate, SharedController},
 };
 
@@ -62,25 +62,6 @@ impl ShardGate {
         (!self.owns(key)).then(|| change(&mut foreign)).is_some()
     }
 
-    pub(super) fn note_foreign_change(&self, controller: &SharedController, change: &Change) -> bool {
-        let Some(entry) = change.latest().filter(|entry| !self.owns(entry.key())) else { return false };
-        let (key, informer) = (entry.key(), &controller.informer);
-        let has_left = change.new.is_none()
-            && informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change));
-        self.if_foreign(controller, key, |foreign| {
-            // The owner may already have made children for a new object of this name. A late run for the old object's
-            // deletion would delete them.
-            foreign.remove(key);
-            if let Some(state) = controller.keys.lock().get_mut(key) {
-                state.departed = None;
-            }
-            if has_left {
-                let how = (!informer.store.is_filtered()).then_some(Departure::Deleted);
-                remember(foreign, controller, key, Some(Departed { last: entry.clone(), how }), false);
-            }
-        })
-    }
-
     /// Gives up a key that came off the queue after its bucket was closed.
     pub(super) fn turn_away(&self, controller: &SharedController, key: &Key) {
         let is_foreign = self.if_foreign(controller, key, |foreign| {
@@ -126,7 +107,7 @@ impl ShardGate {
     /// Forgets the keys that were remembered long ago, and the tracked reads of keys that have moved to another replica.
     pub(super) fn sweep(&self, controllers: &[Arc<SharedController>]) {
         // A replica that holds no bucket cannot tell whether any other replica is working.
-        let is_idle = self.opened().is_empty();
+        let is_idle = self.state.lock().open.is_empty();
         // A controller that was added after `controllers` was read has a higher number.
         let newest = controllers.iter().map(|known| known.number).max();
         self.foreign.lock().retain(|number, _| {

@@ -19,8 +19,8 @@ use super::{
     foreign_keys::{ForeignKeys, remember},
 };
 use crate::{
-    cache::{Cause, Change},
-    controller::{KeyGate, SharedController},
+    cache::{Cause, Change, Departure},
+    controller::{Departed, KeyGate, SharedController},
     support::resource_label,
 };
 
@@ -30,75 +30,47 @@ pub struct ForwardedEnqueue(pub(crate) String, pub(crate) Option<String>);
 
 /// The enqueues that wait to be forwarded: in order, and each once.
 #[derive(Default)]
-struct Outbox {
+pub(super) struct Outbox {
     order: VecDeque<ForwardedEnqueue>,
     all: HashSet<ForwardedEnqueue>,
 }
 
-pub(crate) struct ShardGate {
-    forwarded: Mutex<Outbox>,
+impl Outbox {
+    pub fn pop(&mut self) -> Option<ForwardedEnqueue> {
+        let next = self.order.pop_front();
+        match &next {
+            Some(next) => _ = self.all.remove(next),
+            None => *self = Self::default(),
+        }
+        next
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ShardGate {
+    pub forwarded: Mutex<Outbox>,
     /// No other lock is taken under it.
-    state: Mutex<State>,
+    pub state: Mutex<State>,
     /// Notified when the last running key of a closed bucket ends.
     pub drained: Notify,
     /// By controller number. An inner lock is taken before that controller's `keys`, and no lock is taken under the
     /// outer one.
-    pub(super) foreign: Mutex<HashMap<u64, Arc<Mutex<ForeignKeys>>>>,
+    pub foreign: Mutex<HashMap<u64, Arc<Mutex<ForeignKeys>>>>,
     /// How long a key of another replica is remembered if it has no object.
     pub memory: Duration,
 }
 
 #[derive(Default)]
-struct State {
-    open: Buckets,
+pub(super) struct State {
+    pub open: Buckets,
     /// How many keys run in each bucket that has any.
-    running: BTreeMap<usize, usize>,
+    pub running: BTreeMap<usize, usize>,
 }
 
 /// Keeps a bucket busy until it is dropped.
 struct Admission<'a> {
     gate: &'a ShardGate,
     bucket: usize,
-}
-
-impl ShardGate {
-    pub fn new(memory: Duration) -> Self {
-        Self {
-            forwarded: Mutex::default(),
-            state: Mutex::default(),
-            drained: Notify::new(),
-            foreign: Mutex::default(),
-            memory,
-        }
-    }
-
-    pub fn next_forwarded(&self) -> Option<ForwardedEnqueue> {
-        let mut forwarded = self.forwarded.lock();
-        let next = forwarded.order.pop_front();
-        match &next {
-            Some(next) => _ = forwarded.all.remove(next),
-            None => *forwarded = Outbox::default(),
-        }
-        next
-    }
-
-    pub fn opened(&self) -> Buckets {
-        self.state.lock().open.clone()
-    }
-
-    pub fn open(&self, buckets: &Buckets) {
-        let mut state = self.state.lock();
-        state.open = state.open.union(buckets);
-    }
-
-    pub fn close(&self, buckets: &Buckets) {
-        let mut state = self.state.lock();
-        state.open = state.open.difference(buckets);
-    }
-
-    pub fn busy(&self) -> Buckets {
-        self.state.lock().running.keys().copied().collect()
-    }
 }
 
 impl KeyGate for ShardGate {
@@ -126,7 +98,22 @@ impl KeyGate for ShardGate {
     }
 
     fn diverts_change(&self, controller: &SharedController, change: &Change) -> bool {
-        self.note_foreign_change(controller, change)
+        let Some(entry) = change.latest().filter(|entry| !self.owns(entry.key())) else { return false };
+        let (key, informer) = (entry.key(), &controller.informer);
+        let has_left = change.new.is_none()
+            && informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change));
+        self.if_foreign(controller, key, |foreign| {
+            // The owner may already have made children for a new object of this name. A late run for the old object's
+            // deletion would delete them.
+            foreign.remove(key);
+            if let Some(state) = controller.keys.lock().get_mut(key) {
+                state.departed = None;
+            }
+            if has_left {
+                let how = (!informer.store.is_filtered()).then_some(Departure::Deleted);
+                remember(foreign, controller, key, Some(Departed { last: entry.clone(), how }), false);
+            }
+        })
     }
 
     fn forward_enqueue(&self, controller: &SharedController, key: Option<&Key>) {

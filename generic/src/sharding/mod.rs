@@ -38,7 +38,7 @@ impl ShardControl {
     /// A key that is woken without an object while its bucket is closed still runs if the bucket opens within `memory`.
     pub fn new(factory: &SharedControllerFactory, memory: Duration) -> Result<Self, RunError> {
         let Core { context, kinds, .. } = &*factory.core;
-        let gate = Arc::new(ShardGate::new(memory));
+        let gate = Arc::new(ShardGate { memory, ..ShardGate::default() });
         if context.working.is_open() || context.gate.set(gate.clone()).is_err() {
             return Err(RunError::AlreadyRan);
         }
@@ -77,7 +77,9 @@ impl ShardControl {
 
     /// Lets the keys of `buckets` start, and has each of them run once.
     pub fn open(&self, buckets: Buckets) {
-        self.gate.open(&buckets);
+        let mut state = self.gate.state.lock();
+        state.open = state.open.union(&buckets);
+        drop(state);
         let (gate, kinds) = (self.gate.clone(), self.core.kinds.clone());
         // Searching the caches takes time, which the caller may need for its Lease.
         self.core.context.caches.spawn(async move {
@@ -87,14 +89,15 @@ impl ShardControl {
 
     /// Starts no further key of `buckets`. Those that are running go on.
     pub fn close(&self, buckets: &Buckets) {
-        self.gate.close(buckets);
+        let mut state = self.gate.state.lock();
+        state.open = state.open.difference(buckets);
     }
 
     /// The buckets in which a key is running. Once a handler was cancelled, every bucket counts as busy.
     pub fn busy(&self) -> Buckets {
         let workers = &self.core.context.workers;
         // Read the buckets first: a cancelled run leaves its bucket only after the cancellation is visible.
-        let busy = self.gate.busy();
+        let busy = self.gate.state.lock().running.keys().copied().collect();
         if workers.is_cancelled() && !workers.all_finished() { Buckets::all() } else { busy }
     }
 
@@ -105,7 +108,7 @@ impl ShardControl {
 
     /// Takes the oldest `enqueue` that waits to be sent to the other replicas.
     pub fn next_forwarded(&self) -> Option<ForwardedEnqueue> {
-        self.gate.next_forwarded()
+        self.gate.forwarded.lock().pop()
     }
 
     /// Queues the keys that other replicas have forwarded, if their buckets are open here.
