@@ -39,6 +39,7 @@ macro_rules! api_group {
         $(const _: ::core::option::Option<$crate::__private::MustBeAKind<$kind>> = ::core::option::Option::None;)+
 
         /// The controllers of this API group.
+        #[allow(dead_code)]
         pub trait Interface: ::core::marker::Send + ::core::marker::Sync {
             $(
                 #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
@@ -52,6 +53,7 @@ macro_rules! api_group {
         pub struct GroupControllers($crate::SharedControllerFactory);
 
         // `#[inline]`, here and below, leaves a kind's code to be compiled by the crate that uses the kind.
+        #[allow(dead_code)]
         impl GroupControllers {
             $(
                 #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
@@ -94,18 +96,24 @@ macro_rules! __api_items {
     ($name:ident, $kind:ident) => {
         $crate::__private::paste! {
             #[doc = "The client, cache, queue and handler chain of [`" $kind "`]."]
+            #[allow(dead_code)]
             pub type [<$kind Controller>] = $crate::ControllerOf<$kind>;
             #[doc = "The requests for [`" $kind "`]. A controller coerces to it."]
+            #[allow(dead_code)]
             pub type [<$kind Client>] = $crate::ClientOf<$kind>;
             #[doc = "The cache of [`" $kind "`]."]
+            #[allow(dead_code)]
             pub type [<$kind Cache>] = $crate::CacheOf<$kind>;
             #[doc = "A member of the handler chain of [`" $kind "`]."]
+            #[allow(dead_code)]
             pub type [<$kind Handler>] = $crate::Handler<$kind>;
             #[doc = "An index function for [`" $kind "`]."]
+            #[allow(dead_code)]
             pub type [<$kind Indexer>] = $crate::Indexer<$kind>;
 
             #[doc = "The controller of [`" $kind "`] in `factory`."]
             #[doc(alias = "" "New" $kind "Controller")]
+            #[allow(dead_code)]
             #[inline]
             pub fn [<new_ $name _controller>](factory: &$crate::SharedControllerFactory) -> [<$kind Controller>] {
                 factory.controller::<$kind>()
@@ -113,6 +121,7 @@ macro_rules! __api_items {
 
             #[doc = "Turns a handler of [`" $kind "`] into an untyped one."]
             #[doc(alias = "" "From" $kind "HandlerToHandler")]
+            #[allow(dead_code)]
             pub fn [<from_ $name _handler_to_handler>]<F, Fut>(handler: F) -> $crate::Handler<$crate::kube::api::DynamicObject>
             where
                 F: FnOnce($crate::Key, Option<::std::sync::Arc<$kind>>) -> Fut + Clone + Send + Sync + 'static,
@@ -123,6 +132,7 @@ macro_rules! __api_items {
 
             #[doc = "Lets `change` edit a copy of a [`" $kind "`], and saves the copy if it differs."]
             #[doc(alias = "" "Update" $kind "DeepCopyOnChange")]
+            #[allow(dead_code)]
             pub async fn [<update_ $name _deep_copy_on_change>]<Fut>(
                 client: &::std::sync::Arc<impl $crate::UpdateClient<$kind> + ?Sized>,
                 object: Option<::std::sync::Arc<$kind>>,
@@ -139,10 +149,13 @@ macro_rules! __api_items {
     ($name:ident, $kind:ident, $status:ty) => {
         $crate::__private::paste! {
             #[doc = "A status handler of [`" $kind "`] as a plain function."]
+            #[allow(dead_code)]
             pub type [<$kind StatusHandler>] = $crate::StatusHandler<$kind, $status>;
             #[doc = "A generating handler of [`" $kind "`] as a plain function."]
+            #[allow(dead_code)]
             pub type [<$kind GeneratingHandler>] = $crate::GeneratingHandler<$kind, $status>;
 
+            #[allow(dead_code)]
             fn [<status_of_ $name>](object: &mut $kind) -> &mut Option<$status> {
                 &mut object.status
             }
@@ -151,6 +164,7 @@ macro_rules! __api_items {
             ///
             /// `condition` reports how it went. The rules are those of `register_status_handler`.
             #[doc(alias = "" "Register" $kind "StatusHandler")]
+            #[allow(dead_code)]
             pub fn [<register_ $name _status_handler>]<F, Fut>(
                 controller: &[<$kind Controller>],
                 condition: impl $crate::condition::Reporter<$status>,
@@ -168,6 +182,7 @@ macro_rules! __api_items {
             ///
             /// `name` is the id of the children's set. The rules are those of `register_generating_handler`.
             #[doc(alias = "" "Register" $kind "GeneratingHandler")]
+            #[allow(dead_code)]
             pub fn [<register_ $name _generating_handler>]<F, Fut, Wanted>(
                 controller: &[<$kind Controller>],
                 apply: $crate::Apply,
@@ -205,6 +220,7 @@ macro_rules! __api_mocks {
         // mockall's macros need their caller to depend on mockall, so this is put together from mocks made here.
         /// A mock of the group's [`Interface`].
         #[derive(Default)]
+        #[allow(dead_code)]
         pub struct MockInterface {
             $($name: $crate::mock::MockAccessor<$crate::ControllerOf<$kind>>,)+
         }
@@ -216,6 +232,7 @@ macro_rules! __api_mocks {
         }
 
         $crate::__private::paste! {
+            #[allow(dead_code)]
             impl MockInterface {
                 /// A mock that expects no call.
                 pub fn new() -> Self {
@@ -233,10 +250,13 @@ macro_rules! __api_mocks {
 
         $crate::__private::paste! {$(
             #[doc = "A mock of [`" $kind "Controller`]."]
+            #[allow(dead_code)]
             pub type [<Mock $kind Controller>] = $crate::mock::MockControllerOf<$kind>;
             #[doc = "A mock of [`" $kind "Client`]."]
+            #[allow(dead_code)]
             pub type [<Mock $kind Client>] = $crate::mock::MockControllerOf<$kind>;
             #[doc = "A mock of [`" $kind "Cache`]."]
+            #[allow(dead_code)]
             pub type [<Mock $kind Cache>] = $crate::mock::MockCacheOf<$kind>;
         )+}
     };

@@ -79,7 +79,7 @@ impl SharedControllerFactory {
             join_all(self.core.in_use().iter().map(|informer| informer.wait_for_first_lists())).await;
             match self.readiness() {
                 Err(_) if !self.core.context.caches.is_cancelled() => {}
-                wait_for_first_lists => return wait_for_first_lists,
+                outcome => return outcome,
             }
             tokio::task::yield_now().await;
         }
