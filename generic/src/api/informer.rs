@@ -15,7 +15,6 @@ use crate::{
 };
 
 /// A typed view of the factory's one watch of a kind. Clones share it.
-#[derive(Clone)]
 #[doc(alias = "SharedIndexInformer", alias = "SharedInformer")]
 pub struct Informer<K> {
     pub(crate) shared: Arc<SharedInformer>,
@@ -100,6 +99,12 @@ impl<K: Object> Informer<K> {
                 task.unregister();
             }
         }))
+    }
+}
+
+impl<K> Clone for Informer<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), object: PhantomData }
     }
 }
 

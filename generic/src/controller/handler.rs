@@ -19,7 +19,6 @@ pub type HandlerResult<K> = Result<Option<Arc<K>>, HandlerError>;
 /// A member of a kind's handler chain. It gets a key, and the cached object if there is one.
 ///
 /// The closure is cloned for each call, so state that calls share belongs in an `Arc`.
-#[derive(Clone)]
 #[doc(alias = "ObjectHandler")]
 pub struct Handler<K> {
     pub(crate) call: Arc<Call<K>>,
@@ -80,3 +79,10 @@ impl<K: 'static> Handler<K> {
 }
 
 opaque_debug!(Handler<K>);
+
+impl<K> Clone for Handler<K> {
+    fn clone(&self) -> Self {
+        let Self { call, hooks, lacks_finalizer, .. } = self;
+        Self { call: call.clone(), hooks: hooks.clone(), lacks_finalizer: lacks_finalizer.clone(), ..*self }
+    }
+}

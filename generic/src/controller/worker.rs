@@ -71,12 +71,19 @@ impl SharedController {
             let entry = store.get(key);
             let mut keys = self.keys.lock();
             let state = keys.entry(key.clone()).or_default();
-            let attempt = self.queue().num_requeues(key).saturating_add(1);
-            let observer = self.context.observer.get().cloned();
-            state.observer = observer.map(|observer| observer.run_started(self.number, key, state, attempt));
-            Some((state.start(), attempt, state.departed.take(), entry, state.observer.clone()))
+            state.observer = self.context.observer.get().cloned().map(|observer| {
+                observer.run_started(
+                    self.number,
+                    key,
+                    state,
+                    self.queue().num_requeues(key).saturating_add(1),
+                )
+            });
+            let observer = state.observer.clone();
+            Some((state.start(), state.departed.take(), entry, observer))
         });
-        let Some(((cause, history), attempt, departed, entry, observer)) = start.await else { return };
+        let Some(((cause, history), departed, entry, observer)) = start.await else { return };
+        let attempt = self.queue().num_requeues(key).saturating_add(1);
         let resource = self.informer.resource.clone();
         let run =
             Run::new(Arc::<Self>::downgrade(self), resource, key.clone(), cause, attempt, history, observer);

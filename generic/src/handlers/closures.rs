@@ -1,6 +1,6 @@
 //! `on_change` and `on_remove`, which make handlers of async closures.
 
-use std::{ops::Deref, sync::Arc};
+use std::sync::Arc;
 
 use remuda_rest::Key;
 
@@ -11,18 +11,13 @@ use crate::{
 };
 
 /// Registers async closures on any controller.
-pub trait ControllerExt<K: Object>:
-    Deref<Target: ControllerMeta<K> + UpdateClient<K>> + Clone + Send + Sync + 'static
-{
+pub trait ControllerExt<K: Object> {
     /// Calls `handler` whenever a key runs: after an add, update, delete, resync or enqueue, or after a change to
     /// something that the key's last run read from a cache. It gets no object if the cache has none.
     fn on_change<F, Fut>(&self, name: &str, handler: F) -> Registration
     where
         F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
-    {
-        self.add_handler(name, Handler::new(handler))
-    }
+        Fut: Future<Output = HandlerResult<K>> + Send + 'static;
 
     /// Puts the finalizer `wrangler.cattle.io/<name>` on every object of the kind, and calls `handler` for one that is
     /// being deleted. The finalizer comes off when the handler succeeds, so it may be called more than once.
@@ -53,6 +48,26 @@ pub trait ControllerExt<K: Object>:
     ) -> Result<Registration, InvalidHandlerName>
     where
         F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult<K>> + Send + 'static;
+}
+
+impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> ControllerExt<K> for Arc<C> {
+    fn on_change<F, Fut>(&self, name: &str, handler: F) -> Registration
+    where
+        F: FnOnce(Key, Option<Arc<K>>) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = HandlerResult<K>> + Send + 'static,
+    {
+        self.add_handler(name, Handler::new(handler))
+    }
+
+    fn on_remove_scoped<F, Fut, Answer: Into<RemoveScope>>(
+        &self,
+        name: impl Into<HandlerName>,
+        scope: impl Fn(&K) -> Answer + Send + Sync + 'static,
+        handler: F,
+    ) -> Result<Registration, InvalidHandlerName>
+    where
+        F: FnOnce(Key, Arc<K>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = HandlerResult<K>> + Send + 'static,
     {
         let cleanup = Handler::new(async move |key, object| match object {
@@ -64,5 +79,3 @@ pub trait ControllerExt<K: Object>:
         Ok(self.add_handler(&name.current, handler))
     }
 }
-
-impl<K: Object, C: ControllerMeta<K> + UpdateClient<K> + ?Sized + 'static> ControllerExt<K> for Arc<C> {}

@@ -129,7 +129,7 @@ fn add_needs_of_kind(
         needs.note_guess(resource);
     }
     if resource.api().group == "rbac.authorization.k8s.io" {
-        let note = "The operator can create only roles and bindings that grant what it may do it";
+        let note = "The operator can create only roles and bindings that grant what it may do itself.";
         needs.notes.insert(note.to_owned());
     }
 

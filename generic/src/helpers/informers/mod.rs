@@ -123,7 +123,6 @@ impl SharedInformerFactory {
 }
 
 /// The way to one kind's informer and lister. The kind is watched from when either is first asked for.
-#[derive(Clone)]
 pub struct KindInformer<K> {
     shared: Arc<SharedInformer>,
     object: PhantomData<fn() -> K>,
@@ -145,6 +144,12 @@ impl<K: Object> KindInformer<K> {
         K::Scope: Family,
     {
         self.informer().lister()
+    }
+}
+
+impl<K> Clone for KindInformer<K> {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), object: PhantomData }
     }
 }
 
