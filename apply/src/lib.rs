@@ -45,6 +45,7 @@ mod options;
 mod other_tools;
 mod pass;
 mod plan;
+mod quantity;
 mod readiness;
 mod report;
 mod server;
@@ -65,6 +66,7 @@ pub use marks::{
 };
 pub use object_set::ObjectSet;
 pub use options::{Adoption, PatchRequest, Patched, Reconciled, Update};
+pub use quantity::{Amount, InvalidQuantity};
 pub use readiness::{READY_WHEN_ANNOTATION, Readiness, ReadyRule};
 pub use report::{
     Action, Change, FieldChange, KeepReason, Kept, ObjectId, Plan, Reason, Report, Unready, Warning,
@@ -79,5 +81,6 @@ pub mod __private {
             with_cache_provider,
         },
         cache::{CacheLender, CacheProvider, SearchScope},
+        load::read_manifest,
     };
 }

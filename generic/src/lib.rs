@@ -38,9 +38,11 @@ pub use api::{
     cache::{CacheExt, CacheInterface, IndexedCache, NonNamespacedCacheInterface},
     client::*,
     controller::{ControllerInterface, ControllerMeta, NonNamespacedControllerInterface},
+    custom,
     events::{Event, EventStream},
     informer::Informer,
-    kind::{CacheOf, ClientOf, ControllerOf, Family, Kind},
+    kind::{CacheOf, ClientOf, ControllerOf, CreateClientOf, Family, Kind},
+    subresources::{Eviction, LogLines, Scalable, SubresourceClient, SubresourceExt, Token},
 };
 pub use cache::{
     options::{EventFilter, KindOptions, Namespaces, Timeouts},
@@ -67,11 +69,13 @@ pub use helpers::kube_runtime;
 pub use helpers::{enqueue, informers, informers::SharedInformerFactory, metadata, related, work, write};
 pub use kube;
 pub use prometheus_client;
-pub use remuda_apply::{self as apply, Apply, ObjectSet};
+pub use remuda_apply::{self as apply, Amount, Apply, ObjectSet};
 pub use remuda_condition as condition;
 pub use remuda_rest::{
     self as rest, Error as ClientError, Impersonation, Key, RateLimit, ResourceType, Verb,
 };
+#[cfg(feature = "exec")]
+pub use remuda_rest::{Exec, ExecOutput, PortStream};
 pub use support::{
     error::{
         CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,

@@ -7,7 +7,7 @@ use kube::{
     core::{Request as Builder, request::Error as BuildError},
 };
 
-use crate::{Error, ErrorKind, Key, ResourceType, Result, Verb};
+use crate::{Error, ErrorKind, Key, ResourceType, Result, Verb, refusal::advice};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Action {
@@ -15,6 +15,8 @@ pub(crate) struct Action {
     /// `None` for discovery.
     pub resource: Option<ResourceType>,
     pub key: Option<Key>,
+    /// Set if the verb alone would mislead, as `create` does for an eviction.
+    pub subresource: Option<String>,
 }
 
 impl Action {
@@ -26,7 +28,7 @@ impl Action {
         key: Option<&Key>,
         request: impl FnOnce(Builder) -> Result<Request<Vec<u8>>, BuildError>,
     ) -> Result<(Self, Request<Vec<u8>>)> {
-        let action = Self { verb, resource: Some(resource.clone()), key: key.cloned() };
+        let action = Self { verb, resource: Some(resource.clone()), key: key.cloned(), subresource: None };
         match builder(verb, resource, namespace).and_then(request) {
             Ok(request) => Ok((action, request)),
             Err(BuildError::Validation(why)) => Err(action.fail(ErrorKind::Invalid(why))),
@@ -34,14 +36,22 @@ impl Action {
         }
     }
 
+    /// Whether the body is a Secret or a TokenReview, which the answer must not quote.
     pub fn writes_a_secret(&self) -> bool {
-        self.verb.is_write() && self.resource.as_ref().is_some_and(|resource| resource.is_core("Secret"))
+        let is_secret = |resource: &ResourceType| {
+            resource.is_core("Secret") || resource.api().group == "authentication.k8s.io"
+        };
+        self.verb.is_write() && self.resource.as_ref().is_some_and(is_secret)
     }
 
     pub fn fail(&self, kind: ErrorKind) -> Error {
-        match &self.resource {
-            Some(resource) => Error::request(self.verb, resource, self.key.as_ref(), kind),
-            None => Error::new("ask the API server what it serves", kind),
+        match (&self.resource, self.key.as_ref().zip(self.subresource.as_ref())) {
+            (Some(resource), Some((key, name))) => {
+                Error::new(format_args!("{} {resource}/{name} {key}", self.verb), kind)
+                    .with_rbac_advice(advice::grant)
+            }
+            (Some(resource), None) => Error::request(self.verb, resource, self.key.as_ref(), kind),
+            (None, _) => Error::new("ask the API server what it serves", kind),
         }
     }
 }

@@ -15,6 +15,7 @@ use crate::{
 
 /// Longer timeouts are cut to this, so that adding one to an `Instant` cannot overflow.
 pub(crate) const LONGEST_TIMEOUT: Duration = Duration::from_secs(86_400);
+const LONGEST_LINE: usize = 1 << 20;
 
 /// A request that the server has accepted.
 pub(crate) enum Accepted {
@@ -23,13 +24,15 @@ pub(crate) enum Accepted {
     Held(Pin<Box<dyn Future<Output = Result<Response<ResponseBody>>> + Send>>),
 }
 
-/// The body of a list or a watch, as it arrives.
+/// The body of a list, a watch or a log, as it arrives.
 pub struct BodyStream {
     pub(crate) response: Accepted,
     pub(crate) action: Action,
     pub(crate) deadline: Instant,
     pub(crate) allowed: Duration,
     pub(crate) warnings: Vec<String>,
+    /// What [`line`](Self::line) has left of the last chunk.
+    pub(crate) unread: Bytes,
 }
 
 impl BodyStream {
@@ -53,6 +56,32 @@ impl BodyStream {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         let chunk = timeout_at(self.deadline, self.next_chunk()).await;
         chunk.unwrap_or_else(|_| Err(self.fail(ErrorKind::TimedOut(self.allowed))))
+    }
+
+    /// The next line of text, without its line break, or `None` at the end. A line over 1 MiB comes in pieces, and bytes
+    /// that are not UTF-8 become U+FFFD. Each wait for more of the body may take as long as is [allowed](Self::allow).
+    pub async fn line(&mut self) -> Result<Option<String>> {
+        let mut line = Vec::new();
+        while !line.ends_with(b"\n") && line.len() < LONGEST_LINE + 4 {
+            match self.unread.first() {
+                None => {
+                    self.allow(self.allowed);
+                    let Some(chunk) = self.chunk().await? else { break };
+                    self.unread = chunk;
+                }
+                // A piece does not end inside a character, or just before the line break.
+                Some(next) if line.len() >= LONGEST_LINE && !matches!(next, 0x80..0xC0 | b'\r' | b'\n') => {
+                    break;
+                }
+                Some(_) => {
+                    let room = LONGEST_LINE.saturating_sub(line.len()).clamp(1, self.unread.len());
+                    let end =
+                        self.unread[..room].iter().position(|byte| *byte == b'\n').map_or(room, |at| at + 1);
+                    line.extend_from_slice(&self.unread.split_to(end));
+                }
+            }
+        }
+        Ok(String::from_utf8_lossy(&line).lines().next().map(String::from))
     }
 
     async fn next_chunk(&mut self) -> Result<Option<Bytes>> {

@@ -34,6 +34,8 @@ mod client;
 mod stream;
 
 pub use body::BodyStream;
+#[cfg(feature = "exec")]
+pub use client::{Exec, ExecOutput, PortStream};
 pub use client::{Impersonation, Representation, Rest};
 pub use config::{InvalidKubeconfig, inline_config};
 pub use decode::{DecodeError, RawObject, decode, decode_object};
@@ -52,7 +54,9 @@ pub mod __private {
         connection::program_name,
         names::{is_dns_label, is_dns_subdomain},
         observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver},
-        refusal::message::{ExceededQuota, exceeded_quota, is_allocation_failure},
+        refusal::message::{
+            ExceededQuota, blocking_budget, exceeded_quota, is_allocation_failure, is_uid_mismatch,
+        },
         resource::is_typed,
         retry::{doubled, retry_on_conflict},
         stream::{

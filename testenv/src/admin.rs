@@ -15,6 +15,7 @@ use crate::{
 };
 
 /// A `kube::Client` dies with the runtime that made it, so the environment makes a new `Admin` for each operation.
+#[derive(Clone)]
 pub(crate) struct Admin(pub(crate) kube::Client);
 
 impl Admin {

@@ -11,6 +11,7 @@ use k8s_openapi::{
 };
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::sync::OnceCell;
 
 use crate::{
     AuditedRequest, Builder, Pods, Result, User,
@@ -20,6 +21,7 @@ use crate::{
     crds,
     credentials::{Credential, Kubeconfig},
     error::Context,
+    kubelet::Kubelet,
     support::{blocking, debug_with, random_hex},
 };
 
@@ -31,6 +33,8 @@ use crate::{
 pub struct TestEnv {
     pub(crate) plane: ControlPlane,
     pub(crate) audit: Arc<Mutex<AuditLog>>,
+    /// Started when a test first answers logs or exec.
+    kubelet: Arc<OnceCell<Kubelet>>,
     /// Explorer runs that write only in their own namespace share this lock. Any other run holds it exclusively.
     #[cfg(feature = "explore")]
     pub(crate) exploring: tokio::sync::RwLock<()>,
@@ -49,6 +53,7 @@ impl Builder {
         Ok(TestEnv {
             audit: Arc::new(AuditLog::new(plane.folder.path.join(audit::LOG)).into()),
             plane,
+            kubelet: Arc::default(),
             #[cfg(feature = "explore")]
             exploring: Default::default(),
         })
@@ -102,12 +107,12 @@ impl TestEnv {
 
     /// The Pods in a namespace, which a test can make ready, succeed or fail.
     pub fn pods(&self, namespace: &str) -> Pods {
-        Pods::new(self.plane.admin.clone(), Some(namespace))
+        Pods::new(self.plane.admin.clone(), self.kubelet.clone(), Some(namespace))
     }
 
     /// Like [`pods`](Self::pods), for the Pods of every namespace.
     pub fn all_pods(&self) -> Pods {
-        Pods::new(self.plane.admin.clone(), None)
+        Pods::new(self.plane.admin.clone(), self.kubelet.clone(), None)
     }
 
     /// Adds a ready Node with no machine behind it, so that DaemonSets create a Pod. No other workload needs a Node.

@@ -13,7 +13,8 @@
 //! ```
 //!
 //! A [`TestEnv`] gives clients, namespaces and [`User`]s, and can restart or roll back its server.
-//! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say.
+//! With [`Builder::workloads`] it makes [`Pods`], which become ready, succeed or fail as you say, and whose logs and
+//! commands you answer.
 //! [`TestEnv::add_apiserver`] starts a second [`ApiServer`], whose etcd can be slow and whose watch cache can lag.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
 //! With the feature `explore`, `TestEnv::explore` crash-tests an operator.
@@ -32,6 +33,7 @@ mod admin;
 mod apiserver;
 mod audit;
 mod builder;
+mod claims;
 mod cleanup;
 mod control_plane;
 mod crds;
@@ -44,11 +46,13 @@ mod etcd_proxy;
 #[cfg(feature = "explore")]
 pub mod explore;
 mod install;
+mod kubelet;
 mod pods;
 mod port;
 mod process;
 mod proxy;
 mod proxy_thread;
+mod rule;
 mod support;
 mod user;
 mod version;
@@ -59,10 +63,12 @@ mod webhooks;
 pub use apiserver::ApiServer;
 pub use audit::AuditedRequest;
 pub use builder::Builder;
+pub use claims::ClaimRule;
 pub use deployed::{Deployed, Grant, RoleReview};
 pub use env::{Snapshot, TestEnv};
 pub use error::{Error, Result};
 pub use http::Method;
+pub use kubelet::{ContainerRequest, ExecAnswer};
 pub use pods::{PodRule, PodState, Pods};
 pub use proxy::{Fault, FaultProxy, Hold, Match, ProxiedRequest, Rule};
 pub use user::User;

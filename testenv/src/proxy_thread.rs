@@ -1,4 +1,4 @@
-//! A thread with its own runtime, on which the fault proxy or the etcd proxy serves a loopback port.
+//! A thread with its own runtime, on which the fault proxy, the etcd proxy or the kubelet serves a loopback port.
 //!
 //! A proxy thus adds no task to the test's runtime, and keeps serving while that runtime is blocked.
 

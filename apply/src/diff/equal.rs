@@ -6,8 +6,8 @@
 
 use serde_json::Value;
 
-use super::quantity;
 use crate::json::{self, Object};
+use crate::quantity;
 
 /// Maps whose keys the user chooses, so that a key's name says nothing about the type of its value.
 const TEXT_MAPS: [&str; 11] = [

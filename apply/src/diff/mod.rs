@@ -8,7 +8,6 @@ mod list;
 mod managers;
 mod one_of;
 mod path;
-pub(crate) mod quantity;
 mod quick;
 mod refresh;
 mod selector;

@@ -60,18 +60,7 @@ impl ObjectSet {
     /// ```
     #[doc(alias = "ToObjects", alias = "from_yaml", alias = "from_json")]
     pub fn load(manifest: impl AsRef<[u8]>) -> Result<Self, LoadError> {
-        let manifest = manifest.as_ref();
-        if manifest.len() > LARGEST_INPUT {
-            return Err(LoadError::new(1, "the input is over 256 MiB"));
-        }
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(manifest);
-        // kubectl reads line by line. Each of several joined files may start with a byte-order mark.
-        let text: String =
-            text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}'), "\n"]).collect();
-        if malformed {
-            return Err(encoding_error(&text));
-        }
-        let documents = read_documents(&text);
+        let documents = read_documents(&text_of(manifest.as_ref())?);
         if documents.is_empty() {
             let problem = "the input is empty or holds only comments; write [] for a set with no objects";
             return Err(LoadError::new(1, problem));
@@ -145,6 +134,25 @@ impl ObjectSet {
         self.push(Ok(Entry { json: json.into(), creates_without_nulls: true, dependencies, ..entry }));
         Ok(())
     }
+}
+
+/// Parses a manifest as [`ObjectSet::load`] does, but takes any document, and any number of them.
+pub fn read_manifest(manifest: &[u8]) -> Result<Vec<Value>, LoadError> {
+    let numbered = (1..).zip(read_documents(&text_of(manifest)?));
+    numbered.map(|(number, read)| Ok(read.map_err(|error| error.in_document(number))?.value)).collect()
+}
+
+fn text_of(manifest: &[u8]) -> Result<String, LoadError> {
+    if manifest.len() > LARGEST_INPUT {
+        return Err(LoadError::new(1, "the input is over 256 MiB"));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(manifest);
+    // kubectl reads line by line. Each of several joined files may start with a byte-order mark.
+    let text: String = text.lines().flat_map(|line| [line.trim_start_matches('\u{feff}'), "\n"]).collect();
+    if malformed {
+        return Err(encoding_error(&text));
+    }
+    Ok(text)
 }
 
 /// Like kubectl, treats a null annotation as empty, and any other null in the metadata as absent.

@@ -5,9 +5,9 @@ use remuda_rest::{__private::exceeded_quota, Error, ResourceType};
 use serde_json::Value;
 
 use crate::{
-    diff::quantity,
     json,
     kind::{Kinded, POD, PVC, SERVICE},
+    quantity,
 };
 
 const ONE: i128 = 1_000_000_000;

@@ -10,7 +10,7 @@ use futures::stream::BoxStream;
 use kube::api::{DeleteParams, DynamicObject, ObjectList, PatchParams, WatchEvent};
 use remuda_rest::{Impersonation, Result};
 
-use crate::{FieldSelector, Object, Selector};
+use crate::{FieldSelector, Object, Selector, SubresourceClient};
 
 /// A JSON patch, merge patch, strategic merge patch or server-side apply.
 pub type Patch = kube::api::Patch<serde_json::Value>;
@@ -152,7 +152,7 @@ macro_rules! scoped_traits {
         }
 
         #[doc = "Every request for a " $scope " kind."]
-        pub trait [<$($prefix)? ClientInterface>]<K: Object>: [<$($prefix)? ObjectListStatusClient>]<K> {
+        pub trait [<$($prefix)? ClientInterface>]<K: Object>: [<$($prefix)? ObjectListStatusClient>]<K> + SubresourceClient<K> {
             /// A client that acts as somebody else.
             fn with_impersonation(&self, identity: &Impersonation) -> Result<Arc<dyn [<$($prefix)? ClientInterface>]<K>>>;
 

@@ -31,56 +31,28 @@
 /// With `{ status: Type }`, for a kind that has a field `status: Option<Type>`, it adds
 /// `register_deployment_status_handler`, `register_deployment_generating_handler`, `DeploymentStatusHandler` and
 /// `DeploymentGeneratingHandler`.
+///
+/// If the entries follow `create only;`, as for token reviews, each kind gets only a client that can `create`, and its
+/// mock.
 #[macro_export]
 macro_rules! api_group {
+    (create only; $($name:ident: $kind:ident),+ $(,)?) => {
+        $crate::__api_items!(@group CreateClientOf "client"; $($name: $kind),+);
+        $crate::__private::paste! {$(
+            #[doc = "Creates a [`" $kind "`], and returns it with the server's answer in its status."]
+            pub type [<$kind Client>] = $crate::CreateClientOf<$kind>;
+            $crate::__api_mocks!(@client $kind);
+        )+}
+    };
     ($($name:ident: $kind:ident $({ status: $status:ty $(,)? })?),+ $(,)?) => {
         // The compiler reports an error in a type before the errors that follow from it. A check in a body would come
         // last.
         $(const _: ::core::option::Option<$crate::__private::MustBeAKind<$kind>> = ::core::option::Option::None;)+
 
-        /// The controllers of this API group.
-        #[allow(dead_code)]
-        pub trait Interface: ::core::marker::Send + ::core::marker::Sync {
-            $(
-                #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
-                fn $name(&self) -> $crate::ControllerOf<$kind>;
-            )+
-        }
-
-        /// The [`Interface`] of a factory.
-        ///
-        /// A program links only the kinds that it asks this for. As a `dyn Interface`, it links all of the group's.
-        pub struct GroupControllers($crate::SharedControllerFactory);
-
-        // `#[inline]`, here and below, leaves a kind's code to be compiled by the crate that uses the kind.
-        #[allow(dead_code)]
-        impl GroupControllers {
-            $(
-                #[doc = concat!("The controller of [`", stringify!($kind), "`].")]
-                #[inline]
-                pub fn $name(&self) -> $crate::ControllerOf<$kind> {
-                    self.0.controller::<$kind>()
-                }
-            )+
-        }
-
-        impl Interface for GroupControllers {
-            $(
-                #[inline]
-                fn $name(&self) -> $crate::ControllerOf<$kind> {
-                    Self::$name(self)
-                }
-            )+
-        }
-
-        /// The group's controllers in `factory`. It starts no watch, and coerces to an `Arc<dyn Interface>`.
-        pub fn new(factory: &$crate::SharedControllerFactory) -> ::std::sync::Arc<GroupControllers> {
-            ::std::sync::Arc::new(GroupControllers(factory.clone()))
-        }
-
+        $crate::__api_items!(@group ControllerOf "controller"; $($name: $kind),+);
         $($crate::__api_items!($name, $kind);)+
         $($($crate::__api_items!($name, $kind, $status);)?)+
-        $crate::__api_mocks!($($name, $kind);+);
+        $($crate::__api_mocks!($kind);)+
     };
     ($($malformed:tt)*) => {
         ::core::compile_error!(
@@ -93,6 +65,50 @@ macro_rules! api_group {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __api_items {
+    (@group $handle:ident $noun:literal; $($name:ident: $kind:ident),+) => {
+        /// The controllers of this API group.
+        #[allow(dead_code)]
+        pub trait Interface: ::core::marker::Send + ::core::marker::Sync {
+            $(
+                #[doc = concat!("The ", $noun, " of [`", stringify!($kind), "`].")]
+                fn $name(&self) -> $crate::$handle<$kind>;
+            )+
+        }
+
+        /// The [`Interface`] of a factory.
+        ///
+        /// A program links only the kinds that it asks this for. As a `dyn Interface`, it links all of the group's.
+        pub struct GroupControllers($crate::SharedControllerFactory);
+
+        // `#[inline]`, here and below, leaves a kind's code to be compiled by the crate that uses the kind.
+        #[allow(dead_code)]
+        impl GroupControllers {
+            $(
+                #[doc = concat!("The ", $noun, " of [`", stringify!($kind), "`].")]
+                #[inline]
+                pub fn $name(&self) -> $crate::$handle<$kind> {
+                    self.0.controller::<$kind>()
+                }
+            )+
+        }
+
+        impl Interface for GroupControllers {
+            $(
+                #[inline]
+                fn $name(&self) -> $crate::$handle<$kind> {
+                    Self::$name(self)
+                }
+            )+
+        }
+
+        /// The group's controllers in `factory`. It starts no watch, and coerces to an `Arc<dyn Interface>`.
+        pub fn new(factory: &$crate::SharedControllerFactory) -> ::std::sync::Arc<GroupControllers> {
+            ::std::sync::Arc::new(GroupControllers(factory.clone()))
+        }
+
+        $crate::__api_mocks!(@group $handle; $($name: $kind),+);
+    };
+
     ($name:ident, $kind:ident) => {
         $crate::__private::paste! {
             #[doc = "The client, cache, queue and handler chain of [`" $kind "`]."]
@@ -216,17 +232,17 @@ macro_rules! __api_mocks {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __api_mocks {
-    ($($name:ident, $kind:ident);+) => {
+    (@group $handle:ident; $($name:ident: $kind:ident),+) => {
         // mockall's macros need their caller to depend on mockall, so this is put together from mocks made here.
         /// A mock of the group's [`Interface`].
         #[derive(Default)]
         #[allow(dead_code)]
         pub struct MockInterface {
-            $($name: $crate::mock::MockAccessor<$crate::ControllerOf<$kind>>,)+
+            $($name: $crate::mock::MockAccessor<$crate::$handle<$kind>>,)+
         }
 
         impl Interface for MockInterface {
-            $(fn $name(&self) -> $crate::ControllerOf<$kind> {
+            $(fn $name(&self) -> $crate::$handle<$kind> {
                 self.$name.controller()
             })+
         }
@@ -241,23 +257,31 @@ macro_rules! __api_mocks {
 
                 $(
                     #[doc = "Expects a call of [`Interface::" $name "`]."]
-                    pub fn [<expect_ $name>](&mut self) -> &mut $crate::mock::AccessorExpectation<$crate::ControllerOf<$kind>> {
+                    pub fn [<expect_ $name>](&mut self) -> &mut $crate::mock::AccessorExpectation<$crate::$handle<$kind>> {
                         self.$name.expect_controller()
                     }
                 )+
             }
         }
+    };
 
-        $crate::__private::paste! {$(
-            #[doc = "A mock of [`" $kind "Controller`]."]
-            #[allow(dead_code)]
-            pub type [<Mock $kind Controller>] = $crate::mock::MockControllerOf<$kind>;
+    (@client $kind:ident) => {
+        $crate::__private::paste! {
             #[doc = "A mock of [`" $kind "Client`]."]
             #[allow(dead_code)]
             pub type [<Mock $kind Client>] = $crate::mock::MockControllerOf<$kind>;
+        }
+    };
+
+    ($kind:ident) => {
+        $crate::__api_mocks!(@client $kind);
+        $crate::__private::paste! {
+            #[doc = "A mock of [`" $kind "Controller`]."]
+            #[allow(dead_code)]
+            pub type [<Mock $kind Controller>] = $crate::mock::MockControllerOf<$kind>;
             #[doc = "A mock of [`" $kind "Cache`]."]
             #[allow(dead_code)]
             pub type [<Mock $kind Cache>] = $crate::mock::MockCacheOf<$kind>;
-        )+}
+        }
     };
 }

@@ -9,7 +9,7 @@ use kube::{
 use remuda_rest::Scope;
 
 use crate::{
-    CacheInterface, ClientInterface, ControllerInterface, NonNamespacedCacheInterface,
+    CacheInterface, ClientInterface, ControllerInterface, CreateClient, NonNamespacedCacheInterface,
     NonNamespacedClientInterface, NonNamespacedControllerInterface, Object, api::Cache,
 };
 
@@ -28,6 +28,9 @@ pub type ControllerOf<K> = Arc<<<K as Resource>::Scope as Family>::Controller<K>
 
 /// The client of `K`. A [`ControllerOf`] coerces to it.
 pub type ClientOf<K> = Arc<<<K as Resource>::Scope as Family>::Client<K>>;
+
+/// The client of a kind that can only be created, such as a review.
+pub type CreateClientOf<K> = Arc<dyn CreateClient<K>>;
 
 /// The cache of `K`.
 #[doc(alias = "Lister", alias = "GenericLister")]

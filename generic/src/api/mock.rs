@@ -8,20 +8,25 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use k8s_openapi::api::{
+    authentication::v1::TokenRequestSpec, autoscaling::v1::Scale,
+    certificates::v1::CertificateSigningRequest, core::v1::Pod,
+};
 use kube::{
     Resource,
-    api::{DeleteParams, DynamicObject, ObjectList, PatchParams},
+    api::{DeleteParams, DynamicObject, LogParams, ObjectList, PatchParams},
     core::{GroupVersionKind, ObjectMeta},
 };
 pub use mockall;
 pub use remuda_apply::mock::MockApply;
 use remuda_apply::{CacheSource, ObjectCache};
-use remuda_rest::{Impersonation, Key, ResourceType};
+use remuda_rest::{Impersonation, Key, RawObject, ResourceType};
 
 use crate::{
     CacheError, CacheInterface, ClientError, ControllerInterface, ControllerMeta, Family, Handler,
     IndexedCache, Indexer, Informer, InvalidHandlerName, NonNamespacedCacheInterface,
-    NonNamespacedControllerInterface, Object, Registration, Selector, api::client::*,
+    NonNamespacedControllerInterface, Object, Registration, Selector,
+    api::{client::*, subresources::*},
 };
 
 /// The mock controller that fits the scope of `K`.
@@ -121,6 +126,24 @@ macro_rules! mocks {
                 async fn patch(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K, ClientError>;
                 async fn patch_status(&self, $($namespace: &str,)? name: &str, patch: &Patch, params: &PatchParams) -> Result<K, ClientError>;
                 async fn patch_subresource(&self, $($namespace: &str,)? name: &str, subresource: &str, patch: &Patch, params: &PatchParams) -> Result<DynamicObject, ClientError>;
+            }
+
+            #[async_trait]
+            impl<K: Object> SubresourceClient<K> for [<$($prefix)? Controller>]<K> {
+                async fn evict(&self, pod: &Pod) -> Result<Eviction, ClientError>;
+                async fn resize(&self, pod: &Pod) -> Result<Pod, ClientError>;
+                async fn logs(&self, pod: &Key, params: &LogParams) -> Result<LogLines, ClientError>;
+                #[cfg(feature = "exec")]
+                async fn exec(&self, pod: &Key, exec: &crate::Exec) -> Result<crate::ExecOutput, ClientError>;
+                #[cfg(feature = "exec")]
+                async fn port_forward(&self, pod: &Key, port: u16) -> Result<Box<dyn crate::PortStream>, ClientError>;
+                async fn get_scale(&self, key: &Key) -> Result<Scale, ClientError>;
+                async fn set_replicas(&self, key: &Key, replicas: i32) -> Result<Scale, ClientError>;
+                async fn create_token(&self, account: &Key, spec: &TokenRequestSpec) -> Result<Token, ClientError>;
+                async fn approve(&self, request: &CertificateSigningRequest, reason: &str, message: &str) -> Result<CertificateSigningRequest, ClientError>;
+                async fn deny(&self, request: &CertificateSigningRequest, reason: &str, message: &str) -> Result<CertificateSigningRequest, ClientError>;
+                async fn get_subresource_json(&self, key: &Key, subresource: &str) -> Result<RawObject, ClientError>;
+                async fn create_subresource_json(&self, key: &Key, subresource: &str, body: &RawObject) -> Result<RawObject, ClientError>;
             }
         }
 

@@ -5,11 +5,13 @@
 pub mod cache;
 pub mod client;
 pub mod controller;
+pub mod custom;
 pub mod events;
 mod group;
 pub mod informer;
 pub mod kind;
 #[cfg(feature = "mock")]
 pub mod mock;
+pub mod subresources;
 
 pub(crate) use cache::Cache;

@@ -52,7 +52,7 @@ impl<K: Object> TypedController<K> {
         &self.shared.informer.settings
     }
 
-    fn resource(&self) -> &ResourceType {
+    pub fn resource(&self) -> &ResourceType {
         &self.shared.informer.resource
     }
 
@@ -62,7 +62,7 @@ impl<K: Object> TypedController<K> {
         if self.resource().is_namespaced() { key } else { Key::cluster(key.name()) }
     }
 
-    fn post_params(&self) -> PostParams {
+    pub fn post_params(&self) -> PostParams {
         PostParams { dry_run: self.options.dry_run, field_manager: self.options.field_manager.clone() }
     }
 
@@ -91,7 +91,7 @@ impl<K: Object> TypedController<K> {
         Ok(body)
     }
 
-    async fn replace(&self, object: &K, subresource: Option<&str>) -> Result<K> {
+    pub async fn replace(&self, object: &K, subresource: Option<&str>) -> Result<K> {
         let key = self.key_of(object);
         // The server treats both of these as no resourceVersion at all.
         let version =

@@ -11,6 +11,7 @@ mod matching;
 mod optional;
 mod permission;
 mod spawn;
+mod subresources;
 mod typed_controller;
 mod watch;
 

@@ -1,5 +1,5 @@
 //! [`TypedController`], which implements the controller and client traits for any Rust type, on top of the kind's
-//! untyped controller. Its requests are in `client`.
+//! untyped controller. Its requests are in `client` and `subresources`.
 
 use std::{
     marker::PhantomData,
@@ -40,7 +40,7 @@ pub(crate) struct TypedController<K> {
 
 impl<K: Object> TypedController<K> {
     /// A copy, for the same or another Rust type.
-    fn cast<T>(&self) -> TypedController<T> {
+    pub fn cast<T>(&self) -> TypedController<T> {
         TypedController {
             shared: self.shared.clone(),
             rest: self.rest.clone(),

@@ -1,15 +1,20 @@
-//! [`Rest`]: connecting, and the settings of a client. `verbs` and `discovery` add its requests, and `send` sends them.
+//! [`Rest`]: connecting, and the settings of a client. `send` sends the requests that the other modules add.
 
 mod discovery;
+#[cfg(feature = "exec")]
+mod exec;
 mod impersonation;
 mod response;
 mod send;
+mod subresources;
 mod verbs;
 mod warning;
 
 use std::{fmt, pin::Pin, sync::Arc, time::Duration};
 
 use discovery::DiscoveryCache;
+#[cfg(feature = "exec")]
+pub use exec::{Exec, ExecOutput, PortStream};
 use http::HeaderMap;
 pub use impersonation::Impersonation;
 use kube::{Client, Config, api::ValidationDirective};

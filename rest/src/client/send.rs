@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, Request, Response, StatusCode};
 use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -14,7 +14,7 @@ use crate::{
     action::Action,
     body::{Accepted, LONGEST_TIMEOUT},
     observer::Exchange,
-    refusal::advice,
+    refusal::{advice, message::blocking_budget},
     retry::doubled,
     transport::{ResponseBody, connection_error, refuses_credentials},
 };
@@ -90,7 +90,7 @@ impl Rest {
             Accepted::Held(_) => Vec::new(),
         };
         warnings.iter().for_each(|text| self.warnings.once(action.resource.as_ref(), text));
-        Ok(BodyStream { response, action, deadline, allowed: self.timeout, warnings })
+        Ok(BodyStream { response, action, deadline, allowed: self.timeout, warnings, unread: Bytes::new() })
     }
 
     /// Some proxies hold a watch's headers until its first event, so a quiet watch looks like a lost request. If the
@@ -139,7 +139,9 @@ impl Rest {
                 .await
                 .map_err(|error| connection_error(&error))?;
             code = Some(response.status().as_u16());
-            if response.status().is_success() { Ok(response) } else { Err(error_of(action, response).await) }
+            let is_accepted =
+                response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS;
+            if is_accepted { Ok(response) } else { Err(error_of(action, response).await) }
         };
         let outcome = timeout_at(deadline, exchange).await.unwrap_or(Err(ErrorKind::TimedOut(self.timeout)));
         if let Some(observer) = &self.requests {
@@ -163,7 +165,8 @@ impl Rest {
 /// a 503 or 504 it may have, so only gets and lists are retried.
 fn retry_delay(verb: Verb, error: &Error, attempt: u32) -> Option<Duration> {
     let repeatable = match error.status()?.code {
-        429 => true,
+        // A disruption budget may block an eviction for hours.
+        429 => error.status().and_then(blocking_budget).is_none(),
         503 | 504 => !verb.is_write() && verb != Verb::Watch,
         _ => false,
     };

@@ -12,6 +12,7 @@ use super::{Pending, Rest};
 use crate::{
     BodyStream, ErrorKind, Key, RawObject, ResourceType, Result, Verb,
     action::{Action, valid_path_segment},
+    is_built_in_group,
     observer::{Write, WriteKind},
     transport::LaterPage,
 };
@@ -113,7 +114,8 @@ impl Rest {
         let (action, request) = Action::build(Verb::Create, resource, key.namespace(), Some(key), |to| {
             to.create(params, encode(object)?)
         })?;
-        self.write(action, resource, request, WriteKind::Object, params.dry_run).await
+        let is_review = matches!(&*resource.api().group, "authentication.k8s.io" | "authorization.k8s.io");
+        self.write(action, resource, request, WriteKind::Object, params.dry_run || is_review).await
     }
 
     /// Replaces an object, or one of its subresources.
@@ -132,7 +134,7 @@ impl Rest {
                     to.replace_subresource(valid_path_segment(name)?, key.name(), params, encode(object)?)
                 }
             })?;
-        self.write(action, resource, request, write_kind(key, subresource), params.dry_run).await
+        self.write(action, resource, request, write_kind(resource, key, subresource), params.dry_run).await
     }
 
     /// Patches an object, or one of its subresources.
@@ -150,7 +152,7 @@ impl Rest {
                 Some(name) => to.patch_subresource(valid_path_segment(name)?, key.name(), params, patch),
             })?;
         let request = if matches!(patch, Patch::Apply(_)) { request.map(safe_as_yaml) } else { request };
-        self.write(action, resource, request, write_kind(key, subresource), params.dry_run).await
+        self.write(action, resource, request, write_kind(resource, key, subresource), params.dry_run).await
     }
 
     /// Deletes an object. The response is the object or a `Status`.
@@ -181,14 +183,14 @@ impl Rest {
         self.write(action, resource, request, WriteKind::DeleteCollection, params.dry_run).await
     }
 
-    /// Sends a write, and tells the write observer before and after, unless it is a dry run.
-    fn write<'a>(
+    /// Sends a write, and tells the write observer before and after, unless the server stores nothing, as in a dry run.
+    pub(super) fn write<'a>(
         &'a self,
         action: Action,
         resource: &'a ResourceType,
         mut request: Request<Vec<u8>>,
         kind: WriteKind<'a>,
-        dry_run: bool,
+        stores_nothing: bool,
     ) -> Pending<'a, RawObject> {
         Box::pin(async move {
             // kube has this parameter only for patches. Its URLs always have a query, if only an empty one.
@@ -198,7 +200,7 @@ impl Rest {
                 *request.uri_mut() =
                     uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
             }
-            let observer = self.writes.as_ref().filter(|_| !dry_run);
+            let observer = self.writes.as_ref().filter(|_| !stores_nothing);
             let _in_flight =
                 observer.and_then(|observer| observer.writing(resource, action.key.as_ref(), kind));
             let response = self.call(action, request).await?;
@@ -210,7 +212,7 @@ impl Rest {
     }
 
     pub(super) async fn get_path(&self, path: &str) -> Result<RawObject> {
-        let action = Action { verb: Verb::Get, resource: None, key: None };
+        let action = Action { verb: Verb::Get, resource: None, key: None, subresource: None };
         let request = Request::get(path).body(Vec::new());
         let request = request.map_err(|error| action.fail(ErrorKind::Invalid(error.to_string())))?;
         self.call(action, request).await
@@ -236,10 +238,11 @@ fn encode(object: &impl Serialize) -> Result<Vec<u8>, BuildError> {
     serde_json::to_vec(object).map_err(BuildError::SerializeBody)
 }
 
-fn write_kind<'a>(key: &'a Key, subresource: Option<&str>) -> WriteKind<'a> {
+fn write_kind<'a>(resource: &ResourceType, key: &'a Key, subresource: Option<&str>) -> WriteKind<'a> {
     match subresource {
         None => WriteKind::Object,
         Some("status") => WriteKind::Status,
+        Some("approval" | "resize") if is_built_in_group(&resource.api().group) => WriteKind::Object,
         Some(_) => WriteKind::Subresource(key),
     }
 }

@@ -87,6 +87,20 @@ pub fn is_allocation_failure(status: &Status) -> bool {
         && DeniedBy::of(status) != Some(DeniedBy::Webhook)
 }
 
+/// If a PodDisruptionBudget refused an eviction, the server's explanation.
+pub fn blocking_budget(status: &Status) -> Option<&str> {
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    causes.find(|cause| cause.reason == "DisruptionBudget").map(|cause| &*cause.message)
+}
+
+/// Whether a delete or an eviction was refused because the name now belongs to an object with another UID.
+pub fn is_uid_mismatch(status: &Status) -> bool {
+    is_storage_conflict(status)
+        && ["UID in the precondition", "UID in precondition"]
+            .iter()
+            .any(|words| status.message.contains(words))
+}
+
 /// The request that RBAC denied.
 pub(super) struct RbacDenial<'a> {
     pub verb: &'a str,

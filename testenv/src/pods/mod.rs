@@ -1,41 +1,59 @@
-//! Stands in for the kubelet: sets the status of Pods as a test asks. No container runs.
+//! Stands in for the kubelet: sets the status of Pods as a test asks, and sends requests for their logs and commands to
+//! the test. No container runs.
 //!
 //! Each write is conditional on the resource version that was read, so a Pod that has finished is never revived.
 
 mod status;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc};
 
 use serde_json::{Value, json};
 pub use status::PodState;
+use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Result,
-    admin::{Admin, collection, has_code, items, meta, percent_encode},
+    admin::{Admin, collection, items, meta, object_path, percent_encode},
     credentials::Kubeconfig,
     error::Context,
+    kubelet::{Answer, ContainerRequest, ExecAnswer, Kubelet, Responder},
+    rule::{is_outdated, repeat},
+    support::debug_with,
     wait::{DEADLINE, within},
 };
 
-/// How long a [`PodRule`] waits after a failed request, such as while the server restarts.
-const RETRY: Duration = Duration::from_millis(250);
+/// The Node to which a Pod is bound if it has none and needs a kubelet.
+const NODE: &str = "remuda-testenv";
 
 /// A selection of Pods, including future ones, from [`TestEnv::pods`](crate::TestEnv::pods).
 #[derive(Clone)]
 #[must_use]
 pub struct Pods {
     admin: Kubeconfig,
+    kubelet: Arc<OnceCell<Kubelet>>,
     namespace: Option<String>,
     selectors: Vec<String>,
     name: Option<String>,
 }
 
-/// A background task that keeps Pods in a state. It ends when it is dropped, or with the runtime that made it.
-#[derive(Debug)]
+/// A background task that keeps Pods in a state, or answers for them. It ends when it is dropped, or with the runtime that made it.
 #[must_use = "the rule ends when it is dropped"]
 pub struct PodRule {
     _task: AbortOnDropHandle<()>,
+    _responder: Option<Arc<Responder>>,
+}
+
+debug_with!(PodRule, _task);
+
+/// What is done to each selected Pod.
+#[derive(Clone, Copy)]
+enum Treatment {
+    State(PodState),
+    /// The Pod gets [its healthy state](PodState::healthy).
+    Healthy,
+    /// The Pod's Node is one that the kubelet serves.
+    Served,
 }
 
 /// The result of listing the Pods once and updating them.
@@ -48,8 +66,8 @@ struct Sweep {
 }
 
 impl Pods {
-    pub(crate) fn new(admin: Kubeconfig, namespace: Option<&str>) -> Self {
-        Self { admin, namespace: namespace.map(String::from), selectors: Vec::new(), name: None }
+    pub(crate) fn new(admin: Kubeconfig, kubelet: Arc<OnceCell<Kubelet>>, namespace: Option<&str>) -> Self {
+        Self { admin, kubelet, namespace: namespace.map(String::from), selectors: Vec::new(), name: None }
     }
 
     /// Narrows the selection to the Pods that match a label selector, such as `app=web` or `job-name!=migrate`.
@@ -71,7 +89,7 @@ impl Pods {
         within(DEADLINE, &format!("one of {self} to make {state:?}"), async {
             let mut changed = Vec::new();
             loop {
-                let sweep = self.sweep(&admin, Some(state)).await?;
+                let sweep = self.sweep(&admin, Treatment::State(state)).await?;
                 changed.extend(sweep.changed);
                 match (sweep.conflicted, changed.is_empty()) {
                     (true, _) => {}
@@ -85,38 +103,57 @@ impl Pods {
 
     /// Keeps putting each Pod that has not finished into `state`. No two rules should cover the same Pod.
     pub async fn keep(&self, state: PodState) -> Result<PodRule> {
-        self.start_rule(Some(state)).await
+        self.start_rule(Treatment::State(state), None).await
     }
 
     /// Keeps the Pods healthy: a Pod whose `restartPolicy` is `Always` becomes ready, and any other, such as a Job's,
     /// succeeds.
     pub async fn keep_healthy(&self) -> Result<PodRule> {
-        self.start_rule(None).await
+        self.start_rule(Treatment::Healthy, None).await
     }
 
-    /// With no `state`, each Pod gets [its healthy state](PodState::healthy).
-    async fn start_rule(&self, state: Option<PodState>) -> Result<PodRule> {
-        let admin = Admin::new(&self.admin)?;
+    /// Answers each request for the log of one of these Pods with what `log` returns, until the rule is dropped. The
+    /// answer heeds `tailLines`, and ends at once even if the client follows the log.
+    ///
+    /// The rule binds each Pod that has no Node. If several rules cover a Pod, the newest answers.
+    pub async fn answer_logs(
+        &self,
+        log: impl Fn(&ContainerRequest) -> String + Send + Sync + 'static,
+    ) -> Result<PodRule> {
+        self.answer(Answer::Logs(Box::new(log))).await
+    }
+
+    /// Like [`answer_logs`](Self::answer_logs), for each command that a client runs in one of these Pods.
+    pub async fn answer_exec(
+        &self,
+        run: impl Fn(&ContainerRequest) -> ExecAnswer + Send + Sync + 'static,
+    ) -> Result<PodRule> {
+        self.answer(Answer::Exec(Box::new(run))).await
+    }
+
+    async fn answer(&self, answer: Answer) -> Result<PodRule> {
+        let responder = Arc::new(Responder { list: self.path(), name: self.name.clone(), answer });
+        self.kubelet.get_or_try_init(async || Kubelet::start(self.admin.clone())).await?.add(&responder);
+        self.start_rule(Treatment::Served, Some(responder)).await
+    }
+
+    async fn start_rule(&self, treatment: Treatment, responder: Option<Arc<Responder>>) -> Result<PodRule> {
+        let (pods, admin) = (self.clone(), Admin::new(&self.admin)?);
         // The first sweep happens here, so that the caller gets the error for a bad selector.
-        self.sweep(&admin, state).await?;
-        let pods = self.clone();
-        let task = tokio::spawn(async move {
-            loop {
-                let outcome = match pods.sweep(&admin, state).await {
-                    Ok(sweep) if sweep.conflicted => Ok(()),
-                    Ok(sweep) => pods.await_change(&admin, &sweep.version).await,
-                    Err(error) => Err(error),
-                };
-                if let Err(error) = outcome {
-                    tracing::warn!("{error} (retrying)");
-                    tokio::time::sleep(RETRY).await;
+        while self.sweep(&admin, treatment).await?.conflicted {}
+        let task = repeat(move || {
+            let (pods, admin) = (pods.clone(), admin.clone());
+            async move {
+                match pods.sweep(&admin, treatment).await? {
+                    Sweep { conflicted: true, .. } => Ok(()),
+                    Sweep { version, .. } => pods.await_change(&admin, &version).await,
                 }
             }
         });
-        Ok(PodRule { _task: AbortOnDropHandle::new(task) })
+        Ok(PodRule { _task: task, _responder: responder })
     }
 
-    async fn sweep(&self, admin: &Admin, state: Option<PodState>) -> Result<Sweep> {
+    async fn sweep(&self, admin: &Admin, treatment: Treatment) -> Result<Sweep> {
         let list = admin.get(&self.path()).await.cannot(format!("list {self}"))?;
         let version = meta(&list, "resourceVersion").to_owned();
         let mut sweep = Sweep { changed: Vec::new(), conflicted: false, version };
@@ -125,13 +162,49 @@ impl Pods {
             if self.name.as_ref().is_some_and(|wanted| wanted != name) {
                 continue;
             }
-            match update(admin, pod, state.unwrap_or_else(|| PodState::healthy(pod))).await {
+            match self.treat(admin, pod, treatment).await {
                 Ok(is_changed) => sweep.changed.extend(is_changed.then(|| name.to_owned())),
-                Err(error) if has_code(&error, 404) || has_code(&error, 409) => sweep.conflicted = true,
+                Err(error) if is_outdated(&error) => sweep.conflicted = true,
                 Err(error) => return Err(error).cannot(format!("change the Pod {name}")),
             }
         }
         Ok(sweep)
+    }
+
+    /// Returns whether the Pod's state has changed. A terminating Pod is deleted for good instead.
+    async fn treat(&self, admin: &Admin, pod: &Value, treatment: Treatment) -> kube::Result<bool> {
+        let path = object_path(&collection("v1", Some(meta(pod, "namespace")), "pods"), meta(pod, "name"));
+        if !pod["metadata"]["deletionTimestamp"].is_null() {
+            // The server gives a grace period only to a Pod that names a Node, and then waits for that Node's kubelet.
+            if pod["metadata"]["deletionGracePeriodSeconds"] != 0 {
+                let options =
+                    json!({ "gracePeriodSeconds": 0, "preconditions": { "uid": meta(pod, "uid") } });
+                admin.delete(&path, &options).await?;
+            }
+            return Ok(false);
+        }
+        let state = match treatment {
+            Treatment::State(state) => state,
+            Treatment::Healthy => PodState::healthy(pod),
+            Treatment::Served => return self.serve(admin, &path, pod).await.map(|()| false),
+        };
+        let needs_update = PodState::of(pod).is_none_or(|present| !present.is_final() && present != state);
+        if needs_update {
+            admin.put(&format!("{path}/status"), &state.given_to(pod)).await?;
+        }
+        Ok(needs_update)
+    }
+
+    async fn serve(&self, admin: &Admin, path: &str, pod: &Value) -> kube::Result<()> {
+        let node = pod["spec"]["nodeName"].as_str();
+        if let Some(kubelet) = self.kubelet.get() {
+            kubelet.serve_node(admin, node.unwrap_or(NODE)).await?;
+        }
+        if node.is_none() && pod["spec"]["schedulingGates"].is_null() {
+            let binding = json!({ "metadata": { "name": meta(pod, "name") }, "target": { "name": NODE } });
+            admin.post(&format!("{path}/binding"), &binding).await?;
+        }
+        Ok(())
     }
 
     async fn await_change(&self, admin: &Admin, version: &str) -> Result<()> {
@@ -143,28 +216,6 @@ impl Pods {
         let pods = collection("v1", self.namespace.as_deref(), "pods");
         format!("{pods}?labelSelector={}", percent_encode(&self.selectors.join(",")))
     }
-}
-
-/// Puts the Pod into `state`, and returns whether that changed it. A terminating Pod is deleted for good instead.
-async fn update(admin: &Admin, pod: &Value, state: PodState) -> kube::Result<bool> {
-    let path = format!(
-        "{}/{}",
-        collection("v1", Some(meta(pod, "namespace")), "pods"),
-        percent_encode(meta(pod, "name"))
-    );
-    if pod["metadata"]["deletionTimestamp"].is_null() {
-        let needs_update = PodState::of(pod).is_none_or(|present| !present.is_final() && present != state);
-        if needs_update {
-            admin.put(&format!("{path}/status"), &state.given_to(pod)).await?;
-        }
-        return Ok(needs_update);
-    }
-    // The server gives a grace period only to a Pod that names a Node, and then waits for that Node's kubelet.
-    if pod["metadata"]["deletionGracePeriodSeconds"] != 0 {
-        let options = json!({ "gracePeriodSeconds": 0, "preconditions": { "uid": meta(pod, "uid") } });
-        admin.delete(&path, &options).await?;
-    }
-    Ok(false)
 }
 
 impl fmt::Display for Pods {
