@@ -16,6 +16,7 @@ mod condition;
 mod controllers;
 mod explore;
 mod faults;
+mod generator;
 mod generic;
 mod life;
 mod logs;

@@ -1,5 +1,6 @@
 //! Tests of every crate against a real API server.
 
+pub mod awkward;
 pub mod replica;
 pub mod unheard;
 
@@ -62,3 +63,11 @@ mod exploring {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/deploying.md")]
 mod deploying {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/generating.md")]
+mod generating {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/subresources.md")]
+mod subresources {}

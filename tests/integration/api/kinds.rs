@@ -11,7 +11,7 @@ use remuda_generic::{
 };
 use serde_json::{Value, json};
 
-use super::{factory_on, quiet_env};
+use super::{factory_on, quiet_env, subresources::signing_request_spec};
 use crate::controllers::{Journal, from_json, start, until};
 
 /// Registers a handler. The future creates the object, sees it in the cache and the handler, and deletes it.
@@ -78,6 +78,7 @@ async fn every_kind_is_created_cached_handled_and_deleted() {
     let binding =
         json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "none"}});
     let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+    let nothing = json!({"apiGroups": ["example.com"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["none"]});
 
     let mut lifecycles = Vec::new();
     macro_rules! table {
@@ -91,6 +92,46 @@ async fn every_kind_is_created_cached_handled_and_deleted() {
         )+};
     }
     table! {
+        remuda_admissionregistration_v1 in "admissionregistration-v1" {
+            mutating_webhook_configuration: {},
+            validating_admission_policy: {"spec": {"matchConstraints": {"resourceRules": [nothing]}, "validations": [{"expression": "true"}]}},
+            validating_admission_policy_binding: {"spec": {"policyName": "none", "validationActions": ["Warn"]}},
+            validating_webhook_configuration: {},
+        }
+        remuda_apiextensions_v1 in "apiextensions-v1" {
+            custom_resource_definition: {
+                "metadata": {"name": "kinds.groups.example.com"},
+                "spec": {
+                    "group": "groups.example.com", "scope": "Cluster", "names": {"kind": "Kind", "plural": "kinds"},
+                    "versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}]
+                }
+            },
+        }
+        remuda_autoscaling_v2 in "autoscaling-v2" {
+            horizontal_pod_autoscaler: {"spec": {"maxReplicas": 2, "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "none"}}},
+        }
+        remuda_certificates_v1 in "certificates-v1" {
+            certificate_signing_request: {"spec": signing_request_spec()},
+        }
+        remuda_coordination_v1 in "coordination-v1" {
+            lease: {},
+        }
+        remuda_discovery_v1 in "discovery-v1" {
+            endpoint_slice: {"addressType": "IPv4", "endpoints": []},
+        }
+        remuda_networking_v1 in "networking-v1" {
+            ingress: {"spec": {"defaultBackend": {"service": {"name": "none", "port": {"number": 80}}}}},
+            ingress_class: {"spec": {"controller": "example.com/none"}},
+            ip_address: {"metadata": {"name": "192.0.2.1"}, "spec": {"parentRef": {"group": "example.com", "resource": "kinds", "name": "none"}}},
+            network_policy: {"spec": {"podSelector": {}}},
+            service_cidr: {"spec": {"cidrs": ["192.0.2.0/24"]}},
+        }
+        remuda_policy_v1 in "policy-v1" {
+            pod_disruption_budget: {"spec": {"minAvailable": 1}},
+        }
+        remuda_scheduling_v1 in "scheduling-v1" {
+            priority_class: {"value": 1},
+        }
         remuda_apiregistration_v1 in "apiregistration-v1" {
             api_service: {
                 "metadata": {"name": "v1.kinds.example.com"},

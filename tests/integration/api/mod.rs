@@ -9,6 +9,9 @@ mod kube_runtime;
 mod node_manager;
 mod own_crd;
 mod packaged;
+mod reviews;
+mod streams;
+mod subresources;
 mod write;
 
 use std::time::Duration;

@@ -9,6 +9,9 @@ async fn main() -> ExitCode {
         Some("apply_set") => remuda_examples::apply_set::main(args()).await,
         Some("copier") => remuda_examples::copier::main(args()).await,
         Some("explore") => remuda_examples::explore::main(args()).await,
+        Some("gen") => {
+            tokio::task::spawn_blocking(move || remuda_gen::main(args())).await.unwrap_or(ExitCode::FAILURE)
+        }
         Some("node_manager") => remuda_examples::node_manager::main(args()).await,
         Some("quickstart") => remuda_examples::quickstart::main().await,
         Some("replica") => remuda_tests::replica::main(args()).await,
