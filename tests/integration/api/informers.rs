@@ -4,7 +4,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap, policy::v1::PodDisruptionBudget};
+use k8s_openapi::api::{apps::v1::ControllerRevision, coordination::v1::Lease, core::v1::ConfigMap};
 use remuda_generic::{
     CacheError, Event, Informer, Registration, SharedInformerFactory, informers, prelude::*,
 };
@@ -243,32 +243,31 @@ async fn watches_and_lists(env: &TestEnv, plural: &str) -> [u32; 2] {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn two_controllers_an_informer_and_for_resource_make_one_watch() {
-    // No other test uses this kind on this server.
-    let (env, plural) = (quiet_env().await, "poddisruptionbudgets");
+    // No group crate has this kind, so no other test uses it on this server.
+    let (env, plural) = (quiet_env().await, "controllerrevisions");
     let (factory, namespace, seen) = (factory_on(env), env.namespace().await.unwrap(), Journal::new());
     let [watches, lists] = watches_and_lists(env, plural).await;
-    let untyped = factory.informers().for_resource("policy", plural).await.unwrap();
+    let untyped = factory.informers().for_resource("apps", plural).await.unwrap();
     for reader in ["first", "second"] {
         let journal = seen.clone();
-        factory.controller::<PodDisruptionBudget>().on_change(reader, async move |_, _| {
+        factory.controller::<ControllerRevision>().on_change(reader, async move |_, _| {
             journal.push(reader);
             Ok(None)
         });
     }
     let (typed_journal, untyped_journal) = (seen.clone(), seen.clone());
-    let typed = factory.informers().for_kind::<PodDisruptionBudget>();
+    let typed = factory.informers().for_kind::<ControllerRevision>();
     typed.informer().add_event_handler(async move |_| typed_journal.push("typed"));
     untyped.informer().add_event_handler(async move |_| untyped_journal.push("untyped"));
     let running = start(&factory).await;
 
-    let user = factory_on(env).controller::<PodDisruptionBudget>();
-    user.create(&from_json(json!({"metadata": {"namespace": namespace, "name": "a"}, "spec": {}})))
-        .await
-        .unwrap();
+    let user = factory_on(env).controller::<ControllerRevision>();
+    let revision = json!({"metadata": {"namespace": namespace, "name": "a"}, "revision": 1, "data": {}});
+    user.create(&from_json(revision)).await.unwrap();
     seen.until(|all| ["first", "second", "typed", "untyped"].iter().all(|reader| all.contains(reader))).await;
     let label = merge(json!({"metadata": {"labels": {"a": "b"}}}));
     let saved = factory
-        .controller::<PodDisruptionBudget>()
+        .controller::<ControllerRevision>()
         .patch(&namespace, "a", &label, &PatchParams::default())
         .await;
     assert_eq!(untyped.lister().get(&namespace, "a").unwrap().unwrap().labels(), saved.unwrap().labels());
