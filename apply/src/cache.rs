@@ -79,7 +79,7 @@ pub struct SearchScope {
     /// The set should have no member in any other namespace.
     pub is_confined: bool,
     /// The set's owner is being deleted or is gone, so no later pass will find a member that this search misses.
-    pub is_last_look: bool,
+    pub is_final: bool,
 }
 
 /// Starts caches that show the writes of an [`Apply`](crate::Apply).

@@ -96,7 +96,8 @@ impl Apply {
     }
 
     /// Takes over the children whose [`HOME_ANNOTATION`](crate::HOME_ANNOTATION) is one of `homes`, as after the
-    /// owner's cluster was restored into a new one. They get the new home if they are desired, and are pruned if not.
+    /// owner's cluster was restored into a new one. A desired child is annotated with the new cluster, and any other is
+    /// pruned.
     pub fn with_former_homes(&self, homes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.with_rules(|rules| rules.former_homes = homes.into_iter().map(Into::into).collect())
     }
@@ -195,7 +196,7 @@ impl Apply {
         self.with(|options| options.lister_namespace = non_empty(namespace))
     }
 
-    /// Refuses children in any other namespace.
+    /// Refuses children in any other namespace. As elsewhere in Kubernetes, the empty name stands for all namespaces.
     pub fn with_restrict_namespace(&self, namespace: &str) -> Self {
         self.with(|options| options.only_namespace = non_empty(namespace))
     }

@@ -1,5 +1,7 @@
 //! The three-way merge of a keyed list, such as `containers` or `env`, item by item. Desired items take the desired
 //! order, and items that other writers added keep their positions.
+//!
+//! Each change goes through `differs`, which records it for the report, or returns false if the user's options ignore it.
 
 use std::collections::{HashMap, HashSet};
 

@@ -62,7 +62,7 @@ impl Executor<'_> {
         child: &Child,
         body: Body<'_>,
     ) -> Result<Option<RawObject>> {
-        // Strict validation is given up only if every unknown field may be lost.
+        // The write is repeated without strict validation only if each unknown field is null, or the user allows such fields.
         let mut is_strict = true;
         loop {
             let target = if is_strict { Server { rest: server.strict_rest, ..server } } else { server };

@@ -1,5 +1,7 @@
-//! What the process remembers between calls of `apply` for one set, mostly to skip work. Losing this memory costs time,
-//! and the fields that other writers had set on an object that is just being replaced.
+//! What the process remembers between calls of `apply` for one set, mostly to skip work.
+//!
+//! A restart loses this memory, which mostly costs time. One thing is lost for good: if the process stops after deleting an
+//! object that it is replacing, the new object lacks the fields that other writers had set on the old one.
 
 mod backoff;
 

@@ -216,7 +216,7 @@ impl Search<'_> {
         SearchScope {
             namespaces: namespaces.map(str::to_owned).collect(),
             is_confined: sole_namespace.is_some(),
-            is_last_look: self.set.mode == PassMode::CleanUp,
+            is_final: self.set.mode == PassMode::CleanUp,
         }
     }
 

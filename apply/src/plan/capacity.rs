@@ -74,8 +74,8 @@ impl<'a> EarlyDeletes<'a> {
     /// Selects the members that hold the child's allocations. Returns an object for a dry-run create, and the IP
     /// addresses that the caller must check itself, because a dry run does not.
     ///
-    /// The server allocates before it validates, so the object leaves out what is still held. A port that would be
-    /// invalid even if it were free stays in.
+    /// The server allocates node ports before it validates, so a port that is still taken would hide any other error. The
+    /// returned object leaves such ports out. It keeps a port that is invalid anyway, so that the dry run reports it.
     pub fn reserve(&mut self, planned: &PlannedWrite) -> (Value, BTreeSet<IpAddr>) {
         let mut held = planned.own.as_ref().map(|own| allocations(&planned.id, own)).unwrap_or_default();
         let wanted = allocations(&planned.id, &planned.desired);
@@ -120,7 +120,7 @@ impl<'a> EarlyDeletes<'a> {
         (object, unheld.collect())
     }
 
-    /// Selects as few further members as bring the child within every limit. False if even all of them are not enough.
+    /// Selects further members, in order, until the child is within every limit. False if even all of them are not enough.
     pub fn fit(&mut self, planned: &PlannedWrite, limits: &[QuotaLimit]) -> bool {
         limits.iter().all(|limit| {
             let is_counted = |id: &ObjectId| id.key.namespace() == planned.id.key.namespace();

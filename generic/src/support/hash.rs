@@ -1,4 +1,5 @@
-//! The hash that assigns keys to shards and names watches in a handover. Leases store its results, so it must never change.
+//! The hash that assigns keys to shards, and that identifies each watch whose position a leader records for its successor.
+//! Leases store its results, so it must never change.
 
 /// 64-bit FNV-1a, then [`scramble`]. It is the same in every release and on every machine.
 pub fn stable_hash(text: &str) -> u64 {

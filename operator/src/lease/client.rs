@@ -39,7 +39,7 @@ pub(crate) struct LeaseClient {
 
 impl LeaseClient {
     pub fn new(rest: &Rest, key: Key, timings: Timings) -> Result<Self> {
-        // Half the deadline, so that a dead connection leaves time to try another.
+        // A request gets half of the renew deadline. If its connection is dead, the other half is left for a new one.
         let rest = rest.independent()?.with_timeout(timings.renew_deadline / 2);
         let resource = ResourceType::of::<Lease>();
         Ok(Self { key, timings, changed: Notify::new(), version: watch::Sender::default(), rest, resource })
@@ -86,7 +86,7 @@ impl LeaseClient {
 
     /// Notifies [`changed`](Self::changed) of each event that `matters`, which gets the Lease and whether it was deleted.
     ///
-    /// A watch only makes the machine prompt. No decision rests on it, and without it the Leases are polled.
+    /// The watch only lets the state machine react sooner. No decision rests on it, and without it the Leases are polled.
     pub async fn watch(
         &self,
         params: WatchParams,
@@ -98,7 +98,9 @@ impl LeaseClient {
             let pause = match self.watch_once(&params, &mut matters).await {
                 Err(error) if error.is_forbidden() => {
                     if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("{error}; until then a handover can take one retry period");
+                        tracing::warn!(
+                            "{error}; without that permission this replica polls, so it takes over up to one retry period later"
+                        );
                     }
                     Duration::from_secs(WATCH_SECONDS.into())
                 }

@@ -9,7 +9,8 @@
 //!   by ending its Lease, once they have seen the Lease unchanged for its duration. By then that member has stopped.
 //! - While any member may work, the members together hold the [`group_lease`], which plain leader election would use.
 //!
-//! Every decision rests on a consistent list, and every write on a resourceVersion. Watches only make the members prompt.
+//! Every decision rests on a consistent list, and every write on a resourceVersion. Watches only let the members react
+//! sooner.
 
 mod assignment;
 mod group_lease;
@@ -73,7 +74,8 @@ impl Sharding {
     ) -> BoxFuture<'a, Result<(), Error>> {
         Box::pin(async move {
             let (mut published, fence) = (status.subscribe(), status.subscribe());
-            // A replica that has yet to join has no bucket and does not lead, so its workers only wait.
+            // `false` stops the factory for good. A replica that has yet to join must not be stopped. It owns no bucket,
+            // so none of its handlers can start anyway.
             factory.fence(move || match &*fence.borrow() {
                 Status::Undecided | Status::Standby(_) => true,
                 status => status.may_work(Instant::now()),

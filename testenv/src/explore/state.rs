@@ -1,4 +1,5 @@
-//! Normalizes the objects of an explorer run into fields that can be compared with another run's. No I/O.
+//! Normalizes the objects of one run of the crash explorer, so that a run with a fault can be compared with the *clean*
+//! runs, which have none. No I/O.
 //!
 //! The run's namespace and all times become placeholders. A UID or a varying name becomes a reference, which says which
 //! object it names and whether that object still exists. Fields that only count earlier writes, such as a generation,
@@ -44,7 +45,7 @@ pub(super) type Counts = BTreeMap<(&'static str, String), usize>;
 /// A run's normalized objects.
 #[derive(Default)]
 pub(super) struct State {
-    /// Keyed by a label: the resource and the alias. Several objects may share a label.
+    /// Keyed by the resource and the *alias*, which is the name with its varying parts masked. Several objects may share a key.
     pub objects: BTreeMap<String, Vec<Fields>>,
     pub counts: Counts,
 }

@@ -5,8 +5,8 @@
 //! of `tls.crt`. If those two differ, a rotation is in progress: the newest CA signs a certificate once the API servers
 //! trust it.
 //!
-//! Replicas' clocks may disagree. A replica replaces a certificate that is not valid by its own clock with one that is
-//! valid by both.
+//! Replicas' clocks may disagree. If a replica with a fast clock issued a certificate that is not valid yet for another
+//! replica, that other replica issues a new one, which is valid by both clocks.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -79,14 +79,14 @@ impl SharedSecret {
         // The API server dates each write in `managedFields`, so even a lone replica can tell that its clock is ahead.
         let written =
             secret.managed_fields().iter().filter_map(|entry| Some(entry.time.as_ref()?.0.as_second())).max();
-        let earliest = written.map_or_else(now, |written| written.min(now()));
-        let ca_validity = Validity::after(stored_ca, earliest, self.timings.ca_lifetime);
-        let leaf_validity = Validity::after(stored_leaf, earliest, self.timings.certificate_lifetime);
+        let slowest_now = written.map_or_else(now, |written| written.min(now()));
+        let ca_validity = Validity::after(stored_ca, slowest_now, self.timings.ca_lifetime);
+        let leaf_validity = Validity::after(stored_leaf, slowest_now, self.timings.certificate_lifetime);
         let start = stored_ca.into_iter().chain(stored_leaf).map(|certificate| certificate.not_before).max();
-        let future_start = start.filter(|start| earliest < *start);
+        let future_start = start.filter(|start| slowest_now < *start);
 
         let is_current = |certificate: &Certificate| {
-            certificate.not_before <= earliest && now() < renewal_time(certificate)
+            certificate.not_before <= slowest_now && now() < renewal_time(certificate)
         };
         let found = found.filter(|authority| is_current(&authority.certificate));
         let has_new_authority = found.is_none();
@@ -94,19 +94,19 @@ impl SharedSecret {
 
         // Until the API servers trust a new CA, the Secret keeps the certificate in use, for replicas that start
         // meanwhile.
-        let earlier = stored.as_ref().or(served.filter(|_| has_new_authority));
+        let in_use = stored.as_ref().or(served.filter(|_| has_new_authority));
         let is_usable = |serving: &&ServingCert| match &serving.issuer {
             _ if !serving.leaf.is_for(&self.host) || !serving.is_valid() => false,
             Some(issuer) if *issuer == authority.certificate => is_current(&serving.leaf),
             Some(issuer) => {
-                serving.leaf.not_before.max(issuer.not_before) <= earliest
+                serving.leaf.not_before.max(issuer.not_before) <= slowest_now
                     && !is_trusted(&authority.certificate)
             }
             None => false,
         };
-        let serving = match earlier.filter(is_usable) {
+        let serving = match in_use.filter(is_usable) {
             Some(serving) => serving.clone(),
-            None => authority.issue(self.hosts(earlier.or(served)), leaf_validity)?,
+            None => authority.issue(self.hosts(in_use.or(served)), leaf_validity)?,
         };
 
         let contents = SecretContents { authority, serving };
@@ -125,9 +125,9 @@ impl SharedSecret {
         Ok(contents)
     }
 
-    fn hosts(&self, earlier: Option<&ServingCert>) -> Vec<String> {
+    fn hosts(&self, in_use: Option<&ServingCert>) -> Vec<String> {
         let others =
-            earlier.into_iter().flat_map(|serving| serving.leaf.hosts()).filter(|host| *host != self.host);
+            in_use.into_iter().flat_map(|serving| serving.leaf.hosts()).filter(|host| *host != self.host);
         std::iter::once(self.host.clone()).chain(others).take(MOST_HOSTS).collect()
     }
 

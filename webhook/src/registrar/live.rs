@@ -49,8 +49,8 @@ pub(super) fn contains(live: &Value, desired: &Value) -> bool {
 }
 
 /// Whether a selector has exactly the desired terms for the desired label keys. Terms for other keys are ignored,
-/// because platforms such as AKS add them. Dropping a key from the code changes the revision, so apply still gets to
-/// remove it.
+/// because platforms such as AKS add them. A key that a new release drops is still removed, because a replica
+/// writes its whole configuration when it starts.
 fn has_terms(live: &Value, desired: &Value) -> bool {
     let wanted: HashSet<_> = terms(desired).collect();
     let is_desired = |key: &str| wanted.iter().any(|(desired, _)| *desired == key);

@@ -1,5 +1,9 @@
 //! Lets apply read a set's children from an informer's store. These reads are not tracked, because a generating handler
 //! watches its children by itself.
+//!
+//! An informer for several namespaces has a watch for each, so some of them may be readable while others are still
+//! filling or are forbidden. Apply reads such an informer through a [`NamespacesView`], which needs only the namespaces
+//! that matter to one set.
 
 use std::{any::Any, sync::Arc};
 
@@ -38,13 +42,13 @@ impl ObjectCache for SharedInformer {
         match &self.settings.namespaces {
             NamespaceScope::All => None,
             NamespaceScope::Fixed(namespaces) => Some(namespaces),
-            // These namespaces can change at any time, so only a `NamespacesView` can promise some.
+            // These namespaces can change at any time, so the informer claims none. A `NamespacesView` names them.
             NamespaceScope::Listed(_) | NamespaceScope::Labelled(_) => Some(&[]),
         }
     }
 
-    fn view(self: Arc<Self>, reach: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
-        Some(Arc::new(NamespacesView::of(self, reach)?))
+    fn view(self: Arc<Self>, scope: &dyn Fn() -> SearchScope) -> Option<Arc<dyn ObjectCache>> {
+        Some(Arc::new(NamespacesView::of(self, scope)?))
     }
 
     fn is_complete(&self) -> bool {
@@ -107,35 +111,38 @@ impl CachedObject for Entry {
 struct NamespacesView {
     informer: Arc<SharedInformer>,
     namespaces: Vec<String>,
-    is_last_look: bool,
+    /// The set's owner is being deleted or is gone, so no later search will find a child that this one misses.
+    is_final: bool,
 }
 
 impl NamespacesView {
-    /// `None` if apply can simply read the whole cache.
-    fn of(informer: Arc<SharedInformer>, reach: &dyn Fn() -> SearchScope) -> Option<Self> {
+    /// Chooses the namespaces that must be readable for this search. Returns `None` if apply can read the whole cache.
+    fn of(informer: Arc<SharedInformer>, scope: &dyn Fn() -> SearchScope) -> Option<Self> {
         let store = &informer.store;
         if !store.may_be_partly_filled() {
             return None;
         }
-        let reach = reach();
-        if !store.has_dynamic_namespaces() && !reach.is_confined {
+        let scope = scope();
+        if !store.has_dynamic_namespaces() && !scope.is_confined {
             return None;
         }
-        let mut namespaces = reach.namespaces;
-        // A namespace that left during this run stays in the view, and fails the search. Otherwise apply would treat it
-        // as uncached, list it, and prune there.
+        let mut namespaces = scope.namespaces;
+        // A namespace that left the informer while this handler was running stays in the view, and fails the search.
+        // Otherwise apply would treat it as uncached, list it, and prune there.
         namespaces.retain(|namespace| {
             informer.namespace_state(namespace) != NamespaceState::Outside
                 || informer.has_left_in_this_run(namespace)
         });
-        if !reach.is_confined {
+        if !scope.is_confined {
             let needs_lists = !informer.is_complete();
-            // A child that this search misses wakes its parent when it appears. But a parent that is being deleted gets
-            // no later search.
+            // The set may have children in any namespace, so the view takes in more of them:
+            // - a readable one, if the cache is filtered, so that apply lists the children there;
+            // - an unreadable one while it is filling. After a failure the search goes on without it, since a missed
+            //   child wakes its parent when it appears. The final search skips only a namespace that is forbidden.
             let further =
                 store.partitions().into_iter().filter(|partition| match store.is_readable(partition) {
                     true => needs_lists,
-                    false if reach.is_last_look => {
+                    false if scope.is_final => {
                         !informer.failure_of(partition).is_some_and(|it| it.is_forbidden())
                     }
                     false => informer.scope.is_loading(partition),
@@ -144,7 +151,7 @@ impl NamespacesView {
         }
         namespaces.sort_unstable();
         namespaces.dedup();
-        Some(Self { informer, namespaces, is_last_look: reach.is_last_look })
+        Some(Self { informer, namespaces, is_final: scope.is_final })
     }
 }
 
@@ -187,7 +194,7 @@ impl ObjectCache for NamespacesView {
                 NamespaceState::Readable => {}
                 // The child was cached before its namespace became forbidden. Ignoring it would let it outlive its
                 // parent.
-                NamespaceState::Unreadable if self.is_last_look => informer.read_in(namespace, || ())?,
+                NamespaceState::Unreadable if self.is_final => informer.read_in(namespace, || ())?,
                 NamespaceState::Unreadable | NamespaceState::Outside => continue,
             }
             members.push(member);

@@ -12,7 +12,8 @@ use remuda_rest::__private::is_dns_label;
 
 use crate::{InvalidNamespace, Registration, Selector, support::next_number};
 
-/// How long it is remembered that a namespace left the list. This must be longer than a run lasts.
+/// How long the list remembers that a namespace left it. A handler that was running at the time must not prune in that
+/// namespace, so this has to be longer than any call of a handler.
 const DEPARTURES_KEPT: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Default)]
@@ -41,13 +42,14 @@ impl NamespaceScope {
 /// A list of namespaces that the program changes while caches [follow it](crate::KindOptions::namespace_list).
 ///
 /// Clones share it. The empty list is no namespace. Once a call that takes a namespace out has returned, no further
-/// run starts there, and reads there fail.
+/// handler starts there, and reads there fail.
 #[derive(Clone)]
 pub struct Namespaces(Arc<RwLock<State>>);
 
+/// Tells a cache that the list has changed.
 type Follower = Arc<dyn Fn() + Send + Sync>;
 
-/// No follower is called or dropped under the lock around it.
+/// No follower is called or dropped while this state is locked.
 #[derive(Default)]
 struct State {
     /// Each name with its *epoch*, a number that changes when the namespace leaves and returns. `None` until a

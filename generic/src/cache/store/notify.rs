@@ -54,8 +54,8 @@ pub(super) enum Batch {
     Resync(Vec<Arc<Entry>>),
 }
 
-/// A batch, with the listeners at the time that it was queued. A listener that is added later starts from the changed
-/// objects.
+/// A batch, with the listeners at the time that it was queued. A listener that is added later does not get the batch,
+/// because the objects that it starts from already show these changes.
 struct Delivery {
     batch: Batch,
     listeners: Arc<[Listener]>,

@@ -26,7 +26,7 @@ impl RecentChanges {
         self.bytes += size;
     }
 
-    /// Hands the overflow to `shrink`. A body that it cannot take now comes again later.
+    /// Has `shrink` compress the oldest bodies over the limit. If it returns false for a body, the next call tries that again.
     pub fn trim(&mut self, mut shrink: impl FnMut(&Body) -> bool) {
         if self.bytes <= MOST_BYTES {
             return;

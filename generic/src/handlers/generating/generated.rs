@@ -9,7 +9,7 @@ use remuda_apply::{Error, ObjectSet, Report};
 pub enum Children {
     /// Exactly these. The empty set deletes them all.
     Exactly(ObjectSet),
-    /// Leave them as they are: nothing is created, repaired, pruned or judged.
+    /// Leave them as they are: no child is created, repaired, pruned or checked for readiness.
     Unchanged,
 }
 
@@ -21,7 +21,9 @@ impl From<ObjectSet> for Children {
 
 pub(super) type AfterApply<S> = Box<dyn FnOnce(Result<&Report, &Error>, &mut S) + Send>;
 
-/// A parent's children, with a teardown or a look at the result. [`Children`] and an [`ObjectSet`] convert to it.
+/// A parent's children, with an optional [teardown](Self::with_teardown) and [callback](Self::after_apply).
+///
+/// [`Children`] and an [`ObjectSet`] convert to it.
 pub struct Generated<S> {
     pub(super) children: Children,
     pub(super) teardown: Option<ObjectSet>,
@@ -37,16 +39,18 @@ impl<S> Generated<S> {
     /// Adds children for the time of the parent's deletion, such as an uninstall Job. `None` adds none.
     ///
     /// The parent is held with finalizers. When it is deleted, the handler is called as usual, and only its teardown is
-    /// applied. Once that is ready all the children go, in reverse stage order. The empty set asks for just that order.
+    /// applied. Once that is ready all the children go, in reverse stage order. With an empty teardown nothing is
+    /// applied, and the children are still deleted in that order.
     #[must_use]
     pub fn with_teardown(self, teardown: impl Into<Option<ObjectSet>>) -> Self {
         Self { teardown: teardown.into(), ..self }
     }
 
-    /// Has `amend` see the result of the apply, or during a deletion that of the teardown, before the status is written.
+    /// Calls `amend` with the result of the apply, before the status is written. While the parent is being deleted, that
+    /// is the result of applying the teardown.
     ///
-    /// It gets the status that the handler returned, or after a failure the old one. It is not called after a conflict,
-    /// nor if nothing is applied.
+    /// `amend` may change the status that the handler returned, or after a failure the old one. It is not called after a
+    /// conflict, nor if nothing is applied.
     #[must_use]
     pub fn after_apply(self, amend: impl FnOnce(Result<&Report, &Error>, &mut S) + Send + 'static) -> Self {
         Self { after_apply: Some(Box::new(amend)), ..self }
