@@ -72,17 +72,23 @@ impl Match {
     }
 
     pub(super) fn matches(&self, method: &Method, path: &str, query: &str) -> bool {
-        let watches = || query.split('&').any(|pair| matches!(pair, "watch=true" | "watch=1"));
         let kind = match &self.kind {
             RequestKind::Any => true,
-            RequestKind::Watch => method == Method::GET && watches(),
-            RequestKind::List => method == Method::GET && !watches() && is_collection(path),
+            RequestKind::Watch => method == Method::GET && asks_to_watch(query),
+            RequestKind::List => method == Method::GET && !asks_to_watch(query) && is_collection(path),
             RequestKind::Writes => !method.is_safe() && !path.split('/').nth(2).is_some_and(is_review_group),
             RequestKind::Method(wanted) => method == wanted,
         };
         kind && self.in_path.iter().all(|text| path.contains(text))
             && self.in_query.iter().all(|text| query.contains(text))
     }
+}
+
+/// The API server takes any value but `0` and `false` for true. Python's client sends `True`.
+fn asks_to_watch(query: &str) -> bool {
+    let mut pairs = query.split('&').map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+    let watch = pairs.find(|(name, _)| *name == "watch");
+    watch.is_some_and(|(_, value)| value != "0" && !value.eq_ignore_ascii_case("false"))
 }
 
 fn is_collection(path: &str) -> bool {
@@ -107,6 +113,10 @@ mod tests {
             ("/api/v1/namespaces", "limit=2", true),
             ("/apis/apps/v1/namespaces/a/deployments", "watch=false", true),
             ("/apis/apps/v1/namespaces/a/deployments", "&watch=true", false),
+            ("/api/v1/pods", "watch=True", false),
+            ("/api/v1/pods", "limit=2&watch", false),
+            ("/api/v1/pods", "watch=False", true),
+            ("/api/v1/pods", "watch=0", true),
             ("/apis/apps/v1/namespaces/a/deployments/b", "", false),
             ("/api/v1/namespaces/a", "", false),
             ("/api/v1/namespaces/a/status", "", false),
