@@ -10,7 +10,6 @@ use super::Apply;
 use crate::{
     ObjectCache,
     kind::{Kinded, PVC, STATEFUL_SET, contains_objects},
-    plan::replace::REPLACED_BY_DEFAULT,
 };
 
 /// The options that decide which requests a pass can make.
@@ -55,10 +54,9 @@ pub fn requirements(apply: &Apply) -> Requirements {
     let kinds = options.declared().map(|(gvk, rules)| {
         let cached = rules.cache.as_ref().map(|cache| cache.resource_type());
         let known = cached.or(rules.resource.as_ref()).cloned();
-        let is_pruned = !options.rules.no_delete && !rules.no_delete;
-        let is_replaced = rules.replace || REPLACED_BY_DEFAULT.contains(&gvk.group_kind());
+        let may_delete = !options.rules.no_delete && !rules.no_delete;
         let reads = match gvk.group_kind() {
-            kind if contains_objects(kind) && is_pruned && (!rules.delete_contents || rules.replace) => {
+            kind if contains_objects(kind) && may_delete && (!rules.delete_contents || rules.replace) => {
                 Some(ExtraRead::Contents)
             }
             STATEFUL_SET => Some(ExtraRead::Pods),
@@ -71,10 +69,7 @@ pub fn requirements(apply: &Apply) -> Requirements {
             resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
             cache: rules.cache.clone(),
             // Where admission enforces owner reference permissions, setting a reference needs the verb `delete`.
-            needs_delete: is_pruned
-                || is_replaced
-                || rules.reconciler.is_some()
-                || options.reference.is_some(),
+            needs_delete: may_delete || rules.reconciler.is_some() || options.reference.is_some(),
         }
     });
     Requirements {

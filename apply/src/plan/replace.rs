@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub(crate) const BINDINGS: [GroupKind<'static>; 2] = [(RBAC, "RoleBinding"), (RBAC, "ClusterRoleBinding")];
-pub(crate) const REPLACED_BY_DEFAULT: [GroupKind<'static>; 8] = [
+const REPLACED_BY_DEFAULT: [GroupKind<'static>; 8] = [
     ("apps", "Deployment"),
     ("apps", "DaemonSet"),
     STATEFUL_SET,

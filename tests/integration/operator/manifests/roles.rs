@@ -108,6 +108,16 @@ fn a_parent_is_written_only_if_it_may_be_held_or_noted_on() {
 }
 
 #[test]
+fn a_kind_that_is_never_deleted_gets_delete_only_for_its_owner_references() {
+    let kept = |factory: &SharedControllerFactory| factory.apply().with_kind::<Secret>().with_no_delete();
+    let secrets = |no_owner_reference| {
+        generating(kept, GeneratingHandlerOptions { no_owner_reference, ..Default::default() }).remove(0)
+    };
+    assert_eq!(secrets(true), "a secrets: get list watch create patch");
+    assert_eq!(secrets(false), "a secrets: get list watch create patch delete");
+}
+
+#[test]
 fn some_kinds_of_child_need_a_read_of_another_kind() {
     let rules = |apply| {
         generating(apply, GeneratingHandlerOptions { allow_cluster_scoped: true, ..Default::default() })
