@@ -3,7 +3,7 @@
 
 mod spdy;
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, header};
@@ -67,7 +67,7 @@ pub(crate) enum Answer {
     Exec(Box<dyn Fn(&ContainerRequest) -> ExecAnswer + Send + Sync>),
 }
 
-/// An answer for some Pods. It is in force while its rule holds it.
+/// An answer for some Pods.
 pub(crate) struct Responder {
     /// The path and the query that list the Pods.
     pub list: String,
@@ -84,7 +84,19 @@ pub(crate) struct Kubelet {
 
 struct Server {
     admin: Kubeconfig,
-    responders: Mutex<Vec<Weak<Responder>>>,
+    responders: Mutex<Vec<Arc<Responder>>>,
+}
+
+/// Keeps a responder in force. Once this is dropped, the responder finishes the requests that it has and gets no more.
+pub(crate) struct ResponderGuard {
+    server: Arc<Server>,
+    responder: Arc<Responder>,
+}
+
+impl Drop for ResponderGuard {
+    fn drop(&mut self) {
+        self.server.responders.lock().retain(|responder| !Arc::ptr_eq(responder, &self.responder));
+    }
 }
 
 impl Kubelet {
@@ -105,10 +117,10 @@ impl Kubelet {
         Ok(Self { port: address.port(), server, _thread: thread })
     }
 
-    pub fn add(&self, responder: &Arc<Responder>) {
-        let mut responders = self.server.responders.lock();
-        responders.retain(|responder| responder.strong_count() > 0);
-        responders.push(Arc::downgrade(responder));
+    pub fn add(&self, responder: Responder) -> ResponderGuard {
+        let responder = Arc::new(responder);
+        self.server.responders.lock().push(responder.clone());
+        ResponderGuard { server: self.server.clone(), responder }
     }
 
     /// Makes the API server send a Node's requests here. A Node that this creates is not ready, so it gets no other Pod.
@@ -182,8 +194,8 @@ impl Server {
         is_exec: bool,
     ) -> Result<Option<Arc<Responder>>, BoxError> {
         let admin = Admin::new(&self.admin)?;
-        let responders: Vec<_> = self.responders.lock().iter().rev().filter_map(Weak::upgrade).collect();
-        for responder in responders {
+        let responders = self.responders.lock().clone();
+        for responder in responders.into_iter().rev() {
             let is_asked = |pod| meta(pod, "namespace") == asked.namespace && meta(pod, "name") == asked.pod;
             if matches!(responder.answer, Answer::Exec(_)) == is_exec
                 && responder.name.as_ref().is_none_or(|name| *name == asked.pod)

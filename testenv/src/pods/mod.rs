@@ -17,7 +17,7 @@ use crate::{
     admin::{Admin, collection, items, meta, object_path, percent_encode},
     credentials::Kubeconfig,
     error::Context,
-    kubelet::{Answer, ContainerRequest, ExecAnswer, Kubelet, Responder},
+    kubelet::{Answer, ContainerRequest, ExecAnswer, Kubelet, Responder, ResponderGuard},
     rule::{is_outdated, repeat},
     support::debug_with,
     wait::{DEADLINE, within},
@@ -41,7 +41,7 @@ pub struct Pods {
 #[must_use = "the rule ends when it is dropped"]
 pub struct PodRule {
     _task: AbortOnDropHandle<()>,
-    _responder: Option<Arc<Responder>>,
+    _responder: Option<ResponderGuard>,
 }
 
 debug_with!(PodRule, _task);
@@ -132,12 +132,12 @@ impl Pods {
     }
 
     async fn answer(&self, answer: Answer) -> Result<PodRule> {
-        let responder = Arc::new(Responder { list: self.path(), name: self.name.clone(), answer });
-        self.kubelet.get_or_try_init(async || Kubelet::start(self.admin.clone())).await?.add(&responder);
+        let kubelet = self.kubelet.get_or_try_init(async || Kubelet::start(self.admin.clone())).await?;
+        let responder = kubelet.add(Responder { list: self.path(), name: self.name.clone(), answer });
         self.start_rule(Treatment::Served, Some(responder)).await
     }
 
-    async fn start_rule(&self, treatment: Treatment, responder: Option<Arc<Responder>>) -> Result<PodRule> {
+    async fn start_rule(&self, treatment: Treatment, responder: Option<ResponderGuard>) -> Result<PodRule> {
         let (pods, admin) = (self.clone(), Admin::new(&self.admin)?);
         // The first sweep happens here, so that the caller gets the error for a bad selector.
         while self.sweep(&admin, treatment).await?.conflicted {}

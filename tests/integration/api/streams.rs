@@ -95,6 +95,27 @@ async fn a_command_gets_its_words_and_its_input_and_gives_its_exit_code() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_dropped_rule_answers_no_new_command_while_an_earlier_one_is_open() {
+    let (namespace, pods, key) = setup().await;
+    let rule = env().await.pods(&namespace).answer_exec(|_| ExecAnswer::default()).await.unwrap();
+    // This command waits for its input, which never ends.
+    let path = format!("/api/v1/namespaces/{namespace}/pods/db/exec?command=cat&stdin=true&stdout=true");
+    let request = http::Request::get(path)
+        .header("Connection", "Upgrade")
+        .header("Upgrade", "websocket")
+        .header("Sec-WebSocket-Version", "13")
+        .header("Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA==")
+        .header("Sec-WebSocket-Protocol", "v5.channel.k8s.io");
+    let open = env().await.client().unwrap().send(request.body(Vec::new().into()).unwrap()).await.unwrap();
+    assert_eq!(open.status(), 101);
+    assert_eq!(pods.exec(&key, &Exec::new(["true"])).await.unwrap().exit_code, 0);
+
+    drop(rule);
+    let error = pods.exec(&key, &Exec::new(["true"])).await.unwrap_err().to_string();
+    assert!(error.contains("no rule from `answer_exec`"), "{error}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_command_that_does_not_end_times_out() {
     let (namespace, pods, key) = setup().await;
     // Nothing accepts the kubelet's connections, so the command never starts.
