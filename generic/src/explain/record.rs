@@ -183,7 +183,7 @@ pub enum ChildState {
     Held,
     /// It is no longer desired, and stays until every stage is written.
     Unpruned,
-    /// The handler did not judge it, and no cache has it.
+    /// The handler did not check its readiness, and no cache has it.
     Unknown,
     /// What depends on it can go ahead.
     Ready,

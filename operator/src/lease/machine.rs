@@ -47,7 +47,7 @@ pub(crate) type Response = Result<Vec<Lease>, ClientError>;
 pub(crate) enum Event {
     /// The time from [`Machine::wake_at`] has come.
     Timer,
-    /// A Lease or the [`FactoryState`] has changed, or a closed bucket has drained. This only makes the machine prompt.
+    /// A Lease or the [`FactoryState`] has changed, or a closed bucket has drained. This only lets the machine react sooner.
     Changed,
     Response(Response),
     HeartbeatResponse(Response),
