@@ -4,27 +4,37 @@ use std::{cell::RefCell, io::Read};
 
 use flate2::{Compress, Compression, Crc, FlushCompress, Status, bufread::GzDecoder};
 
+use super::short_deflate;
+
 /// The magic number, the method deflate, no flags, no time, no extra flags, and an unknown system.
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 
 /// Writes the header and trailer itself, because flate2's gzip encoder allocates 300 KB of tables and cannot be reused.
 pub(super) fn pack(text: &[u8]) -> Vec<u8> {
+    let mut packed = Vec::with_capacity(text.len().min(short_deflate::MAX_LEN));
+    packed.extend(HEADER);
+    match text.len() {
+        ..=short_deflate::MAX_LEN => short_deflate::deflate(text, &mut packed),
+        _ => deflate(text, &mut packed),
+    }
+    packed.extend(trailer(text));
+    packed
+}
+
+fn deflate(text: &[u8], packed: &mut Vec<u8>) {
     thread_local! {
         static DEFLATE: RefCell<Compress> = RefCell::new(Compress::new(Compression::default(), false));
     }
-    let mut packed = HEADER.to_vec();
     DEFLATE.with_borrow_mut(|deflate| {
         deflate.reset();
         loop {
             packed.reserve(text.len() / 2 + 256);
             let rest = &text[deflate.total_in() as usize..];
-            if !matches!(deflate.compress_vec(rest, &mut packed, FlushCompress::Finish), Ok(Status::Ok)) {
+            if !matches!(deflate.compress_vec(rest, packed, FlushCompress::Finish), Ok(Status::Ok)) {
                 break;
             }
         }
     });
-    packed.extend(trailer(text));
-    packed
 }
 
 /// `None` if `packed` is not valid gzip, or decompresses to more than `max_len` bytes.
@@ -48,7 +58,7 @@ mod tests {
     use super::*;
     use crate::diff::tests::seeded;
 
-    const LENGTH: usize = 1024;
+    const LENGTH: usize = short_deflate::MAX_LEN;
 
     fn comes_back(text: &[u8]) -> bool {
         unpack(&pack(text), text.len()).is_some_and(|unpacked| unpacked == text)

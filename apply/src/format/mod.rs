@@ -7,4 +7,5 @@ pub(crate) mod identity;
 pub(crate) mod owner;
 pub(crate) mod record;
 pub(crate) mod secret;
+mod short_deflate;
 pub(crate) mod stage;

@@ -227,11 +227,15 @@ mod tests {
     fn a_record_from_another_compressor_is_read_and_recognised() {
         let desired = json!({"data": {"k": "again and again and again"}, "metadata": {"name": "s"}});
         // One block with deflate's fixed codes, as earlier releases stored it.
-        let stored =
+        let released =
             "H4sIAAAAAAAA/6tWSkksSVSyqlbKVrJSSkxPzMxTSMxLUUBjKdXqKOWmliTCFOcl5qYqWSkVK9XWAgCajKO7QgAAAA";
-        assert_ne!(text_of(("", "ConfigMap"), &desired, usize::MAX), stored);
-        assert!(is_of(("", "ConfigMap"), &desired, stored));
-        assert_eq!(decode(stored), Some(desired));
+        // From zlib, with its strategy `Z_HUFFMAN_ONLY`.
+        let foreign = "H4sIAAAAAAACAwXBsQnAMAxFwVXErzOBtnkgI0ywmqgT3j13o6CRj165SHYZFUayy6gwkl26j85qgkY+Ks6S69O9P5qMo7tCAAAA";
+        assert_ne!(text_of(("", "ConfigMap"), &desired, usize::MAX), foreign);
+        for stored in [released, foreign] {
+            assert!(is_of(("", "ConfigMap"), &desired, stored));
+            assert_eq!(decode(stored).as_ref(), Some(&desired));
+        }
     }
 
     #[test]
