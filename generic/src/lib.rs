@@ -56,8 +56,8 @@ pub use factory::{
     shutdown_signal,
 };
 pub use handlers::{
-    ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler, StatusHandlerOptions,
-    from_object_handler_to_handler,
+    AnnotationExt, ControllerExt, HandlerName, RemoveScope, StatusAccessor, StatusHandler,
+    StatusHandlerOptions, from_object_handler_to_handler,
     generating::{
         Children, Generated, GeneratingHandler, GeneratingHandlerOptions, SKIP_TEARDOWN_ANNOTATION,
         register_children_handler, register_generating_handler,

@@ -9,8 +9,9 @@ use kube::{
 use remuda_rest::Scope;
 
 use crate::{
-    CacheInterface, ClientInterface, ControllerInterface, CreateClient, NonNamespacedCacheInterface,
-    NonNamespacedClientInterface, NonNamespacedControllerInterface, Object, api::Cache,
+    CacheInterface, ClientInterface, ControllerInterface, ControllerMeta, CreateClient,
+    NonNamespacedCacheInterface, NonNamespacedClientInterface, NonNamespacedControllerInterface, Object,
+    StatusClient, UpdateClient, api::Cache,
 };
 
 /// An [`Object`] whose kind and scope are known at compile time.
@@ -41,7 +42,13 @@ pub type CacheOf<K> = Arc<<<K as Resource>::Scope as Family>::Cache<K>>;
 #[doc(hidden)]
 pub trait Family {
     /// The controller trait.
-    type Controller<K: Object>: ?Sized + Send + Sync + 'static;
+    type Controller<K: Object>: ControllerMeta<K>
+        + UpdateClient<K>
+        + StatusClient<K>
+        + ?Sized
+        + Send
+        + Sync
+        + 'static;
     /// The client trait.
     type Client<K: Object>: ?Sized + Send + Sync + 'static;
     /// The cache trait.

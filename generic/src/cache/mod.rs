@@ -8,8 +8,8 @@ pub mod store;
 pub mod sync;
 
 pub(crate) use informer::{
-    CacheContext, LONGEST_START, NamespaceObserver, NamespaceState, Purpose, SWEEP_EVERY, SharedInformer,
-    WriteEffect, informer_of, report_undecodable,
+    CacheContext, ControlAnnotation, LONGEST_START, NamespaceObserver, NamespaceState, Purpose, SWEEP_EVERY,
+    SharedInformer, WriteEffect, informer_of, pauses, report_undecodable,
 };
 pub(crate) use options::{KindSettings, NamespaceScope, Options, OptionsKey};
 pub(crate) use run::{

@@ -4,6 +4,8 @@
 //!
 //! - A remove handler whose finalizer is missing runs first. If it cannot save the finalizer, no other handler runs.
 //! - No further handler runs once the object has been deleted.
+//!
+//! The handler of `pause_on` comes first, and is the only one to get a paused object. That of `run_now_on` comes last.
 
 use std::{any::Any, sync::Arc, time::Duration};
 
@@ -15,7 +17,7 @@ use tracing::Instrument;
 use super::FinalizerHooks;
 use crate::{
     Handler, HandlerError, Object,
-    cache::{Entry, Run, SharedInformer, report_undecodable},
+    cache::{ControlAnnotation, Entry, Run, SharedInformer, report_undecodable},
     support::{AnyObject, HandlerMetrics, Head, Overdue, Tasks, Verdict, Worker, guarded, guarded_async},
 };
 
@@ -70,12 +72,14 @@ pub(crate) struct ChainedHandler {
     metrics: HandlerMetrics,
     pub hooks: Option<Arc<dyn FinalizerHooks>>,
     pub writes_status: bool,
+    pub control: Option<Arc<ControlAnnotation>>,
 }
 
 impl ChainedHandler {
     pub(super) fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
         let writes_status = handler.writes_status;
+        let control = handler.control.clone();
         let lacks_finalizer = handler.lacks_finalizer.clone().map(|lacks| {
             Box::new(move |input: &mut Input| {
                 // If the user's `scope` function panics here, it also panics in the handler, where the failure is
@@ -90,7 +94,23 @@ impl ChainedHandler {
             let called = guarded_async(move || handler.call(key, object));
             Ok(called.map_ok(|returned| returned.map(|object| object as Arc<dyn AnyObject>)).boxed())
         };
-        Self { name: name.into(), call: Box::new(call), lacks_finalizer, metrics, hooks, writes_status }
+        Self {
+            name: name.into(),
+            call: Box::new(call),
+            lacks_finalizer,
+            metrics,
+            hooks,
+            writes_status,
+            control,
+        }
+    }
+
+    pub(super) fn reports_pause(&self) -> bool {
+        matches!(self.control.as_deref(), Some(ControlAnnotation::Pause(_)))
+    }
+
+    pub(super) fn gives_receipt(&self) -> bool {
+        matches!(self.control.as_deref(), Some(ControlAnnotation::RunNow(_)))
     }
 
     /// Whether this is a remove handler whose finalizer should be on the object, and is not.
@@ -114,7 +134,7 @@ const QUIET_ATTEMPTS: u32 = 10;
 pub(super) struct ChainOutcome {
     /// Some handler failed, or worked from stale data.
     pub failed: bool,
-    /// Some handler failed without asking for a specific delay.
+    /// Some handler failed in a way that a retry may cure, and did not ask for a specific delay.
     pub backs_off: bool,
     pub retry_after: Option<Duration>,
     /// The failures to log.
@@ -127,7 +147,7 @@ impl ChainOutcome {
         self.retry_after = self.retry_after.into_iter().chain(error.retry_delay()).min();
         if matches!(verdict, Verdict::Stale | Verdict::Failed) {
             self.failed = true;
-            self.backs_off |= error.retry_delay().is_none();
+            self.backs_off |= error.retry_delay().is_none() && !error.is_terminal();
         }
         match verdict {
             Verdict::Failed => self.errors.push(format!("{what}: {error}")),
@@ -151,7 +171,13 @@ pub(super) struct ChainRun<'a> {
 
 impl ChainRun<'_> {
     pub async fn call_handlers(&mut self, entry: Option<Arc<Entry>>) {
-        let mut input = Input::of(entry);
+        let mut input = Input::of(entry.clone());
+        if entry.as_ref().is_some_and(|entry| self.informer.control_annotations.is_paused(entry)) {
+            for link in self.links.iter().filter(|link| link.reports_pause()) {
+                self.call(link, &mut input, false).await;
+            }
+            return;
+        }
         let mut called_early = Vec::new();
         let mut saves_at_last_check = None;
         for (position, link) in self.links.iter().enumerate() {
@@ -165,6 +191,9 @@ impl ChainRun<'_> {
             if self.is_gone(&input) {
                 break;
             }
+            if link.gives_receipt() && !self.has_served_request(link, entry.as_deref(), &input) {
+                continue;
+            }
             if !called_early.contains(&position) {
                 self.call(link, &mut input, position + 1 == self.links.len()).await;
             }
@@ -172,6 +201,13 @@ impl ChainRun<'_> {
         if let Some(error) = input.undecodable {
             report_undecodable(&self.informer.resource, &self.run.key, &error);
         }
+    }
+
+    /// Whether the handlers have served the "run now" request that `input` has. They have not if it arrived after the run
+    /// began with `first`, or if they only met a conflict and are about to run again.
+    fn has_served_request(&self, link: &ChainedHandler, first: Option<&Entry>, input: &Input) -> bool {
+        let is_stale = self.outcome.failed && self.outcome.errors.is_empty();
+        !is_stale && link.control.iter().all(|it| it.value_on(first) == it.value_on(input.entry.as_deref()))
     }
 
     /// Calls, ahead of its turn, each remove handler whose finalizer is missing, and adds its position to `called`.

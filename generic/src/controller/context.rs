@@ -6,7 +6,7 @@ use remuda_rest::{Key, ResourceType};
 use std::{
     any::Any,
     ops::Deref,
-    sync::{Arc, OnceLock, Weak},
+    sync::{Arc, OnceLock, Weak, atomic::AtomicUsize},
 };
 
 use tokio_util::sync::CancellationToken;
@@ -57,6 +57,8 @@ pub(crate) struct ControllerContext {
     pub cache: Arc<CacheContext>,
     /// The tasks that run only while this process runs handlers.
     pub workers: Tasks,
+    /// How many calls of `run::in_background` have not ended.
+    pub background_runs: AtomicUsize,
     /// The user's tasks that run from the factory's `start`. They are drained together with the workers.
     pub background: Tasks,
     /// Opens when the leader's tasks may start. Without a [`KeyGate`], that is when the workers start.
@@ -76,6 +78,7 @@ impl ControllerContext {
         Self {
             cache: Arc::new(cache),
             workers: Tasks::default(),
+            background_runs: AtomicUsize::new(0),
             background: Tasks::default(),
             leading: StartGate::default(),
             draining: CancellationToken::new(),

@@ -9,7 +9,7 @@ use remuda_rest::{DecodeError, Key};
 use super::SharedController;
 use crate::{
     HandlerError, Registration,
-    cache::{Entry, SharedInformer},
+    cache::{ControlAnnotation, Entry, SharedInformer},
     support::opaque_debug,
 };
 
@@ -28,6 +28,8 @@ pub struct Handler<K> {
     /// For a remove handler: whether its finalizer is missing from a living object. If so, a call only adds the
     /// finalizer.
     pub(crate) lacks_finalizer: Option<Arc<Predicate<K>>>,
+    /// For the handlers of `pause_on` and `run_now_on`: the annotation that the handler reports on.
+    pub(crate) control: Option<Arc<ControlAnnotation>>,
 }
 
 pub(crate) type Fallback = BoxFuture<'static, Result<(), HandlerError>>;
@@ -69,6 +71,7 @@ impl<K: 'static> Handler<K> {
             hooks: None,
             writes_status: false,
             lacks_finalizer: None,
+            control: None,
         }
     }
 
@@ -82,7 +85,13 @@ opaque_debug!(Handler<K>);
 
 impl<K> Clone for Handler<K> {
     fn clone(&self) -> Self {
-        let Self { call, hooks, lacks_finalizer, .. } = self;
-        Self { call: call.clone(), hooks: hooks.clone(), lacks_finalizer: lacks_finalizer.clone(), ..*self }
+        let Self { call, hooks, lacks_finalizer, control, .. } = self;
+        Self {
+            call: call.clone(),
+            hooks: hooks.clone(),
+            lacks_finalizer: lacks_finalizer.clone(),
+            control: control.clone(),
+            ..*self
+        }
     }
 }

@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use remuda_rest::Key;
 use tokio::time::Instant;
@@ -24,11 +25,12 @@ use super::{
     keys::{Keys, Wake},
 };
 use crate::{
-    Handler, Object, Registration,
+    Handler, HandlerError, Object, Registration,
     cache::{
         Cause, Change, Departure, Entry, KeyRunner, Origin, SharedInformer, Trigger, Wakeup, is_enqueue_local,
     },
-    support::{Guard, Queue, report_key, resource_label},
+    run::TestClock,
+    support::{Guard, Queue, guarded_async, report_key, resource_label},
 };
 
 pub(crate) struct SharedController {
@@ -88,6 +90,27 @@ impl KeyRunner for SharedController {
     fn has_left(&self, namespace: &str) -> bool {
         self.informer.has_left(namespace)
     }
+
+    fn test_clock(&self) -> Option<TestClock> {
+        self.informer.context.options.clock.clone()
+    }
+
+    fn run_in_background(self: Arc<Self>, key: Key, work: BoxFuture<'static, ()>) {
+        let context = self.context.clone();
+        context.background_runs.fetch_add(1, Ordering::Relaxed);
+        context.workers.spawn_from_task(async move {
+            if guarded_async(|| work.map(Ok::<_, HandlerError>)).await.is_err() {
+                report_key!(
+                    ERROR,
+                    self.informer.resource,
+                    key,
+                    "a handler's work in the background panicked"
+                );
+            }
+            self.enqueue(Some(key));
+            self.context.background_runs.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
 }
 
 impl SharedController {
@@ -146,13 +169,16 @@ impl SharedController {
         }
         // The queue exists before the first worker does, so that `stop` always finds it and wakes the workers.
         self.queue();
+        link.control.iter().for_each(|annotation| self.informer.control_annotations.add(annotation));
         let handle = Arc::downgrade(&link);
         let joined =
             link.hooks.as_ref().map(|hooks| self.bind_lifetime(hooks.joined(&self))).unwrap_or_default();
         let earlier = {
             let mut links = self.links.lock();
-            let longer = links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
-            links.replace(longer)
+            let mut longer: Vec<_> =
+                links.iter().flat_map(|links| links.iter().cloned()).chain([link]).collect();
+            longer.sort_by_key(|link| (!link.reports_pause(), link.gives_receipt()));
+            links.replace(longer.into())
         };
         // `stop` marks the controller as stopped before it drops the handlers, so either that call or this one drops
         // the new handler.
@@ -203,7 +229,12 @@ impl SharedController {
             state.departed = Some(Departed { last: entry.clone(), how });
             state.limiter.wake(None);
         }
-        if self.informer.settings.filter.as_ref().is_none_or(|filter| filter.passes(change)) {
+        let SharedInformer { settings, control_annotations, .. } = &*self.informer;
+        if settings
+            .filter
+            .as_ref()
+            .is_none_or(|filter| filter.passes(change) || control_annotations.differ_in(change))
+        {
             self.wake(entry.key().clone(), &Trigger::current());
         }
     }
@@ -249,13 +280,14 @@ impl SharedController {
         }
     }
 
-    /// Queues a key that was woken: at once, unless it is in a loop. A failing key in a loop waits for its retry.
+    /// Queues a key that was woken: at once, unless it is in a loop. A failing key in a loop waits for its retry,
+    /// if one is coming.
     pub(super) fn schedule_woken(&self, state: &mut KeyState, key: Key, trigger: &Trigger) {
         if let Some(warning) = state.limiter.loop_warning() {
             report_key!(WARN, self.informer.resource, key, "{warning}");
         }
         match state.limiter.loop_delay() {
-            Some(_) if state.limiter.is_failing() => {}
+            Some(_) if state.limiter.is_failing() && state.timer.is_some() => {}
             delay => self.schedule(state, key, trigger, delay.unwrap_or_default()),
         }
     }

@@ -1,6 +1,6 @@
 //! A controller's workers. Each takes a key off the queue, runs it through the handlers, and decides when it runs next.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use remuda_rest::Key;
 use tokio::time::{Instant, sleep};
@@ -12,8 +12,11 @@ use super::{
 use crate::{
     ClientError, Registration,
     cache::{Cause, Departure, Run, SWEEP_EVERY, SharedInformer, Wakeup, Writes},
-    support::{Pool, Query, Worker, report, report_key},
+    support::{Pool, Query, Worker, jittered, report, report_key},
 };
+
+/// The most that is added at random to the delay of a `retry_after`.
+const RETRY_JITTER: Duration = Duration::from_secs(10);
 
 impl SharedController {
     pub(super) fn spawn_workers(self: &Arc<Self>) -> Registration {
@@ -117,7 +120,7 @@ impl SharedController {
             pass.call_handlers(entry).await;
         };
         run.scope(passes).await;
-        let outcome = pass.outcome;
+        let mut outcome = pass.outcome;
         if !outcome.errors.is_empty() {
             let kind = self.informer.resource.api().kind.as_str();
             let error = outcome.errors.join(", ");
@@ -125,6 +128,11 @@ impl SharedController {
         }
 
         let mut record = run.end();
+        // Only a terminal error is a failure with neither a backoff nor a delay.
+        let is_retried = outcome.backs_off || outcome.retry_after.is_some();
+        let retry_after = outcome.retry_after.map(|delay| jittered(delay, RETRY_JITTER));
+        let again = record.again.map(|due| due.saturating_duration_since(Instant::now()));
+        outcome.retry_after = retry_after.into_iter().chain(again).min();
         let subscriptions =
             record.reads.drain().map(|(_, subscription)| subscription).filter(|_| present).collect();
         // The backoff may be a user's function, so it is asked before the lock is taken.
@@ -135,12 +143,11 @@ impl SharedController {
         if let Some(delay) = backoff {
             state.expect(&Cause::Retry, delay.saturating_sub(ended.elapsed()));
         }
-        if state.departed.is_some() {
+        if state.departed.is_some() || !is_retried {
             self.queue().forget(key);
         }
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
-        let runs_again = outcome.failed || outcome.retry_after.is_some();
-        state.departed = state.departed.take().or(departed.filter(|_| runs_again && !present));
+        state.departed = state.departed.take().or(departed.filter(|_| is_retried && !present));
         self.plan_next(state, &run, &outcome, record.writes);
         // Under the same lock, so that an explanation never misses the run.
         if let Some(observer) = state.observer.take() {

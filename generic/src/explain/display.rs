@@ -166,6 +166,7 @@ impl Display for Failure {
             Self::Declined { message } => f.write_str(message),
             Self::Overdue => f.write_str("it passed its deadline, and was cancelled"),
             Self::Panicked => f.write_str("it panicked; the message is on standard error"),
+            Self::Noted { note } => write!(f, "{note}; the log has the error's text"),
             Self::Other => f.write_str("an error of its own, whose text is in the log"),
         }
     }

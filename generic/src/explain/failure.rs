@@ -43,6 +43,8 @@ pub enum Failure {
     Overdue,
     /// The handler panicked.
     Panicked,
+    /// An error of the handler's own, with the handler's last [note](crate::run::note).
+    Noted { note: &'static str },
     /// An error of the handler's own, or of a hook's. Its text is in the log.
     Other,
 }

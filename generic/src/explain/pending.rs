@@ -1,5 +1,7 @@
 //! Lists the work that a factory has not finished, so that a test tool can wait until the factory is idle.
 
+use std::sync::atomic::Ordering;
+
 use tokio::time::Instant;
 
 use crate::{
@@ -36,6 +38,9 @@ pub fn pending_work(factory: &SharedControllerFactory) -> Vec<Pending> {
     // `readiness` passes over a cache that was added late and is still filling.
     let filling = factory.core.kinds.wanted(SharedInformer::is_filling);
     pending.extend(filling.iter().map(|cache| Pending::now(format!("the list of {}", cache.resource))));
+    if context.background_runs.load(Ordering::Relaxed) > 0 {
+        pending.push(Pending::now("a handler's work in the background".into()));
+    }
     if !context.workers.is_running() {
         pending.push(Pending::now("the factory's start".into()));
     }

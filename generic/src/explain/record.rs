@@ -64,6 +64,8 @@ pub struct HandlerRun {
     pub duration: Duration,
     /// How it ended.
     pub outcome: Outcome,
+    /// What it [noted](crate::run::note).
+    pub notes: Listed<&'static str>,
     /// What went wrong, or what it waits for.
     pub failures: Listed<Failure>,
 }

@@ -21,6 +21,7 @@ use crate::{
     support::Verdict,
 };
 
+const MOST_NOTES: usize = 8;
 const MOST_READS: usize = 16;
 const MOST_WRITES: usize = 16;
 const MOST_CHILDREN: usize = 32;
@@ -45,7 +46,13 @@ impl Trace {
     }
 
     fn add_handler(&self, name: &Arc<str>, outcome: Outcome, failures: Listed<Failure>) {
-        let handler = HandlerRun { name: name.clone(), duration: Duration::ZERO, outcome, failures };
+        let handler = HandlerRun {
+            name: name.clone(),
+            duration: Duration::ZERO,
+            outcome,
+            notes: Listed::default(),
+            failures,
+        };
         self.record.lock().handlers.push(handler);
     }
 }
@@ -78,6 +85,12 @@ impl RunObserver for Trace {
         self.add_handler(name, Outcome::Running, Listed::default());
     }
 
+    fn noted(&self, text: &'static str) {
+        if let Some(handler) = self.record.lock().handlers.last_mut() {
+            keep(&mut handler.notes, MOST_NOTES, text, true);
+        }
+    }
+
     /// Ends the handler that was entered last.
     fn handler_ended(&self, duration: Duration, error: Option<&HandlerError>) {
         let outcome = match error.map(HandlerError::verdict) {
@@ -93,6 +106,11 @@ impl RunObserver for Trace {
             handler.duration = duration;
             handler.outcome = outcome;
             handler.failures = failures;
+            if let ([failure @ Failure::Other], Some(note)) =
+                (&mut handler.failures.items[..], handler.notes.last())
+            {
+                *failure = Failure::Noted { note };
+            }
         }
     }
 
@@ -194,9 +212,9 @@ impl RunObserver for Trace {
     }
 }
 
-/// Adds a request to a list. If the list is full, a refused request replaces the last item.
-fn keep<T>(list: &mut Listed<T>, most: usize, item: T, is_refused: bool) {
-    if is_refused && list.len() == most {
+/// Adds an item to a list. If the list is full, an important item replaces the last one.
+fn keep<T>(list: &mut Listed<T>, most: usize, item: T, is_important: bool) {
+    if is_important && list.len() == most {
         list.items.pop();
         list.omitted += 1;
     }

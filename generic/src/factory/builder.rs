@@ -7,6 +7,7 @@ use super::{SharedControllerFactory, representation_of};
 use crate::{
     ClientError, Kind, KindOptions, Timeouts,
     cache::{Options, OptionsKey},
+    run::TestClock,
     support::Metrics,
 };
 
@@ -49,6 +50,12 @@ impl FactoryBuilder {
     /// Limits the rate of all requests. By default only the server does.
     pub fn rate_limit(self, limit: RateLimit) -> Self {
         Self { rate_limit: Some(limit), ..self }
+    }
+
+    /// Sets the time that handlers see, for a test. Timers, Leases and the times in conditions keep the real time.
+    pub fn clock(mut self, clock: TestClock) -> Self {
+        self.options.clock = Some(clock);
+        self
     }
 
     pub(crate) fn metrics(mut self, metrics: Metrics) -> Self {

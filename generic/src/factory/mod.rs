@@ -32,7 +32,7 @@ pub use lifecycle::shutdown_signal;
 use parking_lot::Mutex;
 pub(crate) use permission::NamespaceSet;
 pub use permission::Permission;
-use prometheus_client::registry::Registry;
+use prometheus_client::{encoding::EncodeMetric, registry::Registry};
 use remuda_apply::{__private::with_cache_provider, Apply};
 use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
 pub use spawn::When;
@@ -173,6 +173,15 @@ impl SharedControllerFactory {
     #[doc(alias = "NewRecorder", alias = "GetEventRecorderFor")]
     pub fn recorder(&self, component: &str) -> Recorder {
         self.core.context.recorder(component)
+    }
+
+    /// Adds `metric` to the factory's own metrics, and returns it. If an earlier call added one of this name and type, that
+    /// one is returned instead, so that a library can call this for each handler that it registers.
+    pub fn metric<M>(&self, name: &'static str, help: &'static str, metric: M) -> Arc<M>
+    where
+        M: EncodeMetric + Send + Sync + 'static,
+    {
+        self.core.context.metrics.get_or_add(name, help, metric)
     }
 
     /// Adds the factory's metrics to `registry`.

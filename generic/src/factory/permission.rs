@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use remuda_rest::{ResourceType, Scope, Verb};
 
 use super::SharedControllerFactory;
+use crate::Kind;
 
 /// Some namespaces, or with `None` the whole cluster.
 pub(crate) type NamespaceSet = Option<BTreeSet<String>>;
@@ -98,5 +99,11 @@ impl SharedControllerFactory {
         if self.core.context.options.offline {
             self.core.declared.lock().push(permission);
         }
+    }
+
+    /// Like [`needs`](Self::needs), for a permission that holds in the namespaces in which `K` is watched.
+    pub fn needs_for<K: Kind>(&self, permission: Permission) {
+        let scope = self.core.context.options.settings_for(&ResourceType::of::<K>()).namespaces;
+        self.needs(permission.within(&scope.fixed_names().map(|names| names.iter().cloned().collect())));
     }
 }

@@ -1,6 +1,7 @@
 //! The handlers that are built on the plain [`Handler`](crate::Handler): remove, status and generating handlers.
 
 mod adapters;
+mod annotations;
 mod closures;
 mod finalizer;
 pub mod generating;
@@ -9,6 +10,7 @@ mod remove;
 mod status;
 
 pub use adapters::{from_object_handler_to_handler, update_deep_copy_on_change};
+pub use annotations::AnnotationExt;
 pub use closures::ControllerExt;
 pub(crate) use finalizer::Finalizer;
 pub(crate) use generating::{finalizers_for, is_shared};

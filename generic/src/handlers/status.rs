@@ -55,7 +55,7 @@ impl<T: AsRef<str> + ?Sized> From<&T> for StatusHandlerOptions {
 ///
 /// On an error the old status stays, unless the error [carries one](HandlerError::with_status). `condition` turns
 /// `True` on success and `False` on failure, and is left as it is after a conflict, a skip or a "not yet" that
-/// has no reason.
+/// has neither a reason nor a message.
 pub fn register_status_handler<K, S, C, F, Fut>(
     controller: &Arc<C>,
     status: StatusAccessor<K, S>,
@@ -149,7 +149,8 @@ where
         };
         match (error, saved) {
             (Some(error), Ok(_)) => Err(error),
-            (Some(error), Err(unwritten)) if error.verdict() == Verdict::Failed => {
+            // A terminal error is not retried, so then the failed write must be.
+            (Some(error), Err(unwritten)) if error.verdict() == Verdict::Failed && !error.is_terminal() => {
                 if unwritten.verdict() == Verdict::Failed {
                     tracing::warn!(error = %unwritten, "cannot record a handler's failure in the status");
                 }
@@ -175,7 +176,7 @@ where
     fn report_error(&self, old: &S, new: &mut S, generation: Option<i64>, error: &HandlerError) {
         match error.condition_message() {
             Some(message) if error.verdict() == Verdict::NotYet => {
-                self.condition.waiting(new, generation, error.reason(), &message)
+                self.condition.waiting(new, generation, error.reason().or(Some("Waiting")), &message)
             }
             Some(message) => self.condition.failed(new, generation, error.reason(), &message),
             None => self.condition.keep(old, new),
@@ -199,16 +200,23 @@ where
         });
         let mut object = Arc::unwrap_or_clone(saved.map_or(object, |(saved, _)| saved));
         *(self.status)(&mut object) = Some(new);
-        // The server ignores `managedFields` in a status write, so they need not be sent.
-        object.meta_mut().managed_fields = None;
-        match self.client.update_status(&object).await {
-            Ok(saved) => Ok(Some(Arc::new(saved))),
-            Err(error) if error.is_not_found() && object.meta().deletion_timestamp.is_some() => Ok(None),
-            Err(error) if error.is_not_found() || error.is_not_served() => Err(HandlerError::from(format!(
-                "{error}; the object is gone, or its CRD has no status subresource"
-            ))),
-            Err(error) => Err(error.into()),
-        }
+        save_status(&*self.client, object).await
+    }
+}
+
+pub(super) async fn save_status<K: Object>(
+    client: &(impl StatusClient<K> + ?Sized),
+    mut object: K,
+) -> HandlerResult<K> {
+    // The server ignores `managedFields` in a status write, so they need not be sent.
+    object.meta_mut().managed_fields = None;
+    match client.update_status(&object).await {
+        Ok(saved) => Ok(Some(Arc::new(saved))),
+        Err(error) if error.is_not_found() && object.meta().deletion_timestamp.is_some() => Ok(None),
+        Err(error) if error.is_not_found() || error.is_not_served() => Err(HandlerError::from(format!(
+            "{error}; the object is gone, or its CRD has no status subresource"
+        ))),
+        Err(error) => Err(error.into()),
     }
 }
 

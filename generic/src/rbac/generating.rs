@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::{core::v1::Pod, storage::v1::StorageClass};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolumeClaim, Pod},
+    storage::v1::StorageClass,
+};
 use remuda_apply::{
     __private::{ExtraRead, KindRequirements, Requirements, requirements},
     Apply,
@@ -111,6 +114,9 @@ fn add_needs_of_kind(
     }
     if informer.is_none() && kind.cache.is_some() {
         needs.add(Permission::on_type(resource, [Verb::List, Verb::Watch]).within(&namespaces_of(&scope)));
+    }
+    if kind.expands_claims {
+        needs.add(Permission::on::<PersistentVolumeClaim>([Verb::List, Verb::Patch]).within(&place));
     }
     match kind.reads {
         Some(ExtraRead::Pods) => needs.add(Permission::on::<Pod>([Verb::List]).within(&place)),

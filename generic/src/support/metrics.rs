@@ -4,6 +4,7 @@
 //! last handle. Those of the requests about a kind are removed with its last [`RequestSeriesOwner`].
 
 use std::{
+    any::Any,
     fmt,
     sync::{Arc, Weak},
     time::Duration,
@@ -126,7 +127,16 @@ struct Families {
     dropped_events: Counter,
     queues: Mutex<Vec<Sampler<QueueLoad>>>,
     caches: Mutex<Vec<Sampler<CacheLoad>>>,
+    /// The metrics that a program or another library has added.
+    others: Mutex<Vec<AddedMetric>>,
 }
+
+/// A metric with its name and its help text.
+type AddedMetric = (&'static str, &'static str, Arc<dyn AnyMetric>);
+
+trait AnyMetric: EncodeMetric + Any + Send + Sync {}
+
+impl<M: EncodeMetric + Any + Send + Sync> AnyMetric for M {}
 
 /// The number of objects in a cache, and of its unreadable namespaces if it watches them separately.
 type CacheLoad = (usize, Option<usize>);
@@ -207,6 +217,20 @@ impl Metrics {
     pub fn watch_restarts(&self, resource: &ResourceType) -> Arc<Counter> {
         let labels = self.labels([("resource", &resource_label(resource))]);
         self.0.watch_restarts.get_or_create(&labels, Counter::default)
+    }
+
+    pub fn get_or_add<M>(&self, name: &'static str, help: &'static str, new: M) -> Arc<M>
+    where
+        M: EncodeMetric + Send + Sync + 'static,
+    {
+        let mut others = self.0.others.lock();
+        let mut namesakes = others.iter().filter(|(known, ..)| *known == name);
+        let known = namesakes.find_map(|(.., it)| (it.clone() as Arc<dyn Any + Send + Sync>).downcast().ok());
+        known.unwrap_or_else(|| {
+            let added = Arc::new(new);
+            others.push((name, help, added.clone()));
+            added
+        })
     }
 
     pub fn dropped_events(&self) -> Counter {
@@ -333,7 +357,9 @@ impl Collector for Metrics {
             ("remuda_cache_unreadable_namespaces", "Namespaces that are unlisted or forbidden", &unreadable),
             ("remuda_watch_restarts", "Lists and watches started again after a failure", &all.watch_restarts),
         ];
-        families.into_iter().try_for_each(|(name, help, metric)| {
+        let others = all.others.lock().clone();
+        let others = others.iter().map(|(name, help, metric)| (*name, *help, &**metric as &dyn EncodeMetric));
+        families.into_iter().chain(others).try_for_each(|(name, help, metric)| {
             metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
         })
     }

@@ -30,7 +30,7 @@ pub(crate) use metrics::{
 pub(crate) use object::{AnyObject, Document, Head, MetadataOf, Name, equivalent, unchanged};
 pub(crate) use opaque_debug;
 pub(crate) use query::{Query, Watch, metadata_only};
-pub(crate) use queue::{LONGEST_DELAY, Pool, Position, Queue, QueueKey, Worker, YieldQueue};
+pub(crate) use queue::{LONGEST_DELAY, Pool, Position, Queue, QueueKey, Worker, YieldQueue, jittered};
 pub(crate) use recorder::{EventType, Recorder, Sink};
 pub(crate) use registration::{Guard, StartGate, next_number};
 pub(crate) use report::{announce, report, report_key};

@@ -29,7 +29,8 @@ pub(crate) fn next_number() -> u64 {
 pub struct Registration(Arc<Mutex<Vec<Action>>>);
 
 impl Registration {
-    pub(crate) fn new(undo: impl FnOnce() + Send + 'static) -> Self {
+    /// A registration of your own, whose first [`unregister`](Self::unregister) calls `undo`.
+    pub fn new(undo: impl FnOnce() + Send + 'static) -> Self {
         Self(Arc::new(Mutex::new(vec![Box::new(undo)])))
     }
 

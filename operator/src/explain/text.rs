@@ -121,6 +121,7 @@ fn run(page: &mut Page, run: &RunRecord) {
             _ => format!(", {:.1?}", handler.duration),
         };
         page.line(2, format_args!("handler {}: {}{took}", handler.name, handler.outcome));
+        page.items(3, "note: ", &handler.notes);
         page.items(3, "", &handler.failures);
     }
     page.items(2, "read: ", &run.reads);

@@ -3,6 +3,7 @@
 //! `shared` defines the informer. It runs one `list_watch` task for each of its `namespaces`. `readiness` tells whether it
 //! can answer reads, `own_writes` puts this process's writes into it, and `for_apply` lets apply read it.
 
+mod annotations;
 mod catch_up;
 mod context;
 mod for_apply;
@@ -14,6 +15,7 @@ mod readiness;
 mod restore;
 mod shared;
 
+pub(crate) use annotations::{ControlAnnotation, pauses};
 pub(crate) use context::CacheContext;
 pub(crate) use for_apply::informer_of;
 pub(crate) use namespaces::{LONGEST_START, NamespaceObserver, NamespaceState};

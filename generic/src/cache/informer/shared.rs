@@ -20,14 +20,16 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{CacheContext, list_watch::ListWatchHandle, namespaces::NamespaceTracker};
+use super::{
+    CacheContext, annotations::ControlAnnotations, list_watch::ListWatchHandle, namespaces::NamespaceTracker,
+};
 use crate::{
     CacheError, ClientError, Registration,
     cache::{
         Cause, Change, KindSettings, Listener, Partition, ReadTracker, ReflectorEvent, RequestCounter, Store,
         Trigger, wake_all,
     },
-    support::{Guard, RequestSeriesOwner, announce, next_number},
+    support::{Guard, RequestSeriesOwner, announce, jittered, next_number},
 };
 
 /// How often unused decoded objects and idle key states are freed.
@@ -39,6 +41,7 @@ pub(crate) struct SharedInformer {
     pub settings: KindSettings,
     pub store: Store,
     pub read_tracker: Arc<ReadTracker>,
+    pub control_annotations: ControlAnnotations,
     pub context: Arc<CacheContext>,
     pub scope: NamespaceTracker,
     /// No other lock is taken under it.
@@ -119,6 +122,7 @@ impl SharedInformer {
             observed: Notify::new(),
             progress: Mutex::new(Instant::now()),
             read_tracker: Arc::default(),
+            control_annotations: ControlAnnotations::default(),
             unserved: AtomicBool::new(false),
             only_selector: kube::core::Selector::try_from(&settings.labels).ok().filter(|_| {
                 settings.is_filtered()
@@ -212,7 +216,7 @@ impl SharedInformer {
 
     async fn keep_resyncing(self: Arc<Self>, period: Duration) {
         loop {
-            sleep(period).await;
+            sleep(jittered(period, Duration::MAX)).await;
             self.store.resync().await;
         }
     }

@@ -13,6 +13,7 @@ use remuda_rest::{Representation, ResourceType};
 
 use crate::{
     Backoff, FieldSelector, Selector,
+    run::TestClock,
     support::{Metrics, Query},
 };
 
@@ -83,7 +84,8 @@ impl KindOptions {
         Self { workers: Some(workers).filter(|workers| *workers > 0), ..self }
     }
 
-    /// Runs every key this often, from the cache. The default is 10 h, the least is 100 ms, and `None` or zero is never.
+    /// Runs every key this often, from the cache, with up to a tenth added at random. The default is 10 h, the least is
+    /// 100 ms, and `None` or zero is never.
     #[doc(alias = "SyncOnlyChangedObjects")]
     pub fn resync(self, period: impl Into<Option<Duration>>) -> Self {
         let period = period.into().filter(|period| !period.is_zero());
@@ -170,6 +172,7 @@ pub(crate) struct Options {
     pub metrics: Option<Metrics>,
     /// The factory reaches no cluster, and only serves to derive permissions and manifests.
     pub offline: bool,
+    pub clock: Option<TestClock>,
 }
 
 /// What one [`KindOptions`] is for: all versions of a kind, either as whole objects or as metadata.

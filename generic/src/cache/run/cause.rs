@@ -1,5 +1,6 @@
 //! How a key is woken, and why. The cause travels from the change in the cache, through any `enqueue`, to the run.
 
+use futures::future::BoxFuture;
 use remuda_rest::{Key, ResourceType};
 use std::{
     cell::RefCell,
@@ -8,6 +9,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use super::TestClock;
 use crate::{
     cache::{Change, Entry, Origin},
     support::Head,
@@ -151,6 +153,13 @@ pub(crate) trait KeyRunner: Send + Sync {
     fn has_left(&self, _namespace: &str) -> bool {
         false
     }
+
+    fn test_clock(&self) -> Option<TestClock> {
+        None
+    }
+
+    /// Runs `work` beside the workers, and then wakes `key`.
+    fn run_in_background(self: Arc<Self>, key: Key, work: BoxFuture<'static, ()>);
 }
 
 pub(crate) fn wake_all(keys: Vec<(Weak<dyn KeyRunner>, Key)>, trigger: &Trigger) {

@@ -1,4 +1,4 @@
-//! The run that a handler is part of: why it happens, and what it depends on.
+//! The run that a handler is part of: why it happens, what it depends on, and when the next one comes.
 //!
 //! Each cache read in a handler subscribes its key to the answer, so the key runs again when the answer would
 //! change. A run's reads replace those of the run before, and a key that runs without an object keeps none.
@@ -7,6 +7,7 @@
 //! future is wrapped in [`carry`].
 
 mod cause;
+mod clock;
 mod lineage;
 pub(crate) mod observer;
 mod reads;
@@ -20,6 +21,7 @@ use std::{
 pub use cause::Cause;
 use cause::ChangeId;
 pub(crate) use cause::{KeyRunner, Trigger, VersionId, Wakeup, in_event_handler, is_enqueue_local, wake_all};
+pub use clock::{TestClock, again_after, again_at, now};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
 pub(crate) use observer::{ApplyPass, Phase, RequestCounter, RunObserver};
@@ -85,6 +87,25 @@ pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
     }
 }
 
+/// Does slow work without holding a worker, and runs the key again when the work has ended.
+///
+/// Other runs of the key go on meanwhile, so the handler must remember that the work has begun. A shutdown waits for the
+/// work as for a handler, and the loss of the Lease cancels it. Outside a handler, this is `tokio::spawn`.
+pub fn in_background(work: impl Future<Output = ()> + Send + 'static) {
+    match Run::with(|run| Some((run.controller.upgrade()?, run.key.clone()))).flatten() {
+        Some((controller, key)) => controller.run_in_background(key, Box::pin(work)),
+        None => drop(tokio::spawn(work)),
+    }
+}
+
+/// Adds a line about the current handler to the key's [explanation](crate::explain). If the handler then fails with an
+/// error of its own, whose text an explanation never shows, the last note stands for that error.
+///
+/// The text is fixed at compile time, so that no secret value can get into it.
+pub fn note(text: &'static str) {
+    Run::observe(|observer| observer.noted(text));
+}
+
 pub(crate) struct Run {
     controller: Weak<dyn KeyRunner>,
     resource: ResourceType,
@@ -119,6 +140,8 @@ pub(crate) struct RunProgress {
     /// Keys whose wakes were suppressed while this key kept failing. They run if this run succeeds.
     pub on_recovery: Vec<Wakeup>,
     pub writes: Writes,
+    /// The earliest time at which a handler has asked to run again.
+    pub again: Option<tokio::time::Instant>,
     /// How often it wrote its own object.
     saves: u32,
 }

@@ -26,6 +26,7 @@ pub(crate) trait RunObserver: Any + Send + Sync {
     fn read(&self, resource: &ResourceType, topic: &CacheQuery);
     fn requested(&self, exchange: &Exchange<'_>);
     fn handler_started(&self, name: &Arc<str>);
+    fn noted(&self, text: &'static str);
     fn handler_ended(&self, took: Duration, error: Option<&HandlerError>);
     /// A handler was not called, because the object does not fit its Rust type.
     fn undecodable(&self, handler: &Arc<str>, cause: &DecodeError);

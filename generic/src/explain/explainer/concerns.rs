@@ -57,7 +57,9 @@ fn of_run(run: &RunRecord, failures: u32) -> Vec<Concern> {
         }
     }
     // A handler's own error may have been made from a refused request, so the run's refused requests are listed too.
-    if concerns.iter().any(|concern| matches!(concern, Concern::Failed { failure: Failure::Other, .. })) {
+    if concerns.iter().any(|concern| {
+        matches!(concern, Concern::Failed { failure: Failure::Other | Failure::Noted { .. }, .. })
+    }) {
         let refused = run.requests().filter(|request| request.is_refused()).take(MOST_NAMED);
         concerns.extend(refused.map(|request| Concern::Refused { request: request.clone() }));
     }

@@ -182,7 +182,10 @@ fn explain<S>(StatusError { error, status }: StatusError<S>) -> StatusError<S> {
         Verdict::Failed => {
             let explained =
                 HandlerError::from(format!("the teardown failed: {error}{advice}")).with_reason(failed);
-            error.retry_delay().into_iter().fold(explained, HandlerError::with_retry_after)
+            match error.is_terminal() {
+                true => HandlerError::terminal(explained),
+                false => error.retry_delay().into_iter().fold(explained, HandlerError::with_retry_after),
+            }
         }
         Verdict::Skipped => HandlerError::retry_after(error.retry_delay().unwrap_or(RECHECK)),
         Verdict::NotYet | Verdict::Stale => error,

@@ -56,6 +56,12 @@ impl<S> Generated<S> {
         Self { after_apply: Some(Box::new(amend)), ..self }
     }
 
+    /// Calls the function of [`after_apply`](Self::after_apply), if there is one, as a unit test does in place of a
+    /// controller. With the feature `mock`, `apply::mock` makes reports.
+    pub fn call_after_apply(self, applied: Result<&Report, &Error>, status: &mut S) {
+        self.after_apply.into_iter().for_each(|amend| amend(applied, status));
+    }
+
     /// The children of the living parent.
     pub fn children(&self) -> &Children {
         &self.children

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Object, StatusError,
     handlers::{Handled, Progress},
+    run,
     support::report,
 };
 
@@ -47,7 +48,10 @@ pub(super) fn conclude<S>(
     old_status: impl FnOnce() -> S,
 ) -> Result<Handled<S>, StatusError<S>> {
     let (progress, retry_after) = match (&applied, reasons) {
-        (Ok(report), _) if report.is_ready() => (Progress::Done, report.recheck_after()),
+        (Ok(report), _) if report.is_ready() => {
+            report.recheck_after().into_iter().for_each(run::again_after);
+            (Progress::Done, None)
+        }
         (Ok(report), _) => (
             progress(parent, report.unready(), &[], reasons.unwrap_or(ConditionReasons::ROLLOUT)),
             report.recheck_after(),

@@ -36,11 +36,11 @@ impl Error for Skip {
 
 /// What a handler fails with. `?` makes one from any error, and so does `.into()` from a string.
 ///
-/// A failure is logged and the key is retried with backoff. A conflict is logged only from the 11th attempt.
+/// A failure is logged and the key is retried with backoff, unless it is [terminal](Self::terminal). A conflict is logged only from the 11th attempt.
 ///
 /// `.into()` converts it to the `Box<dyn Error + Send + Sync>` that a hook of apply returns. With the feature `anyhow`,
-/// `?` converts it to an `anyhow::Error`. Converted back, it still has its delay, its reason, and its meaning as a skip
-/// or a "not yet". It does not implement [`Error`], because `?` could then not make one from every error.
+/// `?` converts it to an `anyhow::Error`. Converted back, it still has its delay, reason and message, and its meaning as a
+/// skip, a terminal error or a "not yet". It does not implement [`Error`], because `?` could then not make one from every error.
 pub struct HandlerError(Box<Details>);
 
 struct Details {
@@ -103,10 +103,21 @@ impl HandlerError {
         Skip.into()
     }
 
-    /// Not done yet: the key runs again after `delay`. It is no failure, so it is not logged, and it sets no
-    /// condition unless it [has a reason](Self::with_reason).
+    /// A failure that no retry can cure, such as a mistake in the spec. It is logged and sets the condition, and the key
+    /// runs again only when the object or something that it read changes, or at a resync.
+    #[doc(alias = "TerminalError", alias = "permanent")]
+    pub fn terminal(error: impl Into<Self>) -> Self {
+        let mut error: Self = error.into();
+        let retry = &mut error.0.retry;
+        (retry.is_terminal, retry.not_yet, retry.retry_after) = (true, false, None);
+        error
+    }
+
+    /// Not done yet: the key runs again after `delay`, with up to a tenth added at random, and at most 10 s. It is no
+    /// failure, so it is not logged. It sets no condition unless it has a [reason](Self::with_reason) or a
+    /// [message](Self::with_message).
     pub fn retry_after(delay: Duration) -> Self {
-        let retry = RetryRequest { not_yet: true, retry_after: Some(delay), reason: None };
+        let retry = RetryRequest { not_yet: true, retry_after: Some(delay), ..RetryRequest::default() };
         Self(Box::new(Details { source: None, retry, passed: None }))
     }
 
@@ -114,6 +125,7 @@ impl HandlerError {
     #[must_use]
     pub fn with_retry_after(mut self, delay: Duration) -> Self {
         self.0.retry.retry_after = Some(delay);
+        self.0.retry.is_terminal = false;
         self
     }
 
@@ -123,6 +135,16 @@ impl HandlerError {
     #[must_use]
     pub fn with_reason(mut self, reason: impl Into<String>) -> Self {
         self.0.retry.reason = Some(reason.into());
+        self
+    }
+
+    /// Sets the message that a status handler's condition gets, in place of the error's text.
+    ///
+    /// On a [`retry_after`](Self::retry_after) it turns the condition `False`, with the reason `Waiting` unless it has
+    /// another. Each new message costs a status write, so put no clock or counter in it.
+    #[must_use]
+    pub fn with_message(mut self, message: impl Into<String>) -> Self {
+        self.0.retry.message = Some(message.into());
         self
     }
 
@@ -141,6 +163,21 @@ impl HandlerError {
     /// The reason for the condition, if one was set.
     pub fn reason(&self) -> Option<&str> {
         self.0.retry.reason.as_deref()
+    }
+
+    /// The message for the condition, if one was set.
+    pub fn message(&self) -> Option<&str> {
+        self.0.retry.message.as_deref()
+    }
+
+    /// Whether it is a [`retry_after`](Self::retry_after), and so no failure.
+    pub fn is_not_yet(&self) -> bool {
+        self.0.retry.not_yet
+    }
+
+    /// Whether it is a [terminal](Self::terminal) failure. A conflict or an unfilled cache never is, since it passes.
+    pub fn is_terminal(&self) -> bool {
+        self.0.retry.is_terminal && self.verdict() == Verdict::Failed
     }
 
     /// When the handler asked to run again.
@@ -193,10 +230,11 @@ impl HandlerError {
 
     /// The message for the status condition, if this error turns the condition `False`.
     pub(crate) fn condition_message(&self) -> Option<String> {
+        let given = self.message().map(str::to_owned);
         match self.verdict() {
-            Verdict::Failed => Some(self.to_string()),
+            Verdict::Failed => given.or_else(|| Some(self.to_string())),
             // The delay is left out. It may differ on each run, and each new message would cost a status write.
-            Verdict::NotYet => self.reason().map(|_| NOT_YET.to_owned()),
+            Verdict::NotYet => given.or(self.reason().map(|_| NOT_YET.to_owned())),
             Verdict::Skipped | Verdict::Stale => None,
         }
     }
@@ -218,8 +256,10 @@ fn find_in<'a, E: Error + 'static>(first: &'a (dyn Error + 'static)) -> Option<&
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 struct RetryRequest {
     not_yet: bool,
+    is_terminal: bool,
     retry_after: Option<Duration>,
     reason: Option<String>,
+    message: Option<String>,
 }
 
 impl RetryRequest {
@@ -231,8 +271,8 @@ impl RetryRequest {
         }
     }
 
-    /// Combines the failures of one apply, ignoring skips. The result is "not yet" only if every failure is. It has a
-    /// delay only if every failure has one, and then the shortest.
+    /// Combines the failures of one apply, ignoring skips. The result is "not yet" or terminal only if every failure
+    /// is. It has a delay only if every failure has one, and then the shortest.
     fn of_pass(error: &remuda_apply::Error) -> Option<Self> {
         let mut asked = false;
         let mut retries = Vec::new();
@@ -243,12 +283,14 @@ impl RetryRequest {
             };
             asked |= of_hook.is_some();
             let of_apply =
-                Self { not_yet: failure.is_pending(), retry_after: failure.retry_after(), reason: None };
+                Self { not_yet: failure.is_pending(), retry_after: failure.retry_after(), ..Self::default() };
             retries.push(of_hook.unwrap_or(of_apply));
         }
         let not_yet = retries.iter().all(|retry| retry.not_yet);
         asked.then(|| Self {
             not_yet,
+            is_terminal: retries.iter().all(|retry| retry.is_terminal),
+            message: retries.iter().filter(|_| not_yet).find_map(|retry| retry.message.clone()),
             retry_after: retries.iter().map(|retry| retry.retry_after).min().flatten(),
             // If something failed, the reason must come from a failure, and not from a hook that only waits.
             reason: retries
@@ -277,7 +319,7 @@ impl fmt::Display for Carrier {
         let Self(Carried(carried)) = self;
         match &carried.0.source {
             Some(source) => source.fmt(f),
-            None => f.write_str(NOT_YET),
+            None => f.write_str(carried.message().unwrap_or(NOT_YET)),
         }
     }
 }
@@ -301,10 +343,11 @@ impl Error for Carried {
 impl fmt::Display for HandlerError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let delay = self.retry_delay().unwrap_or_default();
+        let awaited = self.message().unwrap_or(NOT_YET);
         match (&self.0.source, self.reason()) {
             (Some(source), _) => f.write_str(&remuda_rest::describe_chain(source.as_ref())),
-            (None, Some(reason)) => write!(f, "{NOT_YET} ({reason}); running again in {delay:?}"),
-            (None, None) => write!(f, "{NOT_YET}; running again in {delay:?}"),
+            (None, Some(reason)) => write!(f, "{awaited} ({reason}); running again in {delay:?}"),
+            (None, None) => write!(f, "{awaited}; running again in {delay:?}"),
         }
     }
 }

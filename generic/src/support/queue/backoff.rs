@@ -41,6 +41,11 @@ impl Default for Backoff {
 
 opaque_debug!(Backoff);
 
+/// `delay` with up to a tenth added at random, and at most `most`.
+pub(crate) fn jittered(delay: Duration, most: Duration) -> Duration {
+    delay.saturating_add((delay / 10).min(most).mul_f64(fastrand::f64()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,6 +15,7 @@ mod tests;
 use std::{fmt, hash::Hash, ops::Deref, pin::pin, sync::Arc, time::Duration};
 
 pub use backoff::Backoff;
+pub(crate) use backoff::jittered;
 use delays::Delays;
 use foldhash::HashMap;
 pub(crate) use lanes::Position;

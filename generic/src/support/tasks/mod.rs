@@ -61,11 +61,19 @@ impl Tasks {
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Registration {
         let task = Box::pin(task);
         let set = Arc::downgrade(&self.0);
-        self.0.started.register(move || set.upgrade().map(|set| Self(set).launch(task)).unwrap_or_default())
+        self.0.started.register(move || {
+            let open = set.upgrade().filter(|set| !set.tracker.is_closed());
+            open.map(|set| Self(set).launch(task)).unwrap_or_default()
+        })
+    }
+
+    /// Runs `task` for one of the set's own tasks. Unlike `spawn`, it works while the set drains.
+    pub fn spawn_from_task(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.clone().launch(Box::pin(task));
     }
 
     fn launch(self, mut task: BoxFuture<'static, ()>) -> Registration {
-        let Some(runtime) = self.0.runtime.get().filter(|_| !self.0.tracker.is_closed()) else {
+        let Some(runtime) = self.0.runtime.get().filter(|_| !self.is_cancelled()) else {
             return Registration::default();
         };
         self.0.unfinished.fetch_add(1, Ordering::AcqRel);

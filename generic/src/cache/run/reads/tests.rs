@@ -16,6 +16,7 @@ use crate::{
 fn reader(key: Key) -> Arc<Reader> {
     struct Nobody;
     impl KeyRunner for Nobody {
+        fn run_in_background(self: Arc<Self>, _: Key, _: futures::future::BoxFuture<'static, ()>) {}
         fn wake(self: Arc<Self>, _: Key, _: &Trigger) {}
         fn wake_from_outside(&self, _: Key, _: Trigger) {}
         fn cached(&self, _: &Key) -> Option<Arc<Entry>> {
