@@ -39,6 +39,19 @@ impl FromStr for KindName {
     }
 }
 
+/// The kind of a Rust type, for any option that takes a kind.
+///
+/// ```
+/// # use k8s_openapi::api::apps::v1::Deployment;
+/// # use remuda_apply::{Apply, gvk_of};
+/// # fn leave_replicas(apply: Apply) -> Apply {
+/// apply.with_ignored_field(gvk_of::<Deployment>(), ["spec", "replicas"])
+/// # }
+/// ```
+pub fn gvk_of<K: Resource<DynamicType = ()>>() -> GroupVersionKind {
+    GroupVersionKind::gvk(&K::group(&()), &K::version(&()), &K::kind(&()))
+}
+
 /// An API group and a kind, without a version.
 pub(crate) type GroupKind<'a> = (&'a str, &'a str);
 
@@ -72,6 +85,12 @@ pub(crate) fn contains_objects(kind: GroupKind<'_>) -> bool {
 pub(crate) fn is_workload(kind: GroupKind<'_>) -> bool {
     kind == ("", "ReplicationController")
         || matches!(kind, ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet"))
+}
+
+/// The path to the pod template of `object`, if it has one where the built-in workloads do.
+pub(crate) fn pod_template_path(object: &Value) -> Option<&'static [&'static str]> {
+    let paths: [&[&str]; 2] = [&["spec", "template"], &["spec", "jobTemplate", "spec", "template"]];
+    paths.into_iter().find(|path| path.iter().fold(object, |value, name| &value[name]).is_object())
 }
 
 /// Whether the kind is a webhook configuration, a policy binding or an APIService. Such an object can block every write

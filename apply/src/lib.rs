@@ -26,6 +26,7 @@
 
 mod builder;
 mod cache;
+mod child_options;
 mod dependency;
 mod diff;
 mod error;
@@ -57,10 +58,10 @@ pub use dependency::DEPENDS_ON_ANNOTATION;
 pub use diff::{ListRule, list_rule};
 pub use error::{Error, HookFailure, Result};
 pub use format::identity::Membership;
-pub use kind::{KindName, ParseKindError};
+pub use kind::{KindName, ParseKindError, gvk_of};
 pub use load::LoadError;
 pub use marks::{
-    ALTERED_ANNOTATION, APPLIED_ANNOTATION, HASH_LABEL, HOME_ANNOTATION, ID_ANNOTATION,
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION, HASH_LABEL, HOME_ANNOTATION, ID_ANNOTATION, INPUTS_ANNOTATION,
     KINDS_ANNOTATION_PREFIX, OWNER_GVK_ANNOTATION, OWNER_NAME_ANNOTATION, OWNER_NAMESPACE_ANNOTATION,
     PRUNE_LABEL, STAGE_ANNOTATION,
 };

@@ -1,5 +1,5 @@
 //! The keys of the labels and annotations ("marks") that apply stores on objects, and how the last-applied record
-//! truncates long strings. Go's wrangler reads and writes all the keys but the last four.
+//! truncates long strings. Go's wrangler reads and writes all the keys but the last five.
 
 use std::borrow::Cow;
 
@@ -39,6 +39,9 @@ pub const STAGE_ANNOTATION: &str = "objectset.rio.cattle.io/stage";
 /// Namespace `kube-system`, or the owner's UID if apply may not read that Namespace. It keeps a same-named owner in a
 /// third cluster from changing or pruning the child.
 pub const HOME_ANNOTATION: &str = "objectset.rio.cattle.io/home";
+/// The annotation in the pod template of a workload that is [rolled by](crate::ObjectSet::rolled_by) other objects. It
+/// holds a digest of each ConfigMap's data, and of each Secret's UID and resourceVersion.
+pub const INPUTS_ANNOTATION: &str = "objectset.rio.cattle.io/inputs";
 
 const LONGEST_RECORDED: usize = 64;
 

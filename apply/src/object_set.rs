@@ -13,6 +13,7 @@ use serde_json::Value;
 
 use crate::{
     Error, READY_WHEN_ANNOTATION, ReadyRule, Result,
+    child_options::ChildOptions,
     dependency::Dependency,
     json,
     kind::{self, set_type, split_api_version},
@@ -48,6 +49,7 @@ pub(crate) struct Entry {
     /// The objects that its `depends-on` annotation names, if the object was loaded from a manifest.
     pub dependencies: Option<Arc<[Dependency]>>,
     pub rule: Option<Arc<ReadyRule>>,
+    pub options: ChildOptions,
 }
 
 /// Whether any of the entries may have to wait for another.
@@ -95,6 +97,22 @@ impl ObjectSet {
             Ok(entry) => self.entries.push(Entry { part: self.part, ..entry }),
             Err(error) => self.error = self.error.take().or(Some(error)),
         }
+    }
+
+    /// Changes the entry that was added last, or else keeps the error if it is the first. `method` names the caller.
+    pub(crate) fn edit_last(
+        mut self,
+        method: &str,
+        edit: impl FnOnce(&mut Entry) -> Result<(), String>,
+    ) -> Self {
+        let error = match self.entries.last_mut() {
+            Some(last) => {
+                edit(last).err().map(|problem| (format!("{} {}", last.gvk.kind, last.key), problem))
+            }
+            None => Some(("the set".to_owned(), format!("{method} must follow the object that it is for"))),
+        };
+        self.error = self.error.take().or(error);
+        self
     }
 
     /// Begins a new stage. Objects that are added from here on are written only while all earlier ones are
@@ -227,6 +245,7 @@ impl Entry {
                 .map_or(Phase::Main, |hook| hook.phase()),
             dependencies: None,
             rule: None,
+            options: ChildOptions::default(),
         })
     }
 

@@ -4,7 +4,7 @@
 //! options + desired objects -> observe -> plan -> execute -> report
 //! ```
 
-use std::{num::NonZeroU32, sync::Arc};
+use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use kube::api::PropagationPolicy;
@@ -14,7 +14,7 @@ use crate::{
     Error, Plan, Result,
     execute::{Executor, Outcome, check_contents},
     json,
-    kind::NAMESPACE,
+    kind::{Kinded, NAMESPACE},
     memory::SetMemory,
     object_set::{Entry, are_staged},
     observe::{self, ObservedKind, Search},
@@ -28,6 +28,8 @@ use crate::{
 };
 
 const PASS_BURST: NonZeroU32 = NonZeroU32::MIN.saturating_add(9);
+/// When to ask again whether the server has the kind of a child that was added by `with_if_served`.
+const SERVED_RECHECK: Duration = Duration::from_secs(60);
 
 /// What a pass does with the set's members.
 #[derive(Clone, Copy)]
@@ -90,8 +92,14 @@ impl Pass<'_> {
             limit.acquire().await;
         }
         let (written, unused_hooks) = plan::hooks::select(set, entries);
-        let (mut children, refusals) =
-            plan::children::arrange(set, &written, observe::kinds(server, &written).await);
+        let mut kinds = observe::kinds(server, &written).await;
+        for (gvk, _) in kinds.extract_if(.., |(gvk, kind)| observe::is_left_out(set, &written, gvk, kind)) {
+            // A cache says when its kind appears. Without one, a later pass has to ask.
+            if set.options.rules_for(gvk.group_kind()).cache.is_none() {
+                outcome.done.waits.recheck_after = Some(SERVED_RECHECK);
+            }
+        }
+        let (mut children, refusals) = plan::children::arrange(set, &written, kinds);
         outcome.failures = refusals;
         if are_staged(&written) {
             // With an object refused, the stages could come out wrong, so write nothing.

@@ -1,15 +1,15 @@
 //! The inputs that all steps of one call of `apply` share: the [`Set`] that is being applied, and each desired object
 //! as a [`Child`]. [`Set::desired`] builds the JSON that a child should have in the cluster. This module does no I/O.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use remuda_rest::ResourceType;
 use serde_json::{Value, json};
 
 use crate::{
-    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, KINDS_ANNOTATION_PREFIX, ObjectId, Result,
-    STAGE_ANNOTATION,
-    diff::SERVER_METADATA,
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION, Error, INPUTS_ANNOTATION, KINDS_ANNOTATION_PREFIX, ObjectId,
+    Result, STAGE_ANNOTATION,
+    diff::{IDENTIFYING, SERVER_METADATA},
     format::{
         identity::{Identity, Ownership},
         owner::Owner,
@@ -17,7 +17,7 @@ use crate::{
         stage::Stage,
     },
     json,
-    kind::{CRD, GroupKind, JOB, JOB_TTL, SECRET, SERVICE},
+    kind::{CRD, GroupKind, JOB, JOB_TTL, SECRET, SERVICE, pod_template_path},
     memory::Memory,
     object_set::Entry,
     options::{KindRules, Options},
@@ -58,6 +58,8 @@ pub(crate) struct Child {
     pub availability: Availability,
     /// The child is written once all children with a lower stage are ready.
     pub stage: u32,
+    /// For a workload that other objects roll, the value of its `inputs` annotation. It is set once those are written.
+    pub inputs: OnceLock<String>,
 }
 
 /// Whether the API server serves a child's kind yet.
@@ -145,6 +147,17 @@ impl<'a> Set<'a> {
     /// The object that the child should be in the cluster, without the last-applied record.
     pub fn desired(&self, child: &Child, live: Option<&Value>) -> Result<Value> {
         let mut object = child.entry.parse()?;
+        if let Some((inputs, path)) = child.inputs.get().zip(pod_template_path(&object)) {
+            json::set(
+                &mut object,
+                &[path, &["metadata", "annotations"]].concat(),
+                INPUTS_ANNOTATION,
+                &**inputs,
+            );
+        }
+        if child.entry.options.is_created_once && live.is_some() {
+            keep_only_identity(&mut object);
+        }
         // The object may be a copy of a live one.
         json::edit(&mut object, &["metadata"], |meta| {
             meta.retain(|field, _| !SERVER_METADATA.contains(&&**field));
@@ -203,6 +216,14 @@ impl<'a> Set<'a> {
 /// The name that the kind's CRD has, if the kind is a custom one.
 pub(crate) fn crd_name(resource: &ResourceType) -> String {
     format!("{}.{}", resource.api().plural, resource.api().group)
+}
+
+/// Reduces a child that is created once to what apply maintains after the create: which object it is, and who owns it.
+fn keep_only_identity(object: &mut Value) {
+    json::edit(object, &[], |fields| fields.retain(|name, _| IDENTIFYING.contains(&&**name)));
+    json::edit(object, &["metadata"], |meta| {
+        meta.retain(|name, _| name == "name" || name == "ownerReferences")
+    });
 }
 
 /// Keeps the live values of a Secret that is an install-only hook. Charts generate a password that way, and every

@@ -11,6 +11,7 @@ use crate::{
     DEPENDS_ON_ANNOTATION, Error, HookFailure, ObjectCache, ObjectSet, PatchRequest, Patched, Reconciled,
     Result, Update,
     cache::{CacheLender, CacheProvider},
+    child_options::ChildOptions,
     dependency,
     object_set::{Entry, are_staged},
     options::{CacheFactory, hook},
@@ -91,8 +92,9 @@ impl Apply {
             return Ok(Cow::Borrowed(desired));
         }
         let mut objects = desired.objects()?;
-        let has_stage_or_rule = are_staged(origins) || origins.iter().any(|entry| entry.rule.is_some());
-        for (at, object) in objects.iter_mut().enumerate().filter(|_| has_stage_or_rule) {
+        let has_options = |entry: &Entry| entry.rule.is_some() || entry.options != ChildOptions::default();
+        let needs_origins = are_staged(origins) || origins.iter().any(has_options);
+        for (at, object) in objects.iter_mut().enumerate().filter(|_| needs_origins) {
             object.annotations_mut().insert(ORIGIN.to_owned(), at.to_string());
         }
         for injector in &self.options.rules.injectors {
@@ -105,13 +107,13 @@ impl Apply {
                 .and_then(|injector| injector(&mut objects))
                 .map_err(|cause| Error::Hook { hook: format!("injector {name:?}"), cause })?;
         }
-        let set = if has_stage_or_rule { restore(origins, objects)? } else { objects.iter().collect() };
+        let set = if needs_origins { restore(origins, objects)? } else { objects.iter().collect() };
         set.entries()?;
         Ok(Cow::Owned(set))
     }
 }
 
-/// Gives each object the stage and the readiness rule of its origin, which the injectors may have renamed or copied.
+/// Gives each object the stage, readiness rule and options of its origin, which the injectors may have renamed or copied.
 fn restore(origins: &[Entry], mut objects: Vec<DynamicObject>) -> Result<ObjectSet> {
     let marks: Vec<_> = objects.iter_mut().map(|object| object.annotations_mut().remove(ORIGIN)).collect();
     let mut set: ObjectSet = objects.iter().collect();
@@ -123,6 +125,7 @@ fn restore(origins: &[Entry], mut objects: Vec<DynamicObject>) -> Result<ObjectS
         let origin = mark.and_then(|at| origins.get(at.parse::<usize>().ok()?)).or_else(namesake);
         entry.part = origin.map_or(first_part, |origin| origin.part);
         entry.rule = origin.and_then(|origin| origin.rule.clone());
+        entry.options = origin.map(|origin| origin.options.clone()).unwrap_or_default();
         if let Some(loaded) = origin.and_then(|origin| origin.dependencies.clone()) {
             // An injector that renames objects may have rewritten `depends-on` too.
             entry.dependencies = match object.annotations().get(DEPENDS_ON_ANNOTATION) {

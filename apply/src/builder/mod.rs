@@ -30,7 +30,8 @@ use crate::{
 
 /// Applies sets of objects. An immutable builder: each `with_` method returns a changed copy.
 ///
-/// Copies are cheap, and share what earlier passes learnt. Options that name a kind match it in any version.
+/// Copies are cheap, and share what earlier passes learnt. Options that name a kind match it in any version, and
+/// [`gvk_of`](crate::gvk_of) gives the kind of a Rust type.
 #[derive(Clone)]
 #[must_use = "each `with_` method returns a changed copy, and leaves the original as it is"]
 pub struct Apply {
@@ -230,6 +231,12 @@ impl Apply {
     /// Replacing a PersistentVolumeClaim or a custom resource destroys the data that it stands for.
     pub fn with_replace_gvk(&self, gvk: GroupVersionKind) -> Self {
         self.with_kind_rules(gvk, |rules| rules.replace = true)
+    }
+
+    /// When the claim template of a StatefulSet asks for more storage, grows the PersistentVolumeClaims that were made from
+    /// it too. No claim shrinks. Their StorageClass must allow expansion.
+    pub fn with_claim_expansion(&self) -> Self {
+        self.with_rules(|rules| rules.expands_claims = true)
     }
 
     /// For the kind CustomResourceDefinition or Namespace: deletes such a member even if other people's objects are

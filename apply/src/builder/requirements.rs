@@ -33,6 +33,8 @@ pub struct KindRequirements {
     pub is_guessed: bool,
     pub cache: Option<Arc<dyn ObjectCache>>,
     pub needs_delete: bool,
+    /// The kind is StatefulSet, and a pass may list and patch the claims of one.
+    pub expands_claims: bool,
     /// What else a pass may read for a child of this kind.
     pub reads: Option<ExtraRead>,
 }
@@ -65,6 +67,7 @@ pub fn requirements(apply: &Apply) -> Requirements {
         };
         KindRequirements {
             reads,
+            expands_claims: options.rules.expands_claims && gvk.group_kind() == STATEFUL_SET,
             is_guessed: known.is_none(),
             resource: known.unwrap_or_else(|| ResourceType::new(ApiResource::from_gvk(gvk), true)),
             cache: rules.cache.clone(),

@@ -12,6 +12,7 @@ mod quick;
 mod refresh;
 mod selector;
 mod shape;
+mod strategic;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -25,6 +26,7 @@ use serde_json::Value;
 pub(crate) use shape::{IDENTIFYING, outline};
 pub use shape::{ListRule, list_rule};
 use shape::{MergeRule, Shape};
+pub(crate) use strategic::strategic_merge;
 
 use crate::{
     json::{Object, is_empty},

@@ -30,6 +30,14 @@ pub(super) struct Prepared {
 
 fn prepare(set: &Set<'_>, child: &Child) -> Result<Prepared> {
     let mut desired = set.desired(child, None)?;
+    if child.entry.options.is_created_once {
+        // The record leaves out the content, which no later pass maintains.
+        let maintained = set.desired(child, Some(&desired))?;
+        return Ok(Prepared {
+            body: patch::with_record_of(child, &maintained, desired),
+            desired: maintained,
+        });
+    }
     Ok(Prepared { body: with_record(child, &mut desired), desired })
 }
 
@@ -62,7 +70,7 @@ impl<'a> Executor<'a> {
         // An earlier pass may have deleted the child in order to replace it.
         let may_be_replacement = self.memory.replaced(child.memory_key).is_some()
             || replace::takes_replicas_from_pods(self.set, child, &desired);
-        let body = match may_be_replacement {
+        let body = match may_be_replacement && !child.entry.options.is_created_once {
             true => Box::pin(self.inherited_body(child, &desired)).await?.unwrap_or(body),
             false => body,
         };

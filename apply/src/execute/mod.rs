@@ -4,9 +4,11 @@
 //! could block the retry. A dry run takes the same steps, with the server's dry-run flag.
 
 mod after_write;
+mod claims;
 mod contents;
 mod create;
 mod dry_run_create;
+mod inputs;
 mod prune;
 mod remove;
 mod replace;
@@ -16,7 +18,7 @@ mod update;
 
 pub(crate) use contents::check_contents;
 use foldhash::HashMap;
-use kube::api::DynamicObject;
+use kube::{api::DynamicObject, core::Status};
 use remuda_rest::{Error as RequestError, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -26,6 +28,7 @@ use crate::{
     Action, Change, Error, FieldChange, HASH_LABEL, ObjectId, Plan, Reason, Report, Result, json,
     kind::{intercepts_requests, is_built_in},
     memory::SetMemory,
+    observe::ObservedKind,
     plan::{Step, capacity},
     server::{RETRIES, Server, decode},
     set::{Availability, Child, Set},
@@ -107,7 +110,7 @@ impl<'a> Executor<'a> {
         }
     }
 
-    async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>) {
+    async fn write_all(&mut self, steps: Vec<(&'a Child, Step)>, kinds: &[ObservedKind]) {
         let mut steps = steps.into_iter();
         let mut prepared = Vec::new();
         // A built-in object that failed may be part of a webhook's backend.
@@ -117,6 +120,11 @@ impl<'a> Executor<'a> {
                 prepared = create::prepare_batch(self.set, steps.as_slice());
             }
             let Some((child, step)) = steps.next() else { return };
+            let step = match step {
+                Step::AfterInputs => Box::pin(self.step_after_inputs(child, kinds)).await,
+                step => Some(step),
+            };
+            let Some(step) = step else { continue };
             let result = match step {
                 Step::Remember(remembered) => {
                     self.memory.remember(child.memory_key, remembered);
@@ -136,6 +144,11 @@ impl<'a> Executor<'a> {
             lacks_built_in |= is_built_in(child.kind().0) && !intercepts_requests(child.kind());
             match error {
                 _ if capacity::lacks_capacity(&error) => self.blocked.push((child, error)),
+                // The CRD has just been deleted. The next pass leaves the child out.
+                _ if child.entry.options.is_optional && is_crd_going(&error) => {
+                    let awaited = "the deletion of its CRD";
+                    self.outcome.failures.push(Error::Pending { object: child.id.clone(), awaited });
+                }
                 // With the owner gone, the remaining writes are pointless.
                 Error::OwnerGone(_) => return self.outcome.failures.push(error),
                 _ => self.outcome.failures.push(error),
@@ -152,7 +165,7 @@ impl<'a> Executor<'a> {
             self.await_crd(child).await?;
         }
         let live = match step {
-            Step::Remember(_) => return Ok(()),
+            Step::Remember(_) | Step::AfterInputs => return Ok(()),
             Step::Fail(error) => return Err(error),
             Step::Create => None,
             Step::Update(live) => Some(decode(&live, Verb::Get, &child.id.resource)?),
@@ -198,4 +211,10 @@ impl<'a> Executor<'a> {
         }
         self.outcome.done.changes.push(Change { action, object: id.clone(), fields, reason });
     }
+}
+
+fn is_crd_going(error: &Error) -> bool {
+    let is_terminating =
+        |status: &Status| status.message.contains("custom resource definition is terminating");
+    error.request().is_some_and(|error| error.is_not_served() || error.status().is_some_and(is_terminating))
 }

@@ -146,7 +146,7 @@ impl Executor<'_> {
         Ok(Some(reason))
     }
 
-    fn recheck_after(&mut self, delay: Duration) {
+    pub(super) fn recheck_after(&mut self, delay: Duration) {
         let soonest = &mut self.outcome.done.waits.recheck_after;
         *soonest = Some(soonest.map_or(delay, |known| known.min(delay)));
     }

@@ -130,7 +130,7 @@ impl Executor<'_> {
             self.outcome.done.waits.held.extend(interceptors.iter().map(|child| child.id.clone()));
         } else if !interceptors.is_empty() {
             let creates = interceptors.into_iter().map(|child| (child, Step::Create));
-            Box::pin(self.write_all(creates.collect())).await;
+            Box::pin(self.write_all(creates.collect(), &[])).await;
         }
     }
 

@@ -42,7 +42,10 @@ impl<'a> Executor<'a> {
             let is_due =
                 |(child, _): &(&Child, Step)| stage.first().is_some_and(|first| child.stage <= first.stage);
             let later_steps = steps.split_off(steps.partition_point(is_due));
-            self.write_all(std::mem::replace(steps, later_steps)).await;
+            self.write_all(std::mem::replace(steps, later_steps), kinds).await;
+            if self.set.options.rules.expands_claims {
+                Box::pin(self.expand_claims(stage)).await;
+            }
             if later.is_empty() {
                 return Some(stage);
             }

@@ -71,6 +71,8 @@ pub(crate) struct Extras {
     pub replaced: HashMap<u64, Value>,
     /// By name, whether a StorageClass is `WaitForFirstConsumer`. `None` if the class could not be read.
     pub late_binding: HashMap<String, (Option<bool>, Recheck)>,
+    /// By a StatefulSet's `memory_key`, a fingerprint of the claim templates to which its claims have been grown.
+    pub expanded: HashMap<u64, u64>,
     /// Fingerprints of the last pass's warnings, so that each warning is logged once.
     pub warned: HashSet<u64>,
 }

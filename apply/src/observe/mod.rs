@@ -112,6 +112,24 @@ async fn resolve(server: Server<'_>, gvk: &GroupVersionKind, entries: &[Entry]) 
     }
 }
 
+/// Whether the server lacks the kind, and every desired object of it is wanted only if the kind is served.
+pub(crate) fn is_left_out(
+    set: &Set<'_>,
+    entries: &[Entry],
+    gvk: &GroupVersionKind,
+    kind: &Result<DesiredKind>,
+) -> bool {
+    let cache = set.options.rules_for(gvk.group_kind()).cache.as_ref();
+    let is_absent = match kind {
+        Ok((_, Availability::Served)) => {
+            cache.is_some_and(|cache| !cache.is_served() && cache.resource_type().gvk() == *gvk)
+        }
+        Ok((_, availability)) => *availability == Availability::AfterEarlierStage,
+        Err(error) => error.is_not_served(),
+    };
+    is_absent && entries.iter().all(|entry| entry.gvk != *gvk || entry.options.is_optional)
+}
+
 fn is_only_in_later_stages(entries: &[Entry], gvk: &GroupVersionKind) -> bool {
     let first = entries.iter().map(Entry::part_and_phase).min();
     let mut of_kind = entries.iter().filter(|entry| entry.gvk == *gvk);

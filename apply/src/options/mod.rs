@@ -59,6 +59,7 @@ pub(crate) struct Rules {
     pub injector_names: Vec<String>,
     pub adoption: Adoption,
     pub no_delete: bool,
+    pub expands_claims: bool,
     pub ignore_record: bool,
     pub pass_interval: Option<Duration>,
     pub cancellation: Option<CancellationToken>,

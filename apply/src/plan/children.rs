@@ -1,6 +1,8 @@
 //! Turns the objects of an `ObjectSet` into [`Child`]ren: resolves each one's namespace, checks the set's restrictions,
 //! decides whether it gets an owner reference, and sorts them into the order of writing.
 
+use std::sync::OnceLock;
+
 use foldhash::HashSet;
 use kube::core::GroupVersionKind;
 use remuda_rest::Key;
@@ -16,8 +18,8 @@ use crate::{
 
 /// The children in the order of writing, and an error for each kind or object that is refused.
 ///
-/// Namespaces and CRDs come first, webhooks and the like last, and the other kinds in the order of `kinds`. Of two
-/// entries for one object, the later wins.
+/// Namespaces and CRDs come first, webhooks and the like last, and the other kinds in the order of `kinds`. A
+/// workload comes after the objects that roll it. Of two entries for one object, the later wins.
 pub(crate) fn arrange(
     set: &Set<'_>,
     entries: &[Entry],
@@ -42,7 +44,10 @@ pub(crate) fn arrange(
     let mut seen = HashSet::default();
     children.reverse();
     children.retain(|(_, child)| seen.insert(child.memory_key));
-    children.sort_by_cached_key(|(index, child)| (write_rank(child.kind()), *index, child.id.key.clone()));
+    children.sort_by_cached_key(|(index, child)| {
+        let is_rolled = !child.entry.options.inputs.is_empty();
+        (write_rank(child.kind()), is_rolled, *index, child.id.key.clone())
+    });
     (children.into_iter().map(|(_, child)| child).collect(), refusals)
 }
 
@@ -73,7 +78,15 @@ fn resolve(set: &Set<'_>, entry: &Entry, &(ref resource, availability): &Desired
         && !would_be_collected
         && !options.guards_crd(id.kind());
     let memory_key = set.shared.fingerprint((id.kind(), &id.key));
-    Ok(Child { id, entry: entry.clone(), memory_key, gets_owner_reference, availability, stage: 0 })
+    Ok(Child {
+        id,
+        entry: entry.clone(),
+        memory_key,
+        gets_owner_reference,
+        availability,
+        stage: 0,
+        inputs: OnceLock::new(),
+    })
 }
 
 /// Whether the options alone show that every accepted entry gets an owner reference, so that no discovery is needed.

@@ -8,6 +8,7 @@ pub(crate) mod capacity;
 pub(crate) mod children;
 pub(crate) mod contents;
 pub(crate) mod hooks;
+pub(crate) mod inputs;
 pub(crate) mod patch;
 pub(crate) mod pvcs;
 pub(crate) mod quota;
@@ -48,6 +49,8 @@ pub(crate) enum Step {
     Read {
         exists: bool,
     },
+    /// Other objects roll the child, so its step is chosen once they are written.
+    AfterInputs,
     Fail(Error),
 }
 
@@ -72,13 +75,22 @@ pub(crate) fn steps<'c>(
         let remembered = memory.children.get(&child.memory_key);
         let remembered = remembered.filter(|known| !set.is_dry_run() && !known.is_recheck_due(crd_changes));
         let matched = remembered.and_then(|known| known.matched);
-        let step = step(set, child, kind, matched).unwrap_or_else(|error| Some(Step::Fail(error)));
+        let step = match child.entry.options.inputs.is_empty() {
+            true => step(set, child, kind, matched).unwrap_or_else(|error| Some(Step::Fail(error))),
+            false => Some(Step::AfterInputs),
+        };
         steps.extend(step.map(|step| (child, step)));
     }
     Ok(steps)
 }
 
-fn step(set: &Set<'_>, child: &Child, kind: &ObservedKind, matched: Option<u64>) -> Result<Option<Step>> {
+/// The step for one child. `matched` is the fingerprint with which it last matched.
+pub(crate) fn step(
+    set: &Set<'_>,
+    child: &Child,
+    kind: &ObservedKind,
+    matched: Option<u64>,
+) -> Result<Option<Step>> {
     if child.availability == Availability::AfterEarlierStage && !set.is_dry_run() {
         return Err(Error::Pending { object: child.id.clone(), awaited: "the server to serve its kind" });
     }
@@ -99,7 +111,10 @@ fn step(set: &Set<'_>, child: &Child, kind: &ObservedKind, matched: Option<u64>)
 
 /// `Some` if the fast check shows that `live` has the desired values and record, as most children do after a restart.
 fn fast_match(set: &Set<'_>, child: &Child, live: &RawObject) -> Option<ChildMemory> {
-    if set.is_dry_run() || patch::diff_patches(set, child).next().is_some() {
+    if set.is_dry_run()
+        || child.entry.options.is_created_once
+        || patch::diff_patches(set, child).next().is_some()
+    {
         return None;
     }
     let desired = set.desired(child, None).ok()?;
@@ -131,7 +146,9 @@ fn fingerprint(set: &Set<'_>, child: &Child, version: Version<'_>) -> u64 {
     let rules = &set.options.rules;
     let marks = (set.stage_of(child), set.options.ordered_deletion, set.identity.owner_cluster_id());
     let options = (reference, masks, rules.ignore_record, rules.allow_unknown_fields, marks);
-    set.shared.fingerprint((&child.entry.json, &child.entry.gvk.version, options, version))
+    let is_created_once = child.entry.options.is_created_once;
+    let desired = ((!is_created_once).then_some(&child.entry.json), child.inputs.get());
+    set.shared.fingerprint((desired, &child.entry.gvk.version, options, version))
 }
 
 /// Whether the pass would move a child out of `default`, which loses its data. Go's generating handlers put a child

@@ -139,7 +139,7 @@ pub(crate) fn compare(set: &Set<'_>, input: MergeInput<'_>, options: &CompareOpt
     let next = record::of(kind, desired);
     let mut possible_defaults = Vec::new();
     let mut needs_replacement = false;
-    if !options.keeps_derived && !set.options.rules.ignore_record {
+    if !options.keeps_derived && !set.options.rules.ignore_record && !child.entry.options.is_created_once {
         let intended = differences.iter().filter(|it| is_substantial(it) && !known.was_asked_before(it));
         let intended: Vec<_> = intended.collect();
         let transition =
@@ -242,6 +242,9 @@ fn merge(
     live: &mut Value,
     tolerate: &mut dyn FnMut(&Difference) -> bool,
 ) -> Vec<Difference> {
+    let is_fixed = child.entry.options.is_created_once;
+    let tolerate =
+        &mut |difference: &Difference| is_fixed && is_substantial(difference) || tolerate(difference);
     if diff_patches(set, child).next().is_none() {
         return diff::merge(child.kind(), record, desired, live, tolerate);
     }

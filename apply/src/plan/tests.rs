@@ -121,6 +121,7 @@ impl World {
             Step::Create => format!("create {}", child.id),
             Step::Update(_) => format!("update {}", child.id),
             Step::Read { .. } => format!("read {}", child.id),
+            Step::AfterInputs => format!("{} after its inputs", child.id),
             Step::Fail(error) => error.to_string(),
         };
         steps.into_iter().map(describe).collect()

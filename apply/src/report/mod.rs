@@ -160,7 +160,8 @@ impl Report {
         &self.waits.kept
     }
 
-    /// When another pass may get further although no member has changed, as when a kept CRD has lost its last object.
+    /// When another pass may get further although no member has changed, as when a kept CRD has lost its last object,
+    /// or a missing one has been installed.
     pub fn recheck_after(&self) -> Option<Duration> {
         self.waits.recheck_after
     }

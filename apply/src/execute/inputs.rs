@@ -1,0 +1,65 @@
+//! Chooses the step for a workload that ConfigMaps or Secrets roll. That happens after they are written, so that one
+//! pass rolls the Pods once, for the workload's own changes and theirs together.
+
+use super::Executor;
+use crate::{
+    Result,
+    observe::ObservedKind,
+    plan::{self, Step, inputs},
+    set::Child,
+};
+
+impl Executor<'_> {
+    pub(super) async fn step_after_inputs(
+        &mut self,
+        workload: &Child,
+        kinds: &[ObservedKind],
+    ) -> Option<Step> {
+        let kind = kinds.iter().find(|kind| kind.group_kind() == workload.kind())?;
+        let step = self.annotation(workload, kinds).await.and_then(|annotation| {
+            workload.inputs.get_or_init(|| annotation);
+            let remembered =
+                self.memory.children.get(&workload.memory_key).filter(|_| !self.set.is_dry_run());
+            plan::step(self.set, workload, kind, remembered.and_then(|known| known.matched))
+        });
+        step.unwrap_or_else(|error| Some(Step::Fail(error)))
+    }
+
+    async fn annotation(&self, workload: &Child, kinds: &[ObservedKind]) -> Result<String> {
+        let mut versions = Vec::new();
+        for input in &workload.entry.options.inputs {
+            let name = input.key.name();
+            let version = match input.among(self.children, workload) {
+                Some(child) if child.stage > workload.stage => {
+                    return Err(workload.entry.invalid(format!("{} rolls it, and is in a later stage", child.id)));
+                }
+                Some(child) => self.version_of(child, input.is_secret, kinds).await?.unwrap_or_default(),
+                None => input.version.clone().ok_or_else(|| {
+                    workload.entry.invalid(format!(
+                        "the Secret {name} cannot roll it, since it is neither in the set nor read from the cluster"
+                    ))
+                })?,
+            };
+            versions.push((name, version));
+        }
+        Ok(inputs::annotation(versions))
+    }
+
+    /// The version of a child as it is stored now. `None` if it does not exist, or a dry run cannot tell.
+    async fn version_of(
+        &self,
+        child: &Child,
+        is_secret: bool,
+        kinds: &[ObservedKind],
+    ) -> Result<Option<String>> {
+        let was_written = self.outcome.done.changes.iter().any(|change| change.object == child.id);
+        let kind = kinds.iter().find(|kind| kind.group_kind() == child.kind()).filter(|_| !was_written);
+        let known = kind.map(|kind| kind.get(&child.id.key)).transpose()?.flatten();
+        let stored = match kind.zip(known) {
+            Some((kind, known)) => Some(kind.parse(&*known)?),
+            None if was_written && self.set.is_dry_run() => Some(self.set.desired(child, None)?),
+            None => self.server.fetch(&child.id).await?,
+        };
+        Ok(stored.and_then(|stored| inputs::version_of(&stored, is_secret)))
+    }
+}
