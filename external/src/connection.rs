@@ -1,0 +1,158 @@
+//! The connection Secret of an object, with its generated password.
+//!
+//! Each run reads the Secret from the API server. So no stale cache can make a run generate a second password, and the
+//! operator needs no permission to list Secrets.
+
+use std::{collections::BTreeMap, fmt};
+
+use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use kube::ResourceExt;
+use remuda_generic::{ControllerOf, HandlerError, Key};
+
+const PASSWORD: &str = "password";
+/// Names the object that a Secret belongs to. Unlike an owner reference, it still holds after a restore.
+const OWNER: &str = "remuda-external/owner";
+/// Marks a Secret whose password the provider may not have yet.
+const UNSENT: &str = "remuda-external/password-unsent";
+/// A shorter value, such as a port, would match innocent parts of a message.
+const SHORTEST_HIDDEN: usize = 6;
+
+/// The entries of a connection Secret. `Debug` shows only their keys.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Details(pub(crate) BTreeMap<String, String>);
+
+impl Details {
+    /// The value of an entry.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
+    /// The entry `password`, which is always there with [`generate_password`](crate::ExternalHandler::generate_password).
+    pub fn password(&self) -> Result<&str, HandlerError> {
+        let advice = "the connection Secret has no password; register the handler with generate_password";
+        self.get(PASSWORD).ok_or_else(|| HandlerError::terminal(advice))
+    }
+
+    /// Takes the values out of a provider's text, which may quote a request.
+    pub(crate) fn hide_in(&self, text: String) -> String {
+        let hidden = self.0.iter().filter(|(key, value)| value.len() >= SHORTEST_HIDDEN || *key == PASSWORD);
+        let mut values: Vec<_> = hidden.map(|(_, value)| value).filter(|value| !value.is_empty()).collect();
+        // A URL may contain the password, and would no longer match once that is replaced.
+        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
+        values.into_iter().fold(text, |text, value| text.replace(value, "(hidden)"))
+    }
+}
+
+impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Details {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
+        Self(entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
+    }
+}
+
+impl fmt::Debug for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// A connection Secret during one run. Entries are added and changed, and never removed.
+#[derive(Default)]
+pub(crate) struct Connection {
+    pub details: Details,
+    pub is_password_unsent: bool,
+    /// `None` if the handler has no connection Secret.
+    target: Option<Target>,
+}
+
+struct Target {
+    secrets: ControllerOf<Secret>,
+    /// As it is stored. It has no resourceVersion if it does not exist yet.
+    stored: Secret,
+    owner: OwnerReference,
+}
+
+impl Connection {
+    /// Reads the Secret `key`, and fails if it belongs to anybody but `owner`.
+    pub async fn read(
+        secrets: &ControllerOf<Secret>,
+        key: &Key,
+        owner: OwnerReference,
+    ) -> Result<Self, HandlerError> {
+        let (namespace, mark) =
+            (key.namespace().unwrap_or_default(), format!("{}/{}", owner.kind, owner.name));
+        let stored = match secrets.get(namespace, key.name()).await {
+            Ok(stored) if stored.annotations().get(OWNER) == Some(&mark) => stored,
+            Ok(_) => {
+                let message = format!(
+                    "the Secret {key} exists, and is not this object's; choose another name, or, if the operator may \
+                     overwrite and delete it, annotate it with {OWNER}={mark}"
+                );
+                return Err(HandlerError::from(message).with_reason("SecretTaken"));
+            }
+            Err(error) if error.is_not_found() => {
+                let mut new = Secret::default();
+                (new.metadata.namespace, new.metadata.name) =
+                    (Some(namespace.into()), Some(key.name().into()));
+                new.annotations_mut().insert(OWNER.into(), mark);
+                new
+            }
+            Err(error) => return Err(error.into()),
+        };
+        let entries = stored.data.iter().flatten();
+        let details =
+            entries.filter_map(|(key, value)| Some((key, str::from_utf8(&value.0).ok()?))).collect();
+        let is_password_unsent = stored.annotations().contains_key(UNSENT);
+        Ok(Self {
+            details,
+            is_password_unsent,
+            target: Some(Target { secrets: secrets.clone(), stored, owner }),
+        })
+    }
+
+    /// Generates a password unless there is one: 32 letters and digits, which need no escaping anywhere.
+    pub fn ensure_password(&mut self) -> Result<(), HandlerError> {
+        if self.details.get(PASSWORD).is_none_or(str::is_empty) {
+            let mut password = String::new();
+            while password.len() < 32 {
+                let usable = random::<64>()?.into_iter().filter(u8::is_ascii_alphanumeric);
+                password.extend(usable.map(char::from).take(32 - password.len()));
+            }
+            self.details.0.insert(PASSWORD.into(), password);
+            self.is_password_unsent = true;
+        }
+        Ok(())
+    }
+
+    /// Writes the Secret if it differs. With `is_retained` it gets no owner reference, and so outlives its object.
+    pub async fn save(&mut self, is_retained: bool) -> Result<(), HandlerError> {
+        let Some(Target { secrets, stored, owner }) =
+            self.target.as_mut().filter(|_| !self.details.0.is_empty())
+        else {
+            return Ok(());
+        };
+        let mut wanted = stored.clone();
+        let entries =
+            self.details.0.iter().map(|(key, value)| (key.clone(), ByteString(value.clone().into())));
+        wanted.data.get_or_insert_default().extend(entries);
+        wanted.annotations_mut().remove(UNSENT);
+        wanted.annotations_mut().extend(self.is_password_unsent.then(|| (UNSENT.into(), "true".into())));
+        if wanted.owner_references().contains(owner) == is_retained {
+            let references = wanted.owner_references_mut();
+            references.retain(|other| other.kind != owner.kind || other.name != owner.name);
+            references.extend((!is_retained).then(|| owner.clone()));
+        }
+        if wanted != *stored {
+            *stored = match wanted.resource_version() {
+                Some(_) => secrets.update(&wanted).await?,
+                None => secrets.create(&wanted).await?,
+            };
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], HandlerError> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| format!("cannot get random bytes: {error}"))?;
+    Ok(bytes)
+}

@@ -1,0 +1,23 @@
+//! Manages one resource outside the cluster, such as a database or a DNS record, for each object of a kind.
+//!
+//! You implement [`External`], which has the calls to the service that holds the resources, the *provider*. An
+//! [`ExternalHandler`] does the rest: the finalizer, saving the id, recovery after a crash, polling for drift, the
+//! conditions, and the Secret with the connection details. The page `docs/external.md` has a whole program.
+
+mod calls;
+mod connection;
+mod external;
+mod handler;
+mod memory;
+#[cfg(feature = "mock")]
+pub mod mock;
+mod provider;
+mod reconcile;
+mod record;
+
+pub use async_trait::async_trait;
+pub use connection::Details;
+pub use external::{CreateError, Created, External, Id, Observed, Policy, Recovery, Token};
+pub use handler::{ExternalHandler, RegisterError};
+pub use provider::{Provider, throttled};
+pub use reconcile::{BOUND, READY, SYNCED};
