@@ -82,11 +82,13 @@ impl ObjectSet {
         })
     }
 
-    /// Merges `patch` into the object that was added last, as a strategic merge patch. A `None` changes nothing.
+    /// Merges `patch` into the object that was added last, as a strategic merge patch. If `patch` is `None`, nothing changes.
     ///
     /// Items of keyed lists, such as `containers` and `env`, are merged by their key, and new ones are appended. Other
     /// lists are replaced. A `null` removes a field, and `$patch: delete` and `$patch: replace` work as in kubectl. Of the
     /// metadata, a patch may change only labels and annotations, and not those that apply uses.
+    ///
+    /// In a patch type of your own, give each `Option` serde's `skip_serializing_if`, or its `None` removes the field.
     ///
     /// Whoever writes the patch can set any other field, with the operator's permissions.
     #[must_use]

@@ -2,6 +2,7 @@
 
 pub mod apply_set;
 pub mod copier;
+pub mod etcd_users;
 pub mod explore;
 pub mod node_manager;
 mod program;

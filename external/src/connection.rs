@@ -9,8 +9,11 @@ use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::me
 use kube::ResourceExt;
 use remuda_generic::{ControllerOf, HandlerError, Key};
 
+use crate::Id;
+
 const PASSWORD: &str = "password";
-/// Names the object that a Secret belongs to. Unlike an owner reference, it still holds after a restore.
+/// Names the object that a Secret belongs to. Unlike an owner reference, it still holds after a restore. On a Secret that
+/// has outlived its object, the id of the retained resource follows, so that a new resource cannot overwrite it.
 const OWNER: &str = "remuda-external/owner";
 /// Marks a Secret whose password the provider may not have yet.
 const UNSENT: &str = "remuda-external/password-unsent";
@@ -60,6 +63,8 @@ impl fmt::Debug for Details {
 pub(crate) struct Connection {
     pub details: Details,
     pub is_password_unsent: bool,
+    /// The Secret gets no owner reference, and so outlives its object.
+    pub is_retained: bool,
     /// `None` if the handler has no connection Secret.
     target: Option<Target>,
 }
@@ -72,20 +77,21 @@ struct Target {
 }
 
 impl Connection {
-    /// Reads the Secret `key`, and fails if it belongs to anybody but `owner`.
+    /// Reads the Secret `key`, and fails unless it belongs to `owner`, or was retained for the resource `id`.
     pub async fn read(
         secrets: &ControllerOf<Secret>,
         key: &Key,
         owner: OwnerReference,
+        id: Option<Id>,
     ) -> Result<Self, HandlerError> {
-        let (namespace, mark) =
-            (key.namespace().unwrap_or_default(), format!("{}/{}", owner.kind, owner.name));
+        let (namespace, mark) = (key.namespace().unwrap_or_default(), mark(&owner, None));
+        let is_ours = |found: &String| *found == mark || *found == self::mark(&owner, id.as_ref());
         let stored = match secrets.get(namespace, key.name()).await {
-            Ok(stored) if stored.annotations().get(OWNER) == Some(&mark) => stored,
+            Ok(stored) if stored.annotations().get(OWNER).is_some_and(is_ours) => stored,
             Ok(_) => {
                 let message = format!(
-                    "the Secret {key} exists, and is not this object's; choose another name, or, if the operator may \
-                     overwrite and delete it, annotate it with {OWNER}={mark}"
+                    "the Secret {key} is somebody else's, or is for a retained resource that this object has not adopted; \
+                     choose another name, or, if the operator may overwrite and delete it, annotate it with {OWNER}={mark}"
                 );
                 return Err(HandlerError::from(message).with_reason("SecretTaken"));
             }
@@ -93,7 +99,6 @@ impl Connection {
                 let mut new = Secret::default();
                 (new.metadata.namespace, new.metadata.name) =
                     (Some(namespace.into()), Some(key.name().into()));
-                new.annotations_mut().insert(OWNER.into(), mark);
                 new
             }
             Err(error) => return Err(error.into()),
@@ -102,11 +107,8 @@ impl Connection {
         let details =
             entries.filter_map(|(key, value)| Some((key, str::from_utf8(&value.0).ok()?))).collect();
         let is_password_unsent = stored.annotations().contains_key(UNSENT);
-        Ok(Self {
-            details,
-            is_password_unsent,
-            target: Some(Target { secrets: secrets.clone(), stored, owner }),
-        })
+        let target = Some(Target { secrets: secrets.clone(), stored, owner });
+        Ok(Self { details, is_password_unsent, is_retained: false, target })
     }
 
     /// Generates a password unless there is one: 32 letters and digits, which need no escaping anywhere.
@@ -123,32 +125,51 @@ impl Connection {
         Ok(())
     }
 
-    /// Writes the Secret if it differs. With `is_retained` it gets no owner reference, and so outlives its object.
-    pub async fn save(&mut self, is_retained: bool) -> Result<(), HandlerError> {
-        let Some(Target { secrets, stored, owner }) =
-            self.target.as_mut().filter(|_| !self.details.0.is_empty())
-        else {
-            return Ok(());
-        };
-        let mut wanted = stored.clone();
+    /// Writes the Secret if it differs.
+    pub async fn save(&mut self) -> Result<(), HandlerError> {
+        let Some(target) = self.target.as_mut().filter(|_| !self.details.0.is_empty()) else { return Ok(()) };
+        let mut wanted = target.stored.clone();
         let entries =
             self.details.0.iter().map(|(key, value)| (key.clone(), ByteString(value.clone().into())));
         wanted.data.get_or_insert_default().extend(entries);
         wanted.annotations_mut().remove(UNSENT);
         wanted.annotations_mut().extend(self.is_password_unsent.then(|| (UNSENT.into(), "true".into())));
+        target.write(wanted, self.is_retained, None).await
+    }
+
+    /// Leaves the Secret behind for the resource `id`, as its object goes.
+    pub async fn retain_for(&mut self, id: Option<Id>) -> Result<(), HandlerError> {
+        let Some(target) = self.target.as_mut().filter(|it| it.stored.uid().is_some()) else { return Ok(()) };
+        target.write(target.stored.clone(), true, id).await
+    }
+}
+
+impl Target {
+    async fn write(
+        &mut self,
+        mut wanted: Secret,
+        is_retained: bool,
+        id: Option<Id>,
+    ) -> Result<(), HandlerError> {
+        let Self { secrets, stored, owner } = self;
+        wanted.annotations_mut().insert(OWNER.into(), mark(owner, id.as_ref()));
         if wanted.owner_references().contains(owner) == is_retained {
             let references = wanted.owner_references_mut();
             references.retain(|other| other.kind != owner.kind || other.name != owner.name);
             references.extend((!is_retained).then(|| owner.clone()));
         }
         if wanted != *stored {
-            *stored = match wanted.resource_version() {
+            *stored = match wanted.uid() {
                 Some(_) => secrets.update(&wanted).await?,
                 None => secrets.create(&wanted).await?,
             };
         }
         Ok(())
     }
+}
+
+fn mark(OwnerReference { kind, name, .. }: &OwnerReference, retained: Option<&Id>) -> String {
+    retained.map_or_else(|| format!("{kind}/{name}"), |id| format!("{kind}/{name}/{id}"))
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N], HandlerError> {

@@ -64,7 +64,8 @@ pub trait External: Send + Sync + 'static {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Recovery {
-    /// You choose the id beforehand, and the provider refuses a second resource with it.
+    /// You choose the id beforehand. While a create is open, a resource with that id counts as the object's own, so
+    /// `create` must return "it already exists" as [`CreateError::Refused`].
     Name(Id),
     /// `create` sends the [`Token`] as an idempotency key, so that a repeat returns the same resource.
     Token {
@@ -200,7 +201,7 @@ impl Created {
     }
 }
 
-/// Why a create returned no id. `?` gives `Unknown`, which is always safe.
+/// Why a create returned no id. `?` gives `Unknown`, which never leads to a second resource.
 #[derive(Debug)]
 pub enum CreateError {
     /// It is certain that this call created nothing, as after most answers from 400 to 499.

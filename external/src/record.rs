@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 
 use crate::{Id, Token};
 
+/// The value of the annotation by which a person says that the object has no resource.
+pub(crate) const NO_RESOURCE: &str = "none";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Record {
     /// The key of the object that wrote the record. A copy of the object has another.
@@ -30,7 +33,7 @@ pub(crate) struct Record {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Attempt {
     pub token: Token,
-    /// When it was last sent. Only a person's advice uses it, since the clocks of two replicas may differ.
+    /// When it was first sent. Only a person's advice uses it, since the clocks of two replicas may differ.
     pub sent: Timestamp,
     /// How often it has been sent.
     pub sends: u32,
@@ -49,6 +52,15 @@ pub(crate) enum SavedRecovery {
     },
     Tag,
     Manual,
+}
+
+impl Attempt {
+    pub fn without_spec(mut self) -> Self {
+        if let SavedRecovery::Token { spec, .. } = &mut self.recovery {
+            *spec = None;
+        }
+        self
+    }
 }
 
 impl Record {
@@ -75,16 +87,6 @@ pub(crate) fn parse(annotation: &str, meta: &ObjectMeta) -> Option<serde_json::R
     Some(serde_json::from_str(meta.annotations.as_ref()?.get(annotation)?))
 }
 
-/// What must still hold for a record to be saved.
-pub(crate) enum Guard<'a> {
-    /// The object has this resourceVersion.
-    Version(&'a str),
-    /// The object has this record.
-    Record(&'a Record),
-    /// The object is the same one. No edit of it gets in the way.
-    Uid,
-}
-
 /// Saves the records of one handler.
 pub(crate) struct Records {
     pub annotation: String,
@@ -92,10 +94,19 @@ pub(crate) struct Records {
 }
 
 impl Records {
-    pub fn read(&self, meta: &ObjectMeta) -> Result<Option<Record>, HandlerError> {
+    /// `empty` is the object's record with no id, which a person's `none` stands for.
+    pub fn read(&self, meta: &ObjectMeta, empty: &Record) -> Result<Option<Record>, HandlerError> {
+        if meta
+            .annotations
+            .as_ref()
+            .and_then(|all| all.get(&self.annotation))
+            .is_some_and(|it| it == NO_RESOURCE)
+        {
+            return Ok(Some(empty.clone()));
+        }
         parse(&self.annotation, meta).transpose().map_err(|error| {
             let message = format!(
-                "the annotation {} is damaged at column {}; put back its earlier value, as from a backup",
+                "the annotation {} is damaged at column {}; remove it, and it is restored from the condition Bound",
                 self.annotation,
                 error.column()
             );
@@ -103,26 +114,18 @@ impl Records {
         })
     }
 
-    /// Returns the object's new resourceVersion.
-    pub async fn save(&self, key: &Key, record: &Record, guard: Guard<'_>) -> Result<String, ClientError> {
-        let merge = |field: &str, value: &str| {
-            Patch::Merge(
-                json!({"metadata": {field: value, "annotations": {&self.annotation: record.text()}}}),
-            )
-        };
-        let patch = match guard {
-            Guard::Version(version) => merge("resourceVersion", version),
-            Guard::Uid => merge("uid", &record.uid),
-            Guard::Record(old) => {
-                let path = format!("/metadata/annotations/{}", self.annotation.replace('/', "~1"));
-                let operations = json!([
-                    {"op": "test", "path": path, "value": old.text()},
-                    {"op": "replace", "path": path, "value": record.text()},
-                ]);
-                // A handler's name is validated, so the path is too.
-                Patch::Json(serde_json::from_value(operations).unwrap_or_default())
-            }
-        };
+    /// Returns the object's new resourceVersion. With `version`, it fails if the object has changed. Without, it fails
+    /// only if the object has been deleted.
+    pub async fn save(
+        &self,
+        key: &Key,
+        record: &Record,
+        version: Option<&str>,
+    ) -> Result<String, ClientError> {
+        let (guard, value) = version.map_or(("uid", &*record.uid), |version| ("resourceVersion", version));
+        let patch = Patch::Merge(
+            json!({"metadata": {guard: value, "annotations": {&self.annotation: record.text()}}}),
+        );
         let namespace = key.namespace().unwrap_or_default();
         let saved = self.objects.patch(namespace, key.name(), &patch, &PatchParams::default()).await?;
         Ok(saved.metadata.resource_version.unwrap_or_default())

@@ -1,6 +1,6 @@
 //! Configures, starts and stops the processes of a test environment: etcd, kube-apiserver and kube-controller-manager.
 
-use std::{fs, net::SocketAddr, path::Path, process::Command};
+use std::{fs, net::SocketAddr, path::Path};
 
 use bytes::Bytes;
 use http::{Request, header::AUTHORIZATION};
@@ -213,11 +213,7 @@ impl ControlPlane {
 
     /// Starts a server in the environment's folder, with its output in `<name><suffix>.log`.
     fn spawn(&self, name: &'static str, suffix: &str, program: &Path, args: &[String]) -> Result<Process> {
-        let mut command = Command::new(program);
-        // ETCD_*, KUBERNETES_* and proxy variables would reconfigure the servers.
-        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        command.args(args).current_dir(&self.folder.path).stdin(self.folder.keep_alive()?);
-        Process::spawn(name, &mut command, self.folder.path.join(format!("{name}{suffix}.log")), &self.killer)
+        Process::server(name, suffix, program, args, &self.folder, &self.killer)
     }
 
     /// If the garbage collector is on, waits until it has deleted an object whose owner never existed.

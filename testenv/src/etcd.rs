@@ -57,15 +57,8 @@ impl Etcd {
     }
 
     pub(crate) fn args(&self) -> Vec<String> {
-        let (client, peer) =
-            (format!("https://{}", self.client.address), format!("https://{}", self.peer.address));
-        vec![
-            format!("--data-dir={DATA}"),
-            format!("--listen-client-urls={client}"),
-            format!("--advertise-client-urls={client}"),
-            format!("--listen-peer-urls={peer}"),
-            format!("--initial-advertise-peer-urls={peer}"),
-            format!("--initial-cluster=default={peer}"),
+        let mut args = common_args("https", self.client.address, self.peer.address);
+        args.extend([
             "--client-cert-auth".into(),
             format!("--trusted-ca-file={AUTHORITY}"),
             format!("--cert-file={CERTIFICATE}"),
@@ -74,13 +67,8 @@ impl Etcd {
             format!("--peer-trusted-ca-file={AUTHORITY}"),
             format!("--peer-cert-file={CERTIFICATE}"),
             format!("--peer-key-file={KEY}"),
-            "--unsafe-no-fsync".into(),
-            // Even a single member waits for an election timeout before it serves.
-            "--heartbeat-interval=25".into(),
-            "--election-timeout=125".into(),
-            "--logger=zap".into(),
-            "--log-level=warn".into(),
-        ]
+        ]);
+        args
     }
 
     pub(crate) async fn is_ready(&self) -> bool {
@@ -105,6 +93,25 @@ impl Etcd {
         let gateway = Admin(crate::credentials::client(self.gateway.clone())?);
         gateway.post(&format!("/v3/kv/{method}"), &body).await.cannot(format!("call etcd's {method}"))
     }
+}
+
+/// The arguments of a single etcd that starts quickly.
+pub(crate) fn common_args(scheme: &str, client: SocketAddr, peer: SocketAddr) -> Vec<String> {
+    let (client, peer) = (format!("{scheme}://{client}"), format!("{scheme}://{peer}"));
+    vec![
+        format!("--data-dir={DATA}"),
+        format!("--listen-client-urls={client}"),
+        format!("--advertise-client-urls={client}"),
+        format!("--listen-peer-urls={peer}"),
+        format!("--initial-advertise-peer-urls={peer}"),
+        format!("--initial-cluster=default={peer}"),
+        "--unsafe-no-fsync".into(),
+        // Even a single member waits for an election timeout before it serves.
+        "--heartbeat-interval=25".into(),
+        "--election-timeout=125".into(),
+        "--logger=zap".into(),
+        "--log-level=warn".into(),
+    ]
 }
 
 /// Copies a data folder, without the empty log segments that etcd preallocates.

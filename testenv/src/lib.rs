@@ -43,6 +43,7 @@ mod env;
 mod error;
 mod etcd;
 mod etcd_proxy;
+mod etcd_server;
 #[cfg(feature = "explore")]
 pub mod explore;
 mod install;
@@ -67,6 +68,7 @@ pub use claims::ClaimRule;
 pub use deployed::{Deployed, Grant, RoleReview};
 pub use env::{Snapshot, TestEnv};
 pub use error::{Error, Result};
+pub use etcd_server::EtcdServer;
 pub use http::Method;
 pub use kubelet::{ContainerRequest, ExecAnswer};
 pub use pods::{PodRule, PodState, Pods};

@@ -3,12 +3,17 @@
 use std::{
     fs::{self, File},
     os::unix::process::CommandExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command, ExitStatus},
     time::{Duration, Instant},
 };
 
-use crate::{Error, Result, cleanup::Watchdog, error::Context, wait::Backoff};
+use crate::{
+    Error, Result,
+    cleanup::{TempFolder, Watchdog},
+    error::Context,
+    wait::Backoff,
+};
 
 /// Generous, because a loaded machine may be starting several control planes at once.
 const START_DEADLINE: Duration = Duration::from_secs(180);
@@ -27,6 +32,22 @@ impl Process {
             command.stdout(output.try_clone()?).stderr(output).process_group(group.process_group()).spawn()
         });
         Ok(Self { name, child: child.cannot(format!("start {}", command.get_program().display()))?, log })
+    }
+
+    /// Starts a server in `folder`, with its output in `<name><suffix>.log`.
+    pub fn server(
+        name: &'static str,
+        suffix: &str,
+        program: &Path,
+        args: &[String],
+        folder: &TempFolder,
+        group: &Watchdog,
+    ) -> Result<Self> {
+        let mut command = Command::new(program);
+        // ETCD_*, KUBERNETES_* and proxy variables would reconfigure the servers.
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.args(args).current_dir(&folder.path).stdin(folder.keep_alive()?);
+        Self::spawn(name, &mut command, folder.path.join(format!("{name}{suffix}.log")), group)
     }
 
     /// `None` while the process runs.

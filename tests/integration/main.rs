@@ -15,6 +15,7 @@ mod clusters;
 mod condition;
 mod controllers;
 mod explore;
+mod external;
 mod faults;
 mod generator;
 mod generic;

@@ -71,3 +71,11 @@ mod generating {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/subresources.md")]
 mod subresources {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/external.md")]
+mod external {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/everyday.md")]
+mod everyday {}

@@ -1,4 +1,4 @@
-//! The steps that give an object its resource's id: a create, the recovery of one that gave no answer, and an adoption.
+//! Creates a resource, and recovers the id of one whose create gave no answer.
 //!
 //! A create is sent only after its mark is saved, by a write that fails if the object has changed. So of two runs that
 //! saw no id, only one sends a create. A mark goes only when the id is known, or when it is certain that there is none.
@@ -12,15 +12,14 @@ use tokio::time::sleep;
 
 use super::{READY, Reconcile};
 use crate::{
-    CreateError, Created, Details, Id, Observed, Recovery, Token,
+    CreateError, Created, Details, Id, Recovery, Token,
     calls::{Call, Problem},
-    connection::random,
+    connection::{Connection, random},
     handler::Registered,
     memory::{Correction, Finished},
-    record::{Attempt, Guard, Record, SavedRecovery},
+    record::{Attempt, NO_RESOURCE, Record, SavedRecovery},
 };
 
-pub(super) const CLAIMED: &str = "ClaimedByOther";
 /// A larger spec is not saved with an attempt, since all of an object's annotations must fit in 256 KiB.
 const LARGEST_SAVED_SPEC: usize = 64 << 10;
 /// The pauses, in milliseconds, between the tries to save an id. After the last, the object's runs go on trying.
@@ -40,14 +39,14 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
                      may change and delete it, put its id in the annotation {}",
                     self.handler.adopt_annotation
                 );
-                return Err(HandlerError::from(message)
-                    .with_reason("NotAdopted")
-                    .with_retry_after(self.next_check()));
+                return Err(self.fail("NotAdopted", message));
             }
             Recovery::Name(id) => SavedRecovery::Name(id),
             Recovery::Token { valid_for } => {
                 let spec = spec_of(&*self.object).filter(|spec| spec.to_string().len() <= LARGEST_SAVED_SPEC);
-                SavedRecovery::Token { expires: now.checked_add(valid_for).unwrap_or(Timestamp::MAX), spec }
+                // The last repeat must still reach the provider in time.
+                let expires = now.checked_add(valid_for.saturating_sub(self.handler.options.call_timeout));
+                SavedRecovery::Token { expires: expires.unwrap_or(Timestamp::MAX), spec }
             }
             // A search that does not work must show now, and not after a crash.
             Recovery::Tag => self.find(&token).await.map(|_| SavedRecovery::Tag)?,
@@ -82,45 +81,32 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         } else if !found.is_empty() {
             return self.ask_about(&attempt, &found).await;
         }
-        let cause = self.last_problem().map(|problem| format!(" ({})", problem.text)).unwrap_or_default();
-        let message = format!("a create gave no answer{cause}, so its resource may still appear");
-        let Err(waiting) = self.await_absence(self.longest_create(), "CreateUnanswered", &message) else {
-            return self.save(self.record.with_id(None)).await;
-        };
-        // The provider refuses a second resource of one name, so that create is safe to repeat without the wait.
-        match (&attempt.recovery, self.handler.options.external.recovery(&self.object)) {
-            (SavedRecovery::Name(old), Recovery::Name(new)) if *old == new && !self.is_deleted() => {
-                run::again_after(self.next_check());
-                self.repeat(attempt).await
-            }
-            _ => Err(waiting),
-        }
+        let message = format!("{}, so its resource may still appear", self.unanswered());
+        self.await_absence(self.longest_create(), "CreateUnanswered", &message)?;
+        self.save(self.record.with_id(None)).await
     }
 
+    /// Sends the create again with the same token.
     async fn repeat(&mut self, attempt: Attempt) -> Result<(), HandlerError> {
         if let Err(error) = self.check_backoff(Call::Create) {
             // A repeat that is refused says nothing about the first send, so only a person can end the attempt.
-            let is_refused =
-                self.last_problem().is_some_and(|problem| problem.is_refusal && !problem.is_not_yet);
-            if !is_refused || !matches!(attempt.recovery, SavedRecovery::Token { .. }) {
+            if !self.last_problem().is_some_and(|problem| problem.is_refusal && !problem.is_not_yet) {
                 return Err(error);
             } else if self.id_to_adopt().is_some() {
                 return self.ask_about(&attempt, &[]).await;
             }
-            let message = format!(
-                "{error}; an earlier create gave no answer, so if this lasts, {}",
-                self.advice(&attempt)
-            );
+            let advice = self.advice(&attempt);
+            let message = format!("{error}; an earlier create gave no answer, so if this lasts, {advice}");
             return Err(error.with_message(message));
         }
         self.take_turn().await?;
-        self.send(Attempt { sent: run::now(), sends: attempt.sends.saturating_add(1), ..attempt }).await
+        self.send(Attempt { sends: attempt.sends.saturating_add(1), ..attempt }).await
     }
 
-    /// Saves the mark, and then starts the create.
+    /// Saves the password and the mark, and then starts the create.
     async fn send(&mut self, attempt: Attempt) -> Result<(), HandlerError> {
         self.save_connection().await?;
-        let secret = self.connection().await?.details.clone();
+        let connection = std::mem::take(self.connection().await?);
         let before = self.record.clone();
         let mark = Record { id: None, attempt: Some(attempt.clone()), ..before.clone() };
         // If the write's answer is lost, the mark may be stored although no create follows.
@@ -131,11 +117,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             let note = format_args!("the resource {old} is gone, so a new one is created");
             self.handler.recorder.warning(&*self.object, "ResourceMissing", note);
         }
-        match &mut self.memory.absent {
-            Some((record, _)) if *record == before && attempt.sends > 1 => record.clone_from(&mark),
-            other => *other = None,
-        }
-        let work = send_create(self.handler.clone(), self.object.clone(), mark, attempt, secret);
+        let work = send_create(self.handler.clone(), self.object.clone(), mark, attempt, connection);
         Err(self.start(Call::Create, work))
     }
 
@@ -145,14 +127,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             return self.adopt(&id).await.map(drop);
         }
         let message = match found {
-            [] => {
-                let cause =
-                    self.last_problem().map(|problem| format!(" ({})", problem.text)).unwrap_or_default();
-                format!(
-                    "a create gave no answer{cause}, and the operator cannot tell what it did; {}",
-                    self.advice(attempt)
-                )
-            }
+            [] => format!(
+                "{}, and the operator cannot tell what it did; {}",
+                self.unanswered(),
+                self.advice(attempt)
+            ),
             _ => format!(
                 "{} resources have the token {}, among them {} and {}; put the id of the one that this object is to \
                  manage in the annotation {}, which leaves the others alone",
@@ -166,49 +145,20 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         Err(self.ask_person("CreateUnknown", message))
     }
 
-    fn advice(&self, attempt: &Attempt) -> String {
-        let settled = attempt.sent.checked_add(self.longest_create()).unwrap_or(Timestamp::MAX);
+    fn unanswered(&self) -> String {
+        let cause = self.last_problem().map(|problem| format!(" ({})", problem.text));
+        format!("a create gave no answer{}", cause.unwrap_or_default())
+    }
+
+    fn advice(&self, Attempt { sent, token, .. }: &Attempt) -> String {
+        let Registered { records, adopt_annotation, .. } = &**self.handler;
+        let minutes = self.longest_create().as_secs() / 60 + 1;
         format!(
-            "look at the provider for a resource that this object created at about {:.0}; if there is one, put its id in \
-             the annotation {}; if there is still none at {settled:.0}, remove the annotation {}",
-            attempt.sent, self.handler.adopt_annotation, self.handler.records.annotation
+            "look at the provider for a resource that this object has created since {sent:.0}, with the token {token}; if \
+             there is one, put its id in the annotation {adopt_annotation}; if there is none, and still none {minutes} min \
+             later, set the annotation {} to {NO_RESOURCE}",
+            records.annotation
         )
-    }
-
-    pub(super) async fn adopt(&mut self, id: &Id) -> Result<Observed<R>, HandlerError> {
-        self.check_unclaimed(id)?;
-        let found = self.observe(id).await?.ok_or_else(|| self.not_found(id))?;
-        if self.handler.options.generates_password {
-            self.connection().await?.is_password_unsent = true;
-            self.save_connection().await?;
-        }
-        self.claim(self.record.with_id(Some(id.clone()))).await?;
-        self.handler.recorder.normal(&*self.object, "Adopted", format_args!("adopted the resource {id}"));
-        Ok(found)
-    }
-
-    /// Saves the record, unless another object claims the same id.
-    pub(super) async fn claim(&mut self, record: Record) -> Result<(), HandlerError> {
-        let Some(id) = record.claimed_id() else { return self.save(record).await };
-        let handler = self.handler;
-        let _alone = handler.claiming.lock().await;
-        self.check_unclaimed(id)?;
-        self.save(record).await
-    }
-
-    /// The read is tracked, so the object runs again when the other one goes.
-    fn check_unclaimed(&self, id: &Id) -> Result<(), HandlerError> {
-        let claimants = self.handler.claims.get_by_index(&self.handler.records.annotation, id)?;
-        let Some(other) = claimants.iter().map(|other| Key::of(&**other)).find(|other| *other != self.key)
-        else {
-            return Ok(());
-        };
-        let message = format!(
-            "the resource {id} belongs to the object {other}; give this object another name for its resource, or remove \
-             its annotation {}",
-            self.handler.adopt_annotation
-        );
-        Err(self.ask_person(CLAIMED, message))
     }
 
     async fn find(&mut self, token: &Token) -> Result<Vec<Id>, HandlerError> {
@@ -231,42 +181,41 @@ async fn send_create<K: Kind, R: Send + Sync + 'static, S>(
     object: Arc<K>,
     mark: Record,
     attempt: Attempt,
-    secret: Details,
+    mut connection: Connection,
 ) -> Finished {
     let (key, is_repeat) = (Key::of(&*object), attempt.sends > 1);
     let first_version = match &attempt.recovery {
         SavedRecovery::Token { spec: Some(spec), .. } if is_repeat => with_other_spec(&*object, spec),
         _ => None,
     };
-    let token = &attempt.token;
-    let mut result = call_create(&handler, first_version.as_ref().unwrap_or(&object), token, &secret).await;
+    let (token, secret) = (&attempt.token, &connection.details);
+    let mut result = call_create(&handler, first_version.as_ref().unwrap_or(&object), token, secret).await;
     // The first spec may have been invalid, and since been corrected. With the same token, trying the new one is safe.
     if first_version.is_some()
         && result.as_ref().is_err_and(|problem| problem.is_refusal)
         && handler.caller.provider.next_call().await.is_ok()
     {
-        result = call_create(&handler, &object, token, &secret).await;
+        result = call_create(&handler, &object, token, secret).await;
     }
     match result {
         Ok(Created { id, details }) => {
             let truth = mark.with_id(Some(id.clone()));
             for pause in SAVE_PAUSES {
                 sleep(Duration::from_millis(pause)).await;
-                let Err(error) = handler.records.save(&key, &truth, Guard::Uid).await else { break };
+                let Err(error) = handler.records.save(&key, &truth, None).await else { break };
                 tracing::warn!(%key, %id, %error, "cannot save the id of a resource that was just created");
+            }
+            connection.details.0.extend(details.0.clone());
+            if object.meta().deletion_timestamp.is_none() {
+                // If this write fails, a later run makes it.
+                drop(connection.save().await);
             }
             handler.recorder.normal(&*object, "Created", format_args!("created the resource {id}"));
             Finished { correction: Some(Correction { mark, truth }), details, ..Finished::default() }
         }
         Err(problem) if problem.is_refusal && !is_repeat => {
-            let truth = mark.with_id(None);
-            // If this write fails, the next run makes it.
-            drop(handler.records.save(&key, &truth, Guard::Record(&mark)).await);
-            Finished {
-                problem: Some(problem),
-                correction: Some(Correction { mark, truth }),
-                ..Finished::default()
-            }
+            let correction = Some(Correction { truth: mark.with_id(None), mark });
+            Finished { problem: Some(problem), correction, ..Finished::default() }
         }
         // The attempt is still open, so its recovery must go on.
         Err(problem) => {

@@ -136,7 +136,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let message = format!(
             "the resource {id} does not exist, and one that is adopted or only observed is never created"
         );
-        HandlerError::from(message).with_reason("NotFound").with_retry_after(self.next_check())
+        self.fail("NotFound", message)
     }
 }
 

@@ -25,7 +25,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     /// Takes a token of the rate limit. Without one, the run ends with a "not yet" that changes no condition.
     pub(super) async fn take_turn(&mut self) -> Result<(), HandlerError> {
         let provider = &self.handler.caller.provider;
-        let turn = match std::mem::replace(&mut self.has_called, true) {
+        let turn = match self.last_turn.is_some() {
             true => provider.next_call().await,
             false => {
                 let is_synced = SYNCED.is_true(self.status)
@@ -35,6 +35,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
                 provider.admit(&self.record.uid, !is_synced || self.is_deleted())
             }
         };
+        self.last_turn = Some(Instant::now());
         turn.map_err(|delay| {
             run::note("the object waits for its turn under the provider's rate limit");
             HandlerError::retry_after(delay)
@@ -75,8 +76,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             _ => {}
         }
         let memory = &mut *self.memory;
-        // Only a refusal shows that the provider is not still working on a create, so otherwise the wait begins again.
-        memory.absent.take_if(|_| problem.as_ref().is_none_or(|problem| !problem.is_refusal));
+        memory.absent = None;
         memory.is_delete_accepted |= call == Call::Delete && problem.is_none();
         memory.unsaved_details.0.extend(details.0);
         (memory.correction, memory.sent_password, memory.waiting_since) = (correction, sent_password, None);
@@ -111,7 +111,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             let is_recent = call != Call::Create && waited < self.handler.options.poll;
             return if is_recent { Err(self.wait(reason, message)) } else { Ok(()) };
         };
-        if problem.is_terminal {
+        // What keeps a delete from working is often changed at the provider, and not in the object.
+        if problem.is_terminal && call != Call::Delete {
             return Err(self.report(problem));
         }
         let backoff = Backoff::exponential(FIRST_BACKOFF, LONGEST_BACKOFF).delay(last.failures);
@@ -142,7 +143,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let absent = self.memory.absent.take().filter(|(record, _)| *record == self.record);
         let (_, since) =
             self.memory.absent.insert(absent.unwrap_or_else(|| (self.record.clone(), Instant::now())));
-        let left = longest.saturating_sub(since.elapsed());
+        // A slow answer may tell of the moment at which the read began.
+        let left = longest.saturating_sub(self.last_turn.unwrap_or(*since).saturating_duration_since(*since));
         if left.is_zero() {
             return Ok(());
         }
@@ -153,6 +155,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     /// A "not yet" that looks again soon.
     pub(super) fn wait(&mut self, reason: &str, message: &str) -> HandlerError {
         HandlerError::retry_after(self.next_check()).with_reason(reason).with_message(message)
+    }
+
+    /// A failure that somebody may cure at the provider, so that the object has to look again.
+    pub(super) fn fail(&mut self, reason: &str, message: String) -> HandlerError {
+        HandlerError::from(message).with_reason(reason).with_retry_after(self.next_check())
     }
 
     /// A quarter of the time that the object has waited so far, and at most the poll's period.

@@ -23,6 +23,8 @@ pub(crate) struct KeyState {
     pub timer: Option<(Instant, Cause)>,
     /// Why its last run failed.
     pub error: Option<Box<str>>,
+    /// Its last run failed, with an error that is not terminal.
+    pub awaits_retry: bool,
     /// `Some` while the key runs: the wakes since the run started.
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,

@@ -287,7 +287,7 @@ impl SharedController {
             report_key!(WARN, self.informer.resource, key, "{warning}");
         }
         match state.limiter.loop_delay() {
-            Some(_) if state.limiter.is_failing() && state.timer.is_some() => {}
+            Some(_) if state.awaits_retry => {}
             delay => self.schedule(state, key, trigger, delay.unwrap_or_default()),
         }
     }

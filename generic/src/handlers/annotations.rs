@@ -13,7 +13,7 @@ use crate::{
 
 /// Annotations by which a person steers a controller. A change of one passes any [`EventFilter`](crate::EventFilter).
 pub trait AnnotationExt<K: Object> {
-    /// Pauses each object that has `annotation`, with any value but `false`. No other handler of this controller gets a
+    /// Pauses each object that has `annotation`, with any value but `false`. No other handler of this kind and version gets a
     /// paused object, so its children and finalizers stay as they are, and its deletion waits.
     ///
     /// `report` gets the object and whether it is paused, before the other handlers. The status is written if `report`

@@ -6,6 +6,7 @@ mod apply_set;
 mod caches;
 mod changes;
 mod chart_hooks;
+mod child_options;
 mod contents;
 mod fields;
 mod format_1;
@@ -37,6 +38,7 @@ mod successors;
 mod takeover;
 mod teardown;
 mod transitions;
+mod user_patches;
 mod wrangler;
 
 use k8s_openapi::api::core::v1::ConfigMap;

@@ -6,6 +6,7 @@ mod child_watches;
 mod client;
 mod dependencies;
 mod errors;
+mod everyday;
 mod factory;
 mod finalizers;
 mod generating;

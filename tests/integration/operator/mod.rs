@@ -36,7 +36,7 @@ use crate::{
 };
 
 /// In milliseconds. Short enough to wait out, and long enough for a loaded machine.
-const BRISK: [u64; 3] = [8000, 6000, 200];
+pub const BRISK: [u64; 3] = [8000, 6000, 200];
 /// Longer than any test waits, so that only a release and the watch can explain a handover.
 const GLACIAL: [u64; 3] = [900_000, 600_000, 300_000];
 
@@ -46,14 +46,14 @@ fn timings(millis: [u64; 3]) -> Timings {
 }
 
 /// A namespace with the Lease `lock`, as an outsider sees it.
-struct Arena {
+pub struct Arena {
     namespace: String,
     leases: Api<Lease>,
     config_maps: Api<ConfigMap>,
 }
 
 impl Arena {
-    async fn new() -> Self {
+    pub async fn new() -> Self {
         Self::on(env().await).await
     }
 
@@ -67,7 +67,7 @@ impl Arena {
         LeaderElection::new(&self.namespace, "lock").unwrap().timings(timings(millis)).unwrap()
     }
 
-    fn sharding(&self, millis: [u64; 3]) -> Sharding {
+    pub fn sharding(&self, millis: [u64; 3]) -> Sharding {
         Sharding::new(&self.namespace, "lock").unwrap().timings(timings(millis)).unwrap()
     }
 

@@ -8,6 +8,7 @@ async fn main() -> ExitCode {
     match args().next().as_ref().and_then(|name| name.to_str()) {
         Some("apply_set") => remuda_examples::apply_set::main(args()).await,
         Some("copier") => remuda_examples::copier::main(args()).await,
+        Some("etcd_users") => remuda_examples::etcd_users::main(args()).await,
         Some("explore") => remuda_examples::explore::main(args()).await,
         Some("gen") => {
             tokio::task::spawn_blocking(move || remuda_gen::main(args())).await.unwrap_or(ExitCode::FAILURE)

@@ -27,9 +27,11 @@ pub fn again_after(delay: Duration) {
     ask(delay, jittered(delay, Duration::MAX));
 }
 
-/// Like [`again_after`], for a time of day. The run comes up to a second after `time`, or at once if that has passed.
+/// Like [`again_after`], for a time of day. The run comes up to a second after `time`, or in a second if that has passed.
 pub fn again_at(time: Timestamp) {
-    let delay = time.duration_since(now()).try_into().unwrap_or_default();
+    let ahead = Duration::try_from(time.duration_since(now())).ok().filter(|ahead| !ahead.is_zero());
+    // Without the second, a handler that keeps naming a time in the past would run without a pause.
+    let delay = ahead.unwrap_or(Duration::from_secs(1));
     ask(delay, jittered(delay, Duration::from_secs(1)));
 }
 

@@ -328,6 +328,7 @@ impl fmt::Display for Carried {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.reason() {
             Some(reason) => write!(f, "reason {reason}"),
+            None if self.0.is_terminal() => f.write_str("not to be tried again"),
             None => f.write_str("to be tried again"),
         }
     }

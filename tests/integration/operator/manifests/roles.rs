@@ -232,3 +232,14 @@ async fn a_crd_is_installed_and_its_version_retired_under_the_roles() {
     assert_eq!(deployed.review().unwrap().refused, []);
     finished.unwrap().unwrap();
 }
+
+#[test]
+fn growing_claims_adds_their_verbs() {
+    let plain = generating(|factory| factory.apply().with_kind::<StatefulSet>(), Default::default());
+    let mut added = generating(
+        |factory| factory.apply().with_kind::<StatefulSet>().with_claim_expansion(),
+        Default::default(),
+    );
+    added.retain(|rule| !plain.contains(rule));
+    assert_eq!(added, ["a persistentvolumeclaims: list patch"]);
+}
