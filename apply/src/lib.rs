@@ -42,6 +42,7 @@ pub mod mock;
 pub mod name;
 mod object_set;
 mod observe;
+mod one_child;
 mod options;
 mod other_tools;
 mod pass;

@@ -3,60 +3,17 @@
 //! Each run reads the Secret from the API server. So no stale cache can make a run generate a second password, and the
 //! operator needs no permission to list Secrets.
 
-use std::{collections::BTreeMap, fmt};
-
 use k8s_openapi::{ByteString, api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::ResourceExt;
 use remuda_generic::{ControllerOf, HandlerError, Key};
 
-use crate::Id;
+use crate::{Details, Id, details::PASSWORD};
 
-const PASSWORD: &str = "password";
 /// Names the object that a Secret belongs to. Unlike an owner reference, it still holds after a restore. On a Secret that
 /// has outlived its object, the id of the retained resource follows, so that a new resource cannot overwrite it.
 const OWNER: &str = "remuda-external/owner";
 /// Marks a Secret whose password the provider may not have yet.
 const UNSENT: &str = "remuda-external/password-unsent";
-/// A shorter value, such as a port, would match innocent parts of a message.
-const SHORTEST_HIDDEN: usize = 6;
-
-/// The entries of a connection Secret. `Debug` shows only their keys.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Details(pub(crate) BTreeMap<String, String>);
-
-impl Details {
-    /// The value of an entry.
-    pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str)
-    }
-
-    /// The entry `password`, which is always there with [`generate_password`](crate::ExternalHandler::generate_password).
-    pub fn password(&self) -> Result<&str, HandlerError> {
-        let advice = "the connection Secret has no password; register the handler with generate_password";
-        self.get(PASSWORD).ok_or_else(|| HandlerError::terminal(advice))
-    }
-
-    /// Takes the values out of a provider's text, which may quote a request.
-    pub(crate) fn hide_in(&self, text: String) -> String {
-        let hidden = self.0.iter().filter(|(key, value)| value.len() >= SHORTEST_HIDDEN || *key == PASSWORD);
-        let mut values: Vec<_> = hidden.map(|(_, value)| value).filter(|value| !value.is_empty()).collect();
-        // A URL may contain the password, and would no longer match once that is replaced.
-        values.sort_by_key(|value| std::cmp::Reverse(value.len()));
-        values.into_iter().fold(text, |text, value| text.replace(value, "(hidden)"))
-    }
-}
-
-impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Details {
-    fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
-        Self(entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
-    }
-}
-
-impl fmt::Debug for Details {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.0.keys()).finish()
-    }
-}
 
 /// A connection Secret during one run. Entries are added and changed, and never removed.
 #[derive(Default)]

@@ -1,22 +1,12 @@
-//! [`ExternalHandler`]: the options for one kind's resources, and the two handlers that it registers.
+//! [`ExternalHandler`]: the options for one kind's resources.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
-use k8s_openapi::api::core::v1::{Namespace, Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::DynamicObject;
-use remuda_generic::{
-    CacheError, CacheOf, ControllerOf, InvalidHandlerName, Kind, Registration, ResourceType, StatusAccessor,
-    StatusHandlerOptions, condition::HasConditions, prelude::*, register_status_handler, rest::Rest,
-};
-use serde::Serialize;
+use remuda_generic::{CacheOf, ControllerOf, Kind, StatusAccessor, recorder::Recorder, rest::Rest};
 
-use crate::{
-    External, Provider, SYNCED,
-    calls::Caller,
-    memory::Memories,
-    reconcile::Reconcile,
-    record::{self, Records},
-};
+use crate::{External, Provider, calls::Caller, memory::Memories, record::Records};
 
 /// Keeps sums of durations far from overflowing.
 const LONGEST: Duration = Duration::from_secs(30 * 86_400);
@@ -29,8 +19,8 @@ type FillStatus<R, S> = Box<dyn Fn(&R, &mut S) + Send + Sync>;
 pub struct ExternalHandler<K, R, S> {
     pub(crate) name: String,
     pub(crate) external: Box<dyn External<Object = K, Resource = R>>,
-    accessor: StatusAccessor<K, S>,
-    provider: Provider,
+    pub(crate) accessor: StatusAccessor<K, S>,
+    pub(crate) provider: Provider,
     pub(crate) poll: Duration,
     pub(crate) read_lag: Duration,
     pub(crate) call_timeout: Duration,
@@ -39,23 +29,6 @@ pub struct ExternalHandler<K, R, S> {
     pub(crate) generates_password: bool,
     pub(crate) fill_status: FillStatus<R, S>,
     pub(crate) former_homes: Vec<String>,
-}
-
-/// Why a handler cannot be registered.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum RegisterError {
-    /// The name does not fit into a finalizer and two annotations.
-    #[error(
-        "cannot register the external handler {0:?}: use 1 to 57 letters, digits or '-', with no '-' at either end"
-    )]
-    Name(String),
-    /// Two options contradict each other, or the kind.
-    #[error("cannot register the external handler: {0}")]
-    Options(&'static str),
-    /// The kind already has an external handler of this name.
-    #[error("cannot register the external handler: {0}")]
-    Cache(#[from] CacheError),
 }
 
 /// A registered handler: its options, and what it has from the factory.
@@ -72,15 +45,10 @@ pub(crate) struct Registered<K, R, S> {
     pub secrets: ControllerOf<Secret>,
     pub recorder: Recorder,
     pub rest: Rest,
-    memories: Memories,
+    pub memories: Memories,
 }
 
-impl<K, R, S> ExternalHandler<K, R, S>
-where
-    K: Kind,
-    R: Send + Sync + 'static,
-    S: HasConditions + Clone + Default + Serialize + Send + Sync + 'static,
-{
+impl<K: Kind, R: Send + Sync + 'static, S> ExternalHandler<K, R, S> {
     /// `name` is stored in each object's finalizer and annotations, so it must never change. `status` finds an object's
     /// status, as `|database| &mut database.status` does.
     pub fn new(
@@ -152,99 +120,6 @@ where
     pub fn former_homes(self, homes: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { former_homes: homes.into_iter().map(Into::into).collect(), ..self }
     }
-
-    /// Adds a status handler and a remove handler to the kind's controller, and declares the permissions that they need.
-    pub fn register(self, factory: &SharedControllerFactory) -> Result<Registration, RegisterError> {
-        self.validate()?;
-        self.declare_permissions(factory);
-        let objects = factory.dynamic_controller(&ResourceType::of::<K>());
-        let claims = objects.cache().skipping_undecodable().skipping_unreadable_namespaces();
-        let annotation = format!("remuda-external/{}", self.name);
-        let indexed = annotation.clone();
-        claims.add_indexer(&annotation, move |object| {
-            let record = record::parse(&indexed, &object.metadata).and_then(Result::ok);
-            let own = record.filter(|record| record.object == Key::of(object).as_str());
-            Ok(own.iter().filter_map(|record| record.claimed_id()).map(ToString::to_string).collect())
-        })?;
-        let handler = Arc::new(Registered {
-            caller: Caller::new(factory, self.provider.clone(), self.call_timeout),
-            adopt_annotation: format!("{annotation}.adopt"),
-            records: Records { annotation, objects },
-            claims,
-            claiming: tokio::sync::Mutex::new(()),
-            secrets: factory.controller::<Secret>(),
-            recorder: factory.recorder(&self.name),
-            rest: factory.rest().clone(),
-            memories: Memories::default(),
-            options: self,
-        });
-        add_handlers(&factory.controller::<K>(), &handler)
-            .map_err(|InvalidHandlerName(name)| RegisterError::Name(name))
-    }
-
-    fn validate(&self) -> Result<(), RegisterError> {
-        let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        if self.name.len() > 57 || !self.name.split('-').all(is_word) {
-            return Err(RegisterError::Name(self.name.clone()));
-        }
-        let needs_namespace = self.secret_name.is_some() && !ResourceType::of::<K>().is_namespaced();
-        if self.generates_password && self.secret_name.is_none() {
-            Err(RegisterError::Options("generate_password needs a connection_secret"))
-        } else if needs_namespace != self.secret_namespace.is_some() {
-            Err(RegisterError::Options(
-                "give secret_namespace if, and only if, a cluster-scoped kind has a connection_secret",
-            ))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn declare_permissions(&self, factory: &SharedControllerFactory) {
-        factory.needs_for::<K>(Permission::on::<K>([Verb::Patch]));
-        factory.needs(Permission::on::<Namespace>([Verb::Get]).named("kube-system"));
-        // Where admission guards owner references, changing one needs the verb `delete`.
-        let secrets = Permission::on::<Secret>([Verb::Get, Verb::Create, Verb::Update, Verb::Delete]);
-        match &self.secret_namespace {
-            Some(namespace) => factory.needs(secrets.in_namespace(namespace)),
-            None if self.secret_name.is_some() => factory.needs_for::<K>(secrets),
-            None => {}
-        }
-    }
-}
-
-/// The status handler does all the work, also during a deletion. The remove handler after it only holds the finalizer.
-fn add_handlers<K, R, S>(
-    controller: &ControllerOf<K>,
-    handler: &Arc<Registered<K, R, S>>,
-) -> Result<Registration, InvalidHandlerName>
-where
-    K: Kind,
-    R: Send + Sync + 'static,
-    S: HasConditions + Clone + Default + Serialize + Send + Sync + 'static,
-{
-    let ExternalHandler { name, accessor, poll, call_timeout, .. } = &handler.options;
-    let (poll, lifetime) = (*poll, (*poll + *call_timeout) * 2 + Duration::from_secs(7200));
-    let (working, removing, leaving) = (handler.clone(), handler.clone(), handler.clone());
-    let work = async move |object: Arc<K>, mut status: S| {
-        let uid = object.uid().unwrap_or_default();
-        let memory = working.memories.of(&uid, lifetime);
-        let mut memory = memory.lock().await;
-        match Reconcile::run(&working, object, &mut status, &mut memory).await {
-            Ok(()) if memory.waiting_since.is_none() && !memory.is_released => working.memories.forget(&uid),
-            Ok(()) => {}
-            Err(error) => return Err(error.with_status(status)),
-        }
-        Ok(status)
-    };
-    let options = StatusHandlerOptions::new(name).during_deletion();
-    let status = register_status_handler(controller, *accessor, SYNCED, options, work);
-    let remove = controller.on_remove(name, async move |_, object| {
-        let memory = removing.memories.of(&object.uid().unwrap_or_default(), lifetime);
-        let is_released = memory.lock().await.is_released;
-        if is_released { Ok(None) } else { Err(HandlerError::retry_after(poll)) }
-    })?;
-    let index = Registration::new(move || drop(leaving.claims.remove_indexer(&leaving.records.annotation)));
-    Ok(status.and(remove).and(index))
 }
 
 impl<K, R, S> fmt::Debug for ExternalHandler<K, R, S> {

@@ -6,6 +6,7 @@
 
 mod calls;
 mod connection;
+mod details;
 mod external;
 mod handler;
 mod memory;
@@ -14,10 +15,12 @@ pub mod mock;
 mod provider;
 mod reconcile;
 mod record;
+mod register;
 
 pub use async_trait::async_trait;
-pub use connection::Details;
+pub use details::Details;
 pub use external::{CreateError, Created, External, Id, Observed, Policy, Recovery, Token};
-pub use handler::{ExternalHandler, RegisterError};
+pub use handler::ExternalHandler;
 pub use provider::{Provider, throttled};
 pub use reconcile::{BOUND, READY, SYNCED};
+pub use register::RegisterError;

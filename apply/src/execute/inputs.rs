@@ -1,11 +1,14 @@
 //! Chooses the step for a workload that ConfigMaps or Secrets roll. That happens after they are written, so that one
 //! pass rolls the Pods once, for the workload's own changes and theirs together.
 
+use remuda_rest::Key;
+
 use super::Executor;
 use crate::{
-    Result,
+    Result, child_options,
+    kind::{CONFIG_MAP, SECRET},
     observe::ObservedKind,
-    plan::{self, Step, inputs},
+    plan::{self, Step},
     set::Child,
 };
 
@@ -29,7 +32,9 @@ impl Executor<'_> {
         let mut versions = Vec::new();
         for input in &workload.entry.options.inputs {
             let name = input.key.name();
-            let version = match input.among(self.children, workload) {
+            let kind = if input.is_secret { SECRET } else { CONFIG_MAP };
+            let key = Key::new(input.key.namespace().or(workload.id.key.namespace()), name);
+            let version = match self.children.iter().find(|child| child.kind() == kind && child.id.key == key) {
                 Some(child) if child.stage > workload.stage => {
                     return Err(workload.entry.invalid(format!("{} rolls it, and is in a later stage", child.id)));
                 }
@@ -42,7 +47,7 @@ impl Executor<'_> {
             };
             versions.push((name, version));
         }
-        Ok(inputs::annotation(versions))
+        Ok(child_options::annotation(versions))
     }
 
     /// The version of a child as it is stored now. `None` if it does not exist, or a dry run cannot tell.
@@ -60,6 +65,6 @@ impl Executor<'_> {
             None if was_written && self.set.is_dry_run() => Some(self.set.desired(child, None)?),
             None => self.server.fetch(&child.id).await?,
         };
-        Ok(stored.and_then(|stored| inputs::version_of(&stored, is_secret)))
+        Ok(stored.and_then(|stored| child_options::version_of(&stored, is_secret)))
     }
 }

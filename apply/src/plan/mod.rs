@@ -8,7 +8,6 @@ pub(crate) mod capacity;
 pub(crate) mod children;
 pub(crate) mod contents;
 pub(crate) mod hooks;
-pub(crate) mod inputs;
 pub(crate) mod patch;
 pub(crate) mod pvcs;
 pub(crate) mod quota;

@@ -96,7 +96,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             (None, Some(attempt)) => {
                 BOUND.set(self.status, Status::Unknown, None, &format!("{OPEN_CREATE}{attempt}"))
             }
-            (None, None) => BOUND.set(self.status, false, None, ""),
+            // A false condition of this name would make an object that only observes look unready.
+            (None, None) => BOUND.remove(self.status),
         }
     }
 

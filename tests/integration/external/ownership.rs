@@ -69,7 +69,7 @@ async fn a_retained_resource_keeps_its_secret_and_an_observed_one_is_only_read()
     scene.says("watcher", "NotFound").await;
     scene.add("db", 1).await;
     let status = scene.synced("watcher").await;
-    assert!(status.size == 1 && BOUND.is_false(&status));
+    assert!(status.size == 1 && BOUND.get(&status).is_none());
     assert_eq!(scene.detail("watcher", "host").await.unwrap(), "i-1.example.com");
     assert_eq!(scene.detail("watcher", "password").await, None);
     scene.remove("watcher").await;
@@ -154,7 +154,7 @@ async fn an_object_from_another_cluster_only_observes_until_it_is_told_to_take_o
             .add_with(name, 2, json!({"metadata": {"annotations": {RECORD: record.to_string(), ADOPT: id}}}))
             .await;
         assert!(scene.says(name, "OtherCluster").await.contains("from the cluster east"));
-        scene.status_where(name, |it| READY.is_true(&it.status) && BOUND.is_false(&it.status)).await;
+        scene.status_where(name, |it| READY.is_true(&it.status) && BOUND.get(&it.status).is_none()).await;
     }
     scene.remove("deleted").await;
     assert_eq!(["create", "update", "delete"].map(|call| scene.cloud.count(call)), [0; 3]);
