@@ -133,13 +133,16 @@ impl Caller {
         let is_refusal = matches!(error, CreateError::Refused(_));
         let (CreateError::Refused(error) | CreateError::Unknown(error)) = error;
         let is_not_yet = error.is_not_yet();
-        let reason = error.reason().unwrap_or(if is_not_yet { "Waiting" } else { call.failure().0 });
+        let is_unknown = call == Call::Create && !is_refusal;
+        let usual = if is_unknown { "CreateUnanswered" } else { call.failure().0 };
+        let reason = error.reason().unwrap_or(if is_not_yet { "Waiting" } else { usual });
         if let Some(delay) = error.retry_delay().filter(|_| reason == THROTTLED) {
             self.provider.throttle(delay);
         }
         let text = match error.message() {
             Some(message) => message.to_owned(),
             None if is_not_yet => "not done yet".to_owned(),
+            None if is_unknown => format!("the create gave no clear answer: {error}"),
             None => format!("cannot {} the resource: {error}", call.name()),
         };
         Problem {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use remuda_generic::{HandlerError, Kind, apply::Readiness};
 use serde::{Deserialize, Serialize};
 
-use crate::Details;
+use crate::{Details, Result};
 
 /// The calls to a provider, for the resource that belongs to one object.
 ///
@@ -33,7 +33,7 @@ pub trait External: Send + Sync + 'static {
         object: &Self::Object,
         id: &Id,
         secret: &Details,
-    ) -> Result<Option<Observed<Self::Resource>>, HandlerError>;
+    ) -> Result<Option<Observed<Self::Resource>>>;
 
     /// Creates the resource with one request. Leave any further step to `update`, which runs once the id is safe.
     async fn create(
@@ -44,18 +44,13 @@ pub trait External: Send + Sync + 'static {
     ) -> Result<Created, CreateError>;
 
     /// Makes the resource match the object, and gives it the password in `secret` if there is one. It may be repeated.
-    async fn update(
-        &self,
-        object: &Self::Object,
-        found: &Self::Resource,
-        secret: &Details,
-    ) -> Result<(), HandlerError>;
+    async fn update(&self, object: &Self::Object, found: &Self::Resource, secret: &Details) -> Result<()>;
 
     /// Deletes the resource, or starts to. It may be repeated while `observe` still finds the resource.
-    async fn delete(&self, object: &Self::Object, found: &Self::Resource) -> Result<(), HandlerError>;
+    async fn delete(&self, object: &Self::Object, found: &Self::Resource) -> Result<()>;
 
     /// For [`Recovery::Tag`]: the ids of the resources that were created with `token`.
-    async fn find(&self, _object: &Self::Object, _token: &Token) -> Result<Vec<Id>, HandlerError> {
+    async fn find(&self, _object: &Self::Object, _token: &Token) -> Result<Vec<Id>> {
         Err(HandlerError::terminal("Recovery::Tag needs the operator to implement External::find"))
     }
 }

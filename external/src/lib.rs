@@ -24,3 +24,16 @@ pub use handler::ExternalHandler;
 pub use provider::{Provider, throttled};
 pub use reconcile::{BOUND, READY, SYNCED};
 pub use register::RegisterError;
+
+/// The result of a call to a provider.
+pub type Result<T, E = remuda_generic::HandlerError> = std::result::Result<T, E>;
+
+/// What an implementation of [`External`] uses, with the prelude of `remuda-generic`.
+pub mod prelude {
+    pub use remuda_generic::prelude::*;
+
+    pub use crate::{
+        CreateError, Created, Details, External, ExternalHandler, Id, Observed, Policy, Provider, Recovery,
+        Result, Token, async_trait, throttled,
+    };
+}

@@ -3,9 +3,9 @@
 #![allow(missing_docs, clippy::unwrap_used, reason = "mockall's code has these")]
 
 use async_trait::async_trait;
-use remuda_generic::{HandlerError, Kind};
+use remuda_generic::Kind;
 
-use crate::{CreateError, Created, Details, External, Id, Observed, Policy, Recovery, Token};
+use crate::{CreateError, Created, Details, External, Id, Observed, Policy, Recovery, Result, Token};
 
 mockall::mock! {
     /// A mock of the calls for objects of the kind `K`, whose resources are `R`s.
@@ -18,10 +18,10 @@ mockall::mock! {
 
         fn recovery(&self, object: &K) -> Recovery;
         fn policy(&self, object: &K) -> Policy;
-        async fn observe(&self, object: &K, id: &Id, secret: &Details) -> Result<Option<Observed<R>>, HandlerError>;
+        async fn observe(&self, object: &K, id: &Id, secret: &Details) -> Result<Option<Observed<R>>>;
         async fn create(&self, object: &K, token: &Token, secret: &Details) -> Result<Created, CreateError>;
-        async fn update(&self, object: &K, found: &R, secret: &Details) -> Result<(), HandlerError>;
-        async fn delete(&self, object: &K, found: &R) -> Result<(), HandlerError>;
-        async fn find(&self, object: &K, token: &Token) -> Result<Vec<Id>, HandlerError>;
+        async fn update(&self, object: &K, found: &R, secret: &Details) -> Result<()>;
+        async fn delete(&self, object: &K, found: &R) -> Result<()>;
+        async fn find(&self, object: &K, token: &Token) -> Result<Vec<Id>>;
     }
 }

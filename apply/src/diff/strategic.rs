@@ -2,6 +2,8 @@
 //!
 //! An error names the field and never quotes a value, since the object may be a Secret.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::{
@@ -109,6 +111,10 @@ impl<'a> Patcher<'a> {
             Value::Array(items) if !patch.iter().any(replaces_list) => items,
             _ => Vec::new(),
         };
+        let mut positions = HashMap::<_, Vec<usize>>::new();
+        for (at, item) in items.iter().enumerate() {
+            positions.entry(ItemKey::of(rule, item)).or_default().push(at);
+        }
         for item in patch.iter().filter(|item| !replaces_list(item)) {
             let key = ItemKey::of(rule, item).ok_or_else(|| match rule {
                 ListRule::ByField(key) | ListRule::ByPort(key) => {
@@ -116,20 +122,22 @@ impl<'a> Patcher<'a> {
                 }
                 _ => self.fault("an item is not a string"),
             })?;
+            let found = positions.entry(Some(key)).or_default();
             if item[DIRECTIVE] == "delete" {
-                items.retain(|other| !key.names(other));
+                found.drain(..).for_each(|at| items[at] = Value::Null);
                 continue;
             }
-            let at = items.iter().position(|other| key.names(other)).unwrap_or_else(|| {
+            if found.is_empty() {
+                found.push(items.len());
                 items.push(Value::Null);
-                items.len() - 1
-            });
+            }
+            let at = found[0];
             match item {
                 Value::Object(patch) => self.map(shape, &mut items[at], patch)?,
                 _ => items[at].clone_from(item),
             }
         }
-        *target = items.into();
+        *target = items.into_iter().filter(|item| !item.is_null()).collect();
         Ok(())
     }
 

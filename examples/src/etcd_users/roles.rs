@@ -1,8 +1,7 @@
 //! The calls for an EtcdRole.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use remuda_external::{CreateError, Created, Details, External, Id, Observed, Recovery, Token, async_trait};
-use remuda_generic::prelude::*;
+use remuda_external::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -54,12 +53,7 @@ impl External for Roles {
         Recovery::Name(name_in_etcd(role, &role.name_any()).into())
     }
 
-    async fn observe(
-        &self,
-        role: &EtcdRole,
-        id: &Id,
-        _: &Details,
-    ) -> Result<Option<Observed<Role>>, HandlerError> {
+    async fn observe(&self, role: &EtcdRole, id: &Id, _: &Details) -> Result<Option<Observed<Role>>> {
         let name = in_own_namespace(role, id)?;
         let found = self.0.root().await?.get("auth/role/get", json!({"role": name})).await?;
         let Some(Role { ranges, .. }) = found else { return Ok(None) };
@@ -74,7 +68,7 @@ impl External for Roles {
         Ok(Created::new(name))
     }
 
-    async fn update(&self, role: &EtcdRole, found: &Role, _: &Details) -> Result<(), HandlerError> {
+    async fn update(&self, role: &EtcdRole, found: &Role, _: &Details) -> Result<()> {
         let (root, wanted) = (self.0.root().await?, wanted_range(role));
         // A grant replaces the access to the same range.
         root.call("auth/role/grant", json!({"name": found.name, "perm": wanted})).await?;
@@ -90,7 +84,7 @@ impl External for Roles {
         Ok(())
     }
 
-    async fn delete(&self, _: &EtcdRole, found: &Role) -> Result<(), HandlerError> {
+    async fn delete(&self, _: &EtcdRole, found: &Role) -> Result<()> {
         self.0.root().await?.call("auth/role/delete", json!({"role": found.name})).await?;
         Ok(())
     }

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use remuda_external::{
-    CreateError, Created, Details, External, Id, Observed, Policy, Recovery, Token, async_trait,
-};
-use remuda_generic::prelude::*;
+use remuda_external::prelude::*;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -38,12 +35,7 @@ impl External for Users {
         if user.spec.retain { Policy::Retain } else { Policy::Delete }
     }
 
-    async fn observe(
-        &self,
-        user: &EtcdUser,
-        id: &Id,
-        secret: &Details,
-    ) -> Result<Option<Observed<User>>, HandlerError> {
+    async fn observe(&self, user: &EtcdUser, id: &Id, secret: &Details) -> Result<Option<Observed<User>>> {
         let name = in_own_namespace(user, id)?;
         let found = self.0.root().await?.get("auth/user/get", json!({"name": name})).await?;
         let Some(User { roles, .. }) = found else { return Ok(None) };
@@ -64,7 +56,7 @@ impl External for Users {
         Ok(Created::new(name))
     }
 
-    async fn update(&self, user: &EtcdUser, found: &User, secret: &Details) -> Result<(), HandlerError> {
+    async fn update(&self, user: &EtcdUser, found: &User, secret: &Details) -> Result<()> {
         let (root, wanted, User { name, roles }) = (self.0.root().await?, wanted_roles(user), found);
         // A change of the password ends the user's sessions, so it is made only if the password differs.
         if self.0.log_in(name, secret.password()?).await?.is_none() {
@@ -79,7 +71,7 @@ impl External for Users {
         Ok(())
     }
 
-    async fn delete(&self, _: &EtcdUser, found: &User) -> Result<(), HandlerError> {
+    async fn delete(&self, _: &EtcdUser, found: &User) -> Result<()> {
         self.0.root().await?.call("auth/user/delete", json!({"name": found.name})).await?;
         Ok(())
     }

@@ -28,7 +28,7 @@ const SAVE_PAUSES: [u64; 5] = [0, 100, 500, 2000, 5000];
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
     /// Begins a new attempt.
     pub(super) async fn create(&mut self) -> Result<(), HandlerError> {
-        READY.set(self.status, false, Some("NotCreated"), "");
+        READY.set(self.status, false, Some("NotCreated"), "the resource does not exist yet");
         self.check_backoff(Call::Create)?;
         let (token, now) = (new_token()?, run::now());
         let recovery = match self.handler.options.external.recovery(&self.object) {
@@ -81,7 +81,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         } else if !found.is_empty() {
             return self.ask_about(&attempt, &found).await;
         }
-        let message = format!("{}, so its resource may still appear", self.unanswered());
+        let message = format!("{}; the resource may still appear", self.unanswered());
         self.await_absence(self.longest_create(), "CreateUnanswered", &message)?;
         self.save(self.record.with_id(None)).await
     }
@@ -128,7 +128,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         }
         let message = match found {
             [] => format!(
-                "{}, and the operator cannot tell what it did; {}",
+                "{}; the operator cannot tell what it did, so {}",
                 self.unanswered(),
                 self.advice(attempt)
             ),
@@ -146,8 +146,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     fn unanswered(&self) -> String {
-        let cause = self.last_problem().map(|problem| format!(" ({})", problem.text));
-        format!("a create gave no answer{}", cause.unwrap_or_default())
+        self.last_problem()
+            .map_or_else(|| "a create gave no answer".to_owned(), |problem| problem.text.clone())
     }
 
     fn advice(&self, Attempt { sent, token, .. }: &Attempt) -> String {

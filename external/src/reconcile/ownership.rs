@@ -16,7 +16,7 @@ use crate::{
 
 const CLAIMED: &str = "ClaimedByOther";
 /// Starts the message of `Bound` while a create is open. The attempt follows as JSON.
-const OPEN_CREATE: &str = "a create may have been sent: ";
+const OPEN_CREATE: &str = "the id is not known yet; the attempt is ";
 
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
     /// Sets `self.record`, and saves it if the stored one is out of date. If the object must leave the resource in its

@@ -15,14 +15,16 @@ use super::{Reconcile, SYNCED};
 use crate::{
     calls::{Call, Problem},
     memory::{Finished, LastCall},
+    provider::THROTTLED,
+    throttled,
 };
 
-const FIRST_CHECK: Duration = Duration::from_millis(200);
+const FIRST_CHECK: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
-    /// Takes a token of the rate limit. Without one, the run ends with a "not yet" that changes no condition.
+    /// Takes a token of the rate limit. Without one, the run ends with a "not yet".
     pub(super) async fn take_turn(&mut self) -> Result<(), HandlerError> {
         let provider = &self.handler.caller.provider;
         let turn = match self.last_turn.is_some() {
@@ -38,7 +40,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         self.last_turn = Some(Instant::now());
         turn.map_err(|delay| {
             run::note("the object waits for its turn under the provider's rate limit");
-            HandlerError::retry_after(delay)
+            // The call in the background that was throttled has not been reported yet.
+            match self.last_problem().is_some_and(|problem| problem.reason == THROTTLED) {
+                true => throttled(delay),
+                false => HandlerError::retry_after(delay),
+            }
         })
     }
 
@@ -162,10 +168,10 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         HandlerError::from(message).with_reason(reason).with_retry_after(self.next_check())
     }
 
-    /// A quarter of the time that the object has waited so far, and at most the poll's period.
+    /// Half the time that the object has waited so far, and at most the poll's period.
     pub(super) fn next_check(&mut self) -> Duration {
         let waited = self.memory.waiting_since.get_or_insert_with(Instant::now).elapsed();
-        (waited / 4).max(FIRST_CHECK).min(self.handler.options.poll)
+        (waited / 2).max(FIRST_CHECK).min(self.handler.options.poll)
     }
 
     /// A hash of what a person can change in the object.

@@ -58,6 +58,8 @@ pub struct State {
     pub mishaps: VecDeque<Mishap>,
     /// The next read is answered with "too many requests", and this delay.
     pub throttle: Option<Duration>,
+    /// The same for the next update.
+    pub throttles_update: Option<Duration>,
     /// Updates fail with an error that quotes the request.
     pub refuses_updates: bool,
     pub ignores_deletes: bool,
@@ -216,6 +218,9 @@ impl External for Cloud {
     async fn update(&self, widget: &Widget, found: &Instance, secret: &Details) -> Result<(), HandlerError> {
         let work = async {
             let password = secret.password()?;
+            if let Some(delay) = self.state.lock().throttles_update.take() {
+                return Err(throttled(delay));
+            }
             if self.state.lock().refuses_updates {
                 return Err(format!("bad request: password={password}").into());
             }

@@ -243,6 +243,11 @@ async fn a_throttled_provider_is_left_alone_and_its_resources_stay_ready() {
     let during =
         scene.cloud.state.lock().calls[earlier..].iter().filter(|(_, made)| *made < at + pause).count();
     assert!(during <= names.len(), "{during} calls");
+
+    scene.cloud.state.lock().throttles_update = Some(pause);
+    scene.edit("a", json!({"spec": {"size": 2}})).await;
+    scene.says("a", "Throttled").await;
+    assert_eq!(scene.synced("a").await.size, 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]
