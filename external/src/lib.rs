@@ -33,7 +33,7 @@ pub mod prelude {
     pub use remuda_generic::prelude::*;
 
     pub use crate::{
-        CreateError, Created, Details, External, ExternalHandler, Id, Observed, Policy, Provider, Recovery,
-        Result, Token, async_trait, throttled,
+        BOUND, CreateError, Created, Details, External, ExternalHandler, Id, Observed, Policy, Provider,
+        READY, Recovery, Result, SYNCED, Token, async_trait, throttled,
     };
 }

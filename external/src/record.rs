@@ -48,6 +48,7 @@ pub(crate) enum SavedRecovery {
     /// A provider refuses a known token with other parameters, so a repeat uses the first `spec`.
     Token {
         expires: Timestamp,
+        #[serde(skip_serializing_if = "Option::is_none")]
         spec: Option<Value>,
     },
     Tag,

@@ -126,6 +126,13 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
                 Some("NotFound"),
                 "the provider no longer shows the resource",
             );
+        } else if READY.get_reason(self.status) == Some("NotCreated") {
+            READY.set(
+                self.status,
+                false,
+                Some("InProgress"),
+                "the provider does not show the new resource yet",
+            );
         }
         self.await_absence(self.handler.options.read_lag, "NotVisible", NOT_SHOWN)
     }

@@ -79,13 +79,15 @@ async fn an_optional_child_comes_and_goes_with_its_crd() {
         generate,
         Default::default(),
     );
-    let _running = start(&factory).await;
+    let running = start(&factory).await;
     bench.create(&secret("parent")).await;
     until("the other child", async || bench.exists(&config_map("child")).await).await;
 
     bench.env.install_crds([from_json(definition.clone())]).await.unwrap();
-    assert_eq!(bench.run(&apply, &desired).await, [format!("create Gadget.{group} g")]);
     until("the optional child", async || bench.exists(&other).await).await;
+    // The handler writes through the same proxy, whose writes the next line counts.
+    running.stop().await.unwrap();
+    assert_eq!(bench.run(&apply, &desired).await, [format!("create Gadget.{group} g")]);
 
     bench.delete(&definition).await;
     until("a pass without the kind", async || match apply.apply(&desired).await {
