@@ -1,4 +1,5 @@
-//! The options of one desired object, and the `inputs` annotation, which rolls a workload's Pods when a ConfigMap or a Secret changes.
+//! The options of one desired object, and the `inputs` annotation, which rolls a workload's Pods when a ConfigMap or a
+//! Secret changes.
 
 use remuda_rest::Key;
 use serde_json::{Value, json};

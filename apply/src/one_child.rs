@@ -14,8 +14,6 @@ use crate::{
     object_set::Entry,
 };
 
-const NO_POD_TEMPLATE: &str = "it has no pod template";
-
 impl ObjectSet {
     /// The set with `object` added, which is created if it is missing and never updated. So a handler can generate a new
     /// password on every run, and only the first one is stored.
@@ -59,7 +57,7 @@ impl ObjectSet {
     #[doc(alias = "checksum", alias = "reloader")]
     pub fn rolled_by<K: Resource<DynamicType: 'static> + Serialize>(self, input: &K) -> Self {
         self.edit_last("rolled_by", |workload| {
-            pod_template_path(&parse(workload)?).ok_or(NO_POD_TEMPLATE)?;
+            pod_template_path(&parse(workload)?).ok_or("it has no pod template")?;
             let entry =
                 Entry::of(input).map_err(|(input, problem)| format!("{input} cannot roll it: {problem}"))?;
             if ![CONFIG_MAP, SECRET].contains(&entry.gvk.group_kind()) {

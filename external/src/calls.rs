@@ -1,4 +1,4 @@
-//! What surrounds each call to a provider: its deadline, its metrics, and turning its error into a [`Problem`].
+//! What surrounds each call to a provider: its deadline, its metrics, and turning its error into a [`CallError`].
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -55,7 +55,7 @@ impl Call {
 
 /// The error of a call, without secret values. Unlike a `HandlerError`, it can be reported by several runs.
 #[derive(Debug, Clone)]
-pub(crate) struct Problem {
+pub(crate) struct CallError {
     pub call: Call,
     pub reason: String,
     pub text: String,
@@ -66,7 +66,7 @@ pub(crate) struct Problem {
     pub delay: Option<Duration>,
 }
 
-impl Problem {
+impl CallError {
     pub fn to_error(&self) -> HandlerError {
         let error = match self.delay {
             Some(delay) if self.is_not_yet => HandlerError::retry_after(delay).with_message(&self.text),
@@ -104,7 +104,7 @@ impl Caller {
         call: Call,
         secret: &Details,
         request: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Problem> {
+    ) -> Result<T, CallError> {
         let is_read = matches!(call, Call::Observe | Call::Find);
         let deadline = if is_read { self.call_timeout.min(READ_TIMEOUT) } else { self.call_timeout };
         let started = Instant::now();
@@ -129,7 +129,7 @@ impl Caller {
         result
     }
 
-    fn problem(&self, call: Call, secret: &Details, error: CreateError) -> Problem {
+    fn problem(&self, call: Call, secret: &Details, error: CreateError) -> CallError {
         let is_refusal = matches!(error, CreateError::Refused(_));
         let (CreateError::Refused(error) | CreateError::Unknown(error)) = error;
         let is_not_yet = error.is_not_yet();
@@ -145,7 +145,7 @@ impl Caller {
             None if is_unknown => format!("the create gave no clear answer: {error}"),
             None => format!("cannot {} the resource: {error}", call.name()),
         };
-        Problem {
+        CallError {
             call,
             reason: reason.to_owned(),
             text: secret.hide_in(text),

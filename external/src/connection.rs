@@ -41,14 +41,14 @@ impl Connection {
         owner: OwnerReference,
         id: Option<Id>,
     ) -> Result<Self, HandlerError> {
-        let (namespace, mark) = (key.namespace().unwrap_or_default(), mark(&owner, None));
-        let is_ours = |found: &String| *found == mark || *found == self::mark(&owner, id.as_ref());
+        let (namespace, ours) = (key.namespace().unwrap_or_default(), owner_value(&owner, None));
+        let is_ours = |found: &String| *found == ours || *found == owner_value(&owner, id.as_ref());
         let stored = match secrets.get(namespace, key.name()).await {
             Ok(stored) if stored.annotations().get(OWNER).is_some_and(is_ours) => stored,
             Ok(_) => {
                 let message = format!(
                     "the Secret {key} is somebody else's, or is for a retained resource that this object has not adopted; \
-                     choose another name, or, if the operator may overwrite and delete it, annotate it with {OWNER}={mark}"
+                     choose another name, or, if the operator may overwrite and delete it, annotate it with {OWNER}={ours}"
                 );
                 return Err(HandlerError::from(message).with_reason("SecretTaken"));
             }
@@ -109,7 +109,7 @@ impl Target {
         id: Option<Id>,
     ) -> Result<(), HandlerError> {
         let Self { secrets, stored, owner } = self;
-        wanted.annotations_mut().insert(OWNER.into(), mark(owner, id.as_ref()));
+        wanted.annotations_mut().insert(OWNER.into(), owner_value(owner, id.as_ref()));
         if wanted.owner_references().contains(owner) == is_retained {
             let references = wanted.owner_references_mut();
             references.retain(|other| other.kind != owner.kind || other.name != owner.name);
@@ -125,7 +125,8 @@ impl Target {
     }
 }
 
-fn mark(OwnerReference { kind, name, .. }: &OwnerReference, retained: Option<&Id>) -> String {
+/// The value of the annotation [`OWNER`].
+fn owner_value(OwnerReference { kind, name, .. }: &OwnerReference, retained: Option<&Id>) -> String {
     retained.map_or_else(|| format!("{kind}/{name}"), |id| format!("{kind}/{name}/{id}"))
 }
 

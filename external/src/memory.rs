@@ -7,14 +7,14 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::{
     Details,
-    calls::{Call, Problem},
+    calls::{Call, CallError},
     record::Record,
 };
 
 #[derive(Default)]
 pub(crate) struct Memory {
     /// The create, update or delete that runs in the background.
-    pub call: Option<(Call, oneshot::Receiver<Finished>)>,
+    pub call: Option<(Call, oneshot::Receiver<CallResult>)>,
     /// How the last such call ended, until the resource is as it should be.
     pub last_call: Option<LastCall>,
     pub correction: Option<Correction>,
@@ -33,26 +33,27 @@ pub(crate) struct Memory {
 
 /// What a call in the background leaves for the next run.
 #[derive(Default)]
-pub(crate) struct Finished {
-    pub problem: Option<Problem>,
+pub(crate) struct CallResult {
+    pub problem: Option<CallError>,
     pub correction: Option<Correction>,
     pub details: Details,
     pub sent_password: Option<String>,
 }
 
-/// This process knows better than the record `mark`, and saves `truth` if it finds that the object still has the mark.
+/// The result of a create that may not be saved yet. If the object still has the record `mark`, which says that the create
+/// is open, the next run saves `replacement`.
 pub(crate) struct Correction {
     pub mark: Record,
-    pub truth: Record,
+    pub replacement: Record,
 }
 
 pub(crate) struct LastCall {
     pub call: Call,
-    pub problem: Option<Problem>,
+    pub problem: Option<CallError>,
     /// The calls that have failed in a row.
     pub failures: u32,
     /// A hash of the object as it was when the call began. If the object changes, the next call need not wait.
-    pub inputs: u64,
+    pub object_hash: u64,
     pub ended: Instant,
 }
 

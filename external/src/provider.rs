@@ -35,13 +35,13 @@ struct Shared {
 struct Waits {
     throttled_until: Option<Instant>,
     /// Objects with work to do wait apart from those that are only polled, so that they need not wait behind them.
-    with_work: Line,
-    polled: Line,
+    with_work: WaitQueue,
+    polled: WaitQueue,
 }
 
 /// Gives each object that found no token its own time to come back, so that they do not all come at once.
 #[derive(Debug, Default)]
-struct Line {
+struct WaitQueue {
     /// By UID.
     turns: HashMap<String, Instant>,
     last_turn: Option<Instant>,
@@ -68,18 +68,18 @@ impl Provider {
     pub(crate) fn admit(&self, uid: &str, has_work: bool) -> Result<(), Duration> {
         let now = Instant::now();
         let Waits { throttled_until, with_work, polled } = &mut *self.0.waits.lock();
-        let line = if has_work { with_work } else { polled };
-        if line.last_turn.take_if(|last| *last <= now).is_some() {
-            line.turns = HashMap::new();
+        let queue = if has_work { with_work } else { polled };
+        if queue.last_turn.take_if(|last| *last <= now).is_some() {
+            queue.turns = HashMap::new();
         }
         let opens = throttled_until.unwrap_or(now).max(now);
         if opens == now && self.0.limit.try_acquire() {
             return Ok(());
         }
-        let turn = line.turns.get(uid).copied().filter(|turn| *turn > opens).unwrap_or_else(|| {
-            let turn = line.last_turn.unwrap_or(opens).max(opens) + self.0.interval;
-            line.turns.insert(uid.to_owned(), turn);
-            *line.last_turn.insert(turn)
+        let turn = queue.turns.get(uid).copied().filter(|turn| *turn > opens).unwrap_or_else(|| {
+            let turn = queue.last_turn.unwrap_or(opens).max(opens) + self.0.interval;
+            queue.turns.insert(uid.to_owned(), turn);
+            *queue.last_turn.insert(turn)
         });
         Err(turn - now)
     }

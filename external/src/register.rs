@@ -111,6 +111,7 @@ where
     S: HasConditions + Clone + Default + Serialize + Send + Sync + 'static,
 {
     let ExternalHandler { name, accessor, poll, call_timeout, .. } = &handler.options;
+    // An object that is waiting runs again within a poll or a call, so its memory is never unused for `lifetime`.
     let (poll, lifetime) = (*poll, (*poll + *call_timeout) * 2 + Duration::from_secs(7200));
     let (working, removing, leaving) = (handler.clone(), handler.clone(), handler.clone());
     let work = async move |object: Arc<K>, mut status: S| {

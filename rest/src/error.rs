@@ -153,6 +153,12 @@ impl Error {
             .is_some_and(|details| details.causes.iter().any(|cause| cause.reason == "NamespaceTerminating"))
     }
 
+    /// No object of the kind can be created, since its CRD is being deleted.
+    pub fn is_crd_terminating(&self) -> bool {
+        self.status()
+            .is_some_and(|status| status.message.contains("custom resource definition is terminating"))
+    }
+
     /// The object failed the server's validation.
     pub fn is_invalid(&self) -> bool {
         self.status().is_some_and(Status::is_invalid)

@@ -21,7 +21,7 @@ use crate::{
 const UNBOUND_RECHECK: Duration = Duration::from_secs(30);
 
 impl Executor<'_> {
-    /// It runs after `stage` is written, so that no StatefulSet still makes claims of the old size.
+    /// The caller has written `stage`, so that no StatefulSet still makes claims of the old size.
     pub(super) async fn expand_claims(&mut self, stage: &[Child]) {
         if self.set.mode == PassMode::Inspect || !self.outcome.failures.is_empty() {
             return;
@@ -64,7 +64,7 @@ impl Executor<'_> {
                 are_all_grown = false;
             }
         }
-        if are_all_grown && !self.set.is_dry_run() {
+        if are_all_grown {
             self.memory.extras().expanded.insert(child.memory_key, fingerprint);
         }
         Ok(())

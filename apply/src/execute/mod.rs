@@ -18,7 +18,7 @@ mod update;
 
 pub(crate) use contents::check_contents;
 use foldhash::HashMap;
-use kube::{api::DynamicObject, core::Status};
+use kube::api::DynamicObject;
 use remuda_rest::{Error as RequestError, Verb};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -145,7 +145,7 @@ impl<'a> Executor<'a> {
             match error {
                 _ if capacity::lacks_capacity(&error) => self.blocked.push((child, error)),
                 // The CRD has just been deleted. The next pass leaves the child out.
-                _ if child.entry.options.is_optional && is_crd_going(&error) => {
+                _ if child.entry.options.is_optional && error.request().is_some_and(is_crd_deleted) => {
                     let awaited = "the deletion of its CRD";
                     self.outcome.failures.push(Error::Pending { object: child.id.clone(), awaited });
                 }
@@ -213,8 +213,6 @@ impl<'a> Executor<'a> {
     }
 }
 
-fn is_crd_going(error: &Error) -> bool {
-    let is_terminating =
-        |status: &Status| status.message.contains("custom resource definition is terminating");
-    error.request().is_some_and(|error| error.is_not_served() || error.status().is_some_and(is_terminating))
+fn is_crd_deleted(error: &RequestError) -> bool {
+    error.is_not_served() || error.is_crd_terminating()
 }

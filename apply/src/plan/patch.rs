@@ -242,9 +242,9 @@ fn merge(
     live: &mut Value,
     tolerate: &mut dyn FnMut(&Difference) -> bool,
 ) -> Vec<Difference> {
-    let is_fixed = child.entry.options.is_created_once;
+    let is_created_once = child.entry.options.is_created_once;
     let tolerate =
-        &mut |difference: &Difference| is_fixed && is_substantial(difference) || tolerate(difference);
+        &mut |difference: &Difference| is_created_once && is_substantial(difference) || tolerate(difference);
     if diff_patches(set, child).next().is_none() {
         return diff::merge(child.kind(), record, desired, live, tolerate);
     }

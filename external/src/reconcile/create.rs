@@ -13,10 +13,10 @@ use tokio::time::sleep;
 use super::{READY, Reconcile};
 use crate::{
     CreateError, Created, Details, Id, Recovery, Token,
-    calls::{Call, Problem},
+    calls::{Call, CallError},
     connection::{Connection, random},
     handler::Registered,
-    memory::{Correction, Finished},
+    memory::{CallResult, Correction},
     record::{Attempt, NO_RESOURCE, Record, SavedRecovery},
 };
 
@@ -90,7 +90,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     async fn repeat(&mut self, attempt: Attempt) -> Result<(), HandlerError> {
         if let Err(error) = self.check_backoff(Call::Create) {
             // A repeat that is refused says nothing about the first send, so only a person can end the attempt.
-            if !self.last_problem().is_some_and(|problem| problem.is_refusal && !problem.is_not_yet) {
+            if !self.last_error().is_some_and(|problem| problem.is_refusal && !problem.is_not_yet) {
                 return Err(error);
             } else if self.id_to_adopt().is_some() {
                 return self.ask_about(&attempt, &[]).await;
@@ -110,7 +110,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let before = self.record.clone();
         let mark = Record { id: None, attempt: Some(attempt.clone()), ..before.clone() };
         // If the write's answer is lost, the mark may be stored although no create follows.
-        self.memory.correction = Some(Correction { mark: mark.clone(), truth: before.clone() });
+        self.memory.correction = Some(Correction { mark: mark.clone(), replacement: before.clone() });
         self.claim(mark.clone()).await?;
         self.memory.correction = None;
         if let Some(old) = &before.id {
@@ -118,7 +118,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             self.handler.recorder.warning(&*self.object, "ResourceMissing", note);
         }
         let work = send_create(self.handler.clone(), self.object.clone(), mark, attempt, connection);
-        Err(self.start(Call::Create, work))
+        Err(self.start_in_background(Call::Create, work))
     }
 
     /// Takes the person's answer from the adopt annotation, or else asks for it.
@@ -146,8 +146,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     fn unanswered(&self) -> String {
-        self.last_problem()
-            .map_or_else(|| "a create gave no answer".to_owned(), |problem| problem.text.clone())
+        self.last_error().map_or_else(|| "a create gave no answer".to_owned(), |problem| problem.text.clone())
     }
 
     fn advice(&self, Attempt { sent, token, .. }: &Attempt) -> String {
@@ -182,7 +181,7 @@ async fn send_create<K: Kind, R: Send + Sync + 'static, S>(
     mark: Record,
     attempt: Attempt,
     mut connection: Connection,
-) -> Finished {
+) -> CallResult {
     let (key, is_repeat) = (Key::of(&*object), attempt.sends > 1);
     let first_version = match &attempt.recovery {
         SavedRecovery::Token { spec: Some(spec), .. } if is_repeat => with_other_spec(&*object, spec),
@@ -199,10 +198,10 @@ async fn send_create<K: Kind, R: Send + Sync + 'static, S>(
     }
     match result {
         Ok(Created { id, details }) => {
-            let truth = mark.with_id(Some(id.clone()));
+            let replacement = mark.with_id(Some(id.clone()));
             for pause in SAVE_PAUSES {
                 sleep(Duration::from_millis(pause)).await;
-                let Err(error) = handler.records.save(&key, &truth, None).await else { break };
+                let Err(error) = handler.records.save(&key, &replacement, None).await else { break };
                 tracing::warn!(%key, %id, %error, "cannot save the id of a resource that was just created");
             }
             connection.details.0.extend(details.0.clone());
@@ -211,15 +210,19 @@ async fn send_create<K: Kind, R: Send + Sync + 'static, S>(
                 drop(connection.save().await);
             }
             handler.recorder.normal(&*object, "Created", format_args!("created the resource {id}"));
-            Finished { correction: Some(Correction { mark, truth }), details, ..Finished::default() }
+            CallResult {
+                correction: Some(Correction { mark, replacement }),
+                details,
+                ..CallResult::default()
+            }
         }
         Err(problem) if problem.is_refusal && !is_repeat => {
-            let correction = Some(Correction { truth: mark.with_id(None), mark });
-            Finished { problem: Some(problem), correction, ..Finished::default() }
+            let correction = Some(Correction { replacement: mark.with_id(None), mark });
+            CallResult { problem: Some(problem), correction, ..CallResult::default() }
         }
         // The attempt is still open, so its recovery must go on.
         Err(problem) => {
-            Finished { problem: Some(Problem { is_terminal: false, ..problem }), ..Finished::default() }
+            CallResult { problem: Some(CallError { is_terminal: false, ..problem }), ..CallResult::default() }
         }
     }
 }
@@ -229,7 +232,7 @@ async fn call_create<K: Kind, R: Send + Sync + 'static, S>(
     object: &K,
     token: &Token,
     secret: &Details,
-) -> Result<Created, Problem> {
+) -> Result<Created, CallError> {
     let request = async {
         let created = handler.options.external.create(object, token, secret).await?;
         if created.id.is_empty() {

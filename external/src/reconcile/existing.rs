@@ -8,7 +8,7 @@ use remuda_generic::{
 };
 
 use super::{READY, Reconcile};
-use crate::{Id, Observed, calls::Call, memory::Finished};
+use crate::{Id, Observed, calls::Call, memory::CallResult};
 
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
     pub(super) async fn observe(&mut self, id: &Id) -> Result<Option<Observed<R>>, HandlerError> {
@@ -79,11 +79,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         self.check_backoff(Call::Update)?;
         self.take_turn().await?;
         let (handler, object) = (self.handler.clone(), self.object.clone());
-        Err(self.start(Call::Update, async move {
+        Err(self.start_in_background(Call::Update, async move {
             let request = handler.options.external.update(&object, &found.resource, &secret);
             let problem = handler.caller.call(Call::Update, &secret, request).await.err();
             let sent_password = secret.password().ok().filter(|_| problem.is_none()).map(str::to_owned);
-            Finished { problem, sent_password, ..Finished::default() }
+            CallResult { problem, sent_password, ..CallResult::default() }
         }))
     }
 
@@ -108,11 +108,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         self.take_turn().await?;
         let secret = self.connection().await?.details.clone();
         let (handler, object) = (self.handler.clone(), self.object.clone());
-        Err(self.start(Call::Delete, async move {
+        Err(self.start_in_background(Call::Delete, async move {
             let request = handler.options.external.delete(&object, &resource);
-            Finished {
+            CallResult {
                 problem: handler.caller.call(Call::Delete, &secret, request).await.err(),
-                ..Finished::default()
+                ..CallResult::default()
             }
         }))
     }

@@ -39,7 +39,7 @@ pub(crate) struct Reconcile<'a, K, R, S> {
     record: Record,
     /// For a copy, the id of the original's resource.
     original: Option<Id>,
-    /// `None` until a step needs the Secret.
+    /// The connection Secret, once a step has read it.
     connection: Option<Connection>,
     /// When this run last got a turn to call the provider.
     last_turn: Option<Instant>,
@@ -84,7 +84,7 @@ impl<'a, K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcil
             self.report_bound();
             return match self.is_deleted() {
                 true => self.release_without_delete().await,
-                false => self.watch_foreign(foreign).await,
+                false => self.observe_from_other_cluster(foreign).await,
             };
         }
         let result = match self.policy {
@@ -140,7 +140,7 @@ impl<'a, K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcil
     /// Lets the object go with no call to the provider.
     async fn release_without_delete(&mut self) -> Result<(), HandlerError> {
         if self.policy == Policy::Retain {
-            let id = self.bound().and_then(|record| record.id);
+            let id = self.record_in_status().and_then(|record| record.id);
             self.connection().await?.retain_for(id).await?;
         }
         self.memory.is_released = true;

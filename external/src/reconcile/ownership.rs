@@ -26,14 +26,14 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let stored = self.handler.records.read(self.object.meta(), &self.record)?;
         let correction = self.memory.correction.as_ref();
         let correction = correction.filter(|it| stored.as_ref().is_none_or(|stored| *stored == it.mark));
-        if let Some(truth) = correction.map(|it| it.truth.clone()) {
-            self.save(truth).await?;
+        if let Some(replacement) = correction.map(|it| it.replacement.clone()) {
+            self.save(replacement).await?;
             self.memory.correction = None;
             return Ok(None);
         }
         self.memory.correction = None;
 
-        let mut bound = self.bound();
+        let mut bound = self.record_in_status();
         if let Some(stored) = &stored {
             bound.take_if(|bound| bound.id.is_none() || bound.id == stored.id);
             if stored.object != self.record.object {
@@ -61,7 +61,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         }
     }
 
-    /// An object that was made anew counts as foreign unless its record is known to be from this cluster.
+    /// An object with a new UID counts as coming from another cluster, unless its record names this one or a former home.
     fn is_from_another_cluster(&self, stored: &Record) -> bool {
         let is_ours = |home| {
             self.record.home.as_ref() == Some(home) || self.handler.options.former_homes.contains(home)
@@ -79,7 +79,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     /// The record as the condition `Bound` repeats it.
-    pub(super) fn bound(&self) -> Option<Record> {
+    pub(super) fn record_in_status(&self) -> Option<Record> {
         let message = BOUND.get_message(self.status)?;
         if BOUND.is_true(self.status) {
             return Some(self.record.with_id(Some(message.into())));
@@ -102,7 +102,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     /// An object from another cluster may be a restore or a copy, and only a person knows which.
-    pub(super) async fn watch_foreign(&mut self, foreign: Record) -> Result<(), HandlerError> {
+    pub(super) async fn observe_from_other_cluster(&mut self, foreign: Record) -> Result<(), HandlerError> {
         let is_only_observed = std::mem::replace(&mut self.policy, Policy::Observe) == Policy::Observe;
         if foreign.id.is_none() && foreign.attempt.is_none() {
             // The original had no resource, so there is nothing to decide. The write runs the object again.

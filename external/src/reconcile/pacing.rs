@@ -13,8 +13,8 @@ use tokio::{
 
 use super::{Reconcile, SYNCED};
 use crate::{
-    calls::{Call, Problem},
-    memory::{Finished, LastCall},
+    calls::{Call, CallError},
+    memory::{CallResult, LastCall},
     provider::THROTTLED,
     throttled,
 };
@@ -41,7 +41,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         turn.map_err(|delay| {
             run::note("the object waits for its turn under the provider's rate limit");
             // The call in the background that was throttled has not been reported yet.
-            match self.last_problem().is_some_and(|problem| problem.reason == THROTTLED) {
+            match self.last_error().is_some_and(|problem| problem.reason == THROTTLED) {
                 true => throttled(delay),
                 false => HandlerError::retry_after(delay),
             }
@@ -49,17 +49,18 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     /// Runs `work` in the background, and returns the error with which this run ends.
-    pub(super) fn start(
+    pub(super) fn start_in_background(
         &mut self,
         call: Call,
-        work: impl Future<Output = Finished> + Send + 'static,
+        work: impl Future<Output = CallResult> + Send + 'static,
     ) -> HandlerError {
         let (sender, receiver) = oneshot::channel();
         run::in_background(async move { drop(sender.send(work.await)) });
         self.memory.call = Some((call, receiver));
-        let inputs = self.inputs();
-        let earlier = self.memory.last_call.take().filter(|last| last.call == call && last.inputs == inputs);
-        let first = LastCall { call, problem: None, failures: 0, inputs, ended: Instant::now() };
+        let object_hash = self.object_hash();
+        let earlier =
+            self.memory.last_call.take().filter(|last| last.call == call && last.object_hash == object_hash);
+        let first = LastCall { call, problem: None, failures: 0, object_hash, ended: Instant::now() };
         self.memory.last_call = Some(earlier.unwrap_or(first));
         self.await_call(call)
     }
@@ -72,7 +73,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             return Err(self.await_call(call));
         }
         self.memory.call = None;
-        let Ok(Finished { problem, correction, details, sent_password }) = received else { return Ok(()) };
+        let Ok(CallResult { problem, correction, details, sent_password }) = received else { return Ok(()) };
         let (recorder, object) = (&self.handler.recorder, &*self.object);
         match &problem {
             Some(problem) if !problem.is_not_yet => recorder.warning(object, &problem.reason, &problem.text),
@@ -93,14 +94,14 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         Ok(())
     }
 
-    /// The end of the call runs the object, so the delay only has to outlast the call.
+    /// The "not yet" for a call that is running. The object runs again when the call ends, so the delay is only a fallback.
     fn await_call(&self, call: Call) -> HandlerError {
         let (reason, message) = progress(call);
         run::note(message);
         let waiting =
             HandlerError::retry_after(self.handler.options.call_timeout.max(self.handler.options.poll));
         // While a failed call is retried, the condition goes on showing the failure.
-        match self.last_problem() {
+        match self.last_error() {
             Some(_) => waiting,
             None => waiting.with_reason(reason).with_message(message),
         }
@@ -108,8 +109,11 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
 
     /// Fails if it is too early to repeat `call`: a failure has a backoff, and a success may take a while to show.
     pub(super) fn check_backoff(&mut self, call: Call) -> Result<(), HandlerError> {
-        let last =
-            self.memory.last_call.as_ref().filter(|last| last.call == call && last.inputs == self.inputs());
+        let last = self
+            .memory
+            .last_call
+            .as_ref()
+            .filter(|last| last.call == call && last.object_hash == self.object_hash());
         let Some(last) = last else { return Ok(()) };
         let waited = last.ended.elapsed();
         let Some(problem) = &last.problem else {
@@ -123,16 +127,16 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         }
         let backoff = Backoff::exponential(FIRST_BACKOFF, LONGEST_BACKOFF).delay(last.failures);
         match problem.delay.unwrap_or(backoff).checked_sub(waited) {
-            Some(left) => Err(self.report(&Problem { delay: Some(left), ..problem.clone() })),
+            Some(left) => Err(self.report(&CallError { delay: Some(left), ..problem.clone() })),
             None => Ok(()),
         }
     }
 
-    pub(super) fn last_problem(&self) -> Option<&Problem> {
+    pub(super) fn last_error(&self) -> Option<&CallError> {
         self.memory.last_call.as_ref()?.problem.as_ref()
     }
 
-    pub(super) fn report(&self, problem: &Problem) -> HandlerError {
+    pub(super) fn report(&self, problem: &CallError) -> HandlerError {
         run::note(problem.call.failure().1);
         problem.to_error()
     }
@@ -149,7 +153,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let absent = self.memory.absent.take().filter(|(record, _)| *record == self.record);
         let (_, since) =
             self.memory.absent.insert(absent.unwrap_or_else(|| (self.record.clone(), Instant::now())));
-        // A slow answer may tell of the moment at which the read began.
+        // The wait is measured up to the start of the read, since a slow answer may describe that moment.
         let left = longest.saturating_sub(self.last_turn.unwrap_or(*since).saturating_duration_since(*since));
         if left.is_zero() {
             return Ok(());
@@ -175,7 +179,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     /// A hash of what a person can change in the object.
-    fn inputs(&self) -> u64 {
+    fn object_hash(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         (self.object.meta().generation, self.object.labels()).hash(&mut hasher);
         let annotations = self.object.annotations().iter();

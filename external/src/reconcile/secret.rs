@@ -25,7 +25,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             self.record.id.clone().or_else(|| self.id_to_adopt()).filter(|_| self.policy != Policy::Observe);
         let mut connection = match Connection::read(&self.handler.secrets, &key, owner, id).await {
             // A Secret that is somebody else's, or whose name is invalid, must not hold up a deletion.
-            Err(error) if self.is_deleted() && is_lasting(&error) => Connection::default(),
+            Err(error) if self.is_deleted() && is_permanent(&error) => Connection::default(),
             read => read?,
         };
         connection.details.0.extend(self.memory.unsaved_details.0.clone());
@@ -48,6 +48,6 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
 }
 
 /// Whether a retry would not help to read the Secret.
-fn is_lasting(error: &HandlerError) -> bool {
+fn is_permanent(error: &HandlerError) -> bool {
     error.find::<ClientError>().is_none_or(|error| matches!(error.kind(), ErrorKind::Invalid(_)))
 }

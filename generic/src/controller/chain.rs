@@ -203,8 +203,8 @@ impl ChainRun<'_> {
         }
     }
 
-    /// Whether the handlers have served the "run now" request that `input` has. They have not if it arrived after the run
-    /// began with `first`, or if they only met a conflict and are about to run again.
+    /// Whether the handlers have served the "run now" request that `input` has. `first` is the object as the run began.
+    /// A request that arrived since is not served, and neither is one whose handlers met a conflict and will run again.
     fn has_served_request(&self, link: &ChainedHandler, first: Option<&Entry>, input: &Input) -> bool {
         let is_stale = self.outcome.failed && self.outcome.errors.is_empty();
         !is_stale && link.control.iter().all(|it| it.value_on(first) == it.value_on(input.entry.as_deref()))

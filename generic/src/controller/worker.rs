@@ -143,7 +143,7 @@ impl SharedController {
         if let Some(delay) = backoff {
             state.expect(&Cause::Retry, delay.saturating_sub(ended.elapsed()));
         }
-        if state.departed.is_some() || !is_retried {
+        if state.departed.is_some() {
             self.queue().forget(key);
         }
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
@@ -195,7 +195,7 @@ impl SharedController {
                 "this key keeps writing, so it now runs once a second; another writer may be undoing its work"
             );
         }
-        if !outcome.failed {
+        if !state.awaits_retry {
             self.queue().forget(key);
         }
         if let Some(delay) = outcome.retry_after {

@@ -5,10 +5,15 @@ use std::collections::BTreeSet;
 use remuda_rest::{ResourceType, Scope, Verb};
 
 use super::SharedControllerFactory;
-use crate::Kind;
+use crate::{Kind, cache::NamespaceScope};
 
 /// Some namespaces, or with `None` the whole cluster.
 pub(crate) type NamespaceSet = Option<BTreeSet<String>>;
+
+/// A scope whose namespaces can change needs the permission in all namespaces.
+pub(crate) fn namespaces_of(scope: &NamespaceScope) -> NamespaceSet {
+    scope.fixed_names().map(|names| names.iter().cloned().collect())
+}
 
 /// Verbs on one resource, for [`needs`](crate::SharedControllerFactory::needs).
 ///
@@ -104,6 +109,6 @@ impl SharedControllerFactory {
     /// Like [`needs`](Self::needs), for a permission that holds in the namespaces in which `K` is watched.
     pub fn needs_for<K: Kind>(&self, permission: Permission) {
         let scope = self.core.context.options.settings_for(&ResourceType::of::<K>()).namespaces;
-        self.needs(permission.within(&scope.fixed_names().map(|names| names.iter().cloned().collect())));
+        self.needs(permission.within(&namespaces_of(&scope)));
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
+use super::status::save_status;
 use crate::{
-    ControllerMeta, Handler, HandlerResult, Object, Registration, StatusClient,
+    ControllerMeta, Handler, Object, Registration, StatusClient,
     cache::{ControlAnnotation, pauses},
     run,
     support::unchanged,
@@ -30,56 +31,44 @@ pub trait AnnotationExt<K: Object> {
 
 impl<K: Object, C: ControllerMeta<K> + StatusClient<K> + ?Sized + 'static> AnnotationExt<K> for Arc<C> {
     fn pause_on(&self, annotation: &str, report: fn(&mut K, bool)) -> Registration {
-        self.add_handler("pause", pause_handler(self.clone(), annotation, report))
+        let control = ControlAnnotation::Pause(annotation.to_owned());
+        let handler = reporting_handler(self.clone(), control, move |object, value| {
+            let is_paused = value.is_some_and(pauses);
+            if is_paused {
+                run::note("the object's annotation pauses it, so no other handler runs");
+            }
+            let mut edited = object.clone();
+            report(&mut edited, is_paused);
+            Some(edited)
+        });
+        self.add_handler("pause", handler)
     }
 
     fn run_now_on(&self, annotation: &str, report: fn(&mut K, String)) -> Registration {
-        self.add_handler("run-now", receipt_handler(self.clone(), annotation, report))
+        let control = ControlAnnotation::RunNow(annotation.to_owned());
+        let handler = reporting_handler(self.clone(), control, move |object, value| {
+            let (request, mut edited) = (value?.to_owned(), object.clone());
+            report(&mut edited, request);
+            Some(edited)
+        });
+        self.add_handler("run-now", handler)
     }
 }
 
-fn pause_handler<K: Object>(
+/// A handler that gives each object and its value of `annotation` to `edit`, and saves the status of the result if that
+/// differs.
+fn reporting_handler<K: Object>(
     client: Arc<impl StatusClient<K> + ?Sized + 'static>,
-    annotation: &str,
-    report: fn(&mut K, bool),
+    annotation: ControlAnnotation,
+    edit: impl Fn(&K, Option<&str>) -> Option<K> + Copy + Send + Sync + 'static,
 ) -> Handler<K> {
-    let name = annotation.to_owned();
+    let name = annotation.name().to_owned();
     let handler = Handler::new(async move |_, object: Option<Arc<K>>| {
         let Some(object) = object else { return Ok(None) };
-        let is_paused = object.annotations().get(&name).is_some_and(|value| pauses(value));
-        if is_paused {
-            run::note("the object's annotation pauses it, so no other handler runs");
+        match edit(&object, object.annotations().get(&name).map(String::as_str)) {
+            Some(edited) if !unchanged(&*object, &edited) => save_status(&*client, edited).await,
+            _ => Ok(None),
         }
-        edit_status(&*client, &object, |object| report(object, is_paused)).await
     });
-    let control = Some(Arc::new(ControlAnnotation::Pause(annotation.to_owned())));
-    Handler { writes_status: true, control, ..handler }
-}
-
-fn receipt_handler<K: Object>(
-    client: Arc<impl StatusClient<K> + ?Sized + 'static>,
-    annotation: &str,
-    report: fn(&mut K, String),
-) -> Handler<K> {
-    let name = annotation.to_owned();
-    let handler = Handler::new(async move |_, object: Option<Arc<K>>| {
-        let Some(object) = object else { return Ok(None) };
-        let Some(request) = object.annotations().get(&name) else { return Ok(None) };
-        edit_status(&*client, &object, |object| report(object, request.clone())).await
-    });
-    let control = Some(Arc::new(ControlAnnotation::RunNow(annotation.to_owned())));
-    Handler { writes_status: true, control, ..handler }
-}
-
-async fn edit_status<K: Object>(
-    client: &(impl StatusClient<K> + ?Sized),
-    object: &K,
-    edit: impl FnOnce(&mut K),
-) -> HandlerResult<K> {
-    let mut edited = object.clone();
-    edit(&mut edited);
-    if unchanged(object, &edited) {
-        return Ok(None);
-    }
-    super::status::save_status(client, edited).await
+    Handler { writes_status: true, control: Some(Arc::new(annotation)), ..handler }
 }

@@ -149,7 +149,7 @@ where
         };
         match (error, saved) {
             (Some(error), Ok(_)) => Err(error),
-            // A terminal error is not retried, so then the failed write must be.
+            // A terminal error would stop the retries, so the error of the status write is returned in its place.
             (Some(error), Err(unwritten)) if error.verdict() == Verdict::Failed && !error.is_terminal() => {
                 if unwritten.verdict() == Verdict::Failed {
                     tracing::warn!(error = %unwritten, "cannot record a handler's failure in the status");

@@ -12,11 +12,11 @@ use remuda_apply::{
 };
 use remuda_rest::Verb;
 
-use super::{Needs, needs::namespaces_of};
+use super::Needs;
 use crate::{
     Permission,
     cache::{NamespaceScope, SharedInformer, informer_of},
-    factory::NamespaceSet,
+    factory::{NamespaceSet, namespaces_of},
 };
 
 fn only(namespace: &str) -> NamespaceSet {

@@ -8,7 +8,6 @@ mod needs;
 
 use generating::add_generating_needs;
 use k8s_openapi::api::core::v1::{Event, Namespace};
-use needs::namespaces_of;
 pub use needs::{Grant, Needs};
 use remuda_rest::{__private::is_typed, Representation, ResourceType, Verb};
 
@@ -16,7 +15,7 @@ use crate::{
     Permission, SharedControllerFactory,
     cache::NamespaceScope,
     controller::{HandlerDescription, SharedController},
-    factory::Core,
+    factory::{Core, namespaces_of},
 };
 
 /// What an offline factory needs, with `shared_parents` as the parents of a set of clusters. `None` if it is not offline.

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{Event, Namespace};
 
 use remuda_rest::{ResourceType, Verb};
 
-use crate::{Permission, cache::NamespaceScope, factory::NamespaceSet};
+use crate::{Permission, factory::NamespaceSet};
 
 /// One verb on one resource. `None` stands for every namespace, and for every name.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,9 +100,4 @@ impl Needs {
             !wider.iter().any(|wider| wider != *grant && self.grants.contains(wider))
         })
     }
-}
-
-/// A scope whose namespaces can change needs the permission in all namespaces.
-pub(crate) fn namespaces_of(scope: &NamespaceScope) -> NamespaceSet {
-    scope.fixed_names().map(|names| names.iter().cloned().collect())
 }

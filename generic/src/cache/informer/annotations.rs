@@ -14,9 +14,13 @@ pub(crate) enum ControlAnnotation {
 }
 
 impl ControlAnnotation {
-    pub fn value_on(&self, entry: Option<&Entry>) -> Option<String> {
+    pub fn name(&self) -> &str {
         let (Self::Pause(name) | Self::RunNow(name)) = self;
-        entry?.bare_metadata().ok()?.annotations?.remove(name)
+        name
+    }
+
+    pub fn value_on(&self, entry: Option<&Entry>) -> Option<String> {
+        entry?.bare_metadata().ok()?.annotations?.remove(self.name())
     }
 }
 
