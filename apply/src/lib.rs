@@ -83,6 +83,8 @@ pub mod __private {
             with_cache_provider,
         },
         cache::{CacheLender, CacheProvider, SearchScope},
+        format::record::is_only_identity,
         load::read_manifest,
+        other_tools::keep_marks::find as keep_mark,
     };
 }

@@ -1,6 +1,6 @@
 //! Crash-tests the `website` operator, or one with a planted bug, on a server of its own.
 
-use std::{ffi::OsString, process::ExitCode, sync::Arc};
+use std::{collections::BTreeMap, ffi::OsString, process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use kube::CustomResourceExt;
@@ -16,18 +16,26 @@ use crate::website::{self, api::Website};
 const SAMPLE: &str = include_str!("../manifests/website/sample.yaml");
 const ADMIN_SECRET: &str = "example.com/admin-secret";
 
-/// A Website's whole life: its stages, a roll of its pods, and its teardown.
-pub async fn scenario(cluster: &Cluster) -> Outcome {
-    let password = |value: &str| Some([("PASSWORD".to_owned(), value.to_owned())].into());
+/// Creates the Website `shop` and its Secret.
+pub async fn open_shop(cluster: &Cluster) -> Outcome {
     let metadata = ObjectMeta { name: Some("shop".into()), ..Default::default() };
     cluster
         .create(&Secret { metadata, string_data: password("first-password"), ..Default::default() })
         .await?;
     let mut shop: Website = serde_saphyr::from_str(SAMPLE)?;
     shop.spec.replicas = Some(1);
-    cluster.create(&shop).await?;
+    cluster.create(&shop).await
+}
+
+/// A Website's whole life: its stages, a roll of its pods, and its teardown.
+pub async fn scenario(cluster: &Cluster) -> Outcome {
+    open_shop(cluster).await?;
     cluster.update("shop", |secret: &mut Secret| secret.string_data = password("second-password")).await?;
     cluster.delete::<Website>("shop").await
+}
+
+fn password(value: &str) -> Option<BTreeMap<String, String>> {
+    Some([("PASSWORD".to_owned(), value.to_owned())].into())
 }
 
 /// Gives each Website a Secret, and notes its name. The bug: if the note is never written, it makes a second Secret.
@@ -61,6 +69,12 @@ struct Args {
     /// Explore an operator with a planted bug instead.
     #[arg(long)]
     broken: bool,
+    /// Instead of faults, try this many changes of a Website's spec.
+    #[arg(long, value_name = "COUNT")]
+    spec_changes: Option<usize>,
+    /// Chooses the spec changes.
+    #[arg(long, default_value_t = 0, requires = "spec_changes")]
+    seed: u64,
 }
 
 /// Prints the findings, if there are any.
@@ -80,7 +94,16 @@ async fn explore(args: Args) -> Result<(), ExploreError> {
     let env = TestEnv::builder().workloads(true).start().await?;
     env.install_crds([Website::crd()]).await?;
     let register = if args.broken { register_broken } else { website::register };
-    env.explore(register, scenario).await?;
-    println!("no fault changed the result");
+    if let Some(count) = args.spec_changes {
+        env.explore(register, open_shop)
+            .change_spec::<Website>("shop")
+            .changes(count)
+            .seed(args.seed)
+            .await?;
+        println!("the operator followed each spec change");
+    } else {
+        env.explore(register, scenario).await?;
+        println!("no fault changed the result");
+    }
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! What surrounds each call to a provider: its deadline, its metrics, and turning its error into a [`CallError`].
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use remuda_generic::{
-    HandlerError, SharedControllerFactory,
+    HandlerError, SharedControllerFactory, fault_point,
     prometheus_client::metrics::{
         counter::Counter,
         family::Family,
@@ -108,11 +108,19 @@ impl Caller {
         let is_read = matches!(call, Call::Observe | Call::Find);
         let deadline = if is_read { self.call_timeout.min(READ_TIMEOUT) } else { self.call_timeout };
         let started = Instant::now();
-        let result = match timeout(deadline, AssertUnwindSafe(request).catch_unwind()).await {
-            Ok(Ok(answer)) => answer.map_err(Into::into),
-            Ok(Err(_)) => Err("the call panicked; the panic's message is on standard error".into()),
-            Err(_) => Err(format!("the provider did not answer within {deadline:?}").into()),
+        let answer = async {
+            match timeout(deadline, AssertUnwindSafe(request).catch_unwind()).await {
+                Ok(Ok(answer)) => Ok(answer.map_err(Into::into)),
+                Ok(Err(_)) => Err("the call panicked; the panic's message is on standard error".to_owned()),
+                Err(_) => Err(format!("the provider did not answer within {deadline:?}")),
+            }
         };
+        let name = fmt::from_fn(|f| write!(f, "{} {}", self.provider.name(), call.name()));
+        let answer = match is_read {
+            true => fault_point::read(name, answer).await,
+            false => fault_point::write(name, answer).await,
+        };
+        let result = answer.unwrap_or_else(|unanswered| Err(CreateError::Unknown(unanswered)));
         let result = result.map_err(|error| self.problem(call, secret, error));
 
         let mut labels =

@@ -76,6 +76,21 @@ pub use remuda_rest::{
 };
 #[cfg(feature = "exec")]
 pub use remuda_rest::{Exec, ExecOutput, PortStream};
+/// Makes a call to something outside the cluster a place where `TestEnv::explore` injects faults.
+///
+/// Outside the explorer, these functions only await the call. `remuda-external` already uses them for a provider's calls.
+///
+/// ```
+/// use remuda_generic::{HandlerError, fault_point};
+///
+/// # async fn create_database(_: &str) -> std::io::Result<String> { Ok(String::new()) }
+/// async fn provision(name: &str) -> Result<String, HandlerError> {
+///     fault_point::write("create database", create_database(name)).await
+/// }
+/// ```
+pub mod fault_point {
+    pub use crate::support::fault_point::{read, shortened, write};
+}
 pub use support::{
     error::{
         CacheError, HandlerError, InvalidHandlerName, InvalidNamespace, NotReady, RunError, Skip, StatusError,
@@ -99,12 +114,13 @@ pub mod __private {
         clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, catch_panic, manage_cluster_finalizers},
         explain::{
             explainer::note_replicas,
-            pending::{Pending, pending_work},
+            pending::{Pending, advance_timers, pending_work, terminal_errors},
         },
         factory::{Leadership, is_offline, timeouts_of},
         rbac::{Grant, Needs, gather_needs},
         sharding::{Buckets, ForwardedEnqueue, ShardControl},
         support::{
+            fault_point::{Fault, FaultInjector, inject_faults},
             hash::{scramble, stable_hash},
             object::lossless::restore,
             report::announce,

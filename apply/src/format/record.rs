@@ -117,6 +117,12 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
     decode(json::annotation(live, APPLIED_ANNOTATION)?)
 }
 
+/// Whether the record on `live` holds nothing but metadata, as that of a child which is created once.
+pub fn is_only_identity(live: &Value) -> bool {
+    let is_identity = |name: &String| matches!(name.as_str(), "apiVersion" | "kind" | "metadata");
+    read(live).as_ref().and_then(Value::as_object).is_some_and(|record| record.keys().all(is_identity))
+}
+
 /// Whether the annotation value `text` holds exactly the JSON that Remuda records for `desired`.
 ///
 /// Gzip ends with the checksum and the length of the uncompressed data. Comparing those needs no decompression, and

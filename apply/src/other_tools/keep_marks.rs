@@ -41,7 +41,7 @@ const MARKS: &[KeepMark] = marks![
 /// The tools differ in how strictly they read their marks, and the most lenient reading deletes the least. So any mark
 /// may be a label or an annotation, and another tool's value may be in any case or an item of a list. Remuda's own mark
 /// must match exactly, as in Go.
-pub(crate) fn find(object: &Value) -> Option<&'static str> {
+pub fn find(object: &Value) -> Option<&'static str> {
     MARKS.iter().find_map(|mark| {
         let has_value = |text: &str| match mark.key {
             PRUNE_LABEL => text == mark.value,

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
-use remuda_generic::{Kind, condition::HasConditions, prelude::*};
+use remuda_generic::{Kind, condition::HasConditions, fault_point, prelude::*};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -169,7 +169,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
 
     /// How long after a create was sent its resource may first show.
     fn longest_create(&self) -> Duration {
-        self.handler.options.call_timeout + self.handler.options.read_lag
+        fault_point::shortened(self.handler.options.call_timeout) + self.read_lag()
     }
 }
 

@@ -50,7 +50,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         }
         self.memory.last_call = None;
         match found.readiness {
-            Readiness::InProgress(_) => run::again_after(self.next_check()),
+            Readiness::InProgress(_) => run::poll_after(self.next_check()),
             _ => self.memory.waiting_since = None,
         }
     }
@@ -95,7 +95,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             match self.observe(&id).await? {
                 Some(found) => return self.delete(found.resource).await,
                 None if self.memory.is_delete_accepted => {}
-                None => self.await_absence(self.handler.options.read_lag, "Deleting", NOT_SHOWN)?,
+                None => self.await_absence(self.read_lag(), "Deleting", NOT_SHOWN)?,
             }
             self.handler.recorder.normal(&*self.object, "Deleted", format_args!("the resource {id} is gone"));
         }
@@ -134,7 +134,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
                 "the provider does not show the new resource yet",
             );
         }
-        self.await_absence(self.handler.options.read_lag, "NotVisible", NOT_SHOWN)
+        self.await_absence(self.read_lag(), "NotVisible", NOT_SHOWN)
     }
 
     /// The error for a resource that somebody else has to provide.

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use remuda_generic::{Kind, condition::HasConditions, prelude::*};
+use remuda_generic::{Kind, condition::HasConditions, fault_point, prelude::*};
 use tokio::{
     sync::oneshot::{self, error::TryRecvError},
     time::Instant,
@@ -139,6 +139,10 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     pub(super) fn report(&self, problem: &CallError) -> HandlerError {
         run::note(problem.call.failure().1);
         problem.to_error()
+    }
+
+    pub(super) fn read_lag(&self) -> Duration {
+        fault_point::shortened(self.handler.options.read_lag)
     }
 
     /// Succeeds once the resource of the current record has been missing for `longest`. The caller has just missed it.

@@ -137,6 +137,8 @@ pub(super) struct ChainOutcome {
     /// Some handler failed in a way that a retry may cure, and did not ask for a specific delay.
     pub backs_off: bool,
     pub retry_after: Option<Duration>,
+    /// Some handler has said that it waits for something.
+    pub is_waiting: bool,
     /// The failures to log.
     pub errors: Vec<String>,
 }
@@ -145,6 +147,7 @@ impl ChainOutcome {
     pub fn note(&mut self, what: std::fmt::Arguments<'_>, error: &HandlerError) {
         let verdict = error.verdict();
         self.retry_after = self.retry_after.into_iter().chain(error.retry_delay()).min();
+        self.is_waiting |= verdict == Verdict::NotYet;
         if matches!(verdict, Verdict::Stale | Verdict::Failed) {
             self.failed = true;
             self.backs_off |= error.retry_delay().is_none() && !error.is_terminal();

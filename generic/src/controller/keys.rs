@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Slowdown, slowdown::RateLimiter};
 use crate::{
     cache::{Cause, Departure, Entry, Lineage, RunHistory, RunObserver, Subscription, Trigger},
-    support::LONGEST_DELAY,
+    support::{LONGEST_DELAY, fault_point::is_explored},
 };
 
 /// After this many wakes during one run, they are not kept one by one. The key is assumed to need another run.
@@ -25,6 +25,8 @@ pub(crate) struct KeyState {
     pub error: Option<Box<str>>,
     /// Its last run failed, with an error that is not terminal.
     pub awaits_retry: bool,
+    /// In its last run, a handler said that it waits for something.
+    pub is_waiting: bool,
     /// `Some` while the key runs: the wakes since the run started.
     pub wakes: Option<Vec<Wake>>,
     pub departed: Option<Departed>,
@@ -110,6 +112,8 @@ impl KeyState {
             && self.departed.is_none()
             && self.subscriptions.is_empty()
             && self.limiter.can_be_forgotten(now)
+            // Only the explorer asks for a terminal error later.
+            && !(self.error.is_some() && is_explored())
     }
 }
 

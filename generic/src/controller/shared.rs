@@ -293,7 +293,7 @@ impl SharedController {
     }
 
     /// Queues the key after `delay`. A key that an object's change woke waits longer if it writes too often.
-    pub(super) fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
+    pub fn schedule(&self, state: &mut KeyState, key: Key, trigger: &Trigger, delay: Duration) {
         let delay =
             delay.max(trigger.revision.map_or(Duration::ZERO, |_| state.limiter.write_delay(Instant::now())));
         state.expect(&trigger.cause, delay);

@@ -149,6 +149,7 @@ impl SharedController {
         let _replaced = std::mem::replace(&mut state.subscriptions, subscriptions);
         state.departed = state.departed.take().or(departed.filter(|_| is_retried && !present));
         state.awaits_retry = outcome.failed && is_retried;
+        state.is_waiting = outcome.is_waiting || record.is_polling;
         self.plan_next(state, &run, &outcome, record.writes);
         // Under the same lock, so that an explanation never misses the run.
         if let Some(observer) = state.observer.take() {

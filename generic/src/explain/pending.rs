@@ -1,11 +1,15 @@
 //! Lists the work that a factory has not finished, so that a test tool can wait until the factory is idle.
 
-use std::sync::atomic::Ordering;
+use std::{sync::atomic::Ordering, time::Duration};
 
+use remuda_rest::Key;
 use tokio::time::Instant;
 
 use crate::{
-    SharedControllerFactory, cache::SharedInformer, controller::SharedController, support::resource_label,
+    SharedControllerFactory,
+    cache::{Cause, SharedInformer},
+    controller::SharedController,
+    support::resource_label,
 };
 
 /// Work that a factory has yet to do.
@@ -17,13 +21,15 @@ pub struct Pending {
     pub due: Option<Instant>,
     /// Whether it waits because it keeps writing, rather than for a time that it asked for.
     pub is_paced: bool,
+    /// Whether a handler has said that it waits for something.
+    pub is_waiting: bool,
     /// Why it failed last time.
     pub error: Option<String>,
 }
 
 impl Pending {
     fn now(what: String) -> Self {
-        Self { what, due: None, is_paced: false, error: None }
+        Self { what, due: None, is_paced: false, is_waiting: false, error: None }
     }
 }
 
@@ -51,7 +57,7 @@ pub fn pending_work(factory: &SharedControllerFactory) -> Vec<Pending> {
             pending.push(Pending::now(what));
         } else if is_own && load.next_due.is_some() {
             let error = load.is_failing.then(|| "a key has failed".to_owned());
-            pending.push(Pending { what, due: load.next_due, is_paced: false, error });
+            pending.push(Pending { due: load.next_due, error, ..Pending::now(what) });
         }
     }
     pending
@@ -68,11 +74,45 @@ fn pending_keys(controller: &SharedController) -> Vec<Pending> {
         let state = keys.get(&key);
 
         Pending {
-            what: format!("{} {key}", controller.informer.resource.api().kind),
+            what: name_of(controller, &key),
             due,
             is_paced: state.is_some_and(|state| state.is_held()),
+            is_waiting: state.is_some_and(|state| state.is_waiting),
             error: state.and_then(|state| state.error.as_deref()).map(str::to_owned),
         }
     };
     running.chain(delayed).map(describe).collect()
+}
+
+/// The keys whose last run has failed and is not retried.
+pub fn terminal_errors(factory: &SharedControllerFactory) -> Vec<Pending> {
+    let mut failed = Vec::new();
+    for controller in factory.core.kinds.controllers() {
+        for (key, state) in controller.keys.lock().iter().filter(|(_, state)| !state.awaits_retry) {
+            let error = state.error.as_deref().map(str::to_owned);
+            failed.extend(
+                error.is_some().then(|| Pending { error, ..Pending::now(name_of(&controller, key)) }),
+            );
+        }
+    }
+    failed
+}
+
+/// Makes timers fire within `delay`: those of all keys, or only of the keys whose handlers wait for something.
+pub fn advance_timers(factory: &SharedControllerFactory, delay: Duration, only_waiting: bool) {
+    for controller in factory.core.kinds.controllers().iter().filter(|controller| controller.has_handlers()) {
+        let mut keys = controller.keys.lock();
+        for (key, due) in controller.queue().delayed() {
+            let Some(state) = keys.get_mut(&key).filter(|state| state.is_waiting || !only_waiting) else {
+                continue;
+            };
+            if due > Instant::now() + delay {
+                controller.schedule(state, key, &Cause::Retry.into(), delay);
+            }
+        }
+    }
+}
+
+fn name_of(controller: &SharedController, key: &Key) -> String {
+    format!("{} {key}", controller.informer.resource.api().kind)
 }

@@ -1,6 +1,7 @@
 //! The bottom layer: errors, selectors, the work queue, tasks, metrics and Events. Nothing here knows about caches.
 
 pub mod error;
+pub mod fault_point;
 pub mod hash;
 pub mod metrics;
 pub mod object;

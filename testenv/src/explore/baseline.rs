@@ -3,9 +3,12 @@
 //! A field that differs between the clean runs is called varying. In another run it must still be present, refer to the
 //! same objects, and equal the other varying fields that it always equalled, as the copy of a random password does.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
-use super::state::{Counts, Field, Fields, State};
+use super::state::{Counts, Field, FieldIds, Fields, ObjectInfo, State};
 
 const LONGEST_VALUE: usize = 60;
 /// Shorter values may be equal by chance.
@@ -19,6 +22,68 @@ pub(super) struct Baseline {
     copies: Vec<Vec<(String, String)>>,
     /// The highest counts of any clean run.
     counts: Counts,
+    info: BTreeMap<String, ObjectInfo>,
+    /// The problems that an object has now, and did not have after some earlier step.
+    pub new_problems: BTreeSet<(String, String)>,
+}
+
+/// One way in which a run differs from the clean runs.
+pub(super) struct Difference {
+    pub label: String,
+    pub object: ObjectInfo,
+    pub kind: DifferenceKind,
+    text: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum DifferenceKind {
+    /// The run lacks an object that the clean runs have.
+    Missing,
+    /// The run has, or has had, an object more.
+    Extra,
+    Field,
+    /// A value that varies between runs has changed, or no longer equals its copy.
+    Regenerated,
+}
+
+/// How a difference names the two sides.
+#[derive(Clone, Copy)]
+pub(super) struct Wording {
+    /// Follows a value of the run that is compared.
+    here: &'static str,
+    /// Follows a value of the clean runs.
+    clean: &'static str,
+    missing: &'static str,
+    extra: &'static str,
+}
+
+impl Wording {
+    pub const FAULT: Self = Self {
+        here: "",
+        clean: "in the clean run",
+        missing: "the clean run writes it, and here it is missing",
+        extra: "it is left here, and not in the clean run",
+    };
+    pub const UPDATE: Self = Self {
+        here: " after a fresh create",
+        clean: "after the update",
+        missing: "it is left after the update, and a fresh create does not make it",
+        extra: "a fresh create makes it, and after the update it is missing",
+    };
+    pub const DELETE: Self = Self {
+        here: " if the deleted object never existed",
+        clean: "after the delete",
+        missing: "it is left after the delete, and is not marked to stay",
+        extra: "the delete has removed it, although the remaining objects need it",
+    };
+    pub const DRIFT: Self =
+        Self { clean: "before the deletion", missing: "it has not come back", ..Self::FAULT };
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.label, self.text)
+    }
 }
 
 #[derive(Default)]
@@ -35,9 +100,18 @@ enum ExpectedField {
 }
 
 impl Baseline {
-    /// Fails with the differences if the runs do not have the same objects.
-    pub fn learn(runs: &[State]) -> Result<Self, Vec<String>> {
+    /// Fails with the differences if the runs do not have the same objects. `earlier` are the states after earlier steps.
+    pub fn learn(runs: &[State], earlier: &[State]) -> Result<Self, Vec<String>> {
         let mut baseline = Self::default();
+        if let Some(first) = runs.first() {
+            baseline.info = first.info.clone();
+            let is_new = |problem: &&(String, String)| {
+                let had_object =
+                    |state: &&State| problem.0.is_empty() || state.objects.contains_key(&problem.0);
+                earlier.iter().filter(had_object).any(|state| !state.problems.contains(problem))
+            };
+            baseline.new_problems = first.problems.iter().filter(is_new).cloned().collect();
+        }
         let mut values = BTreeMap::<Vec<&str>, Vec<(String, String)>>::new();
         for label in runs.iter().flat_map(|run| run.objects.keys()).collect::<BTreeSet<_>>() {
             let groups: Vec<_> =
@@ -70,22 +144,38 @@ impl Baseline {
         Ok(baseline)
     }
 
-    pub fn differences(&self, state: &State) -> Vec<String> {
-        let mut lines = Vec::new();
+    fn difference(&self, state: &State, label: &str, kind: DifferenceKind, text: String) -> Difference {
+        let is_clean = self.objects.contains_key(label) || !state.info.contains_key(label);
+        let object = if is_clean { &self.info } else { &state.info }.get(label).cloned().unwrap_or_default();
+        Difference { label: label.to_owned(), object, kind, text }
+    }
+
+    pub fn differences(&self, state: &State, wording: Wording) -> Vec<Difference> {
+        let mut all = Vec::new();
+        let mut add = |label: &str, kind, text| all.push(self.difference(state, label, kind, text));
         for label in self.objects.keys().chain(state.objects.keys()).collect::<BTreeSet<_>>() {
             let expected = self.objects.get(label).map_or(&[][..], Vec::as_slice);
             let found = state.objects.get(label).map_or(&[][..], Vec::as_slice);
             match (expected.len(), found.len()) {
                 (clean, here) if clean == here => {
-                    let paired = pair(expected, found, |expected, found| expected.differences(found).len());
-                    let differences =
-                        expected.iter().zip(paired).flat_map(|(expected, found)| expected.differences(found));
-                    lines.extend(differences.map(|line| format!("{label}: {line}")));
+                    let paired =
+                        pair(expected, found, |expected, found| expected.differences(found, wording).len());
+                    for (expected, found) in expected.iter().zip(paired) {
+                        expected
+                            .differences(found, wording)
+                            .into_iter()
+                            .for_each(|text| add(label, DifferenceKind::Field, text));
+                    }
                 }
-                (1, 0) => lines.push(format!("{label}: the clean run writes it, and here it is missing")),
-                (0, 1) => lines.push(format!("{label}: it is left here, and not in the clean run")),
+                (1, 0) => add(label, DifferenceKind::Missing, wording.missing.to_owned()),
+                (0, 1) => add(label, DifferenceKind::Extra, wording.extra.to_owned()),
                 (clean, here) => {
-                    lines.push(format!("{label}: there are {here}, and {clean} in the clean run"))
+                    let kind = if here < clean { DifferenceKind::Missing } else { DifferenceKind::Extra };
+                    add(
+                        label,
+                        kind,
+                        format!("there are {here}{}, and {clean} {}", wording.here, wording.clean),
+                    );
                 }
             }
         }
@@ -96,23 +186,59 @@ impl Baseline {
             });
             let Some((first, first_path, value)) = found.next() else { continue };
             for (label, path, _) in found.filter(|(.., other)| *other != value) {
-                lines.push(format!(
-                    "{label}: {path} differs from {first_path} of {first}, which it equals in the clean run"
-                ));
+                let Wording { here, clean, .. } = wording;
+                add(
+                    label,
+                    DifferenceKind::Regenerated,
+                    format!("{path} differs from {first_path} of {first}{here}, which it equals {clean}"),
+                );
             }
         }
-        lines
+        all
     }
 
     /// The objects that were created or deleted more often than in any clean run.
-    pub fn excesses(&self, state: &State) -> Vec<String> {
+    pub fn excesses(&self, state: &State) -> Vec<Difference> {
         let times = |count: usize| if count == 1 { "once".to_owned() } else { format!("{count} times") };
         let excess = |(key @ (verb, label), &count): (&(&'static str, String), &usize)| {
             let most = self.counts.get(key).copied().unwrap_or_default();
-            let (here, clean) = (times(count), times(most));
-            (count > most).then(|| format!("{label}: {verb} {here}, and {clean} in the clean run"))
+            let text = || format!("{verb} {}, and {} in the clean run", times(count), times(most));
+            (count > most).then(|| self.difference(state, label, DifferenceKind::Extra, text()))
         };
         state.counts.iter().filter_map(excess).collect()
+    }
+
+    /// The varying fields that have changed in this run, but for those that change in a clean run too.
+    pub fn regenerated(&self, state: &State, changing: &FieldIds) -> Vec<Difference> {
+        let is_varying = |(label, path): &&(String, String)| {
+            self.fields_of(label)
+                .any(|(known, field)| known == path && matches!(field, ExpectedField::Varying(_)))
+        };
+        let describe = |(label, path): &(String, String)| {
+            self.difference(
+                state,
+                label,
+                DifferenceKind::Regenerated,
+                format!("{path} has been given a new value"),
+            )
+        };
+        state.changed.difference(changing).filter(is_varying).map(describe).collect()
+    }
+
+    /// Whether the field is compared, and has the same value in each clean run.
+    pub fn is_constant(&self, label: &str, path: &str) -> bool {
+        self.fields_of(label)
+            .any(|(known, field)| known == path && matches!(field, ExpectedField::Exactly(_)))
+    }
+
+    /// Whether a ConfigMap or a Secret holds a value that differs between the clean runs.
+    pub fn has_varying_data(&self, label: &str) -> bool {
+        self.fields_of(label)
+            .any(|(path, field)| path.starts_with("data.") && matches!(field, ExpectedField::Varying(_)))
+    }
+
+    fn fields_of(&self, label: &str) -> impl Iterator<Item = (&String, &ExpectedField)> {
+        self.objects.get(label).into_iter().flatten().flat_map(|object| &object.fields)
     }
 }
 
@@ -139,7 +265,8 @@ impl ExpectedObject {
         expected
     }
 
-    fn differences(&self, found: &Fields) -> Vec<String> {
+    fn differences(&self, found: &Fields, wording: Wording) -> Vec<String> {
+        let Wording { here: this_side, clean: other_side, .. } = wording;
         let mut lines = Vec::new();
         for (path, want) in &self.fields {
             lines.extend(match (want, found.get(path)) {
@@ -150,20 +277,23 @@ impl ExpectedObject {
                 (ExpectedField::Exactly(clean), here) => {
                     let skipped = here.map_or(0, |here| common_start(clean, here));
                     let here = here.map_or_else(|| "missing".to_owned(), |here| shown(here, skipped));
-                    Some(format!("{path} is {here}, and {} in the clean run", shown(clean, skipped)))
+                    Some(format!("{path} is {here}{this_side}, and {} {other_side}", shown(clean, skipped)))
                 }
                 (ExpectedField::Varying(_), None) => {
-                    Some(format!("{path} is missing, and set in the clean run"))
+                    Some(format!("{path} is missing{this_side}, and set {other_side}"))
                 }
-                (ExpectedField::Varying(Some(named)), Some(here)) if references(here) != *named => Some(
-                    format!("{path} refers to {:?}, and to {named:?} in the clean run", references(here)),
-                ),
+                (ExpectedField::Varying(Some(named)), Some(here)) if references(here) != *named => {
+                    Some(format!(
+                        "{path} refers to {:?}{this_side}, and to {named:?} {other_side}",
+                        references(here)
+                    ))
+                }
                 (ExpectedField::Varying(_), Some(_)) => None,
             });
         }
         for (path, here) in found.iter().filter(|(path, _)| !self.fields.contains_key(*path)) {
             if !self.open.iter().any(|open| path.starts_with(open)) {
-                lines.push(format!("{path} is {}, and missing in the clean run", shown(here, 0)));
+                lines.push(format!("{path} is {}{this_side}, and missing {other_side}", shown(here, 0)));
             }
         }
         lines

@@ -13,7 +13,7 @@ use kube::{
 use remuda_generic::{Kind, ResourceType};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
-use super::Outcome;
+use super::{Outcome, interceptor::Interceptor, journal::Journal};
 use crate::{admin::has_code, support::debug_with};
 
 /// A message from the scenario to its run. The run resumes the scenario through the sender.
@@ -30,6 +30,7 @@ pub(super) enum Signal {
 #[derive(Clone)]
 pub struct Cluster {
     client: kube::Client,
+    pub(super) journal: Arc<Journal>,
     folder: PathBuf,
     signals: mpsc::UnboundedSender<Signal>,
     /// Held during a step, so that a nested step is only a part of the outer one.
@@ -37,8 +38,13 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub(super) fn new(client: kube::Client, folder: PathBuf, signals: mpsc::UnboundedSender<Signal>) -> Self {
-        Self { client, folder, signals, turn: Arc::new(Semaphore::new(1)) }
+    pub(super) fn new(
+        interceptor: &Arc<Interceptor>,
+        folder: PathBuf,
+        signals: mpsc::UnboundedSender<Signal>,
+    ) -> Self {
+        let (client, journal) = (interceptor.client(), interceptor.journal.clone());
+        Self { client, journal, folder, signals, turn: Arc::new(Semaphore::new(1)) }
     }
 
     /// A copy for code that runs outside the scenario, whose calls therefore do not count as steps.

@@ -16,12 +16,12 @@ use std::{
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use remuda_generic::{
-    __private::{Pending, pending_work},
+    __private::{Pending, advance_timers, pending_work, terminal_errors},
     SharedControllerFactory,
 };
 use tokio::{runtime::Runtime, task::JoinHandle};
 
-use super::{Cluster, Exploration, Outcome, interceptor::Interceptor};
+use super::{Cluster, Exploration, Outcome, hooks::hook_thread, interceptor::Interceptor};
 use crate::{FaultProxy, Result, cleanup::Watchdog, error::Context, process::Process, support::blocking};
 
 /// How long a crash waits for operator code that blocks its thread. That code's requests are dropped in any case.
@@ -117,12 +117,27 @@ impl Instance {
         process.log_tail(5).iter().map(|line| format!("> {line}")).collect()
     }
 
+    fn factory(&self) -> Option<&SharedControllerFactory> {
+        let InstanceKind::Factory(HostedFactory { running: Ok((factory, _)), .. }) = &self.kind else {
+            return None;
+        };
+        Some(factory)
+    }
+
     /// The work that a factory still has to do. A program cannot report its work.
     pub fn pending(&self) -> Vec<Pending> {
-        match &self.kind {
-            InstanceKind::Factory(HostedFactory { running: Ok((factory, _)), .. }) => pending_work(factory),
-            _ => Vec::new(),
-        }
+        self.factory().map(pending_work).unwrap_or_default()
+    }
+
+    /// Each key of a factory whose last run has failed, with its error.
+    pub fn errors(&self) -> Vec<String> {
+        let all = self.pending().into_iter().chain(self.factory().map(terminal_errors).unwrap_or_default());
+        all.filter_map(|work| Some(format!("{}: {}", work.what, work.error?))).collect()
+    }
+
+    /// Makes a factory's timers fire within `delay`: all of them, or only those of handlers that wait for something.
+    pub fn advance_timers(&self, delay: Duration, only_waiting: bool) {
+        self.factory().inspect(|factory| advance_timers(factory, delay, only_waiting));
     }
 
     pub fn is_computing(&self) -> bool {
@@ -166,6 +181,7 @@ impl HostedFactory {
         // A thread counts as busy from when it is named, which is before it starts. With no keep-alive, a thread of the
         // blocking pool stops as soon as its work is done.
         let spawned = count(1);
+        let hooked = interceptor.clone();
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(2)
             .thread_keep_alive(Duration::ZERO)
@@ -173,6 +189,7 @@ impl HostedFactory {
                 spawned();
                 "explored-operator".to_owned()
             })
+            .on_thread_start(move || hook_thread(&hooked))
             .on_thread_stop(count(-1))
             .on_thread_park(count(-1))
             .on_thread_unpark(count(1))

@@ -17,9 +17,9 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    Point,
-    journal::Journal,
+    journal::{Attempt, Journal},
     objects::ObjectClient,
+    point::Injection,
     request::{RequestTarget, name_in},
     watches::Watches,
 };
@@ -33,7 +33,7 @@ const REFUSED: &str = "refused by the explorer";
 const SHUT: &str = "the explorer has stopped this client";
 
 pub(super) struct Interceptor {
-    journal: Arc<Journal>,
+    pub journal: Arc<Journal>,
     server: ObjectClient,
     /// False for the scenario's interceptor, whose requests get no faults.
     is_operator: bool,
@@ -121,22 +121,26 @@ impl Interceptor {
             self.journal.secrets.note(&body);
         }
         let write = verb.filter(|_| !target.is_ignored());
-        let point = write.filter(|_| self.is_operator).and_then(|verb| self.journal.attempt(verb, &target));
-        match point {
-            Some(Point::CrashBefore(_)) => {
+        let read = target.read_verb(&head.method).filter(|_| !target.is_ignored());
+        let attempt = write
+            .or(read)
+            .filter(|_| self.is_operator)
+            .map(|verb| Attempt::request(verb, write.is_some(), &target));
+        match attempt.and_then(|attempt| self.journal.attempt(attempt)) {
+            Some(Injection::CrashBefore) => {
                 self.shut.cancel();
                 return Err(SHUT.into());
             }
-            Some(Point::CrashAfter(_)) => self.shut.cancel(),
-            Some(Point::Conflict(_)) => return status(409, REFUSED, None),
-            Some(Point::ServerError(_)) => return status(500, REFUSED, None),
-            _ => {}
+            Some(Injection::CrashAfter) => self.shut.cancel(),
+            Some(Injection::Conflict) => return status(409, REFUSED, None),
+            Some(Injection::Error) => return status(500, REFUSED, None),
+            Some(Injection::LostAnswer) | None => {}
         }
-        if write.is_some() {
-            self.prepare(&target).await?;
+        if let Some(verb) = write {
+            self.prepare(verb, &target).await?;
         }
 
-        let (head, answer) = self.send(head, body, !target.is_ignored()).await?.into_parts();
+        let (head, answer) = self.send(head, body.clone(), !target.is_ignored()).await?.into_parts();
         if target.is_watch() && head.status.is_success() {
             let events = match self.is_operator && !target.is_ignored() {
                 true => self.watches.follow(&target, answer, self.shut.clone()),
@@ -152,7 +156,12 @@ impl Interceptor {
         let is_created = head.status == StatusCode::CREATED;
         match (verb, write) {
             _ if !head.status.is_success() => {}
-            (_, Some(_)) => self.journal.note_written(&target, is_created, &json()),
+            (_, Some(_)) => {
+                self.journal.note_written(&target, is_created, &json(), self.is_operator.then_some(&body))
+            }
+            (Some(_), None) if target.is_event() && self.is_operator => {
+                self.journal.entries.lock().has_warned |= json()["type"] == "Warning";
+            }
             (Some(_), None) if target.is_lease() && is_created && self.is_operator => {
                 self.journal
                     .entries
@@ -169,12 +178,13 @@ impl Interceptor {
     }
 
     /// Before a write: records what the scenario writes, and reads the object if it must be restored after the run.
-    async fn prepare(&self, target: &RequestTarget) -> Result<(), BoxError> {
+    async fn prepare(&self, verb: &str, target: &RequestTarget) -> Result<(), BoxError> {
         let id = &target.id;
         if !self.is_operator {
             let mut entries = self.journal.entries.lock();
             let step = entries.step;
             entries.scenario_writes.insert((step, id.resource.clone()));
+            entries.delete_steps.extend(verb.starts_with("delete").then_some(step));
         }
         let is_new =
             id.namespace != self.journal.namespace && !self.journal.entries.lock().written.contains_key(id);

@@ -1,5 +1,5 @@
-//! The journal of one explorer run: the writes and watches that its interceptors have seen, across restarts of the
-//! operator. It also decides at which write the run's fault is injected.
+//! The journal of one explorer run: the requests and watches that its interceptors have seen, across restarts of the
+//! operator. It also decides at which request the run's fault is injected.
 //!
 //! Creates and deletes are counted from the server's responses, whether or not the operator received those.
 
@@ -13,8 +13,9 @@ use serde_json::Value;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    Point, Write,
+    Point, Request,
     names::Names,
+    point::{CALL, Injection},
     request::{ObjectId, RequestTarget},
     secrets::Secrets,
 };
@@ -33,6 +34,8 @@ pub(super) struct Journal {
     /// When the run last showed any activity.
     pub changed_at: Mutex<Instant>,
     pub entries: Mutex<Entries>,
+    /// The messages of the operator's panics. A panic may happen while `entries` is locked.
+    pub panics: Mutex<Vec<String>>,
 }
 
 /// The state of a lag fault. Events of `resource` that arrive in the current round are held back until the next round.
@@ -46,7 +49,7 @@ pub(super) struct Lag {
 pub(super) struct Entries {
     pub step: usize,
     pub is_fault_injected: bool,
-    pub attempts: Vec<WriteAttempt>,
+    pub attempts: Vec<Attempt>,
     pub written: BTreeMap<ObjectId, WrittenObject>,
     /// The resources that the operator has watched.
     pub watched: BTreeSet<String>,
@@ -54,16 +57,40 @@ pub(super) struct Entries {
     pub shown: BTreeMap<String, bool>,
     /// The resources that the scenario has written, each with the number of the step.
     pub scenario_writes: BTreeSet<(usize, String)>,
+    /// The steps in which the scenario has deleted something.
+    pub delete_steps: BTreeSet<usize>,
+    /// Whether the last step ended with no handler that keeps failing or waiting.
+    pub has_settled: bool,
+    /// The keys that were failing when the last step ended, each with its error.
+    pub errors: Vec<String>,
+    /// Whether the operator has recorded a Warning Event.
+    pub has_warned: bool,
+    /// Whether the present step has named an image that no Pod can run.
+    pub has_missing_image: bool,
     /// The paths of the Leases that the operator has created.
     pub leases: Vec<String>,
 }
 
-/// A write that the operator has sent.
+/// A request that the operator has sent.
 #[derive(Clone)]
-pub(super) struct WriteAttempt {
-    pub step: usize,
-    pub verb: &'static str,
-    pub target: RequestTarget,
+pub(super) struct Attempt {
+    step: usize,
+    verb: &'static str,
+    pub is_write: bool,
+    /// For a call outside the cluster, the resource is the call's name.
+    pub id: ObjectId,
+    subresource: Option<String>,
+}
+
+impl Attempt {
+    pub fn request(verb: &'static str, is_write: bool, target: &RequestTarget) -> Self {
+        Self { step: 0, verb, is_write, id: target.id.clone(), subresource: target.subresource.clone() }
+    }
+
+    pub fn call(name: String, is_write: bool) -> Self {
+        let id = ObjectId { resource: name, namespace: String::new(), name: String::new() };
+        Self { step: 0, verb: CALL, is_write, id, subresource: None }
+    }
 }
 
 /// An object that the operator or the scenario has written.
@@ -75,7 +102,24 @@ pub(super) struct WrittenObject {
     pub original: Option<Value>,
     pub creates: usize,
     pub uids: BTreeSet<String>,
-    version: String,
+    /// The object as each write has left it.
+    pub versions: Vec<Arc<Value>>,
+    /// Whether the run has written the subresource `status`.
+    pub has_written_status: bool,
+    /// Set if the operator has created the object.
+    pub child: Option<ChildHistory>,
+    /// Whether this is an entry of the state outside the cluster.
+    pub is_outside: bool,
+    pub resource_version: String,
+}
+
+#[derive(Clone)]
+pub(super) struct ChildHistory {
+    /// The body of the operator's create.
+    pub created: Arc<Value>,
+    pub created_in: usize,
+    /// The last step in which the operator has written the child, apart from its subresources.
+    pub written_in: usize,
 }
 
 impl Journal {
@@ -87,19 +131,25 @@ impl Journal {
         *self.changed_at.lock()
     }
 
-    /// Records a write of the operator. Returns the run's fault if it must be injected at this write.
-    pub fn attempt(&self, verb: &'static str, target: &RequestTarget) -> Option<&Point> {
+    pub fn step(&self) -> usize {
+        self.entries.lock().step
+    }
+
+    /// Records a request of the operator. Returns the run's fault if it must be injected at this request.
+    pub fn attempt(&self, attempt: Attempt) -> Option<Injection> {
         let mut entries = self.entries.lock();
-        let step = entries.step;
-        entries.attempts.push(WriteAttempt { step, verb, target: target.clone() });
-        let point = self.point.as_ref().filter(|_| !entries.is_fault_injected)?;
-        let wanted = point.write().filter(|write| write.step == step && write.verb == verb)?;
-        if entries.writes(&self.namespace, &self.names).last() != Some(wanted) {
+        let (step, verb) = (entries.step, attempt.verb);
+        entries.attempts.push(Attempt { step, ..attempt });
+        let (wanted, injection) = self.point.as_ref().filter(|_| !entries.is_fault_injected)?.injection()?;
+        if wanted.step != step
+            || wanted.verb != verb
+            || entries.requests(&self.namespace, &self.names).last() != Some(wanted)
+        {
             return None;
         }
         entries.is_fault_injected = true;
         self.note_change();
-        Some(point)
+        Some(injection)
     }
 
     /// Records an object's original state. If two writers have both read the object, the first read precedes both
@@ -113,8 +163,14 @@ impl Journal {
         });
     }
 
-    /// Records the server's response to a successful write.
-    pub fn note_written(&self, target: &RequestTarget, is_created: bool, answer: &Value) {
+    /// Records the server's response to a successful write. `sent` is the body of the request, if the operator sent it.
+    pub fn note_written(
+        &self,
+        target: &RequestTarget,
+        is_created: bool,
+        answer: &Value,
+        sent: Option<&[u8]>,
+    ) {
         let mut id = target.id.clone();
         if id.name.ends_with('*') {
             meta(answer, "name").clone_into(&mut id.name);
@@ -126,19 +182,34 @@ impl Journal {
             }
             return;
         }
+        let step = entries.step;
         let written = entries.written.entry(id).or_default();
         written.collection.clone_from(&target.collection);
+        let is_whole = !matches!(text(&answer["kind"]), "Status" | "PartialObjectMetadata");
+        let is_status = target.subresource.as_deref() == Some("status");
+        written.has_written_status |= is_status;
         if target.subresource.is_none() {
             written.creates += usize::from(is_created);
             let uids = [&answer["metadata"]["uid"], &answer["details"]["uid"]];
             written.uids.extend(uids.into_iter().filter_map(Value::as_str).map(str::to_owned));
-            if !matches!(text(&answer["kind"]), "Status" | "PartialObjectMetadata") {
+            if is_whole {
                 text(&answer["kind"]).clone_into(&mut written.kind);
+            }
+            match (&mut written.child, sent) {
+                (child, Some(sent)) if is_created => {
+                    let created = Arc::new(serde_json::from_slice(sent).unwrap_or_default());
+                    *child = Some(ChildHistory { created, created_in: step, written_in: step });
+                }
+                (Some(child), Some(_)) => child.written_in = step,
+                _ => {}
             }
         }
         let version = meta(answer, "resourceVersion");
-        if version.is_empty() || written.version != version {
-            version.clone_into(&mut written.version);
+        if version.is_empty() || written.resource_version != version {
+            version.clone_into(&mut written.resource_version);
+            if is_whole && (is_status || target.subresource.is_none()) {
+                written.versions.push(Arc::new(answer.clone()));
+            }
             self.note_change();
         }
     }
@@ -165,18 +236,22 @@ impl Journal {
 }
 
 impl Entries {
-    /// The operator's writes, named as in a [`Point`].
-    pub fn writes(&self, namespace: &str, names: &Names) -> Vec<Write> {
-        let mut counts = BTreeMap::<Write, usize>::new();
-        let name = |WriteAttempt { step, verb, target }: &WriteAttempt| {
-            let subresource = target.subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
-            let resource = format!("{}{subresource}", target.id.resource);
-            let object = names.key(namespace, &target.id);
-            let write = Write { step: *step, verb, resource, object, occurrence: 0 };
-            let count = counts.entry(write.clone()).or_default();
+    /// The operator's requests, named as in a [`Point`].
+    pub fn requests(&self, namespace: &str, names: &Names) -> Vec<Request> {
+        let mut counts = BTreeMap::<Request, usize>::new();
+        let name = |Attempt { step, verb, is_write, id, subresource }: &Attempt| {
+            let subresource = subresource.as_ref().map(|name| format!("/{name}")).unwrap_or_default();
+            let resource = format!("{}{subresource}", id.resource);
+            let object = if *verb == CALL { String::new() } else { names.key(namespace, id) };
+            let request = Request { step: *step, verb, resource, object, occurrence: 0, is_write: *is_write };
+            let count = counts.entry(request.clone()).or_default();
             *count += 1;
-            Write { occurrence: *count, ..write }
+            Request { occurrence: *count, ..request }
         };
         self.attempts.iter().map(name).collect()
+    }
+
+    pub fn has_children(&self) -> bool {
+        self.written.values().any(|written| written.child.is_some())
     }
 }

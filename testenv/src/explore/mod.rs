@@ -1,9 +1,9 @@
-//! Crash-tests an operator: runs a scenario cleanly, then again with one fault at a time, and compares the results.
+//! Finds bugs in an operator: runs a scenario cleanly, then again with one fault or check at a time, and compares the results.
 //!
-//! Start at [`TestEnv::explore`].
+//! Start at [`TestEnv::explore`]. [`Exploration::change_spec`] tries changes from the CRD's schema instead.
 //!
 //! ```text
-//! clean runs -> baseline and fault points -> one run for each point -> report
+//! clean runs -> baselines and points -> one run for each point -> report
 //! ```
 //!
 //! A clean run has no fault. Each run gets a new namespace. The requests of the operator and of the scenario pass
@@ -11,30 +11,45 @@
 //! compared with the clean runs' after each step, and are removed when the run ends.
 
 mod baseline;
+mod check;
 mod cluster;
+mod compare;
+mod drift;
+mod explorer;
+mod failure;
+mod hooks;
 mod instance;
 mod interceptor;
 mod journal;
 mod names;
 mod objects;
+mod outside;
 mod plan;
 mod point;
+mod problems;
 mod report;
 mod request;
+mod restart;
 mod run;
 mod secrets;
 mod settle;
+mod spec;
 mod state;
+mod supervisor;
 mod watches;
 
 use std::{path::Path, process::Command, rc::Rc, time::Duration};
 
+pub use check::Check;
 pub use cluster::Cluster;
 use futures::future::LocalBoxFuture;
 use instance::Operator;
-pub use point::{Point, Write};
-use remuda_generic::{Registration, SharedControllerFactory};
+use outside::OutsideKind;
+pub use point::{Point, Read, Request, Write};
+use remuda_generic::{Kind, Registration, SharedControllerFactory};
 pub use report::{ExploreError, Finding, Report};
+use serde::Serialize;
+pub use spec::SpecChanges;
 
 use crate::{TestEnv, support::debug_with};
 
@@ -142,7 +157,9 @@ pub struct Exploration<'a> {
     operator: Operator<'a>,
     scenario: Script<'a>,
     checks: Vec<Script<'a>>,
+    outside: Vec<OutsideKind<'a>>,
     ignored: Vec<state::Ignored>,
+    skipped: check::Skipped,
     quiet_period: Duration,
     patience: Duration,
     parallel: Option<usize>,
@@ -156,18 +173,50 @@ impl<'a> Exploration<'a> {
             operator,
             scenario,
             checks: Vec::new(),
+            outside: Vec::new(),
             ignored: Vec::new(),
+            skipped: check::Skipped::default(),
             quiet_period,
             patience: Duration::from_secs(60),
             parallel: None,
-            only: std::env::var(report::REPLAY_VARIABLE).ok().filter(|point| !point.trim().is_empty()),
+            only: report::replayed(report::POINT_VARIABLE),
         }
     }
 
-    /// Adds a check for the end of each run, for example of state outside the cluster. An error or a panic fails the
-    /// run.
+    /// Adds a check of your own for the end of each run. An error or a panic fails the run.
     pub fn check(mut self, check: impl AsyncFn(&Cluster) -> Outcome + 'a) -> Self {
         self.checks.push(script(check));
+        self
+    }
+
+    /// Adds state outside the cluster, such as the databases at a provider. It is compared like objects of `kind`.
+    ///
+    /// After each step, `list` returns each entry's name and value. An entry that was there before the run counts only if
+    /// the run changes it. An operator should put the namespace into the name, so that one run's leftovers are not the next one's.
+    pub fn outside<Entries, Entry>(
+        mut self,
+        kind: &str,
+        list: impl AsyncFn(&Cluster) -> Outcome<Entries> + 'a,
+    ) -> Self
+    where
+        Entries: IntoIterator<Item = (String, Entry)>,
+        Entry: Serialize,
+    {
+        let list = Rc::new(list);
+        let list = Box::new(move |cluster: Cluster| -> LocalBoxFuture<'a, _> {
+            let list = list.clone();
+            Box::pin(async move {
+                let entries = list(&cluster).await?.into_iter();
+                entries.map(|(name, entry)| Ok((name, serde_json::to_value(entry)?))).collect()
+            })
+        });
+        self.outside.push(OutsideKind { kind: kind.to_owned(), list });
+        self
+    }
+
+    /// Turns a check off for one kind, or with `*` for all: `skip(Check::Drift, "ConfigMap")`.
+    pub fn skip(mut self, check: Check, kind: &str) -> Self {
+        self.skipped.0.push((check, kind.to_owned()));
         self
     }
 
@@ -197,10 +246,10 @@ impl<'a> Exploration<'a> {
 
     /// How many runs may execute at once. This applies only if the clean run writes in no namespace but its own.
     ///
-    /// The default is 1 for a program or with a [check](Self::check), since the runs may then share a port or other
-    /// state. Otherwise it is four for each core, up to 16.
+    /// The default is 1 for a program, and with a [check](Self::check) or [outside state](Self::outside), since the
+    /// runs may then share a port or other state. Otherwise it is four for each core, up to 16.
     pub fn parallel(mut self, runs: usize) -> Self {
-        self.parallel = Some(runs.max(1));
+        self.parallel = Some(runs.clamp(1, MOST_PARALLEL));
         self
     }
 
@@ -209,8 +258,38 @@ impl<'a> Exploration<'a> {
         self.only = Some(point.into());
         self
     }
+
+    /// Changes the spec of the object `name` in ways that its CRD's schema allows, instead of trying each fault.
+    ///
+    /// The scenario must create that object with a valid spec, and whatever the object needs. Set other options first.
+    ///
+    /// ```no_run
+    /// use remuda_generic::{Kind, SharedControllerFactory};
+    /// use remuda_testenv::{TestEnv, explore::Outcome};
+    ///
+    /// # fn register(_: &SharedControllerFactory) {}
+    /// # async fn example<Website: Kind>(env: &TestEnv, shop: Website) -> Outcome {
+    /// env.explore(register, async |cluster| cluster.create(&shop).await).change_spec::<Website>("shop").await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn change_spec<K: Kind>(self, name: &str) -> SpecChanges<'a> {
+        SpecChanges::new::<K>(self, name)
+    }
+
+    /// Whether one run may disturb another through something that is not in its namespace.
+    fn may_share_state(&self) -> bool {
+        matches!(self.operator, Operator::Program(_)) || !self.checks.is_empty() || !self.outside.is_empty()
+    }
+
+    /// How many runs execute at once, if each writes only in its own namespace.
+    fn parallelism(&self) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.parallel.unwrap_or(if self.may_share_state() { 1 } else { (cores * 4).min(16) })
+    }
 }
 
+const MOST_PARALLEL: usize = 1024;
 /// Longer waits are shortened to this, so that adding a wait to the clock cannot overflow.
 const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
@@ -219,7 +298,9 @@ impl<'a> IntoFuture for Exploration<'a> {
     type IntoFuture = LocalBoxFuture<'a, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { plan::explore(&self).await })
+        Box::pin(async move {
+            report::Progress::show_during(async |progress| plan::explore(&self, progress).await).await
+        })
     }
 }
 

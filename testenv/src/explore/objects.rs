@@ -17,6 +17,7 @@ use crate::{
     admin::{collection, has_code, has_condition, items, meta, object_path, text},
     credentials::forwarding_client,
     error::Context,
+    pods::has_missing_image,
     wait::{DEADLINE, eventually_within},
 };
 
@@ -41,7 +42,7 @@ pub(super) struct ObjectClient {
     /// Forwards the operator's requests, and leaves retries to the operator.
     pub forwarding: kube::Client,
     discovery: Rest,
-    collects_garbage: bool,
+    pub collects_garbage: bool,
     pub runs_workloads: bool,
 }
 
@@ -52,6 +53,8 @@ pub(super) struct RunSnapshot {
     pub live: BTreeMap<ObjectId, Value>,
     /// The metadata of all objects in the collections that were read, by path.
     pub listed: BTreeMap<String, Vec<Value>>,
+    /// Whether some key has ended with a terminal error.
+    pub has_errors: bool,
 }
 
 /// An object that one of Kubernetes' controllers still has to change.
@@ -80,7 +83,11 @@ impl ObjectClient {
     /// `None` if the server has no such object.
     async fn send(&self, method: Method, path: &str, accept: &str, body: &Value) -> Result<Option<Value>> {
         let action = format!("{method} {path}");
-        let media = if method == Method::PATCH { "application/merge-patch+json" } else { JSON };
+        let media = match method {
+            Method::PATCH if body.is_array() => "application/json-patch+json",
+            Method::PATCH => "application/merge-patch+json",
+            _ => JSON,
+        };
         let request = Request::builder().method(method).uri(path);
         let request = request.header(header::ACCEPT, accept).header(header::CONTENT_TYPE, media);
         let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
@@ -97,6 +104,11 @@ impl ObjectClient {
     pub async fn delete(&self, path: &str) -> Result<Option<Value>> {
         let options = json!({ "gracePeriodSeconds": 0, "propagationPolicy": "Background" });
         self.send(Method::DELETE, path, JSON, &options).await
+    }
+
+    /// Sends a JSON patch if `patch` is a list, and otherwise a merge patch.
+    pub async fn patch(&self, path: &str, patch: &Value) -> Result<Option<Value>> {
+        self.send(Method::PATCH, path, JSON, patch).await
     }
 
     pub async fn list_metadata(&self, path: &str) -> Result<Vec<Value>> {
@@ -133,7 +145,7 @@ impl ObjectClient {
                 live.insert(id, object);
             }
         }
-        Ok(RunSnapshot { namespace: journal.namespace.clone(), written, live, listed })
+        Ok(RunSnapshot { namespace: journal.namespace.clone(), written, live, listed, has_errors: false })
     }
 
     /// Finds an object that Kubernetes' controllers still have to change. `watched` is the metadata of other objects,
@@ -165,7 +177,11 @@ impl ObjectClient {
         let is_held_back = object["spec"]["paused"] == true
             || object["spec"]["suspend"] == true
             || !object["metadata"]["deletionTimestamp"].is_null()
-            || has_condition(object, "ReplicaFailure");
+            || has_condition(object, "ReplicaFailure")
+            || has_missing_image(object)
+                && object["status"]["observedGeneration"]
+                    .as_i64()
+                    .is_none_or(|seen| object["metadata"]["generation"] == seen);
         if !self.is_workload(id) || is_held_back {
             return None;
         }
@@ -173,6 +189,21 @@ impl ObjectClient {
             Readiness::InProgress(why) => Some(why),
             _ => None,
         }
+    }
+
+    /// Deletes the Pods of a StatefulSet that still have the missing image, once its template has another. Kubernetes waits
+    /// for ever for such a Pod to become ready, and leaves its deletion to a person.
+    pub async fn replace_stuck_pods(&self, id: &ObjectId, workload: &Value) -> Result<()> {
+        if id.resource != "statefulsets.apps" || has_missing_image(workload) {
+            return Ok(());
+        }
+        let path = collection("v1", Some(&id.namespace), "pods");
+        let pods = self.get(&path).await?.unwrap_or_default();
+        let is_owned = |pod: &&Value| owners(pod).any(|owner| owner["uid"] == workload["metadata"]["uid"]);
+        for pod in items(&pods["items"]).filter(is_owned).filter(|pod| has_missing_image(pod)) {
+            self.delete(&object_path(&path, meta(pod, "name"))).await?;
+        }
+        Ok(())
     }
 
     /// Whether Kubernetes is about to delete the object, or to change its finalizers or owners.
@@ -267,7 +298,7 @@ impl ObjectClient {
     }
 
     async fn remove_finalizers(&self, path: &str) -> Result<Option<Value>> {
-        self.send(Method::PATCH, path, JSON, &json!({ "metadata": { "finalizers": null } })).await
+        self.patch(path, &json!({ "metadata": { "finalizers": null } })).await
     }
 
     /// Takes one step toward restoring an object, and returns whether the object is restored.

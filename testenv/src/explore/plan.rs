@@ -1,216 +1,87 @@
-//! Drives a whole exploration: makes the clean runs, derives the fault points from what they did, makes one run for
-//! each point, and collects the report.
+//! Derives the points from what the clean runs did, and drives an exploration of all of them.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
-
-use futures::{StreamExt, stream};
-use tokio::time::{Instant, interval_at};
+use std::collections::BTreeSet;
 
 use super::{
-    Exploration, ExploreError, Finding, Point, Report,
-    baseline::Baseline,
-    instance::Operator,
-    names::{Names, mask_namespace},
-    objects::ObjectClient,
-    report::{replay_line, show},
-    run::{CompletedRun, Explorer, RunError},
+    Check, Exploration, ExploreError, Finding, Point, Report, Request,
+    check::ALL_KINDS,
+    drift,
+    explorer::{CLEAN_RUNS, Explorer, Shared},
+    failure::RunError,
+    point::CALL,
+    report::{POINT_VARIABLE, Progress, replay_line},
+    run::CompletedRun,
 };
 
-const CLEAN_RUNS: usize = 3;
-/// No further run starts after this many findings. A run that never settled counts three times, because it is slow.
-const MAX_FINDINGS: usize = 12;
-const MAX_LINES: usize = 8;
-const LONGEST_LINE: usize = 400;
-const PROGRESS_EVERY: Duration = Duration::from_secs(5);
+/// A handler that polls repeats a read any number of times, so only the first few in each step are points.
+const MOST_REPEATED_READS: usize = 3;
 
-pub(super) async fn explore(options: &Exploration<'_>) -> Result<Report, ExploreError> {
-    let mut explorer = Explorer {
-        options,
-        server: ObjectClient::new(options.env)?,
-        secrets: Arc::default(),
-        names: Arc::default(),
-        local: BTreeSet::new(),
-        baselines: Vec::new(),
-    };
-    let progress = RefCell::new("running cleanly".to_owned());
-    let started = Instant::now();
-    let show_progress = async {
-        let mut ticks = interval_at(started + PROGRESS_EVERY, PROGRESS_EVERY);
-        loop {
-            ticks.tick().await;
-            show(&format!("{}, {} s", progress.borrow(), started.elapsed().as_secs()));
+pub(super) async fn explore(options: &Exploration<'_>, progress: &Progress) -> Result<Report, ExploreError> {
+    let shared = Shared::new(options)?;
+    let secrets = &shared.secrets;
+    let name_of = |point: &Point| secrets.redact_name(&point.to_string());
+    let mut explorer = Explorer::new(&shared, &options.scenario);
+    let mut report = Report::default();
+    let clean = match explorer.learn(CLEAN_RUNS).await {
+        Ok(clean) => clean,
+        Err(error) => {
+            report.findings.push(Finding::new(
+                "a run with no fault".to_owned(),
+                error.into_failure()?,
+                secrets,
+            ));
+            return Ok(report);
         }
     };
-    let report = tokio::select! {
-        never = show_progress => never,
-        report = explorer.explore(&progress) => report?,
-    };
-    if !report.findings.is_empty() {
-        return Err(ExploreError::Found(Box::new(report)));
+    let mut points = points_of(&explorer, &clean);
+    if let Some(wanted) = options.only.as_deref().map(str::trim) {
+        let known = points.iter().map(name_of).collect();
+        points.retain(|point| point.to_string() == wanted || name_of(point) == wanted);
+        if points.is_empty() {
+            return Err(ExploreError::UnknownPoint { wanted: wanted.to_owned(), known });
+        }
     }
-    report.to_string().lines().for_each(show);
+    let note_progress =
+        |done, failed| progress.set(format!("{done} of {} points, {failed} failed", points.len()));
+    note_progress(0, 0);
+    let outcomes = explorer.try_points(&points, note_progress).await;
+
+    for (point, outcome) in points.into_iter().zip(outcomes) {
+        let name = name_of(&point);
+        match outcome {
+            None => report.untried.push(point),
+            Some(Ok(())) => report.passed.push(point),
+            Some(Err(RunError::Unreached(why))) => {
+                report.remarks.push(format!("not reached: {name} ({why})"));
+                report.unreached.push(point);
+            }
+            Some(Err(error)) => {
+                let replay = Some(replay_line(POINT_VARIABLE, &name));
+                let finding = Finding::new(name, error.into_failure()?, secrets);
+                report.findings.push(Finding { point: Some(point), replay, ..finding });
+            }
+        }
+    }
     Ok(report)
 }
 
-impl Explorer<'_, '_> {
-    async fn explore(&mut self, progress: &RefCell<String>) -> Result<Report, ExploreError> {
-        let (clean, is_confined) = match self.learn().await {
-            Ok(learned) => learned,
-            Err(RunError::Broken(error)) => return Err(error.into()),
-            Err(stop) => return Ok(Report { findings: vec![self.finding(None, stop)], ..Report::default() }),
-        };
-        let mut points = points_of(&clean, &self.names);
-        if let Some(wanted) = self.options.only.as_deref().map(str::trim) {
-            let known = points.iter().map(|point| self.name_of(point)).collect();
-            points.retain(|point| point.to_string() == wanted || self.name_of(point) == wanted);
-            if points.is_empty() {
-                return Err(ExploreError::UnknownPoint { wanted: wanted.to_owned(), known });
-            }
-        }
-        let note_progress = |done: usize, failed: usize| {
-            progress.replace(format!("{done} of {} points, {failed} failed", points.len()))
-        };
-        note_progress(0, 0);
-
-        let weight = Cell::new(0);
-        let try_point = async |(index, point): (usize, &Point)| match weight.get() {
-            ..MAX_FINDINGS => {
-                (index, Some(self.run_in_turn(Some(point.clone()), is_confined).await.map(drop)))
-            }
-            _ => (index, None),
-        };
-        let mut runs = stream::iter(points.iter().enumerate())
-            .map(try_point)
-            .buffer_unordered(self.parallelism(is_confined));
-        let (mut outcomes, mut failed) = (BTreeMap::new(), 0);
-        while let Some((index, outcome)) = runs.next().await {
-            let added = match &outcome {
-                Some(Err(RunError::Failed(_))) => 1,
-                Some(Err(RunError::Unsettled(_))) => 3,
-                // No further run starts. The runs in progress may finish, so that they clean up.
-                Some(Err(RunError::Broken(_))) => MAX_FINDINGS,
-                _ => 0,
-            };
-            weight.set(weight.get() + added);
-            failed += added.min(1);
-            outcomes.insert(index, outcome);
-            note_progress(outcomes.len(), failed);
-        }
-
-        let mut report = Report::default();
-        for (point, outcome) in points.iter().cloned().zip(outcomes.into_values()) {
-            match outcome {
-                None => report.untried.push(point),
-                Some(Ok(())) => report.passed.push(point),
-                Some(Err(RunError::Unreached(why))) => {
-                    report.remarks.push(format!("{} ({why})", self.name_of(&point)));
-                    report.unreached.push(point);
-                }
-                Some(Err(RunError::Broken(error))) => return Err(error.into()),
-                Some(Err(stop)) => report.findings.push(self.finding(Some(point), stop)),
-            }
-        }
-        Ok(report)
-    }
-
-    /// Makes the clean runs and learns the baselines. Also returns whether the runs write only in their own namespaces.
-    async fn learn(&mut self) -> Result<(Vec<CompletedRun>, bool), RunError> {
-        let first = self.run_in_turn(None, false).await?;
-        let is_confined = first.entries.written.keys().all(|id| id.namespace == first.namespace);
-        let local = first.entries.shown.iter().filter(|(_, is_local)| is_confined && **is_local);
-        self.local = local.map(|(resource, _)| resource.clone()).collect();
-        let others = stream::iter(1..CLEAN_RUNS).map(|_| self.run_in_turn(None, is_confined));
-        let others: Vec<_> = others.buffered(self.parallelism(is_confined)).collect().await;
-        let clean = [Ok(first)].into_iter().chain(others).collect::<Result<Vec<_>, _>>()?;
-
-        let unlike = |details: Vec<String>| {
-            let what =
-                "the clean runs differ from each other, so there is nothing to compare with:".to_owned();
-            RunError::Failed([what].into_iter().chain(details).collect())
-        };
-        let states = clean[0].snapshots.len();
-        if clean.iter().any(|run| run.snapshots.len() != states) {
-            return Err(unlike(vec!["the scenario must take the same steps each time".to_owned()]));
-        }
-        self.names = Arc::new(Names::learn(&clean.iter().map(names_in).collect::<Vec<_>>()));
-        for index in 0..states {
-            let states = clean.iter().map(|run| Some(self.state_of(run.snapshots[index].as_ref()?)));
-            let baseline = states.collect::<Option<Vec<_>>>().map(|states| Baseline::learn(&states));
-            self.baselines.push(baseline.transpose().map_err(unlike)?);
-        }
-        Ok((clean, is_confined))
-    }
-
-    /// How many runs execute at once.
-    fn parallelism(&self, is_confined: bool) -> usize {
-        let Exploration { operator, checks, parallel, .. } = self.options;
-        let may_share_state = matches!(operator, Operator::Program(_)) || !checks.is_empty();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        match parallel {
-            _ if !is_confined => 1,
-            Some(runs) => *runs,
-            None if may_share_state => 1,
-            None => (cores * 4).min(16),
-        }
-    }
-
-    /// A run that writes outside its namespace waits until no other run uses the environment.
-    async fn run_in_turn(&self, point: Option<Point>, is_confined: bool) -> Result<CompletedRun, RunError> {
-        let turns = &self.options.env.exploring;
-        let _turn =
-            if is_confined { (Some(turns.read().await), None) } else { (None, Some(turns.write().await)) };
-        Box::pin(self.run(point)).await
-    }
-
-    fn name_of(&self, point: &Point) -> String {
-        self.secrets.redact_name(&point.to_string())
-    }
-
-    fn finding(&self, point: Option<Point>, stop: RunError) -> Finding {
-        let all = match stop {
-            RunError::Failed(lines) | RunError::Unsettled(lines) => lines,
-            RunError::Unreached(why) => vec![why.to_owned()],
-            RunError::Broken(error) => vec![error.to_string()],
-        };
-        // A line is shortened only after it is redacted, so that no part of a Secret's value is left.
-        let shorten = |line: &String| self.secrets.redact(line).chars().take(LONGEST_LINE).collect();
-        let mut lines: Vec<String> = all.iter().take(MAX_LINES).map(shorten).collect();
-        if all.len() > MAX_LINES {
-            lines.push(format!("and {} more", all.len() - MAX_LINES));
-        }
-        let name = point.as_ref().map(|point| self.name_of(point));
-        let replay = name.as_deref().map(replay_line);
-        Finding { point, lines, replay, name: name.unwrap_or_else(|| "a run with no fault".to_owned()) }
-    }
-}
-
-/// The names and the namespaces of the objects that a run has written, or has tried to write.
-fn names_in(run: &CompletedRun) -> Vec<String> {
-    let ids = run.entries.written.keys().chain(run.entries.attempts.iter().map(|attempt| &attempt.target.id));
-    ids.flat_map(|id| [&id.namespace, &id.name]).map(|name| mask_namespace(&run.namespace, name)).collect()
-}
-
-/// The fault points: four for each write of any clean run, in the order of the steps, then the lags and the downtimes.
-fn points_of(clean: &[CompletedRun], names: &Names) -> Vec<Point> {
+/// All points. Those that need no fault come first, since their findings name a cause most directly.
+pub(super) fn points_of(explorer: &Explorer<'_, '_>, clean: &[CompletedRun]) -> Vec<Point> {
+    let Some(first) = clean.first() else { return Vec::new() };
+    let steps = first.entries.step;
     let mut known = BTreeSet::new();
-    let mut writes: Vec<_> = clean.iter().flat_map(|run| run.entries.writes(&run.namespace, names)).collect();
-    writes.retain(|write| known.insert(write.clone()));
-    writes.sort_by_key(|write| write.step);
-    let faults = [Point::CrashBefore, Point::CrashAfter, Point::Conflict, Point::ServerError];
-    let mut points: Vec<_> =
-        writes.iter().flat_map(|write| faults.map(|fault| fault(write.clone()))).collect();
+    let mut requests: Vec<_> =
+        clean.iter().flat_map(|run| run.entries.requests(&run.namespace, &explorer.names)).collect();
+    requests.retain(|request| known.insert(request.clone()));
+    requests.sort_by_key(|request| request.step);
+
+    let mut points: Vec<_> = (1..=steps).flat_map(|step| checks_after(explorer, first, step)).collect();
+    points.extend(requests.iter().flat_map(faults_at));
 
     let watched: BTreeSet<_> = clean.iter().flat_map(|run| &run.entries.watched).collect();
     points
         .extend(watched.iter().map(|resource| Point::Lag { resource: (*resource).clone(), past_step: None }));
-    let Some(CompletedRun { entries, .. }) = clean.first() else { return points };
-    let steps = entries.step;
-    for (step, resource) in &entries.scenario_writes {
+    for (step, resource) in &first.entries.scenario_writes {
         if (1..steps).contains(step) && watched.contains(resource) {
             points.push(Point::Lag { resource: resource.clone(), past_step: Some(*step) });
         }
@@ -218,5 +89,42 @@ fn points_of(clean: &[CompletedRun], names: &Names) -> Vec<Point> {
     // Two steps of downtime let a state appear and disappear without the operator seeing it.
     points.extend((1..=steps).map(|first| Point::Down { first, last: first }));
     points.extend((1..steps).map(|first| Point::Down { first, last: first + 1 }));
+
+    for write in requests.iter().filter(|request| request.is_write && request.step < steps) {
+        for last in BTreeSet::from([write.step + 1, steps]) {
+            points.extend([false, true].map(|is_after| Point::LastingCrash {
+                write: write.clone(),
+                is_after,
+                last,
+            }));
+        }
+    }
+    let skipped = &explorer.shared.options.skipped;
+    points.retain(|point| point.check().is_none_or(|check| !skipped.has(check, ALL_KINDS)));
     points
+}
+
+/// The checks that need no fault. None applies to a step at which a handler keeps failing or waiting.
+fn checks_after(explorer: &Explorer<'_, '_>, clean: &CompletedRun, step: usize) -> Vec<Point> {
+    let Some((baseline, snapshot)) = explorer.baselines[step].as_ref().zip(clean.snapshots[step].as_ref())
+    else {
+        return Vec::new();
+    };
+    let mut points = vec![Point::Restart { step }];
+    let check = if clean.entries.delete_steps.contains(&step) { Check::Delete } else { Check::Update };
+    if step > 1 && !explorer.shared.options.skipped.has(check, ALL_KINDS) {
+        points.push(Point::FreshCreate { step });
+    }
+    points.extend(drift::points(explorer, baseline, snapshot, step));
+    points
+}
+
+fn faults_at(request: &Request) -> Vec<Point> {
+    let faults: &[fn(Request) -> Point] = match (request.is_write, request.verb) {
+        (true, CALL) => &[Point::CrashBefore, Point::CrashAfter, Point::ServerError, Point::LostAnswer],
+        (true, _) => &[Point::CrashBefore, Point::CrashAfter, Point::Conflict, Point::ServerError],
+        (false, _) if request.occurrence <= MOST_REPEATED_READS => &[Point::ReadError],
+        (false, _) => &[],
+    };
+    faults.iter().map(|fault| fault(request.clone())).collect()
 }

@@ -71,13 +71,16 @@ impl RequestTarget {
         self.id.resource == "leases.coordination.k8s.io"
     }
 
+    pub fn is_event(&self) -> bool {
+        matches!(self.id.resource.as_str(), "events" | "events.events.k8s.io")
+    }
+
     /// Whether `TestEnv::explore` leaves the request out of its faults and comparisons. Events and Leases differ from run to
     /// run, and a token or access review stores nothing.
     pub fn is_ignored(&self) -> bool {
-        let resource = self.id.resource.as_str();
         self.is_lease()
-            || matches!(resource, "events" | "events.events.k8s.io")
-            || resource.split_once('.').is_some_and(|(_, group)| is_review_group(group))
+            || self.is_event()
+            || self.id.resource.split_once('.').is_some_and(|(_, group)| is_review_group(group))
     }
 
     /// The verb, if the request asks for a change.
@@ -94,6 +97,15 @@ impl RequestTarget {
             Method::DELETE => Some("delete"),
             _ => None,
         }
+    }
+
+    /// The verb, if the request is a get or a list.
+    pub fn read_verb(&self, method: &Method) -> Option<&'static str> {
+        (method == Method::GET && !self.is_watch()).then_some(if self.id.name.is_empty() {
+            "list"
+        } else {
+            "get"
+        })
     }
 
     /// The path and query of a list request that selects the same objects as this request.

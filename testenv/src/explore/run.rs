@@ -1,70 +1,32 @@
-//! Performs one run of an exploration. It takes the scenario through its steps, restarts the operator or keeps it down
-//! as the run's fault demands, waits for each step to settle, and compares the result with the clean runs'.
+//! Performs one run of an exploration. It takes the scenario through its steps, keeps the operator down or checks it as
+//! the run's point demands, and compares the result of each step with the clean runs'.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    future::pending,
-    sync::Arc,
-    time::Duration,
-};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use tokio::{
     sync::mpsc,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use super::{
-    Cluster, Exploration, Point, Write,
-    baseline::Baseline,
+    Check, Cluster, Point,
+    check::ALL_KINDS,
     cluster::Signal,
+    compare::Comparison,
+    drift,
+    explorer::Explorer,
+    failure::RunError,
     instance::{Instance, caught},
     interceptor::Interceptor,
     journal::{Entries, Journal},
-    names::{Names, mask_namespace},
-    objects::{ObjectClient, RunSnapshot},
-    secrets::Secrets,
-    settle::{Activity, SettleDetector},
-    state::{Normalizer, State},
+    objects::RunSnapshot,
+    restart,
+    supervisor::{POLL, Supervisor, Timers},
 };
-use crate::{Error, PodRule, Result, cleanup::TempFolder};
+use crate::{Result, cleanup::TempFolder};
 
-const POLL: Duration = Duration::from_millis(10);
-/// A run that differs from the clean runs gets this long to converge, in case the explorer cannot see some work.
-const GRACE: Duration = Duration::from_secs(2);
-/// If the operator does not settle while a kind's events are held back, it gets them after this many writes, or after a
-/// quarter of the patience.
-const MAX_LAGGING_WRITES: usize = 50;
 /// If a step takes longer than this while the operator is down or lagging, the step must be waiting for the operator.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
-const MAX_EXITS: usize = 5;
-
-/// What all runs of an exploration share.
-pub(super) struct Explorer<'s, 'a> {
-    pub options: &'s Exploration<'a>,
-    pub server: ObjectClient,
-    pub secrets: Arc<Secrets>,
-    pub names: Arc<Names>,
-    /// See [`Journal::local`].
-    pub local: BTreeSet<String>,
-    /// One each for the start, every step and the end. `None` where a handler keeps failing in the clean runs.
-    pub baselines: Vec<Option<Baseline>>,
-}
-
-/// Why a run ended early. The lines say what went wrong, and then give details.
-pub(super) enum RunError {
-    Failed(Vec<String>),
-    Unsettled(Vec<String>),
-    /// The run's fault could not be injected.
-    Unreached(&'static str),
-    /// The test environment failed.
-    Broken(Error),
-}
-
-impl From<Error> for RunError {
-    fn from(error: Error) -> Self {
-        Self::Broken(error)
-    }
-}
 
 pub(super) struct CompletedRun {
     pub namespace: String,
@@ -74,163 +36,100 @@ pub(super) struct CompletedRun {
 }
 
 struct Run<'s, 'a> {
-    explorer: &'s Explorer<'s, 'a>,
-    journal: &'s Arc<Journal>,
-    cluster: Cluster,
-    /// `None` while the operator is down.
-    instance: Option<Instance>,
-    exits: usize,
-    /// The rules that keep Pods healthy, by namespace.
-    pod_rules: BTreeMap<String, PodRule>,
+    operator: Supervisor<'s, 'a>,
+    journal: &'s Journal,
     snapshots: Vec<Option<RunSnapshot>>,
-    /// The position in the scenario, such as "after step 2", for messages.
-    position: String,
     is_in_step: bool,
+    /// The run's point is a check of one step, which has passed.
+    has_passed: bool,
 }
 
-impl Explorer<'_, '_> {
-    pub fn state_of(&self, snapshot: &RunSnapshot) -> State {
-        Normalizer::new(snapshot, &self.names, &self.options.ignored, &self.secrets, &self.server).state()
-    }
+pub(super) async fn perform(
+    explorer: &Explorer<'_, '_>,
+    point: Option<Point>,
+) -> Result<CompletedRun, RunError> {
+    let shared = explorer.shared;
+    let namespace = shared.options.env.namespace().await?;
+    let journal = Arc::new(Journal {
+        namespace: namespace.clone(),
+        point,
+        names: explorer.names.clone(),
+        local: explorer.scope.local.clone(),
+        secrets: shared.secrets.clone(),
+        lag: Default::default(),
+        changed_at: Instant::now().into(),
+        entries: Default::default(),
+        panics: Default::default(),
+    });
+    let folder = TempFolder::create_in(&std::env::temp_dir())?;
+    let (sender, signals) = mpsc::unbounded_channel();
+    let scenario_interceptor = Interceptor::new(journal.clone(), shared.server.clone(), false);
+    let cluster = Cluster::new(&scenario_interceptor, folder.path.clone(), sender.clone());
+    let operator = Supervisor::new(explorer, &journal, cluster.without_steps());
+    let mut run =
+        Run { operator, journal: &journal, snapshots: Vec::new(), is_in_step: true, has_passed: false };
 
-    pub async fn run(&self, point: Option<Point>) -> Result<CompletedRun, RunError> {
-        let namespace = self.options.env.namespace().await?;
-        let journal = Arc::new(Journal {
-            namespace: namespace.clone(),
-            point,
-            names: self.names.clone(),
-            local: self.local.clone(),
-            secrets: self.secrets.clone(),
-            lag: Default::default(),
-            changed_at: Instant::now().into(),
-            entries: Default::default(),
-        });
-        let folder = TempFolder::create_in(&std::env::temp_dir())?;
-        let (sender, signals) = mpsc::unbounded_channel();
-        let scenario_interceptor = Interceptor::new(journal.clone(), self.server.clone(), false);
-        let cluster = Cluster::new(scenario_interceptor.client(), folder.path.clone(), sender.clone());
-        let mut run = Run {
-            explorer: self,
-            journal: &journal,
-            cluster: cluster.without_steps(),
-            instance: None,
-            exits: 0,
-            pod_rules: BTreeMap::new(),
-            snapshots: Vec::new(),
-            position: "at start-up".to_owned(),
-            is_in_step: false,
-        };
-
-        let scenario = async {
-            drop(sender.send(Signal::Finished(caught((self.options.scenario)(cluster)).await)));
-            pending().await
-        };
-        let outcome = async {
-            run.start().await?;
-            run.settle_and_compare(false).await?;
-            tokio::select! {
-                never = scenario => never,
-                outcome = run.follow(signals) => outcome,
-            }
-        };
-        let outcome = outcome.await;
-        run.kill().await?;
-        scenario_interceptor.close().await;
-        self.server.undo(&journal).await?;
-        let entries = journal.entries.lock().clone();
-        outcome?;
-        match journal.point.as_ref().filter(|_| !entries.is_fault_injected).map(Point::write) {
-            Some(Some(_)) => Err(RunError::Unreached("no such write was sent")),
-            Some(None) => Err(RunError::Unreached("no event was kept back")),
-            None => Ok(CompletedRun { namespace, entries, snapshots: run.snapshots }),
+    let scenario = async {
+        drop(sender.send(Signal::Finished(caught(explorer.scenario.play(cluster)).await)));
+        pending().await
+    };
+    let outcome = async {
+        run.operator.begin().await?;
+        run.end_step().await?;
+        tokio::select! {
+            never = scenario => never,
+            outcome = run.follow(signals) => outcome,
         }
+    };
+    let outcome = outcome.await;
+    run.operator.kill().await?;
+    scenario_interceptor.close().await;
+    shared.server.undo(&journal).await?;
+    let entries = journal.entries.lock().clone();
+    match outcome {
+        Err(error) if !run.has_passed || matches!(error, RunError::Broken(_)) => {
+            return Err(error.or_advise(run.check().map(|check| check.advice([ALL_KINDS]))));
+        }
+        _ => {}
+    }
+    match journal.point.as_ref().filter(|_| !entries.is_fault_injected) {
+        Some(Point::Lag { .. }) => Err(RunError::Unreached("no event was kept back")),
+        Some(_) => Err(RunError::Unreached("no such request was sent")),
+        None => Ok(CompletedRun { namespace, entries, snapshots: run.snapshots }),
     }
 }
 
-impl<'s> Run<'s, '_> {
-    async fn start(&mut self) -> Result<()> {
-        let interceptor = Interceptor::new(self.journal.clone(), self.explorer.server.clone(), true);
-        self.instance = Some(Instance::start(self.explorer.options, interceptor, &self.cluster).await?);
-        self.journal.note_change();
-        Ok(())
-    }
-
-    async fn kill(&mut self) -> Result<()> {
-        if let Some(instance) = self.instance.take() {
-            instance.kill().await?;
-        }
-        // The Leases are deleted as if they had expired, so that the next instance becomes the leader at once.
-        let leases = std::mem::take(&mut self.journal.entries.lock().leases);
-        for lease in leases {
-            self.explorer.server.delete(&lease).await?;
-        }
-        Ok(())
-    }
-
-    /// Does what a kubelet would: restarts an operator that has died, and keeps Pods healthy.
-    async fn supervise(&mut self) -> Result<(), RunError> {
-        if let Some(instance) = &mut self.instance {
-            let has_crashed = instance.interceptor.shut.is_cancelled();
-            let exit = instance.exit().filter(|_| !has_crashed);
-            self.exits += usize::from(exit.is_some());
-            match exit {
-                Some(why) if self.journal.point.is_none() || self.exits > MAX_EXITS => {
-                    return Err(self.failed("the operator stopped", why));
-                }
-                None if !has_crashed => {}
-                _ => {
-                    self.kill().await?;
-                    self.start().await?;
-                }
+impl Run<'_, '_> {
+    /// The check that this run makes, if the user can turn it off.
+    fn check(&self) -> Option<Check> {
+        match self.journal.point.as_ref()? {
+            Point::FreshCreate { step } if self.journal.entries.lock().delete_steps.contains(step) => {
+                Some(Check::Delete)
             }
+            Point::FreshCreate { .. } => Some(Check::Update),
+            point => point.check(),
         }
-        let is_new =
-            |id: &&_| self.explorer.server.is_workload(id) && !self.pod_rules.contains_key(&id.namespace);
-        let namespace =
-            self.journal.entries.lock().written.keys().find(is_new).map(|id| id.namespace.clone());
-        if let Some(namespace) = namespace {
-            let rule = self.explorer.options.env.pods(&namespace).keep_healthy().await?;
-            self.pod_rules.insert(namespace, rule);
-        }
-        Ok(())
-    }
-
-    fn failed(&self, what: &str, details: Vec<String>) -> RunError {
-        RunError::Failed(self.with_heading(what, details))
-    }
-
-    fn with_heading(&self, what: &str, details: Vec<String>) -> Vec<String> {
-        let lines = [format!("{what} {}:", self.position)].into_iter().chain(details);
-        lines.map(|line| mask_namespace(&self.journal.namespace, &line)).collect()
-    }
-
-    fn step(&self) -> usize {
-        self.journal.entries.lock().step
     }
 
     /// Whether the fault prevents the operator from seeing the result of the last step.
     fn is_absent(&self) -> bool {
-        let is_behind = matches!(self.journal.point, Some(Point::Lag { .. })) && self.is_holding_back();
-        self.instance.is_none() || is_behind
-    }
-
-    fn is_holding_back(&self) -> bool {
-        let mut watches = self.instance.iter().flat_map(|instance| instance.interceptor.watches.open());
-        watches.any(|watch| watch.next_is_held_back() == Some(true))
+        self.operator.instance.is_none() || self.operator.is_holding_back()
     }
 
     /// Handles the scenario's signals until the scenario ends.
     async fn follow(&mut self, mut signals: mpsc::UnboundedReceiver<Signal>) -> Result<(), RunError> {
         const NEEDED: RunError = RunError::Unreached("the scenario cannot go on without the operator");
+        let options = self.operator.options;
         let mut heard = Instant::now();
-        loop {
+        // The remaining steps may clean up what runs share, such as a database.
+        while !self.has_passed || options.may_share_state() {
             let Ok(Some(signal)) = timeout(POLL, signals.recv()).await else {
-                self.supervise().await?;
-                if heard.elapsed() > LONGEST_ABSENCE.min(self.explorer.options.patience) && self.is_absent() {
+                self.operator.supervise().await?;
+                if heard.elapsed() > LONGEST_ABSENCE.min(options.patience) && self.is_absent() {
                     return Err(NEEDED);
                 }
-                if heard.elapsed() > self.explorer.options.patience {
-                    return Err(self.unsettled("the scenario itself does not go on".to_owned()));
+                if heard.elapsed() > options.patience {
+                    return Err(self.operator.unsettled("the scenario itself does not go on".to_owned()));
                 }
                 continue;
             };
@@ -246,174 +145,127 @@ impl<'s> Run<'s, '_> {
                 }
                 Signal::Finished(Err(_)) if self.is_absent() => return Err(NEEDED),
                 Signal::Finished(Err(error)) => {
-                    return Err(self.failed("the scenario failed", vec![error.to_string()]));
+                    return Err(self.operator.failed("the scenario failed", vec![error.to_string()]));
                 }
                 Signal::Finished(Ok(())) => {
                     self.end_step().await?;
-                    if self.instance.is_none() {
-                        self.start().await?;
+                    if self.operator.instance.is_none() {
+                        self.operator.start().await?;
                     }
-                    "at the end".clone_into(&mut self.position);
-                    return self.settle_and_compare(true).await;
+                    "at the end".clone_into(&mut self.operator.position);
+                    return if self.has_passed { Ok(()) } else { self.settle_and_compare(true).await };
                 }
             }
             heard = Instant::now();
         }
+        Ok(())
     }
 
     async fn begin_step(&mut self, name: &str) -> Result<()> {
-        let step = self.step() + 1;
+        let step = self.journal.step() + 1;
         self.journal.entries.lock().step = step;
-        self.position = format!("after step {step} ({name})");
+        self.operator.position = format!("after step {step} ({name})");
         self.is_in_step = true;
-        match &self.journal.point {
-            Some(Point::Down { first, .. }) if *first == step => self.kill().await?,
+        let down_through = match &self.journal.point {
+            Some(Point::Down { first, last }) if *first == step => *last,
+            Some(Point::FreshCreate { step: last }) if step == 1 => *last,
             Some(Point::Lag { resource, past_step }) if past_step.unwrap_or(1) == step => {
                 self.journal.lag.send_modify(|lag| lag.resource = Some(resource.clone()));
+                return Ok(());
             }
-            _ => {}
-        }
-        Ok(())
+            _ => return Ok(()),
+        };
+        self.operator.down_through = Some(down_through);
+        self.operator.kill().await
     }
 
     async fn end_step(&mut self) -> Result<(), RunError> {
         if !std::mem::take(&mut self.is_in_step) {
             return Ok(());
         }
-        let step = self.step();
-        match self.journal.point {
-            Some(Point::Down { first, last }) if (first..=last).contains(&step) => {
-                self.settle(self.detector(), false).await?;
-                if step < last {
-                    self.snapshots.push(None);
-                    return Ok(());
-                }
-                self.journal.entries.lock().is_fault_injected = true;
-                self.start().await?;
+        let step = self.journal.step();
+        let is_lagging =
+            matches!(self.journal.point, Some(Point::Lag { past_step, .. }) if past_step == Some(step));
+        if self.operator.down_through.is_some() || is_lagging || self.has_passed {
+            // Until the operator has written something, Kubernetes has nothing to do that could matter to it.
+            let is_early =
+                self.operator.down_through > Some(step) && !self.journal.entries.lock().has_children();
+            if !is_early {
+                self.operator.settle(self.operator.detector(true), false).await?;
             }
-            Some(Point::Lag { past_step, .. }) if past_step == Some(step) => {
-                let mut detector = self.detector();
-                detector.tolerates_failures = true;
-                self.settle(detector, false).await?;
+            if self.operator.down_through != Some(step) {
                 self.snapshots.push(None);
                 return Ok(());
             }
-            _ => {}
+            self.journal.entries.lock().is_fault_injected = true;
+            self.operator.start().await?;
         }
-        self.settle_and_compare(false).await
+        self.settle_and_compare(false).await?;
+        self.check_step(step).await
+    }
+
+    /// Makes the check of the run's point, if that is due after this step.
+    async fn check_step(&mut self, step: usize) -> Result<(), RunError> {
+        let point = self.journal.point.as_ref().filter(|point| point.last_step() == step);
+        let Some((point, Some(Some(snapshot)))) = point.map(|point| (point, self.snapshots.last())) else {
+            return Ok(());
+        };
+        let operator = &mut self.operator;
+        match point {
+            Point::Restart { .. } => {
+                restart::check(operator, snapshot).await?;
+                self.snapshots.pop();
+                self.settle_and_compare(false).await?;
+            }
+            Point::FreshCreate { .. } if operator.explorer.restarts_after_fresh_create => {
+                restart::check(operator, snapshot).await?
+            }
+            Point::FreshCreate { .. } => {}
+            Point::Drift { child, is_deleted, .. } => {
+                drift::check(operator, snapshot, child, *is_deleted).await?
+            }
+            _ => return Ok(()),
+        }
+        self.journal.entries.lock().is_fault_injected = true;
+        self.has_passed = true;
+        Ok(())
     }
 
     /// Waits for the run to settle, and compares its state with the clean runs'. At the end, also runs the user's
     /// checks.
     async fn settle_and_compare(&mut self, is_end: bool) -> Result<(), RunError> {
-        let explorer = self.explorer;
+        let (explorer, journal) = (self.operator.explorer, self.journal);
         let baseline =
             if is_end { explorer.baselines.last() } else { explorer.baselines.get(self.snapshots.len()) };
         let baseline = baseline.and_then(Option::as_ref);
-        let mut differs_since = None;
-        loop {
-            let mut detector = self.detector();
-            detector.tolerates_failures = !is_end && baseline.is_none();
-            if differs_since.is_some() {
-                detector.horizon = detector.horizon.max(explorer.options.patience / 2);
+        let delete_steps = journal.entries.lock().delete_steps.clone();
+        let comparison = Comparison {
+            point: journal.point.as_ref(),
+            skipped: &explorer.shared.options.skipped,
+            changing: &explorer.changing,
+            is_delete_step: delete_steps.contains(&journal.step()),
+            has_deleted: !delete_steps.is_empty(),
+        };
+        let judge = async |operator: &Supervisor<'_, '_>, snapshot: &RunSnapshot| {
+            let compare =
+                |baseline| comparison.mismatch(baseline, &explorer.normalizer(snapshot).state(), is_end);
+            if let Some(mismatch) = baseline.and_then(compare) {
+                let kinds = mismatch.differences.iter().map(|difference| &*difference.object.kind);
+                let advice = mismatch.check.map(|check| check.advice(kinds));
+                let lines = mismatch.differences.iter().map(ToString::to_string).collect();
+                return Err(operator.failed(mismatch.heading, lines).or_advise(advice));
             }
-            let snapshot = self.settle(detector, true).await?;
-            let mut problem = None;
-            if let Some((baseline, snapshot)) = baseline.zip(snapshot.as_ref()) {
-                let state = explorer.state_of(snapshot);
-                let mut lines = baseline.differences(&state);
-                if is_end || !lines.is_empty() {
-                    lines.extend(baseline.excesses(&state));
-                }
-                problem =
-                    (!lines.is_empty()).then(|| self.failed("the run differs from the clean one", lines));
+            for check in operator.options.checks.iter().filter(|_| is_end) {
+                operator.call_user("the check failed", check(operator.cluster.clone())).await?;
             }
-            if is_end && problem.is_none() {
-                problem = self.check().await.err();
-            }
-            let Some(problem) = problem else {
-                self.snapshots.push(snapshot);
-                return Ok(());
-            };
-            let since = differs_since.get_or_insert_with(Instant::now);
-            if since.elapsed() >= GRACE.max(explorer.options.quiet_period) {
-                return Err(problem);
-            }
-            sleep(GRACE / 4).await;
-        }
-    }
-
-    async fn check(&self) -> Result<(), RunError> {
-        for check in &self.explorer.options.checks {
-            let outcome = timeout(self.explorer.options.patience, caught(check(self.cluster.clone()))).await;
-            let outcome = outcome.unwrap_or_else(|_| Err("it does not return".into()));
-            outcome.map_err(|error| self.failed("the check failed", vec![error.to_string()]))?;
-        }
+            Ok(())
+        };
+        let snapshot = self.operator.settle_until(!is_end && baseline.is_none(), Timers::Near, judge).await?;
+        let mut entries = journal.entries.lock();
+        entries.errors = self.operator.instance.iter().flat_map(Instance::errors).collect();
+        entries.has_settled = snapshot.is_some();
+        // A rollout that cannot finish stops at a different place in each run.
+        self.snapshots.push(snapshot.filter(|_| !entries.has_missing_image));
         Ok(())
-    }
-
-    fn unsettled(&self, why: String) -> RunError {
-        let mut lines = vec![why];
-        if let Some(instance) = &self.instance {
-            for work in instance.pending() {
-                let error = work.error.filter(|error| !error.is_empty());
-                lines.extend(error.map(|error| format!("{}: {error}", work.what)));
-            }
-            lines.dedup();
-        }
-        let writes = self.journal.entries.lock().writes(&self.journal.namespace, &self.journal.names);
-        let step = self.step();
-        let hottest =
-            writes.into_iter().filter(|write| write.step == step).max_by_key(|write| write.occurrence);
-        if let Some(write) = hottest.filter(|write| write.occurrence > 3) {
-            let Write { verb, resource, object, occurrence, .. } = write;
-            lines.push(format!("{verb} {resource} {object} was sent {occurrence} times"));
-        }
-        lines.extend(self.instance.iter().flat_map(Instance::log_tail));
-        RunError::Unsettled(self.with_heading("the run never settles", lines))
-    }
-
-    fn detector(&self) -> SettleDetector<'s> {
-        SettleDetector::new(&self.explorer.server, self.journal, self.explorer.options)
-    }
-
-    /// Waits for the run to settle, releasing held-back events if `releases` is set. Returns `None` if the run stops
-    /// short of settling: at a tolerated failure, or at events that may not be released.
-    async fn settle(
-        &mut self,
-        mut detector: SettleDetector<'s>,
-        releases: bool,
-    ) -> Result<Option<RunSnapshot>, RunError> {
-        let longest_lag = self.explorer.options.patience / 4 + detector.quiet_period;
-        let mut lagging_since = None;
-        loop {
-            self.supervise().await?;
-            let activity = detector.activity(self.instance.as_ref()).await?;
-            if self.is_holding_back() {
-                self.journal.entries.lock().is_fault_injected = true;
-                let writes = self.journal.entries.lock().attempts.len();
-                let (since, earlier_writes) = *lagging_since.get_or_insert_with(|| (Instant::now(), writes));
-                let is_overdue =
-                    since.elapsed() > longest_lag || writes - earlier_writes > MAX_LAGGING_WRITES;
-                if is_overdue || !matches!(activity, Activity::Busy(_)) {
-                    if !releases {
-                        return Ok(None);
-                    }
-                    if Instant::now() > detector.deadline {
-                        return Err(self.unsettled("the lagging kind keeps changing".to_owned()));
-                    }
-                    self.journal.lag.send_modify(|lag| lag.round += 1);
-                    self.journal.note_change();
-                    lagging_since = None;
-                    continue;
-                }
-            }
-            match activity {
-                Activity::Settled(snapshot) => return Ok(Some(snapshot)),
-                Activity::Failing => return Ok(None),
-                Activity::Busy(_) if Instant::now() < detector.deadline => sleep(POLL).await,
-                Activity::Busy(why) | Activity::Stuck(why) => return Err(self.unsettled(why)),
-            }
-        }
     }
 }

@@ -1,8 +1,8 @@
 //! Detects when an explorer run has settled, so that its state can be compared.
 //!
-//! A run has settled when the operator has no request or key in progress and no timer worth waiting for, Kubernetes'
-//! controllers are done with the run's objects, each watch has caught up with the server, and nothing changed while all
-//! that was checked.
+//! A run has settled when the operator has no request or key in progress and no timer worth waiting for, no handler says
+//! that it waits for something, Kubernetes' controllers are done with the run's objects, each watch has caught up with the
+//! server, and nothing changed while all that was checked.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -12,7 +12,8 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Exploration,
+    Check, Exploration,
+    check::Skipped,
     instance::Instance,
     journal::Journal,
     objects::{ObjectClient, RunSnapshot, Unfinished},
@@ -24,7 +25,9 @@ use crate::{Result, admin::meta};
 const HORIZON: Duration = Duration::from_secs(10);
 /// A timer that keeps firing for this long without changing anything is assumed to be periodic too. A busy thread is
 /// waited for just as long.
-const IDLE_LIMIT: Duration = Duration::from_secs(2);
+pub(super) const IDLE_LIMIT: Duration = Duration::from_secs(2);
+/// A handler that waits for something runs at least this often, whatever delay it has asked for.
+const WAITING_POLL: Duration = Duration::from_millis(500);
 const SERVER_POLL: Duration = Duration::from_millis(25);
 const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// How long one unfinished object is polled before all objects are read again.
@@ -37,13 +40,18 @@ pub(super) enum Activity {
     Stuck(String),
     /// The only work left is a key that keeps failing, which a later step may fix.
     Failing,
+    /// The only work left is this key, which has said for too long that it waits for something.
+    Waiting(String),
     Settled(RunSnapshot),
 }
 
 pub(super) struct SettleDetector<'a> {
     server: &'a ObjectClient,
     journal: &'a Journal,
-    pub quiet_period: Duration,
+    skipped: &'a Skipped,
+    quiet_period: Duration,
+    /// When a handler has waited for too long.
+    wait_deadline: Instant,
     pub horizon: Duration,
     pub deadline: Instant,
     pub tolerates_failures: bool,
@@ -57,14 +65,22 @@ pub(super) struct SettleDetector<'a> {
 }
 
 impl<'a> SettleDetector<'a> {
-    pub fn new(server: &'a ObjectClient, journal: &'a Journal, options: &Exploration<'_>) -> Self {
+    pub fn new(
+        server: &'a ObjectClient,
+        journal: &'a Journal,
+        options: &'a Exploration<'_>,
+        tolerates_failures: bool,
+        longest_wait: Duration,
+    ) -> Self {
         Self {
             server,
             journal,
             quiet_period: options.quiet_period,
             horizon: HORIZON,
             deadline: Instant::now() + options.patience + options.quiet_period,
-            tolerates_failures: false,
+            tolerates_failures,
+            skipped: &options.skipped,
+            wait_deadline: Instant::now() + longest_wait,
             changed_at: journal.changed_at(),
             timers: HashMap::new(),
             computing_since: None,
@@ -89,7 +105,7 @@ impl<'a> SettleDetector<'a> {
             return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
 
-        let snapshot = self.server.snapshot(self.journal).await?;
+        let mut snapshot = self.server.snapshot(self.journal).await?;
         if let Some(busy) = self.check_server(&snapshot, &[]).await? {
             return Ok(busy);
         }
@@ -115,6 +131,7 @@ impl<'a> SettleDetector<'a> {
         if self.journal.changed_at() != changed_at {
             return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
+        snapshot.has_errors = instance.is_some_and(|instance| !instance.errors().is_empty());
         Ok(activity.unwrap_or(Activity::Settled(snapshot)))
     }
 
@@ -133,6 +150,7 @@ impl<'a> SettleDetector<'a> {
         sleep((since.elapsed() / 2).clamp(SERVER_POLL * 2, LONGEST_POLL)).await;
         let Some((id, path, version)) = &unfinished.at else { return Ok(None) };
         let Some(live) = self.server.get(path).await? else { return Ok(None) };
+        self.server.replace_stuck_pods(id, &live).await?;
         let is_unchanged = live["metadata"]["resourceVersion"] == *version && since.elapsed() < LONGEST_AWAIT;
         if !is_unchanged && self.server.is_rolling_out(id, &live).is_none() {
             return Ok(None);
@@ -159,13 +177,18 @@ impl<'a> SettleDetector<'a> {
         }
         // A key that waits for a retry may need exactly the events that are held back, so it is not waited for.
         let is_lagging = watches.iter().any(|watch| watch.next_is_held_back() == Some(true));
-        let pending = instance.pending().into_iter().filter(|work| !is_lagging || work.due.is_none());
+        let mut pending = instance.pending();
+        pending.retain(|work| !is_lagging || work.due.is_none());
+        if pending.iter().any(|work| self.is_waiting(work)) {
+            instance.advance_timers(WAITING_POLL, true);
+        }
         let urgency = |activity: &Activity| match activity {
             Activity::Busy(_) => 0,
             Activity::Stuck(_) => 1,
-            _ => 2,
+            Activity::Waiting(_) => 2,
+            _ => 3,
         };
-        let activity = pending.filter_map(|work| self.classify(&work)).min_by_key(urgency);
+        let activity = pending.iter().filter_map(|work| self.classify(work)).min_by_key(urgency);
         if matches!(activity, Some(Activity::Busy(_))) {
             return activity;
         }
@@ -183,10 +206,21 @@ impl<'a> SettleDetector<'a> {
         activity
     }
 
+    fn is_waiting(&self, work: &Pending) -> bool {
+        let kind = work.what.split(' ').next().unwrap_or_default();
+        work.is_waiting && work.error.is_none() && !self.skipped.has(Check::Waiting, kind)
+    }
+
     /// `None` if this work is not worth waiting for.
     fn classify(&mut self, work: &Pending) -> Option<Activity> {
         let what = &work.what;
         let Some(due) = work.due else { return Some(Activity::Busy(format!("{what} is not done"))) };
+        if self.is_waiting(work) {
+            return Some(match Instant::now() < self.wait_deadline {
+                true => Activity::Busy(format!("{what} waits for something")),
+                false => Activity::Waiting(what.clone()),
+            });
+        }
         let has_fired = *self.timers.entry(what.clone()).or_insert(due) != due;
         let is_idle = has_fired && self.changed_at.elapsed() >= IDLE_LIMIT;
         let is_far = due > Instant::now() + self.horizon;

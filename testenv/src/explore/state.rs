@@ -6,22 +6,29 @@
 //! are left out.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     time::SystemTime,
 };
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use regex::{Captures, regex};
-use remuda_generic::apply::{ALTERED_ANNOTATION, APPLIED_ANNOTATION};
+use remuda_generic::apply::{
+    __private::{is_only_identity, keep_mark},
+    ALTERED_ANNOTATION, APPLIED_ANNOTATION,
+};
 use serde_json::Value;
 
 use super::{
     names::{Names, mask_namespace},
     objects::{ObjectClient, RunSnapshot},
+    problems::problems_of,
     request::ObjectId,
     secrets::{Secrets, is_like_a_digest},
 };
-use crate::admin::{meta, text};
+use crate::admin::{has_condition, items, meta, text};
+
+/// A chain of owners is followed this far, since it may be a cycle.
+const MOST_OWNERS: usize = 8;
 
 /// A field that the user has asked to leave out of the comparison.
 pub(super) struct Ignored {
@@ -39,6 +46,31 @@ pub(super) struct Field {
 /// An object's fields, by path.
 pub(super) type Fields = BTreeMap<String, Field>;
 
+/// Fields, each as its object's label and its path.
+pub(super) type FieldIds = BTreeSet<(String, String)>;
+
+/// What a comparison needs to know about an object, beside its fields.
+#[derive(Clone, Default)]
+pub(super) struct ObjectInfo {
+    pub kind: String,
+    pub lifetime: Lifetime,
+}
+
+/// How far an object follows the present spec.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Lifetime {
+    #[default]
+    Maintained,
+    /// A child whose content apply does not maintain.
+    CreatedOnce,
+    /// A child that is marked to stay.
+    Kept,
+    /// A Job or a Pod that has run to its end.
+    Finished { has_owner: bool },
+    /// One of Kubernetes' controllers has created it, as a StatefulSet's Pod.
+    Foreign,
+}
+
 /// How often objects were created and deleted, keyed by `"created"` or `"deleted"` and the object's label.
 pub(super) type Counts = BTreeMap<(&'static str, String), usize>;
 
@@ -47,7 +79,12 @@ pub(super) type Counts = BTreeMap<(&'static str, String), usize>;
 pub(super) struct State {
     /// Keyed by the resource and the *alias*, which is the name with its varying parts masked. Several objects may share a key.
     pub objects: BTreeMap<String, Vec<Fields>>,
+    pub info: BTreeMap<String, ObjectInfo>,
     pub counts: Counts,
+    /// The fields whose value is not the first that they had in this run.
+    pub changed: FieldIds,
+    /// The [problems](problems_of) of the scenario's objects, each with its object's label. A terminal error has no label.
+    pub problems: BTreeSet<(String, String)>,
 }
 
 /// Normalizes the objects of one snapshot.
@@ -94,42 +131,129 @@ impl<'a> Normalizer<'a> {
 
     pub fn state(&self) -> State {
         let mut state = State::default();
+        state
+            .problems
+            .extend(self.snapshot.has_errors.then(|| (String::new(), "a terminal error".to_owned())));
         for (id, written) in &self.snapshot.written {
-            let live = self.snapshot.live.get(id);
+            let live = self.snapshot.live.get(id).filter(|live| !self.awaits_collection(live, MOST_OWNERS));
             let object = live.or(written.original.as_ref());
             let kind = object.map_or(written.kind.as_str(), |object| text(&object["kind"]));
             if self.ignores(kind, "") {
                 continue;
             }
             let label = self.names.label(&self.snapshot.namespace, id);
+            if live.is_some() || !state.info.contains_key(&label) {
+                state
+                    .info
+                    .insert(label.clone(), ObjectInfo { kind: kind.to_owned(), lifetime: self.lifetime(id) });
+            }
             let deletes = written.uids.iter().filter(|uid| !self.live_uids.contains(uid.as_str())).count();
             *state.counts.entry(("created", label.clone())).or_default() += written.creates;
             *state.counts.entry(("deleted", label.clone())).or_default() += deletes;
-            let fields = live.map(|object| self.fields_of(id, kind, object));
+            if let Some(live) = live {
+                state
+                    .changed
+                    .extend(self.changed_paths(id, live).into_iter().map(|path| (label.clone(), path)));
+                let problems = if written.child.is_none() { problems_of(live) } else { Vec::new() };
+                state.problems.extend(problems.into_iter().map(|problem| (label.clone(), problem)));
+            }
+            let fields = live.map(|object| self.fields_of(id, object));
             // An object that existed before the run counts only while it is changed, since other runs may not write it
             // at all.
-            if fields != written.original.as_ref().map(|object| self.fields_of(id, kind, object)) {
+            if fields != written.original.as_ref().map(|object| self.fields_of(id, object)) {
                 state.objects.entry(label).or_default().push(fields.unwrap_or_default());
             }
         }
         state
     }
 
-    fn ignores(&self, kind: &str, path: &str) -> bool {
+    pub fn ignores(&self, kind: &str, path: &str) -> bool {
         self.ignored.iter().any(|field| field.kind.eq_ignore_ascii_case(kind) && covers(&field.path, path))
     }
 
-    fn fields_of(&self, id: &ObjectId, kind: &str, object: &Value) -> Fields {
+    pub fn lifetime(&self, id: &ObjectId) -> Lifetime {
+        let written = &self.snapshot.written[id];
+        if written.creates == 0 && written.original.is_none() && !written.is_outside {
+            return Lifetime::Foreign;
+        }
+        let Some(live) = self.snapshot.live.get(id).filter(|_| written.child.is_some()) else {
+            return Lifetime::Maintained;
+        };
+        let is_finished = match id.resource.as_str() {
+            // Without the Job controller, no Job would ever count as finished.
+            "jobs.batch" => {
+                !self.api.runs_workloads || has_condition(live, "Complete") || has_condition(live, "Failed")
+            }
+            "pods" => matches!(text(&live["status"]["phase"]), "Succeeded" | "Failed"),
+            _ => false,
+        };
+        if keep_mark(live).is_some() {
+            Lifetime::Kept
+        } else if is_finished {
+            Lifetime::Finished { has_owner: items(&live["metadata"]["ownerReferences"]).len() > 0 }
+        } else if is_only_identity(live) {
+            Lifetime::CreatedOnce
+        } else {
+            Lifetime::Maintained
+        }
+    }
+
+    /// Whether the object is left only because the environment runs no garbage collector.
+    fn awaits_collection(&self, object: &Value, depth: usize) -> bool {
+        let is_gone = |owner: &Value| match self
+            .snapshot
+            .live
+            .values()
+            .find(|it| it["metadata"]["uid"] == owner["uid"])
+        {
+            Some(owner) => self.awaits_collection(owner, depth - 1),
+            None => self.uids.contains_key(text(&owner["uid"])),
+        };
+        let mut owners = items(&object["metadata"]["ownerReferences"]);
+        !self.api.collects_garbage && depth > 0 && owners.len() > 0 && owners.all(is_gone)
+    }
+
+    /// The fields of `live` that had another value when the run first wrote them.
+    fn changed_paths(&self, id: &ObjectId, live: &Value) -> Vec<String> {
+        let mut first = BTreeMap::new();
+        for (path, value) in
+            self.snapshot.written[id].versions.iter().flat_map(|version| self.raw_fields(id, version))
+        {
+            // An empty text is no value yet, and a message in the status may have been about the fault itself.
+            let is_message =
+                covers("status", &path) && (path.contains("conditions[") || text(value).contains(' '));
+            if !is_message && value != "" {
+                first.entry(path).or_insert(value);
+            }
+        }
+        let fields = self.raw_fields(id, live).into_iter();
+        fields
+            .filter(|(path, value)| first.get(path).is_some_and(|first| first != value))
+            .map(|(path, _)| path)
+            .collect()
+    }
+
+    /// The fields that are compared, with their values as they are.
+    pub fn raw_fields<'v>(&self, id: &ObjectId, object: &'v Value) -> BTreeMap<String, &'v Value> {
         let mut leaves = Vec::new();
         flatten(String::new(), object, &mut leaves);
-        let is_workload = self.api.is_workload(id);
+        // Kubernetes writes the status of its own kinds, such as the `disruptedPods` of a disruption budget, when it likes.
+        let is_built_in = id
+            .resource
+            .split_once('.')
+            .is_none_or(|(_, group)| !group.contains('.') || group.ends_with(".k8s.io"));
+        let hides_status =
+            self.api.is_workload(id) || is_built_in && !self.snapshot.written[id].has_written_status;
+        leaves.retain(|(path, _)| !(is_bookkeeping(path) || hides_status && covers("status", path)));
+        let leaves = leaves.into_iter().map(|(path, value)| (self.normalize(&path), value));
+        leaves.filter(|(path, _)| !self.ignores(text(&object["kind"]), path)).collect()
+    }
+
+    fn fields_of(&self, id: &ObjectId, object: &Value) -> Fields {
         let has_secrets = self.secrets.exist();
         let mut fields = Fields::new();
-        for (path, value) in leaves {
+        for (path, value) in self.raw_fields(id, object) {
             let annotation = path.strip_prefix("metadata.annotations.").unwrap_or_default();
-            if is_bookkeeping(&path, annotation) || (is_workload && covers("status", &path)) {
-                continue;
-            }
             let mut raw = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             let is_data = id.resource == "secrets" && covers("data", &path);
             if is_data {
@@ -154,11 +278,9 @@ impl<'a> Normalizer<'a> {
             };
             let is_secret = is_data
                 || (id.resource == "secrets" && !annotation.is_empty())
+                || (self.snapshot.written[id].is_outside && may_be_a_credential(&path))
                 || (has_secrets && (self.secrets.are_in(&raw) || may_be_a_digest(&path, &text)));
-            let path = self.normalize(&path);
-            if !self.ignores(kind, &path) {
-                fields.insert(path, Field { text, is_secret });
-            }
+            fields.insert(path, Field { text, is_secret });
         }
         fields
     }
@@ -186,7 +308,7 @@ impl<'a> Normalizer<'a> {
 }
 
 /// Whether `path` is at or below `pattern`.
-fn covers(pattern: &str, path: &str) -> bool {
+pub(super) fn covers(pattern: &str, path: &str) -> bool {
     match pattern.split_once('*') {
         None => {
             path.strip_prefix(pattern).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
@@ -197,8 +319,9 @@ fn covers(pattern: &str, path: &str) -> bool {
     }
 }
 
-fn is_bookkeeping(path: &str, annotation: &str) -> bool {
+fn is_bookkeeping(path: &str) -> bool {
     let metadata = path.strip_prefix("metadata.").unwrap_or_default();
+    let annotation = metadata.strip_prefix("annotations.").unwrap_or_default();
     matches!(path, "apiVersion" | "kind")
         || matches!(
             metadata,
@@ -206,6 +329,11 @@ fn is_bookkeeping(path: &str, annotation: &str) -> bool {
         )
         || matches!(annotation, ALTERED_ANNOTATION | "deprecated.daemonset.template.generation")
         || annotation.starts_with("deployment.kubernetes.io/")
+}
+
+fn may_be_a_credential(path: &str) -> bool {
+    let path = path.to_lowercase();
+    ["pass", "secret", "token", "key", "credential"].iter().any(|word| path.contains(word))
 }
 
 fn may_be_a_digest(path: &str, text: &str) -> bool {
@@ -226,6 +354,12 @@ fn flatten<'v>(path: String, value: &'v Value, leaves: &mut Vec<(String, &'v Val
     match value {
         _ if path == "metadata.managedFields" => {}
         Value::Null => {}
+        // `emptyDir: {}` is a volume, an empty selector selects everything, and an empty rule allows everything.
+        Value::Object(fields)
+            if fields.is_empty() && ["]", "emptyDir", "Selector"].iter().any(|end| path.ends_with(end)) =>
+        {
+            leaves.push((path, value));
+        }
         Value::Object(fields) => {
             let dot = if path.is_empty() { "" } else { "." };
             fields.iter().for_each(|(name, value)| flatten(format!("{path}{dot}{name}"), value, leaves));

@@ -9,6 +9,8 @@ use std::{fmt, sync::Arc};
 
 use serde_json::{Value, json};
 pub use status::PodState;
+#[cfg(feature = "explore")]
+pub(crate) use status::{MISSING_IMAGE, has_missing_image};
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 

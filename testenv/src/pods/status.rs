@@ -8,6 +8,17 @@ use crate::admin::{has_condition, items, text};
 /// already elapsed.
 const LONG_AGO: &str = "2020-01-01T00:00:00Z";
 
+/// No Pod with this image becomes healthy. The explorer uses it to get a rollout that never finishes.
+pub(crate) const MISSING_IMAGE: &str = "remuda-testenv.invalid/missing";
+
+/// Whether a Pod or a workload has a container with the [`MISSING_IMAGE`].
+pub(crate) fn has_missing_image(object: &Value) -> bool {
+    let pods = [&object["spec"], &object["spec"]["template"]["spec"]];
+    let mut containers =
+        pods.into_iter().flat_map(|pod| items(&pod["containers"]).chain(items(&pod["initContainers"])));
+    containers.any(|container| text(&container["image"]).contains(MISSING_IMAGE))
+}
+
 /// A state that a test can put a Pod into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -36,7 +47,11 @@ impl PodState {
 
     /// The state that the Pod reaches when nothing goes wrong.
     pub(super) fn healthy(pod: &Value) -> Self {
-        if pod["spec"]["restartPolicy"] == "Always" { Self::Ready } else { Self::Succeeded }
+        match pod["spec"]["restartPolicy"] == "Always" {
+            _ if has_missing_image(pod) => Self::Unready,
+            true => Self::Ready,
+            false => Self::Succeeded,
+        }
     }
 
     pub(super) fn is_final(self) -> bool {

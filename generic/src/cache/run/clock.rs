@@ -27,6 +27,14 @@ pub fn again_after(delay: Duration) {
     ask(delay, jittered(delay, Duration::MAX));
 }
 
+/// Like [`again_after`], for a handler that succeeds but still waits for something, such as a database that is starting.
+///
+/// `TestEnv::explore` does not end a step while a handler polls. It takes `again_after` for a timer that never ends.
+pub fn poll_after(delay: Duration) {
+    again_after(delay);
+    Run::with(|run| run.record.lock().is_polling = true);
+}
+
 /// Like [`again_after`], for a time of day. The run comes up to a second after `time`, or in a second if that has passed.
 pub fn again_at(time: Timestamp) {
     let ahead = Duration::try_from(time.duration_since(now())).ok().filter(|ahead| !ahead.is_zero());

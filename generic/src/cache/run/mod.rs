@@ -21,7 +21,7 @@ use std::{
 pub use cause::Cause;
 use cause::ChangeId;
 pub(crate) use cause::{KeyRunner, Trigger, VersionId, Wakeup, in_event_handler, is_enqueue_local, wake_all};
-pub use clock::{TestClock, again_after, again_at, now};
+pub use clock::{TestClock, again_after, again_at, now, poll_after};
 use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
 pub(crate) use observer::{ApplyPass, Phase, RequestCounter, RunObserver};
@@ -142,6 +142,8 @@ pub(crate) struct RunProgress {
     pub writes: Writes,
     /// The earliest time at which a handler has asked to run again.
     pub again: Option<tokio::time::Instant>,
+    /// A handler has called [`poll_after`].
+    pub is_polling: bool,
     /// How often it wrote its own object.
     saves: u32,
 }
