@@ -54,7 +54,7 @@ async fn use_it(env: &TestEnv) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Runs the scenario again with a fault at each of the operator's writes, and compares the results.
+/// Runs the scenario again with each fault, such as a crash at one of the operator's writes, and compares the results.
 #[tokio::test(flavor = "multi_thread")]
 async fn it_survives_crashes() -> Outcome {
     let env = TestEnv::builder().garbage_collector(true).start().await?;
@@ -65,5 +65,17 @@ async fn it_survives_crashes() -> Outcome {
         cluster.delete::<{{ kind }}>("hello").await
     })
     .await?;
+    Ok(())
+}
+
+/// Changes the spec in ways that the CRD's schema allows, and checks the operator after each change.
+#[tokio::test(flavor = "multi_thread")]
+async fn it_follows_spec_changes() -> Outcome {
+    let env = TestEnv::builder().garbage_collector(true).start().await?;
+    env.install_crds([{{ kind }}::crd()]).await?;
+    let hello = {{ kind }}::new("hello", Default::default());
+    let exploration = env.explore(register, async |cluster| cluster.create(&hello).await);
+    let report = exploration.change_spec::<{{ kind }}>("hello").changes(20).await?;
+    assert!(report.fields_without_effect.is_empty(), "{report}");
     Ok(())
 }

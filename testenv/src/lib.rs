@@ -17,7 +17,7 @@
 //! commands you answer.
 //! [`TestEnv::add_apiserver`] starts a second [`ApiServer`], whose etcd can be slow and whose watch cache can lag.
 //! A [`FaultProxy`] stands between a client and the server, and breaks the requests you choose.
-//! With the feature `explore`, `TestEnv::explore` crash-tests an operator.
+//! With the feature `explore`, `TestEnv::explore` tries an operator with faults and with spec changes.
 //!
 //! # Binaries
 //!

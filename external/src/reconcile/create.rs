@@ -169,7 +169,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
 
     /// How long after a create was sent its resource may first show.
     fn longest_create(&self) -> Duration {
-        fault_point::shortened(self.handler.options.call_timeout) + self.read_lag()
+        // In the explorer, a call that gave no answer has either ended or was never made.
+        fault_point::shortened(self.handler.options.call_timeout, Duration::from_secs(1)) + self.read_lag()
     }
 }
 

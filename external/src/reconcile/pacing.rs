@@ -22,6 +22,9 @@ use crate::{
 const FIRST_CHECK: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+/// A `read_lag` of this much or more is meant for a real provider, so the explorer uses [`EXPLORED_LAG`] instead.
+const REAL_PROVIDERS_LAG: Duration = Duration::from_secs(30);
+const EXPLORED_LAG: Duration = Duration::from_secs(5);
 
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
     /// Takes a token of the rate limit. Without one, the run ends with a "not yet".
@@ -142,7 +145,8 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
     }
 
     pub(super) fn read_lag(&self) -> Duration {
-        fault_point::shortened(self.handler.options.read_lag)
+        let lag = self.handler.options.read_lag;
+        if lag < REAL_PROVIDERS_LAG { lag } else { fault_point::shortened(lag, EXPLORED_LAG) }
     }
 
     /// Succeeds once the resource of the current record has been missing for `longest`. The caller has just missed it.

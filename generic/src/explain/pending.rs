@@ -57,7 +57,12 @@ pub fn pending_work(factory: &SharedControllerFactory) -> Vec<Pending> {
             pending.push(Pending::now(what));
         } else if is_own && load.next_due.is_some() {
             let error = load.is_failing.then(|| "a key has failed".to_owned());
-            pending.push(Pending { due: load.next_due, error, ..Pending::now(what) });
+            pending.push(Pending {
+                due: load.next_due,
+                is_waiting: load.is_waiting,
+                error,
+                ..Pending::now(what)
+            });
         }
     }
     pending

@@ -5,10 +5,6 @@ use std::{cell::OnceCell, fmt::Display, future::pending, sync::Arc, time::Durati
 
 use super::error::HandlerError;
 
-/// In the explorer, [`shortened`] cuts any wait that is longer than this.
-const LONGEST_EXPLORED_WAIT: Duration = Duration::from_secs(10);
-const SHORTENED_WAIT: Duration = Duration::from_secs(1);
-
 thread_local! {
     static INJECTOR: OnceCell<Arc<dyn FaultInjector>> = const { OnceCell::new() };
 }
@@ -32,11 +28,11 @@ pub async fn read<T, E: Into<HandlerError>>(
     with_faults(name, false, call).await
 }
 
-/// Returns `wait`, or one second if `wait` is over 10 seconds and the explorer runs this operator.
+/// Returns `wait`, but at most `in_explorer` if the explorer runs this operator.
 ///
 /// Use it for a wait that only a real service needs, such as the minutes after which an unanswered call cannot land.
-pub fn shortened(wait: Duration) -> Duration {
-    if wait > LONGEST_EXPLORED_WAIT && is_explored() { SHORTENED_WAIT } else { wait }
+pub fn shortened(wait: Duration, in_explorer: Duration) -> Duration {
+    if is_explored() { wait.min(in_explorer) } else { wait }
 }
 
 pub(crate) fn is_explored() -> bool {

@@ -146,6 +146,7 @@ pub(crate) struct QueueLoad {
     pub running: Vec<Duration>,
     pub next_due: Option<tokio::time::Instant>,
     pub is_failing: bool,
+    pub is_waiting: bool,
 }
 
 /// A resource as kubectl names it: `deployments.apps`.

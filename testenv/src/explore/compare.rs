@@ -72,6 +72,7 @@ impl Comparison<'_> {
         // A child that stays behind has whatever content the operator last saw. One that a fresh create makes is desired.
         let may_stay = is_missing || !self.is_fresh();
         let is_left_by_delete = is_missing && self.is_delete_step && self.is_fresh();
+        let may_be_a_leak = *kind == DifferenceKind::Extra && self.has_deleted && !self.is_fresh();
         let by_lifetime = match object.lifetime {
             Lifetime::Maintained => false,
             Lifetime::CreatedOnce => is_field,
@@ -81,7 +82,7 @@ impl Comparison<'_> {
         };
         *kind != DifferenceKind::Regenerated
             && (by_lifetime
-                || self.skipped.has(Check::Update, &object.kind) && !is_left_by_delete
+                || self.skipped.has(Check::Update, &object.kind) && !is_left_by_delete && !may_be_a_leak
                 || self.skipped.has(Check::Delete, &object.kind) && self.has_deleted && may_stay)
     }
 }

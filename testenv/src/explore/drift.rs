@@ -13,22 +13,23 @@ use super::{
     state::Lifetime,
     supervisor::{Supervisor, Timers},
 };
-use crate::admin::{meta, object_path};
+use crate::admin::{has_condition, meta, object_path};
 use remuda_generic::apply::{__private::is_only_identity, APPLIED_ANNOTATION};
 
 /// Jobs run once. Deleting one of the others would take more objects with it.
 const LEFT_ALONE: [&str; 3] = ["jobs.batch", "namespaces", "customresourcedefinitions.apiextensions.k8s.io"];
 /// Within a list only these fields are edited. Another may be the key of its item, and the edit would then add an item.
-const EDITED_IN_LISTS: [&str; 3] = ["image", "value", "targetPort"];
-const MOST_EDITS: usize = 4;
-/// `edited`, in base64.
-const EDITED_BYTES: &str = "ZWRpdGVk";
+const EDITED_IN_LISTS: [&str; 5] = ["].image", "].value", "].targetPort", "].verbs[0]", "subjects[0].name"];
+const MOST_EDITS: usize = 5;
+/// In base64. A value of a Secret is hidden in all findings, so this is no word.
+const EDITED_BYTES: &str = "eDl5OHo3";
 
 /// A change of one field of a child.
 struct Edit {
     /// As a finding shows it.
     path: String,
     pointer: String,
+    /// `Null` removes the field.
     value: Value,
 }
 
@@ -41,6 +42,15 @@ pub(super) fn points(
 ) -> Vec<Point> {
     let normalizer = explorer.normalizer(clean);
     let mut points = Vec::new();
+    // An object that runs once, such as a Backup, no longer needs its children when it has finished.
+    let has_finished = |live: &Value| {
+        ["Succeeded", "Completed", "Complete"]
+            .iter()
+            .any(|word| live["status"]["phase"] == *word || has_condition(live, word))
+    };
+    if clean.live.iter().any(|(id, live)| clean.written[id].child.is_none() && has_finished(live)) {
+        return points;
+    }
     for (id, live) in &clean.live {
         let written = &clean.written[id];
         let Some(history) = written.child.as_ref().filter(|child| child.written_in == step) else { continue };
@@ -133,7 +143,7 @@ async fn edit(
     let object = object_path(&before.written[id].collection, &id.name);
     let mut accepted = 0;
     for Edit { path, pointer, value } in edits(baseline, before, id, child) {
-        let patch = json!([{ "op": "replace", "path": pointer, "value": value }]);
+        let patch = json!([{ "op": if value.is_null() { "remove" } else { "replace" }, "path": pointer, "value": value }]);
         if accepted == MOST_EDITS || operator.explorer.shared.server.patch(&object, &patch).await.is_err() {
             continue;
         }
@@ -169,7 +179,7 @@ fn edits(baseline: &Baseline, snapshot: &RunSnapshot, id: &ObjectId, child: &str
     let is_autoscaled =
         snapshot.live.values().any(|other| other["spec"]["scaleTargetRef"]["name"] == *id.name);
     let mut edits = Vec::new();
-    for top in ["data", "spec"] {
+    for top in ["data", "spec", "rules", "subjects"] {
         collect_edits(top.to_owned(), format!("/{top}"), &live[top], &mut edits);
     }
     edits.retain(|Edit { path, pointer, .. }| {
@@ -180,6 +190,10 @@ fn edits(baseline: &Baseline, snapshot: &RunSnapshot, id: &ObjectId, child: &str
     });
     for edit in edits.iter_mut().filter(|_| id.resource == "secrets") {
         edit.value = EDITED_BYTES.into();
+    }
+    // An operator that loops over the live entries does not see one that is gone.
+    if let Some(Edit { path, pointer, .. }) = edits.first().filter(|edit| edit.path.starts_with("data.")) {
+        edits.insert(1, Edit { path: path.clone(), pointer: pointer.clone(), value: Value::Null });
     }
     edits.sort_by_key(|edit| !edit.path.ends_with("].image"));
     edits
@@ -203,9 +217,7 @@ fn collect_edits(path: String, pointer: String, value: &Value, edits: &mut Vec<E
             }
             return;
         }
-        _ if path.contains('[')
-            && !EDITED_IN_LISTS.iter().any(|name| path.ends_with(&format!("].{name}"))) =>
-        {
+        _ if path.contains('[') && !EDITED_IN_LISTS.iter().any(|end| path.ends_with(end)) => {
             return;
         }
         Value::Null => return,

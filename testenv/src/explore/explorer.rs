@@ -68,8 +68,9 @@ pub(super) struct Explorer<'s, 'a> {
     pub longest_wait: Duration,
     /// The steps in which a handler has waited for that long in a clean run. Later runs do not wait again.
     pub endless_waits: RefCell<BTreeSet<usize>>,
-    /// Whether a fresh create is followed by a restart, which saves a run.
-    pub restarts_after_fresh_create: bool,
+    /// Set for a scenario of many steps. A run then ends with the last step of its fault, and a fresh create is followed by
+    /// a restart, which saves a run.
+    pub saves_steps: bool,
 }
 
 impl<'s, 'a> Shared<'s, 'a> {
@@ -91,7 +92,7 @@ impl<'s, 'a> Explorer<'s, 'a> {
             // The rest of the patience is left for the step to settle.
             longest_wait: shared.options.patience * 9 / 10,
             endless_waits: RefCell::default(),
-            restarts_after_fresh_create: false,
+            saves_steps: false,
         }
     }
 
@@ -148,8 +149,8 @@ impl<'s, 'a> Explorer<'s, 'a> {
             }
         };
         let parallelism = if self.scope.is_confined { self.shared.options.parallelism() } else { 1 };
-        let first_lasting =
-            points.iter().take_while(|point| !matches!(point, Point::LastingCrash { .. })).count();
+        let is_early = |point: &&Point| self.saves_steps || !matches!(point, Point::LastingCrash { .. });
+        let first_lasting = points.iter().take_while(is_early).count();
         let (mut outcomes, mut failed) = (BTreeMap::new(), 0);
         for batch in [0..first_lasting, first_lasting..points.len()] {
             let batch = batch.map(|index| (index, &points[index]));

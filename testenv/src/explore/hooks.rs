@@ -9,7 +9,7 @@ use std::{
 
 use remuda_generic::__private::{Fault, FaultInjector, inject_faults};
 
-use super::{interceptor::Interceptor, journal::Attempt, point::Injection};
+use super::{interceptor::Interceptor, journal::Attempt, names::mask_namespace, point::Injection};
 
 thread_local! {
     static OPERATOR: OnceCell<Arc<Interceptor>> = const { OnceCell::new() };
@@ -38,7 +38,11 @@ impl FaultInjector for Interceptor {
     fn begin(self: Arc<Self>, name: String, is_write: bool) -> (Fault, Box<dyn FnOnce() -> Fault + Send>) {
         let unanswered = self.unanswered.token();
         let is_alive = !self.shut.is_cancelled();
-        let injection = is_alive.then(|| self.journal.attempt(Attempt::call(name, is_write))).flatten();
+        let injection = is_alive
+            .then(|| {
+                self.journal.attempt(Attempt::call(mask_namespace(&self.journal.namespace, &name), is_write))
+            })
+            .flatten();
         let before =
             self.fault(injection == Some(Injection::CrashBefore), injection == Some(Injection::Error));
         let after = move || {

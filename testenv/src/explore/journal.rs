@@ -59,11 +59,15 @@ pub(super) struct Entries {
     pub scenario_writes: BTreeSet<(usize, String)>,
     /// The steps in which the scenario has deleted something.
     pub delete_steps: BTreeSet<usize>,
+    /// The Pods that were evicted, and that a disruption budget may still count, each with the time of the eviction.
+    pub evictions: Vec<(ObjectId, Instant)>,
+    /// The UIDs of the objects that a delete has removed at once.
+    removed: BTreeSet<String>,
     /// Whether the last step ended with no handler that keeps failing or waiting.
     pub has_settled: bool,
     /// The keys that were failing when the last step ended, each with its error.
     pub errors: Vec<String>,
-    /// Whether the operator has recorded a Warning Event.
+    /// Whether the operator has recorded a Warning Event in this step.
     pub has_warned: bool,
     /// Whether the present step has named an image that no Pod can run.
     pub has_missing_image: bool,
@@ -111,6 +115,13 @@ pub(super) struct WrittenObject {
     /// Whether this is an entry of the state outside the cluster.
     pub is_outside: bool,
     pub resource_version: String,
+}
+
+impl WrittenObject {
+    /// Whether one of Kubernetes' controllers has created the object during the run.
+    pub fn is_foreign(&self) -> bool {
+        self.creates == 0 && self.child.is_none() && self.original.is_none() && !self.is_outside
+    }
 }
 
 #[derive(Clone)]
@@ -183,15 +194,25 @@ impl Journal {
             return;
         }
         let step = entries.step;
+        if target.subresource.as_deref() == Some("eviction") {
+            entries.evictions.push((id.clone(), Instant::now()));
+        }
+        // A handler whose cache lags may create a child for an owner that has just gone. The garbage collector deletes it, so
+        // it does not count.
+        let mut owners = items(&answer["metadata"]["ownerReferences"]);
+        let is_orphan = owners.len() > 0 && owners.all(|owner| entries.removed.contains(text(&owner["uid"])));
+        entries.removed.extend(answer["details"]["uid"].as_str().map(str::to_owned));
         let written = entries.written.entry(id).or_default();
         written.collection.clone_from(&target.collection);
         let is_whole = !matches!(text(&answer["kind"]), "Status" | "PartialObjectMetadata");
         let is_status = target.subresource.as_deref() == Some("status");
         written.has_written_status |= is_status;
         if target.subresource.is_none() {
-            written.creates += usize::from(is_created);
+            written.creates += usize::from(is_created && !is_orphan);
             let uids = [&answer["metadata"]["uid"], &answer["details"]["uid"]];
-            written.uids.extend(uids.into_iter().filter_map(Value::as_str).map(str::to_owned));
+            written
+                .uids
+                .extend(uids.into_iter().filter_map(Value::as_str).filter(|_| !is_orphan).map(str::to_owned));
             if is_whole {
                 text(&answer["kind"]).clone_into(&mut written.kind);
             }

@@ -42,7 +42,7 @@ pub(super) struct ObjectClient {
     /// Forwards the operator's requests, and leaves retries to the operator.
     pub forwarding: kube::Client,
     discovery: Rest,
-    pub collects_garbage: bool,
+    collects_garbage: bool,
     pub runs_workloads: bool,
 }
 
@@ -153,12 +153,13 @@ impl ObjectClient {
     pub async fn unfinished(&self, snapshot: &RunSnapshot, watched: &[Value]) -> Result<Option<Unfinished>> {
         let all: Vec<_> = snapshot.live.values().chain(watched).collect();
         for (id, object) in &snapshot.live {
+            let path = object_path(&snapshot.written[id].collection, &id.name);
             let why = match self.is_rolling_out(id, object) {
                 Some(why) => why,
                 None if self.is_being_collected(object, &all).await? => "it is being deleted".to_owned(),
+                None if self.collect_orphan(&path, object, &all).await? => "its owners are gone".to_owned(),
                 None => continue,
             };
-            let path = object_path(&snapshot.written[id].collection, &id.name);
             let at = Some((id.clone(), path, object["metadata"]["resourceVersion"].clone()));
             return Ok(Some(Unfinished { why: format!("{} {}: {why}", id.resource, id.name), at }));
         }
@@ -206,6 +207,22 @@ impl ObjectClient {
         Ok(())
     }
 
+    /// Takes an evicted Pod out of the `disruptedPods` of each disruption budget.
+    ///
+    /// Kubernetes does that when it sees the Pod terminate. Here a Pod has no grace period, so a StatefulSet may replace it
+    /// before that is seen. The budget would then count the new Pod as disrupted for two minutes, and block evictions.
+    pub async fn finish_eviction(&self, pod: &ObjectId) -> Result<()> {
+        let path = collection("policy/v1", Some(&pod.namespace), "poddisruptionbudgets");
+        let budgets = self.get(&path).await?.unwrap_or_default();
+        for budget in
+            items(&budgets["items"]).filter(|budget| !budget["status"]["disruptedPods"][&pod.name].is_null())
+        {
+            let status = format!("{}/status", object_path(&path, meta(budget, "name")));
+            self.patch(&status, &json!({ "status": { "disruptedPods": { &pod.name: null } } })).await?;
+        }
+        Ok(())
+    }
+
     /// Whether Kubernetes is about to delete the object, or to change its finalizers or owners.
     async fn is_being_collected(&self, object: &Value, all: &[&Value]) -> Result<bool> {
         let meta = &object["metadata"];
@@ -231,13 +248,28 @@ impl ObjectClient {
         }
         // The garbage collector deletes an object whose owners are all gone, and otherwise removes the dangling
         // references.
+        Ok(self.count_gone_owners(object, all).await? > 0)
+    }
+
+    /// Stands in for the garbage collector where none runs. Returns whether it has deleted the object.
+    async fn collect_orphan(&self, path: &str, object: &Value, all: &[&Value]) -> Result<bool> {
+        if self.collects_garbage
+            || owners(object).count() == 0
+            || !object["metadata"]["deletionTimestamp"].is_null()
+        {
+            return Ok(false);
+        }
+        Ok(self.count_gone_owners(object, all).await? == owners(object).count()
+            && self.delete(path).await?.is_some())
+    }
+
+    async fn count_gone_owners(&self, object: &Value, all: &[&Value]) -> Result<usize> {
+        let mut count = 0;
         for owner in owners(object) {
             let is_known = all.iter().any(|other| other["metadata"]["uid"] == owner["uid"]);
-            if !is_known && self.is_gone(owner, text(&meta["namespace"])).await? {
-                return Ok(true);
-            }
+            count += usize::from(!is_known && self.is_gone(owner, meta(object, "namespace")).await?);
         }
-        Ok(false)
+        Ok(count)
     }
 
     /// Whether an owner reference names a deleted object. False for an owner that the garbage collector cannot look up.
@@ -259,8 +291,11 @@ impl ObjectClient {
     pub async fn undo(&self, journal: &Journal) -> Result<()> {
         let mut written: Vec<_> = journal.entries.lock().written.clone().into_iter().collect();
         // Namespaces and CRDs go last, because they contain other objects.
-        written.sort_by_key(|(id, _)| {
-            id.resource == "namespaces" || id.resource.starts_with("customresourcedefinitions.")
+        written.sort_by_key(|(id, written)| {
+            (
+                id.resource == "namespaces" || id.resource.starts_with("customresourcedefinitions."),
+                written.is_foreign(),
+            )
         });
         for (id, written) in written {
             let path = object_path(&written.collection, &id.name);
@@ -268,6 +303,8 @@ impl ObjectClient {
             let attempt = async || {
                 let outcome = match &written.original {
                     Some(original) => self.restore(&written.collection, &path, original).await,
+                    // Its controller may create it again, until that sees its own object go.
+                    None if written.is_foreign() => self.remove(&id, &path).await.map(|_| true),
                     None => self.remove(&id, &path).await,
                 };
                 let is_undone = matches!(outcome, Ok(true));

@@ -33,6 +33,11 @@ pub(super) async fn explore(options: &Exploration<'_>, progress: &Progress) -> R
             return Ok(report);
         }
     };
+    for step in (1..=clean[0].entries.step).filter(|step| explorer.baselines[*step].is_none()) {
+        report
+            .remarks
+            .push(format!("not checked: step {step}, after which a handler keeps failing or waiting"));
+    }
     let mut points = points_of(&explorer, &clean);
     if let Some(wanted) = options.only.as_deref().map(str::trim) {
         let known = points.iter().map(name_of).collect();
@@ -115,7 +120,10 @@ fn checks_after(explorer: &Explorer<'_, '_>, clean: &CompletedRun, step: usize) 
     if step > 1 && !explorer.shared.options.skipped.has(check, ALL_KINDS) {
         points.push(Point::FreshCreate { step });
     }
-    points.extend(drift::points(explorer, baseline, snapshot, step));
+    // What the operator writes for an object that goes, such as a last backup, is never repaired.
+    if check == Check::Update {
+        points.extend(drift::points(explorer, baseline, snapshot, step));
+    }
     points
 }
 

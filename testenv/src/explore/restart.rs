@@ -1,7 +1,9 @@
 //! Checks that a converged operator which restarts rewrites no child. Unlike a comparison with the clean runs, this compares
 //! one run with itself, so it also covers times and random values.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
+
+use tokio::time::sleep_until;
 
 use super::{
     Check,
@@ -10,7 +12,7 @@ use super::{
     failure::RunError,
     objects::RunSnapshot,
     request::ObjectId,
-    state::covers,
+    state::{TIME, covers},
     supervisor::{Supervisor, Timers},
 };
 use crate::admin::meta;
@@ -23,6 +25,12 @@ pub(super) async fn check(operator: &mut Supervisor<'_, '_>, before: &RunSnapsho
         return Ok(());
     }
     operator.kill().await?;
+    // A time in whole seconds that is written again at once would not change.
+    let state = explorer.normalizer(before).state();
+    let mut fields = state.objects.values().flatten().flatten();
+    if fields.any(|(path, field)| field.text.contains(TIME) && !covers("status", path)) {
+        sleep_until(operator.journal.changed_at() + Duration::from_secs(1)).await;
+    }
     operator.start().await?;
     let judge = async |operator: &Supervisor<'_, '_>, after: &RunSnapshot| {
         let (mut kinds, mut lines) = (Vec::new(), Vec::new());

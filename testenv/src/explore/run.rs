@@ -28,6 +28,9 @@ use crate::{Result, cleanup::TempFolder};
 /// If a step takes longer than this while the operator is down or lagging, the step must be waiting for the operator.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 
+/// What `remuda-external` reports after a create with no answer, if the provider has no way to look for the resource.
+const NEEDS_A_PERSON: &str = "Synced=False (CreateUnknown)";
+
 pub(super) struct CompletedRun {
     pub namespace: String,
     pub entries: Entries,
@@ -40,7 +43,7 @@ struct Run<'s, 'a> {
     journal: &'s Journal,
     snapshots: Vec<Option<RunSnapshot>>,
     is_in_step: bool,
-    /// The run's point is a check of one step, which has passed.
+    /// The run's point has passed, so the remaining steps are not compared.
     has_passed: bool,
 }
 
@@ -118,7 +121,9 @@ impl Run<'_, '_> {
 
     /// Handles the scenario's signals until the scenario ends.
     async fn follow(&mut self, mut signals: mpsc::UnboundedReceiver<Signal>) -> Result<(), RunError> {
-        const NEEDED: RunError = RunError::Unreached("the scenario cannot go on without the operator");
+        const NEEDED: RunError = RunError::Unreached(
+            "the scenario cannot go on without the operator; put assertions into `check`",
+        );
         let options = self.operator.options;
         let mut heard = Instant::now();
         // The remaining steps may clean up what runs share, such as a database.
@@ -163,7 +168,10 @@ impl Run<'_, '_> {
 
     async fn begin_step(&mut self, name: &str) -> Result<()> {
         let step = self.journal.step() + 1;
-        self.journal.entries.lock().step = step;
+        {
+            let mut entries = self.journal.entries.lock();
+            (entries.step, entries.has_warned) = (step, false);
+        }
         self.operator.position = format!("after step {step} ({name})");
         self.is_in_step = true;
         let down_through = match &self.journal.point {
@@ -207,6 +215,15 @@ impl Run<'_, '_> {
     /// Makes the check of the run's point, if that is due after this step.
     async fn check_step(&mut self, step: usize) -> Result<(), RunError> {
         let point = self.journal.point.as_ref().filter(|point| point.last_step() == step);
+        if matches!(point, Some(Point::FreshCreate { .. }))
+            && matches!(self.operator.explorer.baselines.get(step), Some(None))
+        {
+            // The update keeps failing in the clean runs, which is right only if the spec itself is bad.
+            let entries = self.journal.entries.lock();
+            self.has_passed = !entries.has_settled || !entries.errors.is_empty();
+            let what = "a fresh create works, but the update keeps failing";
+            return if self.has_passed { Ok(()) } else { Err(self.operator.failed(what, Vec::new())) };
+        }
         let Some((point, Some(Some(snapshot)))) = point.map(|point| (point, self.snapshots.last())) else {
             return Ok(());
         };
@@ -217,13 +234,14 @@ impl Run<'_, '_> {
                 self.snapshots.pop();
                 self.settle_and_compare(false).await?;
             }
-            Point::FreshCreate { .. } if operator.explorer.restarts_after_fresh_create => {
+            Point::FreshCreate { .. } if operator.explorer.saves_steps => {
                 restart::check(operator, snapshot).await?
             }
             Point::FreshCreate { .. } => {}
             Point::Drift { child, is_deleted, .. } => {
                 drift::check(operator, snapshot, child, *is_deleted).await?
             }
+            _ if operator.explorer.saves_steps && self.journal.entries.lock().is_fault_injected => {}
             _ => return Ok(()),
         }
         self.journal.entries.lock().is_fault_injected = true;
@@ -247,9 +265,15 @@ impl Run<'_, '_> {
             has_deleted: !delete_steps.is_empty(),
         };
         let judge = async |operator: &Supervisor<'_, '_>, snapshot: &RunSnapshot| {
-            let compare =
-                |baseline| comparison.mismatch(baseline, &explorer.normalizer(snapshot).state(), is_end);
-            if let Some(mismatch) = baseline.and_then(compare) {
+            let state = explorer.normalizer(snapshot).state();
+            if let Some(mismatch) =
+                baseline.and_then(|baseline| comparison.mismatch(baseline, &state, is_end))
+            {
+                if state.problems.iter().any(|(_, problem)| problem == NEEDS_A_PERSON) {
+                    return Err(RunError::Unreached(
+                        "the operator rightly asks a person whether the create took effect",
+                    ));
+                }
                 let kinds = mismatch.differences.iter().map(|difference| &*difference.object.kind);
                 let advice = mismatch.check.map(|check| check.advice(kinds));
                 let lines = mismatch.differences.iter().map(ToString::to_string).collect();

@@ -101,6 +101,9 @@ impl<'a> SettleDetector<'a> {
         if let Some(why) = self.poll_awaited().await? {
             return Ok(Activity::Busy(why));
         }
+        if !self.journal.entries.lock().evictions.is_empty() {
+            return Ok(Activity::Busy("Pods keep being evicted".to_owned()));
+        }
         if changed_at.elapsed() < SERVER_POLL || self.journal.changed_at() != changed_at {
             return Ok(Activity::Busy("the objects keep changing".to_owned()));
         }
@@ -207,8 +210,7 @@ impl<'a> SettleDetector<'a> {
     }
 
     fn is_waiting(&self, work: &Pending) -> bool {
-        let kind = work.what.split(' ').next().unwrap_or_default();
-        work.is_waiting && work.error.is_none() && !self.skipped.has(Check::Waiting, kind)
+        work.is_waiting && work.error.is_none() && !self.skipped.has(Check::Waiting, kind_in(&work.what))
     }
 
     /// `None` if this work is not worth waiting for.
@@ -233,4 +235,9 @@ impl<'a> SettleDetector<'a> {
         };
         Some(if is_stuck || due > self.deadline { Activity::Stuck(why) } else { Activity::Busy(why) })
     }
+}
+
+/// The kind in the name of a key, or the name of a work queue.
+pub(super) fn kind_in(what: &str) -> &str {
+    what.strip_prefix("the queue ").or(what.split(' ').next()).unwrap_or_default()
 }

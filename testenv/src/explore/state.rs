@@ -1,4 +1,4 @@
-//! Normalizes the objects of one run of the crash explorer, so that a run with a fault can be compared with the *clean*
+//! Normalizes the objects of one run of the explorer, so that a run with a fault can be compared with the *clean*
 //! runs, which have none. No I/O.
 //!
 //! The run's namespace and all times become placeholders. A UID or a varying name becomes a reference, which says which
@@ -27,8 +27,12 @@ use super::{
 };
 use crate::admin::{has_condition, items, meta, text};
 
-/// A chain of owners is followed this far, since it may be a cycle.
-const MOST_OWNERS: usize = 8;
+/// The annotation of a connection Secret of `remuda-external`. The Secret of a retained resource has no owner reference, and
+/// once its object has gone, the annotation ends with the resource's id.
+const CONNECTION_OWNER: &str = "remuda-external/owner";
+
+/// Replaces each time.
+pub(super) const TIME: &str = "<time>";
 
 /// A field that the user has asked to leave out of the comparison.
 pub(super) struct Ignored {
@@ -135,7 +139,7 @@ impl<'a> Normalizer<'a> {
             .problems
             .extend(self.snapshot.has_errors.then(|| (String::new(), "a terminal error".to_owned())));
         for (id, written) in &self.snapshot.written {
-            let live = self.snapshot.live.get(id).filter(|live| !self.awaits_collection(live, MOST_OWNERS));
+            let live = self.snapshot.live.get(id);
             let object = live.or(written.original.as_ref());
             let kind = object.map_or(written.kind.as_str(), |object| text(&object["kind"]));
             if self.ignores(kind, "") {
@@ -173,8 +177,14 @@ impl<'a> Normalizer<'a> {
 
     pub fn lifetime(&self, id: &ObjectId) -> Lifetime {
         let written = &self.snapshot.written[id];
-        if written.creates == 0 && written.original.is_none() && !written.is_outside {
+        if written.is_foreign() {
             return Lifetime::Foreign;
+        }
+        let retains = |secret: &Value| {
+            text(&secret["metadata"]["annotations"][CONNECTION_OWNER]).splitn(3, '/').nth(2) == Some(&id.name)
+        };
+        if written.is_outside && self.snapshot.live.values().any(retains) {
+            return Lifetime::Kept;
         }
         let Some(live) = self.snapshot.live.get(id).filter(|_| written.child.is_some()) else {
             return Lifetime::Maintained;
@@ -187,30 +197,18 @@ impl<'a> Normalizer<'a> {
             "pods" => matches!(text(&live["status"]["phase"]), "Succeeded" | "Failed"),
             _ => false,
         };
-        if keep_mark(live).is_some() {
+        let has_owner = items(&live["metadata"]["ownerReferences"]).len() > 0;
+        if keep_mark(live).is_some()
+            || !has_owner && live["metadata"]["annotations"][CONNECTION_OWNER].is_string()
+        {
             Lifetime::Kept
         } else if is_finished {
-            Lifetime::Finished { has_owner: items(&live["metadata"]["ownerReferences"]).len() > 0 }
+            Lifetime::Finished { has_owner }
         } else if is_only_identity(live) {
             Lifetime::CreatedOnce
         } else {
             Lifetime::Maintained
         }
-    }
-
-    /// Whether the object is left only because the environment runs no garbage collector.
-    fn awaits_collection(&self, object: &Value, depth: usize) -> bool {
-        let is_gone = |owner: &Value| match self
-            .snapshot
-            .live
-            .values()
-            .find(|it| it["metadata"]["uid"] == owner["uid"])
-        {
-            Some(owner) => self.awaits_collection(owner, depth - 1),
-            None => self.uids.contains_key(text(&owner["uid"])),
-        };
-        let mut owners = items(&object["metadata"]["ownerReferences"]);
-        !self.api.collects_garbage && depth > 0 && owners.len() > 0 && owners.all(is_gone)
     }
 
     /// The fields of `live` that had another value when the run first wrote them.
@@ -273,7 +271,7 @@ impl<'a> Normalizer<'a> {
                 {
                     "<a record>".to_owned()
                 }
-                _ if is_about_now(&raw) => "<time>".to_owned(),
+                _ if is_about_now(&raw) => TIME.to_owned(),
                 _ => self.normalize(&raw),
             };
             let is_secret = is_data
@@ -301,7 +299,7 @@ impl<'a> Normalizer<'a> {
         // An unknown UUID stays. It may be a constant of the scenario, and if it varies, the clean runs show that.
         let replace = |found: &Captures<'_>| match found.get(1).map(|uid| uid.as_str()) {
             Some(uid) => self.uids.get(uid).map_or(uid, String::as_str).to_owned(),
-            None => "<time>".to_owned(),
+            None => TIME.to_owned(),
         };
         uid_or_time.replace_all(&text, replace).into_owned()
     }

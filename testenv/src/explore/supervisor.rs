@@ -17,7 +17,7 @@ use super::{
     objects::RunSnapshot,
     outside::{self, OutsideHistory},
     request::ObjectId,
-    settle::{Activity, IDLE_LIMIT, SettleDetector},
+    settle::{Activity, IDLE_LIMIT, SettleDetector, kind_in},
 };
 use crate::{PodRule, Result};
 
@@ -28,6 +28,8 @@ const GRACE: Duration = Duration::from_secs(2);
 /// quarter of the patience.
 const MAX_LAGGING_WRITES: usize = 50;
 const MAX_EXITS: usize = 5;
+/// Within this time after an eviction, the controller of disruption budgets has seen the Pod go or be replaced.
+const EVICTION: Duration = Duration::from_millis(200);
 
 pub(super) struct Supervisor<'s, 'a> {
     pub explorer: &'s Explorer<'s, 'a>,
@@ -117,6 +119,12 @@ impl<'s, 'a> Supervisor<'s, 'a> {
                     self.start().await?;
                 }
             }
+        }
+        let is_over = |(_, at): &mut (ObjectId, Instant)| at.elapsed() > EVICTION;
+        let evictions: Vec<_> = self.journal.entries.lock().evictions.extract_if(.., is_over).collect();
+        for (pod, _) in evictions {
+            self.explorer.shared.server.finish_eviction(&pod).await?;
+            self.journal.note_change();
         }
         let is_new = |id: &&_| {
             self.explorer.shared.server.is_workload(id) && !self.pod_rules.contains_key(&id.namespace)
@@ -267,7 +275,7 @@ impl<'s, 'a> Supervisor<'s, 'a> {
                     return Ok(None);
                 }
                 Activity::Waiting(key) => {
-                    let advice = Check::Waiting.advice(key.split(' ').take(1));
+                    let advice = Check::Waiting.advice([kind_in(&key)]);
                     let why = format!(
                         "{key} still says that it waits for something; for a timer that never ends, use `run::again_after`"
                     );

@@ -4,24 +4,6 @@ use super::*;
 
 const STATUS: &str = "update widgets.toys.remuda.test/status toy #1 in step 1";
 
-/// Explores both versions. The fixed one must pass, and the other's report is returned.
-async fn explore_both(
-    register: impl Fn(&SharedControllerFactory, bool),
-    scenario: impl AsyncFn(&Cluster) -> Outcome + Copy,
-) -> Report {
-    let env = env().await;
-    let fixed = env.explore(|factory| register(factory, true), scenario).into_future();
-    let (fixed, broken) =
-        tokio::join!(fixed, found(env.explore(|factory| register(factory, false), scenario)));
-    assert!(fixed.unwrap().passed.len() >= 4);
-    broken
-}
-
-async fn create_and_resize(cluster: &Cluster) -> Outcome {
-    create(cluster).await?;
-    cluster.update("toy", |widget: &mut Widget| widget.spec.size = 2).await
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_generated_secret_that_is_recorded_too_late_is_made_twice() {
     let register = |factory: &SharedControllerFactory, is_fixed: bool| {
@@ -53,11 +35,12 @@ async fn a_generated_secret_that_is_recorded_too_late_is_made_twice() {
 async fn work_that_is_marked_done_before_it_is_done_is_lost() {
     let register = |factory: &SharedControllerFactory, is_fixed: bool| {
         operate(factory, async move |toy| {
+            let is_there = toy.config_maps.cache().get(&toy.namespace, "child")?.is_some();
+            if is_fixed || is_there {
+                toy.keep(&toy.child("child", "1")).await?;
+            }
             if toy.note() == "done" {
                 return Ok(());
-            }
-            if is_fixed {
-                toy.keep(&toy.child("child", "1")).await?;
             }
             toy.set_note("done").await?;
             // Only a crash gets past this.
@@ -65,7 +48,11 @@ async fn work_that_is_marked_done_before_it_is_done_is_lost() {
             Ok(())
         });
     };
-    let points = [&format!("crash after {STATUS}"), "crash before create configmaps child #1 in step 1"];
+    let points = [
+        "deletion of configmaps child after step 1",
+        &format!("crash after {STATUS}"),
+        "crash before create configmaps child #1 in step 1",
+    ];
     let report = explore_both(register, create).await;
     assert_found(&report, &points, "configmaps child: the clean run writes it, and here it is missing");
 }
@@ -100,7 +87,9 @@ async fn a_child_that_is_replaced_after_a_server_error_is_deleted_too_often() {
     };
     let report = explore_both(register, create_and_resize).await;
     let excess = "configmaps child: deleted once, and 0 times in the clean run";
-    assert_found(&report, &["server error on update configmaps child #1 in step 2"], excess);
+    let points = ["get configmaps child #1", "update configmaps child #1", "get configmaps child #2"];
+    let points = points.map(|request| format!("server error on {request} in step 2"));
+    assert_found(&report, &points.each_ref().map(String::as_str), excess);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -142,12 +131,12 @@ async fn a_cleanup_that_needs_the_delete_event_is_missed() {
             Ok(None)
         });
     };
-    let scenario = async |cluster: &Cluster| {
-        create(cluster).await?;
-        cluster.delete::<Widget>("toy").await
-    };
     let points = ["crash before delete configmaps child #1 in step 2", "down across step 2"];
-    assert_found(&explore_both(register, scenario).await, &points, "configmaps child: it is left here");
+    assert_found(
+        &explore_both(register, create_and_delete).await,
+        &points,
+        "configmaps child: it is left here",
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -160,7 +149,10 @@ async fn two_copies_of_a_random_password_drift_apart_and_neither_is_shown() {
                 match toy.secrets.get(&toy.namespace, name).await {
                     Ok(live) if is_fixed => password = json!({"data": live.data}),
                     Ok(_) => {}
-                    Err(_) => drop(toy.secrets.create(&from_json(password.clone())).await?),
+                    Err(error) if error.is_not_found() => {
+                        drop(toy.secrets.create(&from_json(password.clone())).await?)
+                    }
+                    Err(error) => return Err(error.into()),
                 }
             }
             Ok(())
@@ -168,6 +160,7 @@ async fn two_copies_of_a_random_password_drift_apart_and_neither_is_shown() {
     };
     let points = [
         "crash after create secrets server #1 in step 1",
+        "server error on get secrets client #1 in step 1",
         "crash before create secrets client #1 in step 1",
         "conflict on create secrets client #1 in step 1",
         "server error on create secrets client #1 in step 1",

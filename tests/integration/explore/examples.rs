@@ -3,8 +3,19 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Node};
-use remuda_examples::{explore::scenario, node_manager::Agent, summary, website};
+use remuda_examples::{
+    etcd_users::{
+        self,
+        api::{EtcdRole, EtcdUser},
+        client::Etcd,
+    },
+    explore::{open_shop, scenario},
+    node_manager::Agent,
+    summary, website,
+};
 use remuda_node_harvesterhci_v1beta1::{self as harvester, CloudInit, Ksmtuned, NodeConfig};
+
+use remuda_testenv::EtcdServer;
 
 use super::*;
 
@@ -84,6 +95,52 @@ async fn website_survives() {
         &["crash after create jobs.batch shop-teardown #1 in step 4"],
     )
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn website_follows_spec_changes() {
+    let env = crate::support::workloads_env().await;
+    env.install_crds([website::api::Website::crd()]).await.unwrap();
+    let count = if rounds().is_some() { 50 } else { 5 };
+    for seed in 0..rounds().unwrap_or(1) {
+        let changes = env.explore(website::register, open_shop).change_spec::<website::api::Website>("shop");
+        assert_eq!(changes.changes(count).seed(seed as u64).await.unwrap().changes, count);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn etcd_users_survives_with_the_right_users_and_roles() {
+    let (env, server) = (env().await, EtcdServer::start().await.unwrap());
+    env.install_crds([EtcdRole::crd(), EtcdUser::crd()]).await.unwrap();
+    let connect =
+        || Etcd::new(format!("http://{}", server.address()).parse().unwrap(), server.root_password());
+    let register = |factory: &SharedControllerFactory| -> Outcome {
+        Ok(etcd_users::register(factory, &connect()?, Duration::from_secs(60))?)
+    };
+    let scenario = async |cluster: &Cluster| {
+        let spec = json!({"prefix": "orders/", "access": "Read"});
+        cluster.create(&EtcdRole::new("orders", from_json(spec))).await?;
+        cluster.create(&EtcdUser::new("shop", from_json(json!({"roles": ["orders"]})))).await?;
+        cluster.delete::<EtcdUser>("shop").await
+    };
+    let etcd = connect().unwrap();
+    let root = etcd.root().await.unwrap();
+    let list = async |cluster: &Cluster| {
+        let mut entries = Vec::new();
+        for (kind, field) in [("user", "name"), ("role", "role")] {
+            let all = root.call(&format!("auth/{kind}/list"), json!({})).await?;
+            let names =
+                all[format!("{kind}s")].as_array().into_iter().flatten().filter_map(|name| name.as_str());
+            for name in names.filter(|name| name.starts_with(cluster.namespace())) {
+                let mut entry = root.call(&format!("auth/{kind}/get"), json!({field: name})).await?;
+                entry["header"].take();
+                entries.push((format!("{kind}.{name}"), entry));
+            }
+        }
+        Ok(entries)
+    };
+    let explore = || env.explore(register, scenario).outside("Etcd", list).parallel(4);
+    passes(explore, &["lost answer to call etcd create #1 in step 2"]).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

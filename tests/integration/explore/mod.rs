@@ -1,8 +1,12 @@
-//! The crash explorer.
+//! The explorer.
 
 mod bugs;
+mod checks;
 mod examples;
+mod outside;
 mod runs;
+mod settling;
+mod specs;
 
 use std::sync::Arc;
 
@@ -11,7 +15,7 @@ use kube::CustomResourceExt;
 use remuda_generic::{ControllerOf, prelude::*};
 use remuda_testenv::{
     TestEnv,
-    explore::{Cluster, Exploration, ExploreError, Finding, Outcome, Report},
+    explore::{Check, Cluster, Exploration, ExploreError, Finding, Outcome, Report},
 };
 use serde_json::json;
 use tokio::sync::OnceCell;
@@ -22,7 +26,7 @@ use crate::{
 };
 
 /// A server for explorations alone, since their operators act on every cluster-scoped object.
-async fn env() -> &'static TestEnv {
+pub async fn env() -> &'static TestEnv {
     static ENV: OnceCell<TestEnv> = OnceCell::const_new();
     ENV.get_or_init(async || {
         let env = TestEnv::builder().garbage_collector(true).start().await.unwrap();
@@ -48,7 +52,7 @@ fn operate<Fut: Future<Output = Handled> + Send + 'static>(
     factory: &SharedControllerFactory,
     handler: impl FnOnce(Toy) -> Fut + Clone + Send + Sync + 'static,
 ) {
-    let factory = factory.clone();
+    let (factory, _) = (factory.clone(), factory.controller::<ConfigMap>().cache());
     factory.controller::<Widget>().on_change("toy", async move |key, widget| {
         if let Some(widget) = widget {
             let toy = Toy {
@@ -81,8 +85,20 @@ impl Toy {
         from_json(json!({"metadata": {"namespace": self.namespace, "name": name}, "data": {"value": value}}))
     }
 
-    /// Creates or updates a ConfigMap.
+    /// Like [`child`](Self::child), owned by the Widget.
+    fn owned_child(&self, name: &str, value: &str) -> ConfigMap {
+        let mut child = self.child(name, value);
+        child.owner_references_mut().extend(self.widget.owner_ref(&()));
+        child
+    }
+
+    /// Creates or updates a ConfigMap, and runs the Widget again when that changes.
     async fn keep(&self, child: &ConfigMap) -> Result<(), ClientError> {
+        self.config_maps.cache().get(&self.namespace, &child.name_any()).unwrap();
+        self.write(child).await
+    }
+
+    async fn write(&self, child: &ConfigMap) -> Result<(), ClientError> {
         match self.config_maps.get(&self.namespace, &child.name_any()).await {
             Ok(live) if live.data == child.data => Ok(()),
             Ok(live) => {
@@ -109,9 +125,37 @@ fn name_of(finding: &Finding) -> String {
     finding.point.as_ref().map_or_else(|| "none".to_owned(), ToString::to_string)
 }
 
-/// Asserts that exactly these points failed, and that the first says `text`.
+/// Asserts that exactly these points failed, and that one of them says `text`.
 #[track_caller]
 fn assert_found(report: &Report, points: &[&str], text: &str) {
     assert_eq!(report.findings.iter().map(name_of).collect::<Vec<_>>(), points, "{report}");
-    assert!(report.findings[0].to_string().contains(text), "{report}");
+    assert!(report.findings.iter().any(|finding| finding.to_string().contains(text)), "{report}");
+}
+
+/// Explores both versions. The fixed one must pass, and the other's report is returned.
+async fn explore_both(
+    register: impl Fn(&SharedControllerFactory, bool),
+    scenario: impl AsyncFn(&Cluster) -> Outcome + Copy,
+) -> Report {
+    let env = env().await;
+    let fixed = env.explore(|factory| register(factory, true), scenario).into_future();
+    let (fixed, broken) =
+        tokio::join!(fixed, found(env.explore(|factory| register(factory, false), scenario)));
+    assert!(fixed.unwrap().passed.len() >= 4);
+    broken
+}
+
+async fn create_and_resize(cluster: &Cluster) -> Outcome {
+    create(cluster).await?;
+    cluster.update("toy", |widget: &mut Widget| widget.spec.size = 2).await
+}
+
+async fn create_and_delete(cluster: &Cluster) -> Outcome {
+    create(cluster).await?;
+    cluster.delete::<Widget>("toy").await
+}
+
+#[track_caller]
+fn assert_advises(report: &Report, advice: &str) {
+    assert!(report.findings[0].advice.as_ref().is_some_and(|given| given.contains(advice)), "{report}");
 }

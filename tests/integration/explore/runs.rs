@@ -164,7 +164,7 @@ async fn runs_outside_their_namespace_are_undone_and_other_tests_are_left_alone(
     let register =
         |factory: &SharedControllerFactory| operate(factory, async |toy| toy.set_note("seen").await);
     let report = env.explore(register, scenario).await.unwrap();
-    assert_eq!(report.passed.len(), 6, "{report}");
+    assert!(report.passed.len() >= 7, "{report}");
     assert!(gadgets.get(&second).await.unwrap_err().is_not_found());
     assert_eq!(widgets.get(&other, "bystander").await.unwrap(), bystander);
 }

@@ -3,6 +3,7 @@
 mod cloud;
 mod crashes;
 mod etcd;
+mod explored;
 mod killer;
 mod lifecycle;
 mod operating;

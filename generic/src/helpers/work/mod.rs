@@ -158,6 +158,7 @@ impl Retries {
             queue.forget(key);
         }
         match error.retry_delay() {
+            Some(delay) if verdict == Verdict::NotYet => queue.add_waiting(key.clone(), delay),
             Some(delay) => queue.add_after(key.clone(), delay),
             None if failed => _ = queue.add_rate_limited(key.clone()),
             None => {}

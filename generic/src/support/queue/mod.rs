@@ -52,6 +52,8 @@ struct State<T> {
     lanes: Lanes<T>,
     delays: Delays<T>,
     failures: HashMap<T, Failures>,
+    /// The latest due time of a key whose work waits for something.
+    waits_until: Option<Instant>,
     closed: bool,
 }
 
@@ -79,14 +81,20 @@ impl<T: QueueKey> Queue<T> {
                 running: state.lanes.running_since().map(|since| since.elapsed()).collect(),
                 next_due: state.delays.earliest(),
                 is_failing: !state.failures.is_empty(),
+                is_waiting: state.delays.earliest().is_some_and(|due| Some(due) <= state.waits_until),
             })
         });
         queue
     }
 
     fn build(backoff: Backoff, metrics: Option<QueueMetrics>) -> Self {
-        let state =
-            State { lanes: Lanes::new(), delays: Delays::new(), failures: HashMap::default(), closed: false };
+        let state = State {
+            lanes: Lanes::new(),
+            delays: Delays::new(),
+            failures: HashMap::default(),
+            waits_until: None,
+            closed: false,
+        };
         Self(Arc::new(Shared { state: Mutex::new(state), changed: Notify::new(), backoff, metrics }))
     }
 
@@ -112,6 +120,13 @@ impl<T: QueueKey> Queue<T> {
             self.0.changed.notify_one();
             self.0.metrics.iter().for_each(|metrics| _ = metrics.adds.inc());
         }
+    }
+
+    /// Like [`add_after`](Self::add_after), for work that waits for something.
+    pub(crate) fn add_waiting(&self, key: T, delay: Duration) {
+        self.add_after(key, delay);
+        let mut state = self.0.state.lock();
+        state.waits_until = state.waits_until.max(Some(Instant::now() + delay.min(LONGEST_DELAY)));
     }
 
     /// Queues `key` after `delay`.

@@ -56,6 +56,8 @@ pub(super) struct Chain<'s, 'a> {
 pub(super) struct Log {
     pub made: Vec<Made>,
     pub refused: usize,
+    /// The errors that came with a Warning Event. The recorder may hold back a repeat of that Event.
+    warned_of: Vec<Vec<String>>,
     /// What the first run found, if it stopped for that.
     pub failure: Option<Failure>,
     /// The scenario cannot be used, for this reason.
@@ -68,6 +70,8 @@ pub(super) struct Made {
     pub step: usize,
     /// The operator could not follow the change.
     pub is_bad: bool,
+    /// The errors with which handlers kept retrying after the change.
+    pub retried_errors: Vec<String>,
     /// The next step restores the spec from before the change.
     pub goes_back: bool,
 }
@@ -121,6 +125,7 @@ impl<'s, 'a> Chain<'s, 'a> {
                 change: change.clone(),
                 step: cluster.journal.step() + 1,
                 is_bad: false,
+                retried_errors: Vec::new(),
                 goes_back: false,
             };
             self.log.borrow_mut().made.push(made);
@@ -136,12 +141,11 @@ impl<'s, 'a> Chain<'s, 'a> {
 
             let back = Change::set("/spec".to_owned(), good["spec"].clone());
             let goes_back = self.dry_run(cluster, &back).await?.is_some();
-            self.log
-                .borrow_mut()
-                .made
-                .last_mut()
-                .into_iter()
-                .for_each(|made| (made.is_bad, made.goes_back) = (true, goes_back));
+            if let Some(made) = self.log.borrow_mut().made.last_mut() {
+                let entries = cluster.journal.entries.lock();
+                (made.is_bad, made.goes_back) = (true, goes_back);
+                made.retried_errors = if entries.has_settled { Vec::new() } else { entries.errors.clone() };
+            }
             if !goes_back {
                 break;
             }
@@ -192,7 +196,8 @@ impl<'s, 'a> Chain<'s, 'a> {
             return Ok(());
         }
         sleep(EVENT_DELAY).await;
-        if cluster.journal.entries.lock().has_warned {
+        if cluster.journal.entries.lock().has_warned || self.log.borrow().warned_of.contains(&errors) {
+            self.log.borrow_mut().warned_of.push(errors);
             return Ok(());
         }
         let what = "a handler keeps failing, and neither the status nor a Warning Event says so,";
@@ -211,7 +216,7 @@ impl<'s, 'a> Chain<'s, 'a> {
     }
 
     async fn make(&self, cluster: &Cluster, step: &str, change: &Change) -> Outcome {
-        self.patch_in_step(cluster, step, change, change.value == MISSING_IMAGE).await
+        self.patch_in_step(cluster, step, change, change.value.to_string().contains(MISSING_IMAGE)).await
     }
 
     async fn make_back(&self, cluster: &Cluster, step: &str, change: &Change) -> Outcome {

@@ -155,14 +155,13 @@ impl<'a> SpecChanges<'a> {
             let trial = trials
                 .try_chain(source, length, Selection::Sample(self.seed.wrapping_add(index as u64)))
                 .await?;
-            progress.set(format!(
-                "checking, or shrinking what has failed, after {} of {} spec changes",
-                results.borrow().report.changes + trial.changes.len(),
-                self.count
-            ));
+            let made = results.borrow().report.changes + trial.changes.len();
+            let shrinking =
+                if trial.failures.is_empty() { "" } else { ", shrinking a chain that has failed" };
+            progress.set(format!("{made} of {} spec changes checked{shrinking}", self.count));
             self.follow_up(&trials, &trial, &results).await
         };
-        progress.set(format!("making {} spec changes", self.count));
+        progress.set(format!("0 of {} spec changes checked", self.count));
         // A chain in progress may finish after another has broken, so that it cleans up.
         let chains = stream::iter(hands.into_iter().enumerate())
             .map(try_hand)

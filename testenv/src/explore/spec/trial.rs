@@ -15,7 +15,7 @@ use super::{
     change::Change,
 };
 use crate::explore::{
-    ExploreError, Point,
+    Check, ExploreError, Point,
     explorer::{CLEAN_RUNS, Explorer, Scope, Shared},
     failure::{Failure, RunError},
     plan::points_of,
@@ -103,7 +103,7 @@ impl Trials<'_, '_> {
     ) -> Result<Trial, ExploreError> {
         let chain = Chain::new(self.shared.options, self.target, source, length);
         let mut explorer = Explorer::new(self.shared, &chain);
-        explorer.restarts_after_fresh_create = true;
+        explorer.saves_steps = true;
         explorer.longest_wait = explorer.longest_wait.min(self.longest_wait.unwrap_or(Duration::MAX));
         let is_quick = matches!(selection, Selection::Sample(_) | Selection::Deletion);
         // A change may make the operator write outside its namespace, so a failure is confirmed without this assumption.
@@ -146,11 +146,16 @@ impl Trials<'_, '_> {
                 Some(Err(error)) => {
                     let before = made.iter().filter(|made| made.step <= point.last_step());
                     let changes = before.map(|made| made.change.clone()).collect();
-                    trial.failures.push(ChainFailure {
-                        changes,
-                        point: Some(point),
-                        failure: error.into_failure()?,
-                    });
+                    let mut failure = error.into_failure()?;
+                    if let Some(made) = made.iter().find(|made| made.is_bad && made.step == point.last_step())
+                    {
+                        failure.lines.extend(made.retried_errors.iter().cloned());
+                        failure.advice = Some(format!(
+                            "if that is intended: return a terminal error, or .leave(\"spec.{}\")",
+                            made.change.top_field()
+                        ));
+                    }
+                    trial.failures.push(ChainFailure { changes, point: Some(point), failure });
                 }
             }
         }
@@ -180,6 +185,10 @@ impl Trials<'_, '_> {
                     }
                 }
         });
+        if !self.shared.options.skipped.has(Check::Update, &self.target.kind) {
+            let failing = made.iter().filter(|made| !made.retried_errors.is_empty());
+            points.extend(failing.map(|made| Point::FreshCreate { step: made.step }));
+        }
         let is_from =
             |made: Option<&Made>, point: &Point| made.is_none_or(|made| point.last_step() >= made.step);
         match selection {
@@ -207,7 +216,8 @@ impl Trials<'_, '_> {
                     }
                     _ => point.injection().is_none(),
                 });
-                points.extend(faults.into_iter().flatten());
+                // These take the longest, so they start first.
+                points.splice(..0, faults.into_iter().flatten());
             }
         }
         points
