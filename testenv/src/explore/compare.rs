@@ -4,8 +4,9 @@
 
 use super::{
     Check, Point,
-    baseline::{Baseline, Difference, DifferenceKind, Wording},
+    baseline::Baseline,
     check::Skipped,
+    difference::{Difference, DifferenceKind, Wording},
     state::{FieldIds, Lifetime, State},
 };
 

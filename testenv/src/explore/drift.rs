@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use super::{
     Check, Point,
-    baseline::{Baseline, DifferenceKind, Wording},
+    baseline::Baseline,
+    difference::{DifferenceKind, Wording},
     explorer::Explorer,
     failure::RunError,
     objects::RunSnapshot,
@@ -87,87 +88,87 @@ pub(super) fn points(
 pub(super) async fn check(
     operator: &mut Supervisor<'_, '_>,
     before: &RunSnapshot,
-    child: &str,
+    label: &str,
     is_deleted: bool,
 ) -> Result<(), RunError> {
     let explorer = operator.explorer;
-    let id = before.live.keys().find(|id| explorer.names.label(&before.namespace, id) == child);
+    let id = before.live.keys().find(|id| explorer.names.label(&before.namespace, id) == label);
     let baseline = explorer.baselines.get(operator.journal.step()).and_then(Option::as_ref);
     let (id, baseline) = id.zip(baseline).ok_or(RunError::Unreached("the run has no such child"))?;
+    let written = &before.written[id];
+    let (url, advice) = (object_path(&written.collection, &id.name), Check::Drift.advice([&*written.kind]));
+    let child = Child { id, label, live: &before.live[id], kind: &written.kind, url };
     let outcome = match is_deleted {
-        true => delete(operator, baseline, before, id, child).await,
-        false => edit(operator, baseline, before, id, child).await,
+        true => child.delete(operator, baseline).await,
+        false => child.edit(operator, edits(baseline, before, id, label)).await,
     };
-    outcome.map_err(|error| error.or_advise(Some(Check::Drift.advice([&*before.written[id].kind]))))
+    outcome.map_err(|error| error.or_advise(Some(advice)))
 }
 
-async fn delete(
-    operator: &mut Supervisor<'_, '_>,
-    baseline: &Baseline,
-    before: &RunSnapshot,
-    id: &ObjectId,
-    child: &str,
-) -> Result<(), RunError> {
-    let explorer = operator.explorer;
-    let path = object_path(&before.written[id].collection, &id.name);
-    explorer
-        .shared
-        .server
-        .delete(&path)
-        .await
-        .map_err(|_| RunError::Unreached("the server refuses the delete"))?;
-    operator.journal.note_change();
-    let is_created_once = is_only_identity(&before.live[id]);
-    let judge = async |operator: &Supervisor<'_, '_>, after: &RunSnapshot| {
-        if after.live.get(id).is_some_and(|live| meta(live, "uid") == meta(&before.live[id], "uid")) {
-            return Err(RunError::Unreached("a finalizer keeps the child"));
-        }
-        let differences = baseline.differences(&explorer.normalizer(after).state(), Wording::DRIFT);
-        let differences = differences
-            .iter()
-            .filter(|it| it.label == child && !(is_created_once && it.kind == DifferenceKind::Field));
-        let lines: Vec<_> = differences.map(ToString::to_string).collect();
-        if lines.is_empty() { Ok(()) } else { Err(operator.failed("a deleted child is not repaired", lines)) }
-    };
-    operator.settle_until(false, Timers::All, judge).await.map(drop)
+/// A child, as it was before it drifted.
+struct Child<'a> {
+    id: &'a ObjectId,
+    label: &'a str,
+    kind: &'a str,
+    live: &'a Value,
+    url: String,
 }
 
-/// Edits one field at a time, since an operator that notices one field may rewrite all of them.
-async fn edit(
-    operator: &mut Supervisor<'_, '_>,
-    baseline: &Baseline,
-    before: &RunSnapshot,
-    id: &ObjectId,
-    child: &str,
-) -> Result<(), RunError> {
-    let object = object_path(&before.written[id].collection, &id.name);
-    let mut accepted = 0;
-    for Edit { path, pointer, value } in edits(baseline, before, id, child) {
-        let patch = json!([{ "op": if value.is_null() { "remove" } else { "replace" }, "path": pointer, "value": value }]);
-        if accepted == MOST_EDITS || operator.explorer.shared.server.patch(&object, &patch).await.is_err() {
-            continue;
-        }
-        accepted += 1;
+impl Child<'_> {
+    async fn delete(&self, operator: &mut Supervisor<'_, '_>, baseline: &Baseline) -> Result<(), RunError> {
+        let explorer = operator.explorer;
+        let deleted = explorer.shared.server.delete(&self.url).await;
+        deleted.map_err(|_| RunError::Unreached("the server refuses the delete"))?;
         operator.journal.note_change();
+        let is_created_once = is_only_identity(self.live);
         let judge = async |operator: &Supervisor<'_, '_>, after: &RunSnapshot| {
-            if after
-                .live
-                .get(id)
-                .is_none_or(|live| live.pointer(&pointer) == before.live[id].pointer(&pointer))
-            {
+            if after.live.get(self.id).is_some_and(|live| meta(live, "uid") == meta(self.live, "uid")) {
+                return Err(RunError::Unreached("a finalizer keeps the child"));
+            }
+            let mut differences = baseline.differences(&explorer.normalizer(after).state(), Wording::DRIFT);
+            differences.retain(|it| {
+                it.label == self.label && !(is_created_once && it.kind == DifferenceKind::Field)
+            });
+            if differences.is_empty() {
                 return Ok(());
             }
-            let kind = &before.written[id].kind;
-            let advice = format!(
-                "{}, or for this field alone .ignore({kind:?}, {path:?})",
-                Check::Drift.advice([&**kind])
-            );
-            let line = format!("{child}: {path} was edited, and has not got its value back");
-            Err(operator.failed("an edited child is not repaired", vec![line]).or_advise(Some(advice)))
+            Err(operator.failed(
+                "a deleted child is not repaired",
+                differences.iter().map(ToString::to_string).collect(),
+            ))
         };
-        operator.settle_until(false, Timers::All, judge).await?;
+        operator.settle_until(false, Timers::All, judge).await.map(drop)
     }
-    if accepted == 0 { Err(RunError::Unreached("the server refuses each edit")) } else { Ok(()) }
+
+    /// Edits one field at a time, since an operator that notices one field may rewrite all of them.
+    async fn edit(&self, operator: &mut Supervisor<'_, '_>, edits: Vec<Edit>) -> Result<(), RunError> {
+        let Self { id, label, kind, .. } = *self;
+        let mut accepted = 0;
+        for Edit { path, pointer, value } in edits {
+            let op = if value.is_null() { "remove" } else { "replace" };
+            let patch = json!([{ "op": op, "path": pointer, "value": value }]);
+            if accepted == MOST_EDITS
+                || operator.explorer.shared.server.patch(&self.url, &patch).await.is_err()
+            {
+                continue;
+            }
+            accepted += 1;
+            operator.journal.note_change();
+            let is_repaired = |live: &Value| live.pointer(&pointer) == self.live.pointer(&pointer);
+            let judge = async |operator: &Supervisor<'_, '_>, after: &RunSnapshot| {
+                // The operator may have replaced the child by one of another name.
+                if after.live.get(id).is_none_or(is_repaired) {
+                    return Ok(());
+                }
+                let skip = Check::Drift.advice([kind]);
+                let advice = format!("{skip}, or for this field alone .ignore({kind:?}, {path:?})");
+                let line = format!("{label}: {path} was edited, and has not got its value back");
+                Err(operator.failed("an edited child is not repaired", vec![line]).or_advise(Some(advice)))
+            };
+            operator.settle_until(false, Timers::All, judge).await?;
+        }
+        if accepted == 0 { Err(RunError::Unreached("the server refuses each edit")) } else { Ok(()) }
+    }
 }
 
 /// The edits of the fields that the operator has set, and that are the same in every clean run.

@@ -89,8 +89,7 @@ impl<'s, 'a> Explorer<'s, 'a> {
             names: Arc::default(),
             baselines: Vec::new(),
             changing: FieldIds::new(),
-            // The rest of the patience is left for the step to settle.
-            longest_wait: shared.options.patience * 9 / 10,
+            longest_wait: shared.options.patience,
             endless_waits: RefCell::default(),
             saves_steps: false,
         }

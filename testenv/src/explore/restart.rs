@@ -10,9 +10,10 @@ use super::{
     check::ALL_KINDS,
     explorer::Explorer,
     failure::RunError,
+    fields::covers,
     objects::RunSnapshot,
     request::ObjectId,
-    state::{TIME, covers},
+    state::TIME,
     supervisor::{Supervisor, Timers},
 };
 use crate::admin::meta;

@@ -22,6 +22,7 @@ use super::{
     objects::RunSnapshot,
     restart,
     supervisor::{POLL, Supervisor, Timers},
+    undo::undo,
 };
 use crate::{Result, cleanup::TempFolder};
 
@@ -87,7 +88,7 @@ pub(super) async fn perform(
     let outcome = outcome.await;
     run.operator.kill().await?;
     scenario_interceptor.close().await;
-    shared.server.undo(&journal).await?;
+    undo(&shared.server, &journal).await?;
     let entries = journal.entries.lock().clone();
     match outcome {
         Err(error) if !run.has_passed || matches!(error, RunError::Broken(_)) => {

@@ -14,9 +14,10 @@ use tokio::time::{Instant, sleep};
 use super::{
     Check, Exploration,
     check::Skipped,
+    controllers::{Controllers, Unfinished},
     instance::Instance,
     journal::Journal,
-    objects::{ObjectClient, RunSnapshot, Unfinished},
+    objects::{ObjectClient, RunSnapshot},
     watches::Watch,
 };
 use crate::{Result, admin::meta};
@@ -139,7 +140,9 @@ impl<'a> SettleDetector<'a> {
     }
 
     async fn check_server(&mut self, snapshot: &RunSnapshot, watched: &[Value]) -> Result<Option<Activity>> {
-        let Some(mut unfinished) = self.server.unfinished(snapshot, watched).await? else { return Ok(None) };
+        let Some(mut unfinished) = Controllers(self.server).unfinished(snapshot, watched).await? else {
+            return Ok(None);
+        };
         unfinished.why.insert_str(0, "Kubernetes is not done with ");
         let busy = Activity::Busy(unfinished.why.clone());
         self.awaited = Some((unfinished, Instant::now()));
@@ -153,9 +156,9 @@ impl<'a> SettleDetector<'a> {
         sleep((since.elapsed() / 2).clamp(SERVER_POLL * 2, LONGEST_POLL)).await;
         let Some((id, path, version)) = &unfinished.at else { return Ok(None) };
         let Some(live) = self.server.get(path).await? else { return Ok(None) };
-        self.server.replace_stuck_pods(id, &live).await?;
+        Controllers(self.server).replace_stuck_pods(id, &live).await?;
         let is_unchanged = live["metadata"]["resourceVersion"] == *version && since.elapsed() < LONGEST_AWAIT;
-        if !is_unchanged && self.server.is_rolling_out(id, &live).is_none() {
+        if !is_unchanged && Controllers(self.server).is_rolling_out(id, &live).is_none() {
             return Ok(None);
         }
         let why = unfinished.why.clone();
@@ -184,6 +187,8 @@ impl<'a> SettleDetector<'a> {
         pending.retain(|work| !is_lagging || work.due.is_none());
         if pending.iter().any(|work| self.is_waiting(work)) {
             instance.advance_timers(WAITING_POLL, true);
+            // The run needs some time to settle after the wait.
+            self.deadline = self.deadline.max(self.wait_deadline + HORIZON);
         }
         let urgency = |activity: &Activity| match activity {
             Activity::Busy(_) => 0,

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Check, Cluster, Exploration, Outcome, Point, Request,
+    controllers::Controllers,
     explorer::Explorer,
     failure::{Failure, RunError},
     instance::{Instance, caught},
@@ -123,7 +124,7 @@ impl<'s, 'a> Supervisor<'s, 'a> {
         let is_over = |(_, at): &mut (ObjectId, Instant)| at.elapsed() > EVICTION;
         let evictions: Vec<_> = self.journal.entries.lock().evictions.extract_if(.., is_over).collect();
         for (pod, _) in evictions {
-            self.explorer.shared.server.finish_eviction(&pod).await?;
+            Controllers(&self.explorer.shared.server).finish_eviction(&pod).await?;
             self.journal.note_change();
         }
         let is_new = |id: &&_| {

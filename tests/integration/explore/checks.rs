@@ -54,10 +54,10 @@ async fn a_field_that_the_operator_does_not_compare_is_not_repaired() {
             let looks_right = live.is_some_and(|live| {
                 live.data.iter().any(|data| data.get("value").is_some_and(|it| it == "1"))
             });
-            Ok(if looks_right && !is_fixed {
-            } else {
-                toy.keep(&child).await?
-            })
+            if is_fixed || !looks_right {
+                toy.keep(&child).await?;
+            }
+            Ok(())
         });
     };
     let report = explore_both(register, create).await;

@@ -13,7 +13,10 @@ async fn a_step_lasts_while_a_handler_polls_for_something() {
         let register = |factory: &SharedControllerFactory| {
             let ready_at = Instant::now() + Duration::from_secs(takes);
             operate(factory, async move |toy| match Instant::now() < ready_at {
-                true if succeeds => Ok(run::poll_after(delay)),
+                true if succeeds => {
+                    run::poll_after(delay);
+                    Ok(())
+                }
                 true => Err(HandlerError::retry_after(delay)),
                 false => toy.set_note("ready").await,
             });
@@ -77,7 +80,7 @@ async fn a_handler_may_wait_for_a_later_step_but_not_past_the_last() {
             _ => toy.set_note("ready").await,
         });
     };
-    let (env, patience) = (env().await, Duration::from_secs(8));
+    let (env, patience) = (env().await, Duration::from_secs(10));
     let cured = env.explore(register, create_and_resize).patience(patience).only("restart after step 2");
     assert_eq!(cured.await.unwrap().passed.len(), 1);
 

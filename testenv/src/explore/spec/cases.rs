@@ -8,7 +8,7 @@ use super::{
     change::{Action, Field},
     values::{DEEPEST, LONGEST, Schema},
 };
-use crate::{explore::state::covers, pods::MISSING_IMAGE};
+use crate::{explore::fields::covers, pods::MISSING_IMAGE};
 
 /// Each unit of a number with such a name is likely to be a Pod, so its upper bound is tried only if that is small.
 const POD_COUNTS: [&str; 9] =

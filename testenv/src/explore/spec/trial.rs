@@ -18,9 +18,10 @@ use crate::explore::{
     Check, ExploreError, Point,
     explorer::{CLEAN_RUNS, Explorer, Scope, Shared},
     failure::{Failure, RunError},
+    fields::covers,
     plan::points_of,
     run::CompletedRun,
-    state::{State, covers},
+    state::State,
 };
 
 /// A chain that fails is tried again with all clean runs, so the first trial can do with fewer.
