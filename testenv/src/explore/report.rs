@@ -108,11 +108,19 @@ impl fmt::Display for Report {
             writeln!(f, "fields that change nothing: {}", self.fields_without_effect.join(", "))?;
         }
         if self.changes + self.refused_changes > 0 {
-            write!(f, "{} spec changes, {} more refused; ", self.changes, self.refused_changes)?;
+            write!(
+                f,
+                "{} spec changes made, and {} refused by the server; ",
+                self.changes, self.refused_changes
+            )?;
         }
         let (passed, failed, unreached) = (self.passed.len(), self.findings.len(), self.unreached.len());
         write!(f, "{passed} passed, {failed} failed, {unreached} not reached")?;
-        if self.untried.is_empty() { Ok(()) } else { write!(f, ", {} not tried", self.untried.len()) }
+        if self.untried.is_empty() {
+            Ok(())
+        } else {
+            write!(f, ", {} left out after these failures", self.untried.len())
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use super::{
     check::ALL_KINDS,
     cluster::Signal,
     compare::Comparison,
+    difference::DifferenceKind,
     drift,
     explorer::Explorer,
     failure::RunError,
@@ -276,7 +277,9 @@ impl Run<'_, '_> {
                     ));
                 }
                 let kinds = mismatch.differences.iter().map(|difference| &*difference.object.kind);
-                let advice = mismatch.check.map(|check| check.advice(kinds));
+                let is_about_fields = mismatch.differences.iter().all(|it| it.kind == DifferenceKind::Field);
+                let narrower = if is_about_fields { ", or for one field .ignore(kind, path)" } else { "" };
+                let advice = mismatch.check.map(|check| check.advice(kinds) + narrower);
                 let lines = mismatch.differences.iter().map(ToString::to_string).collect();
                 return Err(operator.failed(mismatch.heading, lines).or_advise(advice));
             }

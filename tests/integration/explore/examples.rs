@@ -2,8 +2,12 @@
 
 use std::{fs, path::Path, process::Command, time::Duration};
 
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Node};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{Namespace, Node},
+};
 use remuda_examples::{
+    copier,
     etcd_users::{
         self,
         api::{EtcdRole, EtcdUser},
@@ -194,4 +198,41 @@ async fn node_manager_survives_with_the_right_files() {
         Ok(())
     };
     passes(|| env.explore_with(build, scenario).check(check), &["down across steps 2 and 3"]).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "a program is only quiet, never done, so this needs an idle machine and some minutes"]
+async fn copier_survives_with_the_right_copies_in_another_cluster() {
+    let (env, target) = (env().await, TestEnv::start().await.unwrap());
+    let (remote, kubeconfig) = (
+        SharedControllerFactory::new(target.client().unwrap()),
+        fs::read_to_string(target.kubeconfig()).unwrap(),
+    );
+    let command = |_: &Path, cluster: &Cluster| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_example"));
+        command.args(["copier", "--secrets-namespace", cluster.namespace()]);
+        command
+    };
+    let scenario = async |cluster: &Cluster| {
+        let namespace = from_json(json!({"metadata": {"name": cluster.namespace()}}));
+        remote.controller::<Namespace>().create(&namespace).await?;
+        let labelled = |label: &str| json!({"name": "one", "labels": {label: "true"}});
+        let secret =
+            json!({"metadata": labelled(copier::CLUSTER_LABEL), "stringData": {"kubeconfig": kubeconfig}});
+        cluster.create(&from_json::<Secret>(secret)).await?;
+        cluster
+            .create(&from_json::<ConfigMap>(json!({"metadata": labelled(copier::LABEL), "data": {"a": "1"}})))
+            .await?;
+        cluster
+            .update("one", |source: &mut ConfigMap| source.data = Some([("b".into(), "2".into())].into()))
+            .await?;
+        cluster.delete::<ConfigMap>("one").await
+    };
+    let copies = async |cluster: &Cluster| {
+        let all = kube::Api::<ConfigMap>::namespaced(target.client()?, cluster.namespace())
+            .list(&Default::default())
+            .await?;
+        Ok(all.into_iter().map(|copy| (copy.name_any(), copy.data)))
+    };
+    passes(|| env.explore_program(command, scenario).outside("Copy", copies).parallel(8), &[]).await;
 }

@@ -152,6 +152,7 @@ async fn a_correct_operator_passes_and_a_field_that_changes_nothing_is_reported(
         "{report}"
     );
     assert!(report.refused_changes > 0 && report.passed.len() > 30, "{report}");
+    assert!(report.to_string().contains("fields that no change has reached: spec.region"), "{report}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -195,7 +196,7 @@ async fn an_operator_that_stays_failed_after_a_good_spec_is_found() {
     assert_says(
         &finding,
         "set spec.mode to \"Legacy\"\n",
-        &["does not recover after (go back from: set spec.mode"],
+        &["does not recover after step 3 (go back from: set spec.mode"],
     );
 }
 

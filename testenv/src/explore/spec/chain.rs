@@ -108,9 +108,15 @@ impl<'s, 'a> Chain<'s, 'a> {
 
     async fn choose(&self, cluster: &Cluster, mut source: NextChange<'_>) -> Outcome {
         let mut good = self.get(cluster).await?;
-        self.check_panics(cluster, "the scenario")?;
+        self.check_panics(cluster, "the scenario's last")?;
         if let Some(trouble) = self.trouble(cluster, &good, &good) {
-            return self.fail("the operator cannot follow the valid object", "the scenario", trouble, None);
+            return self.fail(
+                cluster,
+                "the operator cannot follow the valid object",
+                "the scenario's last",
+                trouble,
+                None,
+            );
         }
         while self.log.borrow().made.len() < self.length {
             let Some(change) = source(&good) else { break };
@@ -154,7 +160,7 @@ impl<'s, 'a> Chain<'s, 'a> {
             self.check_panics(cluster, &step)?;
             let recovered = self.get(cluster).await?;
             if let Some(trouble) = self.trouble(cluster, &good, &recovered) {
-                return self.fail("the operator does not recover", &step, trouble, None);
+                return self.fail(cluster, "the operator does not recover", &step, trouble, None);
             }
             good = recovered;
         }
@@ -201,17 +207,26 @@ impl<'s, 'a> Chain<'s, 'a> {
             return Ok(());
         }
         let what = "a handler keeps failing, and neither the status nor a Warning Event says so,";
-        self.fail(what, step, errors, Some(Check::SilentFailure.advice([kind])))
+        self.fail(cluster, what, step, errors, Some(Check::SilentFailure.advice([kind])))
     }
 
     fn check_panics(&self, cluster: &Cluster, step: &str) -> Outcome {
         let first = cluster.journal.panics.lock().first().cloned();
-        first.map_or(Ok(()), |panic| self.fail("the operator panics", step, vec![panic], None))
+        first.map_or(Ok(()), |panic| self.fail(cluster, "the operator panics", step, vec![panic], None))
     }
 
-    fn fail(&self, what: &str, step: &str, details: Vec<String>, advice: Option<String>) -> Outcome {
-        self.log.borrow_mut().failure =
-            Some(Failure { advice, ..Failure::new(format!("{what} after ({step}):"), details) });
+    fn fail(
+        &self,
+        cluster: &Cluster,
+        what: &str,
+        step: &str,
+        details: Vec<String>,
+        advice: Option<String>,
+    ) -> Outcome {
+        self.log.borrow_mut().failure = Some(Failure {
+            advice,
+            ..Failure::new(format!("{what} after step {} ({step}):", cluster.journal.step()), details)
+        });
         Err(what.into())
     }
 

@@ -38,6 +38,7 @@ use crate::{
 /// Short chains run side by side, and are quick to shrink.
 const CHAIN_LENGTH: usize = 10;
 const MOST_CHANGES: usize = 10_000;
+const MOST_NAMED_FIELDS: usize = 10;
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 /// An exploration of spec changes, from [`Exploration::change_spec`]. Awaiting it gives a [`Report`], or an error if any
@@ -118,7 +119,7 @@ impl<'a> SpecChanges<'a> {
             target: &self.target,
             scope: Default::default(),
             longest_wait: None,
-            drifted: RefCell::default(),
+            tried: RefCell::default(),
             deleted: RefCell::default(),
         };
         let results =
@@ -169,7 +170,9 @@ impl<'a> SpecChanges<'a> {
         let outcomes: Vec<_> =
             chains.inspect(|outcome| is_broken.set(is_broken.get() || outcome.is_err())).collect().await;
         outcomes.into_iter().collect::<Result<(), _>>()?;
-        Ok(results.into_inner().finish())
+        let mut results = results.into_inner();
+        results.note_unchanged(&fields);
+        Ok(results.finish())
     }
 
     /// Records a trial, checks the deletions that it has left out, and shrinks its first failure that repeats.
@@ -259,6 +262,22 @@ impl Results<'_, '_> {
         let finding = self.finding(failure);
         if !self.report.findings.iter().any(|known| known.name == finding.name) {
             self.report.findings.push(finding);
+        }
+    }
+
+    fn note_unchanged(&mut self, fields: &[change::Field<'_>]) {
+        let is_leaf = |field: &&change::Field<'_>| {
+            field.schemas.last().is_some_and(|it| it.item().is_none() && it.properties().next().is_none())
+        };
+        let paths = fields.iter().filter(is_leaf).map(|field| &field.path);
+        let unchanged: Vec<_> =
+            paths.filter(|path| !self.effects.contains_key(*path)).map(String::as_str).collect();
+        if !unchanged.is_empty() && self.report.findings.is_empty() {
+            let (named, rest) = unchanged.split_at(unchanged.len().min(MOST_NAMED_FIELDS));
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            self.report
+                .remarks
+                .push(format!("fields that no change has reached: {}{more}", named.join(", ")));
         }
     }
 

@@ -29,6 +29,9 @@ const QUICK_CLEAN_RUNS: usize = 2;
 /// A made-up value may name something that never comes, so a handler is not waited for with the whole patience.
 const SHORTEST_WAIT: Duration = Duration::from_secs(10);
 
+/// One chain makes at most this many reads fail.
+const MOST_READS: usize = 3;
+
 /// What all chains of one exploration share.
 pub(super) struct Trials<'s, 'a> {
     pub shared: &'s Shared<'s, 'a>,
@@ -36,21 +39,23 @@ pub(super) struct Trials<'s, 'a> {
     /// The trial of the valid object gives these two.
     pub scope: Scope,
     pub longest_wait: Option<Duration>,
-    /// The drift checks that have been made, without their steps, and the children whose deletion has been checked.
-    pub drifted: RefCell<BTreeSet<(String, bool)>>,
+    /// The drift checks and the failed reads that some chain has tried, without their steps.
+    pub tried: RefCell<BTreeSet<String>>,
+    /// The objects that have existed when some chain deleted its object.
     pub deleted: RefCell<BTreeSet<String>>,
 }
 
 /// Which points of a chain are tried.
 #[derive(Clone, Copy)]
 pub(super) enum Selection<'p> {
-    /// Each check that no other chain has made, and one failed read and one lasting crash, chosen with this seed.
+    /// Each check that no other chain has made, and a few faults, which are chosen with this seed.
     Sample(u64),
     /// The checks of what the deletion leaves behind.
     Deletion,
     /// The points like this one, from the last change on. With `None`, only the clean runs are made.
     Like(Option<&'p Point>),
     Exactly(Option<&'p Point>),
+    /// All points from the first change on.
     All,
 }
 
@@ -193,7 +198,7 @@ impl Trials<'_, '_> {
         let is_from =
             |made: Option<&Made>, point: &Point| made.is_none_or(|made| point.last_step() >= made.step);
         match selection {
-            Selection::All => {}
+            Selection::All => points.retain(|point| is_from(made.first(), point)),
             Selection::Exactly(wanted) => points.retain(|point| Some(point) == wanted),
             Selection::Deletion => points.retain(|point| *point == Point::FreshCreate { step: last_step }),
             Selection::Like(wanted) => {
@@ -203,25 +208,37 @@ impl Trials<'_, '_> {
             }
             Selection::Sample(seed) => {
                 points.retain(|point| is_from(made.first(), point));
-                let mut random = Rng::with_seed(seed);
-                let mut pick = |is_wanted: fn(&&Point) -> bool| {
-                    random.choice(points.iter().filter(is_wanted).collect::<Vec<_>>()).cloned()
-                };
-                let faults = [
-                    pick(|it| matches!(it, Point::ReadError(_))),
-                    pick(|it| matches!(it, Point::LastingCrash { .. })),
-                ];
-                points.retain(|point| match point {
-                    Point::Drift { child, is_deleted, .. } => {
-                        self.drifted.borrow_mut().insert((child.clone(), *is_deleted))
-                    }
-                    _ => point.injection().is_none(),
-                });
-                // These take the longest, so they start first.
-                points.splice(..0, faults.into_iter().flatten());
+                points = self.sample(points, &mut Rng::with_seed(seed));
             }
         }
         points
+    }
+
+    /// Leaves out what another chain has tried, and most of the faults.
+    fn sample(&self, points: Vec<Point>, random: &mut Rng) -> Vec<Point> {
+        let (mut faults, mut checks): (Vec<_>, Vec<_>) =
+            points.into_iter().partition(|point| point.injection().is_some());
+        random.shuffle(&mut faults);
+        let is_new = |point: &Point| match point {
+            Point::Drift { child, is_deleted, .. } => {
+                self.tried.borrow_mut().insert(format!("{child} {is_deleted}"))
+            }
+            Point::ReadError(read) => {
+                self.tried.borrow_mut().insert(format!("{} {} {}", read.verb, read.resource, read.object))
+            }
+            _ => true,
+        };
+        checks.retain(is_new);
+        let (reads, crashes): (Vec<_>, Vec<_>) =
+            faults.into_iter().partition(|point| matches!(point, Point::ReadError(_)));
+        // The faults take the longest, so they start first.
+        reads
+            .into_iter()
+            .filter(is_new)
+            .take(MOST_READS)
+            .chain(crashes.into_iter().take(1))
+            .chain(checks)
+            .collect()
     }
 
     /// Notes which changes had an effect, and which have made a child that no deletion has met yet.
