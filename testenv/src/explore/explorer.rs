@@ -68,6 +68,8 @@ pub(super) struct Explorer<'s, 'a> {
     pub longest_wait: Duration,
     /// The steps in which a handler has waited for that long in a clean run. Later runs do not wait again.
     pub endless_waits: RefCell<BTreeSet<usize>>,
+    /// With `saves_steps`, the steps after which a handler has kept failing in a clean run.
+    pub failing_steps: RefCell<BTreeSet<usize>>,
     /// Set for a scenario of many steps. A run then ends with the last step of its fault, and a fresh create is followed by
     /// a restart, which saves a run.
     pub saves_steps: bool,
@@ -91,6 +93,7 @@ impl<'s, 'a> Explorer<'s, 'a> {
             changing: FieldIds::new(),
             longest_wait: shared.options.patience,
             endless_waits: RefCell::default(),
+            failing_steps: RefCell::default(),
             saves_steps: false,
         }
     }

@@ -54,6 +54,8 @@ pub(super) struct SettleDetector<'a> {
     /// When a handler has waited for too long.
     wait_deadline: Instant,
     pub horizon: Duration,
+    /// How long a key must keep failing and change nothing before that is tolerated.
+    pub failing_limit: Duration,
     pub deadline: Instant,
     pub tolerates_failures: bool,
     /// The time of the run's last activity. The next two fields are reset when it changes.
@@ -78,6 +80,7 @@ impl<'a> SettleDetector<'a> {
             journal,
             quiet_period: options.quiet_period,
             horizon: HORIZON,
+            failing_limit: IDLE_LIMIT,
             deadline: Instant::now() + options.patience + options.quiet_period,
             tolerates_failures,
             skipped: &options.skipped,
@@ -230,9 +233,12 @@ impl<'a> SettleDetector<'a> {
         }
         let has_fired = *self.timers.entry(what.clone()).or_insert(due) != due;
         let is_idle = has_fired && self.changed_at.elapsed() >= IDLE_LIMIT;
+        let keeps_failing = has_fired && self.changed_at.elapsed() >= self.failing_limit;
         let is_far = due > Instant::now() + self.horizon;
         let (why, is_stuck) = match &work.error {
-            Some(_) if self.tolerates_failures && (is_far || is_idle) => return Some(Activity::Failing),
+            Some(_) if self.tolerates_failures && (is_far || keeps_failing) => {
+                return Some(Activity::Failing);
+            }
             Some(_) => (format!("{what} keeps failing"), has_fired && is_far),
             None if work.is_paced => (format!("{what} keeps writing"), is_far),
             None if is_far || is_idle => return None,

@@ -29,6 +29,8 @@ const GRACE: Duration = Duration::from_secs(2);
 /// quarter of the patience.
 const MAX_LAGGING_WRITES: usize = 50;
 const MAX_EXITS: usize = 5;
+/// How long a key is watched that has kept failing in the same step of an earlier run.
+const KNOWN_FAILURE: Duration = Duration::from_millis(200);
 /// Within this time after an eviction, the controller of disruption budgets has seen the Pod go or be replaced.
 const EVICTION: Duration = Duration::from_millis(200);
 
@@ -198,13 +200,20 @@ impl<'s, 'a> Supervisor<'s, 'a> {
         let is_endless = self.explorer.endless_waits.borrow().contains(&self.journal.step())
             || self.journal.entries.lock().has_missing_image;
         let longest_wait = if is_endless { IDLE_LIMIT } else { self.explorer.longest_wait };
-        SettleDetector::new(
+        let mut detector = SettleDetector::new(
             &self.explorer.shared.server,
             self.journal,
             self.options,
             tolerates_failures,
             longest_wait,
-        )
+        );
+        // The state after a bad spec change is not compared, so a run that only passes through it need not be sure.
+        let is_passing_through =
+            self.journal.point.as_ref().is_none_or(|point| point.last_step() != self.journal.step());
+        if is_passing_through && self.explorer.failing_steps.borrow().contains(&self.journal.step()) {
+            detector.failing_limit = KNOWN_FAILURE;
+        }
+        detector
     }
 
     /// Waits for the run to settle in a state that `judge` accepts. Returns `None` as [`settle`](Self::settle) does.
@@ -269,7 +278,12 @@ impl<'s, 'a> Supervisor<'s, 'a> {
             }
             match activity {
                 Activity::Settled(snapshot) => return Ok(self.instance.is_some().then_some(snapshot)),
-                Activity::Failing => return Ok(None),
+                Activity::Failing => {
+                    let step = (self.explorer.saves_steps && self.journal.point.is_none())
+                        .then(|| self.journal.step());
+                    self.explorer.failing_steps.borrow_mut().extend(step);
+                    return Ok(None);
+                }
                 Activity::Waiting(_) if detector.tolerates_failures => {
                     let step = self.journal.point.is_none().then(|| self.journal.step());
                     self.explorer.endless_waits.borrow_mut().extend(step);

@@ -76,6 +76,8 @@ pub(super) fn deal<'f, 's>(
         .flat_map(|(field, cases)| cases.iter().enumerate().map(move |case| (*field, case)))
         .collect();
     while !order.is_empty() {
+        // Otherwise a small schema gives each chain the same field again and again.
+        random.shuffle(&mut hands);
         order.sort_by_cached_key(|(field, (rank, _))| {
             (rank + field.schemas.len()) * 100 + random.usize(..150)
         });
