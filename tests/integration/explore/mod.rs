@@ -28,7 +28,12 @@ use crate::{
 /// A server for explorations alone, since their operators act on every cluster-scoped object.
 pub async fn env() -> &'static TestEnv {
     static ENV: OnceCell<TestEnv> = OnceCell::const_new();
-    ENV.get_or_init(async || {
+    started(&ENV).await
+}
+
+/// The first run of an exploration has the server to itself, so the modules with slow runs each have their own.
+async fn started(cell: &'static OnceCell<TestEnv>) -> &'static TestEnv {
+    cell.get_or_init(async || {
         let env = TestEnv::builder().garbage_collector(true).start().await.unwrap();
         let toys = [Widget::crd(), toys::Gadget::crd()].map(toys::lenient);
         env.install_crds(toys.into_iter().chain(remuda_node_harvesterhci_v1beta1::crds())).await.unwrap();

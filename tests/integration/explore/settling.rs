@@ -7,6 +7,11 @@ use remuda_generic::register_children_handler;
 
 use super::*;
 
+async fn env() -> &'static TestEnv {
+    static ENV: OnceCell<TestEnv> = OnceCell::const_new();
+    started(&ENV).await
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_step_lasts_while_a_handler_polls_for_something() {
     let explore = async |takes: u64, delay: Duration, succeeds: bool| {

@@ -15,6 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::*;
 
+async fn env() -> &'static TestEnv {
+    static ENV: OnceCell<TestEnv> = OnceCell::const_new();
+    started(&ENV).await
+}
+
 #[derive(CustomResource, Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "toys.remuda.test", version = "v1", kind = "Broker", namespaced)]
 struct BrokerSpec {

@@ -165,6 +165,10 @@ impl Trials<'_, '_> {
                 }
             }
         }
+        // A check that needs no fault names the cause more directly.
+        trial
+            .failures
+            .sort_by_key(|failure| failure.point.as_ref().is_some_and(|point| point.injection().is_some()));
         Ok(trial)
     }
 
