@@ -156,6 +156,7 @@ impl Operator {
             election: self.election.as_ref(),
             sharding: self.sharding.as_ref(),
             address: self.offline_address.as_deref(),
+            metrics: None,
             webhooks: self.webhooks.as_ref().map(|webhooks| webhooks.outline(&self.crds)).transpose()?,
             clusters: self.clusters.as_ref(),
         };

@@ -45,6 +45,7 @@ pub(crate) struct Inputs<'a> {
     pub election: Option<&'a LeaderElection>,
     pub sharding: Option<&'a Sharding>,
     pub address: Option<&'a str>,
+    pub metrics: Option<crate::metrics::MetricsOutline>,
     pub webhooks: Option<Outline>,
     pub clusters: Option<&'a Clusters>,
 }

@@ -1,16 +1,20 @@
 //! The `operator` crate.
 
 mod catch_up;
+mod crd_changes;
 mod crds;
 mod election;
 mod endpoints;
 mod explain;
 mod handover;
 mod manifests;
+mod metrics;
+mod reference;
 mod retire;
 mod shard_chaos;
 mod sharding;
 mod tasks;
+mod traces;
 
 use std::{net::SocketAddr, time::Duration};
 
