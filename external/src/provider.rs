@@ -37,6 +37,10 @@ struct Waits {
     /// Objects with work to do wait apart from those that are only polled, so that they need not wait behind them.
     with_work: WaitQueue,
     polled: WaitQueue,
+    /// Whether a poll got the last token that [`Provider::admit`] gave out.
+    was_last_for_poll: bool,
+    /// Until when an object with work, which found no token, is expected back.
+    work_expected_until: Option<Instant>,
 }
 
 /// Gives each object that found no token its own time to come back, so that they do not all come at once.
@@ -67,14 +71,24 @@ impl Provider {
     /// Takes a token for the first call of a run. If there is none, the error says when the object should come back.
     pub(crate) fn admit(&self, uid: &str, has_work: bool) -> Result<(), Duration> {
         let now = Instant::now();
-        let Waits { throttled_until, with_work, polled } = &mut *self.0.waits.lock();
+        let Waits { throttled_until, with_work, polled, was_last_for_poll, work_expected_until } =
+            &mut *self.0.waits.lock();
         let queue = if has_work { with_work } else { polled };
         if queue.last_turn.take_if(|last| *last <= now).is_some() {
             queue.turns = HashMap::new();
         }
         let opens = throttled_until.unwrap_or(now).max(now);
-        if opens == now && self.0.limit.try_acquire() {
+        // A poll can come just ahead of the waiting work every time, so polls may not take two tokens in a row from it.
+        let yields_to_work =
+            !has_work && *was_last_for_poll && work_expected_until.is_some_and(|until| now < until);
+        if opens == now && !yields_to_work && self.0.limit.try_acquire() {
+            *was_last_for_poll = !has_work;
+            work_expected_until.take_if(|_| has_work);
             return Ok(());
+        }
+        if has_work {
+            // Turns are one interval apart, and an object comes a little late for its turn.
+            *work_expected_until = Some(opens + self.0.interval * 2);
         }
         let turn = queue.turns.get(uid).copied().filter(|turn| *turn > opens).unwrap_or_else(|| {
             let turn = queue.last_turn.unwrap_or(opens).max(opens) + self.0.interval;
@@ -118,5 +132,24 @@ mod tests {
         assert_eq!(provider.next_call().await, Err(SECOND * 5));
         tokio::time::advance(SECOND * 6).await;
         assert_eq!(provider.admit("b", false), Ok(()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn polls_and_work_share_the_tokens_although_the_polls_always_come_first() {
+        let provider = Provider::with_rate_limit("test", SECOND, NonZeroU32::MIN);
+        let mut admitted = Vec::new();
+        for _ in 0..4 {
+            let callers = [("polled", false), ("new", true)].into_iter();
+            admitted.extend(
+                callers.filter(|(uid, has_work)| provider.admit(uid, *has_work).is_ok()).map(|it| it.0),
+            );
+            tokio::time::advance(SECOND).await;
+        }
+        assert_eq!(admitted, ["polled", "new", "polled", "new"]);
+
+        // Work that never comes back, as after a move to another shard, holds the polls up only briefly.
+        assert!(provider.admit("polled", false).is_ok() && provider.admit("moved", true).is_err());
+        tokio::time::advance(SECOND * 2).await;
+        assert_eq!(provider.admit("polled", false), Ok(()));
     }
 }
