@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{Bench, claim, config_map, crd, deployment, dynamic, gvk, object, secret, set, with};
 use crate::{
     controllers::{from_json, start, until},
-    support::eventually,
+    support::workloads_env,
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -153,7 +153,9 @@ async fn a_workload_rolls_once_for_each_change_of_its_inputs() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_claims_of_a_stateful_set_grow_with_its_template() {
-    let bench = Bench::new().await;
+    // Replacing a StatefulSet takes the garbage collector. On the first shared server, each new CRD restarts the collector,
+    // which then does nothing for 30 s if another test has just deleted a CRD or stopped a conversion webhook.
+    let bench = Bench::on(workloads_env().await).await;
     let class = json!({"provisioner": "example.com/disk", "allowVolumeExpansion": true});
     bench.create(&object("storage.k8s.io/v1", "StorageClass", &bench.namespace, class)).await;
     let sized = |name: &str, size: &str| {
@@ -184,7 +186,10 @@ async fn the_claims_of_a_stateful_set_grow_with_its_template() {
     let (plain, apply) = (bench.strict().with_kind::<StatefulSet>(), expanding());
     apply.apply(&database("1Gi")).await.unwrap();
     let settle = async |apply: &Apply, size| {
-        eventually("a pass", async || apply.apply(&database(size)).await.ok()).await
+        let mut last_error = None;
+        let pass = async || apply.apply(&database(size)).await.map_err(|error| last_error = Some(error)).ok();
+        let report = remuda_testenv::eventually("a pass", pass).await;
+        report.unwrap_or_else(|timeout| panic!("{timeout}; the last error was {last_error:?}"))
     };
 
     // Without the option nothing grows. That is also what a crash after the replacement leaves.
