@@ -60,6 +60,9 @@ pub enum Error {
     /// The webhooks could not get their certificate or their registration.
     #[error("cannot start the webhooks: {0}")]
     Webhooks(Box<dyn std::error::Error + Send + Sync>),
+    /// The metrics server's settings contradict each other, or it has no usable certificate.
+    #[error("cannot serve the metrics: {0}")]
+    Metrics(String),
     /// The manifests would not work with these settings.
     #[error("cannot make the manifests: {0}")]
     Manifests(String),

@@ -34,6 +34,9 @@ mod sharding;
 #[cfg(test)]
 mod tests;
 mod thread;
+#[cfg(feature = "tls")]
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod tls;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod webhooks;
 
@@ -43,7 +46,8 @@ pub use election::LeaderElection;
 pub use error::{Error, Loss};
 pub use lease::Timings;
 pub use manifests::*;
-pub use metrics::*;
+#[cfg(feature = "secure-metrics")]
+pub use metrics::MetricsServer;
 pub use operator::Operator;
 pub use prometheus_client;
 pub use sharding::Sharding;
@@ -51,5 +55,7 @@ pub use sharding::Sharding;
 /// For Remuda's other crates only. Any release may change it.
 #[doc(hidden)]
 pub mod __private {
+    #[cfg(feature = "tls")]
+    pub use crate::tls::*;
     pub use crate::{connections::*, webhooks::*};
 }

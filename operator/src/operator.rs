@@ -22,6 +22,7 @@ use crate::{
     health::{Health, OperatorPhase, ReadinessCheck},
     lease::{LeaseGauges, Status},
     manifests::{self, Deploy, Inputs, Manifests},
+    metrics::{MetricsOutline, MetricsPort, scrape},
     on_drop::OnDrop,
     server::Server,
     webhooks::{ServesWebhooks, withdraw_leftovers},
@@ -44,6 +45,8 @@ pub struct Operator {
     explains_to_all: bool,
     /// The listen address if the factory is offline. It is not bound, and only goes into the manifests.
     offline_address: Option<String>,
+    metrics_outline: Option<MetricsOutline>,
+    metrics_port: Option<MetricsPort>,
     webhooks: Option<Arc<dyn ServesWebhooks>>,
     registry: Registry,
     checks: Vec<ReadinessCheck>,
@@ -65,6 +68,8 @@ impl Operator {
             server: None,
             explains_to_all: false,
             offline_address: None,
+            metrics_outline: None,
+            metrics_port: None,
             webhooks: None,
             registry,
             checks: Vec::new(),
@@ -108,6 +113,20 @@ impl Operator {
     /// The address that [`listen`](Self::listen) bound.
     pub fn local_addr(&self) -> Option<SocketAddr> {
         self.server.as_ref().map(|server| server.address)
+    }
+
+    /// Binds a port for `/metrics`, which [`listen`](Self::listen) then does not serve. It needs the feature
+    /// `secure-metrics`.
+    #[cfg(feature = "secure-metrics")]
+    pub fn metrics_server(self, server: impl Into<Option<crate::MetricsServer>>) -> Result<Self, Error> {
+        let metrics_outline = server.into().map(crate::MetricsServer::outline).transpose()?;
+        let to_bind = metrics_outline.clone().filter(|_| !is_offline(&self.factory));
+        Ok(Self { metrics_port: to_bind.map(MetricsOutline::bind).transpose()?, metrics_outline, ..self })
+    }
+
+    /// The address at which `/metrics` is served: that of the metrics server, or else [`local_addr`](Self::local_addr).
+    pub fn metrics_addr(&self) -> Option<SocketAddr> {
+        self.metrics_port.as_ref().map(|port| port.address).or(self.local_addr())
     }
 
     /// Runs a factory for each of these clusters while this process leads. An operator has one set.
@@ -156,7 +175,7 @@ impl Operator {
             election: self.election.as_ref(),
             sharding: self.sharding.as_ref(),
             address: self.offline_address.as_deref(),
-            metrics: None,
+            metrics: self.metrics_outline.clone(),
             webhooks: self.webhooks.as_ref().map(|webhooks| webhooks.outline(&self.crds)).transpose()?,
             clusters: self.clusters.as_ref(),
         };
@@ -215,7 +234,12 @@ impl Operator {
                 phase: Mutex::new(OperatorPhase::InstallingCrds),
                 runtime_alive_at: Mutex::new(Instant::now()),
             });
-            let serve = |server: Server| server.serve(self.registry, health.clone(), self.explains_to_all);
+            let scrape = scrape(self.registry);
+            let (metrics_server, scrape) = match self.metrics_port {
+                Some(port) => (Some((port.serve)(scrape, factory.rest().clone())?), None),
+                None => (None, Some(scrape)),
+            };
+            let serve = |server: Server| server.serve(scrape, health.clone(), self.explains_to_all);
             let server = self.server.map(serve).transpose()?;
             let _runtime_watch = server.as_ref().map(|_| health.clone().watch_runtime());
 
@@ -249,14 +273,14 @@ impl Operator {
                     (None, None) => Ok(factory.run(shutdown).await?),
                 }
             };
-            let outcome = work.await;
+            let mut outcome = work.await;
             if let Some(webhooks) = &webhooks {
                 webhooks.stop().await;
             }
-            match server {
-                Some(server) => outcome.and(server.stop(()).await),
-                None => outcome,
+            for server in [metrics_server, server].into_iter().flatten() {
+                outcome = outcome.and(server.stop(()).await);
             }
+            outcome
         })
     }
 }

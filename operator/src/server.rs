@@ -8,11 +8,13 @@ use std::{
 
 use axum::{
     Router,
-    http::{StatusCode, header},
-    response::IntoResponse,
-    routing::get,
+    http::StatusCode,
+    routing::{MethodRouter, get},
 };
-use prometheus_client::{encoding::prometheus_text, registry::Registry};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 
 use crate::{
     Error,
@@ -39,41 +41,44 @@ impl Server {
         Ok(Self { listener, address: bound })
     }
 
+    /// `scrape` answers `/metrics`, unless the metrics have a port of their own.
     pub fn serve(
         self,
-        registry: Registry,
+        scrape: Option<MethodRouter>,
         health: Arc<Health>,
         explain_to_all: bool,
     ) -> Result<Thread<()>, Error> {
-        let Self { listener, address } = self;
-        let registry = Arc::new(registry);
         let (live, explainer) = (health.clone(), health.factory.explainer());
-        let routes = Router::new()
-            .route("/metrics", get(async move || scrape(&registry)))
+        let metrics = if scrape.is_some() { " /metrics," } else { "" };
+        tracing::info!("serving /explain,{metrics} /healthz and /readyz on {}", self.address);
+        let routes = scrape
+            .map_or_else(Router::new, |scrape| Router::new().route("/metrics", scrape))
             .route("/healthz", get(async move || probe_response(live.liveness_failures())))
             .route("/readyz", get(async move || probe_response(health.readiness_failures())));
-        tracing::info!("serving /explain, /metrics, /healthz and /readyz on {address}");
-        Thread::spawn("remuda-http", async move |stop| {
-            let listener = tokio::net::TcpListener::from_std(listener)
-                .map_err(|cause| Error::Listen { address: address.to_string(), cause })?;
-            let mut connections = Connections::new(LIMITS);
-            let open = async move |stream| {
-                let explain = explain::routes(explainer, &stream, explain_to_all);
-                Some((stream, routes.merge(explain)))
-            };
-            tokio::select! {
-                _ = stop => Ok(()),
-                never = connections.serve(listener, open) => match never {},
-            }
-        })
+        let open = async move |stream| {
+            let explain = explain::routes(explainer, &stream, explain_to_all);
+            Some((stream, routes.merge(explain)))
+        };
+        Thread::spawn("remuda-http", async move |stop| self.accept_until(stop, open).await)
     }
-}
 
-fn scrape(registry: &Registry) -> impl IntoResponse + use<> {
-    let mut text = String::new();
-    match prometheus_text::encode(&mut text, registry) {
-        Ok(()) => Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text)),
-        Err(_) => Err((StatusCode::INTERNAL_SERVER_ERROR, "a collector failed to encode its metrics\n")),
+    /// Serves the connections that `open` accepts, with the routes that it gives for each, until `stop` ends.
+    pub async fn accept_until<Stream, Fut>(
+        self,
+        stop: impl Future,
+        open: impl FnOnce(TcpStream) -> Fut + Clone,
+    ) -> Result<(), Error>
+    where
+        Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        Fut: Future<Output = Option<(Stream, Router)>> + Send + 'static,
+    {
+        let listener = tokio::net::TcpListener::from_std(self.listener)
+            .map_err(|cause| Error::Listen { address: self.address.to_string(), cause })?;
+        let mut connections = Connections::new(LIMITS);
+        tokio::select! {
+            _ = stop => Ok(()),
+            never = connections.serve(listener, open) => match never {},
+        }
     }
 }
 

@@ -21,9 +21,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use remuda_operator::__private::{Connections, Limits};
+use remuda_operator::__private::{Connections, Limits, handshake};
 use remuda_rest::Rest;
-use rustls::{ServerConfig, server::ResolvesServerCert};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -33,9 +32,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Webhooks,
+    Webhooks,
     admission::{self, AdmissionHook},
-    certificates::provider,
     conversion::{self, Conversions},
     metrics::{Metrics, Outcome, Series},
     registration::CONVERT,
@@ -46,7 +44,6 @@ const LIMITS: Limits =
 /// A connection of this age is closed with its next response. So it ends, by that or by idling, before `LIMITS` cuts it
 /// off.
 const CLOSE_AFTER: Duration = Duration::from_secs(600);
-const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The longest that the API server waits for a webhook.
 const LONGEST_REVIEW: Duration = Duration::from_secs(30);
 const LONGEST_BODY: usize = 64 << 20;
@@ -185,18 +182,6 @@ fn server_timeout(uri: &Uri) -> Duration {
     seconds.map_or(LONGEST_REVIEW, Duration::from_secs)
 }
 
-pub(crate) fn acceptor(certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor, Error> {
-    let mut config = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .map_err(|error| Error::Certificate(error.to_string()))?
-        .with_no_client_auth()
-        .with_cert_resolver(certificate);
-    config.alpn_protocols = vec![b"http/1.1".to_vec()];
-    // The API server does not resume TLS sessions.
-    config.send_tls13_tickets = 0;
-    Ok(Arc::new(config).into())
-}
-
 /// Serves until `stop`, and then answers the requests that have arrived.
 pub(crate) async fn serve(
     listener: TcpListener,
@@ -205,10 +190,7 @@ pub(crate) async fn serve(
     stop: CancellationToken,
 ) {
     let open = move |stream: TcpStream| async move {
-        stream.set_nodelay(true).ok()?;
-        let handshake = timeout(HANDSHAKE, acceptor.accept(stream)).await.ok()?;
-        let stream =
-            handshake.inspect_err(|error| tracing::debug!("a TLS handshake failed: {error}")).ok()?;
+        let stream = handshake(acceptor, stream).await?;
         let connected = Instant::now();
         let respond = move |request: Request| async move { routes.respond(request, connected).await };
         Some((stream, Router::new().fallback(respond).with_state(())))

@@ -8,14 +8,10 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, join_all};
 use k8s_openapi::api::core::v1::Secret;
-use parking_lot::RwLock;
 use prometheus_client::metrics::gauge::Gauge;
 use remuda_generic::{__private::announce, ResourceType, prelude::*};
+use remuda_operator::__private::{CertificateFiles, CertificateResolver};
 use remuda_rest::{__private::doubled, Rest};
-use rustls::{
-    server::{ClientHello, ResolvesServerCert},
-    sign::CertifiedKey,
-};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep},
@@ -23,7 +19,7 @@ use tokio::{
 
 use crate::{
     Certificates, Error, Registration, Timings,
-    certificates::{Certificate, ServingCert, files::Files, secret::SharedSecret},
+    certificates::{Certificate, ServingCert, files, secret::SharedSecret},
     registrar::Registrar,
 };
 
@@ -36,19 +32,9 @@ const RESYNC: Duration = Duration::from_secs(300);
 /// After this many passes in quick succession, as in a fight with another writer, further passes are slowed down.
 const BURST: u32 = 20;
 
-/// Gives rustls the current certificate for each TLS handshake.
-#[derive(Debug, Default)]
-pub(crate) struct CertificateResolver(RwLock<Option<Arc<CertifiedKey>>>);
-
-impl ResolvesServerCert for CertificateResolver {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        self.0.read().clone()
-    }
-}
-
 enum CertificateSource {
     Secret(SharedSecret),
-    Files(Files),
+    Files { files: CertificateFiles, host: String },
 }
 
 pub(crate) struct Maintainer {
@@ -72,7 +58,9 @@ impl Maintainer {
         let host = registration.endpoint.host();
         let owner = registration.name.clone();
         let source = match registration.certificates.clone() {
-            Certificates::Files { folder } => CertificateSource::Files(Files::open(folder, host)),
+            Certificates::Files { folder } => {
+                CertificateSource::Files { files: CertificateFiles::open(folder), host }
+            }
             Certificates::Secret { key } => {
                 CertificateSource::Secret(SharedSecret { key, host, owner, timings })
             }
@@ -152,8 +140,8 @@ impl Maintainer {
     async fn renew(&mut self) -> Result<Duration, Error> {
         let is_trusted = |ca: &Certificate| self.registrar.ca_bundles.is_trusted(ca, self.overlap);
         let (offered, mut needed, mut recheck_after) = match &self.source {
-            CertificateSource::Files(files) => {
-                let (serving, cas) = files.parse()?;
+            CertificateSource::Files { files, host } => {
+                let (serving, cas) = files::check(files, host)?;
                 (serving, cas, RESYNC)
             }
             CertificateSource::Secret(secret) => {
@@ -168,7 +156,7 @@ impl Maintainer {
                 || offered.issuer.as_ref().is_none_or(is_trusted)
         });
         if may_switch {
-            *self.resolver.0.write() = Some(offered.certified.clone());
+            self.resolver.set(&offered);
             self.expiry.set(offered.leaf.not_after);
             self.current = Some(offered);
         } else {
@@ -194,7 +182,7 @@ impl Maintainer {
 impl CertificateSource {
     async fn changed(&mut self) {
         match self {
-            Self::Files(files) => files.changed().await,
+            Self::Files { files, .. } => files.changed().await,
             Self::Secret(_) => std::future::pending().await,
         }
     }

@@ -15,7 +15,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
 use remuda_operator::{
-    __private::{Outline, Reinstall, ServesWebhooks, install_all},
+    __private::{Outline, Reinstall, ServesWebhooks, acceptor, install_all},
     Error as OperatorError,
 };
 use remuda_rest::Rest;
@@ -165,7 +165,8 @@ impl ServesWebhooks for WebhookServer {
             let mut maintainer =
                 Maintainer::start(unlimited, registration, self.timings, self.metrics.expiry.clone()).await?;
             let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics, &rest.independent()?));
-            let acceptor = http::acceptor(maintainer.resolver.clone())?;
+            let acceptor = acceptor(maintainer.resolver.clone(), Arc::new(rustls::server::NoClientAuth))
+                .map_err(|error| Error::Certificate(error.to_string()))?;
             let serving =
                 tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
             self.state.lock().serving = Some(AbortOnDropHandle::new(serving));

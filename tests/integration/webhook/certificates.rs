@@ -84,7 +84,7 @@ async fn a_secret_of_somebody_else_is_left_alone_and_an_empty_one_is_taken() {
 }
 
 /// `ca.crt`, `tls.crt` and `tls.key`, as another issuer makes them.
-fn issue(name: &str, last_year: i32) -> [(&'static str, String); 3] {
+pub fn issue(name: &str, last_year: i32) -> [(&'static str, String); 3] {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, name);
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

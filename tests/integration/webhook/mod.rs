@@ -1,8 +1,9 @@
 //! The `webhook` crate.
 
 mod admission;
-mod certificates;
+pub mod certificates;
 mod conversion;
+mod dashboard;
 mod hidden_fields;
 mod limits;
 #[cfg(target_os = "linux")]
@@ -248,7 +249,7 @@ impl Replica {
 }
 
 /// All that comes back for `request`.
-async fn exchange(mut stream: impl AsyncReadExt + AsyncWriteExt + Unpin, request: &[u8]) -> String {
+pub async fn exchange(mut stream: impl AsyncReadExt + AsyncWriteExt + Unpin, request: &[u8]) -> String {
     let mut answer = Vec::new();
     if stream.write_all(request).await.is_ok() && stream.flush().await.is_ok() {
         drop(stream.read_to_end(&mut answer).await);
@@ -262,7 +263,7 @@ fn certificates_in(pem: &[u8]) -> Vec<CertificateDer<'static>> {
 
 /// A new connection, if `address` shows a certificate for `host` that `bundle` trusts.
 #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum algorithms")]
-async fn connect(address: SocketAddr, host: &str, bundle: &[u8]) -> Option<TlsStream<TcpStream>> {
+pub async fn connect(address: SocketAddr, host: &str, bundle: &[u8]) -> Option<TlsStream<TcpStream>> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(certificates_in(bundle));
     let config =

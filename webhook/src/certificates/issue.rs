@@ -6,8 +6,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, date_time_ymd,
 };
+use remuda_operator::__private::{Certificate, ServingCert, now};
 
-use super::x509::{Certificate, ServingCert, now};
 use crate::Error;
 
 /// Certificates are backdated by this many seconds, in case the API server's clock is behind.

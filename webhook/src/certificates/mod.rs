@@ -3,12 +3,11 @@
 pub(crate) mod files;
 mod issue;
 pub(crate) mod secret;
-mod x509;
 
 use std::path::PathBuf;
 
 use remuda_generic::Key;
-pub(crate) use x509::{Certificate, ServingCert, provider};
+pub(crate) use remuda_operator::__private::{Certificate, ServingCert};
 
 use crate::{Error, endpoint::namespaced};
 

@@ -16,12 +16,10 @@ use kube::{
     api::{ObjectMeta, Patch, PatchParams},
 };
 use remuda_generic::__private::announce;
+use remuda_operator::__private::{Certificate, ServingCert, date, now};
 use remuda_rest::{Error as ClientError, Key, ResourceType, Rest};
 
-use super::{
-    issue::{Ca, Validity, renewal_time},
-    x509::{Certificate, ServingCert, date, now},
-};
+use super::issue::{Ca, Validity, renewal_time};
 use crate::{Error, Timings};
 
 /// The annotation that names the `Webhooks` to which the Secret belongs.

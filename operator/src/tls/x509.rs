@@ -14,23 +14,23 @@ use x509_parser::{certificate::X509Certificate, extensions::GeneralName, parse_x
 
 /// The rustls provider that the program has installed, or else ring, which Remuda's client uses.
 #[allow(deprecated, reason = "the other provider would bring a second cryptography library into the build")]
-pub(crate) fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     CryptoProvider::get_default().cloned().unwrap_or_else(|| Arc::new(ring::default_provider()))
 }
 
 /// Seconds since 1970.
-pub(crate) fn now() -> i64 {
+pub fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
 /// Converts seconds since 1970 to a time that a message can show.
-pub(super) fn date(seconds: i64) -> jiff::Timestamp {
+pub fn date(seconds: i64) -> jiff::Timestamp {
     jiff::Timestamp::from_second(seconds).unwrap_or(jiff::Timestamp::MAX)
 }
 
 /// One certificate. Its times are seconds since 1970, and certificates sort from oldest to newest.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Certificate {
+pub struct Certificate {
     pub not_before: i64,
     pub not_after: i64,
     der: Vec<u8>,
@@ -101,7 +101,7 @@ impl Certificate {
 
 /// A certificate with its key, ready to be served.
 #[derive(Clone)]
-pub(crate) struct ServingCert {
+pub struct ServingCert {
     pub leaf: Certificate,
     /// The CA that each `caBundle` needs for this certificate. `None` if another tool fills in the bundles.
     pub issuer: Option<Certificate>,
