@@ -182,17 +182,26 @@ fn server_timeout(uri: &Uri) -> Duration {
     seconds.map_or(LONGEST_REVIEW, Duration::from_secs)
 }
 
-/// Serves until `stop`, and then answers the requests that have arrived.
+/// Serves until `stop`, and then answers the requests that have arrived. If the server `requires_certificate`, a caller
+/// that `acceptor` lets in without one may only ask for conversions.
 pub(crate) async fn serve(
     listener: TcpListener,
     acceptor: TlsAcceptor,
+    requires_certificate: bool,
     routes: Arc<Routes>,
     stop: CancellationToken,
 ) {
     let open = move |stream: TcpStream| async move {
         let stream = handshake(acceptor, stream).await?;
         let connected = Instant::now();
-        let respond = move |request: Request| async move { routes.respond(request, connected).await };
+        let only_converts = requires_certificate && stream.get_ref().1.peer_certificates().is_none();
+        let respond = move |request: Request| async move {
+            if only_converts && webhook_of(request.uri()) != CONVERT {
+                let text = "this webhook requires a client certificate, and the caller presented none";
+                return (StatusCode::FORBIDDEN, text).into_response();
+            }
+            routes.respond(request, connected).await
+        };
         Some((stream, Router::new().fallback(respond).with_state(())))
     };
     let mut connections = Connections::new(LIMITS);

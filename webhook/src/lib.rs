@@ -22,6 +22,7 @@
 
 mod admission;
 mod certificates;
+mod client_certificate;
 mod conversion;
 mod endpoint;
 mod error;
@@ -38,6 +39,7 @@ mod webhooks;
 
 pub use admission::{Change, Operation, Refusal, Rule};
 pub use certificates::Certificates;
+pub use client_certificate::ClientCertificate;
 #[cfg(feature = "proptest")]
 pub use conversion::check_round_trips;
 pub use endpoint::Endpoint;

@@ -19,10 +19,11 @@ use remuda_operator::{
     Error as OperatorError,
 };
 use remuda_rest::Rest;
+use rustls::server::NoClientAuth;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
-    Certificates, Endpoint, Error, Registration, Timings, Webhooks,
+    Certificates, ClientCertificate, Endpoint, Error, Registration, Timings, Webhooks,
     conversion::crd_name,
     http::{self, Routes},
     maintainer::Maintainer,
@@ -37,6 +38,7 @@ pub struct WebhookServer {
     webhooks: Webhooks,
     endpoint: Endpoint,
     certificates: Certificates,
+    client_certificate: Option<ClientCertificate>,
     address: String,
     timings: Timings,
     exempt: Exemptions,
@@ -60,6 +62,7 @@ impl WebhookServer {
             webhooks,
             endpoint,
             certificates,
+            client_certificate: None,
             address: ":9443".to_owned(),
             timings: Timings::default(),
             exempt: Exemptions::default(),
@@ -78,6 +81,15 @@ impl WebhookServer {
     pub fn listener(mut self, listener: TcpListener) -> Self {
         self.state.get_mut().bound = Some(listener);
         self
+    }
+
+    /// Refuses, in the TLS handshake, a caller that lacks this certificate. Configure the API server to present it
+    /// first, or else every write that the webhooks cover fails.
+    ///
+    /// The API server presents no certificate to a conversion webhook. So a server that has one completes the handshake
+    /// without a certificate too, and then answers only conversions.
+    pub fn require_client_certificate(self, certificate: impl Into<Option<ClientCertificate>>) -> Self {
+        Self { client_certificate: certificate.into(), ..self }
     }
 
     /// Replaces the default times.
@@ -159,16 +171,26 @@ impl ServesWebhooks for WebhookServer {
             exempt.namespaces.extend(lease_namespace);
             exempt.crds.extend(crds.iter().map(crd_name));
             let registration = Registration::new(&self.webhooks, &self.endpoint, &self.certificates, exempt)?;
+            let clients = match &self.client_certificate {
+                Some(required) => required.verifier(!self.converts())?,
+                None => Arc::new(NoClientAuth),
+            };
+            let requires_certificate = self.client_certificate.is_some();
 
             // Busy handlers must not use up the rate limit that a renewal needs.
             let unlimited = rest.independent()?;
             let mut maintainer =
                 Maintainer::start(unlimited, registration, self.timings, self.metrics.expiry.clone()).await?;
             let routes = Arc::new(Routes::new(&self.webhooks, &self.metrics, &rest.independent()?));
-            let acceptor = acceptor(maintainer.resolver.clone(), Arc::new(rustls::server::NoClientAuth))
+            let acceptor = acceptor(maintainer.resolver.clone(), clients)
                 .map_err(|error| Error::Certificate(error.to_string()))?;
-            let serving =
-                tokio::spawn(http::serve(self.bind()?, acceptor, routes.clone(), self.stop.clone()));
+            let serving = tokio::spawn(http::serve(
+                self.bind()?,
+                acceptor,
+                requires_certificate,
+                routes.clone(),
+                self.stop.clone(),
+            ));
             self.state.lock().serving = Some(AbortOnDropHandle::new(serving));
 
             crds.iter_mut().for_each(|crd| maintainer.registrar.prepare(crd));

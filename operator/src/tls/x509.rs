@@ -79,6 +79,14 @@ impl Certificate {
         both.is_some_and(|(parsed, name)| verify_server_name(&parsed, &name).is_ok())
     }
 
+    /// Whether `name` is the subject's only common name.
+    pub fn has_common_name(&self, name: &str) -> bool {
+        let is_named = |parsed: X509Certificate<'_>| {
+            parsed.subject().iter_common_name().map(|found| found.as_str().ok()).eq([Some(name)])
+        };
+        self.parsed().is_some_and(is_named)
+    }
+
     /// The DNS names and IP addresses among the subject alternative names.
     pub fn hosts(&self) -> Vec<String> {
         let Some(parsed) = self.parsed() else { return Vec::new() };

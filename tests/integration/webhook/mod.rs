@@ -2,6 +2,7 @@
 
 mod admission;
 pub mod certificates;
+mod client_certificates;
 mod conversion;
 mod dashboard;
 mod hidden_fields;
