@@ -9,6 +9,7 @@ use std::{num::NonZeroU32, sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use kube::api::PropagationPolicy;
 use remuda_rest::RateLimit;
+use tracing::{Instrument, field::Empty};
 
 use crate::{
     Error, Plan, Result,
@@ -40,6 +41,20 @@ pub(crate) enum Operation<'a> {
     Release,
 }
 
+impl Operation<'_> {
+    /// The method of `Apply` that was called.
+    fn name(self, mode: PassMode) -> &'static str {
+        match (self, mode) {
+            (Self::Release, _) => "release",
+            (_, PassMode::Apply) => "apply",
+            (_, PassMode::DryRun) => "dry_run",
+            (_, PassMode::Inspect) => "inspect",
+            (_, PassMode::Teardown) => "tear_down",
+            (_, PassMode::CleanUp) => "clean_up",
+        }
+    }
+}
+
 /// One call of an operation of `Apply`, for one set.
 pub(crate) struct Pass<'a> {
     pub server: Server<'a>,
@@ -47,7 +62,24 @@ pub(crate) struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    pub async fn run(mut self, operation: Operation<'_>) -> Result<Plan> {
+    pub async fn run(self, operation: Operation<'_>) -> Result<Plan> {
+        let span = tracing::debug_span!(
+            "apply",
+            otel.name = operation.name(self.set.mode),
+            otel.status_code = Empty,
+            set_id = self.set.options.set_id.as_deref(),
+            owner = self.set.owner.as_ref().map(|owner| tracing::field::display(&owner.id)),
+            changes = Empty,
+        );
+        let result = self.run_pipeline(operation).instrument(span.clone()).await;
+        match &result {
+            Ok(plan) => span.record("changes", plan.changes().len() as i64),
+            Err(_) => span.record("otel.status_code", "error"),
+        };
+        result
+    }
+
+    async fn run_pipeline(mut self, operation: Operation<'_>) -> Result<Plan> {
         let desires_any = matches!(operation, Operation::Converge([_, ..]));
         let dry_run = self.set.is_dry_run();
         let shared = self.set.shared;

@@ -10,6 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     Error, ErrorKind, RawObject, Result,
     action::Action,
+    span,
     transport::{Pinged, ResponseBody, connection_error},
 };
 
@@ -33,6 +34,8 @@ pub struct BodyStream {
     pub(crate) warnings: Vec<String>,
     /// What [`line`](Self::line) has left of the last chunk.
     pub(crate) unread: Bytes,
+    /// The request's span, which lasts until the body is dropped.
+    pub(crate) span: tracing::Span,
 }
 
 impl BodyStream {
@@ -114,6 +117,7 @@ impl BodyStream {
 
     /// Makes an error that names this request.
     pub fn fail(&self, kind: ErrorKind) -> Error {
+        span::record_failure(&self.span, &kind);
         self.action.fail(kind)
     }
 }

@@ -27,6 +27,7 @@ mod body;
 mod limiter;
 mod observer;
 mod retry;
+mod span;
 
 // `Rest` itself, and the readers of its lists and watches.
 mod client;

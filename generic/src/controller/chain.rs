@@ -264,10 +264,20 @@ impl ChainRun<'_> {
         let handler = &*link.name;
         self.worker.enter(&link.name);
         observer.inspect(|observer| observer.handler_started(&link.name));
-        let span = tracing::info_span!("run", kind, key = %run.key, handler, attempt = run.attempt, cause = %run.cause);
+        let span = Arc::new(tracing::info_span!(
+            "run",
+            kind,
+            key = %run.key,
+            handler,
+            attempt = run.attempt,
+            cause = %run.cause,
+            otel.status_code = tracing::field::Empty,
+        ));
+        *run.handler_span.lock() = Arc::downgrade(&span);
         let started = Instant::now();
         let saves = run.saves();
-        let result = within(informer.settings.handler_timeout, called).instrument(span.clone()).await;
+        let result =
+            within(informer.settings.handler_timeout, called).instrument(tracing::Span::clone(&span)).await;
         let took = started.elapsed();
         observer.inspect(|observer| observer.handler_ended(took, result.as_ref().err()));
         link.metrics.ran(took, result.as_ref().is_err_and(|error| error.verdict() == Verdict::Failed));
@@ -275,6 +285,9 @@ impl ChainRun<'_> {
         let has_succeeded = result.is_ok();
         let returned = result.unwrap_or_else(|mut error| {
             span.in_scope(|| self.outcome.note(format_args!("handler {handler}"), &error));
+            if error.verdict() == Verdict::Failed {
+                span.record("otel.status_code", "error");
+            }
             error.take_passed()
         });
         let returned = returned.filter(|object| object.has_uid() && !input.is(object));

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Request, Response, StatusCode};
 use kube::client::Body;
 use tokio::time::{Instant, sleep, timeout_at};
+use tracing::{Instrument, Span};
 
 use super::{Pending, Rest, response::error_of, warning};
 use crate::{
@@ -16,6 +17,7 @@ use crate::{
     observer::Exchange,
     refusal::{advice, message::blocking_budget},
     retry::doubled,
+    span,
     transport::{ResponseBody, connection_error, refuses_credentials},
 };
 
@@ -39,7 +41,14 @@ impl Rest {
         request: Request<Vec<u8>>,
         probe: Option<Request<Vec<u8>>>,
     ) -> Pending<'_, BodyStream> {
-        Box::pin(self.send(action, request, probe))
+        Box::pin(async move {
+            let mut body = self.send(action, request, probe).await?;
+            // A watch or a log may last for hours, and its span would keep the caller's span open that long.
+            if body.action.verb != Verb::List {
+                body.span = Span::none();
+            }
+            Ok(body)
+        })
     }
 
     async fn send(
@@ -48,15 +57,34 @@ impl Rest {
         request: Request<Vec<u8>>,
         probe: Option<Request<Vec<u8>>>,
     ) -> Result<BodyStream> {
-        if let Some(limit) = &self.limit {
-            limit.acquire().await;
+        let span = span::of_request(&action, &request);
+        let mut attempts = 0;
+        let sent =
+            self.send_with_retries(action, request, probe, &mut attempts).instrument(span.clone()).await;
+        span::record_attempts(&span, attempts);
+        let body = sent.inspect_err(|error| span::record_failure(&span, error.kind()))?;
+        if let Accepted::Response(response) = &body.response {
+            span::record_status(&span, response.status().as_u16());
+        }
+        Ok(BodyStream { span, ..body })
+    }
+
+    async fn send_with_retries(
+        &self,
+        action: Action,
+        request: Request<Vec<u8>>,
+        probe: Option<Request<Vec<u8>>>,
+        attempts: &mut u32,
+    ) -> Result<BodyStream> {
+        if let Some(time) = self.limit.as_ref().map(|limit| limit.reserve()).filter(|time| !time.is_zero()) {
+            span::wait("wait for the rate limit", time).await;
         }
         let deadline = Instant::now() + self.timeout;
         let request = request.map(Bytes::from);
         let probe = probe.map(|probe| probe.map(Bytes::from));
         let mut renewed = false;
-        let mut attempt = 1;
         let response = loop {
+            *attempts += 1;
             let credentials =
                 self.connection.renewable().map(|transport| (transport, transport.generation()));
             let outcome = match &probe {
@@ -73,24 +101,33 @@ impl Rest {
                 let Some((transport, generation)) = credentials else { return Err(error) };
                 let renewal = timeout_at(deadline, transport.renew(generation)).await;
                 match renewal.unwrap_or_else(|_| Err("they did not come in time".to_owned())) {
-                    Ok(true) if attempt < MOST_ATTEMPTS => {}
+                    Ok(true) if *attempts < MOST_ATTEMPTS => {}
                     Ok(_) => return Err(error),
                     Err(why) => return Err(error.with_advice(format!("cannot get new credentials: {why}"))),
                 }
             } else {
-                match retry_delay(action.verb, &error, attempt) {
-                    Some(delay) if Instant::now() + delay < deadline => sleep(delay).await,
+                match retry_delay(action.verb, &error, *attempts) {
+                    Some(delay) if Instant::now() + delay < deadline => {
+                        span::wait("wait to retry", delay).await
+                    }
                     _ => return Err(error),
                 }
             }
-            attempt += 1;
         };
         let warnings = match &response {
             Accepted::Response(response) => warning::read(response.headers(), action.writes_a_secret()),
             Accepted::Held(_) => Vec::new(),
         };
         warnings.iter().for_each(|text| self.warnings.once(action.resource.as_ref(), text));
-        Ok(BodyStream { response, action, deadline, allowed: self.timeout, warnings, unread: Bytes::new() })
+        Ok(BodyStream {
+            response,
+            action,
+            deadline,
+            allowed: self.timeout,
+            warnings,
+            unread: Bytes::new(),
+            span: Span::none(),
+        })
     }
 
     /// Some proxies hold a watch's headers until its first event, so a quiet watch looks like a lost request. If the

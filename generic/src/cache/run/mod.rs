@@ -14,6 +14,8 @@ mod reads;
 
 use std::{
     cell::Cell,
+    future::poll_fn,
+    pin::pin,
     sync::{Arc, Weak},
     time::Instant,
 };
@@ -29,6 +31,7 @@ use parking_lot::Mutex;
 use reads::Reader;
 pub(crate) use reads::{CacheQuery, ReadTracker, Subscription};
 use remuda_rest::{Key, ResourceType};
+use tracing::{Instrument, Span};
 
 use crate::cache::Entry;
 
@@ -76,14 +79,21 @@ pub fn untracked<T>(read: impl FnOnce() -> T) -> T {
     read()
 }
 
-/// Keeps `future` in the present run when it is spawned. Its reads count until the run ends.
+/// Keeps `future` in the present run when it is spawned. Its reads count until the run ends, and it is in the handler's
+/// `tracing` span until the handler returns.
 pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
-    let run = RUN.try_with(Arc::clone).ok();
+    let run = RUN.try_with(Arc::clone).ok().map(|run| {
+        let span = run.handler_span.lock().clone();
+        (run, span)
+    });
     async move {
-        match run {
-            Some(run) => RUN.scope(run, future).await,
-            None => future.await,
-        }
+        let Some((run, span)) = run else { return future.await };
+        let mut future = pin!(RUN.scope(run, future));
+        poll_fn(|cx| {
+            let _entered = span.upgrade().map(|span| Span::clone(&span).entered());
+            future.as_mut().poll(cx)
+        })
+        .await
     }
 }
 
@@ -92,6 +102,10 @@ pub fn carry<F: Future>(future: F) -> impl Future<Output = F::Output> {
 /// Other runs of the key go on meanwhile, so the handler must remember that the work has begun. A shutdown waits for the
 /// work as for a handler, and the loss of the Lease cancels it. Outside a handler, this is `tokio::spawn`.
 pub fn in_background(work: impl Future<Output = ()> + Send + 'static) {
+    // The work outlasts the handler. As a child, its span would keep the handler's open.
+    let span = tracing::debug_span!(parent: None, "background");
+    span.follows_from(Span::current());
+    let work = work.instrument(span);
     match Run::with(|run| Some((run.controller.upgrade()?, run.key.clone()))).flatten() {
         Some((controller, key)) => controller.run_in_background(key, Box::pin(work)),
         None => drop(tokio::spawn(work)),
@@ -115,6 +129,8 @@ pub(crate) struct Run {
     pub began: Instant,
     pub history: RunHistory,
     pub observer: Option<Arc<dyn RunObserver>>,
+    /// The span of the handler that is running. It is weak, so that a task that outlasts the handler does not keep it open.
+    pub handler_span: Mutex<Weak<Span>>,
     record: Mutex<RunProgress>,
     /// The versions that it wrote, and for each whether it was a write of the status.
     written: Mutex<HashMap<VersionId, bool>>,
@@ -176,6 +192,7 @@ impl Run {
             began: Instant::now(),
             history,
             observer,
+            handler_span: Mutex::default(),
             record: Mutex::default(),
             written: Mutex::default(),
         })
