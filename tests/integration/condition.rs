@@ -1,4 +1,5 @@
-//! What `remuda-condition` writes is accepted by the server, and reads back unchanged.
+//! What `remuda-condition` writes is accepted by the server, and reads back unchanged. An install keys a CRD's
+//! conditions by `type`.
 
 use std::fmt::Debug;
 
@@ -6,15 +7,20 @@ use k8s_openapi::{
     api::{apps::v1::Deployment, policy::v1::PodDisruptionBudget},
     apimachinery::pkg::apis::meta::v1::Condition,
 };
-use kube::{Api, CustomResource, CustomResourceExt, Resource, ResourceExt};
+use kube::{
+    Api, CustomResource, CustomResourceExt, Resource, ResourceExt,
+    api::{Patch, PatchParams},
+};
 use remuda_condition::{
     Cond, GenericCondition, HasConditions, Reporter, Status, condition_shape, has_conditions, kstatus,
 };
+use remuda_operator::install_crds;
+use remuda_rest::Rest;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use crate::support::env;
+use crate::{controllers::until, support::env};
 
 #[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[kube(group = "condition.example.com", version = "v1", kind = "Gate", namespaced, status = "GateStatus")]
@@ -86,4 +92,65 @@ async fn every_shape_reads_back_unchanged_from_a_custom_resource() {
     round_trip(gate.clone(), |gate: &mut Gate| &mut gate.status).await;
     round_trip(gate.clone(), |gate: &mut Gate| &mut gate.status.get_or_insert_default().standard).await;
     round_trip(gate, |gate: &mut Gate| &mut gate.status.get_or_insert_default().checks).await;
+}
+
+#[derive(CustomResource, Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[kube(group = "condition.example.com", version = "v1", kind = "Door", namespaced, status = "DoorStatus")]
+struct DoorSpec {}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+pub struct DoorStatus {
+    #[serde(default)]
+    conditions: Vec<Condition>,
+    lock: Option<GateStatus>,
+    history: Option<History>,
+}
+has_conditions!(DoorStatus { conditions: Condition });
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+struct History {
+    #[schemars(extend("x-kubernetes-list-type" = "atomic"))]
+    conditions: Vec<Condition>,
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upgrade_keys_the_conditions_and_stored_duplicates_stay_usable() {
+    let env = env().await;
+    env.install_crds([Door::crd()]).await.unwrap();
+    let doors = Api::<Door>::namespaced(env.client().unwrap(), &env.namespace().await.unwrap());
+    let condition = |name: &str| json!({"type": name, "status": "True", "reason": name, "message": "", "lastTransitionTime": "2030-01-01T00:00:00Z"});
+    let twice = json!({"conditions": [condition("Open"), condition("Open")]});
+    let write = async |name: &str, params: PatchParams, status: &serde_json::Value| {
+        doors.patch_status(name, &params, &Patch::Merge(json!({"status": status}))).await
+    };
+    for name in ["repeating", "plain"] {
+        doors.create(&Default::default(), &Door::new(name, DoorSpec {})).await.unwrap();
+    }
+    write("repeating", PatchParams::default(), &twice).await.unwrap();
+    write("plain", PatchParams::default(), &json!({"conditions": [condition("Open")]})).await.unwrap();
+
+    install_crds(&Rest::new(env.client().unwrap()), [Door::crd()]).await.unwrap();
+    for status in [&twice, &json!({"lock": twice})] {
+        until("the refusal of a duplicate", async || {
+            let written = write("plain", PatchParams::default().dry_run(), status).await;
+            written.is_err_and(|error| error.to_string().contains("Duplicate value"))
+        })
+        .await;
+    }
+    write("plain", PatchParams::default(), &json!({"history": twice})).await.unwrap();
+    for (name, stored) in [("repeating", &["Open", "Open"][..]), ("plain", &["Open"])] {
+        let mut door = doors.get(name).await.unwrap();
+        Cond::new("Ready").set_true(&mut door.status);
+        let mut door = doors.replace_status(name, &Default::default(), &door).await.unwrap();
+        door.labels_mut().insert("team".into(), "shop".into());
+        doors.replace(name, &Default::default(), &door).await.unwrap();
+
+        // Another controller's apply adds its condition, where it used to replace the list.
+        let status = json!({"conditions": [condition("Inspected")]});
+        let own = json!({"apiVersion": "condition.example.com/v1", "kind": "Door", "status": status});
+        let door =
+            doors.patch_status(name, &PatchParams::apply("inspector"), &Patch::Apply(own)).await.unwrap();
+        let types = Vec::from_iter(door.status.conditions().iter().map(|condition| &*condition.type_));
+        assert_eq!(types, [stored, &["Ready", "Inspected"]].concat());
+    }
 }

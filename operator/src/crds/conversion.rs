@@ -3,12 +3,17 @@
 //! The webhook, or only its `caBundle`, is often written by another program than the installer.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const CLIENT: &str = "/spec/conversion/webhook/clientConfig";
 
 pub(super) fn has_webhook(crd: &Value) -> bool {
     crd["spec"]["conversion"]["strategy"] == "Webhook"
+}
+
+/// The `spec.conversion` of a CRD without a webhook, as a merge patch.
+pub(super) fn none() -> Value {
+    json!({"strategy": "None", "webhook": null})
 }
 
 /// Copies the live CRD's `caBundle` into `desired`, unless `desired` has certificates of its own.

@@ -4,14 +4,15 @@
 //! may be the older one, so the merge only adds and widens: the objects of both programs must stay valid.
 
 use kube::core::Version;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::conversion::has_webhook;
-
-const SCHEMA: &str = "openAPIV3Schema";
-const KEEPS_UNKNOWN: &str = "x-kubernetes-preserve-unknown-fields";
-/// The keywords whose value is the schema of each element.
-const ELEMENTS: [&str; 2] = ["items", "additionalProperties"];
+use super::{
+    conversion::has_webhook,
+    json::{
+        ELEMENTS, KEEPS_UNKNOWN, LIST_KEYS, LIST_TYPE, SCHEMA, covers, fields, find, is_in_use,
+        keeps_unknown, list, storage, versions,
+    },
+};
 
 /// The versions, subresources, fields and enum values that the CRD `other` has and `crd` lacks.
 pub(super) fn lacking(crd: &Value, other: &Value) -> Vec<String> {
@@ -115,14 +116,18 @@ fn widen_schema(desired: &mut Value, live: &Value) {
         }
         return;
     }
-    // A field cannot be required if the other program treats it as optional, since that program may not write it.
-    let is_optional_in_live = |name: &Value| {
-        name.as_str().is_some_and(|name| live["properties"][name].is_object())
-            && !list(&live["required"]).contains(name)
-    };
+    let has_optional_key = list(&desired[LIST_KEYS]).iter().any(|key| {
+        is_optional(key, &live["items"])
+            && desired["items"]["properties"][key.as_str().unwrap_or_default()]["default"].is_null()
+    });
     let Value::Object(desired) = desired else { return };
+    // A field cannot be required if the other program treats it as optional, since that program may not write it.
     if let Some(Value::Array(required)) = desired.get_mut("required") {
-        required.retain(|name| !is_optional_in_live(name));
+        required.retain(|name| !is_optional(name, live));
+    }
+    // Nor can it be the key of a list, since the server demands that a key is required or has a default.
+    if has_optional_key {
+        desired.retain(|keyword, _| keyword != LIST_TYPE && keyword != LIST_KEYS);
     }
     for (keyword, live_value) in fields(live) {
         match (keyword.as_str(), desired.get_mut(keyword)) {
@@ -139,6 +144,11 @@ fn widen_schema(desired: &mut Value, live: &Value) {
         desired.remove("enum");
     }
     desired.retain(|keyword, value| keyword != "required" || !list(value).is_empty());
+}
+
+fn is_optional(name: &Value, object: &Value) -> bool {
+    name.as_str().is_some_and(|name| object["properties"][name].is_object())
+        && !list(&object["required"]).contains(name)
 }
 
 /// If neither value is wider, the desired value stays.
@@ -176,10 +186,6 @@ fn holds_more(schema: &Value) -> bool {
     !matches!(schema["type"].as_str(), Some("string" | "integer" | "number" | "boolean"))
 }
 
-fn keeps_unknown(schema: &Value) -> bool {
-    schema[KEEPS_UNKNOWN] == true || schema["additionalProperties"] == true
-}
-
 /// Copies each field of `live` that `desired` lacks, and each list of which `desired` has only a part.
 fn fill(desired: &mut Value, live: &Value) {
     for (name, value) in fields(live) {
@@ -187,36 +193,4 @@ fn fill(desired: &mut Value, live: &Value) {
             desired[name] = value.clone();
         }
     }
-}
-
-fn covers(whole: &Value, part: &Value) -> bool {
-    list(part).iter().all(|item| list(whole).contains(item))
-}
-
-fn is_in_use(version: &Value, crd: &Value) -> bool {
-    version["served"] == true
-        || version["storage"] == true
-        || list(&crd["status"]["storedVersions"]).contains(&version["name"])
-}
-
-/// The storage version, if there is exactly one, as the server demands.
-fn storage(crd: &Value) -> Option<&str> {
-    let mut marked = versions(crd).iter().filter(|version| version["storage"] == true);
-    marked.next().filter(|_| marked.next().is_none())?["name"].as_str()
-}
-
-fn find<'a>(versions: &'a [Value], like: &Value) -> Option<&'a Value> {
-    versions.iter().find(|version| version["name"] == like["name"])
-}
-
-fn versions(crd: &Value) -> &[Value] {
-    list(&crd["spec"]["versions"])
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
-fn fields(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    value.as_object().into_iter().flat_map(Map::iter)
 }

@@ -91,39 +91,39 @@ async fn an_operator_is_not_ready_until_its_crd_is_installed_through_an_outage()
     operator.stop().await.unwrap();
 }
 
-fn object(properties: Value) -> Value {
+pub(super) fn object(properties: Value) -> Value {
     json!({"type": "object", "properties": properties})
 }
 
-fn strings(names: &[&str]) -> Value {
+pub(super) fn strings(names: &[&str]) -> Value {
     object(names.iter().map(|name| (*name, json!({"type": "string"}))).collect())
 }
 
-fn with(mut base: Value, patch: Value) -> Value {
+pub(super) fn with(mut base: Value, patch: Value) -> Value {
     json_patch::merge(&mut base, &patch);
     base
 }
 
-fn version(name: &str, storage: bool, spec: Value) -> Value {
+pub(super) fn version(name: &str, storage: bool, spec: Value) -> Value {
     let schema = json!({"openAPIV3Schema": object(json!({"spec": spec}))});
     json!({"name": name, "served": true, "storage": storage, "schema": schema})
 }
 
 /// The releases of one CRD, installed through a proxy.
-struct Releases {
-    group: String,
-    proxy: FaultProxy,
-    factory: SharedControllerFactory,
+pub(super) struct Releases {
+    pub group: String,
+    pub proxy: FaultProxy,
+    pub factory: SharedControllerFactory,
 }
 
 impl Releases {
-    async fn new(test: &str) -> Self {
+    pub async fn new(test: &str) -> Self {
         let proxy = FaultProxy::start(env().await.config()).await.unwrap();
         let factory = SharedControllerFactory::builder().connect(proxy.config()).await.unwrap();
         Self { group: format!("{test}.example.com"), proxy, factory }
     }
 
-    fn crd(&self, spec: Value) -> CustomResourceDefinition {
+    pub fn crd(&self, spec: Value) -> CustomResourceDefinition {
         from_json(with(json!(crd(&self.group, "gadgets", "Gadget", "unused")), json!({"spec": spec})))
     }
 
@@ -132,16 +132,16 @@ impl Releases {
     }
 
     /// Returns the versions that the cluster has afterwards.
-    async fn install(&self, versions: &[&Value]) -> Value {
+    pub async fn install(&self, versions: &[&Value]) -> Value {
         self.try_install(versions).await.unwrap();
         self.live().await["versions"].take()
     }
 
-    async fn live(&self) -> Value {
+    pub async fn live(&self) -> Value {
         json!(api().await.get(&format!("gadgets.{}", self.group)).await.unwrap().spec)
     }
 
-    fn writes(&self) -> usize {
+    pub fn writes(&self) -> usize {
         self.proxy.count(Match::writes()) - self.proxy.count(Match::writes().query_contains("dryRun"))
     }
 }
@@ -287,4 +287,29 @@ async fn handlers_run_while_their_crd_is_being_deleted_and_it_is_installed_again
     until("a new CRD", async || api().await.get(&name).await.is_ok_and(|crd| crd.uid() != old_uid)).await;
     answers(address, "/readyz", 200, "ok").await;
     operator.stop().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn conditions_stay_unkeyed_while_another_release_may_omit_their_type() {
+    let releases = Releases::new("unkeyed").await;
+    let release = |field: &str| {
+        let conditions = json!({"type": "array", "items": strings(&["type", "status"])});
+        let status = object(json!({"status": object(json!({"conditions": conditions}))}));
+        with(version("v1", true, strings(&[field])), json!({"schema": {"openAPIV3Schema": status}}))
+    };
+    let list_type = async || {
+        let fields = releases.live().await["versions"][0]["schema"]["openAPIV3Schema"]["properties"].take();
+        fields["status"]["properties"]["conditions"]["x-kubernetes-list-type"].clone()
+    };
+    api()
+        .await
+        .create(&Default::default(), &releases.crd(json!({"versions": [release("a")]})))
+        .await
+        .unwrap();
+    releases.install(&[&release("b")]).await;
+    assert_eq!(list_type().await, Value::Null);
+    releases.install(&[&with(release("a"), release("b"))]).await;
+    assert_eq!(list_type().await, "map");
+    releases.install(&[&release("c")]).await;
+    assert_eq!(list_type().await, "map");
 }
