@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     AuditedRequest, Result, TestEnv, User,
-    admin::{Admin, collection, has_code, items, meta, object_path, percent_encode, text},
+    admin::{Admin, collection, has_code, items, meta, object_path, text},
     audit::AuditLog,
     error::Context,
     support::debug_with,
@@ -39,7 +39,7 @@ pub struct Grant {
     pub resource: String,
     /// The name of the object, if the rule is limited to named objects.
     pub name: Option<String>,
-    /// The namespace of its Role. `None` for a ClusterRole.
+    /// The namespace of its RoleBinding. `None` for a ClusterRoleBinding.
     pub namespace: Option<String>,
 }
 
@@ -76,7 +76,18 @@ impl TestEnv {
             }
         }
         let user = self.service_account(meta(account, "namespace"), meta(account, "name")).await?;
-        let grants: Vec<_> = of_kind("ClusterRole").chain(of_kind("Role")).flat_map(grants_of).collect();
+        // The other roles are for other accounts, such as those of the users of the operator's kinds.
+        let bindings = of_kind("ClusterRoleBinding").chain(of_kind("RoleBinding"));
+        let bindings = bindings.filter(|binding| {
+            items(&binding["subjects"]).any(|one| refers_to(one, account, &binding["metadata"]["namespace"]))
+        });
+        let grants: Vec<_> = bindings
+            .flat_map(|binding| {
+                let namespace = &binding["metadata"]["namespace"];
+                let role = objects.iter().find(|role| refers_to(&binding["roleRef"], role, namespace));
+                role.map(|role| grants_of(role, namespace.as_str())).unwrap_or_default()
+            })
+            .collect();
         // Each grant is checked, because an earlier role of the same name may still be in force with its old rules.
         for grant in &grants {
             let what = format!("{} to be allowed to {grant}", user.name());
@@ -87,7 +98,15 @@ impl TestEnv {
     }
 }
 
-/// Applies one object, after its namespace. The plural of every kind that an operator prints is the kind with an `s`.
+/// Whether a binding's subject or `roleRef` names `object`. A reference without a namespace is to `namespace`.
+fn refers_to(reference: &Value, object: &Value, namespace: &Value) -> bool {
+    let found = &object["metadata"]["namespace"];
+    reference["kind"] == object["kind"]
+        && reference["name"] == object["metadata"]["name"]
+        && (found.is_null() || found == reference.get("namespace").unwrap_or(namespace))
+}
+
+/// Applies one object, after its namespace.
 async fn apply(admin: &Admin, object: &Value) -> Result<()> {
     let (kind, name) = (text(&object["kind"]), meta(object, "name"));
     let namespace = object["metadata"]["namespace"].as_str();
@@ -97,13 +116,19 @@ async fn apply(admin: &Admin, object: &Value) -> Result<()> {
     {
         return Err(error).cannot(ACTION);
     }
-    let plural = percent_encode(&kind.to_lowercase()) + "s";
-    let path = object_path(&collection(text(&object["apiVersion"]), namespace, &plural), name);
-    admin.apply(&path, object).await.map(drop).cannot(format!("apply the {kind} {name}"))
+    let (version, action) = (text(&object["apiVersion"]), format!("apply the {kind} {name}"));
+    let served = admin.get(collection(version, None, "").trim_end_matches('/')).await.cannot(&*action)?;
+    let resource =
+        items(&served["resources"]).find(|one| one["kind"] == kind && !text(&one["name"]).contains('/'));
+    let plural = text(&resource.ok_or("the server does not serve its kind").cannot(&*action)?["name"]);
+    admin
+        .apply(&object_path(&collection(version, namespace, plural), name), object)
+        .await
+        .map(drop)
+        .cannot(action)
 }
 
-fn grants_of(role: &Value) -> Vec<Grant> {
-    let namespace = role["metadata"]["namespace"].as_str().map(str::to_owned);
+fn grants_of(role: &Value, namespace: Option<&str>) -> Vec<Grant> {
     let mut grants = Vec::new();
     for rule in items(&role["rules"]) {
         let mut names: Vec<_> = items(&rule["resourceNames"]).map(Value::as_str).collect();
@@ -118,7 +143,7 @@ fn grants_of(role: &Value) -> Vec<Grant> {
                         group: text(group).to_owned(),
                         resource: text(resource).to_owned(),
                         name: name.map(str::to_owned),
-                        namespace: namespace.clone(),
+                        namespace: namespace.map(str::to_owned),
                     }));
                 }
             }

@@ -443,6 +443,54 @@ subjects:
   name: website
   namespace: website-system
 ---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+    remuda/component: rbac
+    remuda/operator: website-system.website
+  name: website-system.website:view
+rules:
+- apiGroups:
+  - example.com
+  resources:
+  - websites
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - example.com
+  resources:
+  - websites/status
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    remuda/component: rbac
+    remuda/operator: website-system.website
+  name: website-system.website:edit
+rules:
+- apiGroups:
+  - example.com
+  resources:
+  - websites
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - update
+  - patch
+  - delete
+  - deletecollection
+---
 apiVersion: v1
 kind: Service
 metadata:
@@ -459,6 +507,21 @@ spec:
   selector:
     app.kubernetes.io/name: website-operator
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  labels:
+    remuda/component: workload
+    remuda/operator: website-system.website
+  name: website
+  namespace: website-system
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: website-operator
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -472,6 +535,11 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: website-operator
+  strategy:
+    rollingUpdate:
+      maxSurge: 25%
+      maxUnavailable: 25%
+    type: RollingUpdate
   template:
     metadata:
       labels:
@@ -517,3 +585,10 @@ spec:
             type: RuntimeDefault
       serviceAccountName: website
       terminationGracePeriodSeconds: 40
+      topologySpreadConstraints:
+      - labelSelector:
+          matchLabels:
+            app.kubernetes.io/name: website-operator
+        maxSkew: 1
+        topologyKey: kubernetes.io/hostname
+        whenUnsatisfiable: ScheduleAnyway

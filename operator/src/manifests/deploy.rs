@@ -3,17 +3,18 @@
 use std::{ffi::OsString, str::FromStr};
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-
+use remuda_generic::apply::name::safe_concat_name;
 use remuda_rest::__private::{is_dns_label, is_dns_subdomain};
+use serde_json::{Value, json};
 
 use crate::Error;
 
 /// The flags that ask for manifests, and so are no part of a running operator's arguments.
-const PRINTING_FLAGS: [&str; 2] = ["--print-manifests", "--image"];
+const PRINTING_FLAGS: [&str; 3] = ["--print-manifests", "--image", "--write-chart"];
 
 /// How an operator is to be deployed, for [`Operator::manifests`](crate::Operator::manifests). It parses from the
 /// `NAMESPACE/NAME` of its ServiceAccount.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 #[must_use]
 pub struct Deploy {
     pub(super) namespace: String,
@@ -21,6 +22,7 @@ pub struct Deploy {
     pub(super) image: Option<String>,
     pub(super) args: Vec<OsString>,
     pub(super) crds: Vec<CustomResourceDefinition>,
+    pub(super) has_network_policy: bool,
 }
 
 pub(super) fn check_namespace(namespace: &str) -> Result<(), String> {
@@ -39,7 +41,14 @@ impl Deploy {
             return Err(Error::Manifests(format!("{name:?} is not a ServiceAccount's name; {advice}")));
         }
         let (namespace, name) = (namespace.to_owned(), name.to_owned());
-        Ok(Self { namespace, name, image: None, args: Vec::new(), crds: Vec::new() })
+        Ok(Self {
+            namespace,
+            name,
+            image: None,
+            args: Vec::new(),
+            crds: Vec::new(),
+            has_network_policy: false,
+        })
     }
 
     /// `NAMESPACE.NAME`. A namespace has no dot, so no two accounts share this name.
@@ -47,13 +56,18 @@ impl Deploy {
         format!("{}.{}", self.namespace, self.name)
     }
 
+    /// The labels of the operator's pods. The suffix keeps them apart from those of a workload that has the same name.
+    pub(super) fn pod_labels(&self) -> Value {
+        json!({"app.kubernetes.io/name": safe_concat_name([&*self.name, "operator"])})
+    }
+
     /// Adds a Deployment of this image. Its probes need the operator to [listen](crate::Operator::listen) on `:PORT`.
     pub fn image(self, image: impl Into<Option<String>>) -> Self {
         Self { image: image.into(), ..self }
     }
 
-    /// Sets the container's arguments. `--print-manifests` and `--image` are left out with their values, so a program
-    /// can pass its own arguments.
+    /// Sets the container's arguments. `--print-manifests`, `--image` and `--write-chart` are left out with their
+    /// values, so a program can pass its own arguments.
     pub fn args(self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         let mut given = args.into_iter().map(Into::<OsString>::into);
         let mut args = Vec::new();
@@ -75,6 +89,12 @@ impl Deploy {
     pub fn crds(mut self, crds: impl IntoIterator<Item = CustomResourceDefinition>) -> Self {
         self.crds.extend(crds);
         self
+    }
+
+    /// Adds a NetworkPolicy for the traffic to the operator's pods. Anyone can reach the probes and the webhooks, and only
+    /// namespaces with the label `metrics: enabled` can reach the metrics' own port. Outgoing traffic is not limited.
+    pub fn network_policy(self, is_wanted: bool) -> Self {
+        Self { has_network_policy: is_wanted, ..self }
     }
 }
 

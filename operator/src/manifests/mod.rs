@@ -1,26 +1,29 @@
-//! Derives an operator's Kubernetes manifests from its registered handlers and settings, and prints them as YAML. No
-//! I/O.
+//! Derives an operator's Kubernetes manifests from its registered handlers and settings. They can be changed, printed as
+//! YAML, or written as a Helm chart.
 //!
 //! The same program and settings give the same text. Each object comes after the objects that it needs.
 
+mod chart;
 mod deploy;
+mod network;
+mod objects;
 mod roles;
 mod workload;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use deploy::Deploy;
 use k8s_openapi::{
-    api::{coordination::v1::Lease, core::v1::Secret},
+    api::{
+        authentication::v1::TokenReview, authorization::v1::SubjectAccessReview, coordination::v1::Lease,
+        core::v1::Secret,
+    },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
+pub use objects::Manifests;
 use remuda_generic::{
     __private::{Needs, gather_needs},
-    Permission, SharedControllerFactory, Verb,
-    apply::name::safe_concat_name,
+    Key, Permission, SharedControllerFactory, Verb,
 };
 use serde_json::{Value, json};
 
@@ -29,13 +32,6 @@ use crate::{Clusters, LeaderElection, Sharding, webhooks::Outline};
 /// Every cluster has these namespaces. They are not printed, so that deleting the manifests does not try to delete
 /// them.
 const BUILT_IN_NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
-
-/// All that an operator needs in order to be deployed. It displays as YAML for `kubectl apply -f`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Manifests {
-    notes: BTreeSet<String>,
-    objects: Vec<Value>,
-}
 
 /// What the manifests depend on: how an [`Operator`](crate::Operator) is deployed, and its settings.
 pub(crate) struct Inputs<'a> {
@@ -50,44 +46,111 @@ pub(crate) struct Inputs<'a> {
     pub clusters: Option<&'a Clusters>,
 }
 
+impl Inputs<'_> {
+    /// The Lease of the election, or of the shards.
+    fn lease(&self) -> Option<&Key> {
+        self.election.or(self.sharding.map(|sharding| &sharding.0)).map(|election| &election.lease)
+    }
+
+    fn authorizes_scrapes(&self) -> bool {
+        self.metrics.as_ref().is_some_and(|metrics| metrics.is_authorized)
+    }
+}
+
+/// What a chart must know about the operator, and the objects do not show.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct ChartInputs {
+    has_lease: bool,
+    /// The names of the CRDs that the operator installs when it starts.
+    installed_crds: BTreeSet<String>,
+    /// What the running program uses in its own namespace: each resource, with the object's name if there is one.
+    own_objects: BTreeSet<(String, Option<String>)>,
+    metrics_have_tls: bool,
+    /// The Secret with the metrics' certificate, unless the operator makes its own.
+    metrics_secret: Option<String>,
+    authorizes_scrapes: bool,
+    /// The objects that a value of the chart can turn on, or why the operator cannot run in a pod.
+    optional: Result<OptionalObjects, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct OptionalObjects {
+    metrics_service: Value,
+    network_policy: Value,
+}
+
 pub(crate) fn make(inputs: &Inputs<'_>) -> Result<Manifests, String> {
     let deploy = inputs.deploy;
     let needs = needs_of(inputs)?;
-    let mut notes = needs.notes.clone();
+    let crds = crds(inputs)?;
     let mut objects = Vec::new();
     if !BUILT_IN_NAMESPACES.contains(&&*deploy.namespace) {
         objects
             .push(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": deploy.namespace}}));
     }
-    objects.extend(crds(inputs)?);
+    for crd in &crds {
+        objects.push(objects::encode(crd)?);
+    }
     let metadata = json!({"name": deploy.name, "namespace": deploy.namespace});
     objects.push(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}));
     objects.extend(roles::with_bindings(&needs, deploy));
     objects.extend(inputs.webhooks.iter().flat_map(|webhooks| roles::for_webhooks(&webhooks.name, deploy)));
-    objects.extend(workload::objects(inputs, &mut notes)?);
-    objects.iter_mut().for_each(|object| add_labels(object, deploy));
-
-    for namespace in objects.iter().filter_map(|object| object["metadata"]["namespace"].as_str()) {
-        deploy::check_namespace(namespace)?;
-        if namespace != deploy.namespace && !BUILT_IN_NAMESPACES.contains(&namespace) {
-            notes.insert(format!("The namespace {namespace} must exist."));
-        }
+    objects.extend(roles::for_users(&crds, deploy));
+    objects.extend(inputs.authorizes_scrapes().then(|| roles::for_scrapers(deploy)));
+    objects.extend(network::services(inputs)?);
+    if deploy.has_network_policy {
+        objects.push(network::policy(&network::pod_ports(inputs)?, deploy));
     }
-    Ok(Manifests { notes, objects })
+
+    // A chart takes its image from a value, so the Deployment is also made without one, if the settings allow that.
+    let mut notes = needs.notes.clone();
+    let optional = network::pod_ports(inputs).and_then(|ports| {
+        objects.extend(workload::objects(inputs, &ports, &mut notes)?);
+        let metrics_service =
+            network::metrics_service(ports.metrics.unwrap_or(ports.http), ports.scraped(), deploy);
+        Ok(OptionalObjects { metrics_service, network_policy: network::policy(&ports, deploy) })
+    });
+    if let (Err(why), Some(_)) = (&optional, &deploy.image) {
+        return Err(why.clone());
+    }
+    let chart = ChartInputs {
+        has_lease: inputs.lease().is_some(),
+        installed_crds: inputs.crds.iter().filter_map(|crd| crd.metadata.name.clone()).collect(),
+        own_objects: own_objects(inputs, &needs),
+        metrics_have_tls: inputs.metrics.as_ref().is_some_and(|metrics| metrics.has_tls),
+        metrics_secret: workload::metrics_secret(inputs),
+        authorizes_scrapes: inputs.authorizes_scrapes(),
+        optional,
+    };
+    Manifests::new(deploy, notes, objects, chart)
 }
 
-/// The labels let an upgrade apply the roles and the CRDs separately, and let an uninstall find what earlier releases
-/// printed.
-fn add_labels(object: &mut Value, deploy: &Deploy) {
-    let component = match object["kind"].as_str().unwrap_or_default() {
-        "Namespace" => "namespace",
-        "CustomResourceDefinition" => "crd",
-        "ClusterRole" | "ClusterRoleBinding" | "Role" | "RoleBinding" => "rbac",
-        _ => "workload",
-    };
-    let labels = &mut object["metadata"]["labels"];
-    labels["remuda/component"] = component.into();
-    labels["remuda/operator"] = safe_concat_name([&*deploy.full_name()]).into();
+/// The roles show most of these. But a permission for the whole cluster hides one for a single object, and no role names
+/// the webhooks' Service.
+fn own_objects(inputs: &Inputs<'_>, needs: &Needs) -> BTreeSet<(String, Option<String>)> {
+    let own = Some(&*inputs.deploy.namespace);
+    let mut of_webhooks = gather_needs(&SharedControllerFactory::builder().offline(), &[]);
+    for (needs, webhooks) in of_webhooks.iter_mut().zip(&inputs.webhooks) {
+        webhooks.permissions.iter().for_each(|permission| needs.add(permission.clone()));
+    }
+    let grants = needs.grants().chain(of_webhooks.iter().flat_map(Needs::grants));
+    let mut objects: BTreeSet<_> = grants
+        .filter(|grant| grant.namespace.as_deref() == own)
+        .map(|grant| (grant.resource.split('/').next().unwrap_or_default().to_owned(), grant.name.clone()))
+        .collect();
+    let service = inputs.webhooks.as_ref().and_then(|webhooks| webhooks.service.as_ref());
+    for (resource, key) in [("leases", inputs.lease()), ("services", service.map(|(key, _)| key))] {
+        let name = key.filter(|key| key.namespace() == own).map(|key| key.name().to_owned());
+        objects.extend(name.map(|name| (resource.to_owned(), Some(name))));
+    }
+    if inputs.sharding.is_some() && inputs.lease().and_then(Key::namespace) == own {
+        // The replicas' Leases are in the namespace of the one that is named.
+        objects.remove(&("leases".to_owned(), None));
+    }
+    if inputs.clusters.and_then(Clusters::secrets_namespace) == own {
+        objects.insert(("secrets".to_owned(), None));
+    }
+    objects
 }
 
 fn needs_of(inputs: &Inputs<'_>) -> Result<Needs, String> {
@@ -116,6 +179,10 @@ fn needs_of(inputs: &Inputs<'_>) -> Result<Needs, String> {
     for permission in inputs.webhooks.iter().flat_map(|webhooks| &webhooks.permissions) {
         needs.add(permission.clone());
     }
+    if inputs.authorizes_scrapes() {
+        needs.add(Permission::on::<TokenReview>([Verb::Create]));
+        needs.add(Permission::on::<SubjectAccessReview>([Verb::Create]));
+    }
     if let Some(clusters) = inputs.clusters {
         if let Some(namespace) = clusters.secrets_namespace() {
             needs.add(Permission::on::<Secret>([Verb::List, Verb::Watch]).in_namespace(namespace));
@@ -135,7 +202,7 @@ fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
 
 /// A converted CRD names its webhook from the start, so that no object is ever stored without its conversion. The operator
 /// adds the `caBundle`.
-fn crds(inputs: &Inputs<'_>) -> Result<Vec<Value>, String> {
+fn crds(inputs: &Inputs<'_>) -> Result<Vec<CustomResourceDefinition>, String> {
     let mut by_name = BTreeMap::new();
     for crd in inputs.deploy.crds.iter().chain(inputs.crds) {
         let name = name_of(crd)?;
@@ -144,44 +211,7 @@ fn crds(inputs: &Inputs<'_>) -> Result<Vec<Value>, String> {
         if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
             crd.spec.conversion = Some(webhooks.conversion.clone());
         }
-        by_name.insert(name, serde_json::to_value(crd).map_err(|error| format!("the CRD {name}: {error}"))?);
+        by_name.insert(name, crd);
     }
     Ok(by_name.into_values().collect())
-}
-
-impl fmt::Display for Manifests {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "# Derived from the operator's code. After a change to that, print it again.")?;
-        // A YAML reader takes these characters for a line break, or refuses them.
-        let is_unprintable =
-            |c: char| c.is_control() || "\u{a0}\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}".contains(c);
-        self.notes.iter().try_for_each(|note| writeln!(f, "# {}", note.replace(is_unprintable, " ")))?;
-        self.objects.iter().try_for_each(|object| {
-            // By default the writer quotes what YAML 1.1, which kubectl reads, takes for no string: `on`, `0644`, `1e3`.
-            let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
-            writeln!(f, "---")?;
-            serde_saphyr::to_fmt_writer_with_options(f, object, options).map_err(|_| fmt::Error)
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn text_that_yaml_1_1_would_read_as_something_else_is_quoted() {
-        let objects = vec![json!({"on": ["yes", "1e3", "0644", "12:30", "", "a\n---\nb"]})];
-        let yaml = Manifests { notes: BTreeSet::new(), objects }.to_string();
-        let expected = [
-            r#""on":"#,
-            r#"- "yes""#,
-            r#"- "1e3""#,
-            r#"- "0644""#,
-            r#"- "12:30""#,
-            r#"- """#,
-            r#"- "a\n---\nb""#,
-        ];
-        assert_eq!(yaml.lines().skip(2).collect::<Vec<_>>(), expected);
-    }
 }

@@ -31,7 +31,9 @@ async fn the_shipped_manifests_are_the_printed_ones() {
     let roles = "ClusterRole ClusterRoleBinding Role RoleBinding ClusterRole ClusterRoleBinding";
     assert_eq!(
         kinds.join(" "),
-        format!("Namespace CustomResourceDefinition ServiceAccount {roles} Service Deployment")
+        format!(
+            "Namespace CustomResourceDefinition ServiceAccount {roles} ClusterRole ClusterRole Service PodDisruptionBudget Deployment"
+        )
     );
     assert_eq!(find(&shipped, "CustomResourceDefinition")["spec"]["conversion"]["strategy"], "Webhook");
     let spec = &find(&shipped, "Deployment")["spec"];
@@ -61,7 +63,11 @@ async fn the_roles_follow_the_flags() {
 
     let plain = printed("website --print-manifests default/w").await;
     let installing = printed("website --print-manifests default/w --install-crd").await;
-    assert_eq!(objects(&plain).len(), 4, "the CRD, the account, a role and its binding");
+    assert_eq!(
+        objects(&plain).len(),
+        6,
+        "the CRD, the account, its role and binding, and two roles for users"
+    );
     let mut added = rules(&installing);
     added.retain(|rule| !rules(&plain).contains(rule));
     assert_eq!(added, ["* customresourcedefinitions=websites.example.com: create patch"]);
@@ -101,7 +107,10 @@ async fn the_pod_is_restricted_and_its_arguments_stay_text() {
         .unwrap();
     let texts =
         ["on", "0644", "1e3", "~", "", "a: b #c", "x\n---\nkind: Role", "\"\\\t\u{85}\u{2028}é😀", "- [a"];
-    let args = ["--image=i", "--print-manifests", "a/b"].into_iter().chain(texts).chain(["$(HOME)"]);
+    let args = ["--image=i", "--print-manifests", "a/b", "--write-chart", "c"]
+        .into_iter()
+        .chain(texts)
+        .chain(["$(HOME)"]);
     let deploy = Deploy::new(&ns, "no").unwrap().image("example.com/o:1".to_owned()).args(args);
     let factory = SharedControllerFactory::builder().offline();
     let endpoint = Endpoint::service(&format!("{ns}/hooks:8443")).unwrap();
