@@ -65,6 +65,10 @@ mod exploring {}
 mod deploying {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/helm.md")]
+mod helm {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/generating.md")]
 mod generating {}
 

@@ -2,20 +2,21 @@
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
+    authorization::v1::SubjectAccessReview,
     core::v1::{ConfigMap, ServiceAccount},
     networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
-    rbac::v1::ClusterRole,
+    rbac::v1::{ClusterRole, ClusterRoleBinding},
 };
 use kube::Api;
 use remuda_generic::prelude::*;
-use remuda_operator::{Deploy, LeaderElection};
+use remuda_operator::{Deploy, LeaderElection, MetricsServer};
 use remuda_webhook::{Certificates, Endpoint, WebhookServer, Webhooks};
 use serde_json::json;
 
-use super::{elected, find, listening, objects, relics};
+use super::{elected, find, listening, objects, relics, rules};
 use crate::{
-    controllers::{from_json, namespace},
+    controllers::{from_json, namespace, until},
     support::env,
 };
 
@@ -137,4 +138,67 @@ async fn the_server_takes_the_policy_the_budget_and_the_roles_for_users() {
     ];
     assert_eq!(gained("edit").await, write);
     assert_eq!(gained("admin").await, write);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn secured_metrics_get_a_port_a_service_a_certificate_and_roles() {
+    let (env, ns) = (env().await, namespace().await);
+    let deploy = Deploy::new(&ns, "1.shop").unwrap().image("i:1".to_owned()).network_policy(true);
+    let operator =
+        listening().metrics_server(MetricsServer::new(":8443").certificate_folder("/certs")).unwrap();
+    let mut manifests = operator.manifests(&deploy).unwrap();
+    let yaml = manifests.to_string();
+    assert_eq!(rules(&yaml), ["* subjectaccessreviews: create", "* tokenreviews: create"]);
+    let pod = &find(&yaml, "Deployment")["spec"]["template"]["spec"];
+    assert_eq!(pod["containers"][0]["ports"][1], json!({"name": "metrics", "containerPort": 8443}));
+    assert_eq!(pod["containers"][0]["volumeMounts"][0]["mountPath"], "/certs");
+    assert_eq!(pod["volumes"][0]["secret"]["secretName"], "1.shop-metrics-tls");
+    assert_eq!(
+        find(&yaml, "Service")["spec"]["ports"],
+        json!([{"name": "metrics", "port": 8443, "targetPort": "metrics"}])
+    );
+    let rule = &find(&yaml, "NetworkPolicy")["spec"]["ingress"][1];
+    assert_eq!(rule["ports"][0]["port"], 8443);
+    assert_eq!(rule["from"], json!([{"namespaceSelector": {"matchLabels": {"metrics": "enabled"}}}]));
+
+    let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": format!("{ns}.1.shop:metrics-reader")});
+    let binding =
+        json!({"metadata": {"name": ns}, "roleRef": role, "subjects": [{"kind": "User", "name": ns}]});
+    manifests.add(&from_json::<ClusterRoleBinding>(binding)).unwrap();
+    env.deploy(manifests).await.unwrap();
+    let review = from_json(
+        json!({"spec": {"user": ns, "nonResourceAttributes": {"path": "/metrics", "verb": "get"}}}),
+    );
+    let reviews = Api::<SubjectAccessReview>::all(env.client().unwrap());
+    let is_allowed =
+        async || reviews.create(&Default::default(), &review).await.unwrap().status.unwrap().allowed;
+    until("the scraper to be allowed", is_allowed).await;
+}
+
+#[test]
+fn metrics_get_no_more_than_their_settings_need() {
+    let deploy = Deploy::new("ops", "shop").unwrap().image("i:1".to_owned());
+    let with = |server: MetricsServer| listening().metrics_server(server).unwrap();
+    let open =
+        with(MetricsServer::new(":8443").without_authorization()).manifests(&deploy).unwrap().to_string();
+    assert_eq!(kinds(&open), "Namespace ServiceAccount Service Deployment");
+    for (address, named) in [(":8080", "both have the port"), ("127.0.0.1:8443", "cannot reach")] {
+        assert!(
+            with(MetricsServer::new(address)).manifests(&deploy).unwrap_err().to_string().contains(named)
+        );
+    }
+
+    let server = WebhookServer::new(
+        Webhooks::new("o"),
+        Endpoint::service("ops/w").unwrap(),
+        Certificates::files("/tls"),
+    );
+    let sharing = with(MetricsServer::new(":8443").certificate_folder("/tls")).webhooks(server);
+    let pod =
+        &find(&sharing.manifests(&deploy).unwrap().to_string(), "Deployment")["spec"]["template"]["spec"];
+    assert_eq!(pod["volumes"], json!([{"name": "tls", "secret": {"secretName": "shop-tls"}}]));
+    assert_eq!(
+        pod["containers"][0]["volumeMounts"],
+        json!([{"name": "tls", "mountPath": "/tls", "readOnly": true}])
+    );
 }

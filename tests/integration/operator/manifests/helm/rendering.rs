@@ -7,10 +7,10 @@ use k8s_openapi::{
     },
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
-use kube::Api;
+use kube::{Api, api::DynamicObject};
 use remuda_examples::website::crd_with_versions;
 use remuda_generic::prelude::*;
-use remuda_operator::{Deploy, LeaderElection, Operator};
+use remuda_operator::{Deploy, LeaderElection, MetricsServer, Operator};
 use serde_json::{Value, json};
 
 use super::{Helm, life::release};
@@ -224,4 +224,52 @@ async fn a_crd_that_only_the_chart_installs_follows_each_release() {
         assert_eq!(description().await, "third");
     };
     tokio::join!(follows(3), follows(4));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "it needs Helm"]
+async fn the_service_monitor_fits_secured_metrics() {
+    let printed = |namespace: &str, server: MetricsServer| {
+        let deploy = Deploy::new(namespace, "shop").unwrap().image("i:1".to_owned()).network_policy(true);
+        let mut manifests = listening().metrics_server(server).unwrap().manifests(&deploy).unwrap();
+        let certificate: DynamicObject = from_json(json!({
+            "apiVersion": "cert-manager.io/v1", "kind": "Certificate", "metadata": {"name": "c", "namespace": namespace},
+            "spec": {"dnsNames": [format!("shop-metrics.{namespace}.svc"), "other.ops.svc"]},
+        }));
+        manifests.add(&certificate).unwrap();
+        manifests
+    };
+    let endpoint = |yaml: &str| find(yaml, "ServiceMonitor")["spec"]["endpoints"][0].clone();
+    let with_files = MetricsServer::new(":8443").certificate_folder("/certs");
+    for helm in Helm::both(&printed("ops", with_files.clone())) {
+        helm.assert_renders("other", &printed("other", with_files.clone())).await;
+        let enabled = json!({"serviceMonitor": {"enabled": true}});
+        let tls = json!({"ca": {"secret": {"name": "shop-metrics-tls", "key": "ca.crt"}}, "serverName": "shop-metrics.other.svc"});
+        let expected = json!({
+            "port": "metrics", "path": "/metrics", "scheme": "https", "tlsConfig": tls,
+            "bearerTokenFile": "/var/run/secrets/kubernetes.io/serviceaccount/token",
+        });
+        assert_eq!(endpoint(&helm.render("other", enabled.clone()).await), expected);
+
+        helm.write(&printed("ops", MetricsServer::new(":8443")));
+        assert_eq!(
+            endpoint(&helm.render("other", enabled).await)["tlsConfig"],
+            json!({"insecureSkipVerify": true})
+        );
+        let (tls, token) =
+            (json!({"serverName": "x"}), json!({"credentials": {"name": "token", "key": "token"}}));
+        let readers = json!([{"kind": "ServiceAccount", "namespace": "monitoring", "name": "prometheus"}]);
+        let peers = json!([{"podSelector": {}}]);
+        let values = json!({
+            "serviceMonitor": {"enabled": true, "tlsConfig": tls, "authorization": token},
+            "metricsReaders": readers,
+            "networkPolicy": {"metricsFrom": peers},
+        });
+        let yaml = helm.render("other", values).await;
+        let expected = json!({"port": "metrics", "path": "/metrics", "scheme": "https", "tlsConfig": tls, "authorization": token});
+        assert_eq!(endpoint(&yaml), expected);
+        let binding = objects(&yaml).into_iter().find(|object| object["subjects"] == readers).unwrap();
+        assert_eq!(binding["roleRef"]["name"], "other.shop:metrics-reader");
+        assert_eq!(find(&yaml, "NetworkPolicy")["spec"]["ingress"][1]["from"], peers);
+    }
 }
