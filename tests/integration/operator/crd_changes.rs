@@ -2,7 +2,7 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use remuda_generic::{prelude::*, rest::Rest};
+use remuda_generic::rest::Rest;
 use remuda_operator::{CrdBreakage, CrdChange, allow_drops, install_crds, preview_install};
 use remuda_testenv::{Fault, Match};
 use serde_json::{Value, json};
