@@ -27,7 +27,7 @@ use remuda_generic::{
 };
 use serde_json::{Value, json};
 
-use crate::{Clusters, LeaderElection, Sharding, webhooks::Outline};
+use crate::{Clusters, LeaderElection, Sharding, crds::key_conditions, webhooks::Outline};
 
 /// Every cluster has these namespaces. They are not printed, so that deleting the manifests does not try to delete
 /// them.
@@ -200,13 +200,14 @@ fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
     crd.metadata.name.as_deref().ok_or_else(|| format!("the CRD of {:?} has no name", crd.spec.names.kind))
 }
 
-/// A converted CRD names its webhook from the start, so that no object is ever stored without its conversion. The operator
-/// adds the `caBundle`.
+/// Each CRD is as the operator would install it. A converted CRD names its webhook from the start, so that no
+/// object is ever stored without its conversion. The operator adds the `caBundle`.
 fn crds(inputs: &Inputs<'_>) -> Result<Vec<CustomResourceDefinition>, String> {
     let mut by_name = BTreeMap::new();
     for crd in inputs.deploy.crds.iter().chain(inputs.crds) {
         let name = name_of(crd)?;
         let mut crd = CustomResourceDefinition { status: None, ..crd.clone() };
+        key_conditions(&mut crd);
         let webhooks = inputs.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
         if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
             crd.spec.conversion = Some(webhooks.conversion.clone());

@@ -35,21 +35,27 @@
 {{- end -}}
 
 {{/*
-Takes the context and the name of a CRD that the operator installs too, and gives a spec as JSON, or {}.
+Takes the context, and the name and the versions of a CRD that the operator installs too. Gives a spec as JSON, or {}.
 
 Helm 4 applies on the server, which refuses a change to a field that the operator has applied too. So once the operator has
-written the CRD, Helm 4 gets the spec that the cluster has, and the new release's pods upgrade it when they start.
+written the CRD, Helm 4 gets the spec that the cluster has, and the new release's pods upgrade it when they start. The pods
+would keep a version that the chart has dropped, so Helm gets the chart's own spec then, and reports the conflict.
 */}}
-{{- define "CHART.operatorsSpec" -}}
+{{- define "CHART.liveSpec" -}}
   {{- $spec := dict -}}
   {{- if semverCompare ">=4.0.0-0" (first .).Capabilities.HelmVersion.Version -}}
-    {{- $live := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" (last .) -}}
+    {{- $live := lookup "apiextensions.k8s.io/v1" "CustomResourceDefinition" "" (index . 1) -}}
     {{- range dig "metadata" "managedFields" (list) $live -}}
       {{- if eq .manager "remuda-operator" -}}
         {{- $spec = $live.spec -}}
       {{- end -}}
     {{- end -}}
     {{- $_ := unset (dig "conversion" "webhook" "clientConfig" (dict) $spec) "caBundle" -}}
+    {{- range $spec.versions -}}
+      {{- if not (has .name (slice $ 2)) -}}
+        {{- $spec = dict -}}
+      {{- end -}}
+    {{- end -}}
   {{- end -}}
   {{- toJson $spec -}}
 {{- end -}}

@@ -16,7 +16,7 @@ use values::Values;
 
 use super::{
     Manifests,
-    objects::{complete, id},
+    objects::{complete, id, text},
 };
 use crate::Error;
 
@@ -104,7 +104,10 @@ impl Chart<'_> {
                 template.object["metadata"]["annotations"]["helm.sh/resource-policy"] = "keep".into();
                 if self.manifests.chart.installed_crds.contains(name) {
                     let (chart, name) = (&self.manifests.deploy.name, quoted(name));
-                    let helper = format!("include `{chart}.operatorsSpec` (list . {name}) | fromJson");
+                    let versions = object["spec"]["versions"].as_array().into_iter().flatten();
+                    let versions: String =
+                        versions.map(|one| format!(" {}", quoted(text(&one["name"])))).collect();
+                    let helper = format!("include `{chart}.liveSpec` (list . {name}{versions}) | fromJson");
                     template.set("", "spec", Action::Prefer(helper));
                 }
                 self.add(&template, Some(".Values.crds.enabled"));

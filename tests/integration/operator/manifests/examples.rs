@@ -36,6 +36,7 @@ async fn the_shipped_manifests_are_the_printed_ones() {
         )
     );
     assert_eq!(find(&shipped, "CustomResourceDefinition")["spec"]["conversion"]["strategy"], "Webhook");
+    assert!(shipped.contains("x-kubernetes-list-map-keys"), "the conditions are keyed, as by an install");
     let spec = &find(&shipped, "Deployment")["spec"];
     assert_eq!(spec["replicas"], 2);
     assert_eq!(spec["template"]["spec"]["terminationGracePeriodSeconds"], 40);

@@ -53,7 +53,7 @@ async fn start(env: &TestEnv, account: &User) -> Program {
     Program::start(account.kubeconfig(), &["website"].into_iter().chain(args).collect::<Vec<_>>())
 }
 
-async fn live_through_three_releases(major: u32) {
+async fn live_through_releases(major: u32) {
     let env = TestEnv::builder().garbage_collector(true).start().await.unwrap();
     let (client, proxy) = (env.client().unwrap(), KubeProxy::start().await);
     let with_webhooks = |crd| {
@@ -137,16 +137,29 @@ async fn live_through_three_releases(major: u32) {
     helm.run("install one chart --namespace elsewhere").await;
     assert_eq!(crd().await["metadata"]["uid"], before["metadata"]["uid"]);
     converts(&start(&env, &env.service_account("elsewhere", "website").await.unwrap()).await).await;
+
+    // The last release drops the webhooks and the old version. Helm 4 must be told to take those from the operator.
+    helm.write(&release("website-system", Website::crd(), None));
+    let upgrade = helm.try_run("upgrade one chart --namespace elsewhere").await;
+    if major == 4 {
+        assert!(upgrade.unwrap_err().contains("conflict"));
+        helm.run("upgrade one chart --namespace elsewhere --server-side=false").await;
+    } else {
+        upgrade.unwrap();
+    }
+    let spec = &crd().await["spec"];
+    assert_eq!((&spec["conversion"], &spec["versions"][1]), (&json!({"strategy": "None"}), &Value::Null));
+    until("the webhooks to go", async || configurations.get_opt("website").await.unwrap().is_none()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it needs Helm"]
 async fn website_is_installed_upgraded_uninstalled_and_installed_again_by_helm_3() {
-    live_through_three_releases(3).await;
+    live_through_releases(3).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "it needs Helm"]
 async fn website_is_installed_upgraded_uninstalled_and_installed_again_by_helm_4() {
-    live_through_three_releases(4).await;
+    live_through_releases(4).await;
 }
