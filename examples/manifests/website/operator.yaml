@@ -115,6 +115,9 @@ spec:
                   - type
                   type: object
                 type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               secretVersion:
                 description: The UID and resourceVersion of the Secret that the pods were last rolled for.
                 nullable: true
@@ -192,6 +195,9 @@ spec:
                   - type
                   type: object
                 type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               secretVersion:
                 description: The UID and resourceVersion of the Secret that the pods were last rolled for.
                 nullable: true
