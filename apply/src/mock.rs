@@ -104,6 +104,7 @@ impl fmt::Debug for Target {
 /// A change to the `K` under `key`, for [`report`] and [`plan`].
 pub fn change<K: Resource<DynamicType = (), Scope: Scope>>(action: Action, key: Key) -> Change {
     Change {
+        restarts_pods: false,
         action,
         object: ObjectId { resource: ResourceType::of::<K>(), key },
         fields: Vec::new(),

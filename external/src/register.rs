@@ -125,7 +125,7 @@ where
         }
         Ok(status)
     };
-    let options = StatusHandlerOptions::new(name).during_deletion();
+    let options = StatusHandlerOptions::new(name).during_deletion().during_preview();
     let status = register_status_handler(controller, *accessor, SYNCED, options, work);
     let remove = controller.on_remove(name, async move |_, object| {
         let memory = removing.memories.of(&object.uid().unwrap_or_default(), lifetime);

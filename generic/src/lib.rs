@@ -23,9 +23,11 @@ mod handlers;
 
 mod factory;
 
-// The four features. Nothing above this comment imports them.
+// The five features. Nothing above this comment imports them.
 mod clusters;
 pub mod explain;
+#[allow(missing_docs, reason = "only `__private` exports it")]
+mod preview;
 mod rbac;
 mod sharding;
 
@@ -110,13 +112,14 @@ pub mod __private {
 
     pub use crate::{
         api::cache::unfilled::once_filled,
-        cache::{store::RequiredVersions, sync::*},
+        cache::{run::preview::PlannedChange, store::RequiredVersions, sync::*},
         clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, catch_panic, manage_cluster_finalizers},
         explain::{
             explainer::note_replicas,
             pending::{Pending, advance_timers, pending_work, terminal_errors},
         },
         factory::{Leadership, is_offline, timeouts_of},
+        preview::{Finding, preview_handlers},
         rbac::{Grant, Needs, gather_needs},
         sharding::{Buckets, ForwardedEnqueue, ShardControl},
         support::{

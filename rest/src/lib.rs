@@ -52,6 +52,7 @@ pub use resource::{ResourceType, Scope, Verb};
 pub mod __private {
     pub use crate::{
         client::RestInternals,
+        config::load as load_config,
         connection::program_name,
         names::{is_dns_label, is_dns_subdomain},
         observer::{Exchange, RequestObserver, Write, WriteKind, WriteObserver},

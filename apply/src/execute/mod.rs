@@ -205,11 +205,23 @@ impl<'a> Executor<'a> {
         }
     }
 
-    fn report(&mut self, action: Action, id: &ObjectId, fields: Vec<FieldChange>, reason: Option<Reason>) {
+    fn report(
+        &mut self,
+        action: Action,
+        id: &ObjectId,
+        fields: Vec<FieldChange>,
+        reason: Option<Reason>,
+    ) -> &mut Change {
         if !self.set.is_dry_run() {
             tracing::debug!(%action, object = %id, "applied");
         }
-        self.outcome.done.changes.push(Change { action, object: id.clone(), fields, reason });
+        self.outcome.done.changes.push_mut(Change {
+            action,
+            object: id.clone(),
+            fields,
+            reason,
+            restarts_pods: false,
+        })
     }
 }
 

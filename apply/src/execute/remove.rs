@@ -169,7 +169,7 @@ impl Executor<'_> {
             }
             has_deleted |= self.outcome.done.changes.len() > changes;
             match (self.set.is_dry_run(), room_made) {
-                (true, true) => self.report(action, &child.id, Vec::new(), None),
+                (true, true) => _ = self.report(action, &child.id, Vec::new(), None),
                 (true, false) => return Err(refusal),
                 (false, _) => {
                     let deadline = Instant::now() + if has_deleted { MAX_WAIT } else { Duration::ZERO };

@@ -22,7 +22,7 @@ use crate::{
         contents::Contents,
         patch::{MergeInput, with_record_of},
         removal::{self, LiveMember},
-        replace,
+        replace, restart,
     },
     server::Body,
     set::{Child, PassMode},
@@ -41,8 +41,9 @@ impl Executor<'_> {
         let MergeInput { child, desired, live, .. } = input;
         let id = &child.id;
         let replacement = self.check_replacement(input).await?;
+        let restarts_pods = restart::by_replacement(child.kind(), live, &replacement, &fields);
         if self.set.is_dry_run() {
-            self.report(Action::Replace, id, fields, Some(reason));
+            self.report(Action::Replace, id, fields, Some(reason)).restarts_pods = restarts_pods;
             self.set_latest(child, || LatestState::Known(None));
             child.ttl_warning().into_iter().for_each(|text| self.warn(child, text));
             return Ok(());
@@ -65,7 +66,7 @@ impl Executor<'_> {
         let created = self.recreate(child, Body::Create(&object), orphans).await;
         let (action, fields) =
             if created.is_ok() { (Action::Replace, fields) } else { (Action::Delete, Vec::new()) };
-        self.report(action, id, fields, Some(reason));
+        self.report(action, id, fields, Some(reason)).restarts_pods = restarts_pods;
         let Some(stored) = created? else { return Ok(()) };
         self.after_create(child, desired, &stored).await
     }

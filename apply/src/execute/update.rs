@@ -14,7 +14,7 @@ use crate::{
     object_set::dynamic,
     plan::{
         patch::{self, CompareOptions, Comparison, MergeInput, compare, describe, is_reference},
-        replace, stages,
+        replace, restart, stages,
     },
     server::{Body, decode, guarded},
     set::Child,
@@ -90,7 +90,8 @@ impl Executor<'_> {
         }
         // The server stores nothing if admission undoes the whole patch.
         if self.set.is_dry_run() || version_of(&stored).1 != version_of(live).1 {
-            self.report(action, id, fields, None);
+            let restarts_pods = restart::by_patch(child.kind(), live, &stored, &fields);
+            self.report(action, id, fields, None).restarts_pods = restarts_pods;
         }
         if self.set.is_dry_run() { Ok(()) } else { self.after_write(child, &desired, stored).await }
     }

@@ -14,6 +14,7 @@ pub(crate) mod quota;
 pub(crate) mod removal;
 pub(crate) mod removal_order;
 pub(crate) mod replace;
+pub(crate) mod restart;
 pub(crate) mod schema;
 pub(crate) mod stages;
 

@@ -7,6 +7,7 @@ use std::{collections::HashSet, fmt, time::Duration};
 use kube::api::DynamicObject;
 pub use reason::{KeepReason, Kept, Reason};
 use remuda_rest::{Key, ResourceType};
+use serde::{Serialize, Serializer, ser::SerializeStruct};
 
 use crate::{Readiness, kind::GroupKind};
 
@@ -20,7 +21,8 @@ pub struct ObjectId {
 }
 
 /// What apply does to an object.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub enum Action {
     /// The object is created.
@@ -38,7 +40,8 @@ pub enum Action {
 }
 
 /// A change to one object. Displays as `update ConfigMap prod/settings`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Change {
     /// What apply does.
@@ -49,10 +52,12 @@ pub struct Change {
     pub fields: Vec<FieldChange>,
     /// Why the object is deleted or replaced. The other actions have none.
     pub reason: Option<Reason>,
+    /// Whether the object is a workload whose running Pods the change restarts, as a new Pod template does.
+    pub restarts_pods: bool,
 }
 
 /// A change to one field.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct FieldChange {
     /// Such as `spec.template.spec.containers[app].image`.
@@ -217,6 +222,17 @@ impl Plan {
 impl ObjectId {
     pub(crate) fn kind(&self) -> GroupKind<'_> {
         (&self.resource.api().group, &self.resource.api().kind)
+    }
+}
+
+impl Serialize for ObjectId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut object = serializer.serialize_struct("ObjectId", 4)?;
+        object.serialize_field("apiVersion", &self.resource.api().api_version)?;
+        object.serialize_field("kind", &self.resource.api().kind)?;
+        object.serialize_field("namespace", &self.key.namespace())?;
+        object.serialize_field("name", self.key.name())?;
+        object.end()
     }
 }
 

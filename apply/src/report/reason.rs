@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Serialize, Serializer};
+
 use super::ObjectId;
 
 /// Why an object is deleted or replaced. Displays as a clause, such as `it is no longer desired`.
@@ -65,6 +67,12 @@ impl fmt::Display for Reason {
             Self::Immutable(fields) => write!(f, "the server will not change {}", fields.join(", ")),
             Self::Requested => f.write_str("its reconciler or patcher asks for that"),
         }
+    }
+}
+
+impl Serialize for Reason {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 

@@ -7,6 +7,7 @@ mod create;
 mod existing;
 mod ownership;
 mod pacing;
+mod preview;
 mod secret;
 
 use std::sync::Arc;
@@ -67,7 +68,8 @@ impl<'a, K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcil
             status,
             memory,
         };
-        this.choose().await
+        // Boxed, so that ordinary runs need not carry its state.
+        if run::is_preview() { Box::pin(this.preview()).await } else { this.choose().await }
     }
 
     async fn choose(&mut self) -> Result<(), HandlerError> {

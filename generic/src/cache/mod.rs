@@ -13,9 +13,9 @@ pub(crate) use informer::{
 };
 pub(crate) use options::{KindSettings, NamespaceScope, Options, OptionsKey};
 pub(crate) use run::{
-    ApplyPass, CacheQuery, Cause, Departure, KeyRunner, Lineage, Phase, ReadTracker, RequestCounter, Run,
-    RunHistory, RunObserver, Subscription, Trigger, VersionId, Wakeup, Writes, WritesInFlight,
-    in_event_handler, is_enqueue_local, wake_all,
+    ApplyPass, CacheQuery, Cause, Departure, KeyRunner, Lineage, Phase, PlannedChange, ReadTracker,
+    RequestCounter, Run, RunHistory, RunObserver, Subscription, Trigger, VersionId, Wakeup, Writes,
+    WritesInFlight, add_planned, in_event_handler, is_enqueue_local, wake_all,
 };
 pub(crate) use store::{
     Change, ChangeKind, Entry, KnownChange, Listener, Listing, LogicalTime, Origin, Partition,

@@ -72,13 +72,14 @@ pub(crate) struct ChainedHandler {
     metrics: HandlerMetrics,
     pub hooks: Option<Arc<dyn FinalizerHooks>>,
     pub writes_status: bool,
+    pub is_previewed: bool,
     pub control: Option<Arc<ControlAnnotation>>,
 }
 
 impl ChainedHandler {
     pub(super) fn new<K: Object>(name: &str, handler: Handler<K>, metrics: HandlerMetrics) -> Self {
         let hooks = handler.hooks.clone();
-        let writes_status = handler.writes_status;
+        let Handler { writes_status, is_previewed, .. } = handler;
         let control = handler.control.clone();
         let lacks_finalizer = handler.lacks_finalizer.clone().map(|lacks| {
             Box::new(move |input: &mut Input| {
@@ -101,8 +102,21 @@ impl ChainedHandler {
             metrics,
             hooks,
             writes_status,
+            is_previewed,
             control,
         }
+    }
+
+    /// Calls the handler outside the chain. The outer error says that the object does not fit the handler's type.
+    pub async fn call_alone(
+        &self,
+        informer: &SharedInformer,
+        entry: Arc<Entry>,
+    ) -> Result<Result<(), HandlerError>, DecodeError> {
+        let (kind, key) = (informer.resource.api().kind.as_str(), entry.key().clone());
+        let span = tracing::info_span!("run", kind, %key, handler = &*self.name);
+        let called = (self.call)(key, &mut Input::of(Some(entry)), true)?;
+        Ok(within(informer.settings.handler_timeout, called).instrument(span).await.map(drop))
     }
 
     pub(super) fn reports_pause(&self) -> bool {

@@ -25,6 +25,8 @@ pub struct Handler<K> {
     pub(crate) hooks: Option<Arc<dyn FinalizerHooks>>,
     /// A zero-sized status is never written.
     pub(crate) writes_status: bool,
+    /// Whether a preview calls the handler.
+    pub(crate) is_previewed: bool,
     /// For a remove handler: whether its finalizer is missing from a living object. If so, a call only adds the
     /// finalizer.
     pub(crate) lacks_finalizer: Option<Arc<Predicate<K>>>,
@@ -70,6 +72,7 @@ impl<K: 'static> Handler<K> {
             call: Arc::new(move |key, object| handler.clone()(key, object).boxed()),
             hooks: None,
             writes_status: false,
+            is_previewed: false,
             lacks_finalizer: None,
             control: None,
         }

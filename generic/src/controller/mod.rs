@@ -12,6 +12,7 @@ mod shared;
 mod slowdown;
 mod worker;
 
+pub(crate) use chain::ChainedHandler;
 pub(crate) use context::{ControllerContext, KeyGate, KeyObserver};
 pub(crate) use handler::{Fallback, FinalizerHooks, HandlerDescription};
 pub use handler::{Handler, HandlerResult};

@@ -58,6 +58,15 @@ impl FactoryBuilder {
         self
     }
 
+    /// Makes a factory that changes nothing, on which an operator can preview its handlers.
+    ///
+    /// Every write through it is a dry run, and a request that has no dry run, such as an exec, fails. It records no event,
+    /// starts no task, and cannot [run](SharedControllerFactory::run).
+    pub fn for_preview(mut self) -> Self {
+        self.options.is_preview = true;
+        self
+    }
+
     pub(crate) fn metrics(mut self, metrics: Metrics) -> Self {
         self.options.metrics = Some(metrics);
         self
@@ -87,6 +96,7 @@ impl FactoryBuilder {
 
     fn finish(self, rest: Rest) -> SharedControllerFactory {
         let rest = self.rate_limit.into_iter().fold(rest, Rest::with_rate_limit);
+        let rest = if self.options.is_preview { rest.with_dry_runs_only() } else { rest };
         SharedControllerFactory::assemble(rest, self.options)
     }
 }

@@ -98,7 +98,9 @@ impl SharedControllerFactory {
     pub async fn run(&self, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
         let core = &self.core;
         let context = &self.core.context;
-        if core.ran.swap(true, Ordering::AcqRel) {
+        if core.preview.is_some() {
+            return Err(RunError::BuiltForPreview);
+        } else if core.ran.swap(true, Ordering::AcqRel) {
             return Err(RunError::AlreadyRan);
         }
         let stop = StopOnDrop(core.clone());
@@ -156,7 +158,7 @@ impl SharedControllerFactory {
 }
 
 impl Core {
-    fn in_use(&self) -> Vec<Arc<SharedInformer>> {
+    pub fn in_use(&self) -> Vec<Arc<SharedInformer>> {
         let mut informers = self.kinds.wanted(|_| true);
         let child_watches = self.context.unowned().filter(|other| other.secondary.is_none());
         informers.extend(child_watches.map(|watch| watch.informer.clone()));
@@ -187,7 +189,7 @@ impl Core {
     }
 
     /// Waits until each cache is filled, failing or stalled, and logs those that are slow.
-    async fn await_first_lists(&self) {
+    pub async fn await_first_lists(&self) {
         let time_limit = self.context.options.timeouts.startup.max(Duration::from_millis(10));
         let started = Instant::now();
 

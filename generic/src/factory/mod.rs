@@ -7,9 +7,9 @@ mod kinds;
 mod leadership;
 mod lifecycle;
 mod matching;
-
 mod optional;
 mod permission;
+mod preview_notes;
 mod spawn;
 mod subresources;
 mod typed_controller;
@@ -32,6 +32,7 @@ pub use lifecycle::shutdown_signal;
 use parking_lot::Mutex;
 pub use permission::Permission;
 pub(crate) use permission::{NamespaceSet, namespaces_of};
+use preview_notes::PreviewNotes;
 use prometheus_client::{encoding::EncodeMetric, registry::Registry};
 use remuda_apply::{__private::with_cache_provider, Apply};
 use remuda_rest::{__private::RestInternals, Representation, ResourceType, Rest};
@@ -70,6 +71,8 @@ pub(crate) struct Core {
     pub assumed_kinds: Mutex<Vec<(ResourceType, Option<String>)>>,
     /// For an offline factory, the permissions that the program has declared.
     pub declared: Mutex<Vec<Permission>>,
+    /// Set for a factory that is built for a preview.
+    pub preview: Option<PreviewNotes>,
 }
 
 struct StopOnDrop(Arc<Core>);
@@ -90,7 +93,8 @@ impl Core {
     }
 
     /// The requests share the informer's way of being counted, which ends when the kind is removed.
-    fn typed<K>(&self, shared: Arc<SharedController>) -> TypedController<K> {
+    fn typed<K: Object>(&self, shared: Arc<SharedController>) -> TypedController<K> {
+        self.preview.iter().for_each(|notes| notes.note_type::<K>(&shared));
         let rest = shared.informer.rest().clone().with_write_observer(self.kinds.clone());
         TypedController { shared, rest, options: WriteOptions::default(), owner: None, object: PhantomData }
     }
@@ -119,6 +123,7 @@ impl SharedControllerFactory {
         let apply =
             with_cache_provider(&Apply::new(rest.clone()), Arc::new(MemberCaches(Arc::downgrade(&kinds))));
         let core = Arc::new(Core {
+            preview: context.options.is_preview.then(PreviewNotes::default),
             context,
             kinds,
             rest,

@@ -13,6 +13,7 @@ use kube::{
 };
 use remuda_rest::ResourceType;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Core, SharedControllerFactory};
 use crate::{
@@ -39,7 +40,7 @@ impl SharedControllerFactory {
         if self.core.context.options.offline {
             return self.assume_served::<K>(&resource, register);
         }
-        let kind = OptionalKind { core: self.core.clone(), gvk: resource.gvk(), typed: Some(resource) };
+        let kind = OptionalKind::new(&self.core, resource.gvk(), Some(resource));
         self.core.context.caches.spawn(kind.follow::<K>(register))
     }
 
@@ -53,7 +54,7 @@ impl SharedControllerFactory {
             let guessed = ResourceType::new(ApiResource::from_gvk(gvk.borrow()), true);
             return self.assume_served::<DynamicObject>(&guessed, register);
         }
-        let kind = OptionalKind { core: self.core.clone(), gvk: gvk.borrow().clone(), typed: None };
+        let kind = OptionalKind::new(&self.core, gvk.borrow().clone(), None);
         self.core.context.caches.spawn(kind.follow::<DynamicObject>(register))
     }
 
@@ -76,15 +77,22 @@ struct OptionalKind {
     gvk: GroupVersionKind,
     /// The kind as its Rust type defines it, if it has one.
     typed: Option<ResourceType>,
+    /// Makes a preview wait until the handlers are registered, or the kind is known to be absent.
+    undecided: Option<TaskTrackerToken>,
 }
 
 impl OptionalKind {
+    fn new(core: &Arc<Core>, gvk: GroupVersionKind, typed: Option<ResourceType>) -> Self {
+        let undecided = core.preview.as_ref().map(|notes| notes.undecided_kinds.token());
+        Self { core: core.clone(), gvk, typed, undecided }
+    }
+
     /// The task owns the watch and the handlers, so ending the task unregisters them.
     async fn follow<K: Resource<Scope: Family> + Object>(
-        self,
+        mut self,
         register: impl Fn(&ControllerOf<K>) -> Result<(), HandlerError>,
     ) {
-        let timeouts = &self.core.context.options.timeouts;
+        let timeouts = self.core.context.options.timeouts.clone();
         loop {
             let resource = self.arrival().await;
             let watched = self.core.watch::<K>(&resource);
@@ -94,6 +102,7 @@ impl OptionalKind {
                 sleep(timeouts.reconnect.max(FASTEST_POLL)).await;
                 continue;
             }
+            self.undecided = None;
             tracing::info!(%resource, "the kind is served, so its handlers run");
             let controller = &watched.hold.kind.controller;
             self.departure(&controller.informer).await;
@@ -116,7 +125,7 @@ impl OptionalKind {
     }
 
     /// Waits until the kind is served. A run of failures is reported once.
-    async fn arrival(&self) -> ResourceType {
+    async fn arrival(&mut self) -> ResourceType {
         let mut has_complained = false;
         loop {
             let complaint = match (self.discover().await, &self.typed) {
@@ -124,7 +133,10 @@ impl OptionalKind {
                     "the handlers for {typed} are disabled, because its CRD has another scope or plural than its Rust type"
                 )),
                 (Ok(Some(found)), _) => return found,
-                (Ok(None), _) => None,
+                (Ok(None), _) => {
+                    self.undecided = None;
+                    None
+                }
                 (Err(error), _) => Some(format!("{error} (retrying)")),
             };
             if let Some(complaint) = complaint.as_ref().filter(|_| !has_complained) {

@@ -38,6 +38,10 @@ impl SharedControllerFactory {
         F: FnOnce(CancellationToken) -> Fut + Send + 'static,
         Fut: Future<Output = Result<(), HandlerError>> + Send + 'static,
     {
+        if let Some(notes) = &self.core.preview {
+            notes.tasks.lock().push(name.to_owned());
+            return Registration::default();
+        }
         let context = &self.core.context;
         let tasks = match when {
             When::Leading => context.workers.clone(),

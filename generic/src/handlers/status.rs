@@ -28,12 +28,13 @@ pub type StatusHandler<K, S> = fn(Arc<K>, S) -> BoxFuture<'static, Result<S, Sta
 pub struct StatusHandlerOptions {
     name: String,
     runs_during_deletion: bool,
+    is_previewed: bool,
 }
 
 impl StatusHandlerOptions {
     /// A handler of this name, which skips an object that is being deleted.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), runs_during_deletion: false }
+        Self { name: name.into(), runs_during_deletion: false, is_previewed: false }
     }
 
     /// Also calls the handler for an object that is being deleted. A remove handler may have cleaned up by then, so the
@@ -41,6 +42,13 @@ impl StatusHandlerOptions {
     #[must_use]
     pub fn during_deletion(self) -> Self {
         Self { runs_during_deletion: true, ..self }
+    }
+
+    /// Also calls the handler in a preview, which writes no status. The handler must ask
+    /// [`run::is_preview`](crate::run::is_preview) before it changes anything outside the cluster.
+    #[must_use]
+    pub fn during_preview(self) -> Self {
+        Self { is_previewed: true, ..self }
     }
 }
 
@@ -72,14 +80,14 @@ where
 {
     let writer =
         Arc::new(StatusWriter { client: controller.clone(), status, condition: Box::new(condition) });
-    let StatusHandlerOptions { name, runs_during_deletion } = name.into();
+    let StatusHandlerOptions { name, runs_during_deletion, is_previewed } = name.into();
     let handler = Handler::new(async move |_, object: Option<Arc<K>>| match object {
         Some(object) if runs_during_deletion || object.meta().deletion_timestamp.is_none() => {
             writer.run(object, |object, status| handler(object, status).map_ok(Handled::done)).await
         }
         _ => Ok(None),
     });
-    controller.add_handler(&name, Handler { writes_status: size_of::<S>() > 0, ..handler })
+    controller.add_handler(&name, Handler { writes_status: size_of::<S>() > 0, is_previewed, ..handler })
 }
 
 /// What the status condition is to report.
@@ -139,7 +147,7 @@ where
         };
         self.condition.settle(&old, &mut new);
 
-        let saved = match equivalent(&old, &new) {
+        let saved = match equivalent(&old, &new) || crate::run::is_preview() {
             true => Ok(None),
             false => {
                 report_status_change(&old, &new);

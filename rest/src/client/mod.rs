@@ -61,6 +61,8 @@ impl fmt::Debug for Rest {
 pub trait RestInternals {
     /// A client with no server, for mocks and offline factories.
     fn disconnected() -> Self;
+    /// Sends every write as a dry run, also those of its `kube::Client`, and refuses a request that has no dry run.
+    fn with_dry_runs_only(self) -> Self;
     /// Reports writes to `observer`.
     fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self;
     /// Reports requests to `observer`.
@@ -72,6 +74,10 @@ pub trait RestInternals {
 impl RestInternals for Rest {
     fn disconnected() -> Self {
         Self::on(Connection::Absent(Default::default()))
+    }
+
+    fn with_dry_runs_only(self) -> Self {
+        Self { connection: Arc::new(Connection::dry_running(self.connection)), ..self }
     }
 
     fn with_write_observer(self, observer: Arc<dyn WriteObserver>) -> Self {
@@ -209,7 +215,8 @@ impl Rest {
             Some(config) => Arc::new(Connection::build(Config::clone(&config))?),
             None => self.connection.clone(),
         };
-        Ok(Self { connection, limit: None, writes: None, ..self.clone() })
+        let rest = Self { connection, limit: None, writes: None, ..self.clone() };
+        Ok(if self.connection.is_dry_run() { rest.with_dry_runs_only() } else { rest })
     }
 
     /// A kube client on the same connections. Its requests get renewed credentials, but not this type's deadlines,

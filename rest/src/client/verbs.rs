@@ -200,7 +200,7 @@ impl Rest {
                 *request.uri_mut() =
                     uri.map_err(|error| action.fail(ErrorKind::Invalid(format!("{error}"))))?;
             }
-            let observer = self.writes.as_ref().filter(|_| !stores_nothing);
+            let observer = self.writes.as_ref().filter(|_| !stores_nothing && !self.connection.is_dry_run());
             let _in_flight =
                 observer.and_then(|observer| observer.writing(resource, action.key.as_ref(), kind));
             let response = self.call(action, request).await?;

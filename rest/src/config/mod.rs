@@ -12,7 +12,7 @@ use kube::{
 use crate::{Error, ErrorKind, Result};
 
 /// The current context of the kubeconfig, or else the pod's service account.
-pub(crate) async fn load() -> Result<Config> {
+pub async fn load() -> Result<Config> {
     let Some((mut config, cluster)) = current().await else {
         return Config::infer().await.map_err(unloadable);
     };

@@ -1,6 +1,7 @@
 //! What a `Rest` sends its requests through: a transport built from a `Config`, the program's own `kube::Client`, or
 //! nothing.
 
+mod dry_run;
 mod renewal;
 mod user_agent;
 
@@ -27,6 +28,8 @@ pub(crate) enum Connection {
     Built { transport: Arc<RenewingTransport>, client: OnceLock<Client> },
     /// For mocks. Every request fails, and no runtime is needed until one is made.
     Absent(OnceLock<Client>),
+    /// For previews. It sends each write through `inner` as a dry run.
+    DryRun { inner: Arc<Connection>, client: OnceLock<Client> },
 }
 
 impl Connection {
@@ -48,7 +51,19 @@ impl Connection {
 
     /// `None` unless the connection was built from a `Config`.
     pub fn renewable(&self) -> Option<&Arc<RenewingTransport>> {
-        if let Self::Built { transport, .. } = self { Some(transport) } else { None }
+        match self {
+            Self::Built { transport, .. } => Some(transport),
+            Self::DryRun { inner, .. } => inner.renewable(),
+            Self::Supplied { .. } | Self::Absent(_) => None,
+        }
+    }
+
+    pub fn dry_running(inner: Arc<Self>) -> Self {
+        Self::DryRun { inner, client: OnceLock::new() }
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        matches!(self, Self::DryRun { .. })
     }
 
     pub fn config(&self) -> Option<Arc<Config>> {
@@ -63,6 +78,14 @@ impl Connection {
                 let refuse = async |_: Request<Body>| Err::<Response<Body>, _>(NO_SERVER);
                 Client::new(tower::service_fn(refuse), "default")
             }),
+            Self::DryRun { inner, client } => client.get_or_init(|| {
+                let real = inner.client().clone();
+                let send = move |request| {
+                    let real = real.clone();
+                    async move { real.send(dry_run::make_harmless(request).await?).await }
+                };
+                Client::new(tower::service_fn(send), inner.client().default_namespace())
+            }),
         }
     }
 
@@ -75,6 +98,9 @@ impl Connection {
             }
             Self::Built { transport, .. } => transport.current().await.0.oneshot(request).await,
             Self::Absent(_) => Err(kube::Error::Service(NO_SERVER.into())),
+            Self::DryRun { inner, .. } => {
+                Box::pin(async { inner.send(dry_run::make_harmless(request).await?).await }).await
+            }
         }
     }
 }

@@ -48,6 +48,9 @@ impl CacheContext {
     }
 
     pub fn recorder(&self, component: &str) -> Recorder {
+        if self.options.is_preview {
+            return Recorder::capturing().0;
+        }
         let sink = self.events.get_or_init(|| Sink::spawn(&self.caches, &self.reader, &self.metrics));
         Recorder::of(sink.clone(), component)
     }

@@ -172,6 +172,8 @@ pub(crate) struct Options {
     pub metrics: Option<Metrics>,
     /// The factory reaches no cluster, and only serves to derive permissions and manifests.
     pub offline: bool,
+    /// The factory changes nothing, and only serves a preview.
+    pub is_preview: bool,
     pub clock: Option<TestClock>,
 }
 

@@ -10,6 +10,8 @@ mod cause;
 mod clock;
 mod lineage;
 pub(crate) mod observer;
+#[allow(missing_docs, reason = "only `__private` exports `PlannedChange`")]
+pub(crate) mod preview;
 mod reads;
 
 use std::{
@@ -28,6 +30,8 @@ use foldhash::HashMap;
 pub(crate) use lineage::{Lineage, WritesInFlight};
 pub(crate) use observer::{ApplyPass, Phase, RequestCounter, RunObserver};
 use parking_lot::Mutex;
+pub(crate) use preview::{PlannedChange, add_planned};
+pub use preview::{is_preview, would_change};
 use reads::Reader;
 pub(crate) use reads::{CacheQuery, ReadTracker, Subscription};
 use remuda_rest::{Key, ResourceType};

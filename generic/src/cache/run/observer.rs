@@ -1,4 +1,4 @@
-//! [`RunObserver`], through which explanations see what a run does, and the counter of a factory's requests.
+//! [`RunObserver`], through which explanations and previews see what a run does, and the counter of a factory's requests.
 
 use std::{
     any::Any,
@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use remuda_apply::ObjectSet;
 use remuda_rest::{
     __private::{Exchange, RequestObserver},
@@ -14,27 +15,33 @@ use remuda_rest::{
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{CacheQuery, Run};
+use super::{CacheQuery, PlannedChange, Run};
 use crate::{
     HandlerError,
     support::{Metrics, RequestSeriesOwner},
 };
 
-/// Records one run of a key, for explanations. Some methods are called under the run's lock, so none may use the run.
+/// Records one run of a key, for explanations or for a preview. Some methods are called under the run's lock, so none may use
+/// the run.
+#[allow(unused_variables, reason = "the names say what an observer is told")]
 pub(crate) trait RunObserver: Any + Send + Sync {
     /// The run has made this query to a cache for the first time.
-    fn read(&self, resource: &ResourceType, topic: &CacheQuery);
+    fn read(&self, resource: &ResourceType, topic: &CacheQuery) {}
     fn requested(&self, exchange: &Exchange<'_>);
-    fn handler_started(&self, name: &Arc<str>);
-    fn noted(&self, text: &'static str);
-    fn handler_ended(&self, took: Duration, error: Option<&HandlerError>);
+    fn handler_started(&self, name: &Arc<str>) {}
+    fn noted(&self, text: &'static str) {}
+    fn handler_ended(&self, took: Duration, error: Option<&HandlerError>) {}
     /// A handler was not called, because the object does not fit its Rust type.
-    fn undecodable(&self, handler: &Arc<str>, cause: &DecodeError);
-    fn applied(&self, pass: &ApplyPass<'_>);
+    fn undecodable(&self, handler: &Arc<str>, cause: &DecodeError) {}
+    fn applied(&self, pass: &ApplyPass<'_>) {}
     /// A handler has changed the status of a key that may be in a loop.
-    fn status_changed(&self, old: &Value, new: &Value);
+    fn status_changed(&self, old: &Value, new: &Value) {}
     /// `is_troubled` says that the key is failing, is slowed down, or is being deleted.
-    fn ended(&self, is_present: bool, is_troubled: bool);
+    fn ended(&self, is_present: bool, is_troubled: bool) {}
+    /// Where the handler notes what it would change. `None` unless the run is part of a preview.
+    fn planned_changes(&self) -> Option<&Mutex<Vec<PlannedChange>>> {
+        None
+    }
 }
 
 /// One apply of a generating handler's children.

@@ -7,10 +7,10 @@ mod dynamic;
 mod finalizer;
 mod generated;
 mod metadata_watch;
-mod shared_watches;
-
 mod parent;
+mod preview;
 mod progress;
+mod shared_watches;
 
 use std::{any::TypeId, sync::Arc};
 
@@ -112,8 +112,9 @@ where
             Some(_) => Box::pin(runner.delete(parent, generate)).await,
         }
     });
+    let writes_status = size_of::<S>() > 0;
     controller
-        .add_handler(&link_name, Handler { writes_status: size_of::<S>() > 0, hooks: Some(hooks), ..handler })
+        .add_handler(&link_name, Handler { writes_status, is_previewed: true, hooks: Some(hooks), ..handler })
 }
 
 /// [`register_generating_handler`] for a kind that has no status, such as ConfigMap, or whose status is another
@@ -164,6 +165,10 @@ where
         let work = |parent: Arc<K>, status| async move {
             let (Generated { children, teardown, after_apply }, status) =
                 generate(parent.clone(), status).await?;
+            if crate::run::is_preview() {
+                Box::pin(generator.preview(&*parent, &children, teardown.is_some())).await?;
+                return Ok(Handled::done(status));
+            }
             let Children::Exactly(children) = children else {
                 if teardown.is_some() {
                     generator.hold_for_teardown(client, parent).await?;

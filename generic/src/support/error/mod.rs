@@ -101,6 +101,9 @@ pub enum RunError {
     /// A factory runs once.
     #[error("cannot run the factory: it is running or has run; build a new one")]
     AlreadyRan,
+    /// The factory came from [`FactoryBuilder::for_preview`](crate::FactoryBuilder::for_preview).
+    #[error("cannot run the factory: it was built for a preview")]
+    BuiltForPreview,
     /// These handlers did not end in time, and were cancelled.
     #[error("cancelled what was still running after {grace:?}: {}", .running.join(", "))]
     GraceExceeded {
