@@ -80,7 +80,7 @@ pub mod __private {
     pub use crate::{
         builder::{
             ExtraRead, KindRequirements, Requirements, cache_provider, requirements, with_cache_lender,
-            with_cache_provider,
+            with_cache_provider, with_partial_plans,
         },
         cache::{CacheLender, CacheProvider, SearchScope},
         format::record::is_only_identity,

@@ -108,7 +108,7 @@ impl Pass<'_> {
                 shared.forget(set_key);
             }
         }
-        outcome.into_result(dry_run)
+        outcome.into_result(dry_run && !self.set.options.rules.reports_partial_plans)
     }
 
     async fn converge(

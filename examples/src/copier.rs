@@ -8,7 +8,7 @@ use remuda_core_v1::{
     generic::{SelectorError, apply::HASH_LABEL, register_children_handler},
     prelude::*,
 };
-use remuda_operator::{Cluster, Clusters, LeaderElection, Operator};
+use remuda_operator::{Cluster, Clusters, CommandLine, Operator, Setup};
 
 /// The label that asks for copies.
 pub const LABEL: &str = "example.com/copy";
@@ -61,7 +61,7 @@ fn copy_of(source: &ConfigMap) -> ConfigMap {
 /// Copies each ConfigMap labelled example.com/copy=true from the cluster of the current kubeconfig to the same
 /// namespace in each cluster that a Secret labelled example.com/cluster=true describes under its key "kubeconfig".
 #[derive(Parser)]
-#[command(name = "copier")]
+#[command(name = "copier", version)]
 struct Args {
     /// The namespace of the Secrets. Whoever may write a Secret there gets every labelled ConfigMap.
     #[arg(long, value_name = "NAMESPACE", default_value = "default")]
@@ -69,25 +69,14 @@ struct Args {
     /// Take over the copies whose annotation objectset.rio.cattle.io/home is this, after that cluster was restored into this one.
     #[arg(long, value_name = "HOME")]
     former_home: Vec<String>,
-    /// Work only while holding this Lease, so that several replicas can run.
-    #[arg(long, value_name = "NAMESPACE/NAME")]
-    leader_elect: Option<LeaderElection>,
-    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
-    #[arg(long, value_name = "ADDRESS")]
-    listen: Option<String>,
 }
 
 /// Runs until SIGTERM or Ctrl-C, and prints `ready` once its cache of ConfigMaps is full, also as a standby.
 pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    crate::run(serve(Args::parse_from(args))).await
-}
-
-async fn serve(args: Args) -> anyhow::Result<()> {
-    let shutdown = shutdown_signal();
-    let factory = SharedControllerFactory::try_default().await?;
-    let operator = Operator::new(&factory)
-        .clusters(clusters(&args.secrets_namespace, args.former_home)?)
-        .leader_election(args.leader_elect)
-        .listen(args.listen.as_deref())?;
-    Ok(tokio::join!(operator.run(shutdown), crate::program::announce(&factory)).0?)
+    let set_up = async |args: Args, setup: &mut Setup| {
+        let factory = setup.factory(SharedControllerFactory::builder()).await?;
+        crate::program::announce_readiness(&factory);
+        Ok(Operator::new(&factory).clusters(clusters(&args.secrets_namespace, args.former_home)?))
+    };
+    CommandLine::new(args).run(set_up).await
 }

@@ -13,9 +13,9 @@ use remuda_apps_v1::{
     prelude::*,
 };
 use remuda_core_v1::{self as core, ConfigMap};
-use remuda_operator::{LeaderElection, Operator, Sharding};
+use remuda_operator::{CommandLine, Operator, Setup};
 
-use crate::program::{self, Printing};
+use crate::program::announce_readiness;
 
 /// The label that asks for a summary.
 pub const LABEL: &str = "example.com/summary";
@@ -73,47 +73,27 @@ pub fn summary_name(deployment: &str) -> String {
 /// Keeps a ConfigMap NAME-summary beside each Deployment labelled example.com/summary=true, in the cluster of the
 /// current kubeconfig.
 #[derive(Parser)]
-#[command(name = "summary")]
+#[command(name = "summary", version)]
 struct Args {
-    /// Work only while holding this Lease, so that several replicas can run.
-    #[arg(long, value_name = "NAMESPACE/NAME")]
-    leader_elect: Option<LeaderElection>,
-    /// Divide the Deployments among all replicas that name this Lease, so that all of them work.
-    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
-    shard: Option<Sharding>,
     /// Work only in this namespace. May be given several times.
     #[arg(long, conflicts_with = "namespace_labels")]
     namespace: Vec<String>,
     /// Work only in the namespaces that have these labels, such as tenant=true, as they come and go.
     #[arg(long, value_name = "SELECTOR")]
     namespace_labels: Option<Selector>,
-    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
-    #[arg(long, value_name = "ADDRESS")]
-    listen: Option<String>,
-    #[command(flatten)]
-    printing: Printing,
 }
 
 /// Runs until SIGTERM or Ctrl-C, and prints `ready` once its caches are full, also as a standby.
 pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let words: Vec<OsString> = args.into_iter().collect();
-    crate::run(serve(Args::parse_from(&words), &words)).await
-}
-
-async fn serve(args: Args, words: &[OsString]) -> anyhow::Result<()> {
-    let shutdown = shutdown_signal();
-    let scope = args.namespace_labels.into_iter().fold(KindOptions::new(), KindOptions::namespace_labels);
-    let scope = if args.namespace.is_empty() { scope } else { scope.namespaces(args.namespace) };
-    let factory = args.printing.factory(builder()?.defaults(scope)).await?;
-    register(&factory);
-    let operator = Operator::new(&factory)
-        .leader_election(args.leader_elect)
-        .sharding(args.shard)
-        .listen(args.listen.as_deref())?;
-    if let Some(deploy) = args.printing.deploy(words) {
-        return program::print(&operator.manifests(&deploy)?);
-    }
-    Ok(tokio::join!(operator.run(shutdown), program::announce(&factory)).0?)
+    let set_up = async |args: Args, setup: &mut Setup| {
+        let scope = args.namespace_labels.into_iter().fold(KindOptions::new(), KindOptions::namespace_labels);
+        let scope = if args.namespace.is_empty() { scope } else { scope.namespaces(args.namespace) };
+        let factory = setup.factory(builder()?.defaults(scope)).await?;
+        register(&factory);
+        announce_readiness(&factory);
+        Ok(Operator::new(&factory))
+    };
+    CommandLine::new(args).run(set_up).await
 }
 
 #[cfg(test)]

@@ -14,8 +14,9 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     CacheError, HandlerError, SharedControllerFactory,
     cache::{Cause, Entry, PlannedChange, Run, RunHistory, RunObserver},
-    controller::{ChainedHandler, SharedController},
+    controller::{ChainedHandler, HandlerDescription, SharedController},
     factory::Core,
+    handlers::remove_finalizer,
     support::Verdict,
 };
 
@@ -38,14 +39,18 @@ pub enum Finding {
     Unreadable(ResourceType, CacheError),
     /// The preview could not tell whether an optional kind is served, or could not register its handlers.
     OptionalKindsUnknown,
-    HandlerLeftOut(ResourceType, Arc<str>),
+    HandlerLeftOut {
+        kind: ResourceType,
+        name: Arc<str>,
+        is_remove_handler: bool,
+    },
     TaskLeftOut(String),
 }
 
-/// Fills the caches and calls the handlers. `None` if the factory was not built for a preview.
-pub async fn preview_handlers(factory: &SharedControllerFactory) -> Option<Vec<Finding>> {
+/// Fills the caches and calls the handlers. It does nothing unless the factory was built for a preview.
+pub async fn preview_handlers(factory: &SharedControllerFactory) -> Vec<Finding> {
     let core = &factory.core;
-    let notes = core.preview.as_ref()?;
+    let Some(notes) = &core.preview else { return Vec::new() };
     let mut findings = Vec::new();
     factory.start().await;
     notes.undecided_kinds.close();
@@ -71,23 +76,23 @@ pub async fn preview_handlers(factory: &SharedControllerFactory) -> Option<Vec<F
         }
     }
     findings.extend(notes.tasks.lock().iter().cloned().map(Finding::TaskLeftOut));
-    Some(findings)
+    findings
 }
 
 async fn preview_kind(core: &Arc<Core>, controller: &Arc<SharedController>) -> Vec<Finding> {
     let informer = &controller.informer;
     let links = controller.links.lock().clone().unwrap_or_default();
-    let (called, left_out): (Vec<_>, Vec<_>) = links.iter().cloned().partition(|link| link.is_previewed);
-    let left_out = left_out
-        .into_iter()
-        .map(|link| Finding::HandlerLeftOut(informer.resource.clone(), link.name.clone()));
+    let left_out = links.iter().filter(|link| !link.is_previewed).map(|link| Finding::HandlerLeftOut {
+        kind: informer.resource.clone(),
+        name: link.name.clone(),
+        is_remove_handler: is_remove_handler(link),
+    });
     let mut findings: Vec<_> = left_out.collect();
-    if called.is_empty() {
+    if !links.iter().any(|link| link.is_previewed || is_remove_handler(link)) {
         return findings;
     }
-    let called: Arc<[_]> = called.into();
     let start = |entry| {
-        let preview = preview_parent(core.clone(), controller.clone(), called.clone(), entry);
+        let preview = preview_parent(core.clone(), controller.clone(), links.clone(), entry);
         AbortOnDropHandle::new(tokio::spawn(preview))
     };
     let mut parents =
@@ -98,6 +103,10 @@ async fn preview_kind(core: &Arc<Core>, controller: &Arc<SharedController>) -> V
         findings.extend(ended.unwrap_or_else(stopped));
     }
     findings
+}
+
+fn is_remove_handler(link: &ChainedHandler) -> bool {
+    link.hooks.as_ref().is_some_and(|hooks| matches!(hooks.describe(), HandlerDescription::Remove))
 }
 
 async fn preview_parent(
@@ -114,7 +123,17 @@ async fn preview_parent(
         return vec![Finding::Paused(parent)];
     }
     let mut findings = Vec::new();
-    for link in links.iter() {
+    for link in links.iter().filter(|link| link.would_add_finalizer(&entry)) {
+        let (action, kind, name) = (Action::Create, "finalizer".to_owned(), remove_finalizer(&link.name));
+        let changes = vec![PlannedChange::Other { action, kind, name }];
+        findings.push(Finding::Handled {
+            parent: parent.clone(),
+            handler: link.name.clone(),
+            changes,
+            error: None,
+        });
+    }
+    for link in links.iter().filter(|link| link.is_previewed) {
         for attempt in 1..=MOST_ATTEMPTS {
             let Some(entry) = informer.store.get(&parent.key) else { return findings };
             let changes = Arc::new(ChangeCollector::default());
@@ -174,7 +193,14 @@ impl RunObserver for ChangeCollector {
         if !stores_nothing && exchange.code.is_some_and(|code| code < 300) {
             let kind = exchange.subresource().map_or(api.kind.clone(), |name| format!("{}/{name}", api.kind));
             let name = exchange.key.map_or("(several)".to_owned(), ToString::to_string);
-            self.0.lock().push(PlannedChange::Other { action, kind, name });
+            let mut planned = self.0.lock();
+            if action == Action::Update && api.group == "apps" && exchange.subresource().is_none() {
+                let text = format!(
+                    "the handler itself updates {kind} {name}, so the preview cannot tell whether its Pods restart"
+                );
+                planned.push(PlannedChange::Warning(text));
+            }
+            planned.push(PlannedChange::Other { action, kind, name });
         }
     }
 }

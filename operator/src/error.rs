@@ -66,6 +66,12 @@ pub enum Error {
     /// The manifests would not work with these settings.
     #[error("cannot make the manifests: {0}")]
     Manifests(String),
+    /// The factory was not built for a preview, so its writes would be real.
+    #[error("cannot preview: register the handlers on a factory from `FactoryBuilder::for_preview`")]
+    NotForPreview,
+    /// The command line's flags do not fit together.
+    #[error("{0}")]
+    Flags(#[from] InvalidFlags),
     /// A thread of the operator's own could not start, or panicked.
     #[error("cannot run the thread {name}: {cause}")]
     Thread {
@@ -81,6 +87,11 @@ pub enum Error {
     #[error(transparent)]
     Run(#[from] RunError),
 }
+
+/// What is wrong with the flags. It is the source of an [`Error`], so that it is found inside a program's own error too.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidFlags(pub String);
 
 /// How a leader lost its Lease.
 #[derive(Debug, Clone, thiserror::Error)]

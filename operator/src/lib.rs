@@ -1,4 +1,5 @@
-//! What a process needs around its controllers: leader election or sharding, probes, metrics, `/explain`, CRDs and manifests.
+//! What a process needs around its controllers: leader election or sharding, probes, metrics, `/explain`, CRDs, manifests
+//! and a preview.
 //!
 //! ```no_run
 //! use remuda_generic::prelude::*;
@@ -16,6 +17,8 @@
 //! # }
 //! ```
 
+#[cfg(feature = "cli")]
+mod cli;
 mod clusters;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod connections;
@@ -29,6 +32,7 @@ mod manifests;
 mod metrics;
 mod on_drop;
 mod operator;
+mod preview;
 mod server;
 mod sharding;
 #[cfg(test)]
@@ -40,15 +44,21 @@ mod tls;
 #[allow(missing_docs, reason = "only `__private` exports it")]
 mod webhooks;
 
+#[cfg(feature = "cli")]
+pub use cli::{CommandLine, Setup};
 pub use clusters::{Cluster, ClusterFault, ClusterStatus, Clusters, UndeclaredParents};
-pub use crds::*;
+pub use crds::{
+    ApiReference, CrdAction, CrdBreakage, CrdChange, CrdDifference, Retirement, RetirementProgress,
+    allow_drops, install_crds, retire_version,
+};
 pub use election::LeaderElection;
 pub use error::{Error, Loss};
 pub use lease::Timings;
-pub use manifests::*;
+pub use manifests::{Deploy, Manifests};
 #[cfg(feature = "secure-metrics")]
 pub use metrics::MetricsServer;
 pub use operator::Operator;
+pub use preview::{OtherChange, ParentChanges, Preview, PreviewNote, PreviewOutcome, PreviewTotals};
 pub use prometheus_client;
 pub use sharding::Sharding;
 
@@ -57,5 +67,7 @@ pub use sharding::Sharding;
 pub mod __private {
     #[cfg(feature = "tls")]
     pub use crate::tls::*;
+    #[cfg(feature = "cli")]
+    pub use crate::{cli::declare_webhooks, error::InvalidFlags};
     pub use crate::{connections::*, webhooks::*};
 }

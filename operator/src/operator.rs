@@ -11,14 +11,17 @@ use futures::future::BoxFuture;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use remuda_generic::{__private::is_offline, SharedControllerFactory, When};
+use remuda_generic::{
+    __private::{is_offline, preview_handlers},
+    SharedControllerFactory, When,
+};
 use remuda_rest::Rest;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Clusters, Error, LeaderElection, Sharding,
-    crds::{Reinstall, install_all},
+    Clusters, Error, LeaderElection, Preview, Sharding,
+    crds::{Reinstall, allow_drops, install_all, preview_install},
     health::{Health, OperatorPhase, ReadinessCheck},
     lease::{LeaseGauges, Status},
     manifests::{self, Deploy, Inputs, Manifests},
@@ -35,7 +38,7 @@ type Installer = fn(&Rest, Vec<CustomResourceDefinition>) -> BoxFuture<'_, Resul
 #[must_use]
 #[doc(alias = "Manager")]
 pub struct Operator {
-    factory: SharedControllerFactory,
+    pub(crate) factory: SharedControllerFactory,
     crds: Vec<CustomResourceDefinition>,
     /// Is set by [`crds`](Self::crds), so that a program without CRDs does not link the installer.
     installer: Installer,
@@ -43,7 +46,7 @@ pub struct Operator {
     sharding: Option<Sharding>,
     server: Option<Server>,
     explains_to_all: bool,
-    /// The listen address if the factory is offline. It is not bound, and only goes into the manifests.
+    /// The listen address if the operator will not run. It is not bound, and only goes into the manifests.
     offline_address: Option<String>,
     metrics_outline: Option<MetricsOutline>,
     metrics_port: Option<MetricsPort>,
@@ -98,7 +101,7 @@ impl Operator {
     /// Binds `HOST:PORT`, or `:PORT` for every interface, to serve `/metrics`, `/healthz`, `/readyz` and `/explain`
     /// while the operator runs. They are plain HTTP with no authentication, and the last answers only on loopback.
     pub fn listen<'a>(self, address: impl Into<Option<&'a str>>) -> Result<Self, Error> {
-        if is_offline(&self.factory) {
+        if !self.will_run() {
             return Ok(Self { offline_address: address.into().map(str::to_owned), ..self });
         }
         Ok(Self { server: address.into().map(Server::bind).transpose()?, ..self })
@@ -120,7 +123,7 @@ impl Operator {
     #[cfg(feature = "secure-metrics")]
     pub fn metrics_server(self, server: impl Into<Option<crate::MetricsServer>>) -> Result<Self, Error> {
         let metrics_outline = server.into().map(crate::MetricsServer::outline).transpose()?;
-        let to_bind = metrics_outline.clone().filter(|_| !is_offline(&self.factory));
+        let to_bind = metrics_outline.clone().filter(|_| self.will_run());
         Ok(Self { metrics_port: to_bind.map(MetricsOutline::bind).transpose()?, metrics_outline, ..self })
     }
 
@@ -180,6 +183,52 @@ impl Operator {
             clusters: self.clusters.as_ref(),
         };
         manifests::make(&inputs).map_err(Error::Manifests)
+    }
+
+    /// Tells what this release would change in the cluster, and changes nothing. Its factory must be built
+    /// [for a preview](remuda_generic::FactoryBuilder::for_preview), with the handlers registered.
+    ///
+    /// It compares the CRDs, calls each generating handler once for each parent, and observes each external resource. It
+    /// takes no Lease and opens no port, so it can run beside the deployed operator. A handler's failure is a part of the
+    /// result, and no error.
+    #[doc(alias = "diff", alias = "dry_run")]
+    pub async fn preview(self) -> Result<Preview, Error> {
+        self.preview_with(&[]).await
+    }
+
+    /// Also compares `more_crds`, which the operator does not install itself.
+    pub(crate) async fn preview_with(self, more_crds: &[CustomResourceDefinition]) -> Result<Preview, Error> {
+        if !self.factory.is_preview() {
+            return Err(Error::NotForPreview);
+        }
+        let _stop = OnDrop(|| self.factory.abort());
+        // kubectl or Helm applies these, and neither keeps what a CRD drops.
+        let more_crds: Vec<_> = more_crds.iter().cloned().map(allow_drops).collect();
+        let crds = preview_install(self.factory.rest(), self.shipped_crds(&more_crds)?).await;
+        let mut left_out = Vec::new();
+        left_out.extend(self.webhooks.as_ref().map(|_| "the webhooks".to_owned()));
+        left_out.extend(self.clusters.as_ref().map(|_| "the handlers of other clusters".to_owned()));
+        Ok(Preview::new(crds, preview_handlers(&self.factory).await, left_out))
+    }
+
+    /// The operator's CRDs and `more`, as the manifests have them.
+    pub(crate) fn shipped_crds(
+        &self,
+        more: &[CustomResourceDefinition],
+    ) -> Result<Vec<CustomResourceDefinition>, Error> {
+        let webhooks = self.webhooks.as_ref().map(|webhooks| webhooks.outline(&self.crds)).transpose()?;
+        manifests::shipped_crds(more.iter().chain(&self.crds), webhooks.as_ref()).map_err(Error::Manifests)
+    }
+
+    /// Whether [`listen`](Self::listen) was given an address.
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_address(&self) -> bool {
+        self.server.is_some() || self.offline_address.is_some()
+    }
+
+    /// An operator that only prints or previews binds no port.
+    fn will_run(&self) -> bool {
+        !is_offline(&self.factory) && !self.factory.is_preview()
     }
 
     /// Installs the CRDs, fills the caches, waits for the Lease, and runs handlers until `shutdown` ends. Then it lets

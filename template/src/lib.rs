@@ -7,11 +7,11 @@ mod webhooks;
 use kube::CustomResourceExt;
 use remuda_core_v1::{self as core, prelude::*};
 use remuda_operator::{LeaderElection, Operator};
-use remuda_webhook::{Certificates, Endpoint, WebhookServer};
 
 use api::{{ kind }};
+pub use webhooks::webhooks;
 
-/// The name of the operator's ServiceAccount, Lease, Service and Secret.
+/// The name of the operator's Lease, of its webhooks, and of its sets of children.
 pub const NAME: &str = "{{ project-name }}";
 
 /// Adds the controller to `factory`.
@@ -33,10 +33,4 @@ pub fn operator(factory: &SharedControllerFactory, namespace: &str) -> anyhow::R
     register(factory);
     let election = LeaderElection::new(namespace, NAME)?;
     Ok(Operator::new(factory).crds([{{ kind }}::crd()]).leader_election(election))
-}
-
-/// The webhooks, which the API server calls at `endpoint`. Their certificates are kept in `namespace`.
-pub fn webhook_server(endpoint: Endpoint, namespace: &str) -> anyhow::Result<WebhookServer> {
-    let certificates = Certificates::secret(&format!("{namespace}/{NAME}"))?;
-    Ok(WebhookServer::new(webhooks::webhooks(), endpoint, certificates))
 }

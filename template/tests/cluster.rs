@@ -6,9 +6,9 @@ use kube::CustomResourceExt;
 use remuda_core_v1::{ConfigMap, prelude::*};
 use remuda_operator::Deploy;
 use remuda_testenv::{TestEnv, eventually, explore::Outcome};
-use remuda_webhook::Endpoint;
+use remuda_webhook::{Certificates, Endpoint, WebhookServer};
 
-use {{ crate_name }}::{NAME, api::*, operator, register, webhook_server};
+use {{ crate_name }}::{NAME, api::*, operator, register, webhooks};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_works_under_its_printed_roles() -> anyhow::Result<()> {
@@ -16,13 +16,15 @@ async fn it_works_under_its_printed_roles() -> anyhow::Result<()> {
     let home = env.namespace().await?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let endpoint = Endpoint::url(&format!("https://{}", listener.local_addr()?))?;
+    let certificates = Certificates::secret(&format!("{home}/{NAME}"))?;
+    let server = || WebhookServer::new(webhooks(), endpoint.clone(), certificates.clone());
 
     let offline = SharedControllerFactory::builder().offline();
-    let printing = operator(&offline, &home)?.webhooks(webhook_server(endpoint.clone(), &home)?);
+    let printing = operator(&offline, &home)?.webhooks(server());
     let deployed = env.deploy(printing.manifests(&Deploy::new(&home, NAME)?)?).await?;
 
     let factory = SharedControllerFactory::builder().connect(deployed.config()).await?;
-    let running = operator(&factory, &home)?.webhooks(webhook_server(endpoint, &home)?.listener(listener));
+    let running = operator(&factory, &home)?.webhooks(server().listener(listener));
     let used = tokio::select! {
         ended = running.run(std::future::pending()) => anyhow::bail!("the operator has ended: {ended:?}"),
         used = use_it(&env) => used,

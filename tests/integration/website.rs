@@ -93,10 +93,12 @@ impl Tenant {
     }
 }
 
-#[test]
-fn the_shipped_crd_is_the_generated_one() {
+#[tokio::test(flavor = "multi_thread")]
+async fn the_shipped_crd_is_the_generated_one() {
     let shipped: CustomResourceDefinition = serde_saphyr::from_str(CRD).unwrap();
-    assert!(shipped == Website::crd(), "write the output of `website --print-crd` to crd.yaml");
+    let printed: CustomResourceDefinition =
+        serde_saphyr::from_str(&printed("website --print-crd").await).unwrap();
+    assert!(shipped == printed, "write the output of `website --print-crd` to crd.yaml");
 }
 
 #[tokio::test(flavor = "multi_thread")]

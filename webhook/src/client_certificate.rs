@@ -48,6 +48,10 @@ impl ClientCertificate {
         Self { common_name: Some(name.to_owned()), ..self }
     }
 
+    pub(crate) fn file(&self) -> Option<PathBuf> {
+        if let CaSource::File(path) = &self.ca { Some(path.clone()) } else { None }
+    }
+
     /// Unless the certificate `is_mandatory`, a caller may also present none.
     pub(crate) fn verifier(&self, is_mandatory: bool) -> Result<Arc<dyn ClientCertVerifier>, Error> {
         let pem = self.ca.read();

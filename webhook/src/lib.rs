@@ -26,6 +26,8 @@ mod client_certificate;
 mod conversion;
 mod endpoint;
 mod error;
+#[cfg(feature = "cli")]
+mod flags;
 mod http;
 mod json;
 mod maintainer;
@@ -44,6 +46,8 @@ pub use client_certificate::ClientCertificate;
 pub use conversion::check_round_trips;
 pub use endpoint::Endpoint;
 pub use error::Error;
+#[cfg(feature = "cli")]
+pub use flags::WebhookFlags;
 pub use registrar::withdraw;
 pub use registration::Registration;
 pub use server::WebhookServer;

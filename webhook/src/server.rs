@@ -152,6 +152,7 @@ impl ServesWebhooks for WebhookServer {
                 Certificates::Files { folder } => Some(folder),
                 Certificates::Secret { .. } => None,
             },
+            client_ca: self.client_certificate.as_ref().and_then(ClientCertificate::file),
             converted: registration.converted,
             conversion: registration.conversion,
             linger: self.timings.linger,

@@ -151,3 +151,8 @@ pub fn cache_provider(apply: &Apply) -> Option<&Arc<dyn CacheProvider>> {
 pub fn with_cache_lender(apply: &Apply, lender: Arc<dyn CacheLender>) -> Apply {
     apply.with_rules(|rules| rules.cache_lender = Some(lender))
 }
+
+/// Makes [`Error::changes`](crate::Error::changes) of a failed dry run tell what the pass would change nevertheless.
+pub fn with_partial_plans(apply: &Apply) -> Apply {
+    apply.with_rules(|rules| rules.reports_partial_plans = true)
+}

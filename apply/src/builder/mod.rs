@@ -7,7 +7,7 @@ mod requirements;
 
 use std::{any::type_name, collections::HashMap, fmt, sync::Arc, time::Duration};
 
-pub use hooks::{cache_provider, with_cache_lender, with_cache_provider};
+pub use hooks::{cache_provider, with_cache_lender, with_cache_provider, with_partial_plans};
 use json_patch::{Patch, PatchOperation, RemoveOperation, jsonptr::PointerBuf};
 use k8s_openapi::ClusterResourceScope;
 use kube::{

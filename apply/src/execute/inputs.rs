@@ -5,7 +5,7 @@ use remuda_rest::Key;
 
 use super::Executor;
 use crate::{
-    Result, child_options,
+    Action, Change, FieldChange, Result, child_options,
     kind::{CONFIG_MAP, SECRET},
     observe::ObservedKind,
     plan::{self, Step},
@@ -57,7 +57,18 @@ impl Executor<'_> {
         is_secret: bool,
         kinds: &[ObservedKind],
     ) -> Result<Option<String>> {
-        let was_written = self.outcome.done.changes.iter().any(|change| change.object == child.id);
+        // A ConfigMap's version is a digest of its entries, so a new label leaves it as it is.
+        let is_metadata = |field: &FieldChange| field.path.starts_with("metadata.");
+        let keeps_version = |change: &Change| {
+            !is_secret && change.action == Action::Update && change.fields.iter().all(is_metadata)
+        };
+        let mut changes = self
+            .outcome
+            .done
+            .changes
+            .iter()
+            .filter(|change| !self.set.is_dry_run() || !keeps_version(change));
+        let was_written = changes.any(|change| change.object == child.id);
         let kind = kinds.iter().find(|kind| kind.group_kind() == child.kind()).filter(|_| !was_written);
         let known = kind.map(|kind| kind.get(&child.id.key)).transpose()?.flatten();
         let stored = match kind.zip(known) {

@@ -44,14 +44,15 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
-    pub fn into_result(self, dry_run: bool) -> Result<Plan> {
+    /// An error lists the changes that were made, so that of a dry run usually `hides_changes`.
+    pub fn into_result(self, hides_changes: bool) -> Result<Plan> {
         let Self { mut done, objects, mut failures } = self;
         if failures.is_empty() {
             return Ok(Plan { report: done, objects });
         }
         done.waits.uncached.clear();
         done.waits.recheck_after = None;
-        let mut done = if dry_run { Report { waits: done.waits, ..Report::default() } } else { done };
+        let mut done = if hides_changes { Report { waits: done.waits, ..Report::default() } } else { done };
         // A single failure is returned as it is if the report is empty. Members that the user asked to keep do not
         // count.
         done.waits.kept.retain(|kept| kept.reason.needs_attention());

@@ -68,6 +68,11 @@ impl Executor<'_> {
         if *needs_replacement && self.set.rules_for(child).reconciler.is_none() {
             return self.replace(input, fields, Reason::Immutable(vec!["spec.clusterIP".to_owned()])).await;
         }
+        let rules = self.set.rules_for(child);
+        if substantial && self.set.is_dry_run() && (rules.reconciler.is_some() || rules.patcher.is_some()) {
+            let text = "a dry run does not call its reconciler or patcher, which may replace it or leave it as it is";
+            self.warn(child, text.to_owned());
+        }
         let verdict =
             if substantial { self.ask_reconciler(input, &fields).await? } else { Reconciled::Patch };
         let sent = match verdict {

@@ -55,6 +55,8 @@ pub(crate) struct Rules {
     pub cache_factory: Option<Arc<CacheFactory>>,
     pub cache_provider: Option<Arc<dyn CacheProvider>>,
     pub cache_lender: Option<Arc<dyn CacheLender>>,
+    /// The error of a failed dry run lists the changes that would be made nevertheless.
+    pub reports_partial_plans: bool,
     pub injectors: Vec<Injector>,
     pub injector_names: Vec<String>,
     pub adoption: Adoption,

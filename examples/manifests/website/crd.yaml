@@ -48,8 +48,8 @@ spec:
                 type: string
               teardown:
                 description: >-
-                  A command that runs in the image when the Website is deleted. The pages are served
-                  until it succeeds.
+                  A command that runs in the image when the Website is deleted. The pages are
+                  served until it succeeds.
                 items:
                   type: string
                 nullable: true
@@ -110,6 +110,9 @@ spec:
                   - type
                   type: object
                 type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
               secretVersion:
                 description: The UID and resourceVersion of the Secret that the pods were last rolled for.
                 nullable: true

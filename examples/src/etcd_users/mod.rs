@@ -15,11 +15,9 @@ use client::Etcd;
 use kube::CustomResourceExt;
 use remuda_external::{CreateError, ExternalHandler, Id, Provider, RegisterError};
 use remuda_generic::prelude::*;
-use remuda_operator::{LeaderElection, Operator, Sharding};
+use remuda_operator::{CommandLine, Operator, Setup};
 use roles::Roles;
 use users::Users;
-
-use crate::program::{self, Printing};
 
 const PAUSED: Cond = Cond::new("Paused");
 
@@ -70,7 +68,7 @@ fn create_error(error: client::Error) -> CreateError {
 
 /// Keeps a user or a role in etcd for each EtcdUser and EtcdRole in the cluster of the current kubeconfig.
 #[derive(Parser)]
-#[command(name = "etcd_users")]
+#[command(name = "etcd_users", version)]
 struct Args {
     /// An etcd that has authentication on, such as https://etcd.example.com:2379.
     #[arg(long, value_name = "URL")]
@@ -82,47 +80,27 @@ struct Args {
     /// How often to look for changes that somebody made in etcd.
     #[arg(long, value_name = "SECONDS", default_value_t = 60)]
     poll: u64,
-    /// Work only while holding this Lease, so that several replicas can run.
-    #[arg(long, value_name = "NAMESPACE/NAME")]
-    leader_elect: Option<LeaderElection>,
-    /// Divide the objects among all replicas that name this Lease, so that all of them work.
-    #[arg(long, value_name = "NAMESPACE/NAME", conflicts_with = "leader_elect")]
-    shard: Option<Sharding>,
-    /// Serve /metrics, /healthz and /readyz here, such as 127.0.0.1:8080, or :8080 for every interface.
-    #[arg(long, value_name = "ADDRESS")]
-    listen: Option<String>,
     /// Create or update the CRDs first.
     #[arg(long)]
     install_crds: bool,
-    #[command(flatten)]
-    printing: Printing,
 }
 
 /// Runs until SIGTERM or Ctrl-C.
 pub async fn main(args: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let words: Vec<OsString> = args.into_iter().collect();
-    crate::run(serve(Args::parse_from(&words), &words)).await
+    CommandLine::new(args).run(async |args, setup| Ok(set_up(args, setup).await?)).await
 }
 
-async fn serve(args: Args, words: &[OsString]) -> anyhow::Result<()> {
-    let shutdown = shutdown_signal();
-    let factory = args.printing.factory(SharedControllerFactory::builder()).await?;
-    let (deploy, file) = (args.printing.deploy(words), &args.root_password_file);
-    let password = match deploy {
-        Some(_) => String::new(),
-        None => std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?,
+async fn set_up(args: Args, setup: &mut Setup) -> anyhow::Result<Operator> {
+    let factory = setup.factory(SharedControllerFactory::builder()).await?;
+    let file = &args.root_password_file;
+    let password = match setup.is_offline() {
+        true => String::new(),
+        false => std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?,
     };
     // Editors add a line break, and some a byte-order mark.
     let password = password.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
     register(&factory, &Etcd::new(args.etcd, password)?, Duration::from_secs(args.poll))?;
     let crds = [EtcdRole::crd(), EtcdUser::crd()];
-    let operator = Operator::new(&factory)
-        .crds(crds.iter().filter(|_| args.install_crds).cloned())
-        .leader_election(args.leader_elect)
-        .sharding(args.shard)
-        .listen(args.listen.as_deref())?;
-    match deploy {
-        Some(deploy) => program::print(&operator.manifests(&deploy.crds(crds))?),
-        None => Ok(operator.run(shutdown).await?),
-    }
+    setup.add_crds(crds.clone());
+    Ok(Operator::new(&factory).crds(crds.into_iter().filter(|_| args.install_crds)))
 }

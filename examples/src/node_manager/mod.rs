@@ -98,5 +98,6 @@ async fn serve(agent: Agent) -> anyhow::Result<()> {
     let shutdown = shutdown_signal();
     let factory = agent.builder().try_default().await?;
     agent.register(&*harvester::new(&factory), &*core::new(&factory))?;
-    Ok(tokio::join!(factory.run(shutdown), crate::program::announce(&factory)).0?)
+    crate::program::announce_readiness(&factory);
+    Ok(factory.run(shutdown).await?)
 }

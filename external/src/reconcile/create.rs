@@ -32,16 +32,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         self.check_backoff(Call::Create)?;
         let (token, now) = (new_token()?, run::now());
         let recovery = match self.handler.options.external.recovery(&self.object) {
-            Recovery::Name(id) if self.observe(&id).await?.is_some() => {
-                run::note("the resource exists, and the object has not been told to adopt it");
-                let message = format!(
-                    "the resource {id} exists, and this object did not create it; choose another name, or, if the operator \
-                     may change and delete it, put its id in the annotation {}",
-                    self.handler.adopt_annotation
-                );
-                return Err(self.fail("NotAdopted", message));
-            }
-            Recovery::Name(id) => SavedRecovery::Name(id),
+            Recovery::Name(id) => self.check_name_is_free(&id).await.map(|()| SavedRecovery::Name(id))?,
             Recovery::Token { valid_for } => {
                 let spec = spec_of(&*self.object).filter(|spec| spec.to_string().len() <= LARGEST_SAVED_SPEC);
                 // The last repeat must still reach the provider in time.
@@ -165,6 +156,19 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         let secret = self.connection().await?.details.clone();
         let request = self.handler.options.external.find(&self.object, token);
         self.handler.caller.call(Call::Find, &secret, request).await.map_err(|problem| self.report(&problem))
+    }
+
+    pub(super) async fn check_name_is_free(&mut self, id: &Id) -> Result<(), HandlerError> {
+        if self.observe(id).await?.is_none() {
+            return Ok(());
+        }
+        run::note("the resource exists, and the object has not been told to adopt it");
+        let message = format!(
+            "the resource {id} exists, and this object did not create it; choose another name, or, if the operator \
+             may change and delete it, put its id in the annotation {}",
+            self.handler.adopt_annotation
+        );
+        Err(self.fail("NotAdopted", message))
     }
 
     /// How long after a create was sent its resource may first show.

@@ -155,7 +155,7 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
         self.save(record).await
     }
 
-    fn check_unclaimed(&self, id: &Id) -> Result<(), HandlerError> {
+    pub(super) fn check_unclaimed(&self, id: &Id) -> Result<(), HandlerError> {
         let Some(other) = self.claimant(id)? else { return Ok(()) };
         let Registered { records, adopt_annotation, .. } = &**self.handler;
         let advice = match self.record.claimed_id() == Some(id) {

@@ -4,15 +4,14 @@ use remuda_generic::{Kind, apply::Action, condition::HasConditions, prelude::*};
 use tokio::time::Instant;
 
 use super::Reconcile;
-use crate::Policy;
+use crate::{Policy, Recovery};
 
 impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_, K, R, S> {
     pub(super) async fn preview(&mut self) -> Result<(), HandlerError> {
         // No later run follows, so this one waits for the provider's rate limit.
         self.last_turn = Some(Instant::now());
-        // The record of an object from another cluster is only observed.
         if self.load_record().await?.is_some() {
-            return Ok(());
+            return Err(self.wait("OtherCluster", "the object comes from another cluster"));
         } else if self.policy == Policy::Observe {
             return self.only_observe(self.record.id.clone()).await;
         } else if self.record.id.is_none() && self.record.attempt.is_some() {
@@ -24,10 +23,15 @@ impl<K: Kind, R: Send + Sync + 'static, S: HasConditions + 'static> Reconcile<'_
             existing = self.observe(&id).await?.map(|found| (id, found));
         }
         if let Some(id) = self.id_to_adopt().filter(|_| existing.is_none()) {
-            existing = Some((id.clone(), self.adopt(&id).await?));
+            self.check_unclaimed(&id)?;
+            existing = Some((id.clone(), self.observe(&id).await?.ok_or_else(|| self.not_found(&id))?));
+            self.connection().await?.is_password_unsent |= self.handler.options.generates_password;
             run::would_change(Action::Adopt, &kind, &id);
         }
         let Some((id, found)) = existing else {
+            if let Recovery::Name(id) = self.handler.options.external.recovery(&self.object) {
+                self.check_name_is_free(&id).await?;
+            }
             run::would_change(Action::Create, &kind, &self.key);
             return Ok(());
         };

@@ -119,6 +119,11 @@ impl ChainedHandler {
         Ok(within(informer.settings.handler_timeout, called).instrument(span).await.map(drop))
     }
 
+    /// Whether this is a remove handler that would put its finalizer on the object.
+    pub fn would_add_finalizer(&self, entry: &Arc<Entry>) -> bool {
+        self.lacks_finalizer(&mut Input::of(Some(entry.clone())))
+    }
+
     pub(super) fn reports_pause(&self) -> bool {
         matches!(self.control.as_deref(), Some(ControlAnnotation::Pause(_)))
     }

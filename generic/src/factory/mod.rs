@@ -169,6 +169,12 @@ impl SharedControllerFactory {
         &self.core.rest
     }
 
+    /// Whether the factory was built [for a preview](FactoryBuilder::for_preview). The program must then change nothing by other
+    /// means.
+    pub fn is_preview(&self) -> bool {
+        self.core.preview.is_some()
+    }
+
     /// A queue for a loop of your own, which reports the `workqueue_*` metrics under `name`.
     pub fn queue<T: QueueKey>(&self, name: &str, backoff: Backoff) -> Queue<T> {
         Queue::metered(name, backoff, &self.core.context.metrics)

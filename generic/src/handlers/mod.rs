@@ -16,6 +16,6 @@ pub(crate) use finalizer::Finalizer;
 pub(crate) use generating::{finalizers_for, is_shared};
 pub use name::HandlerName;
 pub use remove::RemoveScope;
-pub(crate) use remove::remove_handler;
+pub(crate) use remove::{remove_finalizer, remove_handler};
 pub(crate) use status::{Handled, Progress, StatusWriter, latest};
 pub use status::{StatusAccessor, StatusHandler, StatusHandlerOptions, register_status_handler};

@@ -43,7 +43,7 @@ pub(crate) fn remove_handler<K: Object>(
     scope: impl Fn(&K) -> RemoveScope + Send + Sync + 'static,
     cleanup: Handler<K>,
 ) -> Result<Handler<K>, InvalidHandlerName> {
-    let finalizer = Arc::new(Finalizer::new(name, |name| format!("wrangler.cattle.io/{name}")));
+    let finalizer = Arc::new(Finalizer::new(name, remove_finalizer));
     if !is_qualified_name(&finalizer.current) {
         return Err(InvalidHandlerName(name.current.clone()));
     }
@@ -111,4 +111,9 @@ impl FinalizerHooks for Finalizer {
         }
         std::future::ready(Ok(())).boxed()
     }
+}
+
+/// The finalizer of the remove handler `name`.
+pub(crate) fn remove_finalizer(name: &str) -> String {
+    format!("wrangler.cattle.io/{name}")
 }

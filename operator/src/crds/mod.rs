@@ -11,6 +11,7 @@ mod retire;
 
 pub(crate) use conditions::key_conditions;
 pub use install::{Reinstall, allow_drops, install_all, install_crds};
-pub use preview::{CrdAction, CrdBreakage, CrdChange, CrdDifference, preview_install};
+pub(crate) use preview::preview_install;
+pub use preview::{CrdAction, CrdBreakage, CrdChange, CrdDifference};
 pub use reference::ApiReference;
 pub use retire::{Retirement, RetirementProgress, retire_version};

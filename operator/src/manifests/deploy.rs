@@ -17,8 +17,8 @@ const PRINTING_FLAGS: [&str; 3] = ["--print-manifests", "--image", "--write-char
 #[derive(Debug, Clone, PartialEq)]
 #[must_use]
 pub struct Deploy {
-    pub(super) namespace: String,
-    pub(super) name: String,
+    pub(crate) namespace: String,
+    pub(crate) name: String,
     pub(super) image: Option<String>,
     pub(super) args: Vec<OsString>,
     pub(super) crds: Vec<CustomResourceDefinition>,
@@ -69,7 +69,7 @@ impl Deploy {
     /// Sets the container's arguments. `--print-manifests`, `--image` and `--write-chart` are left out with their
     /// values, so a program can pass its own arguments.
     pub fn args(self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
-        let mut given = args.into_iter().map(Into::<OsString>::into);
+        let mut given = args.into_iter().map(Into::<OsString>::into).peekable();
         let mut args = Vec::new();
         while let Some(arg) = given.next() {
             let text = arg.to_string_lossy().into_owned();
@@ -77,7 +77,8 @@ impl Deploy {
                 args.push(arg);
                 args.extend(&mut given);
             } else if PRINTING_FLAGS.contains(&&*text) {
-                given.next();
+                // `--print-manifests` may come without a value.
+                given.next_if(|next| !next.as_encoded_bytes().starts_with(b"-"));
             } else if !text.split_once('=').is_some_and(|(flag, _)| PRINTING_FLAGS.contains(&flag)) {
                 args.push(arg);
             }

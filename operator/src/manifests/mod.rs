@@ -82,7 +82,7 @@ struct OptionalObjects {
 pub(crate) fn make(inputs: &Inputs<'_>) -> Result<Manifests, String> {
     let deploy = inputs.deploy;
     let needs = needs_of(inputs)?;
-    let crds = crds(inputs)?;
+    let crds = shipped_crds(deploy.crds.iter().chain(inputs.crds), inputs.webhooks.as_ref())?;
     let mut objects = Vec::new();
     if !BUILT_IN_NAMESPACES.contains(&&*deploy.namespace) {
         objects
@@ -202,13 +202,16 @@ fn name_of(crd: &CustomResourceDefinition) -> Result<&str, String> {
 
 /// Each CRD is as the operator would install it. A converted CRD names its webhook from the start, so that no
 /// object is ever stored without its conversion. The operator adds the `caBundle`.
-fn crds(inputs: &Inputs<'_>) -> Result<Vec<CustomResourceDefinition>, String> {
+pub(crate) fn shipped_crds<'a>(
+    given: impl Iterator<Item = &'a CustomResourceDefinition>,
+    webhooks: Option<&Outline>,
+) -> Result<Vec<CustomResourceDefinition>, String> {
     let mut by_name = BTreeMap::new();
-    for crd in inputs.deploy.crds.iter().chain(inputs.crds) {
+    for crd in given {
         let name = name_of(crd)?;
         let mut crd = CustomResourceDefinition { status: None, ..crd.clone() };
         key_conditions(&mut crd);
-        let webhooks = inputs.webhooks.as_ref().filter(|webhooks| webhooks.converted.contains(name));
+        let webhooks = webhooks.filter(|webhooks| webhooks.converted.contains(name));
         if let Some(webhooks) = webhooks.filter(|_| crd.spec.versions.len() > 1) {
             crd.spec.conversion = Some(webhooks.conversion.clone());
         }

@@ -1,6 +1,11 @@
 //! Builds the operator's Deployment and its PodDisruptionBudget. Settings that could not work in a pod are an error.
 
-use std::{collections::BTreeSet, ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeSet,
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use remuda_generic::{__private::timeouts_of, apply::name::safe_concat_name};
 use serde_json::{Value, json};
@@ -104,9 +109,22 @@ fn pod(inputs: &Inputs<'_>, ports: &Ports, notes: &mut BTreeSet<String>) -> Resu
         volumes.push(json!({"name": volume, "secret": {"secretName": secret}}));
         mounts.push(json!({"name": volume, "mountPath": path, "readOnly": true}));
     }
+    volumes.dedup();
+    mounts.truncate(volumes.len());
+    if let Some(file) = inputs.webhooks.as_ref().and_then(|webhooks| webhooks.client_ca.as_ref()) {
+        let parts = file.to_str().filter(|path| path.starts_with('/')).and_then(|path| path.rsplit_once('/'));
+        let (folder, key) = parts.filter(|(folder, _)| !folder.is_empty()).ok_or_else(|| {
+            format!("the clients' CA {file:?} must have an absolute path, in a folder of its own")
+        })?;
+        // The CA may be a key of a Secret that is mounted already.
+        if !mounts.iter().any(|mount| mount["mountPath"].as_str().map(Path::new) == Some(Path::new(folder))) {
+            let name = safe_concat_name([&*deploy.name, "client-ca"]);
+            notes.insert(format!("The CA of the webhooks' clients must be the key {key} of the ConfigMap {name}, beside the pods."));
+            volumes.push(json!({"name": "client-ca", "configMap": {"name": name}}));
+            mounts.push(json!({"name": "client-ca", "mountPath": folder, "readOnly": true}));
+        }
+    }
     if !volumes.is_empty() {
-        volumes.dedup();
-        mounts.truncate(volumes.len());
         pod["volumes"] = volumes.into();
         pod["containers"][0]["volumeMounts"] = mounts.into();
     }

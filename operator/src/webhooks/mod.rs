@@ -38,6 +38,8 @@ pub struct Outline {
     pub service: Option<(Key, u16)>,
     /// The folder of the mounted certificate, if another tool issues it.
     pub folder: Option<PathBuf>,
+    /// The file with the CAs of the API server's client certificate.
+    pub client_ca: Option<PathBuf>,
     /// The names of the CRDs that get `conversion`.
     pub converted: BTreeSet<String>,
     pub conversion: CustomResourceConversion,

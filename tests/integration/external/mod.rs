@@ -8,6 +8,7 @@ mod killer;
 mod lifecycle;
 mod operating;
 mod ownership;
+mod preview;
 
 use std::time::Duration;
 

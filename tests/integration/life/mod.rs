@@ -394,7 +394,7 @@ async fn the_webhooks_go_with_the_manifests_and_one_command_frees_what_was_left_
 
     let mut command = Program::start(life.env.kubeconfig(), &["website", "--remove-finalizers"]);
     assert_eq!(command.exit().await.code(), Some(0), "{:?}", command.stderr);
-    assert_eq!(command.stdout.all(), ["removed the finalizers of 2 Websites"]);
+    assert_eq!(command.stdout.all(), ["removed the finalizers of 2 objects"]);
     life.leaves_nothing().await;
 }
 

@@ -2,26 +2,32 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use remuda_generic::rest::Rest;
-use remuda_operator::{CrdBreakage, CrdChange, allow_drops, install_crds, preview_install};
+use remuda_generic::SharedControllerFactory;
+use remuda_operator::{CrdBreakage, CrdChange, Operator, Preview, allow_drops, install_crds};
 use remuda_testenv::{Fault, Match};
 use serde_json::{Value, json};
 
 use super::crds::{Releases, object, strings, version, with};
 use crate::{controllers::from_json, support::env};
 
-async fn preview(releases: &Releases, crd: &CustomResourceDefinition) -> Option<CrdChange> {
-    let writes = releases.writes();
-    let mut changes = preview_install(releases.factory.rest(), vec![crd.clone()]).await.unwrap();
-    assert_eq!(releases.writes(), writes);
-    changes.pop()
+async fn preview_as(client: kube::Client, crd: &CustomResourceDefinition) -> Preview {
+    let factory = SharedControllerFactory::builder().for_preview().build(client);
+    Operator::new(&factory).crds([crd.clone()]).preview().await.unwrap()
 }
 
-/// Previews and installs `crd`. A second preview must then be empty.
+async fn preview(releases: &Releases, crd: &CustomResourceDefinition) -> Option<CrdChange> {
+    let writes = releases.writes();
+    let mut preview = preview_as(releases.factory.rest().client().clone(), crd).await;
+    assert_eq!((releases.writes(), preview.failures), (writes, Vec::new()));
+    preview.crds.pop()
+}
+
+/// Previews and installs `crd`. A second preview must then show no more than what the install has kept.
 async fn release(releases: &Releases, crd: CustomResourceDefinition) -> CrdChange {
     let change = preview(releases, &crd).await.unwrap();
     install_crds(releases.factory.rest(), [crd.clone()]).await.unwrap();
-    assert_eq!(preview(releases, &crd).await, None);
+    let second = preview(releases, &crd).await.map(|second| (second.differences, second.kept));
+    assert_eq!(second, (!change.kept.is_empty()).then(|| (Vec::new(), change.kept.clone())));
     change
 }
 
@@ -55,7 +61,7 @@ async fn an_install_makes_the_changes_that_the_preview_has_shown() {
   v1: spec.new: field is added
   v1: subresources.status is set to {}
   v2: version is added
-  it keeps what this program's CRD lacks (see allow_drops): v1.spec.old"#;
+  the operator's install keeps these (see allow_drops), but kubectl or Helm would remove them: v1.spec.old"#;
     assert_eq!(merged.to_string(), expected);
     let stored = |maximum, fields: &[&str]| {
         let spec = with(replicas(maximum), json!({"properties": {"replicas": {"nullable": null}}}));
@@ -110,8 +116,8 @@ async fn a_preview_outlasts_a_conflict_and_fails_if_it_cannot_find_out() {
     assert!(preview(&releases, &crd).await.unwrap().is_create() && conflict.hits() == 1);
 
     let user = env().await.user("crd-previewer", None, Vec::new()).await.unwrap();
-    let error = preview_install(&Rest::new(user.client().unwrap()), vec![crd]).await.unwrap_err();
-    assert!(error.to_string().contains(r#"grant "patch""#), "{error}");
+    let refused = preview_as(user.client().unwrap(), &crd).await;
+    assert!(refused.failures[0].message.contains(r#"grant "patch""#), "{refused}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

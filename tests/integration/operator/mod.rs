@@ -9,6 +9,7 @@ mod explain;
 mod handover;
 mod manifests;
 mod metrics;
+mod preview;
 mod reference;
 mod retire;
 mod shard_chaos;

@@ -6,9 +6,10 @@ use remuda_apply::{Action, Change};
 
 use super::Run;
 
-/// A change that a handler would make.
+/// A change that a handler would make, or a warning about one.
 pub enum PlannedChange {
     Child(Change),
+    Warning(String),
     /// A write that does not go through apply, or a change outside the cluster.
     Other {
         action: Action,
@@ -19,6 +20,9 @@ pub enum PlannedChange {
 
 /// Whether a preview has called this handler. The handler must then change nothing outside the cluster. Its writes through
 /// the factory are dry runs.
+///
+/// It is false in a task that the handler spawns, unless that is wrapped in [`carry`](super::carry). Code outside a handler asks
+/// [the factory](crate::SharedControllerFactory::is_preview).
 pub fn is_preview() -> bool {
     Run::with(|run| run.observer.as_ref()?.planned_changes().map(drop)).flatten().is_some()
 }

@@ -1,6 +1,6 @@
 //! Tells a preview what applying a parent's children would change.
 
-use remuda_apply::Action;
+use remuda_apply::{__private::with_partial_plans, Action, Error, Plan};
 use remuda_rest::Key;
 
 use super::parent::{Generator, handler_error};
@@ -28,8 +28,13 @@ impl Generator {
                     &finalizers.cleanup,
                     apply.needs_finalizer(children).await.map_err(handler_error)?,
                 ));
-                let plan = apply.dry_run(children).await.map_err(handler_error)?;
-                add_planned(|| plan.changes().iter().cloned().map(PlannedChange::Child));
+                let planned = with_partial_plans(&apply).dry_run(children).await;
+                let changes = planned.as_ref().map_or_else(Error::changes, Plan::changes);
+                add_planned(|| changes.iter().cloned().map(PlannedChange::Child));
+                let plan = planned.map_err(handler_error)?;
+                add_planned(|| {
+                    plan.warnings().iter().map(|warning| PlannedChange::Warning(warning.to_string()))
+                });
             }
             Children::Unchanged => wanted.retain(|_| has_teardown),
         }

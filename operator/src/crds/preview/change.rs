@@ -176,7 +176,10 @@ impl fmt::Display for CrdChange {
         }
         if !self.kept.is_empty() {
             let kept = shortened(&self.kept.join(", ")).replace(char::is_control, " ");
-            write!(f, "\n  it keeps what this program's CRD lacks (see allow_drops): {kept}")?;
+            write!(
+                f,
+                "\n  the operator's install keeps these (see allow_drops), but kubectl or Helm would remove them: {kept}"
+            )?;
         }
         Ok(())
     }

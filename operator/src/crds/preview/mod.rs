@@ -30,7 +30,7 @@ const MOST_TRIES: usize = 10;
 ///
 /// A CRD that the operator's webhook server converts must come with the `spec.conversion` that the printed manifests
 /// have. It needs no `caBundle`.
-pub async fn preview_install(
+pub(crate) async fn preview_install(
     rest: &Rest,
     crds: Vec<CustomResourceDefinition>,
 ) -> Result<Vec<CrdChange>, Error> {
@@ -81,7 +81,8 @@ async fn preview(installer: &Installer<'_>) -> Result<Option<CrdChange>, Install
         }
     };
     change.differences = compare::differences(&live, &after);
-    Ok((change.is_refused() || !change.differences.is_empty()).then_some(change))
+    // The install keeps what the CRD lacks, but the manifests and the chart of the same release do not.
+    Ok((change.is_refused() || !change.differences.is_empty() || !change.kept.is_empty()).then_some(change))
 }
 
 /// The text of an error that is about the CRD itself. Any other error, such as an outage, ends the preview.

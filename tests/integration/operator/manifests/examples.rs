@@ -75,6 +75,20 @@ async fn the_roles_follow_the_flags() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn the_ca_of_the_webhooks_clients_is_mounted() {
+    let manifests =
+        printed(&format!("{SHIPPED_BY} --webhook-client-ca /etc/clients/ca.crt --network-policy")).await;
+    for part in [
+        "the key ca.crt of the ConfigMap website-client-ca",
+        "mountPath: /etc/clients\n",
+        "kind: NetworkPolicy",
+    ] {
+        assert!(manifests.contains(part), "{part} is not in {manifests}");
+    }
+    assert!(!manifests.contains("--network-policy"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn what_could_not_work_is_named_and_nothing_is_printed() {
     let webhooks = "website --print-manifests a/b --image i --listen :80 --webhook-secret a/s";
     for (args, named) in [
