@@ -83,3 +83,11 @@ mod external {}
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/everyday.md")]
 mod everyday {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/preview.md")]
+mod preview {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/command-line.md")]
+mod command_line {}
