@@ -116,7 +116,7 @@ pub mod __private {
         clusters::{ClusterHealth, ClusterHealthFn, RemoteCluster, catch_panic, manage_cluster_finalizers},
         explain::{
             explainer::note_replicas,
-            pending::{Pending, advance_timers, pending_work, terminal_errors},
+            pending::{Pending, TimersOf, advance_timers, pending_work, terminal_errors},
         },
         factory::{Leadership, is_offline, timeouts_of},
         preview::{Finding, preview_handlers},

@@ -119,7 +119,7 @@ pub(crate) fn read(live: &Value) -> Option<Value> {
 
 /// Whether the record on `live` holds nothing but metadata, as that of a child which is created once.
 pub fn is_only_identity(live: &Value) -> bool {
-    let is_identity = |name: &String| matches!(name.as_str(), "apiVersion" | "kind" | "metadata");
+    let is_identity = |name: &String| diff::IDENTIFYING.contains(&name.as_str());
     read(live).as_ref().and_then(Value::as_object).is_some_and(|record| record.keys().all(is_identity))
 }
 

@@ -103,12 +103,23 @@ pub fn terminal_errors(factory: &SharedControllerFactory) -> Vec<Pending> {
     failed
 }
 
-/// Makes timers fire within `delay`: those of all keys, or only of the keys whose handlers wait for something.
-pub fn advance_timers(factory: &SharedControllerFactory, delay: Duration, only_waiting: bool) {
+/// Which keys' timers [`advance_timers`] moves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TimersOf {
+    /// Those of every key.
+    AllKeys,
+    /// Those of the keys whose handlers wait for something.
+    WaitingKeys,
+}
+
+/// Makes timers fire within `delay`.
+pub fn advance_timers(factory: &SharedControllerFactory, delay: Duration, timers: TimersOf) {
     for controller in factory.core.kinds.controllers().iter().filter(|controller| controller.has_handlers()) {
         let mut keys = controller.keys.lock();
         for (key, due) in controller.queue().delayed() {
-            let Some(state) = keys.get_mut(&key).filter(|state| state.is_waiting || !only_waiting) else {
+            let Some(state) =
+                keys.get_mut(&key).filter(|state| state.is_waiting || timers == TimersOf::AllKeys)
+            else {
                 continue;
             };
             if due > Instant::now() + delay {

@@ -16,7 +16,7 @@ use std::{
 
 use futures::{FutureExt, future::LocalBoxFuture};
 use remuda_generic::{
-    __private::{Pending, advance_timers, pending_work, terminal_errors},
+    __private::{Pending, TimersOf, advance_timers, pending_work, terminal_errors},
     SharedControllerFactory,
 };
 use tokio::{runtime::Runtime, task::JoinHandle};
@@ -136,8 +136,8 @@ impl Instance {
     }
 
     /// Makes a factory's timers fire within `delay`: all of them, or only those of handlers that wait for something.
-    pub fn advance_timers(&self, delay: Duration, only_waiting: bool) {
-        self.factory().inspect(|factory| advance_timers(factory, delay, only_waiting));
+    pub fn advance_timers(&self, delay: Duration, keys: TimersOf) {
+        self.factory().inspect(|factory| advance_timers(factory, delay, keys));
     }
 
     pub fn is_computing(&self) -> bool {

@@ -7,7 +7,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::future::try_join_all;
-use remuda_generic::__private::Pending;
+use remuda_generic::__private::{Pending, TimersOf};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -189,7 +189,7 @@ impl<'a> SettleDetector<'a> {
         let mut pending = instance.pending();
         pending.retain(|work| !is_lagging || work.due.is_none());
         if pending.iter().any(|work| self.is_waiting(work)) {
-            instance.advance_timers(WAITING_POLL, true);
+            instance.advance_timers(WAITING_POLL, TimersOf::WaitingKeys);
             // The run needs some time to settle after the wait.
             self.deadline = self.deadline.max(self.wait_deadline + HORIZON);
         }

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use remuda_generic::__private::TimersOf;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -238,7 +239,7 @@ impl<'s, 'a> Supervisor<'s, 'a> {
                 return Err(wrong);
             }
             if let Some(instance) = self.instance.as_ref().filter(|_| timers == Timers::All) {
-                instance.advance_timers(POLL, false);
+                instance.advance_timers(POLL, TimersOf::AllKeys);
             }
             sleep(GRACE / 4).await;
         }

@@ -8,16 +8,17 @@ use remuda_testenv::explore::{Cluster, Outcome};
 use super::*;
 use crate::toys::WidgetSpec;
 
+/// Each run of a scenario has a namespace, and so a provider, of its own.
+fn cloud_for_each_run(offers: Offers) -> impl Fn(&Cluster) -> Cloud {
+    let clouds = Mutex::new(HashMap::new());
+    move |cluster| {
+        clouds.lock().entry(cluster.namespace().to_owned()).or_insert_with(|| Cloud::new(offers)).clone()
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn each_call_to_a_provider_is_a_point_and_none_leaks_an_instance() {
-    let clouds = Mutex::new(HashMap::new());
-    let cloud_of = |cluster: &Cluster| -> Cloud {
-        clouds
-            .lock()
-            .entry(cluster.namespace().to_owned())
-            .or_insert_with(|| Cloud::new(Offers::Tags))
-            .clone()
-    };
+    let cloud_of = cloud_for_each_run(Offers::Tags);
     let build = async |client: kube::Client, cluster: &Cluster| {
         let factory = SharedControllerFactory::new(client);
         let handler: Handler =
@@ -51,14 +52,7 @@ async fn each_call_to_a_provider_is_a_point_and_none_leaks_an_instance() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_retained_instance_and_a_question_for_a_person_are_no_findings() {
-    let clouds = Mutex::new(HashMap::new());
-    let cloud_of = |cluster: &Cluster| -> Cloud {
-        clouds
-            .lock()
-            .entry(cluster.namespace().to_owned())
-            .or_insert_with(|| Cloud::new(Offers::Nothing))
-            .clone()
-    };
+    let cloud_of = cloud_for_each_run(Offers::Nothing);
     let build = async |client: kube::Client, cluster: &Cluster| {
         let factory = SharedControllerFactory::new(client);
         handler(&cloud_of(cluster)).poll(Duration::from_secs(60)).register(&factory)?;

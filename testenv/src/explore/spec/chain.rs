@@ -108,12 +108,12 @@ impl<'s, 'a> Chain<'s, 'a> {
 
     async fn choose(&self, cluster: &Cluster, mut source: NextChange<'_>) -> Outcome {
         let mut good = self.get(cluster).await?;
-        self.check_panics(cluster, "the scenario's last")?;
+        self.check_panics(cluster, "the end of the scenario")?;
         if let Some(trouble) = self.trouble(cluster, &good, &good) {
             return self.fail(
                 cluster,
                 "the operator cannot follow the valid object",
-                "the scenario's last",
+                "the end of the scenario",
                 trouble,
                 None,
             );
