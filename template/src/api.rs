@@ -11,6 +11,7 @@ pub const READY: Cond = Cond::new("Ready");
 
 #[derive(CustomResource, Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[kube(group = "{{ group }}", version = "v1", kind = "{{ kind }}")]
+#[kube(doc = "A text, which the operator keeps in a ConfigMap.")]
 #[kube(namespaced, status = "{{ kind }}Status")]
 #[serde(rename_all = "camelCase")]
 pub struct {{ kind }}Spec {

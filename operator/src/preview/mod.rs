@@ -12,7 +12,7 @@ use remuda_generic::{
 };
 use serde::Serialize;
 
-use crate::{CrdChange, Error};
+use crate::{CrdBreakage, CrdChange, Error};
 
 /// The result of [`Operator::preview`](crate::Operator::preview).
 ///
@@ -128,14 +128,7 @@ impl Preview {
             Ok(crds) => preview.crds = crds,
             Err(error) => preview.failures.push(general(error.to_string())),
         }
-        for crd in preview.crds.iter().filter(|crd| crd.differences.iter().any(|it| it.setting == "default"))
-        {
-            let text = format!(
-                "the objects of {} were read with the old defaults, so their children may change more",
-                crd.name
-            );
-            preview.warnings.push(general(text));
-        }
+        preview.warnings.extend(preview.crds.iter().flat_map(effects_on_children).map(general));
         let previewed = findings.iter().filter_map(|finding| match finding {
             Finding::Handled { parent, .. } => Some(parent),
             _ => None,
@@ -248,4 +241,20 @@ fn about(object: ObjectId, message: String) -> PreviewNote {
 
 fn general(message: String) -> PreviewNote {
     PreviewNote { object: None, message }
+}
+
+/// The ways in which a CRD's change can reach the children, and which the handlers' dry runs cannot show.
+fn effects_on_children(crd: &CrdChange) -> impl Iterator<Item = String> {
+    let effects = [
+        (
+            CrdBreakage::DefaultChanged,
+            "were read with the old defaults, so their children may change more than is shown",
+        ),
+        (
+            CrdBreakage::FieldRemoved,
+            "lose a removed field at once, so the running release may change their children first",
+        ),
+    ];
+    let effects = effects.into_iter().filter(|(cause, _)| crd.breakages().any(|breakage| breakage == *cause));
+    effects.map(|(_, effect)| format!("the objects of {} {effect}", crd.name))
 }

@@ -113,6 +113,7 @@ impl Printer<'_, '_> {
         variants.sort_by_key(|lines| std::cmp::Reverse(lines.len()));
         let (shown, omitted) =
             self.limit(&variants, if variants.len() > MOST_VALUES { 1 } else { MOST_VALUES });
+        let indent = if variants.len() > 1 { "      " } else { "    " };
         for lines in shown {
             let field = &lines[0].fields[position];
             if variants.len() > 1 {
@@ -122,7 +123,7 @@ impl Printer<'_, '_> {
                 let Some(value) = value else { continue };
                 let end = if self.is_full { value.len() } else { value.floor_char_boundary(LONGEST_VALUE) };
                 let cut = if end < value.len() { "..." } else { "" };
-                self.line(format_args!("    {sign} {}: {}{cut}", field.path, &value[..end]))?;
+                self.line(format_args!("{indent}{sign} {}: {}{cut}", field.path, &value[..end]))?;
             }
         }
         self.omitted("    ", omitted.iter().map(Vec::len).sum(), "objects with other values")

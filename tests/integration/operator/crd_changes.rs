@@ -22,12 +22,12 @@ async fn preview(releases: &Releases, crd: &CustomResourceDefinition) -> Option<
     preview.crds.pop()
 }
 
-/// Previews and installs `crd`. A second preview must then show no more than what the install has kept.
+/// Previews and installs `crd`. A second preview must then show no more than what the install has left undone.
 async fn release(releases: &Releases, crd: CustomResourceDefinition) -> CrdChange {
     let change = preview(releases, &crd).await.unwrap();
     install_crds(releases.factory.rest(), [crd.clone()]).await.unwrap();
-    let second = preview(releases, &crd).await.map(|second| (second.differences, second.kept));
-    assert_eq!(second, (!change.kept.is_empty()).then(|| (Vec::new(), change.kept.clone())));
+    let second = preview(releases, &crd).await.map(|second| (second.differences, second.if_applied));
+    assert_eq!(second, (!change.if_applied.is_empty()).then(|| (Vec::new(), change.if_applied.clone())));
     change
 }
 
@@ -61,7 +61,9 @@ async fn an_install_makes_the_changes_that_the_preview_has_shown() {
   v1: spec.new: field is added
   v1: subresources.status is set to {}
   v2: version is added
-  the operator's install keeps these (see allow_drops), but kubectl or Helm would remove them: v1.spec.old"#;
+  if kubectl or Helm replaces the CRD, or the operator installs it with allow_drops:
+    v1: spec.old: field is removed (breaking: objects lose these values)
+    v1: spec.replicas: maximum changes from 10 to 5 (breaking: valid values may become invalid)"#;
     assert_eq!(merged.to_string(), expected);
     let stored = |maximum, fields: &[&str]| {
         let spec = with(replicas(maximum), json!({"properties": {"replicas": {"nullable": null}}}));
@@ -70,14 +72,16 @@ async fn an_install_makes_the_changes_that_the_preview_has_shown() {
     assert_eq!(releases.live().await["versions"], stored(10.0, &["new", "old"]));
 
     let dropped = release(&releases, allow_drops(crd(&exact))).await;
-    assert!(dropped.is_breaking() && !merged.is_breaking());
+    assert!(
+        merged.is_breaking() && breakages(&merged).is_empty() && dropped.differences == merged.if_applied
+    );
     let differences = json!([
         {"version": "v1", "field": "spec.old", "setting": "field", "old": "\"string\"", "breakage": "fieldRemoved"},
         {"version": "v1", "field": "spec.replicas", "setting": "maximum", "old": "10", "new": "5", "breakage": "boundNarrowed"},
     ]);
     assert_eq!(
         json!(dropped),
-        json!({"name": dropped.name, "action": "update", "differences": differences, "kept": []})
+        json!({"name": dropped.name, "action": "update", "differences": differences, "ifApplied": []})
     );
     assert_eq!(releases.live().await["versions"], stored(5.0, &["new"]));
 }

@@ -23,8 +23,9 @@ pub struct CrdChange {
     pub refusal: Option<String>,
     /// What an update would change, or would try to change if it is refused.
     pub differences: Vec<CrdDifference>,
-    /// What the cluster's CRD would keep although the program's lacks it. See [`allow_drops`](crate::allow_drops).
-    pub kept: Vec<String>,
+    /// What would change besides if kubectl or Helm replaced the CRD. The operator's own install keeps what the program's CRD
+    /// lacks, unless it has [`allow_drops`](crate::allow_drops).
+    pub if_applied: Vec<CrdDifference>,
 }
 
 impl CrdChange {
@@ -38,9 +39,13 @@ impl CrdChange {
         self.refusal.is_some()
     }
 
-    /// Whether any difference can break stored objects or existing clients.
+    /// Whether any difference can break stored objects or existing clients, however the CRD is installed.
     pub fn is_breaking(&self) -> bool {
-        self.differences.iter().any(|difference| difference.breakage.is_some())
+        self.breakages().next().is_some()
+    }
+
+    pub(crate) fn breakages(&self) -> impl Iterator<Item = CrdBreakage> {
+        self.differences.iter().chain(&self.if_applied).filter_map(|difference| difference.breakage)
     }
 }
 
@@ -156,6 +161,17 @@ impl fmt::Display for CrdDifference {
     }
 }
 
+/// Writes every breaking difference, and the first few others.
+fn list(f: &mut fmt::Formatter<'_>, differences: &[CrdDifference], indent: &str) -> fmt::Result {
+    let (breaking, mut others): (Vec<_>, Vec<_>) = differences.iter().partition(|it| it.breakage.is_some());
+    others.sort_by_key(|difference| difference.setting == "description");
+    breaking.iter().chain(others.iter().take(MOST_LISTED)).try_for_each(|it| write!(f, "\n{indent}{it}"))?;
+    if others.len() > MOST_LISTED {
+        write!(f, "\n{indent}and {} more, with nothing breaking", others.len() - MOST_LISTED)?;
+    }
+    Ok(())
+}
+
 impl fmt::Display for CrdChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -167,19 +183,13 @@ impl fmt::Display for CrdChange {
         if let Some(refusal) = &self.refusal {
             write!(f, "\n  the install would fail: {}", refusal.replace(char::is_control, " "))?;
         }
-        let (breaking, mut others): (Vec<_>, Vec<_>) =
-            self.differences.iter().partition(|it| it.breakage.is_some());
-        others.sort_by_key(|difference| difference.setting == "description");
-        breaking.iter().chain(others.iter().take(MOST_LISTED)).try_for_each(|it| write!(f, "\n  {it}"))?;
-        if others.len() > MOST_LISTED {
-            write!(f, "\n  and {} more, with nothing breaking", others.len() - MOST_LISTED)?;
-        }
-        if !self.kept.is_empty() {
-            let kept = shortened(&self.kept.join(", ")).replace(char::is_control, " ");
+        list(f, &self.differences, "  ")?;
+        if !self.if_applied.is_empty() {
             write!(
                 f,
-                "\n  the operator's install keeps these (see allow_drops), but kubectl or Helm would remove them: {kept}"
+                "\n  if kubectl or Helm replaces the CRD, or the operator installs it with allow_drops:"
             )?;
+            list(f, &self.if_applied, "    ")?;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::{
     conversion,
-    install::{InstallError, Installer, applying, names_refusal},
+    install::{InstallError, Installer, allow_drops, applying, names_refusal},
     json::fields,
 };
 use crate::Error;
@@ -35,10 +35,11 @@ pub(crate) async fn preview_install(
     crds: Vec<CustomResourceDefinition>,
 ) -> Result<Vec<CrdChange>, Error> {
     let previews = crds.into_iter().map(async |crd| {
-        let installer = Installer::new(rest, crd);
+        let (as_written, installer) =
+            (Installer::new(rest, allow_drops(crd.clone())), Installer::new(rest, crd));
         let mut tries = 1;
         loop {
-            match preview(&installer).await {
+            match preview(&installer, &as_written).await {
                 Err(InstallError::Request(error)) if error.is_conflict() && tries < MOST_TRIES => tries += 1,
                 result => {
                     return result.map_err(|error| installer.error(format!("its dry run failed: {error}")));
@@ -49,14 +50,18 @@ pub(crate) async fn preview_install(
     Ok(try_join_all(previews).await?.into_iter().flatten().collect())
 }
 
-async fn preview(installer: &Installer<'_>) -> Result<Option<CrdChange>, InstallError> {
+/// `as_written` has the same CRD, and keeps nothing that it lacks.
+async fn preview(
+    installer: &Installer<'_>,
+    as_written: &Installer<'_>,
+) -> Result<Option<CrdChange>, InstallError> {
     let (name, mut desired) = (installer.key.to_string(), installer.desired()?);
     let mut change = CrdChange {
         name,
         action: CrdAction::Create,
         refusal: None,
         differences: Vec::new(),
-        kept: Vec::new(),
+        if_applied: Vec::new(),
     };
     let Some(live) = installer.read().await? else {
         if let Err(error) = installer.patch(Patch::Apply(&desired), applying().dry_run()).await {
@@ -72,7 +77,9 @@ async fn preview(installer: &Installer<'_>) -> Result<Option<CrdChange>, Install
             }
             let keeps_names = update.outcome["spec"]["names"] == live["spec"]["names"];
             change.refusal = names_refusal(&live).filter(|_| keeps_names).map(|error| error.to_string());
-            change.kept = update.kept;
+            if !update.kept.is_empty() {
+                change.if_applied = compare::differences(&update.outcome, &applied(as_written, &live).await?);
+            }
             update.outcome
         }
         Err(error) => {
@@ -81,8 +88,17 @@ async fn preview(installer: &Installer<'_>) -> Result<Option<CrdChange>, Install
         }
     };
     change.differences = compare::differences(&live, &after);
-    // The install keeps what the CRD lacks, but the manifests and the chart of the same release do not.
-    Ok((change.is_refused() || !change.differences.is_empty() || !change.kept.is_empty()).then_some(change))
+    let is_same = change.differences.is_empty() && change.if_applied.is_empty();
+    Ok((change.is_refused() || !is_same).then_some(change))
+}
+
+/// The CRD as kubectl or Helm would leave it, or would try to.
+async fn applied(as_written: &Installer<'_>, live: &Value) -> Result<Value, InstallError> {
+    let mut desired = as_written.desired()?;
+    match as_written.plan_update(&mut desired, live).await {
+        Ok(update) => Ok(update.outcome),
+        Err(error) => refusal(error).map(|_| attempted(live, &desired)),
+    }
 }
 
 /// The text of an error that is about the CRD itself. Any other error, such as an outage, ends the preview.

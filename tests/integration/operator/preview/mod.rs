@@ -229,7 +229,10 @@ async fn it_names_what_it_left_out_skipped_or_could_not_preview() {
     let on_remove = async |_, _| panic!("a preview calls no remove handler");
     factory.controller::<Widget>().on_remove("cleanup", on_remove).unwrap();
     factory.controller::<Widget>().pause_on("example.com/paused", |_, _| {});
-    factory.spawn("sweep", When::Always, async move |_| Ok(task.push("task")));
+    factory.spawn("sweep", When::Always, async move |_| {
+        task.push("task");
+        Ok(())
+    });
     let (apply, secrets) = (factory.apply().with_dynamic_lookup(), factory.controller::<Secret>());
     // The handlers of an optional kind are registered only after discovery.
     factory.while_served::<Widget>(move |widgets| {
