@@ -160,7 +160,7 @@ fn the_text_shows_every_breaking_difference_and_counts_the_surplus_of_the_others
         action: CrdAction::Update,
         refusal: None,
         differences,
-        kept: vec![],
+        if_applied: vec![],
     };
     let text = change.to_string();
     let lines: Vec<_> = text.lines().collect();
