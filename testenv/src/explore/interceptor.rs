@@ -148,6 +148,13 @@ impl Interceptor {
             };
             return Ok(Response::from_parts(head, events));
         }
+        if target.is_watch()
+            && self.is_operator
+            && !target.is_ignored()
+            && head.status == StatusCode::TOO_MANY_REQUESTS
+        {
+            self.watches.put_off(&target);
+        }
         let mut answer = answer.collect_bytes().await?;
         if target.id.resource == "secrets" {
             self.journal.secrets.note(&answer);

@@ -180,6 +180,9 @@ impl<'a> SettleDetector<'a> {
         if instance.is_starting() {
             return busy("the program has made no request");
         }
+        if let Some(resource) = instance.interceptor.watches.interrupted() {
+            return busy(&format!("the operator has yet to watch {resource} again"));
+        }
         let watches = instance.interceptor.watches.open();
         if let Some(watch) = watches.iter().find(|watch| watch.next_is_held_back() == Some(false)) {
             return busy(&format!("the operator has yet to read its watch of {}", watch.target.id.resource));

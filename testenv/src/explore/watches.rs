@@ -7,6 +7,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     sync::{Arc, Weak},
+    time::{Duration, Instant},
 };
 
 use bytes::{Bytes, BytesMut};
@@ -60,11 +61,25 @@ fn number(version: &str) -> u64 {
     version.parse().unwrap_or_default()
 }
 
+/// How long the operator may take to watch again after the server has ended a watch, or has told it to come back later.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
+
+/// The resource of each collection and selector whose watch the server has ended or put off, and when it last did.
+#[derive(Default)]
+struct Interruptions(Mutex<HashMap<String, (String, Instant)>>);
+
+impl Interruptions {
+    fn note(&self, target: &RequestTarget) {
+        self.0.lock().insert(target.list_path(), (target.id.resource.clone(), Instant::now()));
+    }
+}
+
 pub(super) struct Watches {
     journal: Arc<Journal>,
     /// Where the last list or watch of each collection and selector ended, for the watch that resumes from there.
     ended: Arc<Mutex<HashMap<String, Delivered>>>,
     open: Mutex<Vec<Weak<Watch>>>,
+    interruptions: Arc<Interruptions>,
 }
 
 pub(super) struct Watch {
@@ -85,13 +100,26 @@ struct WatchProgress {
 
 impl Watches {
     pub fn new(journal: Arc<Journal>) -> Self {
-        Self { journal, ended: Arc::default(), open: Mutex::default() }
+        Self { journal, ended: Arc::default(), open: Mutex::default(), interruptions: Arc::default() }
     }
 
     pub fn open(&self) -> Vec<Arc<Watch>> {
         let mut open = self.open.lock();
         open.retain(|watch| watch.strong_count() > 0);
         open.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Records that the server has put a watch off, as it does while its watch cache fills.
+    pub fn put_off(&self, target: &RequestTarget) {
+        self.interruptions.note(target);
+    }
+
+    /// A resource that the operator is about to watch again. Until it does, it misses events and yet looks idle.
+    pub fn interrupted(&self) -> Option<String> {
+        let open: Vec<_> = self.open().iter().map(|watch| watch.target.list_path()).collect();
+        let mut interruptions = self.interruptions.0.lock();
+        interruptions.retain(|_, (_, at)| at.elapsed() < LONGEST_RETRY);
+        interruptions.iter().find(|(path, _)| !open.contains(path)).map(|(_, (resource, _))| resource.clone())
     }
 
     /// Records a page of a list, and returns the page without other runs' objects. `None` if the answer is not a list.
@@ -130,7 +158,11 @@ impl Watches {
         self.journal.entries.lock().watched.insert(target.id.resource.clone());
 
         let (sender, lines) = mpsc::unbounded_channel();
-        let reader = AbortOnDropHandle::new(tokio::spawn(watch.clone().read(events, sender)));
+        let (read, interruptions) = (watch.clone(), self.interruptions.clone());
+        let reader = AbortOnDropHandle::new(tokio::spawn(async move {
+            read.read(events, &sender).await;
+            interruptions.note(&read.target);
+        }));
         let state = (watch, lines, shut, reader, false);
         let frames = stream::unfold(state, |(watch, mut lines, shut, reader, has_given)| async move {
             if has_given {
@@ -154,7 +186,7 @@ impl Watches {
 impl Watch {
     /// Sends each event's line with the lag round in which it arrived. A bookmark has no round, since it is not a
     /// change.
-    async fn read(self: Arc<Self>, mut events: KubeBody, lines: UnboundedSender<(Bytes, Option<u64>)>) {
+    async fn read(&self, mut events: KubeBody, lines: &UnboundedSender<(Bytes, Option<u64>)>) {
         let mut unfinished = BytesMut::new();
         while let Some(Ok(frame)) = events.frame().await {
             unfinished.extend_from_slice(&frame.into_data().unwrap_or_default());
